@@ -1,0 +1,21 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SUITE ?= large
+
+.PHONY: test bench lint
+
+test: .venv/installed
+	$(BIN)/python -m pytest -q -n 2
+
+bench: .venv/installed
+	$(BIN)/gemmsmith bench $(SUITE)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

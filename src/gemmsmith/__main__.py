@@ -1,0 +1,3 @@
+from gemmsmith.cli import main
+
+raise SystemExit(main())

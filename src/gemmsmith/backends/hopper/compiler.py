@@ -1,0 +1,84 @@
+"""Turns a kernel's source into a cubin with NVRTC, through the disk cache. It needs no GPU."""
+
+import hashlib
+import logging
+import time
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import nvrtc
+
+from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends.hopper.source import Source, kernel_files
+
+# Without contraction into FMAs, an epilogue gives the same bits in every kernel that it is part of.
+# Diagnostic 186 is a comparison with a constant that happens to be zero.
+OPTIONS = ("-arch=sm_90a", "-std=c++20", "--fmad=false", "-default-device", "-diag-suppress=186", "--ptxas-options=-v")
+
+_log = logging.getLogger("gemmsmith")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # With the assembler's report of registers and spills.
+
+
+@cache
+def version() -> tuple[int, int]:
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        cuda = (torch.version.cuda or "13").split(".")[0]
+        package = "nvidia-cuda-nvrtc" + ("-cu12" if cuda == "12" else "")
+        raise RuntimeError(f'NVRTC cannot be loaded; run: pip install "cuda-bindings=={cuda}.*" {package}') from error
+    return major, minor
+
+
+def cubin_of(source: Source) -> bytes:
+    key = cache_key(source)
+    cubin = disk_cache.read(key)
+    if cubin is None:
+        started = time.perf_counter()
+        cubin = compile_source(source).cubin
+        _log.info("compiled kernel %s in %.2f s", key[:12], time.perf_counter() - started)
+        disk_cache.write(key, cubin)
+    return cubin
+
+
+def cache_key(source: Source) -> str:
+    return hashlib.sha256(repr((source, _files_digest(), OPTIONS, version())).encode()).hexdigest()
+
+
+@cache
+def _files_digest() -> str:
+    return hashlib.sha256(repr(kernel_files()).encode()).hexdigest()
+
+
+def compile_source(source: Source) -> Compiled:
+    files = kernel_files() | dict(source.generated)
+    main = files.pop(source.main).encode()
+    texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
+    program = _checked(nvrtc.nvrtcCreateProgram(main, source.main.encode(), len(files), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
+        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if status:
+            raise RuntimeError(f"NVRTC {version()} cannot compile {source.main}:\n{log}")
+        cubin = _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(cubin, _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode(), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _output(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_checked(get_size(program)))
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"NVRTC failed with {result[0].name}")
+    return result[-1]

@@ -1,0 +1,37 @@
+"""The counters of reductions. Kernels leave them at zero, so a slice can serve launch after launch.
+
+Launches that may run at once need different slices. A stream's launches never do, so it keeps one.
+A captured launch may be replayed on any stream at any time, so it gets its own for good.
+"""
+
+from collections.abc import Callable
+
+POOL_COUNTERS = 1 << 20
+STREAM_COUNTERS = 1 << 12
+_COUNTER_BYTES = 4
+
+
+class CounterPool:
+    """For one device, under its lock. The pool is allocated at its first use and never moves."""
+
+    def __init__(self, allocate_zeros: Callable[[int], int], is_capturing: Callable[[int], bool]) -> None:
+        self._allocate_zeros, self._is_capturing = allocate_zeros, is_capturing
+        self._address = self._used = 0
+        self._streams: dict[int, int | None] = {}
+
+    def take(self, stream: int, count: int) -> int | None:
+        """The address of `count` zeros, or None if the caller must zero memory of its own."""
+        if count > STREAM_COUNTERS:
+            return None
+        if self._is_capturing(stream):
+            return self._slice(count)
+        if stream not in self._streams:
+            self._streams[stream] = self._slice(STREAM_COUNTERS)
+        return self._streams[stream]
+
+    def _slice(self, count: int) -> int | None:
+        if self._used + count > POOL_COUNTERS:
+            return None
+        self._address = self._address or self._allocate_zeros(POOL_COUNTERS * _COUNTER_BYTES)
+        self._used += count
+        return self._address + (self._used - count) * _COUNTER_BYTES

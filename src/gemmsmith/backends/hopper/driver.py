@@ -1,0 +1,182 @@
+"""One GPU, through the CUDA driver. Everything here may be called while a graph is being captured."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from gemmsmith.backends.hopper.arguments import MapShape
+from gemmsmith.backends.hopper.compiler import cubin_of
+from gemmsmith.backends.hopper.counters import CounterPool
+from gemmsmith.backends.hopper.source import Source
+from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, WARPGROUP
+from gemmsmith.planning.plan import Launch
+
+_MAP_TYPES = {
+    torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+    torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+}
+_SWIZZLES = {
+    16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
+    32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
+    64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+    128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+}
+_MAP_BYTES = 128
+
+_devices: dict[int, "Device"] = {}
+_opening = threading.Lock()
+
+
+def open_device(device: torch.device) -> "Device":
+    with _opening:
+        if device.index not in _devices:
+            _devices[device.index] = Device(device)
+        return _devices[device.index]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("the CUDA driver is out of memory")
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
+    return result[-1]
+
+
+class Device:
+    def __init__(self, device: torch.device) -> None:
+        _checked(driver.cuInit(0))
+        self.torch_device = device
+        self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
+        # Guards argument buffers and counters, and keeps the kernels of one call together in their stream.
+        self.lock = threading.Lock()
+        self.counters = CounterPool(self._allocate_zeros, self._is_capturing)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
+        self._context_handle = int(self._context)
+        self._modules: dict[Source, Any] = {}
+
+    def is_current(self) -> bool:
+        """False on a thread that has not used CUDA yet, such as autograd's, or that is on another GPU."""
+        return int(driver.cuCtxGetCurrent()[1]) == self._context_handle
+
+    @contextmanager
+    def made_current(self) -> Iterator[None]:
+        """Also lets this thread load and allocate during a capture, which concerns no captured stream."""
+        _checked(driver.cuCtxPushCurrent(self._context))
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(previous)
+            driver.cuCtxPopCurrent()
+
+    def resident_clusters(self, shared_bytes: int) -> tuple[int, ...]:
+        with self.made_current():
+            probes = [Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)]
+            function = self._function(Source("probe.cu"), probes[0])
+            configs = [_config(probe, [_cluster_attribute(probe)]) for probe in probes]
+            return tuple(_checked(driver.cuOccupancyMaxActiveClusters(function, config)) for config in configs)
+
+    def kernel(self, source: Source, launch: Launch, arguments: int, dependent: bool) -> Callable[[int], None]:
+        """A function of a stream that launches with whatever is then at the address `arguments`."""
+        with self.made_current():
+            function = self._function(source, launch)
+        attributes = [_cluster_attribute(launch)] if launch.cluster_blocks > 1 else []
+        config = _config(launch, attributes + ([_dependent_attribute()] if dependent else []))
+        pointers = (ctypes.c_void_p * 1)(arguments)
+        last_stream = 0
+
+        def run(stream: int) -> None:
+            nonlocal last_stream
+            if stream != last_stream:
+                config.hStream = last_stream = stream
+            result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
+            if result[0]:
+                _checked(result)
+
+        return run
+
+    def tensor_map(self, shape: MapShape, place: int) -> Callable[[int], None]:
+        """A function of an address that makes the tensor map at `place` describe the tensor there."""
+        tensor_map, encoded = driver.CUtensorMap(_ptr=place), False
+
+        def point(address: int) -> None:
+            nonlocal encoded
+            if not encoded:
+                fresh = _encode(shape, address)
+                ctypes.memmove(place, fresh.getPtr(), _MAP_BYTES)
+                encoded = True
+            elif (result := driver.cuTensorMapReplaceAddress(tensor_map, address))[0]:
+                _checked(result)
+
+        return point
+
+    def _function(self, source: Source, launch: Launch) -> Any:
+        if source not in self._modules:
+            self._modules.setdefault(source, _checked(driver.cuModuleLoadData(cubin_of(source))))
+        function = _checked(driver.cuModuleGetFunction(self._modules[source], launch.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+        return function
+
+    def _allocate_zeros(self, nbytes: int) -> int:
+        """Memory that is never freed, outside PyTorch's allocator and so outside any graph's pool."""
+        with self.made_current():
+            address = _checked(driver.cuMemAlloc(nbytes))
+            stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            _checked(driver.cuMemsetD8Async(address, 0, nbytes, stream))
+            _checked(driver.cuStreamSynchronize(stream))  # Waits for the memset alone, once in a process.
+            _checked(driver.cuStreamDestroy(stream))
+            return int(address)
+
+    @staticmethod
+    def _is_capturing(stream: int) -> bool:
+        return bool(stream and _checked(driver.cuStreamIsCapturing(stream)))
+
+
+def _encode(shape: MapShape, address: int) -> Any:
+    return _checked(
+        driver.cuTensorMapEncodeTiled(
+            _MAP_TYPES[shape.dtype],
+            len(shape.sizes),
+            address,
+            list(map(driver.cuuint64_t, shape.sizes)),
+            list(map(driver.cuuint64_t, shape.stride_bytes)),
+            list(map(driver.cuuint32_t, shape.box)),
+            [driver.cuuint32_t(1)] * len(shape.sizes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            _SWIZZLES[shape.span],
+            driver.CUtensorMapL2promotion(shape.promotion),
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
+def _config(launch: Launch, attributes: list[Any]) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = launch.blocks, launch.threads, launch.shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def _cluster_attribute(launch: Launch) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = attribute.value.clusterDim
+    size.x, size.y, size.z = launch.cluster_blocks, 1, 1
+    return attribute
+
+
+def _dependent_attribute() -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

@@ -1,0 +1,108 @@
+// The epilogue's input tensors. `load_ahead` runs before the main loop, `begin` after it, and
+// `read` for each chunk.
+#pragma once
+#include "epilogue/region.cuh"
+#include "ptx/numbers.cuh"
+#include "shared_memory.cuh"
+
+// One value for each row or column, such as a bias. It waits out the main loop in a register or
+// two, and is then shared by the warpgroup as fp32.
+template <int INDEX>
+class VectorInput {
+  using Source = Matrix<INDEX>;
+  static constexpr bool PER_ROW = Source::ACCESS == Access::per_row;
+  static constexpr int LENGTH = PER_ROW ? WARP_M : WARP_N, HELD = ceil_div(LENGTH, WARPGROUP);
+
+ public:
+  DEVICE void load_ahead(const Arguments& arguments, const Seat& seat, const Region& slice) {
+    const Source source(arguments, slice.batch);
+#pragma unroll
+    for (int turn = 0; turn < HELD; ++turn) {
+      const int index = turn * WARPGROUP + seat.thread, down = PER_ROW ? index : 0, right = PER_ROW ? 0 : index;
+      held_[turn] = load_global_if<Source::ELEMENT_BYTES>(index < LENGTH && slice.contains(down, right),
+                                                          source.at(slice.row + down, slice.column + right));
+    }
+  }
+
+  DEVICE void begin(const Seat& seat) const {
+#pragma unroll
+    for (int turn = 0; turn < HELD; ++turn) {
+      const int index = turn * WARPGROUP + seat.thread;
+      if (index < LENGTH) store_shared(address(seat, index), encode<Type::fp32>(decode<Source::TYPE>(held_[turn])));
+    }
+  }
+
+  DEVICE Chunk read(const Arguments&, const Seat& seat, u32 chunk, const Region&) const {
+    Chunk result;
+    float* values = result.values;
+#pragma unroll
+    for (int value = 0; value < CHUNK_VALUES; value += 4) {
+      if constexpr (PER_ROW) {
+#pragma unroll
+        for (int part = value; part < value + 4; ++part)
+          values[part] = part % 2 ? values[part - 1] : part >= 4 ? values[part - 4] : at_row(seat, chunk, part);
+      } else {
+        load_shared_pair(address(seat, Chunk::first_column(chunk) + Chunk::column(seat, value)), values[value], values[value + 1]);
+        values[value + 2] = values[value], values[value + 3] = values[value + 1];
+      }
+    }
+    return result;
+  }
+
+ private:
+  DEVICE static u32 address(const Seat& seat, u32 index) { return Shared::vector<INDEX>(seat.consumer) + 4 * index; }
+  DEVICE static float at_row(const Seat& seat, u32 chunk, int value) {
+    return decode<Type::fp32>(load_shared<4>(address(seat, Chunk::first_row(chunk) + Chunk::row(seat, value))));
+  }
+
+  u32 held_[HELD];
+};
+
+// A value for each element, with any strides. It is pulled into L2 during the main loop.
+// Each thread reads just the elements that it will store, so the matrix may be the output itself.
+template <int INDEX>
+class MatrixInput {
+  using Source = Matrix<INDEX>;
+
+ public:
+  DEVICE void load_ahead(const Arguments& arguments, const Seat& seat, const Region& slice) const {
+    constexpr int PER_CACHE_LINE = 128 / Source::ELEMENT_BYTES;
+    constexpr int PIECES = ceil_div(Source::position(WARP_M, WARP_N), PER_CACHE_LINE);
+    const Source source(arguments, slice.batch);
+#pragma unroll 1
+    for (u32 index = seat.thread; index < Source::line(WARP_M, WARP_N) * PIECES; index += WARPGROUP) {
+      const u32 line = index / PIECES, position = index % PIECES * PER_CACHE_LINE;
+      const u32 down = Source::line(line, position), right = Source::position(line, position);
+      if (slice.contains(down, right)) prefetch_to_l2(source.at(slice.row + down, slice.column + right));
+    }
+  }
+
+  DEVICE void begin(const Seat&) const {}
+
+  DEVICE Chunk read(const Arguments& arguments, const Seat& seat, u32, const Region& region) const {
+    const OwnElements<INDEX> own(arguments, seat, region);
+    Chunk result;
+#pragma unroll
+    for (int value = 0; value < CHUNK_VALUES; ++value)
+      result.values[value] = decode<Source::TYPE>(load_global_if<Source::ELEMENT_BYTES>(own.inside(value), own.at(value)));
+    return result;
+  }
+};
+
+// The inputs from INDEX on, as one object.
+template <int INDEX = FIRST_INPUT>
+struct Inputs {
+  static constexpr bool IS_VECTOR = Matrix<INDEX>::ACCESS != Access::direct;
+  Conditional<IS_VECTOR, VectorInput<INDEX>, MatrixInput<INDEX>> first;
+  Inputs<INDEX + 1> rest;
+
+  // Calls `visit(input, number)` for each.
+  template <class Visit>
+  DEVICE void for_each(Visit&& visit) { visit(first, INDEX - FIRST_INPUT), rest.for_each(visit); }
+};
+
+template <>
+struct Inputs<FIRST_OUTPUT> {
+  template <class Visit>
+  DEVICE void for_each(Visit&&) {}
+};

@@ -1,0 +1,37 @@
+// Where a slice or a chunk lies in the output, and in the tensors that have its shape.
+#pragma once
+#include "arguments.cuh"
+#include "geometry.cuh"
+
+// A corner, and how much of the output lies beyond it.
+struct Region {
+  u32 batch, row, column;
+  int rows, columns;  // Zero or less when the corner is outside.
+
+  DEVICE bool contains(int down, int right) const { return down < rows && right < columns; }
+  DEVICE Region shifted(u32 down, u32 right) const {
+    return {batch, row + down, column + right, rows - int(down), columns - int(right)};
+  }
+};
+
+// The elements of a tensor that one thread's values of a chunk stand for.
+template <int INDEX>
+class OwnElements {
+  using Source = Matrix<INDEX>;
+
+ public:
+  DEVICE OwnElements(const Arguments& arguments, const Seat& seat, const Region& chunk)
+      : source_(arguments, chunk.batch), own_(chunk.shifted(Chunk::row(seat, 0), Chunk::column(seat, 0))),
+        first_(source_.at(own_.row, own_.column)) {}
+
+  DEVICE bool inside(int value) const { return own_.contains(down(value), right(value)); }
+  DEVICE char* at(int value) const { return first_ + (source_.at(down(value), right(value)) - source_.at(0, 0)); }
+
+ private:
+  DEVICE static u32 down(int value) { return Chunk::row(Seat{}, value); }
+  DEVICE static u32 right(int value) { return Chunk::column(Seat{}, value); }
+
+  Source source_;
+  Region own_;
+  char* first_;
+};

@@ -1,0 +1,110 @@
+// The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
+//   Work       which tile and K range come next     work.cuh
+//   Step       how a stage is loaded and multiplied  step.cuh
+//   Reduction  how partial sums meet                reduction/
+//   Epilogue   what is stored                       epilogue/
+#include "epilogue/epilogue.cuh"
+#include "parts.cuh"
+#include "ring.cuh"
+#include "step.cuh"
+
+using Writer = RingWriter<Work, Step>;
+
+template <class Refill>
+DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill refill) {
+  const Seat seat{BlockSeat::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
+  RingReader ring(seat, refill);
+  Epilogue epilogue(arguments, seat);
+  Unit unit;
+  for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
+    if (!ring.take_turn(unit.steps())) continue;
+    epilogue.load_ahead(unit);
+    Accumulators sums;
+    Step::accumulate(sums, ring, unit.steps(), seat);
+    epilogue.begin();
+    // The reduction passes on the chunks that this warpgroup must finish: all, none, or its share.
+    Reduction::combine(sums, Workspace(arguments, seat), unit.meeting,
+                       [&](u32 chunk, const Chunk& total) { epilogue.store(chunk, total); });
+  }
+  epilogue.drain();
+}
+
+// Whether this thread is one of the loading threads of a group that starts at `first_warp`.
+DEVICE bool loads_from(u32 first_warp, u32 warp) {
+  if constexpr (Step::LOADING_THREADS == 1) return warp == first_warp && elect_one();
+  return warp - first_warp < Step::LOADING_THREADS / WARP;
+}
+
+DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
+  if (warp >= CONSUMER_THREADS / WARP) {
+    if constexpr (PRODUCER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
+    if (loads_from(CONSUMER_THREADS / WARP, warp)) {
+      Writer writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
+      writer.seek();
+      follow_previous_kernel();  // Late, so that the first tile is found by then.
+      while (writer.load_next()) {}
+      writer.drain();
+    }
+  } else {
+    if constexpr (PRODUCER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
+    follow_previous_kernel();
+    consume(arguments, worker, warp / 4, [] {});
+  }
+}
+
+// The first consumer fills the ring, and then loads one stage for each that it releases.
+DEVICE void run_unspecialized(const Arguments& arguments, u32 worker, u32 warp) {
+  Writer writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
+  const bool loads = loads_from(0, warp);
+  const auto refill = [&] {
+    if (loads) writer.load_next();
+    sync_warp();  // wgmma needs the warp converged.
+  };
+  follow_previous_kernel();
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; ++stage) refill();
+  consume(arguments, worker, warp / 4, refill);
+  if (loads) writer.drain();
+}
+
+// Until a thread has awaited the previous kernel it may touch no global memory, except to prefetch.
+KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
+  const u32 warp = warp_uniform(thread_index() / WARP), lane = thread_index() % WARP;
+  u32 worker = block_index() / CLUSTER_BLOCKS;
+  if (warp == 0) {
+    initialize_ring(Step::LOADING_THREADS, lane);
+    Reduction::initialize(lane);
+    fence_barrier_initialization();  // Orders the barriers' set-up before peers and TMA use them.
+  } else if (warp == 1 && elect_one()) {
+    Step::prefetch_maps(arguments);
+    Epilogue::prefetch_maps(arguments);
+  }
+  // No thread, here or in a peer, may use a barrier before it is set up.
+  if constexpr (MULTICAST_BLOCKS > 1) sync_cluster_relaxed();
+  sync_block();
+  if (warp == 0 && elect_one()) Writer(arguments, worker, 0).prefetch(arguments.prefetch_steps);
+  sync_warp();
+  if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments);
+
+  if constexpr (PIPELINE == Pipeline::unspecialized) run_unspecialized(arguments, worker, warp);
+  else run_specialized(arguments, worker, warp);
+}
+
+#if SECOND_KERNEL
+// The epilogue with no main loop: each block sums and stores one chunk.
+KERNEL(WARPGROUP, 1) finish(KERNEL_ARGUMENT Arguments arguments) {
+  const u32 chunk = block_index() % CHUNKS, slice = block_index() / CHUNKS % SLICES;
+  const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
+  Unit unit = whole_tile(arguments.grid, block_index() / (CHUNKS * SLICES));
+  unit.meeting.count = arguments.grid.parties;
+  const Workspace workspace(arguments, seat);
+  Epilogue epilogue(arguments, seat);
+  Reduction::await_partial_sums(workspace, unit.meeting);
+  epilogue.load_ahead(unit);
+  const Chunk total = sum_slots<Work>(workspace, unit.meeting, chunk);
+  epilogue.begin();
+  epilogue.store(chunk, total);
+  epilogue.drain();
+  await_previous_kernel();  // Whatever follows waits for this kernel alone, so this one must end last.
+}
+#endif

@@ -1,0 +1,104 @@
+// Who holds what: blocks in a cluster, warpgroups in a block, values in a thread.
+#pragma once
+#include "config.cuh"
+#include "ptx/threads.cuh"
+#include "work.cuh"
+
+constexpr int WGMMA_M = 64, WGMMA_K = 16;
+
+// A team of consumer warpgroups holds one tile. Ping-pong teams take alternate tiles, and the
+// teams of a local split take alternate K steps of the same tile.
+constexpr bool PINGPONG = PIPELINE == Pipeline::pingpong;
+constexpr int WARPGROUPS_M = TILE_M / WARP_M, WARPGROUPS_N = TILE_N / WARP_N;
+constexpr int TEAM_WARPGROUPS = WARPGROUPS_M * WARPGROUPS_N;
+constexpr int CONSUMERS = TEAM_WARPGROUPS * (PINGPONG ? 2 : BLOCK_SPLITS);
+constexpr int CONSUMER_THREADS = CONSUMERS * WARPGROUP;
+
+// A cluster is CLUSTER_SPLITS groups of blocks, and each group multicasts within itself.
+constexpr int MULTICAST_BLOCKS = CLUSTER_M * CLUSTER_N, CLUSTER_BLOCKS = MULTICAST_BLOCKS * CLUSTER_SPLITS;
+constexpr bool SUMS_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
+constexpr int ON_CHIP_SPLITS = CLUSTER_SPLITS * BLOCK_SPLITS;
+
+// In this order, so that the next kernel never runs beside the one before this.
+DEVICE void follow_previous_kernel() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}
+
+// A block's place in its cluster.
+struct BlockSeat {
+  u32 row, column, split;
+
+  DEVICE static BlockSeat of_rank(u32 rank) {
+    return {rank % CLUSTER_M, rank / CLUSTER_M % CLUSTER_N, rank / MULTICAST_BLOCKS % CLUSTER_SPLITS};
+  }
+  DEVICE static BlockSeat mine() { return of_rank(CLUSTER_BLOCKS > 1 ? cluster_rank() : 0); }
+  DEVICE u32 rank() const { return split * MULTICAST_BLOCKS + column * CLUSTER_M + row; }
+  DEVICE u32 first_row(const Unit& unit) const { return (unit.tile_row * CLUSTER_M + row) * TILE_M; }
+  DEVICE u32 first_column(const Unit& unit) const { return (unit.tile_column * CLUSTER_N + column) * TILE_N; }
+};
+
+// A consumer thread's place. Its warpgroup holds one *slice* of the cluster's tile.
+constexpr int SLICES = MULTICAST_BLOCKS * TEAM_WARPGROUPS;
+
+struct Seat {
+  BlockSeat block;
+  u32 consumer;  // Owns a named barrier and the epilogue's shared memory.
+  u32 member;    // Within its team.
+  u32 thread;    // Within its warpgroup.
+
+  DEVICE u32 team() const { return consumer / TEAM_WARPGROUPS; }
+  DEVICE u32 slice() const { return (block.column * CLUSTER_M + block.row) * TEAM_WARPGROUPS + member; }
+  DEVICE u32 on_chip_split() const { return BLOCK_SPLITS > 1 ? team() : block.split; }
+  DEVICE u32 row_in_tile() const { return member % WARPGROUPS_M * WARP_M; }
+  DEVICE u32 column_in_tile() const { return member / WARPGROUPS_M * WARP_N; }
+  DEVICE u32 lane() const { return thread % WARP; }
+  DEVICE u32 warp() const { return thread / WARP; }
+
+  // Named barrier 0 is the whole block's.
+  DEVICE void sync_consumers() const { sync_threads(1, CONSUMER_THREADS); }
+  DEVICE void sync_warpgroup() const { sync_threads(2 + consumer, WARPGROUP); }
+  DEVICE bool any_in_warpgroup(bool vote) const { return sync_and_vote(2 + consumer, WARPGROUP, vote); }
+};
+
+// A slice leaves the accumulators in *chunks* of 64 rows by CHUNK_N columns, in wgmma's layout:
+// for every 8 columns a thread holds one quad, two neighbours in each of two rows 8 apart.
+constexpr int CHUNKS_N = WARP_N / CHUNK_N, CHUNKS = WARP_M / WGMMA_M * CHUNKS_N;
+constexpr int CHUNK_QUADS = CHUNK_N / 8, CHUNK_VALUES = 4 * CHUNK_QUADS;
+
+struct Chunk {
+  float values[CHUNK_VALUES];
+
+  DEVICE static u32 first_row(u32 chunk) { return chunk / CHUNKS_N * WGMMA_M; }
+  DEVICE static u32 first_column(u32 chunk) { return chunk % CHUNKS_N * CHUNK_N; }
+  DEVICE static u32 row(const Seat& seat, int value) { return seat.warp() * 16 + seat.lane() / 4 + value / 2 % 2 * 8; }
+  DEVICE static u32 column(const Seat& seat, int value) { return value / 4 * 8 + seat.lane() % 4 * 2 + value % 2; }
+
+  DEVICE Quad quad(int index) const {
+    return {{values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]}};
+  }
+  DEVICE void set_quad(int index, const Quad& quad) {
+#pragma unroll
+    for (int value = 0; value < 4; ++value) values[4 * index + value] = quad.values[value];
+  }
+  DEVICE void operator+=(const Chunk& other) {
+#pragma unroll
+    for (int value = 0; value < CHUNK_VALUES; ++value) values[value] += other.values[value];
+  }
+};
+
+// Index only with constants, or the compiler moves the registers to local memory.
+struct Accumulators {
+  Chunk chunks[CHUNKS];
+
+  // The registers of one wgmma: 64 rows by WARP_N columns.
+  DEVICE float& of_wgmma(int row_block, int value) {
+    return chunks[row_block * CHUNKS_N + value / CHUNK_VALUES].values[value % CHUNK_VALUES];
+  }
+
+  template <class Visit>
+  DEVICE void for_each_chunk(Visit&& visit) {
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) visit(chunk, chunks[chunk]);
+  }
+};

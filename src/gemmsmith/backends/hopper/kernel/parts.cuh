@@ -1,0 +1,30 @@
+// The work and reduction parts behind each of the schedule's names.
+#pragma once
+#include "reduction/chain.cuh"
+#include "reduction/counters.cuh"
+#include "reduction/on_chip.cuh"
+#include "reduction/second_kernel.cuh"
+#include "reduction/tree.cuh"
+
+template <class WorkPart, class ReductionPart>
+struct Pair {
+  using Work = WorkPart;
+  using Reduction = ReductionPart;
+};
+
+using Splits = SplitWork<CLUSTER_SPLITS, BLOCK_SPLITS>;
+
+template <ReductionKind> struct Parts;
+template <> struct Parts<ReductionKind::none> : Pair<TileWork, NoReduction> {};
+template <> struct Parts<ReductionKind::atomic> : Pair<Splits, AtomicSum<MEMORY_ORDER>> {};
+template <> struct Parts<ReductionKind::buffers> : Pair<Splits, Buffers<Splits>> {};
+template <> struct Parts<ReductionKind::counted> : Pair<Splits, CountedBuffers<Splits>> {};
+template <> struct Parts<ReductionKind::last_arrival> : Pair<Splits, LastArrival<Splits>> {};
+template <> struct Parts<ReductionKind::serial> : Pair<Splits, Chain> {};
+template <> struct Parts<ReductionKind::cluster> : Pair<Splits, OnChip<Splits, BetweenBlocks>> {};
+template <> struct Parts<ReductionKind::local> : Pair<Splits, OnChip<Splits, BetweenTeams>> {};
+template <> struct Parts<ReductionKind::linear> : Pair<StreamWork, Chain> {};
+template <> struct Parts<ReductionKind::tree> : Pair<StreamWork, Tree<StreamWork>> {};
+
+using Work = Parts<REDUCTION>::Work;
+using Reduction = Parts<REDUCTION>::Reduction;

@@ -1,0 +1,136 @@
+// PTX: loads and stores. An element of 2 or 4 bytes travels in the low bits of a u32.
+// All are volatile, so that none moves above a barrier or the wait for the previous kernel.
+#pragma once
+#include "types.cuh"
+
+DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  return __cvta_generic_to_shared(shared_memory);
+}
+
+// Orders ordinary accesses to shared memory before those of TMA and wgmma.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Global memory.
+
+// Zero where `wanted` is false.
+template <int BYTES>
+DEVICE u32 load_global_if(bool wanted, const char* address) {
+  u32 bits = 0;
+  if constexpr (BYTES == 2)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+                 : "+r"(bits) : "l"(address), "r"(u32(wanted)) : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
+                 : "+r"(bits) : "l"(address), "r"(u32(wanted)) : "memory");
+  return bits;
+}
+
+template <int BYTES>
+DEVICE void store_global_if(bool wanted, char* address, u32 bits) {
+  if constexpr (BYTES == 2)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }"
+                 ::"l"(address), "r"(bits), "r"(u32(wanted)) : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }"
+                 ::"l"(address), "r"(bits), "r"(u32(wanted)) : "memory");
+}
+
+DEVICE void store_global_pair_if(bool wanted, char* address, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }"
+               ::"l"(address), "f"(first), "f"(second), "r"(u32(wanted)) : "memory");
+}
+
+// These two pass by L1, for data that other blocks write or read.
+DEVICE Quad load_from_l2(const Quad* address) {
+  Quad quad;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(quad.values[0]), "=f"(quad.values[1]), "=f"(quad.values[2]), "=f"(quad.values[3])
+               : "l"(address) : "memory");
+  return quad;
+}
+DEVICE void store_in_l2(Quad* address, const Quad& quad) {
+  asm volatile("st.global.cg.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+               "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Copies `present` bytes into shared memory, and zeros for the rest of BYTES.
+template <int BYTES>
+DEVICE void async_copy(u32 target, const char* source, u32 present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present) : "memory");
+}
+DEVICE void wait_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Shared memory.
+
+template <int BYTES>
+DEVICE u32 load_shared(u32 address) {
+  u32 bits;
+  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+DEVICE void load_shared_pair(u32 address, float& first, float& second) {
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(first), "=f"(second) : "r"(address) : "memory");
+}
+DEVICE Quad load_shared_quad(u32 address) {
+  Quad quad;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(quad.values[0]), "=f"(quad.values[1]), "=f"(quad.values[2]), "=f"(quad.values[3])
+               : "r"(address) : "memory");
+  return quad;
+}
+
+DEVICE void store_shared(u32 address, u32 bits) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
+}
+DEVICE void store_shared_pair(u32 address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+}
+DEVICE void store_shared_quad(u32 address, const Quad& quad) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory");
+}
+DEVICE void store_shared_halves(u32 address, const u32 (&halves)[8]) {
+  const auto pair = [&](int index) { return __byte_perm(halves[2 * index], halves[2 * index + 1], 0x5410); };
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"r"(address), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+}
+
+// A warp stores COUNT 8x8 matrices of 16-bit elements. Lane 8i + j gives the address of line j of matrix i.
+template <bool TRANSPOSE, int COUNT>
+DEVICE void store_matrices(u32 address, const u32 (&pairs)[COUNT]) {
+  if constexpr (COUNT == 4 && TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  else if constexpr (COUNT == 4)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  else if constexpr (TRANSPOSE)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
+                 ::"r"(address), "r"(pairs[0]), "r"(pairs[1]) : "memory");
+}
+
+// Distributed shared memory.
+
+DEVICE u32 in_peer(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+DEVICE void store_in_peer(u32 address, u32 rank, u32 bits) {
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(in_peer(address, rank)), "r"(bits) : "memory");
+}
+
+// Counts its bytes on the peer's barrier when they land, so it needs no fence.
+DEVICE void send_to_peer(u32 address, u32 rank, const Quad& quad, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(in_peer(address, rank)), "r"(in_peer(barrier, rank)),
+               "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory");
+}

@@ -1,0 +1,46 @@
+// PTX: the tensor memory accelerator. A box's size and swizzle are in the tensor map.
+#pragma once
+#include "types.cuh"
+
+// The corner of a box.
+struct Box { u32 position, line, layer; };
+
+// Streamed data is the first to leave L2.
+DEVICE u64 cache_policy(bool streamed) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return streamed ? first : normal;
+}
+
+DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+DEVICE void tma_prefetch(const TensorMap& map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer) : "memory");
+}
+
+DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(target), "l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
+// Writes the same place, and counts on the same barrier, in each block whose rank is a bit of `blocks`.
+DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u64 policy, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+               ::"r"(target), "l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(barrier), "h"(blocks),
+               "l"(policy) : "memory");
+}
+
+DEVICE void tma_store(const TensorMap& map, Box box, u32 source, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+               ::"l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(source), "l"(policy) : "memory");
+}
+DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns when all but the latest PENDING of this thread's commits have read their shared memory.
+template <int PENDING>
+DEVICE void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }

@@ -1,0 +1,34 @@
+// PTX: the warpgroup's matrix instruction.
+#pragma once
+#include "config.cuh"
+
+// An operand in shared memory, swizzled in lines of SPAN bytes. Groups of 8 lines follow each other,
+// and panels are PANEL_STRIDE apart (which a K-major operand never needs). Fields count 16 bytes.
+template <int SPAN, int PANEL_STRIDE>
+DEVICE u64 wgmma_descriptor(u32 address) {
+  constexpr u64 SWIZZLE = SPAN == 128 ? 1 : SPAN == 64 ? 2 : 3;
+  constexpr u32 ADDRESS_BITS = 0x3FFFF;
+  return ((address & ADDRESS_BITS) / 16 | PANEL_STRIDE / 16 << 16) | u64(8 * SPAN / 16) << 32 | SWIZZLE << 62;
+}
+
+// The address field cannot overflow, so only the low word needs adding to.
+DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16); }
+
+// sums = a * b, plus the old sums if `keep_sums`. `sum(i)` names the thread's i-th register.
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
+DEVICE void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
+               WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1, " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "; }"
+               : WGMMA_SUM_OPERANDS(sum)
+               : "r"(u32(keep_sums)), "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns when all but the latest PENDING commits are done.
+template <int PENDING>
+DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }

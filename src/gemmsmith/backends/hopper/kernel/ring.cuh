@@ -1,0 +1,130 @@
+// The ring of stages, and its two ends. A stage's `full` barrier orders its loads before its
+// wgmmas; its `empty` barrier orders those wgmmas, in every block that multicasts, before the next loads.
+#pragma once
+#include "ptx/barriers.cuh"
+#include "shared_memory.cuh"
+
+struct RingCursor {
+  u32 stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+  DEVICE void advance(u32 steps) {
+    parity ^= (stage + steps) / STAGES % 2;
+    stage = (stage + steps) % STAGES;
+  }
+};
+
+// For one warp.
+DEVICE void initialize_ring(u32 loading_threads, u32 lane) {
+  constexpr int READING_WARPS = CONSUMER_THREADS / WARP / (PINGPONG ? 2 : 1);
+#pragma unroll 1
+  for (u32 stage = lane; stage < STAGES; stage += WARP) {
+    barrier_initialize(Shared::full(stage), loading_threads);
+    barrier_initialize(Shared::empty(stage), READING_WARPS * MULTICAST_BLOCKS);
+  }
+  if (PINGPONG && lane < 2) barrier_initialize(Shared::turn(lane), READING_WARPS);
+}
+
+// Walks the worker's K steps, across tiles, and loads each into the next stage.
+template <class Work, class Step>
+class RingWriter {
+ public:
+  DEVICE RingWriter(const Arguments& arguments, u32 worker, u32 thread)
+      : arguments_(arguments), block_(BlockSeat::mine()), work_(arguments.grid, worker, block_.split),
+        source_(arguments, Unit{}, block_), thread_(thread) {}
+
+  // Finds a step to load, and says whether there is one. Touches no tensor.
+  DEVICE bool seek() {
+    while (step_ == end_) {
+      Unit unit;
+      if (!work_.next(unit)) return false;
+      source_ = Step(arguments_, unit, block_);
+      step_ = unit.k_begin, end_ = unit.k_end;
+    }
+    return true;
+  }
+
+  DEVICE bool load_next() {
+    if (!seek()) return false;
+    barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
+    source_.load(step_++, cursor_.stage, thread_);
+    cursor_.advance();
+    return true;
+  }
+
+  DEVICE void prefetch(u32 steps) {
+#pragma unroll 1
+    for (; steps > 0 && seek(); --steps) source_.prefetch(step_++);
+  }
+
+  // A block must outlive its peers' last arrivals on its barriers, and its multicasts to them.
+  DEVICE void drain() {
+    Step::finish_loading();
+    if constexpr (MULTICAST_BLOCKS > 1)
+      for (int stage = 0; stage < STAGES; ++stage, cursor_.advance())
+        barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
+  }
+
+ private:
+  const Arguments& arguments_;
+  BlockSeat block_;
+  Work work_;
+  Step source_;
+  u32 thread_, step_ = 0, end_ = 0;
+  RingCursor cursor_;
+};
+
+// `refill` runs after each release. It is how an unspecialised pipeline loads.
+template <class Refill>
+class RingReader {
+ public:
+  DEVICE RingReader(const Seat& seat, Refill refill) : seat_(seat), refill_(refill) {}
+
+  // Says whether the next unit is this team's, and if so waits until the other ping-pong team has
+  // issued its last wgmma. That also keeps a team from mistaking a stage's phase for one a lap later.
+  DEVICE bool take_turn(u32 steps) {
+    if constexpr (PINGPONG) {
+      const u32 turn = turns_++;
+      if (turn % 2 != seat_.team()) {
+        next_.advance(steps);
+        oldest_ = next_.stage;
+        return false;
+      }
+      if (turn > 0) barrier_wait(Shared::turn(seat_.team()), (turn - 1) / 2 % 2);
+    }
+    return true;
+  }
+
+  DEVICE void pass_turn() {
+    if constexpr (PINGPONG) {
+      sync_warp();  // Every lane has seen this turn's phase before the other team can end the next.
+      if (seat_.lane() == 0) barrier_arrive(Shared::turn(1 - seat_.team()));
+    }
+  }
+
+  DEVICE u32 acquire() {
+    const u32 stage = next_.stage;
+    barrier_wait(Shared::full(stage), next_.parity);
+    next_.advance();
+    return stage;
+  }
+
+  // Hands back the oldest stage held. Each warp speaks for its own wgmmas alone.
+  DEVICE void release() {
+    if constexpr (MULTICAST_BLOCKS == 1) {
+      if (seat_.lane() == 0) barrier_arrive(Shared::empty(oldest_));
+    } else if (seat_.lane() < MULTICAST_BLOCKS) {
+      barrier_arrive_in_peer(Shared::empty(oldest_), seat_.block.split * MULTICAST_BLOCKS + seat_.lane());
+    }
+    if (++oldest_ == STAGES) oldest_ = 0;
+    refill_();
+  }
+
+ private:
+  const Seat& seat_;
+  Refill refill_;
+  RingCursor next_;
+  u32 oldest_ = 0, turns_ = 0;
+};

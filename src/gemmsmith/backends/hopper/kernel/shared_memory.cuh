@@ -1,0 +1,88 @@
+// The one place that lays out shared memory. Addresses are 32-bit offsets in the shared window.
+#pragma once
+#include "arguments.cuh"
+#include "geometry.cuh"
+#include "ptx/memory.cuh"
+
+constexpr int SWIZZLE_PERIOD = 1024;
+
+// ROWS x COLUMNS of a tensor as TMA writes and wgmma reads them. Lines are cut into panels SPAN
+// bytes wide, and the 16-byte pieces of a line are permuted so that 8 lines cover all banks.
+template <int INDEX, int ROWS, int COLUMNS>
+struct SwizzledTile {
+  using Source = Matrix<INDEX>;
+  static constexpr int LINES = Source::line(ROWS, COLUMNS), LENGTH = Source::position(ROWS, COLUMNS);
+  static constexpr int SPAN = Source::SPAN, PANEL_LENGTH = SPAN / Source::ELEMENT_BYTES;
+  static constexpr int PANELS = ceil_div(LENGTH, PANEL_LENGTH), PANEL_BYTES = LINES * SPAN;
+  static constexpr int BYTES = round_up(PANELS * PANEL_BYTES, SWIZZLE_PERIOD);
+
+  // Where the hardware is told that a box starts; it applies the permutation itself.
+  DEVICE static constexpr u32 unswizzled(u32 line, u32 position) {
+    return position / PANEL_LENGTH * PANEL_BYTES + line * SPAN + position % PANEL_LENGTH * Source::ELEMENT_BYTES;
+  }
+  DEVICE static constexpr u32 offset(u32 line, u32 position) {
+    return unswizzled(line, position) ^ line * SPAN / 128 % (SPAN / 16) * 16;
+  }
+};
+
+using TileA = SwizzledTile<OPERAND_A, TILE_M, TILE_K>;
+using TileB = SwizzledTile<OPERAND_B, TILE_N, TILE_K>;
+template <int INDEX>
+using ChunkTile = SwizzledTile<INDEX, WGMMA_M, CHUNK_N>;
+
+// The bytes that one consumer needs for the epilogue's tensors before END.
+template <int END>
+DEVICE constexpr u32 vector_bytes_before() {
+  u32 values = 0;
+  for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
+    if (Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
+    if (Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
+  });
+  return values * sizeof(float);
+}
+
+template <int END>
+DEVICE constexpr u32 staging_bytes_before() {
+  u32 bytes = 0;
+  for_each_index<FIRST_OUTPUT, END>([&]<int INDEX>() {
+    if constexpr (Matrix<INDEX>::ACCESS != Access::direct) bytes += ChunkTile<INDEX>::BYTES;
+  });
+  return bytes;
+}
+
+// The epilogue's regions come first, so a kernel with no main loop can leave the rest out.
+struct Shared {
+  static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
+  static constexpr u32 VECTOR_BYTES = vector_bytes_before<FIRST_OUTPUT>();
+  static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES;
+  static constexpr u32 CHUNK_BYTES = WGMMA_M * CHUNK_N * sizeof(float);
+  // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
+  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * CHUNK_BYTES : 0;
+
+  static constexpr u32 VECTORS = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 FULL = VECTORS + CONSUMERS * VECTOR_BYTES;
+  static constexpr u32 EMPTY = FULL + 8 * STAGES;
+  static constexpr u32 TURNS = EMPTY + 8 * STAGES;
+  static constexpr u32 INBOX_BARRIERS = TURNS + 8 * 2;
+  static constexpr u32 TICKET = INBOX_BARRIERS + 8 * CONSUMERS;
+  static constexpr u32 RING = round_up(TICKET + 8, SWIZZLE_PERIOD);
+  static constexpr u32 BYTES = RING + larger(STAGES * STAGE_BYTES, CONSUMERS * INBOX_BYTES);
+
+  template <int INDEX>
+  DEVICE static u32 staging(u32 consumer, u32 buffer) {
+    return shared_base() + (consumer * STAGING_BUFFERS + buffer) * STAGING_BYTES + staging_bytes_before<INDEX>();
+  }
+  template <int INDEX>
+  DEVICE static u32 vector(u32 consumer) {
+    return shared_base() + VECTORS + consumer * VECTOR_BYTES + vector_bytes_before<INDEX>();
+  }
+  DEVICE static u32 full(u32 stage) { return shared_base() + FULL + 8 * stage; }
+  DEVICE static u32 empty(u32 stage) { return shared_base() + EMPTY + 8 * stage; }
+  DEVICE static u32 turn(u32 team) { return shared_base() + TURNS + 8 * team; }
+  DEVICE static u32 inbox_barrier(u32 consumer) { return shared_base() + INBOX_BARRIERS + 8 * consumer; }
+  DEVICE static u32 ticket() { return shared_base() + TICKET; }
+  DEVICE static u32 tile_a(u32 stage) { return shared_base() + RING + stage * STAGE_BYTES; }
+  DEVICE static u32 tile_b(u32 stage) { return tile_a(stage) + TileA::BYTES; }
+  DEVICE static u32 inbox(u32 consumer) { return shared_base() + RING + consumer * INBOX_BYTES; }
+};
+static_assert(Shared::BYTES == SHARED_BYTES && Shared::FULL == EPILOGUE_SHARED_BYTES, "the planner disagrees");

@@ -1,0 +1,60 @@
+// The vocabulary of the kernel and of its generated configuration. Plain C++ with no headers.
+#pragma once
+
+#ifdef __CUDACC__
+#define DEVICE __device__ __forceinline__
+#else
+#define DEVICE inline
+#endif
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int WARP = 32, WARPGROUP = 128;
+
+enum class Type { bf16, fp16, fp32 };
+enum class Pipeline { cooperative, pingpong, unspecialized };
+enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
+enum class MemoryOrder { relaxed, release, acquire, acq_rel };
+
+// How a tensor travels between global memory and the block.
+enum class Access {
+  tma,         // Operands and outputs: by the copy engine, through shared memory.
+  threads,     // Operands and outputs: by a warpgroup, through shared memory.
+  direct,      // Epilogue inputs and outputs: each thread moves its own elements.
+  per_row,     // Epilogue inputs that hold one value for each row,
+  per_column,  // or for each column.
+};
+
+// What is known of a tensor at compile time. A "line" is a row if `row_major`, else a column.
+struct TensorTraits {
+  Type type;
+  bool row_major;
+  Access access;
+  int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
+  int span;          // Bytes of a line in one swizzled panel of shared memory.
+};
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(16) Quad { float values[4]; };
+
+DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : 2; }
+DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
+DEVICE constexpr u32 round_up(u32 value, u32 multiple) { return ceil_div(value, multiple) * multiple; }
+DEVICE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
+DEVICE constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
+
+// Calls `body.operator()<i>()` for each i in [BEGIN, END), so that i can select a type.
+template <int BEGIN, int END, class Body>
+DEVICE constexpr void for_each_index(Body&& body) {
+  if constexpr (BEGIN < END) {
+    body.template operator()<BEGIN>();
+    for_each_index<BEGIN + 1, END>(body);
+  }
+}
+
+template <bool CONDITION, class Then, class Else> struct Choice { using Result = Then; };
+template <class Then, class Else> struct Choice<false, Then, Else> { using Result = Else; };
+template <bool CONDITION, class Then, class Else> using Conditional = typename Choice<CONDITION, Then, Else>::Result;

@@ -1,0 +1,150 @@
+// The work part: which tile and K range does this worker take next?
+//
+// A worker is a cluster of blocks, or one block. Tiles here are a whole cluster's, since blocks
+// that multicast must walk in step. This file is plain C++ so that a host test can enumerate it.
+#pragma once
+#include "types.cuh"
+
+struct WorkGrid {
+  u32 tile_rows, tile_columns;
+  u32 tiles;             // Over all batches.
+  u32 k_steps;           // Of a whole tile.
+  u32 workers;
+  u32 band;              // Width of a raster band, in tiles.
+  u32 bands_of_columns;  // Otherwise bands of rows.
+  u32 splits;            // Split-K: K ranges of a tile,
+  u32 parties;           // and the workers that they are dealt to.
+  u32 whole_tiles;       // Stream-K: how many tiles are not shared.
+};
+
+// Where the workers that share a tile bring their partial sums. `index` follows the order of K.
+struct Meeting {
+  u32 place, index, count;
+};
+
+struct Unit {
+  u32 batch, tile_row, tile_column;
+  u32 k_begin, k_end;  // In steps. May be empty.
+  Meeting meeting;
+
+  DEVICE u32 steps() const { return k_end - k_begin; }
+};
+
+// Tiles that run together form a near-square patch of a band, so their operands meet in L2.
+// Every other band runs backwards and starts on the operand that the last one ended on.
+DEVICE Unit whole_tile(const WorkGrid& grid, u32 tile) {
+  const u32 across = grid.bands_of_columns ? grid.tile_columns : grid.tile_rows;
+  const u32 along = grid.bands_of_columns ? grid.tile_rows : grid.tile_columns;
+  const u32 batch = tile / (across * along), in_batch = tile - batch * across * along;
+  const u32 band = in_batch / (grid.band * along), in_band = in_batch - band * grid.band * along;
+  const u32 width = smaller(grid.band, across - band * grid.band);
+  const u32 advance = in_band / width;
+  const u32 sideways = band * grid.band + in_band - advance * width;
+  const u32 forwards = band % 2 ? along - 1 - advance : advance;
+  return {batch, grid.bands_of_columns ? forwards : sideways, grid.bands_of_columns ? sideways : forwards,
+          0, grid.k_steps, {tile, 0, 1}};
+}
+
+// `total` steps cut into `parts` runs whose lengths differ by at most one, the longer ones first.
+struct EvenShares {
+  u32 length, longer;
+
+  DEVICE EvenShares(u32 total, u32 parts) : length(total / parts), longer(total % parts) {}
+  DEVICE u32 begin(u32 part) const { return part * length + smaller(part, longer); }
+  DEVICE u32 owner(u32 step) const {
+    return step < longer * (length + 1) ? step / (length + 1) : (step - longer) / length;
+  }
+};
+
+// Whole tiles, dealt round-robin. With a worker for each tile this is the classic grid.
+class TileWork {
+ public:
+  DEVICE TileWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/) : grid_(grid), tile_(worker) {}
+
+  DEVICE bool next(Unit& unit) {
+    if (tile_ >= grid_.tiles) return false;
+    unit = whole_tile(grid_, tile_);
+    tile_ += grid_.workers;
+    return true;
+  }
+
+ private:
+  const WorkGrid& grid_;
+  u32 tile_;
+};
+
+// Split-K. A worker takes CLUSTER_SPLITS * BLOCK_SPLITS neighbouring K ranges of a tile, which it
+// sums on chip; ranges past the last are empty. Where `workers` is a multiple of `parties`, a
+// worker always has the same index in its meetings, and the index before it is the worker before it.
+template <int CLUSTER_SPLITS, int BLOCK_SPLITS>
+class SplitWork {
+ public:
+  DEVICE SplitWork(const WorkGrid& grid, u32 worker, u32 split_in_cluster)
+      : grid_(grid), job_(worker), split_in_cluster_(split_in_cluster) {}
+
+  DEVICE bool next(Unit& unit) {
+    const u32 tile = job_ / grid_.parties, party = job_ - tile * grid_.parties;
+    if (tile >= grid_.tiles) return false;
+    const EvenShares shares(grid_.k_steps, grid_.splits);
+    const u32 split = (party * CLUSTER_SPLITS + split_in_cluster_) * BLOCK_SPLITS;
+    unit = whole_tile(grid_, tile);
+    unit.k_begin = shares.begin(smaller(split, grid_.splits));
+    unit.k_end = shares.begin(smaller(split + BLOCK_SPLITS, grid_.splits));
+    unit.meeting = {tile, party, grid_.parties};
+    job_ += grid_.workers;
+    return true;
+  }
+
+  // The workspace slot of one party to a meeting.
+  DEVICE static u32 slot(const Meeting& meeting, u32 index) { return meeting.place * meeting.count + index; }
+
+ private:
+  const WorkGrid& grid_;
+  u32 job_, split_in_cluster_;
+};
+
+// Stream-K: whole tiles first, then an equal share of the K steps of all other tiles.
+// A share is walked from its last tile to its first. The part that the next worker needs is thus
+// done first, and the part that needs the previous worker last, when that one has long been ready.
+class StreamWork {
+ public:
+  DEVICE StreamWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/)
+      : grid_(grid), worker_(worker), tile_(worker), end_(shares().begin(worker + 1)) {}
+
+  DEVICE bool next(Unit& unit) {
+    if (tile_ < grid_.whole_tiles) {
+      unit = whole_tile(grid_, tile_);
+      tile_ += grid_.workers;
+      return true;
+    }
+    const EvenShares all = shares();
+    const u32 begin = all.begin(worker_);
+    if (end_ == begin) return false;
+    const u32 tile = (end_ - 1) / grid_.k_steps, tile_begin = tile * grid_.k_steps;
+    const u32 first = all.owner(tile_begin), last = all.owner(tile_begin + grid_.k_steps - 1);
+    unit = whole_tile(grid_, grid_.whole_tiles + tile);
+    unit.k_begin = larger(begin, tile_begin) - tile_begin;
+    unit.k_end = end_ - tile_begin;
+    unit.meeting = {first, worker_ - first, last - first + 1};
+    end_ = tile_begin + unit.k_begin;
+    return true;
+  }
+
+  // A worker is in at most two meetings, and comes first in at most one of them.
+  DEVICE static u32 slot(const Meeting& meeting, u32 index) { return 2 * (meeting.place + index) + (index == 0); }
+
+ private:
+  DEVICE EvenShares shares() const { return {(grid_.tiles - grid_.whole_tiles) * grid_.k_steps, grid_.workers}; }
+
+  const WorkGrid& grid_;
+  u32 worker_, tile_, end_;
+};
+
+// Where a party's subtree of `leaves` leaves joins its sibling, if `sibling < meeting.count`.
+// A subtree goes by the index of its first leaf, and a node by the first worker on its right.
+struct TreeNode {
+  u32 own, sibling, place;
+
+  DEVICE TreeNode(const Meeting& meeting, u32 leaves)
+      : own(meeting.index & ~(leaves - 1)), sibling(own ^ leaves), place(meeting.place + larger(own, sibling)) {}
+};

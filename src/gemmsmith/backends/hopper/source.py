@@ -1,0 +1,114 @@
+"""Prints the two generated headers of a kernel: its constants, and its epilogue's expression."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from gemmsmith.backends.hopper.arguments import arguments_type
+from gemmsmith.epilogue.graph import Graph
+from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, Block
+from gemmsmith.planning.traffic import Traits
+
+KERNEL_FOLDER = Path(__file__).with_name("kernel")
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_LEAVES = {"product": "sums.values[value]", "input": "inputs[{}].values[value]", "scalar": "scalars[{}]"}
+
+
+class Source(NamedTuple):
+    """A file of KERNEL_FOLDER, and the (name, text) of the generated headers that it includes."""
+
+    main: str
+    generated: tuple[tuple[str, str], ...] = ()
+
+
+@cache
+def kernel_files() -> dict[str, str]:
+    paths = sorted(KERNEL_FOLDER.rglob("*.cu*"))
+    return {path.relative_to(KERNEL_FOLDER).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def gemm_source(block: Block, epilogue: Graph, debug: bool = False) -> Source:
+    return Source("gemm.cu", (("config.cuh", _config(block, epilogue, debug)), ("expression.cuh", _expression(epilogue))))
+
+
+def _config(block: Block, epilogue: Graph, debug: bool) -> str:
+    shared, threads = block.shared, block.threads
+    arguments = arguments_type(len(block.tensors), block.batch_rank, epilogue.count("scalar"))
+    loading_registers = threads.producer_registers or threads.consumer_registers
+    integers = {
+        **dict(zip(("TILE_M", "TILE_N", "TILE_K"), block.tile, strict=True)),
+        **dict(zip(("WARP_M", "WARP_N"), block.warp_tile, strict=True)),
+        **dict(zip(("CLUSTER_M", "CLUSTER_N"), block.cluster, strict=True)),
+        "CLUSTER_SPLITS": block.on_chip_splits if block.reduction == "cluster" else 1,
+        "BLOCK_SPLITS": block.on_chip_splits if block.reduction == "local" else 1,
+        "STAGES": shared.stages,
+        "PREFETCH_GAP": block.prefetch_gap,
+        "CHUNK_N": shared.chunk_n,
+        "STAGING_BUFFERS": shared.staging_buffers,
+        "THREADS": threads.count,
+        "BLOCKS_PER_SM": threads.blocks_per_sm,
+        "CONSUMER_REGISTERS": threads.consumer_registers,
+        "PRODUCER_REGISTERS": threads.producer_registers,
+        "GATHERED_PIECES": 1 if block.pipeline == "unspecialized" else max(1, min(6, (loading_registers - 32) // 16)),
+        "BATCH_RANK": block.batch_rank,
+        "INPUTS": epilogue.count("input"),
+        "OUTPUTS": len(epilogue.outputs),
+        "SCALARS": epilogue.count("scalar"),
+        "SHARED_BYTES": shared.bytes,
+        "EPILOGUE_SHARED_BYTES": shared.epilogue_bytes,
+        "ARGUMENT_BYTES": ctypes.sizeof(arguments),
+    }
+    lines = [
+        "#pragma once",
+        '#include "types.cuh"',
+        *(f"constexpr int {name} = {value};" for name, value in integers.items()),
+        f"constexpr bool DEBUG = {str(debug).lower()};",
+        f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
+        f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
+        f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{block.memory_order or 'relaxed'};",
+        "constexpr TensorTraits TRAITS[] = {",
+        *map(_traits, block.tensors),
+        "};",
+        f"#define SECOND_KERNEL {int(block.reduction in SECOND_KERNEL_REDUCTIONS)}",
+        *_wgmma_macros(block.warp_tile[1], _PTX_TYPES[block.tensors[0].dtype]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _traits(tensor: Traits) -> str:
+    kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {tensor.vector_bytes}, {tensor.span}}},"
+
+
+def _wgmma_macros(n: int, operand: str) -> list[str]:
+    """Inline PTX takes only literal text, and numbers its operands from the first sum."""
+    sums = range(n // 2)
+    names = ", ".join(f"%{index}" for index in sums)
+    operands = ", ".join(f'"+f"(sum({index}))' for index in sums)
+    return [
+        f'#define WGMMA_SHAPE_AND_TYPES "m64n{n}k16.f32.{operand}.{operand}"',
+        f'#define WGMMA_SUM_NAMES "{names}"',
+        f"#define WGMMA_SUM_OPERANDS(sum) {operands}",
+        *(f'#define WGMMA_INPUT_{index} "%{len(sums) + index}"' for index in range(5)),
+    ]
+
+
+def _expression(epilogue: Graph) -> str:
+    lines = [
+        "#pragma once",
+        "DEVICE void evaluate(const Chunk& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, int value) {",
+    ]
+    for index, node in enumerate(epilogue.nodes):
+        if node.operation in _LEAVES:
+            text = _LEAVES[node.operation].format(*node.arguments)
+        else:
+            text = OPERATIONS[node.operation].cuda.format(*(f"node{argument}" for argument in node.arguments))
+        lines.append(f"  const float node{index} = {text};")
+    lines += [f"  outputs[{number}].values[value] = node{index};" for number, index in enumerate(epilogue.outputs)]
+    return "\n".join([*lines, "}", ""])

@@ -1,0 +1,84 @@
+"""A pointwise expression graph over the product, input tensors and run-time scalars."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from gemmsmith.epilogue.operations import OPERATIONS
+
+LEAVES = ("product", "input", "scalar")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """An operation on earlier nodes, or a leaf, whose one argument says which of its kind it is."""
+
+    operation: str
+    arguments: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+
+    def count(self, leaf: str) -> int:
+        return sum(node.operation == leaf for node in self.nodes)
+
+    @property
+    def instructions(self) -> int:
+        return sum(OPERATIONS[node.operation].instructions for node in self.nodes if node.operation not in LEAVES)
+
+    def evaluate(self, product: Tensor, inputs: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
+        leaves: dict[str, Sequence[Any]] = {"product": [product], "input": inputs, "scalar": scalars}
+        values: list[Any] = []
+        for node in self.nodes:
+            if node.operation in leaves:
+                values.append(leaves[node.operation][node.arguments[0]])
+            else:
+                values.append(OPERATIONS[node.operation].evaluate(*(values[index] for index in node.arguments)))
+        return [values[index] for index in self.outputs]
+
+    def __str__(self) -> str:
+        texts: list[str] = []
+        for node in self.nodes:
+            if node.operation in LEAVES:
+                texts.append(f"{node.operation}{node.arguments[0]}")
+            else:
+                texts.append(f"{node.operation}({', '.join(texts[index] for index in node.arguments)})")
+        return ", ".join(texts[index] for index in self.outputs)
+
+
+class GraphBuilder:
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+
+    def leaf(self, kind: str) -> int:
+        """The next product, input or scalar."""
+        return self.apply(kind, sum(node.operation == kind for node in self._nodes))
+
+    def apply(self, operation: str, *arguments: int) -> int:
+        self._nodes.append(Node(operation, arguments))
+        return len(self._nodes) - 1
+
+    def finish(self, *outputs: int) -> Graph:
+        return Graph(tuple(self._nodes), outputs)
+
+
+@cache
+def affine_graph(*, alpha: bool, c: bool, beta: bool, bias: bool, activation: str | None, preactivation: bool) -> Graph:
+    """`activation(alpha * product + beta * c + bias)` with only the terms asked for, leaves in that order."""
+    graph = GraphBuilder()
+    value = graph.leaf("product")
+    if alpha:
+        value = graph.apply("mul", value, graph.leaf("scalar"))
+    if c:
+        term = graph.leaf("input")
+        value = graph.apply("add", value, graph.apply("mul", term, graph.leaf("scalar")) if beta else term)
+    if bias:
+        value = graph.apply("add", value, graph.leaf("input"))
+    result = graph.apply(activation, value) if activation else value
+    return graph.finish(result, value) if preactivation else graph.finish(result)

@@ -1,0 +1,28 @@
+"""The operations of an epilogue. One row gives an operation all its forms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    evaluate: Callable[..., Tensor]
+    cuda: str  # A format string over fp32 arguments. Its functions are in kernel/epilogue/functions.cuh.
+    instructions: int  # Roughly, for the planner.
+
+
+OPERATIONS = {
+    "add": Operation(torch.add, "{} + {}", 1),
+    "mul": Operation(torch.mul, "{} * {}", 1),
+    "relu": Operation(torch.relu, "relu({})", 1),
+    "gelu": Operation(F.gelu, "gelu({})", 28),
+    "gelu_tanh": Operation(partial(F.gelu, approximate="tanh"), "gelu_tanh({})", 12),
+    "silu": Operation(F.silu, "silu({})", 10),
+}
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")

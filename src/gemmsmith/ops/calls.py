@@ -1,0 +1,127 @@
+"""Runs a dense product on real tensors, below autograd. A repeated call is one look-up and a launch."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith import backends
+from gemmsmith.epilogue.graph import affine_graph
+from gemmsmith.ops.checks import Options, checked_result
+from gemmsmith.ops.describe import Strided, describe
+from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
+from gemmsmith.ops.settings import settings
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Plan
+from gemmsmith.planning.planner import Mode, best_plan
+from gemmsmith.planning.schedule import from_text
+from gemmsmith.problem import VECTOR_BYTES
+
+MOST_CALLS = 4096
+
+
+class Call(NamedTuple):
+    run: backends.Runner
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    extents: tuple[tuple[str, int], ...]  # With `out`: the name and bytes of each tensor that `run` takes.
+
+
+_calls: dict[tuple[Any, ...], Call] = {}
+
+
+def signature(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a plan may depend on."""
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
+
+
+def remember(key: tuple[Any, ...], call: Call) -> Call:
+    if len(_calls) >= MOST_CALLS:
+        for oldest in list(_calls)[: MOST_CALLS // 4]:
+            with contextlib.suppress(KeyError):  # Another thread may be making room too.
+                del _calls[oldest]
+    _calls[key] = call
+    return call
+
+
+def run_product(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, out: Tensor | None, options: Options
+) -> list[Tensor]:
+    """The result, and then the pre-activation if it is kept."""
+    key = (
+        signature(a),
+        signature(b),
+        bias is None or signature(bias),
+        c is None or (signature(c), beta == 0, beta == 1),
+        out is None or signature(out),
+        alpha == 1,
+        options,
+        settings.reserved_sms,
+    )
+    call = _calls.get(key) or remember(key, _bind(a, b, bias, c, alpha, beta, out, options))
+    tensors, scalars = [a, b], [] if alpha == 1 else [alpha]
+    if c is not None and beta != 0:
+        tensors.append(c)
+        if beta != 1:
+            scalars.append(beta)
+    if bias is not None:
+        tensors.append(bias)
+    if out is None:
+        results = [a.new_empty(call.shape, dtype=call.dtype)]
+        if options.keep_preactivation:
+            results.append(torch.empty_like(results[0]))
+    else:
+        _check_out_is_apart(out, tensors, call)
+        results = [out]
+    call.run(tensors + results, scalars)
+    return results
+
+
+def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
+    begin = out.data_ptr()
+    end = begin + call.extents[-1][1]
+    for tensor, (name, nbytes) in zip(tensors, call.extents, strict=False):
+        if begin - nbytes < tensor.data_ptr() < end and not out.is_meta:
+            check_disjoint(out, name, tensor)
+
+
+def plan_product(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    out: Tensor | None,
+    options: Options,
+    gpu: Gpu | None = None,
+) -> Plan:
+    shape, dtype = checked_result(a, b, bias, c, out, options)
+    if out is not None:
+        check_no_self_overlap(out)
+    reads_c = c is not None and beta != 0
+    epilogue = affine_graph(
+        alpha=alpha != 1,
+        c=reads_c,
+        beta=beta != 1,
+        bias=bias is not None,
+        activation=options.activation,
+        preactivation=options.keep_preactivation,
+    )
+    inputs = [Strided.of(tensor) for tensor in (c if reads_c else None, bias) if tensor is not None]
+    outputs = [Strided.fresh(shape, dtype) if out is None else Strided.of(out)] * len(epilogue.outputs)
+    right = Strided.of(b).reversed if options.linear else Strided.of(b)
+    problem = describe(Strided.of(a), right, inputs, outputs, epilogue)
+    mode = Mode(options.batch_invariant, settings.reserved_sms)
+    return best_plan(problem, gpu or backends.gpu_of(a.device), from_text(options.schedule), mode)
+
+
+def _bind(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, out: Tensor | None, options: Options
+) -> Call:
+    shape, dtype = checked_result(a, b, bias, c, out, options)
+    plan = plan_product(a, b, bias, c, alpha, beta, out, options)
+    named = zip((*options.names, "c", "bias", "out"), (a, b, c if beta != 0 else None, bias, out), strict=True)
+    extents = tuple((name, extent_bytes(tensor)) for name, tensor in named if tensor is not None and out is not None)
+    return Call(backends.bind(plan, a.device), shape, dtype, extents)

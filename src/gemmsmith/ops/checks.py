@@ -1,0 +1,132 @@
+"""Checks a call's arguments, at the door. Sizes may be symbolic, and no check here reads an address."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith.epilogue.operations import ACTIVATIONS
+from gemmsmith.planning.schedule import Schedule, to_text
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_OTHER_OPERANDS = (torch.complex64, torch.complex128, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_LARGEST_DIMENSION = 2**31 - 1
+
+
+class Options(NamedTuple):
+    """What a dense call says apart from its tensors and scalars, as plain values that torch.library can carry."""
+
+    linear: bool  # `b` is a weight, [N, K].
+    activation: str | None
+    out_dtype: torch.dtype | None
+    schedule: str
+    batch_invariant: bool
+    keep_preactivation: bool = False
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return ("x", "weight") if self.linear else ("a", "b")
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if value.is_nested else value.layout} one")
+
+
+def checked_number(name: str, value: Any) -> float:
+    if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
+        return value  # type: ignore[return-value]
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
+
+
+def check_activation(activation: Any) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        error = ValueError if isinstance(activation, str) else TypeError
+        raise error(f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}")
+
+
+def check_out_dtype(out_dtype: Any) -> None:
+    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+        raise TypeError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
+
+
+def schedule_text(schedule: Any) -> str:
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"schedule must be a gemmsmith.Schedule, not {type(schedule).__name__}")
+    return to_text(schedule)
+
+
+def checked_result(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, options: Options
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """The result's shape and dtype."""
+    name_a, name_b = options.names
+    for name, tensor in ((name_b, b), ("bias", bias), ("c", c), ("out", out)):
+        if tensor is not None and tensor.device != a.device:
+            raise ValueError(f"{name} is on {tensor.device} and {name_a} on {a.device}; all must be on one device")
+    dtype = _result_dtype(a, b, out, options)
+    shape = product_shape(a.shape, b.shape, options.linear, options.names)
+    allowed = dict.fromkeys((a.dtype, dtype, torch.float32) if a.dtype in _FLOATS else (dtype,))
+    for name, tensor in (("bias", bias), ("c", c)):
+        if tensor is None:
+            continue
+        if tensor.dtype not in allowed:
+            raise TypeError(f"{name} is {tensor.dtype} and must be {' or '.join(map(str, allowed))}")
+        if not broadcasts_to(tensor.shape, shape):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the result's {shape}")
+    if out is not None and tuple(out.shape) != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)} and the result has {shape}")
+    return shape, dtype
+
+
+def _result_dtype(a: Tensor, b: Tensor, out: Tensor | None, options: Options) -> torch.dtype:
+    name_a, name_b = options.names
+    if a.dtype != b.dtype:
+        raise TypeError(f"{name_a} is {a.dtype} and {name_b} is {b.dtype}; both must have one dtype")
+    if a.dtype not in _FLOATS + _OTHER_OPERANDS:
+        raise TypeError(f"{name_a} is {a.dtype}; operands must be floats of 16 bits or more, complex or integers")
+    name, dtype = ("out", out.dtype) if out is not None else ("out_dtype", options.out_dtype or a.dtype)
+    if options.out_dtype not in (None, dtype):
+        raise TypeError(f"out is {dtype} and out_dtype is {options.out_dtype}; they must agree")
+    allowed = _FLOATS if a.dtype in _FLOATS else (a.dtype,)
+    if dtype not in allowed:
+        raise TypeError(f"{name} is {dtype}; with {a.dtype} operands it must be {' or '.join(map(str, allowed))}")
+    if options.activation and a.dtype not in _FLOATS:
+        raise TypeError(f"activation={options.activation!r} needs floating-point operands, not {a.dtype}")
+    return dtype
+
+
+def product_shape(a: Sequence[int], b: Sequence[int], linear: bool, names: tuple[str, str]) -> tuple[int, ...]:
+    """By the rules of `torch.matmul`, or of `F.linear`."""
+    for name, shape in zip(names, (a, b), strict=True):
+        if len(shape) == 0:
+            raise ValueError(f"{name} must have at least one dimension")
+        if any(isinstance(size, int) and size > _LARGEST_DIMENSION for size in shape):
+            raise ValueError(f"{name} has shape {tuple(shape)}, and a dimension may be at most 2^31 - 1")
+    if linear and len(b) > 2:
+        raise ValueError(f"{names[1]} has shape {tuple(b)} and must be [N, K] or [K]")
+
+    def mismatch(what: str) -> ValueError:
+        return ValueError(f"{names[0]} has shape {tuple(a)} and {names[1]} has shape {tuple(b)}: {what}")
+
+    k, columns = (b[-1], b[:-1]) if linear or len(b) == 1 else (b[-2], b[-1:])
+    if a[-1] != k:
+        raise mismatch(f"their inner sizes, {a[-1]} and {k}, must be equal")
+    rank = max(len(a), len(b), 2) - 2
+    batch = []
+    for size_a, size_b in zip(*((1,) * (rank - len(shape[:-2])) + tuple(shape[:-2]) for shape in (a, b)), strict=True):
+        if size_a != 1 and size_b != 1 and size_a != size_b:
+            raise mismatch(f"their batch sizes {size_a} and {size_b} do not broadcast")
+        batch.append(size_b if size_a == 1 else size_a)
+    return (*batch, *a[-2:-1], *columns)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)

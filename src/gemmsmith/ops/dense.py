@@ -1,0 +1,115 @@
+"""`matmul` and `linear`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith.ops import routes
+from gemmsmith.ops.checks import Options, check_activation, check_out_dtype, check_tensor, checked_number, schedule_text
+from gemmsmith.ops.settings import settings
+from gemmsmith.planning.schedule import Schedule
+
+Terms = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float]  # a, b, bias, c, alpha, beta
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    c: Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    schedule: Schedule | None = None,
+) -> Tensor:
+    """`activation(alpha * (a @ b) + beta * c + bias)`, computed in fp32 and rounded once.
+
+    `a` is `[..., M, K]` and `b` is `[..., K, N]`, with any strides, and with the vectors, broadcasting
+    and autocast of `torch.matmul`. `bias` and `c` broadcast to the result, and have the operands' dtype,
+    the result's, or fp32. `beta` defaults to 1; with 0, `c` is never read. `c` may be `out`.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". The result's dtype is `out_dtype`, else
+    `out`'s, else the operands'.
+
+    >>> a, b = torch.ones(2, 3), torch.ones(3, 4)
+    >>> matmul(a, b, bias=torch.full((4,), -1.0), activation="relu")
+    tensor([[2., 2., 2., 2.],
+            [2., 2., 2., 2.]])
+    """
+    terms, options = admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule)
+    return routes.product(*terms, options) if out is None else routes.product_into(out, *terms, options)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    schedule: Schedule | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias)`, as `F.linear`: `x` is `[..., K]`, `weight` `[N, K]` and `bias` `[N]`.
+
+    >>> linear(torch.ones(5, 2, 3), torch.ones(4, 3), activation="gelu").shape
+    torch.Size([5, 2, 4])
+    """
+    terms, options = admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule)
+    return routes.product(*terms, options)
+
+
+def admit(
+    is_linear: bool, a: Any, b: Any, bias: Any, activation: Any, alpha: Any, beta: Any, c: Any, out: Any, out_dtype: Any, schedule: Any
+) -> tuple[Terms, Options]:
+    """Checks each argument's own type, and applies defaults and autocast. Common cases are tested first, inline."""
+    check_tensor("x" if is_linear else "a", a)
+    check_tensor("weight" if is_linear else "b", b)
+    if bias is not None:
+        check_tensor("bias", bias)
+    if c is not None:
+        check_tensor("c", c)
+    if out is not None:
+        check_tensor("out", out)
+    if activation is not None:
+        check_activation(activation)
+    if out_dtype is not None:
+        check_out_dtype(out_dtype)
+    alpha = _scale("alpha", alpha, a)
+    if beta is None:
+        beta = 1
+    else:
+        beta = _scale("beta", beta, a)
+        if c is None and beta != 0:
+            raise ValueError(f"beta={beta} scales c, which was not given")
+    if out is None and torch._C._is_any_autocast_enabled():  # As in PyTorch, a call with `out` is not autocast.
+        a, b, bias, c = _autocast(a, b, bias, c)
+    text = "" if schedule is None else schedule_text(schedule)
+    return (a, b, bias, c, alpha, beta), Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
+
+
+def _scale(name: str, value: Any, operand: Tensor) -> float:
+    if type(value) is float and value == 1:
+        return 1
+    number = checked_number(name, value)
+    if operand.is_floating_point() or operand.is_complex():
+        return number
+    if number % 1:
+        raise TypeError(f"{name}={number} must be an integer with {operand.dtype} operands")
+    return int(number)
+
+
+def _autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, Any, Any]:
+    device = a.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return a, b, bias, c
+    dtype = torch.get_autocast_dtype(device)
+
+    def cast(tensor: Any, eligible: tuple[torch.dtype, ...]) -> Any:
+        return tensor.to(dtype) if tensor is not None and tensor.dtype in eligible else tensor
+
+    # The epilogue reads fp32 as it is, which saves a kernel and a rounding.
+    halves = (torch.bfloat16, torch.float16)
+    return cast(a, (*halves, torch.float32)), cast(b, (*halves, torch.float32)), cast(bias, halves), cast(c, halves)

@@ -1,0 +1,81 @@
+"""Turns checked tensors into a Problem: broadcasting, vectors and batch dimensions become plain strides."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith.epilogue.graph import Graph
+from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
+
+_LARGEST_DIMENSION = 2**31 - 1
+
+
+class Strided(NamedTuple):
+    """A tensor but for its address."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    alignment: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Strided":
+        real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+        address = tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size()
+        return Strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, math.gcd(address, VECTOR_BYTES))
+
+    @staticmethod
+    def fresh(shape: tuple[int, ...], dtype: torch.dtype) -> "Strided":
+        return Strided(shape, tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))), dtype, VECTOR_BYTES)
+
+    @property
+    def reversed(self) -> "Strided":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def steps(self, rank: int) -> list[int]:
+        """Strides once broadcast to `rank` dimensions: 0 wherever the size is 1."""
+        own = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return [0] * (rank - len(own)) + own
+
+
+def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequence[Strided], epilogue: Graph) -> Problem:
+    """`a @ b` by the rules of `torch.matmul`. Every output has the product's shape."""
+    has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
+    shape = outputs[0].shape
+    rank = len(shape) - has_m - has_n
+    m, n, k = a.shape[-2] if has_m else 1, b.shape[-1] if has_n else 1, a.shape[-1]
+
+    def with_matrix_dimensions(tensor: Strided, rows: bool, columns: bool) -> list[int]:
+        steps = tensor.steps(rank + rows + columns)
+        return [*steps[:rank], steps[rank] if rows else 0, steps[-1] if columns else 0]
+
+    strides = [with_matrix_dimensions(a, has_m, True), with_matrix_dimensions(b, True, has_n)]
+    strides += [with_matrix_dimensions(tensor, has_m, has_n) for tensor in (*inputs, *outputs)]
+
+    # Merge neighbouring dimensions that every tensor steps through as one. M is the innermost, and b ignores it.
+    sizes, steps = [m], [[0 if index == 1 else own[-2] for index, own in enumerate(strides)]]
+    for dimension in reversed(range(rank)):
+        size, step = shape[dimension], [own[dimension] for own in strides]
+        if size == 1:
+            continue
+        if sizes == [1] and step[1] == 0:
+            sizes, steps = [size], [step]
+        elif step == [sizes[0] * inner for inner in steps[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
+            sizes[0] *= size
+        else:
+            sizes, steps = [size, *sizes], [step, *steps]
+    *batch, m = sizes
+
+    layouts = []
+    for index, (tensor, own) in enumerate(zip((a, b, *inputs, *outputs), strides, strict=True)):
+        rows, columns = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
+        row_stride = own[-2] if index == 1 else steps[-1][index]
+        batch_strides = tuple(step[index] for step in steps[:-1]) or (0,)
+        layouts.append(Layout(tensor.dtype, rows, columns, row_stride, own[-1], batch_strides, tensor.alignment))
+    first_output = 2 + len(inputs)
+    return Problem(
+        tuple(batch) or (1,), layouts[0], layouts[1], tuple(layouts[2:first_output]), tuple(layouts[first_output:]), epilogue
+    )

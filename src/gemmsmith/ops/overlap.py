@@ -1,0 +1,61 @@
+"""Refuses an `out` that shares memory with itself or with a tensor that the call reads."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+_MOST_WORK = 100_000  # Steps of NumPy's exact search, after which we assume the worst.
+
+
+def extent_bytes(tensor: Tensor) -> int:
+    """From the first element to the end of the last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def check_no_self_overlap(out: Tensor) -> None:
+    covered = 1
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)) if out.numel() else ():
+        if size > 1 and stride < covered:
+            raise ValueError(
+                f"out overlaps itself: with shape {tuple(out.shape)} and strides {out.stride()}, "
+                "each stride must step past all that the smaller ones cover"
+            )
+        covered += (size - 1) * stride
+
+
+def check_disjoint(out: Tensor, name: str, tensor: Tensor) -> None:
+    """For tensors whose extents meet. They may still be apart, as two column ranges of one matrix are."""
+    if name == "c" and _elements(tensor) == _elements(out):
+        return
+    import numpy
+
+    try:
+        shared = numpy.shares_memory(numpy.asarray(_stand_in(out)), numpy.asarray(_stand_in(tensor)), max_work=_MOST_WORK)
+    except numpy.exceptions.TooHardError:
+        shared = True
+    if shared:
+        way_out = "c must be out itself, or lie apart from it" if name == "c" else "give out memory of its own"
+        raise ValueError(f"out overlaps {name}; {way_out}")
+
+
+def _elements(tensor: Tensor) -> tuple[Any, ...]:
+    dimensions = enumerate(zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True))
+    return tensor.data_ptr(), tensor.dtype, [(index, pair) for index, pair in dimensions if pair[0] > 1]
+
+
+def _stand_in(tensor: Tensor) -> Any:
+    """The tensor's addresses, for NumPy to reason about. It never reads them."""
+    size = tensor.element_size()
+    return SimpleNamespace(
+        __array_interface__={
+            "version": 3,
+            "data": (tensor.data_ptr(), True),
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+        }
+    )

@@ -1,0 +1,161 @@
+"""The ways from a public function to a launch, each only as heavy as the call needs.
+
+- Plain tensors and no gradient: straight to the launch.
+- Plain tensors and a gradient: through an autograd function.
+- torch.compile, fake tensors, subclasses and dispatch modes: through the operators `gemmsmith::*`.
+- torch.func and forward mode: through an autograd function around the operator.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gemmsmith.ops import gradients
+from gemmsmith.ops.calls import run_product
+from gemmsmith.ops.checks import Options, checked_result
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Scalar alpha, Scalar beta"
+_OPTIONS = "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether anything needs to see the call pass through the dispatcher."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    for tensor in tensors:  # noqa: SIM110  (a generator would double the cost)
+        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+            return True
+    return False
+
+
+def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options) -> Tensor:
+    tensors = (a, b, bias, c)
+    transformed = not torch.compiler.is_compiling() and is_transformed()
+    differentiable = transformed or needs_gradient(tensors)
+    if differentiable and gradients.needs_preactivation(options.activation):
+        options = options._replace(keep_preactivation=True)
+    results: Any
+    if transformed:
+        results = _Transformed.apply(a, b, bias, c, alpha, beta, *options)
+    elif is_watched(tensors):
+        results = torch.ops.gemmsmith.matmul.default(a, b, bias, c, alpha, beta, *options)
+    elif differentiable:
+        results = _Eager.apply(a, b, bias, c, alpha, beta, options)
+    else:
+        results = run_product(a, b, bias, c, alpha, beta, None, options)
+    result: Tensor = results[0]
+    return result
+
+
+def product_into(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options
+) -> Tensor:
+    tensors = (a, b, bias, c, out)
+    if needs_gradient(tensors) or (not torch.compiler.is_compiling() and is_transformed()):
+        raise ValueError("out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()")
+    if is_watched(tensors):
+        torch.ops.gemmsmith.matmul_into.default(out, c is out, a, b, bias, None if c is out else c, alpha, beta, *options)
+    else:
+        run_product(a, b, bias, c, alpha, beta, out, options)
+        torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _multiply(a: Tensor, b: Tensor, alpha: float, options: Options) -> Tensor:
+    return product(a, b, None, None, alpha, 1, options)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        a, b, bias, c, alpha, beta, options = inputs
+        results = tuple(run_product(a, b, bias, c, alpha, beta, None, options))
+        gradients.save(ctx, inputs, results, options)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return (*gradients.backward(ctx, grad, grad_z, _multiply), None, None, None)
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *options: Any) -> Any:
+    """The result and the pre-activation, which is empty unless it is kept."""
+    result, *kept = run_product(a, b, bias, c, alpha, beta, None, Options(*options))
+    return result, kept[0] if kept else result.new_empty(0)
+
+
+def _fake_matmul(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *rest: Any) -> Any:
+    options = Options(*rest)
+    shape, dtype = checked_result(a, b, bias, c, None, options)
+    return a.new_empty(shape, dtype=dtype), a.new_empty(shape if options.keep_preactivation else 0, dtype=dtype)
+
+
+def _matmul_into(out: Tensor, c_is_out: bool, *terms: Any) -> None:
+    a, b, bias, c, alpha, beta, *options = terms
+    run_product(a, b, bias, out if c_is_out else c, alpha, beta, out, Options(*options))
+
+
+def _fake_matmul_into(out: Tensor, c_is_out: bool, *terms: Any) -> None:
+    a, b, bias, c, _, _, *options = terms
+    checked_result(a, b, bias, c, out, Options(*options))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    options = Options(*inputs[6:])
+    if gradients.needs_preactivation(options.activation) and not options.keep_preactivation:
+        raise ValueError(f"the gradient of activation={options.activation!r} needs keep_preactivation=True")
+    gradients.save(ctx, inputs, output, options)
+
+
+def _backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None) -> tuple[Tensor | None, ...]:
+    return (*gradients.backward(ctx, grad, grad_z, _multiply), *[None] * (2 + len(Options._fields)))
+
+
+_operator = torch.library.custom_op(
+    "gemmsmith::matmul", _matmul, mutates_args=(), schema=f"({_TERMS}, {_OPTIONS}) -> (Tensor, Tensor)"
+)
+_operator.register_fake(_fake_matmul)
+_operator.register_autograd(_backward, setup_context=_setup_context)
+
+torch.library.custom_op(
+    "gemmsmith::matmul_into",
+    _matmul_into,
+    mutates_args=("out",),
+    schema=f"(Tensor(a!) out, bool c_is_out, {_TERMS}, {_OPTIONS}) -> ()",
+).register_fake(_fake_matmul_into)
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+    @staticmethod
+    def forward(*inputs: Any) -> Any:
+        return torch.ops.gemmsmith.matmul.default(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        _setup_context(ctx, inputs, output)
+        saved = inputs[0], inputs[1], output[ctx.options.keep_preactivation]
+        ctx.save_for_backward(*saved)  # vmap wants the same tensors saved for both directions.
+        ctx.save_for_forward(*saved)
+
+    @staticmethod
+    def jvp(ctx: Any, *changes: Tensor | None) -> tuple[Tensor, Tensor]:
+        change, change_z = gradients.tangents(ctx, changes[:4], _multiply)
+        return change, change_z if ctx.options.keep_preactivation else change.new_empty(0)

@@ -1,0 +1,53 @@
+"""Process-wide settings. They are not thread-local, because autograd recomputes on threads of its own."""
+
+from typing import Any
+
+
+class _Settings:
+    batch_invariant = False
+    reserved_sms = 0
+
+
+settings = _Settings()
+
+
+class _Change:
+    """Takes effect at once. As a context manager, it puts the old value back at the end."""
+
+    def __init__(self, name: str, value: int) -> None:
+        self._name, self._previous = name, getattr(settings, name)
+        setattr(settings, name, value)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: Any) -> None:
+        setattr(settings, self._name, self._previous)
+
+
+def batch_invariant(enabled: bool = True) -> _Change:
+    """Gives a row of a product the same bits whatever M is and wherever the row sits.
+
+    A plain call sets it for the process; a `with` block restores the old setting at its end.
+
+    >>> with batch_invariant():
+    ...     pass
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"enabled must be True or False, not {enabled!r}")
+    return _Change("batch_invariant", enabled)
+
+
+def reserve_sms(count: int) -> _Change:
+    """Makes every plan leave `count` SMs free, for NCCL or any other kernel that runs beside ours.
+
+    A plain call sets it for the process; a `with` block restores the old setting at its end.
+
+    >>> with reserve_sms(16):
+    ...     pass
+    """
+    if not isinstance(count, int) or isinstance(count, bool):
+        raise TypeError(f"count must be an integer, not {count!r}")
+    if count < 0:
+        raise ValueError(f"count must be 0 or more, not {count}")
+    return _Change("reserved_sms", count)

@@ -1,0 +1,209 @@
+"""The design of one Hopper thread block: everything that a kernel is compiled for, and what it needs of an SM.
+
+A `Block` is in the kernel's coordinates. Under `swap`, its m is the caller's N.
+"""
+
+from dataclasses import dataclass
+
+from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.shared_memory import SharedMemory, fit_shared_memory
+from gemmsmith.planning.traffic import Traffic, Traits
+from gemmsmith.problem import VECTOR_BYTES
+
+WARP, WARPGROUP = 32, 128
+WGMMA_M, WGMMA_K = 64, 16
+MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
+SECOND_KERNEL_REDUCTIONS = ("buffers", "counted")
+
+_LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
+_SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
+
+
+@dataclass(frozen=True, slots=True)
+class Threads:
+    count: int
+    blocks_per_sm: int
+    consumer_registers: int
+    producer_registers: int  # What the producer keeps of the registers that it gives up; 0 if it gives up none.
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    swap: bool
+    tile: tuple[int, int, int]
+    warp_tile: tuple[int, int]
+    pipeline: str
+    prefetch_gap: int
+    cluster: tuple[int, int]
+    reduction: str | None
+    memory_order: str | None
+    on_chip_splits: int
+    padded: tuple[bool, bool]  # Which operands are copied first, so that TMA can address them.
+    batch_rank: int
+    consumers: int
+    threads: Threads
+    shared: SharedMemory
+
+    @property
+    def tensors(self) -> tuple[Traits, ...]:
+        return self.shared.tensors
+
+    @property
+    def multicast_blocks(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.multicast_blocks * (self.on_chip_splits if self.reduction == "cluster" else 1)
+
+    @property
+    def slices(self) -> int:
+        """How many warpgroups' sums make up a cluster's tile."""
+        return self.multicast_blocks * self.tile[0] * self.tile[1] // (self.warp_tile[0] * self.warp_tile[1])
+
+    @property
+    def chunks(self) -> int:
+        return self.warp_tile[0] // WGMMA_M * self.warp_tile[1] // self.shared.chunk_n
+
+    @property
+    def load(self) -> str:
+        return "threads" if any(operand.access == "threads" for operand in self.tensors[:2]) else "tma"
+
+    @property
+    def store(self) -> str:
+        return self.tensors[-1].access
+
+
+def oriented(pair: tuple[int, ...], swap: bool | None) -> tuple[int, int]:
+    """Between the caller's (m, n) and the kernel's, either way."""
+    return (pair[1], pair[0]) if swap else (pair[0], pair[1])
+
+
+def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
+    """Completes a schedule that has `tile`, `swap`, `pipeline` and `cluster`. Raises if it cannot run."""
+    assert asked.tile and asked.pipeline and asked.cluster
+    tile = (*oriented(asked.tile, asked.swap), asked.tile[2])
+    cluster = oriented(asked.cluster, asked.swap)
+    splits = asked.on_chip_splits or 1
+    teams = 2 if asked.pipeline == "pingpong" else splits if asked.reduction == "local" else 1
+    _check_tile(tile, asked)
+    _check_cluster(asked)
+    warp_tile = _warp_tile(tile, teams, asked)
+    consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
+    if consumers > MOST_CONSUMERS:
+        raise ScheduleError(
+            f"tile={asked.tile} in warp tiles of {oriented(warp_tile, asked.swap)}, for {teams} team(s), needs "
+            f"{consumers} consumer warpgroups and a block has at most {MOST_CONSUMERS}; use a larger warp_tile"
+        )
+    operands, padded = _operands(traffic, tile, warp_tile, cluster, asked)
+    shared = fit_shared_memory(traffic._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
+    gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
+    threads = _threads(warp_tile, consumers, shared, asked, gpu)
+    order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
+    return Block(
+        bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
+        traffic.batch_rank, consumers, threads, shared,
+    )  # fmt: skip
+
+
+def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
+    for size, multiple, axis in zip(tile, (WGMMA_M, 8, WGMMA_K), "nmk" if asked.swap else "mnk", strict=True):
+        if size % multiple or size > _LONGEST_SIDE:
+            raise ScheduleError(
+                f"tile={asked.tile} with swap={asked.swap} needs its {axis} to be a multiple of {multiple}, "
+                f"up to {_LONGEST_SIDE}"
+            )
+
+
+def _check_cluster(asked: Schedule) -> None:
+    assert asked.cluster
+    if max(asked.cluster) > 2:
+        raise ScheduleError(f"cluster={asked.cluster} must be (1, 1), (2, 1), (1, 2) or (2, 2)")
+    blocks = asked.cluster[0] * asked.cluster[1] * (asked.on_chip_splits or 1)
+    if asked.reduction == "cluster" and blocks > MOST_CLUSTER_BLOCKS:
+        raise ScheduleError(
+            f"cluster={asked.cluster} with on_chip_splits={asked.on_chip_splits} needs {blocks} blocks "
+            f"and a cluster has at most {MOST_CLUSTER_BLOCKS}"
+        )
+    if asked.reduction == "local" and asked.pipeline == "pingpong":
+        raise ScheduleError("reduction='local' needs all warpgroups on one tile, so pipeline cannot be 'pingpong'")
+
+
+def _warp_tile(tile: tuple[int, int, int], teams: int, asked: Schedule) -> tuple[int, int]:
+    m, n, _ = tile
+    if asked.warp_tile:
+        warp_m, warp_n = oriented(asked.warp_tile, asked.swap)
+        if warp_m % WGMMA_M or warp_n % 8 or m % warp_m or n % warp_n:
+            raise ScheduleError(
+                f"warp_tile={asked.warp_tile} must divide tile={asked.tile}, in multiples of "
+                f"{oriented((WGMMA_M, 8), asked.swap)}"
+            )
+        return warp_m, warp_n
+    if teams > 1:
+        return m, n
+    return (2 * WGMMA_M if m == _LONGEST_SIDE else WGMMA_M), n
+
+
+def _operands(
+    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], cluster: tuple[int, int], asked: Schedule
+) -> tuple[tuple[Traits, Traits], tuple[bool, bool]]:
+    # Asked for threads, we use them for what TMA cannot address, or for everything if there is no such operand.
+    all_addressable = all(operand.access == "tma" for operand in traffic.operands)
+    operands, padded = [], []
+    for operand, rows, warp_rows, sharers in zip(traffic.operands, tile, warp_tile, reversed(cluster), strict=False):
+        by_threads = asked.load == "threads" and (all_addressable or operand.access != "tma")
+        if by_threads and sharers > 1:
+            raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which load='threads' cannot do")
+        span = _span(tile[2] if operand.row_major else warp_rows)
+        if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
+            raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
+        if operand.row_major and rows // sharers * span % 128:
+            raise ScheduleError(f"cluster={asked.cluster} cannot halve tile={asked.tile} on a 128-byte boundary")
+        padded.append(not by_threads and operand.access != "tma")
+        access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
+        operands.append(operand._replace(access=access, vector_bytes=vector_bytes, span=span))
+    return (operands[0], operands[1]), (padded[0], padded[1])
+
+
+def _span(elements: int) -> int:
+    """The widest swizzle that cuts a line of 16-bit elements evenly; the narrowest pads it."""
+    return next((span for span in (128, 64) if 2 * elements % span == 0), 32)
+
+
+def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
+    """Each quarter of an SM has 512 registers for each lane, and takes whole warps."""
+    warps = -(-threads // WARP * blocks_per_sm // 4)
+    return min(255, 512 // warps // 8 * 8)
+
+
+def _threads(warp_tile: tuple[int, int], consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu) -> Threads:
+    sums = warp_tile[0] * warp_tile[1] // WARPGROUP
+    by_threads = any(operand.access == "threads" for operand in shared.tensors[:2])
+    producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
+    count = consumers * WARPGROUP + producers
+    wanted = sums + _COMFORTABLE_REGISTERS + (shared.chunk_n // 2 if asked.reduction in ON_CHIP_REDUCTIONS else 0)
+
+    two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
+    if two_fit and wanted <= _register_limit(count, 2):
+        return Threads(count, 2, _register_limit(count, 2), 0)
+    threads = Threads(count, 1, _register_limit(count), 0)
+    if producers and consumers > 1 and wanted > threads.consumer_registers:
+        count = (consumers + 1) * WARPGROUP
+        kept = (72 if consumers == 2 else 56) if by_threads else 24 if sums > 192 else 40 if consumers == 2 else 32
+        pool = _register_limit(count) * (consumers + 1)
+        threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
+    if sums + _SPARE_REGISTERS > threads.consumer_registers:
+        raise ScheduleError(
+            f"tile={asked.tile} with warp_tile={oriented(warp_tile, asked.swap)} and pipeline={asked.pipeline!r} needs "
+            f"{sums + _SPARE_REGISTERS} registers for each thread and can have {threads.consumer_registers}; "
+            "use a smaller tile"
+        )
+    # The assembler fits each wgmma into the registers that the block starts with.
+    widest = (_register_limit(threads.count) - _SPARE_REGISTERS) * 2
+    if warp_tile[1] > widest:
+        raise ScheduleError(
+            f"tile={asked.tile} needs {consumers} consumer warpgroups, whose registers allow a warp_tile "
+            f"at most {widest} wide; use a smaller tile"
+        )
+    return threads

@@ -1,0 +1,129 @@
+"""The block designs that the planner weighs: a short menu, overlaid with whatever the user asked for.
+
+The menu is short so that few kernels serve all sizes. It depends on layouts and dtypes, never on sizes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, oriented
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.traffic import Traffic
+
+
+class Dish(NamedTuple):
+    """One row of the menu, in the kernel's coordinates."""
+
+    tile: tuple[int, int, int]
+    cluster: tuple[int, int] = (1, 1)
+    pipeline: str = "cooperative"
+    sharing: tuple[int | str, ...] = (1,)  # Ways to share K: a count of splits over a cluster, or a reduction.
+    stages: int | None = None
+    store: str | None = None
+
+
+MENU = (
+    Dish((64, 64, 64), sharing=(1, 2, 4, 8)),
+    Dish((64, 16, 64), sharing=(1, 2, 4, 8)),
+    Dish((128, 128, 64), sharing=(1, 2, 4, 8)),
+    Dish((128, 256, 64)),
+    Dish((128, 256, 64), (2, 1), sharing=(1, "linear")),
+)
+
+
+@lru_cache(maxsize=512)
+def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
+    """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
+
+    With `in_order`, a split of K is summed by any reduction that adds the splits one after another.
+    """
+    blocks: dict[Block, None] = {}
+    errors = []
+    for schedule in dict.fromkeys(_schedules(traffics, asked, in_order)):
+        try:
+            blocks[design_block(traffics[bool(schedule.swap)], schedule, gpu)] = None
+        except ScheduleError as error:
+            errors.append(error)
+    if not blocks:
+        raise errors[0]  # From the plainest design, so it speaks of what the user set.
+    return tuple(blocks)
+
+
+def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
+    addressable = all(operand.access == "tma" for operand in traffics[0].operands)
+    loads = [asked.load] if asked.load else ["tma"] if addressable else ["tma", "threads"]
+    for dish, swap, load in product(MENU, _swaps(asked), loads):
+        store = dish.store if dish.store != "tma" else None
+        base = replace(
+            asked,
+            tile=asked.tile or _tile(dish, swap, asked),
+            swap=swap,
+            pipeline=asked.pipeline or dish.pipeline,
+            cluster=asked.cluster or oriented(dish.cluster, swap),
+            stages=asked.stages or (None if asked.tile or asked.prefetch_gap else dish.stages),
+            load=load,
+            store=asked.store or (None if asked.tile else store),
+        )
+        for reduction, on_chip_splits in _sharings(dish, base, asked, in_order):
+            yield replace(base, reduction=reduction, on_chip_splits=on_chip_splits)
+
+
+def _swaps(asked: Schedule) -> tuple[bool, ...]:
+    if asked.swap is not None:
+        return (asked.swap,)
+    sides = asked.tile or asked.warp_tile
+    return (True, False) if sides and sides[0] % 64 and not sides[1] % 64 else (False, True)
+
+
+def _tile(dish: Dish, swap: bool, asked: Schedule) -> tuple[int, int, int]:
+    m, n = oriented(dish.tile, swap)
+    if asked.warp_tile:
+        m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
+    return m, n, dish.tile[2]
+
+
+def _sharings(dish: Dish, base: Schedule, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
+    """Pairs of a reduction and its on-chip splits."""
+    splits, reduction = asked.split_k, asked.reduction
+    if reduction in ON_CHIP_REDUCTIONS:
+        if asked.on_chip_splits or splits:
+            yield reduction, asked.on_chip_splits or _on_chip_splits(splits or 1, reduction, asked)
+        else:
+            yield from ((reduction, count) for count in (2, 4, 8))
+    elif reduction:
+        yield reduction, None
+    elif asked.distribution == "stream_k":
+        yield from ((name, None) for name in STREAM_REDUCTIONS)
+    elif splits and splits > 1:
+        yield from (("last_arrival", None), ("serial", None))
+        on_chip = _on_chip_splits(splits, "cluster", asked)
+        if asked.distribution != "persistent" and (on_chip == splits or not in_order):
+            yield "cluster", on_chip
+    else:
+        for way in dish.sharing:
+            if way == 1:
+                yield None, None
+            elif isinstance(way, str):
+                if not (asked.distribution or in_order) if way in STREAM_REDUCTIONS else not splits:
+                    yield way, None
+            elif not splits and asked.distribution != "persistent":
+                yield "cluster", way
+
+
+def _on_chip_splits(splits: int, reduction: str | None, asked: Schedule) -> int:
+    """As few workers for a tile as can hold the splits, evenly filled. It depends on nothing but `asked`."""
+    if reduction == "cluster":
+        cluster = asked.cluster or (1, 1)
+        most = MOST_CLUSTER_BLOCKS // (cluster[0] * cluster[1])
+    elif asked.tile:
+        tile, warp_tile = asked.tile, asked.warp_tile or asked.tile
+        team = tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
+        most = MOST_CONSUMERS // max(1, team, tile[0] * tile[1] // (64 * 128))
+    else:
+        most = MOST_CONSUMERS
+    parties = -(-splits // max(2, most))
+    return -(-splits // parties)

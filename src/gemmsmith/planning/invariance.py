@@ -1,0 +1,27 @@
+"""Batch invariance: an order of summation that depends on N and K alone.
+
+wgmma adds an element's K steps in order, whatever the tile's shape and whichever operand is which. So
+the order is fixed once the splits of K are, and the planner stays free to choose all the rest by M.
+"""
+
+from dataclasses import replace
+
+from gemmsmith.planning.schedule import Schedule, ScheduleError
+
+INVARIANT_TILE_K = 64  # Splits end on K tiles, so their depth is part of the order.
+
+
+def with_fixed_order(asked: Schedule, n: int, k: int) -> Schedule:
+    if asked.reduction == "atomic":
+        raise ScheduleError("reduction='atomic' sums in any order, which batch_invariant() forbids")
+    if asked.distribution == "stream_k":
+        raise ScheduleError("distribution='stream_k' cuts K where M decides, which batch_invariant() forbids")
+    return replace(asked, split_k=asked.split_k or asked.on_chip_splits or _splits(n, k))
+
+
+def _splits(n: int, k: int) -> int:
+    """The fewest that keep enough SMs loading when M is small, since each further one slows a large M."""
+    splits = 1
+    while splits < 8 and -(-n // 64) * splits < 32 and k >= 2 * splits * 512:
+        splits *= 2
+    return splits

@@ -1,0 +1,150 @@
+"""Chooses the back end, and on Hopper the cheapest plan that keeps every field the user set."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WARPGROUP, Block, oriented
+from gemmsmith.planning.candidates import candidate_blocks
+from gemmsmith.planning.cost import estimate_us
+from gemmsmith.planning.gpus import GPUS, HOST, MIB, Gpu
+from gemmsmith.planning.grid import Extent, Grid, Raster, choose_raster, grids, workspace_bytes
+from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
+from gemmsmith.planning.plan import HopperDetails, Launch, Plan
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError, with_implications
+from gemmsmith.planning.traffic import aligned_traffic, traffic_of
+from gemmsmith.problem import Problem, dtype_name
+
+WORKSPACE_LIMIT = 64 * MIB
+
+_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
+_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32)
+
+
+class Mode(NamedTuple):
+    """The process-wide settings that a plan depends on."""
+
+    batch_invariant: bool = False
+    reserved_sms: int = 0
+
+
+def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    asked = with_implications(asked)
+    if mode.batch_invariant:
+        asked = with_fixed_order(asked, problem.n, problem.k)
+    if asked.backend == "triton":
+        raise ScheduleError("backend='triton' is not in this version; use 'hopper' or 'reference'")
+    obstacle = "the schedule asks for it" if asked.backend == "reference" else _hopper_obstacle(problem, gpu)
+    if obstacle is None:
+        return _hopper_plan(problem, gpu, asked, mode)
+    if asked.backend == "hopper":
+        raise ScheduleError(f"backend='hopper' cannot run this product: {obstacle}")
+    return _reference_plan(problem, gpu, asked, mode, obstacle)
+
+
+def _hopper_obstacle(problem: Problem, gpu: Gpu) -> str | None:
+    if not gpu.is_hopper:
+        return "the tensors are not on a GPU" if gpu is HOST else f"the {gpu.name} is not a Hopper GPU"
+    if problem.a.dtype not in _OPERAND_DTYPES:
+        return f"there is no kernel for {dtype_name(problem.a.dtype)} operands"
+    for layout in problem.inputs + problem.outputs:
+        if layout.dtype not in _EPILOGUE_DTYPES:
+            return f"there is no kernel with {dtype_name(layout.dtype)} in its epilogue"
+    return None
+
+
+def _reference_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, reason: str) -> Plan:
+    if replace(asked, backend=None, split_k=None) != Schedule():
+        # No field is used, but a schedule that no Hopper could run should fail on a laptop too.
+        candidate_blocks((aligned_traffic(), aligned_traffic()), asked, GPUS["h100"], mode.batch_invariant)
+    return Plan(
+        problem,
+        gpu,
+        replace(asked, backend="reference"),
+        () if problem.is_empty else (Launch("PyTorch's own operations"),),
+        gpu.floor_us(problem.flops, problem.bytes),
+        batch_invariant=mode.batch_invariant,
+        notes=(f"runs in plain PyTorch because {reason}",),
+    )
+
+
+def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> list[tuple[float, Block, Grid]]:
+    """Every way to run the problem on Hopper that the planner knows, with its estimate, cheapest first."""
+    if mode.reserved_sms >= gpu.sm_count:
+        raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
+    traffics = traffic_of(problem), traffic_of(problem.transposed)
+    extent = Extent(problem.batches, problem.m, problem.n, problem.k)
+    extents = extent, extent._replace(m=problem.n, n=problem.m)
+    fixed_k = INVARIANT_TILE_K if mode.batch_invariant and asked.split_k != 1 and not asked.tile else None
+    designs, errors, nbytes = [], [], problem.bytes
+    for block in candidate_blocks(traffics, asked, gpu, mode.batch_invariant):
+        if fixed_k and block.tile[2] != fixed_k:
+            continue
+        try:
+            for grid in grids(extents[block.swap], block, asked, gpu, mode.reserved_sms):
+                designs.append((estimate_us(nbytes, block, grid, gpu, mode.reserved_sms), block, grid))
+        except ScheduleError as error:
+            errors.append(error)
+    if not designs:
+        raise errors[0]
+    return sorted(designs, key=lambda design: (workspace_bytes(*design[1:]) >= WORKSPACE_LIMIT, design[0]))
+
+
+def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    estimate, block, grid = ranked_designs(problem, gpu, asked, mode)[0]
+    raster = choose_raster(block, grid, asked)
+    padded = [name for name, is_padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if is_padded]
+    copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
+    notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
+    streamed = (False,) * len(block.tensors)
+    # A kernel that started early would wait on the SMs that are to be left free.
+    details = HopperDetails(block, grid, raster, not mode.reserved_sms, 0, streamed)
+    return Plan(
+        problem,
+        gpu,
+        _complete_schedule(block, grid, raster, asked),
+        () if problem.is_empty else _launches(block, grid, padded),
+        estimate,
+        0 if problem.is_empty else workspace_bytes(block, grid) + copy_bytes,
+        mode.batch_invariant,
+        tuple(notes),
+        details,
+    )
+
+
+def _launches(block: Block, grid: Grid, padded: list[str]) -> tuple[Launch, ...]:
+    launches = [Launch(f"copy of {name}") for name in padded]
+    if block.reduction == "atomic":
+        launches.append(Launch("zeroing of the workspace"))
+    size, shared = block.cluster_blocks, block.shared
+    launches.append(Launch("gemm", grid.workers * size, block.threads.count, size, shared.bytes))
+    if block.reduction in SECOND_KERNEL_REDUCTIONS:
+        launches.append(Launch("finish", grid.tiles * block.slices * block.chunks, WARPGROUP, 1, shared.epilogue_bytes))
+    return tuple(launches)
+
+
+def _complete_schedule(block: Block, grid: Grid, raster: Raster, asked: Schedule) -> Schedule:
+    streams = grid.distribution == "stream_k"
+    whole_waves = -(-grid.whole_tiles // grid.workers) if streams else None
+    return Schedule(
+        backend="hopper",
+        tile=(*oriented(block.tile, block.swap), block.tile[2]),
+        warp_tile=oriented(block.warp_tile, block.swap),
+        pipeline=block.pipeline,
+        stages=block.shared.stages,
+        prefetch_gap=block.prefetch_gap,
+        cluster=oriented(block.cluster, block.swap),
+        swap=block.swap,
+        distribution=grid.distribution,
+        blocks=grid.workers * block.cluster_blocks or None,
+        raster="column" if raster.bands_of_columns != block.swap else "row",
+        swizzle=asked.swizzle or raster.band * block.cluster[raster.bands_of_columns],
+        split_k=grid.splits,
+        reduction=block.reduction,
+        memory_order=block.memory_order,
+        on_chip_splits=block.on_chip_splits if block.reduction in ON_CHIP_REDUCTIONS else None,
+        whole_waves=whole_waves if asked.whole_waves is None else asked.whole_waves,
+        load=block.load,
+        store=block.store,
+    )

@@ -1,0 +1,138 @@
+"""Divides a block's shared memory between the ring and the epilogue.
+
+shared_memory.cuh lays it out, and asserts when it is compiled that the totals here are its own.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.traffic import Traffic, Traits
+
+_SWIZZLE_PERIOD = 1024
+_CHUNK_ROWS = 64
+_MOST_STAGES = 16  # By choice: more hide no more latency.
+
+
+@dataclass(frozen=True, slots=True)
+class SharedMemory:
+    tensors: tuple[Traits, ...]
+    stages: int
+    stage_bytes: int
+    chunk_n: int
+    staging_buffers: int
+    consumers: int
+    staging_bytes: int  # These three are for each consumer; this one is for each buffer too.
+    vector_bytes: int
+    inbox_bytes: int
+
+    @property
+    def epilogue_bytes(self) -> int:
+        return self.consumers * (self.staging_buffers * self.staging_bytes + self.vector_bytes)
+
+    @property
+    def bytes(self) -> int:
+        barriers = 8 * (2 * self.stages + 2 + self.consumers + 1)
+        ring = max(self.stages * self.stage_bytes, self.consumers * self.inbox_bytes)
+        return _round_up(self.epilogue_bytes + barriers, _SWIZZLE_PERIOD) + ring
+
+
+def fit_shared_memory(
+    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], consumers: int, asked: Schedule, gpu: Gpu
+) -> SharedMemory:
+    """The deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits beside it."""
+    least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
+    options = list(_epilogues(traffic, tile, warp_tile, consumers, least_stages, asked))
+    modest = next((option for option in options if option.chunk_n <= 32), options[0])
+    stages = least_stages
+    while not asked.stages and stages < _MOST_STAGES and replace(modest, stages=stages + 1).bytes <= gpu.shared_bytes:
+        stages += 1
+    options = [replace(option, stages=stages) for option in options]
+    fitting = next((option for option in options if option.bytes <= gpu.shared_bytes), None)
+    if fitting is None:
+        smallest = min(options, key=lambda option: option.bytes)
+        most = next((n for n in range(min(stages, 256), 0, -1) if replace(smallest, stages=n).bytes <= gpu.shared_bytes), 0)
+        raise ScheduleError(
+            f"tile={asked.tile} with stages={stages} needs {smallest.bytes // KIB} KiB of shared memory and the "
+            f"{gpu.name} has {gpu.shared_bytes // KIB}; use {f'stages={most} or ' if most else ''}a smaller tile"
+        )
+    # Further buffers let the next tile start sooner, but must not cost room for a second block.
+    half = (gpu.shared_bytes + KIB) // 2 - KIB
+    room = half if fitting.bytes <= half else gpu.shared_bytes
+    while 0 < fitting.staging_buffers < _chunks_stored(warp_tile, fitting.chunk_n, asked):
+        roomier = replace(fitting, staging_buffers=fitting.staging_buffers + 1)
+        if roomier.bytes > room:
+            break
+        fitting = roomier
+    return fitting
+
+
+def _epilogues(
+    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], consumers: int, stages: int, asked: Schedule
+) -> Iterator[SharedMemory]:
+    """The ways to store, best first."""
+    stage_bytes = sum(_tile_bytes(operand, rows, tile[2]) for operand, rows in zip(traffic.operands, tile, strict=False))
+    lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
+    vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
+    for store, buffers in _stores(traffic, warp_tile, asked):
+        for chunk_n in _chunk_widths(traffic, warp_tile, asked):
+            outputs = tuple(_stored(output, store, chunk_n) for output in traffic.outputs)
+            staging = sum(_tile_bytes(output, _CHUNK_ROWS, chunk_n) for output in outputs) if buffers else 0
+            inbox = 0
+            if asked.reduction in ON_CHIP_REDUCTIONS:
+                inbox = _round_up(_chunks(warp_tile, chunk_n), asked.on_chip_splits or 1) * _CHUNK_ROWS * chunk_n * 4
+            yield SharedMemory(
+                (*traffic.operands, *traffic.inputs, *outputs), stages, stage_bytes, chunk_n,
+                min(buffers, _chunks_stored(warp_tile, chunk_n, asked)), consumers, staging, vector_bytes, inbox,
+            )  # fmt: skip
+
+
+def _stores(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[tuple[str, int]]:
+    """Each store that may be used, with its number of staging buffers."""
+    addressable = all(output.access == "tma" for output in traffic.outputs)
+    if asked.store == "tma" and not addressable:
+        raise ScheduleError(
+            "store='tma' needs the output's address and strides to be multiples of 16 bytes; "
+            "use store='threads' or 'direct'"
+        )
+    staged = asked.store or ("tma" if addressable else "threads")
+    if staged == "direct":
+        return [("direct", 0)]
+    return [(staged, 2), (staged, 1)] + ([] if asked.store else [("direct", 0)])
+
+
+def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
+    widest = 64
+    if asked.reduction or any(output.dtype.itemsize == 4 and output.row_major for output in traffic.outputs):
+        widest = 32  # A 128-byte line of fp32, and few enough registers to have several partial sums in flight.
+    if asked.reduction in ("buffers", "counted"):
+        widest = 16  # The second kernel has a block for each chunk.
+    widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
+    splits = asked.on_chip_splits or 1
+    return sorted(widths, key=lambda width: width * _round_up(_chunks(warp_tile, width), splits))
+
+
+def _stored(output: Traits, store: str, chunk_n: int) -> Traits:
+    line_bytes = (chunk_n if output.row_major else _CHUNK_ROWS) * output.dtype.itemsize
+    return output._replace(access=store, span=min(128, line_bytes))
+
+
+def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:
+    return warp_tile[0] // _CHUNK_ROWS * warp_tile[1] // chunk_n
+
+
+def _chunks_stored(warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
+    """By one warpgroup, for one tile."""
+    if asked.reduction in ("buffers", "counted"):
+        return 1
+    return -(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1))
+
+
+def _tile_bytes(tensor: Traits, rows: int, columns: int) -> int:
+    lines, length = (rows, columns) if tensor.row_major else (columns, rows)
+    return _round_up(lines * _round_up(length * tensor.dtype.itemsize, tensor.span), _SWIZZLE_PERIOD)
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

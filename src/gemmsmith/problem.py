@@ -1,0 +1,159 @@
+"""What is to be computed: shapes, layouts and the epilogue. Frozen, hashable, and free of pointers."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from gemmsmith.epilogue.graph import Graph
+
+VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
+_SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A batch of matrices in memory. Strides count elements, and are 0 along a dimension of size 1."""
+
+    dtype: torch.dtype
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    batch_strides: tuple[int, ...]
+    alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
+
+    @property
+    def transposed(self) -> "Layout":
+        return Layout(
+            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides, self.alignment
+        )
+
+    @property
+    def row_major(self) -> bool:
+        """Whether the *lines* of the matrix, along which elements lie closest, are its rows."""
+        if 1 in (self.row_stride, self.column_stride):
+            return self.column_stride == 1
+        if 1 in (self.rows, self.columns):
+            return self.columns == 1  # Lines of one element are contiguous.
+        return self.column_stride <= self.row_stride
+
+    @property
+    def by_lines(self) -> "Layout":
+        """The same memory, with a line for each row."""
+        return self if self.row_major else self.transposed
+
+    @property
+    def layer_stride(self) -> int:
+        """Every matrix of the batch starts at a multiple of this."""
+        return math.gcd(*self.batch_strides)
+
+    def layers(self, batch: tuple[int, ...]) -> int:
+        """How many multiples of `layer_stride` the batch spans."""
+        span = sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True))
+        return span // (self.layer_stride or 1) + 1
+
+    @property
+    def vector_bytes(self) -> int:
+        """The widest access along a line that is always aligned."""
+        lines, size = self.by_lines, self.dtype.itemsize
+        if lines.column_stride != 1 and lines.columns > 1:
+            return size
+        return math.gcd(self.alignment, lines.row_stride * size, self.layer_stride * size)
+
+    def bytes(self, batch: tuple[int, ...]) -> int:
+        """Not counting what is broadcast."""
+        sizes, strides = (*batch, self.rows, self.columns), (*self.batch_strides, self.row_stride, self.column_stride)
+        return self.dtype.itemsize * math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
+
+    @property
+    def _padded_pitch(self) -> int:
+        multiple = _SECTOR_BYTES // self.dtype.itemsize
+        return -(-self.by_lines.columns // multiple) * multiple
+
+    def padded_bytes(self, batch: tuple[int, ...]) -> int:
+        matrices = math.prod(size for size, stride in zip(batch, self.batch_strides, strict=True) if stride)
+        return matrices * self.by_lines.rows * self._padded_pitch * self.dtype.itemsize
+
+    def padded(self, batch: tuple[int, ...]) -> "Layout":
+        """The layout of an aligned copy. Matrices that are broadcast over the batch stay so."""
+        lines, pitch = self.by_lines, self._padded_pitch
+        strides, layer = [], pitch * lines.rows
+        for size, stride in zip(reversed(batch), reversed(self.batch_strides), strict=True):
+            strides.append(layer if stride else 0)
+            layer *= size if stride else 1
+        lines = replace(
+            lines,
+            row_stride=pitch if lines.rows > 1 else 0,
+            column_stride=1 if lines.columns > 1 else 0,
+            batch_strides=tuple(reversed(strides)),
+            alignment=VECTOR_BYTES,
+        )
+        return lines if self.row_major else lines.transposed
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """`outputs = epilogue(a @ b, inputs)`, for each index of `batch`. Inputs are broadcast to the product's shape."""
+
+    batch: tuple[int, ...]  # At least one dimension.
+    a: Layout
+    b: Layout
+    inputs: tuple[Layout, ...]
+    outputs: tuple[Layout, ...]
+    epilogue: Graph
+
+    @property
+    def m(self) -> int:
+        return self.a.rows
+
+    @property
+    def n(self) -> int:
+        return self.b.columns
+
+    @property
+    def k(self) -> int:
+        return self.a.columns
+
+    @property
+    def batches(self) -> int:
+        return math.prod(self.batch)
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        """In the order in which back ends take the tensors."""
+        return (self.a, self.b, *self.inputs, *self.outputs)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.batches * self.m * self.n == 0
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batches * self.m * self.n * self.k
+
+    @property
+    def bytes(self) -> int:
+        return sum(layout.bytes(self.batch) for layout in self.layouts)
+
+    @property
+    def transposed(self) -> "Problem":
+        """`b.T @ a.T`, into the same memory."""
+        return Problem(
+            self.batch,
+            self.b.transposed,
+            self.a.transposed,
+            tuple(layout.transposed for layout in self.inputs),
+            tuple(layout.transposed for layout in self.outputs),
+            self.epilogue,
+        )
+
+    def __str__(self) -> str:
+        batch = f"{self.batches} batches of " if self.batches != 1 else ""
+        layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
+        results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

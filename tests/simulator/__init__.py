@@ -1,0 +1,108 @@
+"""Runs the Hopper back end on CPU tensors: the real planner, launcher and kernel source, on simulated PTX.
+
+It shows that the kernel's logic is right given what we believe of the hardware. Only a GPU checks that belief.
+"""
+
+import ctypes
+import hashlib
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from gemmsmith.backends.hopper.counters import CounterPool
+from gemmsmith.backends.hopper.source import kernel_files
+from gemmsmith.planning.gpus import GPUS
+
+FOLDER = Path(__file__).parent
+BUILDS = FOLDER.parents[1] / "build" / "simulator"
+COMPILER = shutil.which("g++")
+FLAGS = ["-std=c++20", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"]
+
+# Few SMs, so that small products take several waves.
+GPU = replace(GPUS["h100"], name="simulated H100", sm_count=8, resident_clusters=(8, 4, 2, 2, 1, 1, 1, 1))
+
+
+@cache
+def _own_files():
+    paths = sorted(path for pattern in ("*.h", "*.cpp", "ptx/*.cuh") for path in FOLDER.glob(pattern))
+    return {path.relative_to(FOLDER).as_posix(): path.read_text() for path in paths}
+
+
+def _build(name, files, command):
+    """Runs the compiler in a folder of `files`, unless an earlier run has left the result."""
+    target = BUILDS / hashlib.sha256(repr((files, command)).encode()).hexdigest()[:24] / name
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILDS) as folder:
+            for path, text in files.items():
+                Path(folder, path).parent.mkdir(exist_ok=True)
+                Path(folder, path).write_text(text)
+            subprocess.run([COMPILER, *FLAGS, *command, "-I.", "-o", "result"], cwd=folder, check=True)
+            os.replace(Path(folder, "result"), target)
+    return target
+
+
+@cache
+def _library(source):
+    includes = "".join(line for line in _own_files()["machine.h"].splitlines(True) if line.startswith("#include <"))
+    header = _build("standard.h.gch", {"standard.h": includes}, ["-x", "c++-header", "standard.h"])
+    files = kernel_files() | dict(source.generated) | _own_files()
+    library = ctypes.CDLL(_build("kernel.so", files, ["-include", str(header.with_suffix("")), "-shared", "main.cpp"]))
+    library.simulate.restype = ctypes.c_char_p
+    return library
+
+
+class SimulatedDevice:
+    """Stands in for `driver.Device`."""
+
+    torch_device = torch.device("cpu")
+
+    def __init__(self):
+        self.lock = threading.Lock()
+        self.counters = CounterPool(self._allocate_zeros, lambda stream: False)
+        self.pool = None
+        self._launches = itertools.count()
+
+    def _allocate_zeros(self, nbytes):
+        self.pool = torch.zeros(nbytes // 4, dtype=torch.int32)
+        return self.pool.data_ptr()
+
+    def is_current(self):
+        return True
+
+    def current_stream(self):
+        return 0
+
+    def kernel(self, source, launch, arguments, dependent):
+        library = _library(source)
+
+        def run(stream):
+            seed = next(self._launches)
+            resident = (3, 1, 8)[seed % 3]  # Another kernel may hold the other SMs.
+            shape = (ctypes.c_uint32 * 6)(*launch[1:], resident, seed)
+            if failure := library.simulate(launch.name.encode(), ctypes.c_void_p(arguments), shape):
+                raise RuntimeError(f"simulated {launch.name}: {failure.decode()}")
+
+        return run
+
+    def tensor_map(self, shape, place):
+        # The limits of cuTensorMapEncodeTiled.
+        assert all(0 < size <= 2**32 for size in shape.sizes)
+        assert all(stride % 16 == 0 and stride < 2**40 for stride in shape.stride_bytes)
+        assert all(0 < size <= 256 for size in shape.box)
+        assert shape.box[0] * shape.dtype.itemsize == shape.span
+
+        def point(address):
+            assert address % 16 == 0
+            fields = (address, shape.dtype.itemsize, *shape.sizes, *shape.stride_bytes, *shape.box, shape.span)
+            (ctypes.c_uint64 * len(fields)).from_address(place)[:] = fields
+
+        return point

@@ -1,0 +1,210 @@
+// A Hopper GPU, as far as the kernel's PTX wrappers can tell, with a fiber for each thread.
+//
+// It is as unhelpful as the hardware may be: clusters start in any order and few at a time, copies
+// land late and out of order, and a wgmma or a TMA store reads shared memory at the last moment.
+#pragma once
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "types.cuh"
+
+namespace simulator {
+
+constexpr u32 SHARED_BASE = 1024;
+constexpr size_t STACK_BYTES = 128 << 10;
+constexpr char POISON = char(0xFF);  // NaN in every format.
+
+using Action = std::function<void()>;
+
+// Asynchronous work of one thread, in committed groups.
+struct Queue {
+  std::vector<Action> open;
+  std::deque<std::vector<Action>> committed;
+
+  void commit() { committed.push_back(std::move(open)), open.clear(); }
+  void finish_all_but(size_t pending) {
+    for (; committed.size() > pending; committed.pop_front())
+      for (Action& action : committed.front()) action();
+  }
+};
+
+struct Rendezvous {
+  u32 arrived = 0, generation = 0;
+  bool votes = false, result = false;
+};
+
+struct Barrier {
+  i64 expected, pending, bytes = 0;
+  u32 parity = 0;
+};
+
+struct Cluster;
+
+struct Block {
+  Cluster* cluster;
+  u32 index, rank, running;
+  std::vector<char> shared;
+  std::map<u32, Barrier> barriers;
+  Rendezvous named[16], warps[32];
+  u32 lane_addresses[1024];
+};
+
+struct Thread {
+  Block* block;
+  u32 index;
+  ucontext_t context;
+  std::unique_ptr<char[]> stack;
+  std::function<bool()> may_run;
+  bool done = false, may_touch_memory = false;
+  Queue wgmmas, stores, copies;
+};
+
+struct Cluster {
+  std::deque<Block> blocks;
+  std::deque<Thread> threads;
+  u32 running;
+  Rendezvous rendezvous;
+};
+
+inline Thread* current;
+inline ucontext_t scheduler;
+inline std::vector<Action> in_flight;
+inline std::string failure;
+inline Action kernel;
+
+inline void require(bool condition, const char* message) {
+  if (condition) return;
+  if (failure.empty()) failure = message;
+  if (current) swapcontext(&current->context, &scheduler);
+}
+
+inline void yield() { swapcontext(&current->context, &scheduler); }
+
+inline void wait_until(std::function<bool()> condition) {
+  if (condition()) return;
+  current->may_run = std::move(condition);
+  yield();
+}
+
+// `parties` may shrink while threads wait, as a cluster's does when some exit.
+inline bool meet(Rendezvous& point, const u32& parties, bool vote = false) {
+  const u32 generation = point.generation;
+  point.votes |= vote, ++point.arrived;
+  wait_until([&] { return point.generation != generation || point.arrived >= parties; });
+  if (point.generation == generation) point = {0, generation + 1, false, point.votes};
+  return point.result;
+}
+
+inline void touch_global_memory() { require(current->may_touch_memory, "global access before the dependency wait"); }
+
+inline char* shared(Block& block, u32 address, u32 bytes, u32 alignment) {
+  static char nowhere[1024];
+  const bool inside = address >= SHARED_BASE && address - SHARED_BASE + bytes <= block.shared.size();
+  require(inside, "shared access out of bounds");
+  require(address % alignment == 0, "misaligned shared access");
+  require(block.running > 0, "access to the shared memory of a block that has exited");
+  return inside ? block.shared.data() + address - SHARED_BASE : nowhere;
+}
+
+template <class Value>
+Value& shared_value(u32 address, Block& block = *current->block) {
+  return *reinterpret_cast<Value*>(shared(block, address, sizeof(Value), sizeof(Value)));
+}
+
+inline Block& peer(u32 rank) {
+  require(rank < current->block->cluster->blocks.size(), "no such block in the cluster");
+  return current->block->cluster->blocks[rank];
+}
+
+inline void update_barrier(Block& block, u32 address, i64 arrivals, i64 bytes) {
+  shared(block, address, 8, 8);
+  require(block.barriers.count(address), "use of a barrier that is not set up");
+  Barrier& barrier = block.barriers[address];
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  require(barrier.pending >= 0, "too many arrivals on a barrier");
+  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.expected, barrier.parity ^= 1;
+}
+
+inline u32 swizzled(u32 address, u32 span) { return address ^ address / 128 % (span / 16) * 16; }
+
+inline void thread_main() {
+  kernel();
+  Thread& thread = *current;
+  require(thread.stores.committed.empty() && thread.stores.open.empty(), "exit while a TMA store reads shared memory");
+  thread.done = true, --thread.block->running, --thread.block->cluster->running;
+}
+
+struct Launch {
+  u32 blocks, threads, cluster_blocks, shared_bytes, resident_clusters, seed;
+};
+
+inline void start(Cluster& cluster, u32 number, const Launch& launch) {
+  cluster.running = launch.cluster_blocks * launch.threads;
+  for (u32 rank = 0; rank < launch.cluster_blocks; ++rank) {
+    Block& block = cluster.blocks.emplace_back(&cluster, number * launch.cluster_blocks + rank, rank, launch.threads);
+    block.shared.assign(launch.shared_bytes, POISON);
+    for (u32 index = 0; index < launch.threads; ++index) {
+      Thread& thread = cluster.threads.emplace_back(&block, index);
+      thread.stack.reset(new char[STACK_BYTES]);
+      getcontext(&thread.context);
+      thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
+      thread.context.uc_link = &scheduler;
+      makecontext(&thread.context, thread_main, 0);
+    }
+  }
+}
+
+// Gives each thread that can run one turn, but lets a random part of the warps sit out.
+inline bool take_turns(Cluster& cluster, std::mt19937& random) {
+  bool could_run = false, sits_out = false;
+  for (Thread& thread : cluster.threads) {
+    if (thread.index % WARP == 0) sits_out = random() % 3 == 0;
+    if (thread.done || (thread.may_run && !thread.may_run())) continue;
+    could_run = true;
+    if (sits_out || !failure.empty()) continue;
+    thread.may_run = nullptr, current = &thread;
+    swapcontext(&scheduler, &thread.context);
+    current = nullptr;
+  }
+  return could_run;
+}
+
+// Returns what went wrong, or nothing.
+inline const char* run(Action entry, const Launch& launch) {
+  std::mt19937 random(launch.seed);
+  std::vector<u32> waiting(launch.blocks / launch.cluster_blocks);
+  for (u32 number = 0; number < waiting.size(); ++number) waiting[number] = number;
+  std::shuffle(waiting.begin(), waiting.end(), random);
+  std::deque<Cluster> clusters;
+  std::vector<Cluster*> resident;
+  kernel = entry, failure.clear(), in_flight.clear();
+  while (failure.empty() && (!waiting.empty() || !resident.empty() || !in_flight.empty())) {
+    for (; resident.size() < launch.resident_clusters && !waiting.empty(); waiting.pop_back()) {
+      resident.push_back(&clusters.emplace_back());
+      start(clusters.back(), waiting.back(), launch);
+    }
+    bool alive = false;
+    for (Cluster* cluster : resident) alive |= take_turns(*cluster, random);
+    require(alive || !in_flight.empty(), "deadlock");
+    std::vector<Action> copies = std::move(in_flight);
+    in_flight.clear();
+    for (Action& copy : copies) random() % 3 ? in_flight.push_back(std::move(copy)) : copy();
+    std::erase_if(resident, [](Cluster* cluster) { return cluster->running == 0 && (cluster->threads.clear(), true); });
+  }
+  return failure.c_str();
+}
+
+}  // namespace simulator

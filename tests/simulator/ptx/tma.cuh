@@ -1,0 +1,68 @@
+#pragma once
+#include "machine.h"
+
+struct Box { u32 position, line, layer; };
+
+namespace simulator {
+
+// What `SimulatedDevice.tensor_map` writes in place of the driver's opaque bytes.
+struct MapFields {
+  u64 address, element_bytes, sizes[3], stride_bytes[2], box[3], span;
+
+  u32 bytes() const { return box[0] * box[1] * element_bytes; }
+
+  // Calls `visit(shared, global)` for each element, with no `global` outside the tensor.
+  template <class Visit>
+  void for_each(Block& block, u32 start, Box corner, Visit&& visit) const {
+    require(start % 128 == 0 && corner.position * element_bytes % 16 == 0, "misaligned TMA box");
+    for (u64 line = 0; line < box[1]; ++line)
+      for (u64 position = 0; position < box[0]; ++position) {
+        const u64 x = corner.position + position, y = corner.line + line;
+        const bool inside = x < sizes[0] && y < sizes[1] && corner.layer < sizes[2];
+        const u32 place = swizzled(start + (line * box[0] + position) * element_bytes, span);
+        const u64 offset = x * element_bytes + y * stride_bytes[0] + corner.layer * stride_bytes[1];
+        visit(shared(block, place, element_bytes, 1), inside ? reinterpret_cast<char*>(address + offset) : nullptr);
+      }
+  }
+};
+
+inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box, u32 barrier) {
+  const MapFields map = reinterpret_cast<const MapFields&>(opaque);
+  touch_global_memory();
+  map.for_each(block, target, box, [&](char* place, char*) { std::memset(place, POISON, map.element_bytes); });
+  in_flight.push_back([=, &block] {
+    map.for_each(block, target, box, [&](char* place, char* global) {
+      global ? std::memcpy(place, global, map.element_bytes) : std::memset(place, 0, map.element_bytes);
+    });
+    update_barrier(block, barrier, 0, -i64(map.bytes()));
+  });
+}
+
+}  // namespace simulator
+
+inline u64 cache_policy(bool streamed) { return streamed; }
+inline void tma_prefetch_map(const TensorMap&) {}
+inline void tma_prefetch(const TensorMap&, Box) {}
+
+inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, u64) {
+  simulator::load_box(*simulator::current->block, target, map, box, barrier);
+}
+
+inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u64, u16 blocks) {
+  for (u32 rank = 0; rank < 16; ++rank)
+    if (blocks >> rank & 1) simulator::load_box(simulator::peer(rank), target, map, box, barrier);
+}
+
+inline void tma_store(const TensorMap& opaque, Box box, u32 source, u64) {
+  const auto map = reinterpret_cast<const simulator::MapFields&>(opaque);
+  simulator::touch_global_memory();
+  simulator::current->stores.open.push_back([=] {
+    map.for_each(*simulator::current->block, source, box, [&](char* place, char* global) {
+      if (global) std::memcpy(global, place, map.element_bytes);
+    });
+  });
+}
+inline void tma_commit_stores() { simulator::current->stores.commit(); }
+
+template <int PENDING>
+void tma_wait_until_read() { simulator::current->stores.finish_all_but(PENDING); }

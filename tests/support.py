@@ -1,0 +1,84 @@
+"""Inputs whose products are exact, outputs that show any stray write, and float64 to compare with."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import gemmsmith as gs
+
+LAYOUTS = ("TN", "TT", "NN", "NT")  # T is row-major, for a and then b.
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
+    "silu": F.silu,
+}
+GUARD = 64
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    def integers(self, *shape, dtype=torch.bfloat16):
+        """Small enough that fp32 sums of their products are exact in any order."""
+        return torch.randint(-3, 4, shape, device=self.device).to(dtype)
+
+    def normal(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+    def operands(self, m, n, k, layout="TN", dtype=torch.bfloat16, batch=(), multiple=8, offset=0):
+        a, b = self.integers(*batch, m, k, dtype=dtype), self.integers(*batch, k, n, dtype=dtype)
+        return tuple(
+            self.poisoned(values.shape, dtype, letter == "T", multiple, offset).copy_(values)
+            for values, letter in zip((a, b), layout, strict=True)
+        )
+
+    def poisoned(self, shape, dtype=torch.float32, row_major=True, multiple=8, offset=0):
+        """NaN, inside more NaN. Lines are padded to `multiple` elements, and start `offset` past alignment."""
+        *batch, rows, columns = shape
+        lines, length = (rows, columns) if row_major else (columns, rows)
+        padded = (*batch, lines + 1, (length // multiple + 1) * multiple)
+        memory = torch.full((math.prod(padded) + 2 * GUARD,), math.nan, dtype=dtype, device=self.device)
+        inner = memory[GUARD + offset :][: math.prod(padded)].view(padded)[..., :lines, :length]
+        return inner if row_major else inner.mT
+
+
+def assert_guards_intact(out):
+    """For a tensor from `poisoned`, once it holds no NaN."""
+    memory = torch.empty(0, dtype=out.dtype, device=out.device).set_(out.untyped_storage())
+    assert int((~memory.isnan()).sum()) == out.numel(), "something was written outside the output"
+
+
+def exact(a, b, *, bias=None, c=None, alpha=1, beta=1, activation=None):
+    z = alpha * (a.double() @ b.double())
+    z = z if c is None else z + beta * c.double()
+    return ACTIVATIONS[activation](z if bias is None else z + bias.double())
+
+
+def assert_same(result, expected):
+    """`result` is the float64 `expected`, rounded once."""
+    torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_exact_product(backend, a, b, *, schedule=None, dtype=torch.float32, row_major=True, multiple=8, offset=0, **terms):
+    expected = exact(a, b, **terms)
+    out = backend.poisoned(expected.shape, dtype, row_major, multiple, offset)
+    assert gs.matmul(a, b, out=out, schedule=schedule, **terms) is out
+    assert_same(out, expected)
+    assert_guards_intact(out)
+
+
+def relative_error(result, expected):
+    return float((result.detach().double() - expected).norm() / expected.norm())
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def h100_plan(m, n, k, **options):
+    return gs.explain(gs.matmul, meta(m, k), meta(n, k).T, gpu="h100", **options).plans[0]
