@@ -22,21 +22,26 @@ class Layout:
     column_stride: int
     batch_strides: tuple[int, ...]
     alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
+    row_major: bool  # Whether the *lines* of the matrix, along which elements lie closest, are its rows.
+
+    @staticmethod
+    def of(
+        dtype: torch.dtype, shape: tuple[int, int], strides: tuple[int, int], batch_strides: tuple[int, ...], alignment: int
+    ) -> "Layout":
+        if 1 in strides:
+            row_major = strides[1] == 1
+        elif 1 in shape:
+            row_major = shape[1] == 1  # Lines of one element are contiguous.
+        else:
+            row_major = strides[1] <= strides[0]
+        return Layout(dtype, *shape, *strides, batch_strides, alignment, row_major)
 
     @property
     def transposed(self) -> "Layout":
         return Layout(
-            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides, self.alignment
-        )
-
-    @property
-    def row_major(self) -> bool:
-        """Whether the *lines* of the matrix, along which elements lie closest, are its rows."""
-        if 1 in (self.row_stride, self.column_stride):
-            return self.column_stride == 1
-        if 1 in (self.rows, self.columns):
-            return self.columns == 1  # Lines of one element are contiguous.
-        return self.column_stride <= self.row_stride
+            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides, self.alignment,
+            not self.row_major,
+        )  # fmt: skip
 
     @property
     def by_lines(self) -> "Layout":

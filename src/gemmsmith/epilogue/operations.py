@@ -16,11 +16,15 @@ class Operation:
     instructions: int  # Roughly, for the planner.
 
 
+def _gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + torch.erf(x * 0.5**0.5))  # On a CPU, F.gelu of infinity may be NaN.
+
+
 OPERATIONS = {
     "add": Operation(torch.add, "{} + {}", 1),
     "mul": Operation(torch.mul, "{} * {}", 1),
     "relu": Operation(torch.relu, "relu({})", 1),
-    "gelu": Operation(F.gelu, "gelu({})", 28),
+    "gelu": Operation(_gelu, "gelu({})", 28),
     "gelu_tanh": Operation(partial(F.gelu, approximate="tanh"), "gelu_tanh({})", 12),
     "silu": Operation(F.silu, "silu({})", 10),
 }

@@ -38,6 +38,8 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def checked_number(name: str, value: Any) -> float:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} is an integer of more than 64 bits; give it as a float")
     if isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return value  # type: ignore[return-value]
     if isinstance(value, numbers.Real):

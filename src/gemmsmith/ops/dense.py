@@ -103,7 +103,7 @@ def _scale(name: str, value: Any, operand: Tensor) -> float:
 
 def _autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, Any, Any]:
     device = a.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return a, b, bias, c
     dtype = torch.get_autocast_dtype(device)
 

@@ -71,10 +71,10 @@ def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequenc
 
     layouts = []
     for index, (tensor, own) in enumerate(zip((a, b, *inputs, *outputs), strides, strict=True)):
-        rows, columns = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
+        shape = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
         row_stride = own[-2] if index == 1 else steps[-1][index]
         batch_strides = tuple(step[index] for step in steps[:-1]) or (0,)
-        layouts.append(Layout(tensor.dtype, rows, columns, row_stride, own[-1], batch_strides, tensor.alignment))
+        layouts.append(Layout.of(tensor.dtype, shape, (row_stride, own[-1]), batch_strides, tensor.alignment))
     first_output = 2 + len(inputs)
     return Problem(
         tuple(batch) or (1,), layouts[0], layouts[1], tuple(layouts[2:first_output]), tuple(layouts[first_output:]), epilogue

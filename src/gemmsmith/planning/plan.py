@@ -52,6 +52,11 @@ class Plan:
     notes: tuple[str, ...] = ()
     hopper: HopperDetails | None = None
 
+    @property
+    def floor_us(self) -> float:
+        """The longer of what the arithmetic and the bytes must take."""
+        return self.gpu.floor_us(self.problem.flops, self.problem.bytes)
+
     def __str__(self) -> str:
         rows = [
             ("epilogue", self.problem.epilogue),

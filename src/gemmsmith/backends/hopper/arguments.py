@@ -86,9 +86,8 @@ def map_shapes(problem: Problem, block: Block) -> list[MapShape | None]:
         if traits.access != "tma" or layout.rows * layout.columns == 0:
             shapes.append(None)
         else:
-            lines = layout if traits.row_major else layout.transposed
             box_lines = (rows if traits.row_major else columns) // sharers
-            shapes.append(_map_shape(lines, problem.batch, box_lines, traits.span))
+            shapes.append(_map_shape(layout.by_lines, problem.batch, box_lines, traits.span))
     return shapes
 
 

@@ -1,0 +1,125 @@
+"""Runs `gemmsmith bench`."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+import gemmsmith as gs
+from gemmsmith.bench import reductions, report
+from gemmsmith.bench.cases import DEEP_SWEEP, SUITES, Case
+from gemmsmith.bench.measure import measure
+from gemmsmith.bench.shapes import parse_shape, read_shapes
+
+SUITE_NAMES = (*SUITES, "reductions")
+
+_CPU_SIZE = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    targets: Sequence[str]
+    shapes: Path | None
+    json: Path | None
+    plot: Path | None
+    schedule: gs.Schedule | None
+    batch_invariant: bool
+    seconds: float
+
+
+def run(request: Request) -> None:
+    groups = _groups(request)
+    _check_outputs(request)
+    console = Console()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    if device == "cpu":
+        console.print(f"No GPU found: timing the reference back end, with sizes cut to {_CPU_SIZE}. These say nothing of a GPU.")
+    torch.manual_seed(0)
+    results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
+    if "reductions" in groups:
+        results["reductions"] = _run_sweep(request, device, machine, console)
+    else:
+        results["suites"] = _run_ratios(request, groups, device, machine, console)
+    if request.json:
+        request.json.write_text(json.dumps(results, indent=1) + "\n")
+    if device == "cpu":
+        _print_plans((case for cases in groups.values() for case in cases), request)
+
+
+def _groups(request: Request) -> dict[str, Sequence[Case]]:
+    if "reductions" in request.targets:
+        if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
+            raise ValueError("the reductions suite runs by itself, with its own shapes and schedules")
+        return {"reductions": DEEP_SWEEP}
+    groups: dict[str, Sequence[Case]] = {}
+    for target in request.targets:
+        if target in SUITES:
+            groups[target] = SUITES[target]
+        elif target[:1].isdigit():
+            groups["shapes"] = [*groups.get("shapes", ()), parse_shape(target)]
+        else:
+            raise ValueError(f"{target!r} is neither a suite ({', '.join(SUITE_NAMES)}) nor a shape such as 4096x4096x1024")
+    if request.shapes:
+        groups["shapes"] = [*groups.get("shapes", ()), *read_shapes(request.shapes)]
+    return groups or {"large": SUITES["large"]}
+
+
+def _check_outputs(request: Request) -> None:
+    """Before the run, so that its results are not lost at the end."""
+    for flag, path in (("--json", request.json), ("--plot", request.plot)):
+        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+            raise ValueError(f"{flag} {path} cannot be written")
+    if request.plot and request.plot.suffix[1:].lower() not in report.plot_formats():
+        raise ValueError(f"--plot {request.plot} must end in one of .{', .'.join(report.plot_formats())}")
+
+
+def _progress(cases: Sequence[Case], name: str) -> Iterable[Case]:
+    return track(cases, name, console=Console(stderr=True), transient=True)
+
+
+def _print(console: Console, table: Table) -> None:
+    """At its full width: a narrow terminal may wrap lines, but no figure is cut."""
+    width = console.measure(table, options=console.options.update_width(1000)).maximum
+    Console(width=max(width, console.width)).print(table)
+
+
+def _run_ratios(request: Request, groups: dict[str, Sequence[Case]], device: str, machine: str, console: Console) -> Any:
+    results, everything = {}, []
+    for name, cases in groups.items():
+        cases = cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
+        rows = [
+            measure(case, device, request.schedule, request.batch_invariant, request.seconds) for case in _progress(cases, name)
+        ]
+        mode = ", batch-invariant" if request.batch_invariant else ""
+        _print(console, report.ratio_table(f"{name}{mode} against torch.matmul, on {machine}", rows))
+        listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
+        results[name] = {"summary": report.summary(rows), "cases": listed}
+        everything += rows
+    if request.plot:
+        report.plot_ratios(request.plot, f"{', '.join(groups)} on {machine}", everything)
+    return results
+
+
+def _run_sweep(request: Request, device: str, machine: str, console: Console) -> dict[int, dict[str, float]]:
+    cases = DEEP_SWEEP if device == "cuda" else [Case(32, 32, case.k) for case in DEEP_SWEEP[:3]]
+    sweep = {case.k: reductions.tflops(case, device, request.seconds) for case in _progress(cases, "reductions")}
+    title = f"{cases[0].m}x{cases[0].n}xK on {machine}"
+    _print(console, report.sweep_table(title, sweep))
+    if request.plot:
+        report.plot_sweep(request.plot, title, sweep)
+    return sweep
+
+
+def _print_plans(cases: Iterable[Case], request: Request) -> None:
+    print("The plans at full size, for an H100:")
+    with gs.batch_invariant(request.batch_invariant):
+        for case in cases:
+            print(gs.explain(gs.matmul, *case.operands("meta"), gpu="h100", schedule=request.schedule), end="\n\n")

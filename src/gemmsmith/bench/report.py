@@ -1,0 +1,90 @@
+"""Shows measurements as a table or a plot."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from gemmsmith.bench.measure import Measurement
+
+
+def _table(title: str, headers: Sequence[str]) -> Table:
+    table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left", no_wrap=True)
+    return table
+
+
+def summary(rows: Sequence[Measurement]) -> dict[str, float]:
+    ratios, spaced = [row.ratio for row in rows], [row.spaced_ratio for row in rows if row.spaced_ratio]
+    result = {"geometric mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
+    return result | ({"geometric mean, spaced": statistics.geometric_mean(spaced)} if spaced else {})
+
+
+def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
+    headers = ("case", "µs", "rival\nµs", "ratio", "ratio,\nspaced", "TFLOP/s", "of\nfloor", "error", "rival\nerror")
+    table = _table(title, (*headers, "host\nµs", "rival\nhost"))
+    for row in rows:
+        table.add_row(
+            row.case,
+            f"{row.us:.1f}",
+            f"{row.rival_us:.1f}",
+            f"{row.ratio:.3f}",
+            f"{row.spaced_ratio:.3f}" if row.spaced_ratio else "-",
+            f"{row.tflops:.3g}" if row.tflops < 100 else f"{row.tflops:.0f}",
+            f"{row.floor_us / row.us:.0%}" if row.floor_us else "-",
+            f"{row.error:.1e}",
+            f"{row.rival_error:.1e}",
+            f"{row.host_us:.1f}",
+            f"{row.rival_host_us:.1f}",
+        )
+    table.caption = "ratio is the rival's time over ours: " + "; ".join(f"{k} {v:.3f}" for k, v in summary(rows).items())
+    return table
+
+
+def sweep_table(title: str, sweep: Mapping[int, Mapping[str, float]]) -> Table:
+    names = list(next(iter(sweep.values())))
+    table = _table(f"{title}: TFLOP/s", ("K", *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
+    for k, rates in sweep.items():
+        table.add_row(str(k), *(f"{rates[name]:.3g}" for name in names))
+    return table
+
+
+def _figure(height: float) -> Any:
+    from matplotlib.figure import Figure  # Slow to import, and most runs draw nothing.
+
+    return Figure(figsize=(9, height), layout="constrained")
+
+
+def plot_formats() -> list[str]:
+    return sorted(_figure(1).canvas.get_supported_filetypes())
+
+
+def plot_ratios(path: Path, title: str, rows: Sequence[Measurement]) -> None:
+    figure = _figure(min(60, 1.5 + 0.22 * len(rows)))
+    axes = figure.subplots()
+    colours = ["tab:blue" if row.ratio >= 1 else "tab:red" for row in rows]
+    bars = axes.barh(range(len(rows)), [row.ratio - 1 for row in rows], left=1, color=colours)
+    axes.bar_label(bars, [f"{row.ratio:.2f}" for row in rows], padding=2, fontsize=8)
+    axes.set_yticks(range(len(rows)), [row.case for row in rows], fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08, y=0.01)
+    axes.invert_yaxis()
+    axes.set(title=title, xlabel="torch.matmul's time over gemmsmith's")
+    figure.savefig(path, dpi=110)
+
+
+def plot_sweep(path: Path, title: str, sweep: Mapping[int, Mapping[str, float]]) -> None:
+    figure = _figure(5.5)
+    axes = figure.subplots()
+    for index, name in enumerate(next(iter(sweep.values()))):
+        style = {"color": "black", "linewidth": 2.5} if index == 0 else {"linestyle": "--" if "atomic" in name else "-"}
+        axes.plot(list(sweep), [rates[name] for rates in sweep.values()], label=name, **style)
+    axes.set(title=title, xlabel="K", ylabel="TFLOP/s")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", fontsize=9)
+    figure.savefig(path, dpi=110)

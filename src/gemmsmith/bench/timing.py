@@ -1,0 +1,79 @@
+"""Times contenders side by side: graph replays over cold inputs, interleaved in short samples."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+Call = Callable[[], object]
+Name = TypeVar("Name", bound=Hashable)
+
+_SAMPLE_US = 500  # Long samples beat against the power limiter, and short ones measure the replay itself.
+_MOST_CALLS = 256
+
+
+def input_sets(nbytes: int) -> int:
+    """How many sets of inputs to rotate through so that none is still in L2 on its next use."""
+    l2_bytes: int = torch.cuda.get_device_properties().L2_cache_size
+    return max(2, min(_MOST_CALLS, -(-4 * l2_bytes // max(1, nbytes))))
+
+
+@cache
+def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
+    return torch.cuda.Stream(), torch.cuda.MemPool()
+
+
+def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+    stream, pool = _capture_context()  # Graphs are replayed one at a time, so they can share their memory.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        calls[0]()
+        stream.synchronize()
+        graph.capture_begin(pool.id)
+        for call in calls:
+            call()
+        graph.capture_end()
+    return graph
+
+
+def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # Keeps the GPU busy while the timed replay is enqueued.
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds: int = 9) -> dict[Name, float]:
+    """Median microseconds of a call on the GPU. Each contender gives one call for each set of inputs."""
+    torch.cuda.synchronize()
+    first = next(iter(contenders.values()))
+    repeats = max(1, min(_MOST_CALLS // len(first), round(_SAMPLE_US / _replay_us(_capture(first)))))
+    graphs = {name: _capture(list(calls) * repeats) for name, calls in contenders.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in graphs}
+    order, shuffler, deadline = list(graphs), random.Random(0), time.perf_counter() + seconds
+    while len(samples[order[0]]) < rounds or time.perf_counter() < deadline:
+        shuffler.shuffle(order)  # The card slows as it heats, so nobody may always go first.
+        for name in order:
+            samples[name].append(_replay_us(graphs[name]) / (repeats * len(contenders[name])))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_us(contenders: Mapping[Name, Sequence[Call]], count: int = 20, rounds: int = 7) -> dict[Name, float]:
+    """Median microseconds that an eager call takes on the host, with the launch queue never full."""
+    samples: dict[Name, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, calls in contenders.items():
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            started = time.perf_counter()
+            for index in range(count):
+                calls[index % len(calls)]()
+            samples[name].append((time.perf_counter() - started) * 1e6 / count)
+    return {name: statistics.median(times) for name, times in samples.items()}

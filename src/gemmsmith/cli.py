@@ -1,0 +1,80 @@
+"""The `gemmsmith` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith import doctor
+from gemmsmith.bench import command
+from gemmsmith.bench.measure import WrongResultError
+from gemmsmith.bench.shapes import parse_shape
+from gemmsmith.planning.gpus import GPUS
+from gemmsmith.planning.schedule import from_text
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_SHAPE_HELP = "MxNxK, in bf16 as x @ weight.T; MxNxK:NT gives another layout, where T is row-major"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gemmsmith", description=gs.__doc__)
+    parser.add_argument("--version", action="version", version=f"gemmsmith {gs.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    bench = commands.add_parser("bench", help="time products against torch.matmul")
+    suites = ", ".join(command.SUITE_NAMES)
+    bench.add_argument("targets", nargs="*", metavar="SUITE|MxNxK", help=f"{suites} (default: large), or {_SHAPE_HELP}")
+    bench.add_argument("--shapes", type=Path, metavar="FILE", help="a CSV file of M, N, K and optionally layout")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the results here, as .png, .svg or .pdf")
+    bench.add_argument("--seconds", type=float, default=0.6, help="how long to time each case (default: 0.6)")
+    bench.set_defaults(run=_bench)
+
+    explain = commands.add_parser("explain", help="print the plan for a product")
+    explain.add_argument("shape", metavar="MxNxK", help=_SHAPE_HELP)
+    explain.add_argument("--gpu", type=str.lower, choices=GPUS, help="default: this machine's, or h100 if it has none")
+    explain.add_argument("--dtype", choices=_DTYPES, default="bf16")
+    explain.set_defaults(run=_explain)
+
+    for planning in (bench, explain):
+        planning.add_argument("--schedule", metavar="FIELDS", help="such as \"tile=(128, 128, 64), store='tma'\"")
+        planning.add_argument("--batch-invariant", action="store_true", help="plan under gs.batch_invariant()")
+
+    check = commands.add_parser("doctor", help="check this installation")
+    check.set_defaults(run=lambda _: doctor.run())
+    return parser
+
+
+def _schedule(given: argparse.Namespace) -> gs.Schedule | None:
+    return from_text(given.schedule) if given.schedule else None
+
+
+def _bench(given: argparse.Namespace) -> int:
+    if not 0 <= given.seconds <= 3600:
+        raise ValueError(f"--seconds {given.seconds} must be from 0 to 3600")
+    schedule = _schedule(given)
+    command.run(command.Request(given.targets, given.shapes, given.json, given.plot, schedule, given.batch_invariant, given.seconds))
+    return 0
+
+
+def _explain(given: argparse.Namespace) -> int:
+    case, gpu = replace(parse_shape(given.shape), dtype=_DTYPES[given.dtype]), given.gpu
+    if gpu is None and not torch.cuda.is_available():
+        print("No GPU found: this is the plan for an H100.")
+        gpu = "h100"
+    with gs.batch_invariant(given.batch_invariant):
+        print(gs.explain(gs.matmul, *case.operands("meta"), gpu=gpu or "cuda", schedule=_schedule(given)))
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+    try:
+        return int(given.run(given))
+    except (ValueError, OSError, WrongResultError, torch.OutOfMemoryError) as error:
+        print(f"gemmsmith: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValueError | OSError) else 1
