@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -82,3 +83,13 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def h100_plan(m, n, k, **options):
     return gs.explain(gs.matmul, meta(m, k), meta(n, k).T, gpu="h100", **options).plans[0]
+
+
+def needs_nvrtc():
+    """The compiler module, or a skip of the calling test module."""
+    compiler = pytest.importorskip("gemmsmith.backends.hopper.compiler")
+    try:
+        compiler.version()
+    except RuntimeError as error:
+        pytest.skip(str(error), allow_module_level=True)
+    return compiler

@@ -25,7 +25,7 @@ def parse_shape(text: str) -> Case:
 def read_shapes(path: Path) -> list[Case]:
     """Columns M, N, K and optionally layout, in that order unless a header names them."""
     lines = [(number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not line.lstrip().startswith("#")]
-    start, separator, columns = _find_table(path, [line for _, line in lines])
+    start, separator, columns = _find_table(path, lines)
     cases = []
     for number, line in lines[start:]:
         cells = _cells(line, separator)
@@ -67,22 +67,23 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.lower() for cell in cells]
 
 
-def _find_table(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+def _find_table(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:
     """The index of the first row after any title and header, the separator, and the columns' names."""
-    for index, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            names = _names(_cells(line, separator))
-            if set(_SIZES) <= set(names):
-                if any(names.count(name) > 1 for name in (*_SIZES, "layout")):
-                    raise ValueError(f"{path}: the header {line!r} names a column twice")
-                return index + 1, separator, names
-    for index, line in enumerate(lines):
-        for separator in _SEPARATORS:
-            cells = _cells(line, separator)
-            # A title may hold a number, but a line that starts with one, or is mostly numbers, is a row.
-            numbers = [bool(_WHOLE_NUMBER.fullmatch(cell)) for cell in cells[:3]]
-            if len(cells) > 1 and (numbers[0] or sum(numbers) > 1):
-                return index, separator, [*_SIZES, "layout"]
+    readings = [
+        (index, separator, _names(_cells(line, separator))) for index, (_, line) in enumerate(lines) for separator in _SEPARATORS
+    ]
+    for index, separator, names in readings:
+        if set(_SIZES) <= set(names):
+            if any(names.count(name) > 1 for name in (*_SIZES, "layout")):
+                raise ValueError(f"{path}, line {lines[index][0]}: the header names a column twice")
+            return index + 1, separator, names
+    for index, separator, cells in readings:
+        if len(missing := set(_SIZES) - set(cells)) == 1:
+            raise ValueError(f"{path}, line {lines[index][0]}: the header has no column {missing.pop().upper()}")
+        # A title may hold a number, but a line that starts with one, or is mostly numbers, is a row.
+        numbers = [bool(_WHOLE_NUMBER.fullmatch(cell)) for cell in cells[:3]]
+        if len(cells) > 1 and (numbers[0] or sum(numbers) > 1):
+            return index, separator, [*_SIZES, "layout"]
     raise ValueError(f"{path} has no header that names M, N and K, and no row of three numbers")
 
 

@@ -23,17 +23,21 @@ def input_sets(nbytes: int) -> int:
 
 
 @cache
-def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.MemPool]:
-    return torch.cuda.Stream(), torch.cuda.MemPool()
+def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A stream, and a graph that keeps one memory pool alive. Graphs replay one at a time, so they can share it."""
+    anchor = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(anchor):
+        torch.zeros(1, device="cuda")
+    return torch.cuda.Stream(), anchor
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
-    stream, pool = _capture_context()  # Graphs are replayed one at a time, so they can share their memory.
+    stream, anchor = _capture_context()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         calls[0]()
         stream.synchronize()
-        graph.capture_begin(pool.id)
+        graph.capture_begin(anchor.pool())
         for call in calls:
             call()
         graph.capture_end()

@@ -10,14 +10,13 @@ import os
 import uuid
 from pathlib import Path
 
-import platformdirs
-
 _DIGEST_BYTES = 32
 _log = logging.getLogger("gemmsmith")
 
 
 def folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("GEMMSMITH_CACHE_DIR") or platformdirs.user_cache_dir("gemmsmith")))
+    platform_cache = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("GEMMSMITH_CACHE_DIR") or Path(platform_cache, "gemmsmith")))
 
 
 def read(key: str) -> bytes | None:

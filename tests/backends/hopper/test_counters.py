@@ -1,0 +1,24 @@
+from gemmsmith.backends.hopper.counters import POOL_COUNTERS, STREAM_COUNTERS, CounterPool
+
+CAPTURING = 99
+
+
+def new_pool(allocations):
+    return CounterPool(lambda nbytes: allocations.append(nbytes) or 4096, lambda stream: stream == CAPTURING)
+
+
+def test_a_stream_keeps_its_slice_and_each_captured_launch_gets_its_own():
+    allocations = []
+    pool = new_pool(allocations)
+    first, second, captured, captured_again = (pool.take(stream, 10) for stream in (0, 1, CAPTURING, CAPTURING))
+    assert pool.take(0, STREAM_COUNTERS) == first
+    assert [second - first, captured - second, captured_again - captured] == [4 * STREAM_COUNTERS, 4 * STREAM_COUNTERS, 40]
+    assert allocations == [4 * POOL_COUNTERS]
+
+
+def test_the_caller_is_told_when_there_is_no_room():
+    pool = new_pool([])
+    assert pool.take(0, STREAM_COUNTERS + 1) is None
+    taken = [pool.take(CAPTURING, STREAM_COUNTERS) for _ in range(POOL_COUNTERS // STREAM_COUNTERS)]
+    assert None not in taken
+    assert pool.take(CAPTURING, 1) is pool.take(0, 1) is None

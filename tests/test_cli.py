@@ -1,0 +1,84 @@
+import json
+
+import pytest
+import torch
+
+from gemmsmith import doctor
+from gemmsmith.bench import measure
+from gemmsmith.bench.cases import Case
+from gemmsmith.cli import main
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_path, capsys):
+    (tmp_path / "shapes.csv").write_text("k,n,m\n8,16,24\n")
+    files = [f"--{flag}={tmp_path / name}" for flag, name in [("json", "r.json"), ("plot", "r.png"), ("shapes", "shapes.csv")]]
+    assert main(["bench", "medium", "16x32x64:NT", *files]) == 0
+    printed = capsys.readouterr().out
+    assert "No GPU found" in printed
+    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, hopper back end" in printed
+    cases = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
+    assert [case["case"] for case in cases] == ["16x32x64 NT", "24x16x8 TN"]
+    assert all(case["ratio"] == case["rival_us"] / case["us"] and 0 < case["error"] < 4e-3 for case in cases)
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_reductions_suite_draws_a_line_for_each(no_gpu, tmp_path):
+    assert main(["bench", "reductions", "--plot", str(tmp_path / "r.svg")]) == 0
+    assert all(name in (tmp_path / "r.svg").read_text() for name in ("last_arrival", "tree", "atomic, acq_rel"))
+
+
+@pytest.mark.gpu
+def test_bench_on_a_gpu(tmp_path):
+    assert main(["bench", "16x1024x1024", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0
+    (case,) = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
+    assert "backend='hopper'" in case["schedule"]
+    assert 0 < case["floor_us"] < case["us"]
+
+
+def test_a_wrong_result_is_never_timed():
+    case = Case(8, 8, 8)
+    with pytest.raises(measure.WrongResultError, match="lazy is wrong"):
+        measure.errors(case, {"lazy": lambda a, b, out: out[:7].copy_(a[:7] @ b)}, *case.operands("cpu"))
+
+
+def test_explain_prints_a_plan(capsys):
+    assert main(["explain", "512x512x4096", "--gpu", "H200", "--schedule", "tile=(128, 96, 64), reduction='serial'"]) == 0
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("H200", "tile=(128, 96, 64)", "reduction='serial'", "µs"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "huge"], "'huge' is neither a suite"),
+        (["bench", "--json", "no/such/folder.json"], "--json no/such/folder.json cannot be written"),
+        (["bench", "--plot", "plot.doc"], "--plot plot.doc must end in"),
+        (["bench", "--shapes", "missing.csv"], "missing.csv"),
+        (["bench", "reductions", "large"], "runs by itself"),
+        (["explain", "1x2"], "is not a shape"),
+        (["explain", "1x2x3", "--schedule", "tiles=3"], "no field 'tiles'"),
+        (["explain", "1x2x3", "--schedule", "print(1)"], "must read like"),
+    ],
+)
+def test_bad_arguments_get_one_line(arguments, message, capsys):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_doctor_passes(no_gpu, capsys):
+    assert main(["doctor"]) == 0
+    assert "self-test  passed" in capsys.readouterr().out
+
+
+def test_doctor_says_what_to_install(no_gpu, monkeypatch, capsys):
+    def missing(name):
+        raise doctor.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(doctor.metadata, "version", missing)
+    main(["doctor"])
+    assert 'pip install "cuda-bindings==' in capsys.readouterr().out
