@@ -65,7 +65,9 @@ def assert_same(result, expected):
     torch.testing.assert_close(result, expected.to(result.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def assert_exact_product(backend, a, b, *, schedule=None, dtype=torch.float32, row_major=True, multiple=8, offset=0, **terms):
+def assert_exact_product(
+    backend, a, b, *, schedule=None, dtype=torch.float32, row_major=True, multiple=8, offset=0, **terms
+):
     expected = exact(a, b, **terms)
     out = backend.poisoned(expected.shape, dtype, row_major, multiple, offset)
     assert gs.matmul(a, b, out=out, schedule=schedule, **terms) is out

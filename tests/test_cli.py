@@ -16,7 +16,10 @@ def no_gpu(monkeypatch):
 
 def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_path, capsys):
     (tmp_path / "shapes.csv").write_text("k,n,m\n8,16,24\n")
-    files = [f"--{flag}={tmp_path / name}" for flag, name in [("json", "r.json"), ("plot", "r.png"), ("shapes", "shapes.csv")]]
+    files = [
+        f"--{flag}={tmp_path / name}"
+        for flag, name in [("json", "r.json"), ("plot", "r.png"), ("shapes", "shapes.csv")]
+    ]
     assert main(["bench", "medium", "16x32x64:NT", *files]) == 0
     printed = capsys.readouterr().out
     assert "No GPU found" in printed
@@ -47,7 +50,9 @@ def test_a_wrong_result_is_never_timed():
 
 
 def test_explain_prints_a_plan(capsys):
-    assert main(["explain", "512x512x4096", "--gpu", "H200", "--schedule", "tile=(128, 96, 64), reduction='serial'"]) == 0
+    assert (
+        main(["explain", "512x512x4096", "--gpu", "H200", "--schedule", "tile=(128, 96, 64), reduction='serial'"]) == 0
+    )
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("H200", "tile=(128, 96, 64)", "reduction='serial'", "µs"))
 

@@ -57,7 +57,11 @@ def _bench(given: argparse.Namespace) -> int:
     if not 0 <= given.seconds <= 3600:
         raise ValueError(f"--seconds {given.seconds} must be from 0 to 3600")
     schedule = _schedule(given)
-    command.run(command.Request(given.targets, given.shapes, given.json, given.plot, schedule, given.batch_invariant, given.seconds))
+    command.run(
+        command.Request(
+            given.targets, given.shapes, given.json, given.plot, schedule, given.batch_invariant, given.seconds
+        )
+    )
     return 0
 
 

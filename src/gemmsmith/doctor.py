@@ -80,7 +80,9 @@ def _cache() -> str:
     folder = disk_cache.folder()
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        return f"{folder} cannot be written, so each process compiles anew; set GEMMSMITH_CACHE_DIR to a folder that can"
+        return (
+            f"{folder} cannot be written, so each process compiles anew; set GEMMSMITH_CACHE_DIR to a folder that can"
+        )
     sizes = [path.stat().st_size for path in folder.glob("*.kernel")]
     return f"{folder}, {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB"
 

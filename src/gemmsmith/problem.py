@@ -26,7 +26,11 @@ class Layout:
 
     @staticmethod
     def of(
-        dtype: torch.dtype, shape: tuple[int, int], strides: tuple[int, int], batch_strides: tuple[int, ...], alignment: int
+        dtype: torch.dtype,
+        shape: tuple[int, int],
+        strides: tuple[int, int],
+        batch_strides: tuple[int, ...],
+        alignment: int,
     ) -> "Layout":
         if 1 in strides:
             row_major = strides[1] == 1
@@ -39,8 +43,8 @@ class Layout:
     @property
     def transposed(self) -> "Layout":
         return Layout(
-            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides, self.alignment,
-            not self.row_major,
+            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides,
+            self.alignment, not self.row_major,
         )  # fmt: skip
 
     @property

@@ -82,7 +82,10 @@ def test_interleaved_but_disjoint_views_are_allowed(native):
     assert_same(memory[:, 16:], exact(memory[:, :16], b))
 
 
-@pytest.mark.parametrize(("call", "value", "error"), [(gs.reserve_sms, -1, ValueError), (gs.reserve_sms, 1.5, TypeError), (gs.batch_invariant, "no", TypeError)])
+@pytest.mark.parametrize(
+    ("call", "value", "error"),
+    [(gs.reserve_sms, -1, ValueError), (gs.reserve_sms, 1.5, TypeError), (gs.batch_invariant, "no", TypeError)],
+)
 def test_settings_refuse_nonsense(call, value, error):
     with pytest.raises(error, match=r"count|enabled"):
         call(value)

@@ -72,9 +72,13 @@ def test_batch_invariance_is_guarded():
 def test_opcheck(native, activation):
     a, b, bias, c = (native.normal(*shape) for shape in ((2, 8, 16), (16, 24), (24,), (8, 24)))
     options = Options(False, activation, None, "", False)
-    torch.library.opcheck(torch.ops.gemmsmith.matmul_into, (native.normal(2, 8, 24), True, a, b, bias, None, 2, 3, *options))
+    torch.library.opcheck(
+        torch.ops.gemmsmith.matmul_into, (native.normal(2, 8, 24), True, a, b, bias, None, 2, 3, *options)
+    )
     terms = (tensor.requires_grad_() for tensor in (a, b, bias, c))
-    torch.library.opcheck(torch.ops.gemmsmith.matmul, (*terms, 0.5, 2, *options._replace(keep_preactivation=bool(activation))))
+    torch.library.opcheck(
+        torch.ops.gemmsmith.matmul, (*terms, 0.5, 2, *options._replace(keep_preactivation=bool(activation)))
+    )
 
 
 def test_fake_tensors_launch_nothing():

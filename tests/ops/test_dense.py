@@ -9,7 +9,9 @@ from gemmsmith.ops import calls
 from tests.support import ACTIVATIONS, assert_exact_product, assert_same, exact, meta, relative_error
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 70, 33), (70, 1, 33), (33, 70, 1), (0, 5, 8), (5, 0, 8), (129, 257, 65)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 70, 33), (70, 1, 33), (33, 70, 1), (0, 5, 8), (5, 0, 8), (129, 257, 65)]
+)
 def test_any_size_is_exact(backend, shape):
     assert_exact_product(backend, *backend.operands(*shape))
 
@@ -72,7 +74,13 @@ def test_out_may_have_any_strides(backend):
 @pytest.mark.parametrize("activation", list(ACTIVATIONS))
 def test_the_epilogue_is_fp32_and_rounds_once(backend, activation):
     a, b = backend.operands(40, 72, 32)
-    terms = {"bias": backend.normal(72), "c": backend.normal(40, 72), "alpha": 0.125, "beta": 0.75, "activation": activation}
+    terms = {
+        "bias": backend.normal(72),
+        "c": backend.normal(40, 72),
+        "alpha": 0.125,
+        "beta": 0.75,
+        "activation": activation,
+    }
     wide = gs.matmul(a, b, out_dtype=torch.float32, **terms)
     torch.testing.assert_close(wide.double(), exact(a, b, **terms), rtol=2e-6, atol=1e-6)
     assert torch.equal(gs.matmul(a, b, **terms), wide.bfloat16())
@@ -116,10 +124,14 @@ def test_a_repeated_call_sees_new_tensors_scalars_and_alignment(backend):
         assert_same(gs.matmul(a, b, alpha=alpha), exact(a, b, alpha=alpha))
 
 
-@pytest.mark.parametrize(("x", "weight"), [((2, 5, 32), (24, 32)), ((32,), (24, 32)), ((5, 32), (32,)), ((0, 32), (24, 32))])
+@pytest.mark.parametrize(
+    ("x", "weight"), [((2, 5, 32), (24, 32)), ((32,), (24, 32)), ((5, 32), (32,)), ((0, 32), (24, 32))]
+)
 def test_linear_follows_f_linear(backend, x, weight):
     x, weight, bias = backend.integers(*x), backend.integers(*weight), backend.integers(*weight[:-1])
-    assert_same(gs.linear(x, weight, bias, activation="relu"), (F.linear(x.double(), weight.double()) + bias.double()).relu())
+    assert_same(
+        gs.linear(x, weight, bias, activation="relu"), (F.linear(x.double(), weight.double()) + bias.double()).relu()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
@@ -135,7 +147,9 @@ def test_integers_stay_exact():
 
 
 def test_autocast_follows_torch(native):
-    x, weight, bias = (native.normal(*shape, dtype=torch.float32).requires_grad_() for shape in ((8, 32), (16, 32), (16,)))
+    x, weight, bias = (
+        native.normal(*shape, dtype=torch.float32).requires_grad_() for shape in ((8, 32), (16, 32), (16,))
+    )
     with torch.autocast(native.device, dtype=torch.bfloat16):
         result = gs.linear(x, weight, bias)
         assert gs.matmul(x.double(), weight.double().T).dtype == torch.float64

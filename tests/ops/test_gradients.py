@@ -22,7 +22,15 @@ def test_every_term_has_derivatives_to_second_order(activation):
 
 @pytest.mark.parametrize(
     "shapes",
-    [((4,), (4,)), ((4,), (4, 2)), ((3, 4), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (3, 4, 2)), ((3, 4), (1, 4, 2))],
+    [
+        ((4,), (4,)),
+        ((4,), (4, 2)),
+        ((3, 4), (4,)),
+        ((4,), (2, 4, 3)),
+        ((2, 3, 4), (4,)),
+        ((2, 1, 3, 4), (3, 4, 2)),
+        ((3, 4), (1, 4, 2)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 def test_gradients_undo_broadcasting(shapes, dtype):
@@ -59,7 +67,9 @@ def test_the_preactivation_comes_from_the_same_kernel(backend):
 
 def test_an_operand_is_kept_only_for_the_other_ones_gradient():
     x, weight, saved = torch.ones(3, 4, requires_grad=True), torch.ones(5, 4), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: saved.append(tensor.shape) or tensor, lambda tensor: tensor
+    ):
         gs.linear(x, weight)
     assert saved == [weight.shape]
 

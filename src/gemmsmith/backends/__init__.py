@@ -19,7 +19,9 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return HOST
     properties = torch.cuda.get_device_properties(device)
-    architecture = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    architecture = (
+        properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    )
     relatives = [gpu for gpu in GPUS.values() if gpu.architecture == architecture] or [GPUS["a100"]]
     model = next((gpu for gpu in relatives if gpu.name in properties.name), relatives[0])
     gpu = replace(

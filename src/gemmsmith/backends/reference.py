@@ -30,9 +30,13 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
 
     def run(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         device = tensors[0].device.type
-        no_autocast = torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+        no_autocast = (
+            torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+        )
         with torch.no_grad(), no_autocast:
-            views = [view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, problem.layouts, strict=True)]
+            views = [
+                view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, problem.layouts, strict=True)
+            ]
             a, b, *inputs = (tensor.to(wide) for tensor in views[: -len(problem.outputs)])
             results = problem.epilogue.evaluate(multiply(a, b), inputs, scalars)
             for output, result in zip(views[-len(problem.outputs) :], results, strict=True):

@@ -41,7 +41,9 @@ def run(request: Request) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     machine = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     if device == "cpu":
-        console.print(f"No GPU found: timing the reference back end, with sizes cut to {_CPU_SIZE}. These say nothing of a GPU.")
+        console.print(
+            f"No GPU found: timing the reference back end, with sizes cut to {_CPU_SIZE}. These say nothing of a GPU."
+        )
     torch.manual_seed(0)
     results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
     if "reductions" in groups:
@@ -66,7 +68,9 @@ def _groups(request: Request) -> dict[str, Sequence[Case]]:
         elif target[:1].isdigit():
             groups["shapes"] = [*groups.get("shapes", ()), parse_shape(target)]
         else:
-            raise ValueError(f"{target!r} is neither a suite ({', '.join(SUITE_NAMES)}) nor a shape such as 4096x4096x1024")
+            raise ValueError(
+                f"{target!r} is neither a suite ({', '.join(SUITE_NAMES)}) nor a shape such as 4096x4096x1024"
+            )
     if request.shapes:
         groups["shapes"] = [*groups.get("shapes", ()), *read_shapes(request.shapes)]
     return groups or {"large": SUITES["large"]}
@@ -91,12 +95,15 @@ def _print(console: Console, table: Table) -> None:
     Console(width=max(width, console.width)).print(table)
 
 
-def _run_ratios(request: Request, groups: dict[str, Sequence[Case]], device: str, machine: str, console: Console) -> Any:
+def _run_ratios(
+    request: Request, groups: dict[str, Sequence[Case]], device: str, machine: str, console: Console
+) -> Any:
     results, everything = {}, []
     for name, cases in groups.items():
         cases = cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
         rows = [
-            measure(case, device, request.schedule, request.batch_invariant, request.seconds) for case in _progress(cases, name)
+            measure(case, device, request.schedule, request.batch_invariant, request.seconds)
+            for case in _progress(cases, name)
         ]
         mode = ", batch-invariant" if request.batch_invariant else ""
         _print(console, report.ratio_table(f"{name}{mode} against torch.matmul, on {machine}", rows))

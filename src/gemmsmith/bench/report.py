@@ -41,7 +41,9 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
             f"{row.host_us:.1f}",
             f"{row.rival_host_us:.1f}",
         )
-    table.caption = "ratio is the rival's time over ours: " + "; ".join(f"{k} {v:.3f}" for k, v in summary(rows).items())
+    table.caption = "ratio is the rival's time over ours: " + "; ".join(
+        f"{k} {v:.3f}" for k, v in summary(rows).items()
+    )
     return table
 
 

@@ -24,7 +24,9 @@ def parse_shape(text: str) -> Case:
 
 def read_shapes(path: Path) -> list[Case]:
     """Columns M, N, K and optionally layout, in that order unless a header names them."""
-    lines = [(number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not line.lstrip().startswith("#")]
+    lines = [
+        (number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not line.lstrip().startswith("#")
+    ]
     start, separator, columns = _find_table(path, lines)
     cases = []
     for number, line in lines[start:]:
@@ -70,7 +72,9 @@ def _names(cells: list[str]) -> list[str]:
 def _find_table(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:
     """The index of the first row after any title and header, the separator, and the columns' names."""
     readings = [
-        (index, separator, _names(_cells(line, separator))) for index, (_, line) in enumerate(lines) for separator in _SEPARATORS
+        (index, separator, _names(_cells(line, separator)))
+        for index, (_, line) in enumerate(lines)
+        for separator in _SEPARATORS
     ]
     for index, separator, names in readings:
         if set(_SIZES) <= set(names):
@@ -102,5 +106,7 @@ def _size(name: str, text: str) -> int:
         raise ValueError(f"{name} is {text!r}, which may or may not mean thousands; write it with digits alone")
     size = int(re.sub(r"\D", "", match[1] or match[3])) if match else 0
     if not 1 <= size <= _LARGEST:
-        raise ValueError(f"{name} is {repr(text) if text else 'missing'} and must be a whole number from 1 to {_LARGEST}")
+        raise ValueError(
+            f"{name} is {repr(text) if text else 'missing'} and must be a whole number from 1 to {_LARGEST}"
+        )
     return size

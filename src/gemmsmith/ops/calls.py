@@ -46,7 +46,14 @@ def remember(key: tuple[Any, ...], call: Call) -> Call:
 
 
 def run_product(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, out: Tensor | None, options: Options
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    out: Tensor | None,
+    options: Options,
 ) -> list[Tensor]:
     """The result, and then the pre-activation if it is kept."""
     key = (
@@ -118,7 +125,14 @@ def plan_product(
 
 
 def _bind(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, out: Tensor | None, options: Options
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    out: Tensor | None,
+    options: Options,
 ) -> Call:
     shape, dtype = checked_result(a, b, bias, c, out, options)
     plan = plan_product(a, b, bias, c, alpha, beta, out, options)

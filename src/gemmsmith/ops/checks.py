@@ -81,7 +81,9 @@ def checked_result(
         if tensor.dtype not in allowed:
             raise TypeError(f"{name} is {tensor.dtype} and must be {' or '.join(map(str, allowed))}")
         if not broadcasts_to(tensor.shape, shape):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the result's {shape}")
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the result's {shape}"
+            )
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)} and the result has {shape}")
     return shape, dtype

@@ -62,7 +62,17 @@ def linear(
 
 
 def admit(
-    is_linear: bool, a: Any, b: Any, bias: Any, activation: Any, alpha: Any, beta: Any, c: Any, out: Any, out_dtype: Any, schedule: Any
+    is_linear: bool,
+    a: Any,
+    b: Any,
+    bias: Any,
+    activation: Any,
+    alpha: Any,
+    beta: Any,
+    c: Any,
+    out: Any,
+    out_dtype: Any,
+    schedule: Any,
 ) -> tuple[Terms, Options]:
     """Checks each argument's own type, and applies defaults and autocast. Common cases are tested first, inline."""
     check_tensor("x" if is_linear else "a", a)

@@ -77,5 +77,10 @@ def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequenc
         layouts.append(Layout.of(tensor.dtype, shape, (row_stride, own[-1]), batch_strides, tensor.alignment))
     first_output = 2 + len(inputs)
     return Problem(
-        tuple(batch) or (1,), layouts[0], layouts[1], tuple(layouts[2:first_output]), tuple(layouts[first_output:]), epilogue
+        tuple(batch) or (1,),
+        layouts[0],
+        layouts[1],
+        tuple(layouts[2:first_output]),
+        tuple(layouts[first_output:]),
+        epilogue,
     )

@@ -60,7 +60,9 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None, multiply: Mul
         matrix = grad.to(dtype)
         matrix = matrix.unsqueeze(-1) if len(b_shape) == 1 else matrix
         matrix = matrix.unsqueeze(-2) if len(a_shape) == 1 else matrix
-        plain = Options(False, None, None, "backend='reference'" * ("'reference'" in options.schedule), options.batch_invariant)
+        plain = Options(
+            False, None, None, "backend='reference'" * ("'reference'" in options.schedule), options.batch_invariant
+        )
 
         def summed_product(left: Tensor, right: Tensor, shape: tuple[int, ...]) -> Tensor:
             """`left @ right`, summed in fp32 over the batch dimensions that `shape` lacks."""
@@ -71,7 +73,9 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None, multiply: Mul
 
         if b is not None:
             right = b.unsqueeze(0) if b.ndim == 1 else b if options.linear else b.mT
-            grads[0] = summed_product(matrix, right.conj(), (1, *a_shape) if len(a_shape) == 1 else a_shape).reshape(a_shape)
+            grads[0] = summed_product(matrix, right.conj(), (1, *a_shape) if len(a_shape) == 1 else a_shape).reshape(
+                a_shape
+            )
         if a is not None:
             left, right = (a.unsqueeze(0) if a.ndim == 1 else a).conj(), matrix
             if len(b_shape) <= 2:  # The batch is more of K.
@@ -92,7 +96,9 @@ def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None, multiply: Mul
 def sum_to(grad: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Undoes broadcasting, and rounds once."""
     extra = grad.ndim - len(shape)
-    summed = [index for index in range(grad.ndim) if index < extra or (shape[index - extra] == 1 and grad.shape[index] != 1)]
+    summed = [
+        index for index in range(grad.ndim) if index < extra or (shape[index - extra] == 1 and grad.shape[index] != 1)
+    ]
     if summed:
         grad = grad.sum(summed, keepdim=True, dtype=torch.promote_types(grad.dtype, dtype))
     return grad.reshape(shape).to(dtype)

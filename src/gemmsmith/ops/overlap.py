@@ -33,8 +33,9 @@ def check_disjoint(out: Tensor, name: str, tensor: Tensor) -> None:
         return
     import numpy
 
+    first, second = numpy.asarray(_stand_in(out)), numpy.asarray(_stand_in(tensor))
     try:
-        shared = numpy.shares_memory(numpy.asarray(_stand_in(out)), numpy.asarray(_stand_in(tensor)), max_work=_MOST_WORK)
+        shared = numpy.shares_memory(first, second, max_work=_MOST_WORK)  # type: ignore[arg-type]
     except numpy.exceptions.TooHardError:
         shared = True
     if shared:

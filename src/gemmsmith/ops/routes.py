@@ -18,7 +18,9 @@ from gemmsmith.ops.checks import Options, checked_result
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Scalar alpha, Scalar beta"
-_OPTIONS = "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
+_OPTIONS = (
+    "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
+)
 
 
 def is_transformed() -> bool:
@@ -43,7 +45,9 @@ def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
     return False
 
 
-def product(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options) -> Tensor:
+def product(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options
+) -> Tensor:
     tensors = (a, b, bias, c)
     transformed = not torch.compiler.is_compiling() and is_transformed()
     differentiable = transformed or needs_gradient(tensors)
@@ -63,13 +67,22 @@ def product(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: 
 
 
 def product_into(
-    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    c: Tensor | None,
+    alpha: float,
+    beta: float,
+    options: Options,
 ) -> Tensor:
     tensors = (a, b, bias, c, out)
     if needs_gradient(tensors) or (not torch.compiler.is_compiling() and is_transformed()):
         raise ValueError("out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()")
     if is_watched(tensors):
-        torch.ops.gemmsmith.matmul_into.default(out, c is out, a, b, bias, None if c is out else c, alpha, beta, *options)
+        torch.ops.gemmsmith.matmul_into.default(
+            out, c is out, a, b, bias, None if c is out else c, alpha, beta, *options
+        )
     else:
         run_product(a, b, bias, c, alpha, beta, out, options)
         torch.autograd.graph.increment_version(out)
@@ -93,13 +106,17 @@ class _Eager(torch.autograd.Function):
         return (*gradients.backward(ctx, grad, grad_z, _multiply), None, None, None)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *options: Any) -> Any:
+def _matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *options: Any
+) -> Any:
     """The result and the pre-activation, which is empty unless it is kept."""
     result, *kept = run_product(a, b, bias, c, alpha, beta, None, Options(*options))
     return result, kept[0] if kept else result.new_empty(0)
 
 
-def _fake_matmul(a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *rest: Any) -> Any:
+def _fake_matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *rest: Any
+) -> Any:
     options = Options(*rest)
     shape, dtype = checked_result(a, b, bias, c, None, options)
     return a.new_empty(shape, dtype=dtype), a.new_empty(shape if options.keep_preactivation else 0, dtype=dtype)

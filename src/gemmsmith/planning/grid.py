@@ -63,7 +63,7 @@ def grids(extent: Extent, block: Block, asked: Schedule, gpu: Gpu, reserved_sms:
         distribution, count = _deal(jobs, parties, block, asked, workers, resident)
         if reserved_sms and count > resident:
             raise ScheduleError(
-                f"distribution={distribution!r} with reduction={block.reduction!r} needs {count * block.cluster_blocks} "
+                f"distribution={distribution!r} needs {count * block.cluster_blocks} "
                 f"blocks and reserve_sms({reserved_sms}) leaves room for {resident * block.cluster_blocks}"
             )
         yield Grid(distribution, rows, columns, tiles, k_steps, count, splits, parties)
@@ -78,7 +78,9 @@ def _asked_workers(block: Block, asked: Schedule, resident: int, reserved_sms: i
     if asked.blocks % size:
         raise ScheduleError(f"blocks={asked.blocks} must be a multiple of the cluster's {size} blocks")
     if reserved_sms and asked.blocks > resident * size:
-        raise ScheduleError(f"blocks={asked.blocks} passes the {resident * size} that reserve_sms({reserved_sms}) leaves")
+        raise ScheduleError(
+            f"blocks={asked.blocks} passes the {resident * size} that reserve_sms({reserved_sms}) leaves"
+        )
     return asked.blocks // size
 
 
@@ -91,7 +93,9 @@ def _split_counts(block: Block, asked: Schedule, tiles: int, k_steps: int, resid
     return {on_chip * max(least, parties) for parties in (1, filling // 2, filling)}
 
 
-def _deal(jobs: int, parties: int, block: Block, asked: Schedule, workers: int | None, resident: int) -> tuple[str, int]:
+def _deal(
+    jobs: int, parties: int, block: Block, asked: Schedule, workers: int | None, resident: int
+) -> tuple[str, int]:
     one_each = workers == jobs if workers else jobs <= resident
     distribution = asked.distribution or ("tile" if one_each or block.reduction in ON_CHIP_REDUCTIONS else "persistent")
     if distribution == "tile":
@@ -109,7 +113,9 @@ def _deal(jobs: int, parties: int, block: Block, asked: Schedule, workers: int |
             "so that a tile's splits run together"
         )
     waves = -(-jobs // together // max(1, resident // together))
-    return distribution, workers or together * -(-jobs // together // max(1, waves))  # The fewest that need as many waves.
+    return distribution, workers or together * -(
+        -jobs // together // max(1, waves)
+    )  # The fewest that need as many waves.
 
 
 def _stream_grids(grid: Grid, asked_workers: int | None, asked: Schedule) -> Iterator[Grid]:

@@ -20,7 +20,15 @@ _NAMES = {
     "store": ("tma", "direct", "threads"),
     "tensormap_update": ("shared", "global"),
 }
-_LEAST = {"stages": 1, "prefetch_gap": 0, "blocks": 1, "swizzle": 1, "split_k": 1, "on_chip_splits": 1, "whole_waves": 0}
+_LEAST = {
+    "stages": 1,
+    "prefetch_gap": 0,
+    "blocks": 1,
+    "swizzle": 1,
+    "split_k": 1,
+    "on_chip_splits": 1,
+    "whole_waves": 0,
+}
 _AXES = {"tile": "mnk", "warp_tile": "mn", "cluster": "mn"}
 _LARGEST = 2**31 - 1
 

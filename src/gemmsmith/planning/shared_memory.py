@@ -52,7 +52,9 @@ def fit_shared_memory(
     fitting = next((option for option in options if option.bytes <= gpu.shared_bytes), None)
     if fitting is None:
         smallest = min(options, key=lambda option: option.bytes)
-        most = next((n for n in range(min(stages, 256), 0, -1) if replace(smallest, stages=n).bytes <= gpu.shared_bytes), 0)
+        most = next(
+            (n for n in range(min(stages, 256), 0, -1) if replace(smallest, stages=n).bytes <= gpu.shared_bytes), 0
+        )
         raise ScheduleError(
             f"tile={asked.tile} with stages={stages} needs {smallest.bytes // KIB} KiB of shared memory and the "
             f"{gpu.name} has {gpu.shared_bytes // KIB}; use {f'stages={most} or ' if most else ''}a smaller tile"
@@ -69,10 +71,17 @@ def fit_shared_memory(
 
 
 def _epilogues(
-    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], consumers: int, stages: int, asked: Schedule
+    traffic: Traffic,
+    tile: tuple[int, int, int],
+    warp_tile: tuple[int, int],
+    consumers: int,
+    stages: int,
+    asked: Schedule,
 ) -> Iterator[SharedMemory]:
     """The ways to store, best first."""
-    stage_bytes = sum(_tile_bytes(operand, rows, tile[2]) for operand, rows in zip(traffic.operands, tile, strict=False))
+    stage_bytes = sum(
+        _tile_bytes(operand, rows, tile[2]) for operand, rows in zip(traffic.operands, tile, strict=False)
+    )
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
     for store, buffers in _stores(traffic, warp_tile, asked):

@@ -12,7 +12,11 @@ def test_a_stream_keeps_its_slice_and_each_captured_launch_gets_its_own():
     pool = new_pool(allocations)
     first, second, captured, captured_again = (pool.take(stream, 10) for stream in (0, 1, CAPTURING, CAPTURING))
     assert pool.take(0, STREAM_COUNTERS) == first
-    assert [second - first, captured - second, captured_again - captured] == [4 * STREAM_COUNTERS, 4 * STREAM_COUNTERS, 40]
+    assert [second - first, captured - second, captured_again - captured] == [
+        4 * STREAM_COUNTERS,
+        4 * STREAM_COUNTERS,
+        40,
+    ]
     assert allocations == [4 * POOL_COUNTERS]
 
 

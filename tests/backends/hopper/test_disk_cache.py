@@ -34,14 +34,19 @@ def test_a_kernel_is_compiled_once(folder, compiles):
 def test_the_key_has_the_source_the_options_and_the_compiler(monkeypatch):
     plan = h100_plan(64, 64, 64)
     source = gemm_source(plan.hopper.block, plan.problem.epilogue)
-    keys = [compiler.cache_key(source), compiler.cache_key(gemm_source(plan.hopper.block, plan.problem.epilogue, debug=True))]
+    keys = [
+        compiler.cache_key(source),
+        compiler.cache_key(gemm_source(plan.hopper.block, plan.problem.epilogue, debug=True)),
+    ]
     for name, value in [("OPTIONS", ("-O0",)), ("version", lambda: (99, 0)), ("_files_digest", lambda: "edited")]:
         monkeypatch.setattr(compiler, name, value)
         keys.append(compiler.cache_key(source))
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"??" + data[101:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"??" + data[101:]]
+)
 def test_a_damaged_file_is_compiled_again_and_mended(folder, compiles, damage):
     cubin = compiler.cubin_of(PROBE)
     (path,) = folder.iterdir()
@@ -60,7 +65,8 @@ def test_a_home_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
 
 
 def python(script):
-    prelude = "import os, hashlib\nfrom gemmsmith.backends.hopper import compiler, source\nprobe = source.Source('probe.cu')\n"
+    prelude = "import os, hashlib\nfrom gemmsmith.backends.hopper import compiler, source\n"
+    prelude += "probe = source.Source('probe.cu')\n"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.run([sys.executable, "-c", prelude + script], env=environment, capture_output=True, text=True)
 

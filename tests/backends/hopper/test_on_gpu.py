@@ -29,7 +29,9 @@ def test_random_shapes_strides_and_offsets(hopper, seed):
         m, n, k = (int(2 ** draw.uniform(0, 12)) for _ in range(3))
         placed = [draw.choice([{}, {}, {"multiple": 1}, {"offset": draw.randrange(8)}]) for _ in range(2)]
         a, b = hopper.operands(m, n, k, layout, dtype, draw.choice([(), (), (3,)]), **placed[0])
-        assert_exact_product(hopper, a, b, dtype=draw.choice([dtype, torch.float32]), row_major=draw.random() < 0.7, **placed[1])
+        assert_exact_product(
+            hopper, a, b, dtype=draw.choice([dtype, torch.float32]), row_major=draw.random() < 0.7, **placed[1]
+        )
 
 
 @pytest.mark.parametrize("shape", [(2048, 2048, 4096), (16, 4096, 14336), (256, 256, 24576)])
@@ -136,7 +138,10 @@ def test_captured_launches_outlast_the_counter_pool(hopper, monkeypatch):
 def test_threads_streams_and_a_graph_run_at_once_beside_a_hog(hopper, reduction):
     schedule = sharing(reduction)
     operands = [hopper.operands(300, 320, 2000) for _ in range(4)]
-    big, hog = hopper.normal(4096, 4096), gs.Schedule(tile=(128, 256, 64), cluster=(1, 1), blocks=66, distribution="persistent")
+    big, hog = (
+        hopper.normal(4096, 4096),
+        gs.Schedule(tile=(128, 256, 64), cluster=(1, 1), blocks=66, distribution="persistent"),
+    )
     gs.matmul(big, big, schedule=hog), gs.matmul(*operands[0], schedule=schedule)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = gs.matmul(*operands[0], schedule=schedule)

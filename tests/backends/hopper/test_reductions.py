@@ -40,7 +40,9 @@ def test_the_epilogue_runs_once_whatever_the_split(kernels, reduction, count):
 )
 def test_a_reduction_combines_with_the_other_parts(kernels, reduction, layout, dtype, fields):
     a, b = kernels.operands(140, 70, 451, layout, batch=(2,))
-    assert_exact_product(kernels, a, b, schedule=sharing(reduction, 5, **fields), dtype=dtype, bias=kernels.integers(70))
+    assert_exact_product(
+        kernels, a, b, schedule=sharing(reduction, 5, **fields), dtype=dtype, bias=kernels.integers(70)
+    )
 
 
 @pytest.mark.parametrize("reduction", ["atomic", "buffers", "counted", "last_arrival", "serial", "linear", "tree"])

@@ -8,11 +8,21 @@ import torch
 import gemmsmith as gs
 from tests.support import LAYOUTS, assert_exact_product
 
-PLAIN = {"tile": (128, 64, 64), "swap": False, "cluster": (1, 1), "pipeline": "cooperative", "split_k": 1, "distribution": "persistent"}
+PLAIN = {
+    "tile": (128, 64, 64),
+    "swap": False,
+    "cluster": (1, 1),
+    "pipeline": "cooperative",
+    "split_k": 1,
+    "distribution": "persistent",
+}
 CLUSTERS = [(2, 1), (1, 2), (2, 2)]
 
 VARIANTS = [
-    *({"tile": tile} for tile in [(64, 64, 64), (256, 128, 64), (128, 256, 64), (192, 72, 64), (64, 8, 64), (128, 208, 64)]),
+    *(
+        {"tile": tile}
+        for tile in [(64, 64, 64), (256, 128, 64), (128, 256, 64), (192, 72, 64), (64, 8, 64), (128, 208, 64)]
+    ),
     *({"tile": (64, 64, k)} for k in (16, 32, 48, 128, 256)),
     {"tile": (128, 128, 64), "warp_tile": (128, 64)},
     {"tile": (128, 128, 32), "warp_tile": (64, 64)},
@@ -69,7 +79,9 @@ def test_every_operand_layout_is_read_in_place(kernels, layout, fields):
 
 @pytest.mark.parametrize("store", ["tma", "direct", "threads"])
 @pytest.mark.parametrize("row_major", [True, False])
-@pytest.mark.parametrize(("dtype", "width"), [(torch.float16, 128), (torch.bfloat16, 24), (torch.float32, 64), (torch.float32, 48)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.float16, 128), (torch.bfloat16, 24), (torch.float32, 64), (torch.float32, 48)]
+)
 def test_every_store_writes_every_output(kernels, store, row_major, dtype, width):
     a, b = kernels.operands(141, 155, 64, batch=(2,))
     schedule = gs.Schedule(**PLAIN | {"tile": (128, width, 64), "store": store})
@@ -89,7 +101,9 @@ def test_one_operand_is_multicast_while_threads_load_the_other(kernels):
     assert_exact_product(kernels, a, b, schedule=gs.Schedule(**PLAIN | {"load": "threads", "cluster": (2, 1)}))
 
 
-@pytest.mark.parametrize("fields", [{}, {"swap": True, "tile": (40, 128, 64)}, {"pipeline": "pingpong", "store": "direct"}], ids=label)
+@pytest.mark.parametrize(
+    "fields", [{}, {"swap": True, "tile": (40, 128, 64)}, {"pipeline": "pingpong", "store": "direct"}], ids=label
+)
 def test_the_epilogue_reads_vectors_and_matrices_of_any_stride(kernels, fields):
     a, b = kernels.operands(300, 150, 72, batch=(2,))
     bias, c = kernels.integers(2, 1, 301)[..., 1::2], kernels.integers(150, 300, dtype=torch.float32).T

@@ -79,7 +79,9 @@ class Device:
 
     def resident_clusters(self, shared_bytes: int) -> tuple[int, ...]:
         with self.made_current():
-            probes = [Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)]
+            probes = [
+                Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)
+            ]
             function = self._function(Source("probe.cu"), probes[0])
             configs = [_config(probe, [_cluster_attribute(probe)]) for probe in probes]
             return tuple(_checked(driver.cuOccupancyMaxActiveClusters(function, config)) for config in configs)

@@ -66,7 +66,9 @@ class Launcher:
             self._tensors[:2] = reversed(self._tensors[:2])
         source, address = source_of(plan), ctypes.addressof(arguments)
         self._kernels = [
-            device.kernel(source, launch, address, plan.hopper.dependent_launch) for launch in plan.launches if launch.blocks
+            device.kernel(source, launch, address, plan.hopper.dependent_launch)
+            for launch in plan.launches
+            if launch.blocks
         ]
         self._workspace_bytes, self._counters = workspace_bytes(block, grid), counter_count(block, grid)
         self._new_workspace = torch.zeros if block.reduction == "atomic" else torch.empty

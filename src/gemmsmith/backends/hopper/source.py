@@ -34,7 +34,9 @@ def kernel_files() -> dict[str, str]:
 
 
 def gemm_source(block: Block, epilogue: Graph, debug: bool = False) -> Source:
-    return Source("gemm.cu", (("config.cuh", _config(block, epilogue, debug)), ("expression.cuh", _expression(epilogue))))
+    return Source(
+        "gemm.cu", (("config.cuh", _config(block, epilogue, debug)), ("expression.cuh", _expression(epilogue)))
+    )
 
 
 def _config(block: Block, epilogue: Graph, debug: bool) -> str:
@@ -102,7 +104,8 @@ def _wgmma_macros(n: int, operand: str) -> list[str]:
 def _expression(epilogue: Graph) -> str:
     lines = [
         "#pragma once",
-        "DEVICE void evaluate(const Chunk& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, int value) {",
+        "DEVICE void evaluate(const Chunk& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, "
+        "int value) {",
     ]
     for index, node in enumerate(epilogue.nodes):
         if node.operation in _LEAVES:

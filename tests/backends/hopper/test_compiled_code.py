@@ -1,0 +1,64 @@
+"""What NVRTC makes of the kernel. Compiling also runs the source's own assertions on sizes."""
+
+import re
+
+import pytest
+import torch
+
+import gemmsmith as gs
+from gemmsmith.backends.hopper.source import gemm_source
+from gemmsmith.bench.cases import SUITES
+from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
+from tests.support import h100_plan, meta, needs_nvrtc
+
+compiler = needs_nvrtc()
+
+
+def compiled_cleanly(plan):
+    compiled = compiler.compile_source(gemm_source(plan.hopper.block, plan.problem.epilogue))
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)) == {"0"}, (plan.schedule, compiled.log)
+    assert not re.search("serialized|setmaxnreg|warning", compiled.log), (plan.schedule, compiled.log)
+    return compiled.ptx
+
+
+@pytest.mark.parametrize("suite", list(SUITES))
+def test_the_planners_kernels_neither_spill_nor_serialise(suite):
+    plans = [gs.explain(gs.matmul, *case.operands("meta"), gpu="h100").plans[0] for case in SUITES[suite]]
+    for plan in {plan.hopper.block: plan for plan in plans}.values():
+        compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("size", [16, 600, 4096, 4099])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_nor_do_they_with_the_heaviest_epilogue(size, dtype):
+    terms = {"bias": meta(size + 4096), "c": meta(size, size + 4096), "alpha": 2, "beta": 3, "activation": "gelu"}
+    terms["bias"].requires_grad_()  # So that the pre-activation is stored as well.
+    compiled_cleanly(h100_plan(size, size + 4096, 4096, out_dtype=dtype, **terms))
+
+
+@pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)
+def test_a_field_reaches_the_instructions(fields):
+    plan = h100_plan(4096, 4096, 4096, schedule=gs.Schedule(**PLAIN | fields))
+    ptx, schedule = compiled_cleanly(plan), plan.schedule
+    rows, width = plan.hopper.block.warp_tile
+    assert ptx.count(f"wgmma.mma_async.sync.aligned.m64n{width}k16") == rows // 64 * schedule.tile[2] // 16
+    assert f"wgmma.wait_group.sync.aligned {schedule.prefetch_gap}" in ptx
+    assert ("multicast::cluster" in ptx) == (schedule.cluster != (1, 1))
+    assert ("tensor.3d.shared::cluster.global" in ptx) == (schedule.load == "tma")
+    assert ("tensor.3d.global.shared::cta" in ptx) == (schedule.store == "tma")
+    assert "griddepcontrol.wait" in ptx
+
+
+@pytest.mark.parametrize("reduction", SPLIT_REDUCTIONS + STREAM_REDUCTIONS)
+def test_only_the_atomic_reduction_adds_atomically(reduction):
+    ptx = compiled_cleanly(h100_plan(256, 256, 8192, schedule=gs.Schedule(reduction=reduction)))
+    assert ("add.v4.f32" in ptx) == (reduction == "atomic")
+    assert ("st.async" in ptx) == (reduction == "cluster")
+    assert (".entry finish" in ptx) == (reduction in ("buffers", "counted"))
+
+
+@pytest.mark.parametrize("order", ["relaxed", "release", "acquire", "acq_rel"])
+def test_the_memory_order_is_emitted(order):
+    ptx = compiled_cleanly(h100_plan(256, 256, 8192, schedule=gs.Schedule(reduction="atomic", memory_order=order)))
+    assert set(re.findall(r"\.(\w+)\.gpu\.global\.add\.v4\.f32", ptx)) == {order}

@@ -1,0 +1,171 @@
+import dataclasses
+import pickle
+import random
+
+import pytest
+import torch
+
+import gemmsmith as gs
+from gemmsmith.bench.cases import LAYOUTS, SUITES, Case
+from gemmsmith.planning.gpus import GPUS
+from tests.support import h100_plan, meta
+
+CASES = [case for suite in SUITES.values() for case in suite]
+ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update"}
+
+
+def random_cases(count):
+    draw = random.Random(0)
+    for _ in range(count):
+        multiple = draw.choice([1, 8, 8, 64])
+        sizes = (multiple * int(2 ** draw.uniform(0, limit) / multiple + 1) for limit in (15, 15, 18))
+        yield Case(*sizes, draw.choice(LAYOUTS), batches=draw.choice([1, 1, 1, 7, 300]))
+
+
+def plan_of(case, **options):
+    return gs.explain(gs.matmul, *case.operands("meta"), gpu="h100", **options).plans[0]
+
+
+def test_a_plans_schedule_is_complete_and_gives_the_same_plan():
+    for case in [*CASES, *random_cases(150)]:
+        plan = plan_of(case)
+        assert {
+            name for name, value in dataclasses.asdict(plan.schedule).items() if value is None
+        } <= ONLY_WHERE_THEY_APPLY
+        again = plan_of(case, schedule=plan.schedule)
+        assert (again.schedule, again.launches) == (plan.schedule, plan.launches)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_the_planner_keeps_to_its_limits(invariant):
+    with gs.batch_invariant(invariant):
+        for case in [*CASES, *random_cases(400)]:
+            plan = plan_of(case)
+            assert plan.schedule.reduction != "atomic"
+            assert all(launch.shared_bytes <= GPUS["h100"].shared_bytes for launch in plan.launches)
+            assert plan.workspace_bytes < 64 * 2**20 or any(plan.hopper.block.padded)
+            assert plan.estimated_us >= 0.9 * plan.floor_us
+
+
+def test_large_aligned_products_need_no_workspace():
+    assert [plan_of(case).workspace_bytes for case in SUITES["large"]] == [0] * len(SUITES["large"])
+
+
+def test_few_kernels_serve_every_batch_size():
+    assert len({h100_plan(m, 4096, 4096).hopper.block for m in range(1, 8193)}) <= 24
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 65536), (256, 256, 16384), (16, 256, 7168)])
+def test_a_deep_product_is_split_over_many_sms(shape):
+    assert h100_plan(*shape).schedule.split_k >= 4
+
+
+@pytest.mark.parametrize("reserved", [1, 16, 131])
+def test_reserved_sms_stay_free(reserved):
+    with gs.reserve_sms(reserved):
+        plans = list(map(plan_of, CASES))
+    assert all(launch.blocks <= 132 - reserved for plan in plans for launch in plan.launches)
+    assert not any(plan.hopper.dependent_launch for plan in plans)
+    assert h100_plan(8192, 8192, 8192).hopper.dependent_launch
+
+
+def test_a_schedule_cannot_take_reserved_sms():
+    with gs.reserve_sms(16):
+        for fields in ({"blocks": 132}, {"distribution": "tile"}):
+            with pytest.raises(gs.ScheduleError, match=r"reserve_sms\(16\)"):
+                h100_plan(8192, 8192, 512, schedule=gs.Schedule(**fields))
+    with gs.reserve_sms(132), pytest.raises(ValueError, match="leaves none"):
+        h100_plan(8, 8, 8)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tile": (16, 64, 128)},
+        {"tile": (192, 136, 32)},
+        {"warp_tile": (128, 40)},
+        {"warp_tile": (8, 64)},
+        {"pipeline": "pingpong"},
+        {"stages": 20},
+        {"prefetch_gap": 3},
+        {"cluster": (2, 2)},
+        {"swap": True},
+        {"blocks": 7},
+        {"distribution": "stream_k"},
+        {"raster": "column", "swizzle": 3},
+        {"split_k": 37},
+        {"split_k": 5, "distribution": "persistent"},
+        {"reduction": "local", "split_k": 7, "tile": (128, 128, 64)},
+        {"reduction": "cluster", "on_chip_splits": 5},
+        {"whole_waves": 1},
+        {"load": "threads"},
+        {"store": "direct"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(1, 4096, 4096), (4096, 4096, 4096)])
+def test_the_planner_fills_in_around_any_field(shape, fields):
+    assert dataclasses.asdict(h100_plan(*shape, schedule=gs.Schedule(**fields)).schedule).items() >= fields.items()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tile": (128, 128)}, r"tile=\(128, 128\) must be positive integers \(m, n, k\)"),
+        ({"stages": 0}, "stages=0 must be an integer from 1"),
+        ({"split_k": True}, "split_k=True"),
+        ({"swap": 1}, "swap=1 must be True or False"),
+        ({"pipeline": "fast"}, "pipeline='fast' must be one of 'cooperative'"),
+        ({"tile": (100, 100, 64)}, "multiple of 64"),
+        ({"tile": (64, 64, 24)}, "its k to be a multiple of 16"),
+        ({"tile": (64, 512, 64)}, "up to 256"),
+        ({"tile": (256, 256, 64), "stages": 4}, r"needs 25\d KiB of shared memory and the H100 has 227; use stages=3"),
+        ({"tile": (256, 256, 64)}, "registers"),
+        ({"tile": (128, 256, 64), "pipeline": "pingpong"}, "registers"),
+        ({"tile": (128, 128, 64), "warp_tile": (64, 48)}, "must divide"),
+        ({"tile": (256, 128, 64), "warp_tile": (64, 64)}, "at most 4"),
+        ({"stages": 2, "prefetch_gap": 2}, "less than stages"),
+        ({"cluster": (4, 1)}, r"cluster=\(4, 1\) must be"),
+        ({"cluster": (2, 1), "blocks": 7}, "multiple of the cluster's 2"),
+        ({"cluster": (2, 2), "load": "threads"}, "multicasts"),
+        ({"distribution": "tile", "blocks": 1}, "use distribution='persistent'"),
+        ({"distribution": "stream_k", "split_k": 2}, "split_k=2 needs distribution="),
+        ({"distribution": "tile", "reduction": "tree"}, "needs distribution='stream_k'"),
+        ({"distribution": "persistent", "reduction": "cluster"}, "needs distribution='tile'"),
+        ({"reduction": "cluster", "on_chip_splits": 9}, "at most 8"),
+        ({"reduction": "local", "pipeline": "pingpong"}, "cannot be 'pingpong'"),
+        ({"reduction": "serial", "split_k": 3, "blocks": 4}, "multiple of 3"),
+        ({"memory_order": "release"}, "needs reduction='atomic'"),
+        ({"tensormap_update": "shared"}, "grouped"),
+        ({"store": "tma"}, "multiples of 16 bytes"),
+        ({"backend": "triton"}, "not in this version"),
+    ],
+    ids=str,
+)
+def test_a_schedule_that_cannot_run_names_the_limit(fields, message):
+    with pytest.raises(gs.ScheduleError, match=message):
+        h100_plan(1024, 1001, 1024, schedule=gs.Schedule(**fields))
+
+
+def test_a_schedule_is_a_frozen_value():
+    schedule = gs.Schedule(tile=[64, 64, 64], swap=False)
+    assert {schedule: 1}[pickle.loads(pickle.dumps(gs.Schedule(swap=False, tile=(64, 64, 64))))] == 1
+    assert repr(dataclasses.replace(schedule, stages=2)) == "Schedule(tile=(64, 64, 64), stages=2, swap=False)"
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        schedule.stages = 3
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "reason"), [("a100", torch.bfloat16, "not a Hopper GPU"), ("h100", torch.float32, "float32")]
+)
+def test_explain_says_why_the_reference_runs(gpu, dtype, reason):
+    report = gs.explain(gs.linear, meta(8, 8, dtype=dtype), weight=meta(8, 8, dtype=dtype), gpu=gpu)
+    assert report.plans[0].schedule.backend == "reference"
+    assert reason in str(report)
+
+
+def test_explain_refuses_what_it_does_not_know():
+    with pytest.raises(ValueError, match="gpu='v100' is unknown"):
+        gs.explain(gs.matmul, meta(8, 8), meta(8, 8), gpu="v100")
+    with pytest.raises(TypeError, match="op must be"):
+        gs.explain(torch.matmul, meta(8, 8), meta(8, 8))

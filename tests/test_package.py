@@ -1,0 +1,72 @@
+"""The project as it is shipped: the wheel, the import, the layers and the examples in the docs."""
+
+import ast
+import doctest
+import importlib
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src" / "gemmsmith"
+LAYERS = ["epilogue", "problem", "planning", "backends", "ops", "bench", "doctor", "cli"]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT],
+        check=True,
+        capture_output=True,
+    )
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    shipped = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*") if path.suffix in (".cu", ".cuh", ".typed")]
+    assert all((tmp_path / "site/gemmsmith" / path).exists() for path in shipped)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "gemmsmith", "doctor"], cwd=tmp_path, env=environment, text=True
+    )
+    assert "self-test  passed" in printed
+
+
+def test_importing_is_light_and_leaves_cuda_alone():
+    script = (
+        "import sys, torch; before = set(sys.modules); import gemmsmith\n"
+        "gemmsmith.matmul(torch.ones(2, 2), torch.ones(2, 2))\n"
+        "assert not torch.cuda.is_initialized(); print(*set(sys.modules) - before)"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "src")}, text=True
+    )
+    assert not re.findall(r"\b(?:cuda\.bindings|triton|rich|matplotlib|sympy|torch\._dynamo)\b", loaded)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if layer in LAYERS else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("gemmsmith"):
+                imported = f"{node.module}.{node.names[0].name}".split(".")[1]
+                assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
+
+
+@pytest.mark.parametrize("name", ["ops.dense", "ops.explain", "ops.settings", "planning.schedule"])
+def test_docstring_examples(name):
+    results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"))
+    assert results.attempted and not results.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_in_the_docs_run(page, native, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
