@@ -67,7 +67,7 @@ class SimulatedDevice:
 
     def __init__(self):
         self.lock = threading.Lock()
-        self.counters = CounterPool(self._allocate_zeros, lambda stream: False)
+        self.counters = CounterPool(self._allocate_zeros, lambda stream: stream)
         self.pool = None
         self._launches = itertools.count()
 

@@ -24,7 +24,7 @@ OPERATIONS = {
     "add": Operation(torch.add, "{} + {}", 1),
     "mul": Operation(torch.mul, "{} * {}", 1),
     "relu": Operation(torch.relu, "relu({})", 1),
-    "gelu": Operation(_gelu, "gelu({})", 28),
+    "gelu": Operation(_gelu, "gelu({})", 14),
     "gelu_tanh": Operation(partial(F.gelu, approximate="tanh"), "gelu_tanh({})", 12),
     "silu": Operation(F.silu, "silu({})", 10),
 }

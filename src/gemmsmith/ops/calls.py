@@ -1,6 +1,8 @@
 """Runs a dense product on real tensors, below autograd. A repeated call is one look-up and a launch."""
 
 import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +25,7 @@ MOST_CALLS = 4096
 
 class Call(NamedTuple):
     run: backends.Runner
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    allocate: Callable[[], Tensor]  # A result.
     extents: tuple[tuple[str, int], ...]  # With `out`: the name and bytes of each tensor that `run` takes.
 
 
@@ -56,16 +57,20 @@ def run_product(
     options: Options,
 ) -> list[Tensor]:
     """The result, and then the pre-activation if it is kept."""
-    key = (
-        signature(a),
-        signature(b),
-        bias is None or signature(bias),
-        c is None or (signature(c), beta == 0, beta == 1),
-        out is None or signature(out),
-        alpha == 1,
-        options,
-        settings.reserved_sms,
-    )
+    try:
+        key = (
+            signature(a),
+            signature(b),
+            bias is None or signature(bias),
+            c is None or (signature(c), beta == 0, beta == 1),
+            out is None or signature(out),
+            alpha == 1,
+            options,
+            settings.reserved_sms,
+        )
+    except RuntimeError:  # A sparse or nested tensor has no strides. The checks say so by name.
+        checked_result(a, b, bias, c, out, options)
+        raise
     call = _calls.get(key) or remember(key, _bind(a, b, bias, c, alpha, beta, out, options))
     tensors, scalars = [a, b], [] if alpha == 1 else [alpha]
     if c is not None and beta != 0:
@@ -74,13 +79,12 @@ def run_product(
             scalars.append(beta)
     if bias is not None:
         tensors.append(bias)
-    if out is None:
-        results = [a.new_empty(call.shape, dtype=call.dtype)]
-        if options.keep_preactivation:
-            results.append(torch.empty_like(results[0]))
-    else:
+    if out is not None:
         _check_out_is_apart(out, tensors, call)
-        results = [out]
+        call.run([*tensors, out], scalars)
+        torch.autograd.graph.increment_version(out)
+        return [out]
+    results = [call.allocate(), call.allocate()] if options.keep_preactivation else [call.allocate()]
     call.run(tensors + results, scalars)
     return results
 
@@ -138,4 +142,5 @@ def _bind(
     plan = plan_product(a, b, bias, c, alpha, beta, out, options)
     named = zip((*options.names, "c", "bias", "out"), (a, b, c if beta != 0 else None, bias, out), strict=True)
     extents = tuple((name, extent_bytes(tensor)) for name, tensor in named if tensor is not None and out is not None)
-    return Call(backends.bind(plan, a.device), shape, dtype, extents)
+    allocate = partial(torch.empty_strided, shape, Strided.fresh(shape, dtype).strides, dtype=dtype, device=a.device)
+    return Call(backends.bind(plan, a.device), allocate, extents)

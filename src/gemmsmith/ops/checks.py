@@ -33,8 +33,11 @@ class Options(NamedTuple):
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if value.is_nested else value.layout} one")
+
+
+def check_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
 
 
 def checked_number(name: str, value: Any) -> float:
@@ -69,8 +72,11 @@ def checked_result(
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and dtype."""
     name_a, name_b = options.names
-    for name, tensor in ((name_b, b), ("bias", bias), ("c", c), ("out", out)):
-        if tensor is not None and tensor.device != a.device:
+    for name, tensor in ((name_a, a), (name_b, b), ("bias", bias), ("c", c), ("out", out)):
+        if tensor is None:
+            continue
+        check_dense(name, tensor)
+        if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device} and {name_a} on {a.device}; all must be on one device")
     dtype = _result_dtype(a, b, out, options)
     shape = product_shape(a.shape, b.shape, options.linear, options.names)

@@ -10,7 +10,8 @@ from gemmsmith.ops.checks import Options, check_activation, check_out_dtype, che
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.schedule import Schedule
 
-Terms = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float]  # a, b, bias, c, alpha, beta
+# a, b, bias, c, alpha, beta, out, and the rest.
+Admitted = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float, Tensor | None, Options]
 
 
 def matmul(
@@ -39,8 +40,7 @@ def matmul(
     tensor([[2., 2., 2., 2.],
             [2., 2., 2., 2.]])
     """
-    terms, options = admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule)
-    return routes.product(*terms, options) if out is None else routes.product_into(out, *terms, options)
+    return routes.product(*admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule))
 
 
 def linear(
@@ -57,8 +57,7 @@ def linear(
     >>> linear(torch.ones(5, 2, 3), torch.ones(4, 3), activation="gelu").shape
     torch.Size([5, 2, 4])
     """
-    terms, options = admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule)
-    return routes.product(*terms, options)
+    return routes.product(*admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule))
 
 
 def admit(
@@ -73,10 +72,11 @@ def admit(
     out: Any,
     out_dtype: Any,
     schedule: Any,
-) -> tuple[Terms, Options]:
+) -> Admitted:
     """Checks each argument's own type, and applies defaults and autocast. Common cases are tested first, inline."""
-    check_tensor("x" if is_linear else "a", a)
-    check_tensor("weight" if is_linear else "b", b)
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        check_tensor("x" if is_linear else "a", a)
+        check_tensor("weight" if is_linear else "b", b)
     if bias is not None:
         check_tensor("bias", bias)
     if c is not None:
@@ -87,7 +87,7 @@ def admit(
         check_activation(activation)
     if out_dtype is not None:
         check_out_dtype(out_dtype)
-    alpha = _scale("alpha", alpha, a)
+    alpha = 1 if type(alpha) is float and alpha == 1 else _scale("alpha", alpha, a)
     if beta is None:
         beta = 1
     else:
@@ -97,12 +97,10 @@ def admit(
     if out is None and torch._C._is_any_autocast_enabled():  # As in PyTorch, a call with `out` is not autocast.
         a, b, bias, c = _autocast(a, b, bias, c)
     text = "" if schedule is None else schedule_text(schedule)
-    return (a, b, bias, c, alpha, beta), Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
+    return a, b, bias, c, alpha, beta, out, Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
 
 
 def _scale(name: str, value: Any, operand: Tensor) -> float:
-    if type(value) is float and value == 1:
-        return 1
     number = checked_number(name, value)
     if operand.is_floating_point() or operand.is_complex():
         return number

@@ -29,7 +29,12 @@ class Strided(NamedTuple):
 
     @staticmethod
     def fresh(shape: tuple[int, ...], dtype: torch.dtype) -> "Strided":
-        return Strided(shape, tuple(math.prod(shape[index + 1 :]) for index in range(len(shape))), dtype, VECTOR_BYTES)
+        return Strided(
+            shape,
+            tuple(math.prod(size or 1 for size in shape[index + 1 :]) for index in range(len(shape))),
+            dtype,
+            VECTOR_BYTES,
+        )
 
     @property
     def reversed(self) -> "Strided":

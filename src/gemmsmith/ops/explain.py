@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gemmsmith import backends
-from gemmsmith.ops import gradients, routes
+from gemmsmith.ops import routes
 from gemmsmith.ops.calls import plan_product
 from gemmsmith.ops.dense import admit, linear, matmul
 from gemmsmith.planning.gpus import Gpu, gpu_named
@@ -51,6 +51,6 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
     given = _SIGNATURES[op].bind(*args, **kwargs).arguments
     a, b = list(given.values())[:2]
     given.setdefault("alpha", 1.0)
-    terms, options = admit(op is linear, a, b, *(given.get(name) for name in _ADMITTED))
-    keeps = routes.needs_gradient(terms[:4]) and gradients.needs_preactivation(options.activation)
-    return Report((plan_product(*terms, given.get("out"), options._replace(keep_preactivation=keeps), target),))
+    a, b, bias, c, alpha, beta, out, options = admit(op is linear, a, b, *(given.get(name) for name in _ADMITTED))
+    options = options._replace(keep_preactivation=routes.keeps_preactivation((a, b, bias, c), options.activation))
+    return Report((plan_product(a, b, bias, c, alpha, beta, out, options, target),))

@@ -23,74 +23,61 @@ _OPTIONS = (
 )
 
 
-def is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def _route(tensors: tuple[Tensor | None, ...]) -> tuple[str, bool]:
+    """Which way the call must go, and whether it needs a gradient. Every call pays for this, so it is one loop."""
+    route, requires_grad = "launch", False
+    if torch.compiler.is_compiling():
+        route = "operator"
+    elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "transform", True
+    elif torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        route = "operator"
+    for tensor in tensors:
+        if tensor is not None:
+            if route == "launch" and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
+                route = "operator"
+            if tensor.requires_grad:
+                requires_grad = True
+    return route, requires_grad and torch.is_grad_enabled()
 
 
-def is_watched(tensors: tuple[Tensor | None, ...]) -> bool:
-    """Whether anything needs to see the call pass through the dispatcher."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    for tensor in tensors:  # noqa: SIM110  (a generator would double the cost)
-        if tensor is not None and (type(tensor) not in _PLAIN_TYPES or tensor.is_neg()):
-            return True
-    return False
-
-
-def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
+def keeps_preactivation(tensors: tuple[Tensor | None, ...], activation: str | None) -> bool:
+    return gradients.needs_preactivation(activation) and _route(tensors)[1]
 
 
 def product(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, options: Options
-) -> Tensor:
-    tensors = (a, b, bias, c)
-    transformed = not torch.compiler.is_compiling() and is_transformed()
-    differentiable = transformed or needs_gradient(tensors)
-    if differentiable and gradients.needs_preactivation(options.activation):
-        options = options._replace(keep_preactivation=True)
-    results: Any
-    if transformed:
-        results = _Transformed.apply(a, b, bias, c, alpha, beta, *options)
-    elif is_watched(tensors):
-        results = torch.ops.gemmsmith.matmul.default(a, b, bias, c, alpha, beta, *options)
-    elif differentiable:
-        results = _Eager.apply(a, b, bias, c, alpha, beta, options)
-    else:
-        results = run_product(a, b, bias, c, alpha, beta, None, options)
-    result: Tensor = results[0]
-    return result
-
-
-def product_into(
-    out: Tensor,
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
     c: Tensor | None,
     alpha: float,
     beta: float,
+    out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    tensors = (a, b, bias, c, out)
-    if needs_gradient(tensors) or (not torch.compiler.is_compiling() and is_transformed()):
-        raise ValueError("out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()")
-    if is_watched(tensors):
-        torch.ops.gemmsmith.matmul_into.default(
-            out, c is out, a, b, bias, None if c is out else c, alpha, beta, *options
-        )
+    route, differentiable = _route((a, b, bias, c, out))
+    if route == "launch" and not differentiable:
+        return run_product(a, b, bias, c, alpha, beta, out, options)[0]
+    if out is not None:
+        if differentiable:
+            raise ValueError("out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()")
+        other_c = None if c is out else c
+        torch.ops.gemmsmith.matmul_into.default(out, c is out, a, b, bias, other_c, alpha, beta, *options)
+        return out
+    if differentiable and gradients.needs_preactivation(options.activation):
+        options = options._replace(keep_preactivation=True)
+    results: tuple[Tensor, ...]
+    if route == "transform":
+        results = _Transformed.apply(a, b, bias, c, alpha, beta, *options)
+    elif route == "operator":
+        results = torch.ops.gemmsmith.matmul.default(a, b, bias, c, alpha, beta, *options)
     else:
-        run_product(a, b, bias, c, alpha, beta, out, options)
-        torch.autograd.graph.increment_version(out)
-    return out
+        results = _Eager.apply(a, b, bias, c, alpha, beta, options)
+    return results[0]
 
 
 def _multiply(a: Tensor, b: Tensor, alpha: float, options: Options) -> Tensor:
-    return product(a, b, None, None, alpha, 1, options)
+    return product(a, b, None, None, alpha, 1, None, options)
 
 
 class _Eager(torch.autograd.Function):

@@ -118,8 +118,10 @@ def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
 
 def _check_cluster(asked: Schedule) -> None:
     assert asked.cluster
-    if max(asked.cluster) > 2:
-        raise ScheduleError(f"cluster={asked.cluster} must be (1, 1), (2, 1), (1, 2) or (2, 2)")
+    if not set(asked.cluster) <= {1, 2, 4} or asked.cluster == (4, 4):
+        raise ScheduleError(
+            f"cluster={asked.cluster} must have sides of 1, 2 or 4, and at most {MOST_CLUSTER_BLOCKS} blocks"
+        )
     blocks = asked.cluster[0] * asked.cluster[1] * (asked.on_chip_splits or 1)
     if asked.reduction == "cluster" and blocks > MOST_CLUSTER_BLOCKS:
         raise ScheduleError(
@@ -158,8 +160,8 @@ def _operands(
         span = _span(tile[2] if operand.row_major else warp_rows)
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
-        if operand.row_major and rows // sharers * span % 128:
-            raise ScheduleError(f"cluster={asked.cluster} cannot halve tile={asked.tile} on a 128-byte boundary")
+        if (rows if operand.row_major else tile[2]) // sharers * span % 128:
+            raise ScheduleError(f"cluster={asked.cluster} cannot share out tile={asked.tile} on 128-byte boundaries")
         padded.append(not by_threads and operand.access != "tma")
         access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
         operands.append(operand._replace(access=access, vector_bytes=vector_bytes, span=span))

@@ -97,7 +97,7 @@ def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Pla
     padded = [name for name, is_padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if is_padded]
     copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
-    streamed = (False,) * len(block.tensors)
+    streamed = (False, False)
     # A kernel that started early would wait on the SMs that are to be left free.
     details = HopperDetails(block, grid, raster, not mode.reserved_sms, 0, streamed)
     return Plan(

@@ -102,7 +102,7 @@ def _stores(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> li
     addressable = all(output.access == "tma" for output in traffic.outputs)
     if asked.store == "tma" and not addressable:
         raise ScheduleError(
-            "store='tma' needs the output's address and strides to be multiples of 16 bytes; "
+            "store='tma' needs the output's address, strides and line length to be multiples of 16 bytes; "
             "use store='threads' or 'direct'"
         )
     staged = asked.store or ("tma" if addressable else "threads")
@@ -113,10 +113,14 @@ def _stores(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> li
 
 def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
     widest = 64
-    if asked.reduction or any(output.dtype.itemsize == 4 and output.row_major for output in traffic.outputs):
+    if (
+        asked.reduction
+        or warp_tile[0] * warp_tile[1] > 128 * 160
+        or any(output.dtype.itemsize == 4 and output.row_major for output in traffic.outputs)
+    ):
         widest = 32  # A 128-byte line of fp32, and few enough registers to have several partial sums in flight.
     if asked.reduction in ("buffers", "counted"):
-        widest = 16  # The second kernel has a block for each chunk.
+        widest = 8  # The second kernel has a block for each chunk.
     widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
     splits = asked.on_chip_splits or 1
     return sorted(widths, key=lambda width: width * _round_up(_chunks(warp_tile, width), splits))

@@ -47,10 +47,12 @@ def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
 
 
 def traffic_of(problem: Problem) -> Traffic:
-    def moved(layout: Layout, otherwise: str) -> Traits:
+    def moved(layout: Layout, stored: bool) -> Traits:
         if layout.rows * layout.columns == 0:  # Never touched, so any way will do.
             return Traits(layout.dtype, True, "tma", VECTOR_BYTES)
-        access = "tma" if tma_can_address(layout, problem.batch) else otherwise
+        # A TMA store writes whole vectors, even past the end of a line.
+        overshoots = stored and layout.by_lines.columns * layout.dtype.itemsize % VECTOR_BYTES
+        access = "tma" if tma_can_address(layout, problem.batch) and not overshoots else "threads"
         return Traits(layout.dtype, layout.row_major, access, layout.vector_bytes)
 
     def read(layout: Layout) -> Traits:
@@ -60,9 +62,9 @@ def traffic_of(problem: Problem) -> Traffic:
         return Traits(layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0)
 
     return Traffic(
-        (moved(problem.a, "threads"), moved(problem.b.transposed, "threads")),
+        (moved(problem.a, False), moved(problem.b.transposed, False)),
         tuple(map(read, problem.inputs)),
-        tuple(moved(layout, "threads") for layout in problem.outputs),
+        tuple(moved(layout, True) for layout in problem.outputs),
         len(problem.batch),
     )
 

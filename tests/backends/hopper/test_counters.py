@@ -4,7 +4,9 @@ CAPTURING = 99
 
 
 def new_pool(allocations):
-    return CounterPool(lambda nbytes: allocations.append(nbytes) or 4096, lambda stream: stream == CAPTURING)
+    return CounterPool(
+        lambda nbytes: allocations.append(nbytes) or 4096, lambda stream: None if stream == CAPTURING else stream
+    )
 
 
 def test_a_stream_keeps_its_slice_and_each_captured_launch_gets_its_own():
@@ -18,6 +20,13 @@ def test_a_stream_keeps_its_slice_and_each_captured_launch_gets_its_own():
         40,
     ]
     assert allocations == [4 * POOL_COUNTERS]
+
+
+def test_a_slice_that_may_be_dirty_is_not_used_again():
+    pool = new_pool([])
+    dirty = pool.take(0, 10)
+    pool.abandon(0)
+    assert pool.take(0, 10) not in (dirty, None)
 
 
 def test_the_caller_is_told_when_there_is_no_room():

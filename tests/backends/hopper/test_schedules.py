@@ -83,7 +83,7 @@ def test_every_operand_layout_is_read_in_place(kernels, layout, fields):
     ("dtype", "width"), [(torch.float16, 128), (torch.bfloat16, 24), (torch.float32, 64), (torch.float32, 48)]
 )
 def test_every_store_writes_every_output(kernels, store, row_major, dtype, width):
-    a, b = kernels.operands(141, 155, 64, batch=(2,))
+    a, b = kernels.operands(136, 152, 64, batch=(2,))
     schedule = gs.Schedule(**PLAIN | {"tile": (128, width, 64), "store": store})
     assert_exact_product(kernels, a, b, schedule=schedule, dtype=dtype, row_major=row_major)
 

@@ -40,21 +40,21 @@ inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box,
 
 }  // namespace simulator
 
-inline u64 cache_policy(bool streamed) { return streamed; }
 inline void tma_prefetch_map(const TensorMap&) {}
 inline void tma_prefetch(const TensorMap&, Box) {}
 
-inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, u64) {
+inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, bool) {
   simulator::load_box(*simulator::current->block, target, map, box, barrier);
 }
 
-inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u64, u16 blocks) {
+inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, bool, u16 blocks) {
   for (u32 rank = 0; rank < 16; ++rank)
     if (blocks >> rank & 1) simulator::load_box(simulator::peer(rank), target, map, box, barrier);
 }
 
-inline void tma_store(const TensorMap& opaque, Box box, u32 source, u64) {
-  const auto map = reinterpret_cast<const simulator::MapFields&>(opaque);
+inline void tma_store(const TensorMap& opaque, Box box, u32 source) {
+  auto map = reinterpret_cast<const simulator::MapFields&>(opaque);
+  map.sizes[0] = round_up(map.sizes[0], 16 / map.element_bytes);  // Stores are clipped to whole vectors.
   simulator::touch_global_memory();
   simulator::current->stores.open.push_back([=] {
     map.for_each(*simulator::current->block, source, box, [&](char* place, char* global) {

@@ -1,13 +1,15 @@
 """Turns a kernel's source into a cubin with NVRTC, through the disk cache. It needs no GPU."""
 
+import contextlib
+import ctypes
 import hashlib
 import logging
+import os
 import time
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from cuda.bindings import nvrtc
 
 from gemmsmith.backends.hopper import disk_cache
 from gemmsmith.backends.hopper.source import Source, kernel_files
@@ -27,13 +29,25 @@ class Compiled(NamedTuple):
 
 @cache
 def version() -> tuple[int, int]:
+    """Asks the NVRTC that PyTorch has loaded, if any: importing the bindings takes longer than a cache hit."""
+    cuda = (torch.version.cuda or "13").split(".")[0]
+    with contextlib.suppress(OSError, AttributeError):
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        ctypes.CDLL(f"libnvrtc.so.{cuda}", os.RTLD_NOLOAD).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+        return major.value, minor.value
+    return _bindings().nvrtcVersion()[1:]  # type: ignore[no-any-return]
+
+
+def _bindings() -> Any:
     try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except RuntimeError as error:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
         cuda = (torch.version.cuda or "13").split(".")[0]
         package = "nvidia-cuda-nvrtc" + ("-cu12" if cuda == "12" else "")
         raise RuntimeError(f'NVRTC cannot be loaded; run: pip install "cuda-bindings=={cuda}.*" {package}') from error
-    return major, minor
+    return nvrtc
 
 
 def cubin_of(source: Source) -> bytes:
@@ -57,6 +71,7 @@ def _files_digest() -> str:
 
 
 def compile_source(source: Source) -> Compiled:
+    nvrtc = _bindings()
     files = kernel_files() | dict(source.generated)
     main = files.pop(source.main).encode()
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]

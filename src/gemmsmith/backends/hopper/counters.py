@@ -14,20 +14,26 @@ _COUNTER_BYTES = 4
 class CounterPool:
     """For one device, under its lock. The pool is allocated at its first use and never moves."""
 
-    def __init__(self, allocate_zeros: Callable[[int], int], is_capturing: Callable[[int], bool]) -> None:
-        self._allocate_zeros, self._is_capturing = allocate_zeros, is_capturing
+    def __init__(self, allocate_zeros: Callable[[int], int], identify: Callable[[int], int | None]) -> None:
+        """`identify` gives a stream's id, which unlike its handle is never reused, or None while it captures."""
+        self._allocate_zeros, self._identify = allocate_zeros, identify
         self._address = self._used = 0
-        self._streams: dict[int, int | None] = {}
+        self._streams: dict[int | None, int | None] = {}
 
     def take(self, stream: int, count: int) -> int | None:
         """The address of `count` zeros, or None if the caller must zero memory of its own."""
         if count > STREAM_COUNTERS:
             return None
-        if self._is_capturing(stream):
+        identity = self._identify(stream)
+        if identity is None:
             return self._slice(count)
-        if stream not in self._streams:
-            self._streams[stream] = self._slice(STREAM_COUNTERS)
-        return self._streams[stream]
+        if identity not in self._streams and self._used + STREAM_COUNTERS <= POOL_COUNTERS:
+            self._streams[identity] = self._slice(STREAM_COUNTERS)
+        return self._streams.get(identity)
+
+    def abandon(self, stream: int) -> None:
+        """For a call that was cut short between its kernels, and may have left counters raised."""
+        self._streams.pop(self._identify(stream), None)
 
     def _slice(self, count: int) -> int | None:
         if self._used + count > POOL_COUNTERS:

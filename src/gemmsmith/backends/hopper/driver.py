@@ -56,7 +56,7 @@ class Device:
         self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
         # Guards argument buffers and counters, and keeps the kernels of one call together in their stream.
         self.lock = threading.Lock()
-        self.counters = CounterPool(self._allocate_zeros, self._is_capturing)
+        self.counters = CounterPool(self._allocate_zeros, self._identify)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._context_handle = int(self._context)
         self._modules: dict[Source, Any] = {}
@@ -139,8 +139,10 @@ class Device:
             return int(address)
 
     @staticmethod
-    def _is_capturing(stream: int) -> bool:
-        return bool(stream and _checked(driver.cuStreamIsCapturing(stream)))
+    def _identify(stream: int) -> int | None:
+        if stream == 0:
+            return -1  # The default stream is unique, and cannot be captured.
+        return None if _checked(driver.cuStreamIsCapturing(stream)) else int(_checked(driver.cuStreamGetId(stream)))
 
 
 def _encode(shape: MapShape, address: int) -> Any:

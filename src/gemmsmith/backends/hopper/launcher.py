@@ -90,8 +90,12 @@ class Launcher:
                     argument.data = address
             if scalars:
                 self._scalars[:] = scalars
-            for kernel in self._kernels:
-                kernel(stream)
+            try:
+                for kernel in self._kernels:
+                    kernel(stream)
+            except BaseException:
+                device.counters.abandon(stream)
+                raise
 
     def _attach_scratch(self, stream: int) -> list[Tensor]:
         device = self._device

@@ -82,7 +82,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
   // No thread, here or in a peer, may use a barrier before it is set up.
   if constexpr (MULTICAST_BLOCKS > 1) sync_cluster_relaxed();
   sync_block();
-  if (warp == 0 && elect_one()) Writer(arguments, worker, 0).prefetch(arguments.prefetch_steps);
+  if (warp == 0 && elect_one()) prefetch_first_steps<Work, Step>(arguments, worker);
   sync_warp();
   if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments);
 
@@ -92,19 +92,21 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
 
 #if SECOND_KERNEL
 // The epilogue with no main loop: each block sums and stores one chunk.
-KERNEL(WARPGROUP, 1) finish(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
   const u32 chunk = block_index() % CHUNKS, slice = block_index() / CHUNKS % SLICES;
   const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
   Unit unit = whole_tile(arguments.grid, block_index() / (CHUNKS * SLICES));
   unit.meeting.count = arguments.grid.parties;
   const Workspace workspace(arguments, seat);
   Epilogue epilogue(arguments, seat);
+  if (seat.thread == 0) Epilogue::prefetch_maps(arguments);
+  let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
   Reduction::await_partial_sums(workspace, unit.meeting);
   epilogue.load_ahead(unit);
-  const Chunk total = sum_slots<Work>(workspace, unit.meeting, chunk);
+  const Chunk total = sum_slots<Work, 96>(workspace, unit.meeting, chunk);
   epilogue.begin();
   epilogue.store(chunk, total);
   epilogue.drain();
-  await_previous_kernel();  // Whatever follows waits for this kernel alone, so this one must end last.
+  await_previous_kernel();
 }
 #endif

@@ -35,10 +35,10 @@ class Operand {
   // For one thread.
   DEVICE void load_by_tma(u32 step, u32 tile, u32 barrier) const {
     if constexpr (BY_TMA) {
-      const u64 policy = cache_policy(arguments_->streamed >> INDEX & 1);
+      const bool streamed = arguments_->streamed >> INDEX & 1;
       for_each_box(step, [&](u32 offset, Box box) {
-        if constexpr (SHARERS == 1) tma_load(tile + offset, source_.map(), box, barrier, policy);
-        else tma_multicast(tile + offset, source_.map(), box, barrier, policy, sharing_.blocks);
+        if constexpr (SHARERS == 1) tma_load(tile + offset, source_.map(), box, barrier, streamed);
+        else tma_multicast(tile + offset, source_.map(), box, barrier, streamed, sharing_.blocks);
       });
     }
   }

@@ -54,11 +54,6 @@ class RingWriter {
     return true;
   }
 
-  DEVICE void prefetch(u32 steps) {
-#pragma unroll 1
-    for (; steps > 0 && seek(); --steps) source_.prefetch(step_++);
-  }
-
   // A block must outlive its peers' last arrivals on its barriers, and its multicasts to them.
   DEVICE void drain() {
     Step::finish_loading();
@@ -75,6 +70,17 @@ class RingWriter {
   u32 thread_, step_ = 0, end_ = 0;
   RingCursor cursor_;
 };
+
+// Pulls the worker's first steps into L2, which is safe while the previous kernel still runs.
+template <class Work, class Step>
+DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
+  const BlockSeat block = BlockSeat::mine();
+  Unit unit;
+  if (arguments.prefetch_steps == 0 || !Work(arguments.grid, worker, block.split).next(unit)) return;
+  const Step source(arguments, unit, block);
+#pragma unroll 1
+  for (u32 step = 0; step < smaller(unit.steps(), arguments.prefetch_steps); ++step) source.prefetch(unit, unit.k_begin + step);
+}
 
 // `refill` runs after each release. It is how an unspecialised pipeline loads.
 template <class Refill>

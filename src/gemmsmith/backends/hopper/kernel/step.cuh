@@ -21,7 +21,11 @@ class Step {
     if (arguments.k > 0) A::prefetch_map(arguments), B::prefetch_map(arguments);
   }
 
-  DEVICE void prefetch(u32 step) const { a_.prefetch(step), b_.prefetch(step); }
+  // Of all the tiles that need a part of an operand, only the first fetches it.
+  DEVICE void prefetch(const Unit& unit, u32 step) const {
+    if (unit.tile_column == 0) a_.prefetch(step);
+    if (unit.tile_row == 0) b_.prefetch(step);
+  }
 
   DEVICE void load(u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);

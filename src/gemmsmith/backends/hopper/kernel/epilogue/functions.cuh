@@ -8,7 +8,22 @@ constexpr float LOG2_E = 1.4426950408889634f;
 DEVICE float relu(float x) { return max_keeping_nan(x, 0.0f); }
 DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
-DEVICE float gelu(float x) { return 0.5f * x * (1.0f + erff(0.7071067811865476f * x)); }
+
+// The normal distribution's mass beyond |x|, as a power of two. The exponent is a minimax fit that
+// keeps falling, and the mass is within 6e-8 everywhere: as close as erff, in half the instructions.
+DEVICE float normal_tail(float x) {
+  constexpr float FIT[] = {2.05172455e-05f, -1.01914156e-04f, -3.23141547e-04f, 7.27901282e-03f,
+                           -5.26232459e-02f, -4.59174484e-01f, -1.15110803f, -1.0f};
+  float exponent = -1.20316372e-06f;
+#pragma unroll
+  for (float coefficient : FIT) exponent = fmaf(exponent, fabsf(x), coefficient);
+  return fast_exp2(exponent);
+}
+
+DEVICE float gelu(float x) {
+  const float tail = normal_tail(x);
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation in the negative tail.
 DEVICE float gelu_tanh(float x) {

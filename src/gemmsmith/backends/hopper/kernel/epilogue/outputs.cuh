@@ -35,14 +35,14 @@ class Output {
     else stage_floats(tile, seat, chunk);
   }
 
-  // For one thread. TMA clips the box at the edges.
+  // For one thread. TMA clips the box at the edges, but its corner must not pass 2^31.
   DEVICE static void send_by_tma(const Arguments& arguments, u32 tile, const Region& region) {
+    if (!region.contains(0, 0)) return;
     const Target target(arguments, region.batch);
     const u32 line = Target::line(region.row, region.column), position = Target::position(region.row, region.column);
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel)
-      tma_store(target.map(), Box{position + panel * Tile::PANEL_LENGTH, line, target.layer()},
-                tile + panel * Tile::PANEL_BYTES, cache_policy(arguments.streamed >> INDEX & 1));
+      tma_store(target.map(), Box{position + panel * Tile::PANEL_LENGTH, line, target.layer()}, tile + panel * Tile::PANEL_BYTES);
   }
 
   // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.

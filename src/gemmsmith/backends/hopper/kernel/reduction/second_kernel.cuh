@@ -10,7 +10,7 @@ struct Buffers : NoReduction {
     workspace.write(Work::slot(meeting, meeting.index), sums);
   }
 
-  DEVICE static void await_partial_sums(const Workspace&, const Meeting&) { follow_previous_kernel(); }
+  DEVICE static void await_partial_sums(const Workspace&, const Meeting&) { await_previous_kernel(); }
 };
 
 // `counted`: the second kernel waits only for its own tile. It starts once every block of the first
@@ -26,7 +26,6 @@ struct CountedBuffers : NoReduction {
 
   // Readers are counted too, so the counter wraps to zero only when all have seen it.
   DEVICE static void await_partial_sums(const Workspace& workspace, const Meeting& meeting) {
-    let_next_kernel_start();
     workspace.await_count(meeting.place, meeting.count);
     if (workspace.seat.thread == 0) count_up_relaxed(workspace.counter(meeting.place), meeting.count + CHUNKS);
   }

@@ -58,10 +58,10 @@ class Workspace {
   const Arguments& arguments_;
 };
 
-// One chunk of all parties' slots, added in the order of K with many loads in flight.
-template <class Work>
+// One chunk of all parties' slots, added in the order of K with REGISTERS' worth of loads in flight.
+template <class Work, int REGISTERS = 48>
 DEVICE Chunk sum_slots(const Workspace& workspace, const Meeting& meeting, u32 chunk) {
-  constexpr int IN_FLIGHT = larger(1, 48 / CHUNK_VALUES);
+  constexpr int IN_FLIGHT = larger(1, REGISTERS / CHUNK_VALUES);
   Chunk total = workspace.read(Work::slot(meeting, 0), chunk);
 #pragma unroll 1
   for (u32 first = 1; first < meeting.count; first += IN_FLIGHT) {
