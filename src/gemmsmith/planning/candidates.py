@@ -5,7 +5,6 @@ The menu is short so that few kernels serve all sizes. It depends on layouts and
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -27,15 +26,20 @@ class Dish(NamedTuple):
 
 
 MENU = (
-    Dish((64, 64, 64), sharing=(1, 2, 4, 8)),
-    Dish((64, 16, 64), sharing=(1, 2, 4, 8)),
-    Dish((128, 128, 64), sharing=(1, 2, 4, 8)),
-    Dish((128, 256, 64)),
-    Dish((128, 256, 64), (2, 1), sharing=(1, "linear")),
+    Dish((64, 64, 64), sharing=(1, 2, 3, 4, 8), stages=6, store="direct"),
+    Dish((64, 16, 256), sharing=(1, 2, 3, 8), store="direct"),
+    Dish((64, 32, 64), sharing=(1, 8, "buffers"), stages=8, store="direct"),
+    Dish((128, 64, 64), sharing=(1, 2, 3)),
+    Dish((128, 64, 64), (1, 2), sharing=("buffers",), stages=4, store="direct"),
+    Dish((128, 128, 64), sharing=(1, 2, 3)),
+    Dish((128, 128, 64), (2, 1), sharing=(1, "buffers")),
+    Dish((128, 192, 64), (2, 1)),
+    Dish((192, 192, 64), (2, 1)),
+    Dish((128, 224, 64)),
+    Dish((128, 256, 64), (2, 1)),
 )
 
 
-@lru_cache(maxsize=512)
 def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
     """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
 

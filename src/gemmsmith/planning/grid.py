@@ -45,12 +45,11 @@ def resident_workers(block: Block, gpu: Gpu, reserved_sms: int) -> int:
     return min(gpu.resident_clusters[size - 1], (gpu.sm_count - reserved_sms) // size)
 
 
-def grids(extent: Extent, block: Block, asked: Schedule, gpu: Gpu, reserved_sms: int) -> Iterator[Grid]:
+def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved_sms: int) -> Iterator[Grid]:
     """The grids worth considering for a block. Raises if there is none."""
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = block.tile, block.cluster
     rows, columns = -(-extent.m // (tile_m * cluster_m)), -(-extent.n // (tile_n * cluster_n))
     tiles, k_steps = extent.batches * rows * columns, -(-extent.k // tile_k)
-    resident = resident_workers(block, gpu, reserved_sms)
     workers = _asked_workers(block, asked, resident, reserved_sms)
     if block.reduction in STREAM_REDUCTIONS:
         yield from _stream_grids(Grid("stream_k", rows, columns, tiles, k_steps, workers or resident), workers, asked)

@@ -1,22 +1,25 @@
 """Chooses the back end, and on Hopper the cheapest plan that keeps every field the user set."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WARPGROUP, Block, oriented
 from gemmsmith.planning.candidates import candidate_blocks
-from gemmsmith.planning.cost import estimate_us
+from gemmsmith.planning.cost import Load, Pace, estimate_us, pace_of
 from gemmsmith.planning.gpus import GPUS, HOST, MIB, Gpu
-from gemmsmith.planning.grid import Extent, Grid, Raster, choose_raster, grids, workspace_bytes
+from gemmsmith.planning.grid import Extent, Grid, Raster, choose_raster, grids, resident_workers, workspace_bytes
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
 from gemmsmith.planning.plan import HopperDetails, Launch, Plan
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError, with_implications
-from gemmsmith.planning.traffic import aligned_traffic, traffic_of
+from gemmsmith.planning.traffic import Traffic, aligned_traffic, traffic_of
 from gemmsmith.problem import Problem, dtype_name
 
 WORKSPACE_LIMIT = 64 * MIB
+
+_PREFETCH_DEPTH = 256  # Of K. About what device memory delivers between two kernels.
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
 _EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32)
@@ -77,29 +80,40 @@ def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> l
     extent = Extent(problem.batches, problem.m, problem.n, problem.k)
     extents = extent, extent._replace(m=problem.n, n=problem.m)
     fixed_k = INVARIANT_TILE_K if mode.batch_invariant and asked.split_k != 1 and not asked.tile else None
-    designs, errors, nbytes = [], [], problem.bytes
-    for block in candidate_blocks(traffics, asked, gpu, mode.batch_invariant):
+    designs, errors, load = [], [], Load.of(problem)
+    for block, pace in _paced(traffics, asked, gpu, mode.batch_invariant):
         if fixed_k and block.tile[2] != fixed_k:
             continue
+        resident = resident_workers(block, gpu, mode.reserved_sms)
         try:
-            for grid in grids(extents[block.swap], block, asked, gpu, mode.reserved_sms):
-                designs.append((estimate_us(nbytes, block, grid, gpu, mode.reserved_sms), block, grid))
+            for grid in grids(extents[block.swap], block, asked, resident, mode.reserved_sms):
+                designs.append((estimate_us(load, block, pace, grid, resident, gpu), block, grid))
         except ScheduleError as error:
             errors.append(error)
     if not designs:
         raise errors[0]
-    return sorted(designs, key=lambda design: (workspace_bytes(*design[1:]) >= WORKSPACE_LIMIT, design[0]))
+    return sorted(designs, key=lambda design: design[0])
+
+
+@lru_cache(maxsize=512)
+def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> list[tuple[Block, Pace]]:
+    return [(block, pace_of(block)) for block in candidate_blocks(traffics, asked, gpu, in_order)]
 
 
 def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    estimate, block, grid = ranked_designs(problem, gpu, asked, mode)[0]
+    designs = ranked_designs(problem, gpu, asked, mode)
+    lean = (design for design in designs if workspace_bytes(*design[1:]) < WORKSPACE_LIMIT)
+    return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))
+
+
+def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
     raster = choose_raster(block, grid, asked)
     padded = [name for name, is_padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if is_padded]
     copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
-    streamed = (False, False)
+    streamed = grid.tile_columns == 1, grid.tile_rows == 1  # Read once, so not worth a place in L2.
     # A kernel that started early would wait on the SMs that are to be left free.
-    details = HopperDetails(block, grid, raster, not mode.reserved_sms, 0, streamed)
+    details = HopperDetails(block, grid, raster, not mode.reserved_sms, max(1, _PREFETCH_DEPTH // block.tile[2]), streamed)
     return Plan(
         problem,
         gpu,

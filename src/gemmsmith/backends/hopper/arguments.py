@@ -28,7 +28,7 @@ class MapShape(NamedTuple):
     stride_bytes: tuple[int, int]
     box: tuple[int, int, int]
     span: int
-    promotion: int = 3
+    promotion: int = 2
 
 
 def _struct(name: str, fields: Sequence[tuple[str, Any]], multiple: int = 1) -> type[ctypes.Structure]:
