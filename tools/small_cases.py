@@ -1,0 +1,34 @@
+"""One small product for each part of the kernel, checked, to run under NVIDIA's tools.
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kne=gemm --kernel-name kne=finish python tools/small_cases.py
+ncu --clock-control none -k gemm --metrics l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_st.sum python tools/small_cases.py stores
+"""
+
+import sys
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+
+
+def check(m, n, k, dtype=torch.bfloat16, **fields):
+    a, b, bias = (torch.randint(-3, 4, shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
+    result = gs.linear(a.cuda(), b.cuda(), bias.cuda(), out_dtype=dtype, schedule=gs.Schedule(**fields))
+    assert torch.equal(result.cpu(), (a.double() @ b.double().T + bias.double()).to(dtype)), fields
+
+
+for dtype in (torch.bfloat16, torch.float32):
+    for swap in (False, True):
+        check(256, 256, 64, dtype, tile=(128, 128, 64), swap=swap, store="tma", split_k=1, cluster=(1, 1))
+
+if sys.argv[1:] != ["stores"]:
+    check(300, 264, 200, tile=(128, 64, 64), pipeline="pingpong", cluster=(2, 2), blocks=4)
+    check(300, 264, 200, tile=(128, 64, 64), pipeline="unspecialized", cluster=(2, 1))
+    check(133, 77, 201, load="threads", store="threads")
+    check(133, 77, 202, load="threads", store="direct")
+    for reduction in SPLIT_REDUCTIONS:
+        check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, split_k=11)
+    for reduction in STREAM_REDUCTIONS:
+        check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, blocks=11, cluster=(1, 1))
+print("all exact")
