@@ -3,12 +3,27 @@
 import math
 from dataclasses import dataclass, replace
 
+from typing import NamedTuple
+
 import torch
 
 from gemmsmith.epilogue.graph import Graph
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 _SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+
+
+FOLD = 8
+
+
+class Fold(NamedTuple):
+    """An output that holds the "sum" or "amax" of every FOLD rows, or columns, in fp32.
+
+    The size is fixed, and so is the order, so the bits depend on no schedule.
+    """
+
+    operation: str
+    over_rows: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +38,7 @@ class Layout:
     batch_strides: tuple[int, ...]
     alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
     row_major: bool  # Whether the *lines* of the matrix, along which elements lie closest, are its rows.
+    fold: Fold | None = None
 
     @staticmethod
     def of(
@@ -44,7 +60,7 @@ class Layout:
     def transposed(self) -> "Layout":
         return Layout(
             self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides,
-            self.alignment, not self.row_major,
+            self.alignment, not self.row_major, self.fold and Fold(self.fold.operation, not self.fold.over_rows),
         )  # fmt: skip
 
     @property
@@ -111,6 +127,11 @@ class Problem:
     inputs: tuple[Layout, ...]
     outputs: tuple[Layout, ...]
     epilogue: Graph
+    twin: str | None = None  # "a" or "b": a second product, with another tensor of the same layout as that operand.
+
+    @property
+    def operand_names(self) -> str:
+        return "ab" + (self.twin or "")
 
     @property
     def m(self) -> int:
@@ -131,7 +152,7 @@ class Problem:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """In the order in which back ends take the tensors."""
-        return (self.a, self.b, *self.inputs, *self.outputs)
+        return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs)
 
     @property
     def is_empty(self) -> bool:
@@ -139,7 +160,7 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batches * self.m * self.n * self.k
+        return 2 * self.batches * self.m * self.n * self.k * (2 if self.twin else 1)
 
     @property
     def bytes(self) -> int:
@@ -155,13 +176,14 @@ class Problem:
             tuple(layout.transposed for layout in self.inputs),
             tuple(layout.transposed for layout in self.outputs),
             self.epilogue,
+            self.twin and {"a": "b", "b": "a"}[self.twin],
         )
 
     def __str__(self) -> str:
         batch = f"{self.batches} batches of " if self.batches != 1 else ""
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
+        return f"{'two products of ' if self.twin else ''}{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

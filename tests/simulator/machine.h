@@ -59,7 +59,7 @@ struct Block {
   std::vector<char> shared;
   std::map<u32, Barrier> barriers;
   Rendezvous named[16], warps[32];
-  u32 lane_addresses[1024];
+  u32 lane_words[1024];
 };
 
 struct Thread {

@@ -39,6 +39,14 @@ def gpu_of(device: torch.device) -> Gpu:
     return replace(gpu, resident_clusters=open_device(device).resident_clusters(gpu.shared_bytes))
 
 
+def source_text(plan: Plan) -> str:
+    if plan.hopper is None:
+        return f"// The reference back end evaluates: {plan.problem.epilogue}\n"
+    from gemmsmith.backends.hopper.source import gemm_source
+
+    return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.hopper.block, plan.problem.epilogue).generated)
+
+
 def bind(plan: Plan, device: torch.device) -> Runner:
     if not plan.launches or device.type == "meta":
         return lambda tensors, scalars: None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import Layout
+from gemmsmith.problem import FOLD, Fold, Layout
 
 _INVARIANT_ROWS = 64
 
@@ -38,11 +38,23 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
                 view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, problem.layouts, strict=True)
             ]
             a, b, *inputs = (tensor.to(wide) for tensor in views[: -len(problem.outputs)])
-            results = problem.epilogue.evaluate(multiply(a, b), inputs, scalars)
-            for output, result in zip(views[-len(problem.outputs) :], results, strict=True):
-                output.copy_(result)
+            products = [multiply(a, b)]
+            if problem.twin:
+                twin = inputs.pop(0)
+                products.append(multiply(twin, b) if problem.twin == "a" else multiply(a, twin))
+            results = problem.epilogue.evaluate(products, inputs, [a.new_full((), scalar) for scalar in scalars])
+            for output, layout, result in zip(views[-len(results) :], problem.outputs, results, strict=True):
+                whole = result.expand(*output.shape[:-2], problem.m, problem.n)
+                output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
 
     return run
+
+
+def _folded(values: Tensor, fold: Fold) -> Tensor:
+    values = values.mT if fold.over_rows else values
+    padded = torch.nn.functional.pad(values, (0, -values.shape[-1] % FOLD), value=0 if fold.operation == "sum" else -torch.inf)
+    folded: Tensor = getattr(torch, fold.operation)(padded.unflatten(-1, (-1, FOLD)), -1)
+    return folded.mT if fold.over_rows else folded
 
 
 def _multiply_in_fixed_blocks(a: Tensor, b: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""A pointwise expression graph over the product, input tensors and run-time scalars."""
+"""A pointwise expression graph over one or two products, input tensors and run-time scalars."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -32,8 +33,8 @@ class Graph:
     def instructions(self) -> int:
         return sum(OPERATIONS[node.operation].instructions for node in self.nodes if node.operation not in LEAVES)
 
-    def evaluate(self, product: Tensor, inputs: Sequence[Tensor], scalars: Sequence[float]) -> list[Tensor]:
-        leaves: dict[str, Sequence[Any]] = {"product": [product], "input": inputs, "scalar": scalars}
+    def evaluate(self, products: Sequence[Tensor], inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
+        leaves: dict[str, Sequence[Any]] = {"product": products, "input": inputs, "scalar": scalars}
         values: list[Any] = []
         for node in self.nodes:
             if node.operation in leaves:
@@ -43,13 +44,19 @@ class Graph:
         return [values[index] for index in self.outputs]
 
     def __str__(self) -> str:
+        """Operations that are used more than once get a name."""
+        uses = Counter([*self.outputs, *(i for node in self.nodes if node.operation not in LEAVES for i in node.arguments)])
         texts: list[str] = []
-        for node in self.nodes:
+        named: list[str] = []
+        for index, node in enumerate(self.nodes):
             if node.operation in LEAVES:
                 texts.append(f"{node.operation}{node.arguments[0]}")
-            else:
-                texts.append(f"{node.operation}({', '.join(texts[index] for index in node.arguments)})")
-        return ", ".join(texts[index] for index in self.outputs)
+                continue
+            texts.append(f"{node.operation}({', '.join(texts[argument] for argument in node.arguments)})")
+            if uses[index] > 1:
+                named.append(f"t{len(named)} = {texts[index]}")
+                texts[index] = f"t{len(named) - 1}"
+        return "; ".join([*named, ", ".join(texts[index] for index in self.outputs)])
 
 
 class GraphBuilder:

@@ -1,32 +1,111 @@
-"""The operations of an epilogue. One row gives an operation all its forms."""
+"""The operations of an epilogue. One row gives an operation all its forms.
 
+All values are floats, and truth is 1 or 0. A row named as in ATen, with ATen's arguments, is traced with no further code.
+"""
+
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(NamedTuple):
     evaluate: Callable[..., Tensor]
-    cuda: str  # A format string over fp32 arguments. Its functions are in kernel/epilogue/functions.cuh.
+    cuda: str  # A format string. Its functions are in kernel/epilogue/functions.cuh.
     instructions: int  # Roughly, for the planner.
+    # (f, g, y, *arguments) -> each argument's gradient, or None. `f(name, ...)` applies an operation,
+    # `g` is the result's gradient and `y` the result. Arithmetic operators work too.
+    derivative: Callable[..., tuple[Any, ...]] | None = None
 
 
 def _gelu(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + torch.erf(x * 0.5**0.5))  # On a CPU, F.gelu of infinity may be NaN.
 
 
+def _gelu_derivative(f: Any, g: Any, y: Any, x: Any) -> tuple[Any]:
+    return (g * (f("ndtr", x) + x * f("exp", x * x * -0.5) * (2 * math.pi) ** -0.5),)
+
+
+def _gelu_tanh_derivative(f: Any, g: Any, y: Any, x: Any) -> tuple[Any]:
+    linear = 2 * (2 / math.pi) ** 0.5
+    cubic = x * x * (0.044715 * linear)
+    sigmoid = f("sigmoid", x * (cubic + linear))
+    return (g * sigmoid * (1 + x * (1 - sigmoid) * (cubic * 3 + linear)),)
+
+
+def _pow_derivative(f: Any, g: Any, y: Any, x: Any, power: Any) -> tuple[Any, Any]:
+    flat = f("eq", x, 0) * f("ge", power, 0)
+    return f("where", power, g * power * f("pow", x, power - 1), 0), f("where", flat, 0, g * y * f("log", x))
+
+
+def _extreme(loses: str) -> Callable[..., tuple[Any, Any]]:
+    """A tie shares the gradient."""
+    return lambda f, g, y, a, b: tuple(
+        f("where", f(loses, own, other), 0, f("where", f("eq", a, b), g * 0.5, g)) for own, other in ((a, b), (b, a))
+    )
+
+
+def _clamp(passes: str, stops: str) -> Callable[..., tuple[Any, Any]]:
+    return lambda f, g, y, x, bound: (f("where", f(passes, x, bound), g, 0), f("where", f(stops, x, bound), g, 0))
+
+
+def _comparison(compare: Callable[..., Tensor], symbol: str) -> Operation:
+    return Operation(lambda a, b: compare(a, b).to(a.dtype), f"float({{}} {symbol} {{}})", 1)
+
+
+def _rounding(dtype: torch.dtype, name: str) -> Operation:
+    return Operation(lambda x: x.to(dtype).to(x.dtype), f"rounded<Type::{name}>({{}})", 2, lambda f, g, y, x: (g,))
+
+
+# fmt: off
 OPERATIONS = {
-    "add": Operation(torch.add, "{} + {}", 1),
-    "mul": Operation(torch.mul, "{} * {}", 1),
-    "relu": Operation(torch.relu, "relu({})", 1),
-    "gelu": Operation(_gelu, "gelu({})", 14),
-    "gelu_tanh": Operation(partial(F.gelu, approximate="tanh"), "gelu_tanh({})", 12),
-    "silu": Operation(F.silu, "silu({})", 10),
+    "add": Operation(torch.add, "{} + {}", 1, lambda f, g, y, a, b: (g, g)),
+    "sub": Operation(torch.sub, "{} - {}", 1, lambda f, g, y, a, b: (g, -g)),
+    "mul": Operation(torch.mul, "{} * {}", 1, lambda f, g, y, a, b: (g * b, g * a)),
+    "div": Operation(torch.div, "divide({}, {})", 9, lambda f, g, y, a, b: (g / b, -g * (a / b / b))),
+    "neg": Operation(torch.neg, "-{}", 0, lambda f, g, y, x: (-g,)),
+    "abs": Operation(torch.abs, "fabsf({})", 0, lambda f, g, y, x: (g * (f("gt", x, 0) - f("lt", x, 0)),)),
+    "eq": _comparison(torch.eq, "=="),
+    "ne": _comparison(torch.ne, "!="),
+    "lt": _comparison(torch.lt, "<"),
+    "le": _comparison(torch.le, "<="),
+    "gt": _comparison(torch.gt, ">"),
+    "ge": _comparison(torch.ge, ">="),
+    "where": Operation(lambda test, a, b: torch.where(test != 0, a, b), "{} != 0.0f ? {} : {}", 2,
+                       lambda f, g, y, test, a, b: (None, f("where", test, g, 0), f("where", test, 0, g))),
+    "maximum": Operation(torch.maximum, "max_keeping_nan({}, {})", 1, _extreme("lt")),
+    "minimum": Operation(torch.minimum, "min_keeping_nan({}, {})", 1, _extreme("gt")),
+    "clamp_min": Operation(torch.maximum, "max_keeping_nan({}, {})", 1, _clamp("ge", "lt")),
+    "clamp_max": Operation(torch.minimum, "min_keeping_nan({}, {})", 1, _clamp("le", "gt")),
+    "pow": Operation(torch.pow, "power({}, {})", 24, _pow_derivative),
+    "exp": Operation(torch.exp, "exponential({})", 4, lambda f, g, y, x: (g * y,)),
+    "log": Operation(torch.log, "logf({})", 24, lambda f, g, y, x: (g / x,)),
+    "sqrt": Operation(torch.sqrt, "fast_sqrt({})", 6, lambda f, g, y, x: (g / (y * 2),)),
+    "rsqrt": Operation(torch.rsqrt, "fast_rsqrt({})", 6, lambda f, g, y, x: (g * y * y * y * -0.5,)),
+    "tanh": Operation(torch.tanh, "tanhf({})", 18, lambda f, g, y, x: (g * (1 - y * y),)),
+    "erf": Operation(torch.erf, "erff({})", 26, lambda f, g, y, x: (g * f("exp", -x * x) * (2 / math.pi**0.5),)),
+    "ndtr": Operation(torch.special.ndtr, "normal_cdf({})", 13,
+                      lambda f, g, y, x: (g * f("exp", x * x * -0.5) * (2 * math.pi) ** -0.5,)),
+    "sigmoid": Operation(torch.sigmoid, "sigmoid({})", 9, lambda f, g, y, x: (g * y * (1 - y),)),
+    "softplus": Operation(lambda x, beta, limit: torch.where(x * beta > limit, x, (x * beta).exp().log1p() / beta),
+                          "softplus({}, {}, {})", 36,
+                          lambda f, g, y, x, beta, limit: (f("where", f("gt", x * beta, limit), g, g * f("sigmoid", x * beta)),
+                                                           None, None)),
+    "relu": Operation(torch.relu, "relu({})", 1, lambda f, g, y, x: (f("where", f("le", y, 0), 0, g),)),
+    "leaky_relu": Operation(lambda x, slope: torch.where(x > 0, x, x * slope), "{0} > 0.0f ? {0} : {0} * {1}", 2,
+                            lambda f, g, y, x, slope: (f("where", f("gt", x, 0), g, g * slope), None)),
+    "gelu": Operation(_gelu, "gelu({})", 14, _gelu_derivative),
+    "gelu_tanh": Operation(lambda x: F.gelu(x, approximate="tanh"), "gelu_tanh({})", 12, _gelu_tanh_derivative),
+    "silu": Operation(F.silu, "silu({})", 10, lambda f, g, y, x: (g * f("sigmoid", x) * (1 + x * (1 - f("sigmoid", x))),)),
+    "to_bfloat16": _rounding(torch.bfloat16, "bf16"),
+    "to_float16": _rounding(torch.float16, "fp16"),
+    "to_float32": Operation(lambda x: x.float().to(x.dtype), "{}", 0, lambda f, g, y, x: (g,)),
+    "copy": Operation(lambda x: x, "{}", 0, lambda f, g, y, x: (g,)),
+    "detach": Operation(lambda x: x, "{}", 0),
 }
+# fmt: on
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")

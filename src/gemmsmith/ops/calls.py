@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from gemmsmith import backends
 from gemmsmith.epilogue.graph import affine_graph
+from gemmsmith.ops.admission import Admitted
 from gemmsmith.ops.checks import Options, checked_result
 from gemmsmith.ops.describe import Strided, describe
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
@@ -21,6 +22,8 @@ from gemmsmith.planning.schedule import from_text
 from gemmsmith.problem import VECTOR_BYTES
 
 MOST_CALLS = 4096
+
+Kept = TypeVar("Kept")
 
 
 class Call(NamedTuple):
@@ -37,13 +40,14 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
 
 
-def remember(key: tuple[Any, ...], call: Call) -> Call:
-    if len(_calls) >= MOST_CALLS:
-        for oldest in list(_calls)[: MOST_CALLS // 4]:
+def remember(cache: dict[Any, Kept], key: Any, value: Kept) -> Kept:
+    """Keeps a cache of calls bounded."""
+    if len(cache) >= MOST_CALLS:
+        for oldest in list(cache)[: MOST_CALLS // 4]:
             with contextlib.suppress(KeyError):  # Another thread may be making room too.
-                del _calls[oldest]
-    _calls[key] = call
-    return call
+                del cache[oldest]
+    cache[key] = value
+    return value
 
 
 def run_product(
@@ -71,7 +75,7 @@ def run_product(
     except RuntimeError:  # A sparse or nested tensor has no strides. The checks say so by name.
         checked_result(a, b, bias, c, out, options)
         raise
-    call = _calls.get(key) or remember(key, _bind(a, b, bias, c, alpha, beta, out, options))
+    call = _calls.get(key) or remember(_calls, key, _bind(a, b, bias, c, alpha, beta, out, options))
     tensors, scalars = [a, b], [] if alpha == 1 else [alpha]
     if c is not None and beta != 0:
         tensors.append(c)
@@ -94,6 +98,16 @@ def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
     end = begin + call.extents[-1][1]
     for tensor, (name, nbytes) in zip(tensors, call.extents, strict=False):
         if begin - nbytes < tensor.data_ptr() < end and not out.is_meta:
+            check_disjoint(out, name, tensor)
+
+
+def check_out(out: Tensor, admitted: Admitted) -> None:
+    """All the checks of `out`, for a call that does not come through `run_product`."""
+    a, b, bias, c, *_, options = admitted
+    checked_result(a, b, bias, c, out, options)
+    check_no_self_overlap(out)
+    for name, tensor in zip((*options.names, "bias", "c"), (a, b, bias, c), strict=True):
+        if tensor is not None and not out.is_meta:
             check_disjoint(out, name, tensor)
 
 

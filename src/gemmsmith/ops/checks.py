@@ -53,7 +53,7 @@ def checked_number(name: str, value: Any) -> float:
 def check_activation(activation: Any) -> None:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}")
+        raise error(f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}, or a function")
 
 
 def check_out_dtype(out_dtype: Any) -> None:
@@ -128,13 +128,17 @@ def product_shape(a: Sequence[int], b: Sequence[int], linear: bool, names: tuple
     k, columns = (b[-1], b[:-1]) if linear or len(b) == 1 else (b[-2], b[-1:])
     if a[-1] != k:
         raise mismatch(f"their inner sizes, {a[-1]} and {k}, must be equal")
-    rank = max(len(a), len(b), 2) - 2
-    batch = []
-    for size_a, size_b in zip(*((1,) * (rank - len(shape[:-2])) + tuple(shape[:-2]) for shape in (a, b)), strict=True):
+    for size_a, size_b in zip(reversed(a[:-2]), reversed(b[:-2]), strict=False):
         if size_a != 1 and size_b != 1 and size_a != size_b:
             raise mismatch(f"their batch sizes {size_a} and {size_b} do not broadcast")
-        batch.append(size_b if size_a == 1 else size_a)
-    return (*batch, *a[-2:-1], *columns)
+    return (*broadcast_shape(a[:-2], b[:-2]), *a[-2:-1], *columns)
+
+
+def broadcast_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Of two shapes that are known to broadcast."""
+    rank = max(len(a), len(b))
+    pairs = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (a, b)), strict=True)
+    return tuple(size_b if size_a == 1 else size_a for size_a, size_b in pairs)
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:

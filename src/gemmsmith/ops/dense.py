@@ -1,17 +1,16 @@
 """`matmul` and `linear`."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gemmsmith.ops import routes
-from gemmsmith.ops.checks import Options, check_activation, check_out_dtype, check_tensor, checked_number, schedule_text
-from gemmsmith.ops.settings import settings
+from gemmsmith.ops.admission import admit
+from gemmsmith.ops.fuse import activated_product
 from gemmsmith.planning.schedule import Schedule
 
-# a, b, bias, c, alpha, beta, out, and the rest.
-Admitted = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float, Tensor | None, Options]
+Activation = str | Callable[[Tensor], Tensor]
 
 
 def matmul(
@@ -19,7 +18,7 @@ def matmul(
     b: Tensor,
     *,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     alpha: float = 1.0,
     beta: float | None = None,
     c: Tensor | None = None,
@@ -32,14 +31,16 @@ def matmul(
     `a` is `[..., M, K]` and `b` is `[..., K, N]`, with any strides, and with the vectors, broadcasting
     and autocast of `torch.matmul`. `bias` and `c` broadcast to the result, and have the operands' dtype,
     the result's, or fp32. `beta` defaults to 1; with 0, `c` is never read. `c` may be `out`.
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu". The result's dtype is `out_dtype`, else
-    `out`'s, else the operands'.
+    `activation` is "relu", "gelu", "gelu_tanh", "silu", or a pointwise PyTorch function, which is fused
+    as by `fuse`. The result's dtype is `out_dtype`, else `out`'s, else the operands'.
 
     >>> a, b = torch.ones(2, 3), torch.ones(3, 4)
     >>> matmul(a, b, bias=torch.full((4,), -1.0), activation="relu")
     tensor([[2., 2., 2., 2.],
             [2., 2., 2., 2.]])
     """
+    if callable(activation):
+        return activated_product(activation, admit(False, a, b, bias, None, alpha, beta, c, out, out_dtype, schedule))
     return routes.product(*admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule))
 
 
@@ -48,7 +49,7 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out_dtype: torch.dtype | None = None,
     schedule: Schedule | None = None,
 ) -> Tensor:
@@ -57,67 +58,6 @@ def linear(
     >>> linear(torch.ones(5, 2, 3), torch.ones(4, 3), activation="gelu").shape
     torch.Size([5, 2, 4])
     """
+    if callable(activation):
+        return activated_product(activation, admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule))
     return routes.product(*admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule))
-
-
-def admit(
-    is_linear: bool,
-    a: Any,
-    b: Any,
-    bias: Any,
-    activation: Any,
-    alpha: Any,
-    beta: Any,
-    c: Any,
-    out: Any,
-    out_dtype: Any,
-    schedule: Any,
-) -> Admitted:
-    """Checks each argument's own type, and applies defaults and autocast. Common cases are tested first, inline."""
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        check_tensor("x" if is_linear else "a", a)
-        check_tensor("weight" if is_linear else "b", b)
-    if bias is not None:
-        check_tensor("bias", bias)
-    if c is not None:
-        check_tensor("c", c)
-    if out is not None:
-        check_tensor("out", out)
-    if activation is not None:
-        check_activation(activation)
-    if out_dtype is not None:
-        check_out_dtype(out_dtype)
-    alpha = 1 if type(alpha) is float and alpha == 1 else _scale("alpha", alpha, a)
-    if beta is None:
-        beta = 1
-    else:
-        beta = _scale("beta", beta, a)
-        if c is None and beta != 0:
-            raise ValueError(f"beta={beta} scales c, which was not given")
-    if out is None and torch._C._is_any_autocast_enabled():  # As in PyTorch, a call with `out` is not autocast.
-        a, b, bias, c = _autocast(a, b, bias, c)
-    text = "" if schedule is None else schedule_text(schedule)
-    return a, b, bias, c, alpha, beta, out, Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
-
-
-def _scale(name: str, value: Any, operand: Tensor) -> float:
-    number = checked_number(name, value)
-    if operand.is_floating_point() or operand.is_complex():
-        return number
-    if number % 1:
-        raise TypeError(f"{name}={number} must be an integer with {operand.dtype} operands")
-    return int(number)
-
-
-def _autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, Any, Any]:
-    device = a.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return a, b, bias, c
-    dtype = torch.get_autocast_dtype(device)
-
-    def cast(tensor: Any, eligible: tuple[torch.dtype, ...]) -> Any:
-        return tensor.to(dtype) if tensor is not None and tensor.dtype in eligible else tensor
-
-    # The epilogue reads fp32 as it is, which saves a kernel and a rounding.
-    halves = (torch.bfloat16, torch.float16)
-    return cast(a, (*halves, torch.float32)), cast(b, (*halves, torch.float32)), cast(bias, halves), cast(c, halves)

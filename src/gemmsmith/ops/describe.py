@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.graph import Graph
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
+from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem
 
 _LARGEST_DIMENSION = 2**31 - 1
 
@@ -20,6 +21,7 @@ class Strided(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     alignment: int
+    fold: Fold | None = None  # Then `shape` is the product's, and `strides` those of the folded tensor.
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
@@ -46,7 +48,7 @@ class Strided(NamedTuple):
         return [0] * (rank - len(own)) + own
 
 
-def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequence[Strided], epilogue: Graph) -> Problem:
+def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequence[Strided], epilogue: Graph, twin: str | None = None) -> Problem:
     """`a @ b` by the rules of `torch.matmul`. Every output has the product's shape."""
     has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
     shape = outputs[0].shape
@@ -60,13 +62,17 @@ def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequenc
     strides = [with_matrix_dimensions(a, has_m, True), with_matrix_dimensions(b, True, has_n)]
     strides += [with_matrix_dimensions(tensor, has_m, has_n) for tensor in (*inputs, *outputs)]
 
+    tensors = (a, b, *inputs, *outputs)
+    # Count a batch of folded rows as if it were not folded, so that it merges into M only at whole folds.
+    scales = [FOLD if tensor.fold and tensor.fold.over_rows else 1 for tensor in tensors]
+
     # Merge neighbouring dimensions that every tensor steps through as one. M is the innermost, and b ignores it.
     sizes, steps = [m], [[0 if index == 1 else own[-2] for index, own in enumerate(strides)]]
     for dimension in reversed(range(rank)):
-        size, step = shape[dimension], [own[dimension] for own in strides]
+        size, step = shape[dimension], [own[dimension] * scale for own, scale in zip(strides, scales, strict=True)]
         if size == 1:
             continue
-        if sizes == [1] and step[1] == 0:
+        if sizes == [1] and step[1] == 0 and max(scales) == 1:
             sizes, steps = [size], [step]
         elif step == [sizes[0] * inner for inner in steps[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
             sizes[0] *= size
@@ -75,11 +81,14 @@ def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequenc
     *batch, m = sizes
 
     layouts = []
-    for index, (tensor, own) in enumerate(zip((a, b, *inputs, *outputs), strides, strict=True)):
-        shape = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
+    for index, (tensor, own) in enumerate(zip(tensors, strides, strict=True)):
+        rows, columns = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
+        if tensor.fold:
+            rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
         row_stride = own[-2] if index == 1 else steps[-1][index]
-        batch_strides = tuple(step[index] for step in steps[:-1]) or (0,)
-        layouts.append(Layout.of(tensor.dtype, shape, (row_stride, own[-1]), batch_strides, tensor.alignment))
+        batch_strides = tuple(step[index] // scales[index] for step in steps[:-1]) or (0,)
+        layout = Layout.of(tensor.dtype, (rows, columns), (row_stride, own[-1]), batch_strides, tensor.alignment)
+        layouts.append(replace(layout, fold=tensor.fold) if tensor.fold else layout)
     first_output = 2 + len(inputs)
     return Problem(
         tuple(batch) or (1,),
@@ -88,4 +97,5 @@ def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequenc
         tuple(layouts[2:first_output]),
         tuple(layouts[first_output:]),
         epilogue,
+        twin,
     )

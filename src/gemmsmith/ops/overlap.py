@@ -28,7 +28,7 @@ def check_no_self_overlap(out: Tensor) -> None:
 
 
 def check_disjoint(out: Tensor, name: str, tensor: Tensor) -> None:
-    """For tensors whose extents meet. They may still be apart, as two column ranges of one matrix are."""
+    """Tensors whose extents meet may still be apart, as two column ranges of one matrix are."""
     if name == "c" and _elements(tensor) == _elements(out):
         return
     import numpy

@@ -6,6 +6,7 @@
 - torch.func and forward mode: through an autograd function around the operator.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from gemmsmith.ops import gradients
 from gemmsmith.ops.calls import run_product
 from gemmsmith.ops.checks import Options, checked_result
 
+OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Scalar alpha, Scalar beta"
 _OPTIONS = (
@@ -23,7 +26,7 @@ _OPTIONS = (
 )
 
 
-def _route(tensors: tuple[Tensor | None, ...]) -> tuple[str, bool]:
+def route_of(tensors: Sequence[Tensor | None]) -> tuple[str, bool]:
     """Which way the call must go, and whether it needs a gradient. Every call pays for this, so it is one loop."""
     route, requires_grad = "launch", False
     if torch.compiler.is_compiling():
@@ -42,7 +45,7 @@ def _route(tensors: tuple[Tensor | None, ...]) -> tuple[str, bool]:
 
 
 def keeps_preactivation(tensors: tuple[Tensor | None, ...], activation: str | None) -> bool:
-    return gradients.needs_preactivation(activation) and _route(tensors)[1]
+    return gradients.needs_preactivation(activation) and route_of(tensors)[1]
 
 
 def product(
@@ -55,12 +58,12 @@ def product(
     out: Tensor | None,
     options: Options,
 ) -> Tensor:
-    route, differentiable = _route((a, b, bias, c, out))
+    route, differentiable = route_of((a, b, bias, c, out))
     if route == "launch" and not differentiable:
         return run_product(a, b, bias, c, alpha, beta, out, options)[0]
     if out is not None:
         if differentiable:
-            raise ValueError("out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()")
+            raise ValueError(OUT_WITH_GRADIENT)
         other_c = None if c is out else c
         torch.ops.gemmsmith.matmul_into.default(out, c is out, a, b, bias, other_c, alpha, beta, *options)
         return out

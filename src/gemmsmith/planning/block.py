@@ -41,6 +41,7 @@ class Block:
     on_chip_splits: int
     padded: tuple[bool, bool]  # Which operands are copied first, so that TMA can address them.
     batch_rank: int
+    twin: int | None
     consumers: int
     threads: Threads
     shared: SharedMemory
@@ -48,6 +49,16 @@ class Block:
     @property
     def tensors(self) -> tuple[Traits, ...]:
         return self.shared.tensors
+
+    @property
+    def products(self) -> int:
+        return 1 if self.twin is None else 2
+
+    @property
+    def loaded_tile(self) -> tuple[int, int, int]:
+        """The rows of A, the rows of B and the depth of one stage, counting a twin."""
+        m, n, k = self.tile
+        return m * (2 if self.twin == 0 else 1), n * (2 if self.twin == 1 else 1), k
 
     @property
     def multicast_blocks(self) -> int:
@@ -72,7 +83,7 @@ class Block:
 
     @property
     def store(self) -> str:
-        return self.tensors[-1].access
+        return self.shared.store
 
 
 def oriented(pair: tuple[int, ...], swap: bool | None) -> tuple[int, int]:
@@ -99,11 +110,11 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     operands, padded = _operands(traffic, tile, warp_tile, cluster, asked)
     shared = fit_shared_memory(traffic._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
     gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
-    threads = _threads(warp_tile, consumers, shared, asked, gpu)
+    threads = _threads(warp_tile, traffic.products, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
     return Block(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
-        traffic.batch_rank, consumers, threads, shared,
+        traffic.batch_rank, traffic.twin, consumers, threads, shared,
     )  # fmt: skip
 
 
@@ -179,12 +190,13 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
     return min(255, 512 // warps // 8 * 8)
 
 
-def _threads(warp_tile: tuple[int, int], consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu) -> Threads:
-    sums = warp_tile[0] * warp_tile[1] // WARPGROUP
+def _threads(warp_tile: tuple[int, int], products: int, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu) -> Threads:
+    sums = products * warp_tile[0] * warp_tile[1] // WARPGROUP
     by_threads = any(operand.access == "threads" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
-    wanted = sums + _COMFORTABLE_REGISTERS + (shared.chunk_n // 2 if asked.reduction in ON_CHIP_REDUCTIONS else 0)
+    chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
+    wanted = sums + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
 
     two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
     if two_fit and wanted <= _register_limit(count, 2):

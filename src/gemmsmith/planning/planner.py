@@ -22,7 +22,7 @@ WORKSPACE_LIMIT = 64 * MIB
 _PREFETCH_DEPTH = 256  # Of K. About what device memory delivers between two kernels.
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
-_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32)
+_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32, torch.bool)
 
 
 class Mode(NamedTuple):
@@ -108,7 +108,8 @@ def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Pla
 
 def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
     raster = choose_raster(block, grid, asked)
-    padded = [name for name, is_padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if is_padded]
+    is_padded = dict(zip("ba" if block.swap else "ab", block.padded, strict=True))
+    padded = [name for name in problem.operand_names if is_padded[name]]
     copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
     streamed = grid.tile_columns == 1, grid.tile_rows == 1  # Read once, so not worth a place in L2.

@@ -12,12 +12,14 @@ from gemmsmith.planning.traffic import Traffic, Traits
 
 _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = 64
+_STAGED = ("tma", "threads")
 _MOST_STAGES = 16  # By choice: more hide no more latency.
 
 
 @dataclass(frozen=True, slots=True)
 class SharedMemory:
     tensors: tuple[Traits, ...]
+    store: str
     stages: int
     stage_bytes: int
     chunk_n: int
@@ -29,7 +31,7 @@ class SharedMemory:
 
     @property
     def epilogue_bytes(self) -> int:
-        return self.consumers * (self.staging_buffers * self.staging_bytes + self.vector_bytes)
+        return self.consumers * (self.staging_buffers * (self.staging_bytes + 8) + self.vector_bytes)  # With a barrier.
 
     @property
     def bytes(self) -> int:
@@ -62,7 +64,7 @@ def fit_shared_memory(
     # Further buffers let the next tile start sooner, but must not cost room for a second block.
     half = (gpu.shared_bytes + KIB) // 2 - KIB
     room = half if fitting.bytes <= half else gpu.shared_bytes
-    while 0 < fitting.staging_buffers < _chunks_stored(warp_tile, fitting.chunk_n, asked):
+    while fitting.staging_bytes and fitting.staging_buffers < _chunks_stored(warp_tile, fitting.chunk_n, asked):
         roomier = replace(fitting, staging_buffers=fitting.staging_buffers + 1)
         if roomier.bytes > room:
             break
@@ -79,46 +81,49 @@ def _epilogues(
     asked: Schedule,
 ) -> Iterator[SharedMemory]:
     """The ways to store, best first."""
-    stage_bytes = sum(
-        _tile_bytes(operand, rows, tile[2]) for operand, rows in zip(traffic.operands, tile, strict=False)
-    )
+    sides = [0, 1] if traffic.twin is None else [0, 1, traffic.twin]
+    operands = [traffic.operands[side] for side in sides]
+    stage_bytes = sum(_tile_bytes(traffic.operands[side], tile[side], tile[2]) for side in sides)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
-    for store, buffers in _stores(traffic, warp_tile, asked):
+    for store, read, buffers in _stores(traffic, asked):
         for chunk_n in _chunk_widths(traffic, warp_tile, asked):
-            outputs = tuple(_stored(output, store, chunk_n) for output in traffic.outputs)
-            staging = sum(_tile_bytes(output, _CHUNK_ROWS, chunk_n) for output in outputs) if buffers else 0
+            tensors = [_chunked(tensor, read, chunk_n) for tensor in traffic.inputs]
+            tensors += [_chunked(tensor, store, chunk_n) for tensor in traffic.outputs]
+            staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
             inbox = 0
             if asked.reduction in ON_CHIP_REDUCTIONS:
-                inbox = _round_up(_chunks(warp_tile, chunk_n), asked.on_chip_splits or 1) * _CHUNK_ROWS * chunk_n * 4
+                parts = _round_up(_chunks(warp_tile, chunk_n), asked.on_chip_splits or 1)
+                inbox = parts * traffic.products * _CHUNK_ROWS * chunk_n * 4
             yield SharedMemory(
-                (*traffic.operands, *traffic.inputs, *outputs), stages, stage_bytes, chunk_n,
-                min(buffers, _chunks_stored(warp_tile, chunk_n, asked)), consumers, staging, vector_bytes, inbox,
+                (*operands, *tensors), store, stages, stage_bytes, chunk_n,
+                min(buffers, _chunks_stored(warp_tile, chunk_n, asked)) if staging else 1,
+                consumers, staging, vector_bytes, inbox,
             )  # fmt: skip
 
 
-def _stores(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[tuple[str, int]]:
-    """Each store that may be used, with its number of staging buffers."""
-    addressable = all(output.access == "tma" for output in traffic.outputs)
+def _stores(traffic: Traffic, asked: Schedule) -> list[tuple[str, str, int]]:
+    """Each store that may be used, with the way to read input matrices, and the number of staging buffers."""
+    addressable = all(output.access != "threads" for output in traffic.outputs)
     if asked.store == "tma" and not addressable:
         raise ScheduleError(
             "store='tma' needs the output's address, strides and line length to be multiples of 16 bytes; "
             "use store='threads' or 'direct'"
         )
-    staged = asked.store or ("tma" if addressable else "threads")
-    if staged == "direct":
-        return [("direct", 0)]
-    return [(staged, 2), (staged, 1)] + ([] if asked.store else [("direct", 0)])
+    store = asked.store or ("tma" if addressable else "threads")
+    return [(store, "tma", 2), (store, "tma", 1), (asked.store or "direct", "direct", 1)]
 
 
 def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
-    widest = 64
-    if (
-        asked.reduction
-        or warp_tile[0] * warp_tile[1] > 128 * 160
-        or any(output.dtype.itemsize == 4 and output.row_major for output in traffic.outputs)
-    ):
-        widest = 32  # A 128-byte line of fp32, and few enough registers to have several partial sums in flight.
+    tensors = traffic.inputs + traffic.outputs
+    matrices = [tensor for tensor in tensors if tensor.access != "per_row"]
+    # A chunk of each tensor is in registers beside the sums.
+    spare = 232 - traffic.products * warp_tile[0] * warp_tile[1] // 128
+    widest = max(16, min(64, 2 * spare // (len(matrices) + 1)))
+    if asked.reduction:
+        widest = min(widest, 32 // traffic.products)  # So that several partial sums can be in flight.
+    if any(tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in _STAGED for tensor in tensors):
+        widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in ("buffers", "counted"):
         widest = 8  # The second kernel has a block for each chunk.
     widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
@@ -126,9 +131,9 @@ def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule)
     return sorted(widths, key=lambda width: width * _round_up(_chunks(warp_tile, width), splits))
 
 
-def _stored(output: Traits, store: str, chunk_n: int) -> Traits:
-    line_bytes = (chunk_n if output.row_major else _CHUNK_ROWS) * output.dtype.itemsize
-    return output._replace(access=store, span=min(128, line_bytes))
+def _chunked(tensor: Traits, way: str, chunk_n: int) -> Traits:
+    line_bytes = (chunk_n if tensor.row_major else _CHUNK_ROWS) * tensor.dtype.itemsize
+    return tensor._replace(access=way if tensor.access in _STAGED else tensor.access, span=max(16, min(128, line_bytes)))
 
 
 def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:

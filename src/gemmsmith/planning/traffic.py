@@ -18,22 +18,29 @@ class Traits(NamedTuple):
     access: str
     vector_bytes: int
     span: int = 0
+    fold: str | None = None
 
 
 class Traffic(NamedTuple):
     """All that the design of a block depends on, in the kernel's coordinates, where B is [N, K].
 
-    `access` is "tma" for an operand or output that TMA can address.
+    `access` is "tma" for a matrix that TMA can address.
     """
 
     operands: tuple[Traits, Traits]
     inputs: tuple[Traits, ...]
     outputs: tuple[Traits, ...]
     batch_rank: int
+    twin: int | None = None  # Which operand has one.
+
+    @property
+    def products(self) -> int:
+        return 1 if self.twin is None else 2
 
 
 def kernel_layouts(problem: Problem) -> tuple[Layout, ...]:
-    return (problem.a, problem.b.transposed, *problem.inputs, *problem.outputs)
+    operands = {"a": problem.a, "b": problem.b.transposed}
+    return (*(operands[name] for name in problem.operand_names), *problem.inputs, *problem.outputs)
 
 
 def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
@@ -48,6 +55,11 @@ def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
 
 def traffic_of(problem: Problem) -> Traffic:
     def moved(layout: Layout, stored: bool) -> Traits:
+        if layout.fold:
+            access = "per_column" if layout.fold.over_rows else "per_row"
+            return Traits(layout.dtype, True, access, 0, fold=layout.fold.operation)
+        if layout.dtype == torch.bool:
+            return Traits(layout.dtype, layout.row_major, "direct", 1)
         if layout.rows * layout.columns == 0:  # Never touched, so any way will do.
             return Traits(layout.dtype, True, "tma", VECTOR_BYTES)
         # A TMA store writes whole vectors, even past the end of a line.
@@ -57,7 +69,8 @@ def traffic_of(problem: Problem) -> Traffic:
 
     def read(layout: Layout) -> Traits:
         if layout.row_stride and layout.column_stride:
-            return Traits(layout.dtype, layout.row_major, "direct", layout.vector_bytes)
+            traits = moved(layout, False)
+            return traits if traits.access == "tma" else traits._replace(access="direct")
         # A vector's alignment does not matter, and leaving it out saves kernels.
         return Traits(layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0)
 
@@ -66,6 +79,7 @@ def traffic_of(problem: Problem) -> Traffic:
         tuple(map(read, problem.inputs)),
         tuple(moved(layout, True) for layout in problem.outputs),
         len(problem.batch),
+        "ab".index(problem.twin) if problem.twin else None,
     )
 
 

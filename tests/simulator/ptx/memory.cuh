@@ -56,18 +56,31 @@ inline void store_shared_halves(u32 address, const u32 (&halves)[8]) {
   std::copy(halves, halves + 8, simulator::shared_value<std::array<u16, 8>>(address).begin());
 }
 
-template <bool TRANSPOSE, int COUNT>
-void store_matrices(u32 address, const u32 (&pairs)[COUNT]) {
+namespace simulator {
+// Calls `visit(half, element)` for the 16-bit elements that a thread holds of COUNT 8x8 matrices.
+template <bool TRANSPOSE, int COUNT, class Visit>
+void for_each_half(u32 address, Visit&& visit) {
   const u32 lane = thread_index() % WARP;
-  u32* lines = simulator::current->block->lane_addresses + thread_index() - lane;
+  u32* lines = current->block->lane_words + thread_index() - lane;
   lines[lane] = address;
   sync_warp();
   for (int half = 0; half < 2 * COUNT; ++half) {
     const u32 row = lane / 4, column = lane % 4 * 2 + half % 2;
-    auto& line = simulator::shared_value<std::array<u16, 8>>(lines[half / 2 * 8 + (TRANSPOSE ? column : row)]);
-    line[TRANSPOSE ? row : column] = pairs[half / 2] >> half % 2 * 16;
+    visit(half, shared_value<std::array<u16, 8>>(lines[half / 2 * 8 + (TRANSPOSE ? column : row)])[TRANSPOSE ? row : column]);
   }
   sync_warp();
+}
+}  // namespace simulator
+
+template <bool TRANSPOSE, int COUNT>
+void store_matrices(u32 address, const u32 (&pairs)[COUNT]) {
+  simulator::for_each_half<TRANSPOSE, COUNT>(address, [&](int half, u16& element) { element = pairs[half / 2] >> half % 2 * 16; });
+}
+
+template <bool TRANSPOSE, int COUNT>
+void load_matrices(u32 address, u32 (&pairs)[COUNT]) {
+  std::fill_n(pairs, COUNT, 0);
+  simulator::for_each_half<TRANSPOSE, COUNT>(address, [&](int half, u16 element) { pairs[half / 2] |= element << half % 2 * 16; });
 }
 
 inline void store_in_peer(u32 address, u32 rank, u32 bits) { simulator::shared_value<u32>(address, simulator::peer(rank)) = bits; }

@@ -17,6 +17,14 @@ inline bool sync_and_vote(u32 barrier, u32 threads, bool vote) {
 inline void sync_threads(u32 barrier, u32 threads) { sync_and_vote(barrier, threads, false); }
 inline void sync_block() { simulator::meet(simulator::current->block->named[0], simulator::current->block->running); }
 inline void sync_warp() { simulator::meet(simulator::current->block->warps[thread_index() / WARP], WARP); }
+inline float from_lane_xor(float value, int bits) {
+  u32* lanes = simulator::current->block->lane_words;
+  lanes[thread_index()] = std::bit_cast<u32>(value);
+  sync_warp();
+  value = std::bit_cast<float>(lanes[thread_index() ^ bits]);
+  sync_warp();
+  return value;
+}
 inline void sync_cluster() {
   simulator::Cluster& cluster = *simulator::current->block->cluster;
   simulator::meet(cluster.rendezvous, cluster.running);

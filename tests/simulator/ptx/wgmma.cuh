@@ -23,13 +23,15 @@ std::array<float, 16> operand_row(u64 descriptor, u32 row) {
 
 template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
 void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
-  simulator::current->wgmmas.open.push_back([=, sums = &sum(0)] {
+  std::array<float*, WARP_N / 2> sums;
+  for (int index = 0; index < WARP_N / 2; ++index) sums[index] = &sum(index);
+  simulator::current->wgmmas.open.push_back([=] {
     const u32 lane = thread_index() % WARP, row = thread_index() % WARPGROUP / WARP * 16 + lane / 4;
     const std::array rows = {simulator::operand_row<TRANSPOSE_A>(a, row), simulator::operand_row<TRANSPOSE_A>(a, row + 8)};
     for (u32 index = 0; index < WARP_N / 4; ++index) {
       const auto column = simulator::operand_row<TRANSPOSE_B>(b, index / 2 * 8 + lane % 4 * 2 + index % 2);
       for (int lower = 0; lower < 2; ++lower) {
-        float& total = sums[index / 2 * 4 + lower * 2 + index % 2];
+        float& total = *sums[index / 2 * 4 + lower * 2 + index % 2];
         double products = 0;
         for (int k = 0; k < 16; ++k) products += double(rows[lower][k]) * column[k];
         total = products + (keep_sums ? total : 0);

@@ -80,7 +80,8 @@ def new_arguments(problem: Problem, details: HopperDetails) -> Any:
 def map_shapes(problem: Problem, block: Block) -> list[MapShape | None]:
     """For each tensor of a problem in the kernel's coordinates; None where TMA does not touch it."""
     (m, n, k), (cluster_m, cluster_n) = block.tile, block.cluster
-    boxes = [(m, k, cluster_n), (n, k, cluster_m)] + [(WGMMA_M, block.shared.chunk_n, 1)] * (len(block.tensors) - 2)
+    boxes = [{"a": (m, k, cluster_n), "b": (n, k, cluster_m)}[name] for name in problem.operand_names]
+    boxes += [(WGMMA_M, block.shared.chunk_n, 1)] * (len(block.tensors) - len(boxes))
     shapes: list[MapShape | None] = []
     for layout, traits, (rows, columns, sharers) in zip(kernel_layouts(problem), block.tensors, boxes, strict=True):
         if traits.access != "tma" or layout.rows * layout.columns == 0:

@@ -15,8 +15,8 @@ from gemmsmith.backends.hopper import disk_cache
 from gemmsmith.backends.hopper.source import Source, kernel_files
 
 # Without contraction into FMAs, an epilogue gives the same bits in every kernel that it is part of.
-# Diagnostic 186 is a comparison with a constant that happens to be zero.
-OPTIONS = ("-arch=sm_90a", "-std=c++20", "--fmad=false", "-default-device", "-diag-suppress=186", "--ptxas-options=-v")
+# The diagnostics are of code that a constant of this kernel makes unreachable or pointless.
+OPTIONS = ("-arch=sm_90a", "-std=c++20", "--fmad=false", "-default-device", "-diag-suppress=111,128,186", "--ptxas-options=-v")
 
 _log = logging.getLogger("gemmsmith")
 

@@ -25,20 +25,18 @@ def source_of(plan: Plan) -> Source:
 def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     assert plan.hopper
     problem, block = plan.problem, plan.hopper.block
-    pad_a, pad_b = reversed(block.padded) if block.swap else block.padded
-    if not (pad_a or pad_b):
+    names = [name for name, padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if padded]
+    if not names:
         return Launcher(plan, problem, device).launch
-    batch = problem.batch
-    padded = replace(
-        problem, a=problem.a.padded(batch) if pad_a else problem.a, b=problem.b.padded(batch) if pad_b else problem.b
-    )
-    launcher = Launcher(plan, padded, device)
+    layouts = {name: getattr(problem, name).padded(problem.batch) for name in names}
+    launcher = Launcher(plan, replace(problem, **layouts), device)
 
     def copy_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        a, b, *rest = tensors
-        a = _padded_copy(a, problem.a, padded.a, batch) if pad_a else a
-        b = _padded_copy(b, problem.b, padded.b, batch) if pad_b else b
-        launcher.launch((a, b, *rest), scalars)
+        tensors = list(tensors)
+        for index, name in enumerate(problem.operand_names):
+            if name in layouts:
+                tensors[index] = _padded_copy(tensors[index], getattr(problem, name), layouts[name], problem.batch)
+        launcher.launch(tensors, scalars)
 
     return copy_and_launch
 

@@ -15,9 +15,9 @@ from gemmsmith.planning.traffic import Traits
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "boolean"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_LEAVES = {"product": "sums.values[value]", "input": "inputs[{}].values[value]", "scalar": "scalars[{}]"}
+_LEAVES = {"product": "sums.values[{} * CHUNK_VALUES + value]", "input": "inputs[{}].values[value]", "scalar": "scalars[{}]"}
 
 
 class Source(NamedTuple):
@@ -59,6 +59,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "PRODUCER_REGISTERS": threads.producer_registers,
         "GATHERED_PIECES": 1 if block.pipeline == "unspecialized" else max(1, min(6, (loading_registers - 32) // 16)),
         "BATCH_RANK": block.batch_rank,
+        "TWIN_OF": -1 if block.twin is None else block.twin,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),
         "SCALARS": epilogue.count("scalar"),
@@ -71,6 +72,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         '#include "types.cuh"',
         *(f"constexpr int {name} = {value};" for name, value in integers.items()),
         f"constexpr bool DEBUG = {str(debug).lower()};",
+        f"constexpr Access STORE = Access::{block.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
         f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
         f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{block.memory_order or 'relaxed'};",
@@ -85,7 +87,8 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
 
 def _traits(tensor: Traits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {tensor.vector_bytes}, {tensor.span}}},"
+    fold = tensor.fold or "none"
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {tensor.vector_bytes}, {tensor.span}, Fold::{fold}}},"
 
 
 def _wgmma_macros(n: int, operand: str) -> list[str]:
@@ -104,7 +107,7 @@ def _wgmma_macros(n: int, operand: str) -> list[str]:
 def _expression(epilogue: Graph) -> str:
     lines = [
         "#pragma once",
-        "DEVICE void evaluate(const Chunk& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, "
+        "DEVICE void evaluate(const Sums& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, "
         "int value) {",
     ]
     for index, node in enumerate(epilogue.nodes):

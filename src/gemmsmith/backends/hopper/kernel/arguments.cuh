@@ -4,10 +4,10 @@
 // A swapped plan has already exchanged the operands and transposed the epilogue's tensors.
 #pragma once
 #include "config.cuh"
-#include "work.cuh"
+#include "geometry.cuh"
 
-// Places in `Arguments::tensors` and in `TRAITS`.
-constexpr int OPERAND_A = 0, OPERAND_B = 1, FIRST_INPUT = 2;
+// Places in `Arguments::tensors` and in `TRAITS`. A second product takes the twin in place of operand TWIN_OF.
+constexpr int OPERAND_A = 0, OPERAND_B = 1, OPERAND_TWIN = 2, FIRST_INPUT = 1 + PRODUCTS;
 constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTPUTS;
 
 // A batch of matrices. Strides count elements. Any number of batch dimensions, broadcast or not,
@@ -41,6 +41,7 @@ class Matrix {
   static constexpr bool ROW_MAJOR = TRAITS[INDEX].row_major;
   static constexpr int ELEMENT_BYTES = bytes_of(TYPE), VECTOR_BYTES = TRAITS[INDEX].vector_bytes;
   static constexpr int SPAN = TRAITS[INDEX].span;
+  static constexpr bool STAGED = ACCESS == Access::tma || ACCESS == Access::threads;
 
   DEVICE Matrix(const Arguments& arguments, u32 batch) : tensor_(&arguments.tensors[INDEX]), layer_(0) {
 #pragma unroll

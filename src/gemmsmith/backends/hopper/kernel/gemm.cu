@@ -17,14 +17,16 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   Epilogue epilogue(arguments, seat);
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
-    if (!ring.take_turn(unit.steps())) continue;
-    epilogue.load_ahead(unit);
+    if (!ring.claim(unit.steps())) continue;
+    epilogue.load_ahead(unit, seat.on_chip_split(), CHUNKS);
+    ring.await_turn();
     Accumulators sums;
     Step::accumulate(sums, ring, unit.steps(), seat);
     epilogue.begin();
     // The reduction passes on the chunks that this warpgroup must finish: all, none, or its share.
     Reduction::combine(sums, Workspace(arguments, seat), unit.meeting,
-                       [&](u32 chunk, const Chunk& total) { epilogue.store(chunk, total); });
+                       [&](u32 chunk, const Sums& total) { epilogue.store(chunk, total); });
+    epilogue.end();
   }
   epilogue.drain();
 }
@@ -74,6 +76,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
   if (warp == 0) {
     initialize_ring(Step::LOADING_THREADS, lane);
     Reduction::initialize(lane);
+    Epilogue::initialize(CONSUMERS, lane);
     fence_barrier_initialization();  // Orders the barriers' set-up before peers and TMA use them.
   } else if (warp == 1 && elect_one()) {
     Step::prefetch_maps(arguments);
@@ -100,10 +103,12 @@ KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
   const Workspace workspace(arguments, seat);
   Epilogue epilogue(arguments, seat);
   if (seat.thread == 0) Epilogue::prefetch_maps(arguments);
+  if (seat.warp() == 0) Epilogue::initialize(1, seat.lane()), fence_barrier_initialization();
+  sync_block();  // No thread may use a barrier before it is set up.
   let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
   Reduction::await_partial_sums(workspace, unit.meeting);
-  epilogue.load_ahead(unit);
-  const Chunk total = sum_slots<Work, 96>(workspace, unit.meeting, chunk);
+  epilogue.load_ahead(unit, chunk, chunk + 1);
+  const Sums total = sum_slots<Work, 96>(workspace, unit.meeting, chunk);
   epilogue.begin();
   epilogue.store(chunk, total);
   epilogue.drain();

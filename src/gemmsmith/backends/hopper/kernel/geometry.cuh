@@ -73,6 +73,14 @@ struct Chunk {
   DEVICE static u32 first_column(u32 chunk) { return chunk % CHUNKS_N * CHUNK_N; }
   DEVICE static u32 row(const Seat& seat, int value) { return seat.warp() * 16 + seat.lane() / 4 + value / 2 % 2 * 8; }
   DEVICE static u32 column(const Seat& seat, int value) { return value / 4 * 8 + seat.lane() % 4 * 2 + value % 2; }
+};
+
+// One chunk of each product.
+constexpr int PRODUCTS = TWIN_OF < 0 ? 1 : 2;
+constexpr int SUM_QUADS = PRODUCTS * CHUNK_QUADS, SUM_VALUES = 4 * SUM_QUADS;
+
+struct Sums {
+  float values[SUM_VALUES];
 
   DEVICE Quad quad(int index) const {
     return {{values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]}};
@@ -81,19 +89,19 @@ struct Chunk {
 #pragma unroll
     for (int value = 0; value < 4; ++value) values[4 * index + value] = quad.values[value];
   }
-  DEVICE void operator+=(const Chunk& other) {
+  DEVICE void operator+=(const Sums& other) {
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; ++value) values[value] += other.values[value];
+    for (int value = 0; value < SUM_VALUES; ++value) values[value] += other.values[value];
   }
 };
 
 // Index only with constants, or the compiler moves the registers to local memory.
 struct Accumulators {
-  Chunk chunks[CHUNKS];
+  Sums chunks[CHUNKS];
 
   // The registers of one wgmma: 64 rows by WARP_N columns.
-  DEVICE float& of_wgmma(int row_block, int value) {
-    return chunks[row_block * CHUNKS_N + value / CHUNK_VALUES].values[value % CHUNK_VALUES];
+  DEVICE float& of_wgmma(int product, int row_block, int value) {
+    return chunks[row_block * CHUNKS_N + value / CHUNK_VALUES].values[product * CHUNK_VALUES + value % CHUNK_VALUES];
   }
 
   template <class Visit>

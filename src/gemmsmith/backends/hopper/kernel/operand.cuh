@@ -4,14 +4,12 @@
 #include "ptx/wgmma.cuh"
 #include "shared_memory.cuh"
 
-// The blocks of a cluster that need the same tile. Each loads one share and sends it to all.
-struct Sharing {
-  u32 share;
-  u16 blocks;
-};
-
-template <int INDEX, int ROWS, int SHARERS>
+// Blocks in one row of a cluster need the same A, and blocks in one column the same B.
+// Each of these sharers loads one share of the tile and sends it to all.
+template <int INDEX>
 class Operand {
+  static constexpr bool IS_A = (INDEX == OPERAND_TWIN ? TWIN_OF : INDEX) == OPERAND_A;
+  static constexpr int ROWS = IS_A ? TILE_M : TILE_N, SHARERS = IS_A ? CLUSTER_N : CLUSTER_M;
   using Source = Matrix<INDEX>;
   using Tile = SwizzledTile<INDEX, ROWS, TILE_K>;
 
@@ -21,30 +19,38 @@ class Operand {
   static constexpr bool BY_ASYNC_COPY = !BY_TMA && Source::VECTOR_BYTES > Source::ELEMENT_BYTES;
   static constexpr int TMA_BYTES = BY_TMA ? Tile::PANELS * Tile::PANEL_BYTES : 0;
 
-  DEVICE Operand(const Arguments& arguments, u32 batch, u32 first_row, Sharing sharing)
-      : arguments_(&arguments), source_(arguments, batch), first_row_(first_row), sharing_(sharing) {}
+  DEVICE Operand(const Arguments& arguments, const Unit& unit, BlockSeat block)
+      : arguments_(&arguments), source_(arguments, unit.batch),
+        first_row_(IS_A ? block.first_row(unit) : block.first_column(unit)), share_(IS_A ? block.column : block.row) {
+    for (u32 sharer = 0; sharer < SHARERS; ++sharer)
+      sharers_ |= 1 << BlockSeat{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
+  }
 
   DEVICE static void prefetch_map(const Arguments& arguments) {
     if constexpr (BY_TMA) tma_prefetch_map(arguments.tensors[INDEX].map);
   }
 
-  DEVICE void prefetch(u32 step) const {
-    if constexpr (BY_TMA) for_each_box(step, [&](u32, Box box) { tma_prefetch(source_.map(), box); });
+  // Of all the tiles that need a part of an operand, only the first fetches it.
+  DEVICE void prefetch(const Unit& unit, u32 step) const {
+    if constexpr (BY_TMA)
+      if ((IS_A ? unit.tile_column : unit.tile_row) == 0) for_each_box(step, [&](u32, Box box) { tma_prefetch(source_.map(), box); });
   }
 
   // For one thread.
-  DEVICE void load_by_tma(u32 step, u32 tile, u32 barrier) const {
+  DEVICE void load_by_tma(u32 step, u32 stage) const {
     if constexpr (BY_TMA) {
-      const bool streamed = arguments_->streamed >> INDEX & 1;
+      const u32 tile = Shared::operand(INDEX, stage), barrier = Shared::full(stage);
+      const bool streamed = arguments_->streamed >> (IS_A ? OPERAND_A : OPERAND_B) & 1;
       for_each_box(step, [&](u32 offset, Box box) {
         if constexpr (SHARERS == 1) tma_load(tile + offset, source_.map(), box, barrier, streamed);
-        else tma_multicast(tile + offset, source_.map(), box, barrier, streamed, sharing_.blocks);
+        else tma_multicast(tile + offset, source_.map(), box, barrier, streamed, sharers_);
       });
     }
   }
 
   // For a whole warpgroup. Takes any strides and alignment, and fills with zeros past the edges as TMA does.
-  DEVICE void load_by_threads(u32 step, u32 tile, u32 thread) const {
+  DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
+    const u32 tile = Shared::operand(INDEX, stage);
     if constexpr (BY_ASYNC_COPY) copy_vectors(step, tile, thread);
     else if constexpr (!BY_TMA) gather_elements(step, tile, thread);
   }
@@ -53,14 +59,16 @@ class Operand {
   DEVICE static constexpr u32 distance(u32 row, u32 k) {
     return Tile::unswizzled(Source::line(row, k), Source::position(row, k));
   }
-  DEVICE static u64 descriptor(u32 tile, u32 row) {
-    return wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(tile + distance(row, 0));
+  // For the start of this warpgroup's rows.
+  DEVICE static u64 descriptor(u32 stage, const Seat& seat) {
+    const u32 start = Shared::operand(INDEX, stage) + distance(IS_A ? seat.row_in_tile() : seat.column_in_tile(), 0);
+    return wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start);
   }
 
  private:
   template <class Visit>
   DEVICE void for_each_box(u32 step, Visit&& visit) const {
-    const u32 k = step * TILE_K, line = sharing_.share * (Tile::LINES / SHARERS);
+    const u32 k = step * TILE_K, line = share_ * (Tile::LINES / SHARERS);
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const u32 position = panel * Tile::PANEL_LENGTH;
@@ -77,7 +85,7 @@ class Operand {
 
   template <int WIDTH>
   DEVICE Piece piece(u32 step, u32 index) const {
-    const u32 rows = INDEX == OPERAND_A ? arguments_->m : arguments_->n, k = step * TILE_K;
+    const u32 rows = IS_A ? arguments_->m : arguments_->n, k = step * TILE_K;
     const u32 line_in_tile = index / (Tile::LENGTH / WIDTH), position_in_tile = index % (Tile::LENGTH / WIDTH) * WIDTH;
     const u32 line = Source::line(first_row_, k) + line_in_tile, lines = Source::line(rows, arguments_->k);
     const u32 position = Source::position(first_row_, k) + position_in_tile;
@@ -120,6 +128,6 @@ class Operand {
 
   const Arguments* arguments_;
   Source source_;
-  u32 first_row_;
-  Sharing sharing_;
+  u32 first_row_, share_;
+  u16 sharers_ = 0;
 };

@@ -88,19 +88,18 @@ class RingReader {
  public:
   DEVICE RingReader(const Seat& seat, Refill refill) : seat_(seat), refill_(refill) {}
 
-  // Says whether the next unit is this team's, and if so waits until the other ping-pong team has
-  // issued its last wgmma. That also keeps a team from mistaking a stage's phase for one a lap later.
-  DEVICE bool take_turn(u32 steps) {
-    if constexpr (PINGPONG) {
-      const u32 turn = turns_++;
-      if (turn % 2 != seat_.team()) {
-        next_.advance(steps);
-        oldest_ = next_.stage;
-        return false;
-      }
-      if (turn > 0) barrier_wait(Shared::turn(seat_.team()), (turn - 1) / 2 % 2);
-    }
-    return true;
+  // Says whether the next unit is this team's, and steps over its stages if not.
+  DEVICE bool claim(u32 steps) {
+    if (!PINGPONG || units_++ % 2 == seat_.team()) return true;
+    next_.advance(steps);
+    oldest_ = next_.stage;
+    return false;
+  }
+
+  // Waits until the other ping-pong team has issued its last wgmma.
+  // That also keeps a team from mistaking a stage's phase for one a lap later.
+  DEVICE void await_turn() {
+    if (PINGPONG && units_ > 1) barrier_wait(Shared::turn(seat_.team()), (units_ - 2) / 2 % 2);
   }
 
   DEVICE void pass_turn() {
@@ -132,5 +131,5 @@ class RingReader {
   const Seat& seat_;
   Refill refill_;
   RingCursor next_;
-  u32 oldest_ = 0, turns_ = 0;
+  u32 oldest_ = 0, units_ = 0;
 };

@@ -44,8 +44,8 @@ DEVICE constexpr u32 vector_bytes_before() {
 template <int END>
 DEVICE constexpr u32 staging_bytes_before() {
   u32 bytes = 0;
-  for_each_index<FIRST_OUTPUT, END>([&]<int INDEX>() {
-    if constexpr (Matrix<INDEX>::ACCESS != Access::direct) bytes += ChunkTile<INDEX>::BYTES;
+  for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
+    if constexpr (Matrix<INDEX>::STAGED) bytes += ChunkTile<INDEX>::BYTES;
   });
   return bytes;
 }
@@ -54,13 +54,15 @@ DEVICE constexpr u32 staging_bytes_before() {
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
   static constexpr u32 VECTOR_BYTES = vector_bytes_before<FIRST_OUTPUT>();
-  static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES;
-  static constexpr u32 CHUNK_BYTES = WGMMA_M * CHUNK_N * sizeof(float);
+  static constexpr u32 TWIN_BYTES = TWIN_OF == OPERAND_A ? TileA::BYTES : TWIN_OF == OPERAND_B ? TileB::BYTES : 0;
+  static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
+  static constexpr u32 SUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
-  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * CHUNK_BYTES : 0;
+  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * SUM_BYTES : 0;
 
   static constexpr u32 VECTORS = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
-  static constexpr u32 FULL = VECTORS + CONSUMERS * VECTOR_BYTES;
+  static constexpr u32 INPUT_BARRIERS = VECTORS + CONSUMERS * VECTOR_BYTES;
+  static constexpr u32 FULL = INPUT_BARRIERS + 8 * CONSUMERS * STAGING_BUFFERS;
   static constexpr u32 EMPTY = FULL + 8 * STAGES;
   static constexpr u32 TURNS = EMPTY + 8 * STAGES;
   static constexpr u32 INBOX_BARRIERS = TURNS + 8 * 2;
@@ -76,13 +78,18 @@ struct Shared {
   DEVICE static u32 vector(u32 consumer) {
     return shared_base() + VECTORS + consumer * VECTOR_BYTES + vector_bytes_before<INDEX>();
   }
+  DEVICE static u32 input_barrier(u32 consumer, u32 buffer) {
+    return shared_base() + INPUT_BARRIERS + 8 * (consumer * STAGING_BUFFERS + buffer);
+  }
   DEVICE static u32 full(u32 stage) { return shared_base() + FULL + 8 * stage; }
   DEVICE static u32 empty(u32 stage) { return shared_base() + EMPTY + 8 * stage; }
   DEVICE static u32 turn(u32 team) { return shared_base() + TURNS + 8 * team; }
   DEVICE static u32 inbox_barrier(u32 consumer) { return shared_base() + INBOX_BARRIERS + 8 * consumer; }
   DEVICE static u32 ticket() { return shared_base() + TICKET; }
-  DEVICE static u32 tile_a(u32 stage) { return shared_base() + RING + stage * STAGE_BYTES; }
-  DEVICE static u32 tile_b(u32 stage) { return tile_a(stage) + TileA::BYTES; }
+  DEVICE static u32 operand(int index, u32 stage) {
+    const u32 before = (index > OPERAND_A ? TileA::BYTES : 0) + (index > OPERAND_B ? TileB::BYTES : 0);
+    return shared_base() + RING + stage * STAGE_BYTES + before;
+  }
   DEVICE static u32 inbox(u32 consumer) { return shared_base() + RING + consumer * INBOX_BYTES; }
 };
 static_assert(Shared::BYTES == SHARED_BYTES && Shared::FULL == EPILOGUE_SHARED_BYTES, "the planner disagrees");

@@ -4,36 +4,40 @@
 #include "ptx/barriers.cuh"
 
 class Step {
-  using A = Operand<OPERAND_A, TILE_M, CLUSTER_N>;
-  using B = Operand<OPERAND_B, TILE_N, CLUSTER_M>;
-  static constexpr int TMA_BYTES = A::TMA_BYTES + B::TMA_BYTES;
+  using A = Operand<OPERAND_A>;
+  using B = Operand<OPERAND_B>;
+  using Twin = Operand<PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B>;  // Unused with one product.
+  static constexpr int TMA_BYTES = A::TMA_BYTES + B::TMA_BYTES + (PRODUCTS - 1) * Twin::TMA_BYTES;
   static constexpr bool ASYNC_COPIES = A::BY_ASYNC_COPY || B::BY_ASYNC_COPY;
+
+  template <class Visit>
+  DEVICE void for_each_operand(Visit&& visit) const {
+    visit(a_), visit(b_);
+    if constexpr (PRODUCTS == 2) visit(twin_);
+  }
 
  public:
   // The threads that call `load`. Each arrives once on the stage's barrier.
   static constexpr int LOADING_THREADS = A::BY_TMA && B::BY_TMA ? 1 : WARPGROUP;
 
   DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block)
-      : a_(arguments, unit.batch, block.first_row(unit), sharing_a(block)),
-        b_(arguments, unit.batch, block.first_column(unit), sharing_b(block)) {}
+      : a_(arguments, unit, block), b_(arguments, unit, block), twin_(arguments, unit, block) {}
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
-    if (arguments.k > 0) A::prefetch_map(arguments), B::prefetch_map(arguments);
+    if (arguments.k > 0) for_each_index<0, FIRST_INPUT>([&]<int INDEX>() { Operand<INDEX>::prefetch_map(arguments); });
   }
 
-  // Of all the tiles that need a part of an operand, only the first fetches it.
   DEVICE void prefetch(const Unit& unit, u32 step) const {
-    if (unit.tile_column == 0) a_.prefetch(step);
-    if (unit.tile_row == 0) b_.prefetch(step);
+    for_each_operand([&](const auto& operand) { operand.prefetch(unit, step); });
   }
 
   DEVICE void load(u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
     if constexpr (LOADING_THREADS == 1) barrier_arrive_expecting(full, TMA_BYTES);
     else if (TMA_BYTES > 0 && thread == 0) barrier_expect(full, TMA_BYTES);
-    if (thread == 0) a_.load_by_tma(step, Shared::tile_a(stage), full), b_.load_by_tma(step, Shared::tile_b(stage), full);
+    if (thread == 0) for_each_operand([&](const auto& operand) { operand.load_by_tma(step, stage); });
     if constexpr (LOADING_THREADS > 1) {
-      a_.load_by_threads(step, Shared::tile_a(stage), thread), b_.load_by_threads(step, Shared::tile_b(stage), thread);
+      for_each_operand([&](const auto& operand) { operand.load_by_threads(step, stage, thread); });
       if constexpr (ASYNC_COPIES) barrier_await_async_copies(full);  // Keeps the stage open until they land.
       else fence_async_proxy();  // Orders this thread's stores before wgmma's reads.
       barrier_arrive(full);
@@ -77,38 +81,30 @@ class Step {
 
  private:
   DEVICE static void multiply(Accumulators& sums, u32 stage, const Seat& seat, bool keep_sums) {
-    const u64 a = A::descriptor(Shared::tile_a(stage), seat.row_in_tile());
-    const u64 b = B::descriptor(Shared::tile_b(stage), seat.column_in_tile());
+    const u64 twin = Twin::descriptor(stage, seat);
 #pragma unroll
     for (int k = 0; k < TILE_K; k += WGMMA_K) {
 #pragma unroll
-      for (int row_block = 0; row_block < WARP_M / WGMMA_M; ++row_block)
-        wgmma<!A::K_MAJOR, !B::K_MAJOR>([&](int value) -> float& { return sums.of_wgmma(row_block, value); },
+      for (int index = 0; index < PRODUCTS * WARP_M / WGMMA_M; ++index) {
+        const int product = index % PRODUCTS, row_block = index / PRODUCTS;
+        const u64 a = product == 1 && TWIN_OF == OPERAND_A ? twin : A::descriptor(stage, seat);
+        const u64 b = product == 1 && TWIN_OF == OPERAND_B ? twin : B::descriptor(stage, seat);
+        wgmma<!A::K_MAJOR, !B::K_MAJOR>([&](int value) -> float& { return sums.of_wgmma(product, row_block, value); },
                                         advance_descriptor(a, A::distance(row_block * WGMMA_M, k)),
                                         advance_descriptor(b, B::distance(0, k)), keep_sums || k > 0);
+      }
     }
   }
 
   // Keeps the compiler from moving accesses to the sums across a wgmma wait.
   DEVICE static void pin(Accumulators& sums) {
-    sums.for_each_chunk([](int, Chunk& chunk) {
+    sums.for_each_chunk([](int, Sums& chunk) {
 #pragma unroll
       for (float& value : chunk.values) pin_register(value);
     });
   }
 
-  // Blocks in one row of the cluster need the same A, and blocks in one column the same B.
-  DEVICE static Sharing sharing_a(BlockSeat block) {
-    u16 blocks = 0;
-    for (u32 column = 0; column < CLUSTER_N; ++column) blocks |= 1 << BlockSeat{block.row, column, block.split}.rank();
-    return {block.column, blocks};
-  }
-  DEVICE static Sharing sharing_b(BlockSeat block) {
-    u16 blocks = 0;
-    for (u32 row = 0; row < CLUSTER_M; ++row) blocks |= 1 << BlockSeat{row, block.column, block.split}.rank();
-    return {block.row, blocks};
-  }
-
   A a_;
   B b_;
+  Twin twin_;
 };

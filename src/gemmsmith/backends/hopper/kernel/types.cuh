@@ -14,17 +14,18 @@ using i64 = long long;
 
 constexpr int WARP = 32, WARPGROUP = 128;
 
-enum class Type { bf16, fp16, fp32 };
+enum class Type { bf16, fp16, fp32, boolean };
+enum class Fold { none, sum, amax };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class MemoryOrder { relaxed, release, acquire, acq_rel };
 
 // How a tensor travels between global memory and the block.
 enum class Access {
-  tma,         // Operands and outputs: by the copy engine, through shared memory.
+  tma,         // By the copy engine, through shared memory.
   threads,     // Operands and outputs: by a warpgroup, through shared memory.
   direct,      // Epilogue inputs and outputs: each thread moves its own elements.
-  per_row,     // Epilogue inputs that hold one value for each row,
+  per_row,     // Epilogue inputs and folded outputs that hold one value for each row,
   per_column,  // or for each column.
 };
 
@@ -35,12 +36,13 @@ struct TensorTraits {
   Access access;
   int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
   int span;          // Bytes of a line in one swizzled panel of shared memory.
+  Fold fold;
 };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct alignas(16) Quad { float values[4]; };
 
-DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : 2; }
+DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : type == Type::boolean ? 1 : 2; }
 DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr u32 round_up(u32 value, u32 multiple) { return ceil_div(value, multiple) * multiple; }
 DEVICE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }

@@ -2,27 +2,34 @@
 // Each consumer warpgroup has its own, and needs no other warpgroup.
 #pragma once
 #include "epilogue/functions.cuh"
+#include "epilogue/input_stream.cuh"
 #include "epilogue/inputs.cuh"
 #include "epilogue/outputs.cuh"
 #include "expression.cuh"
 
 class Epilogue {
-  // All outputs leave the same way.
-  static constexpr Access STORE = Matrix<FIRST_OUTPUT>::ACCESS;
+  static constexpr bool STAGES_OUTPUTS = Shared::STAGING_BYTES > staging_bytes_before<FIRST_OUTPUT>();
+  static constexpr bool STORES_BY_TMA = STAGES_OUTPUTS && STORE == Access::tma;
 
  public:
   DEVICE Epilogue(const Arguments& arguments, const Seat& seat) : arguments_(arguments), seat_(seat) {}
 
+  // For one warp, before the block's first barrier.
+  DEVICE static void initialize(u32 consumers, u32 lane) { InputStream::initialize(consumers, lane); }
+
   DEVICE static void prefetch_maps(const Arguments& arguments) {
-    if constexpr (STORE == Access::tma)
-      for (int index = FIRST_OUTPUT; index < TENSORS; ++index) tma_prefetch_map(arguments.tensors[index].map);
+    for_each_index<FIRST_INPUT, TENSORS>([&]<int INDEX>() {
+      if constexpr (Matrix<INDEX>::ACCESS == Access::tma) tma_prefetch_map(arguments.tensors[INDEX].map);
+    });
   }
 
-  // Before the main loop: starts the loads of the inputs.
-  DEVICE void load_ahead(const Unit& unit) {
+  // Before the main loop: starts the loads of the inputs. If this warpgroup stores at all, it will
+  // store every ON_CHIP_SPLITS-th chunk from `first` up to `end`, in that order.
+  DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
     const Region output{unit.batch, 0, 0, int(arguments_.m), int(arguments_.n)};
     slice_ = output.shifted(seat_.block.first_row(unit) + seat_.row_in_tile(),
                             seat_.block.first_column(unit) + seat_.column_in_tile());
+    stream_.start(arguments_, seat_, slice_, first, end);
     inputs_.for_each([&](auto& input, int) { input.load_ahead(arguments_, seat_, slice_); });
   }
 
@@ -35,40 +42,52 @@ class Epilogue {
     }
   }
 
-  DEVICE void store(u32 chunk, const Chunk& sums) {
-    const Region region = slice_.shifted(Chunk::first_row(chunk), Chunk::first_column(chunk));
+  DEVICE void store(u32 chunk, const Sums& sums) {
+    const Region region = slice_.chunk(chunk);
+    const u32 arrived = stream_.acquire(seat_);
     Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
-    inputs_.for_each([&](auto& input, int number) { inputs[number] = input.read(arguments_, seat_, chunk, region); });
+    inputs_.for_each([&](auto& input, int number) { inputs[number] = input.read(arguments_, seat_, chunk, region, arrived); });
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(sums, inputs, arguments_.scalars, outputs, value);
 
-    if constexpr (STORE == Access::direct)
-      for_each_output([&]<int INDEX>() { Output<INDEX>::store_directly(arguments_, seat_, region, outputs[INDEX - FIRST_OUTPUT]); });
-    else store_staged(region, outputs);
+    for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+      const Chunk& output = outputs[INDEX - FIRST_OUTPUT];
+      if constexpr (TRAITS[INDEX].fold != Fold::none) Output<INDEX>::store_folded(arguments_, seat_, region, output);
+      else if constexpr (!Matrix<INDEX>::STAGED) Output<INDEX>::store_directly(arguments_, seat_, region, output);
+    });
+    if constexpr (Shared::STAGING_BYTES > 0) {
+      if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
+      seat_.sync_warpgroup();  // This chunk's inputs have been read, and the output buffer's previous chunk has left.
+      stream_.request(arguments_, seat_, slice_);
+    }
+    if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
   }
+
+  // After the last `store` of a unit, if there was any.
+  DEVICE void end() { stream_.finish(seat_); }
 
   // Shared memory must outlive TMA's reads of it.
   DEVICE void drain() const {
-    if (STORE == Access::tma && seat_.thread == 0) tma_wait_until_read<0>();
+    if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<0>();
   }
 
  private:
+  // Calls `body.operator()<INDEX>(tile)`.
   template <class Body>
-  DEVICE static void for_each_output(Body&& body) { for_each_index<FIRST_OUTPUT, TENSORS>(body); }
-
-  template <int INDEX>
-  DEVICE u32 staging() const { return Shared::staging<INDEX>(seat_.consumer, buffer_); }
+  DEVICE void for_each_staged_output(Body&& body) const {
+    for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+      if constexpr (Matrix<INDEX>::STAGED) body.template operator()<INDEX>(Shared::staging<INDEX>(seat_.consumer, buffer_));
+    });
+  }
 
   DEVICE void store_staged(const Region& region, const Chunk (&outputs)[OUTPUTS]) {
-    if (STORE == Access::tma && seat_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
-    seat_.sync_warpgroup();  // The buffer's previous chunk has left.
-    for_each_output([&]<int INDEX>() { Output<INDEX>::stage(staging<INDEX>(), seat_, outputs[INDEX - FIRST_OUTPUT]); });
-    if constexpr (STORE == Access::tma) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
+    for_each_staged_output([&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, seat_, outputs[INDEX - FIRST_OUTPUT]); });
+    if constexpr (STORES_BY_TMA) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
     seat_.sync_warpgroup();  // The whole chunk is staged.
-    if constexpr (STORE == Access::threads) {
-      for_each_output([&]<int INDEX>() { Output<INDEX>::send_by_threads(arguments_, staging<INDEX>(), seat_, region); });
+    if constexpr (!STORES_BY_TMA) {
+      for_each_staged_output([&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, seat_, region); });
     } else if (seat_.thread == 0) {
-      for_each_output([&]<int INDEX>() { Output<INDEX>::send_by_tma(arguments_, staging<INDEX>(), region); });
+      for_each_staged_output([&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, tile, region); });
       tma_commit_stores();
     }
     if (++buffer_ == STAGING_BUFFERS) buffer_ = 0;
@@ -77,6 +96,7 @@ class Epilogue {
   const Arguments& arguments_;
   const Seat& seat_;
   Inputs<> inputs_;
+  InputStream stream_;
   Region slice_;
   u32 buffer_ = 0;
 };

@@ -5,8 +5,30 @@
 
 constexpr float LOG2_E = 1.4426950408889634f;
 
+template <Type TYPE>
+DEVICE float rounded(float x) { return decode<TYPE>(encode<TYPE>(x)); }
+
+// One Newton step makes nearly every quotient correctly rounded. Zeros, infinities and NaN skip it.
+DEVICE float divide(float a, float b) {
+  const float guess = fast_divide(a, b), better = fmaf(fmaf(-b, guess, a), fast_reciprocal(b), guess);
+  return fabsf(better) < -negative_infinity() && guess != 0.0f ? better : guess;
+}
+
+DEVICE float exponential(float x) { return fast_exp2(LOG2_E * x); }
+
+DEVICE float power(float x, float y) {
+  const bool whole = y == truncf(y), odd = whole && 0.5f * y != truncf(0.5f * y);
+  const float size = y == 0.0f || x == 1.0f || (x == -1.0f && whole) ? 1.0f : fast_exp2(y * fast_log2(fabsf(x)));
+  if (x < 0.0f && x > negative_infinity() && !whole) return 0.0f * negative_infinity();
+  return odd ? copysignf(size, x) : size;
+}
+
+DEVICE float softplus(float x, float beta, float limit) {
+  return x * beta > limit ? x : divide(log1pf(exponential(x * beta)), beta);
+}
+
 DEVICE float relu(float x) { return max_keeping_nan(x, 0.0f); }
-DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + fast_exp2(-LOG2_E * x)); }
+DEVICE float sigmoid(float x) { return fast_reciprocal(1.0f + exponential(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // The normal distribution's mass beyond |x|, as a power of two. The exponent is a minimax fit that
@@ -20,10 +42,12 @@ DEVICE float normal_tail(float x) {
   return fast_exp2(exponent);
 }
 
-DEVICE float gelu(float x) {
+DEVICE float normal_cdf(float x) {
   const float tail = normal_tail(x);
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+  return x > 0.0f ? 1.0f - tail : tail;
 }
+
+DEVICE float gelu(float x) { return x * normal_cdf(x); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation in the negative tail.
 DEVICE float gelu_tanh(float x) {

@@ -2,6 +2,7 @@
 // `read` for each chunk.
 #pragma once
 #include "epilogue/region.cuh"
+#include "epilogue/staging.cuh"
 #include "ptx/numbers.cuh"
 #include "shared_memory.cuh"
 
@@ -32,7 +33,7 @@ class VectorInput {
     }
   }
 
-  DEVICE Chunk read(const Arguments&, const Seat& seat, u32 chunk, const Region&) const {
+  DEVICE Chunk read(const Arguments&, const Seat& seat, u32 chunk, const Region&, u32 /*buffer*/) const {
     Chunk result;
     float* values = result.values;
 #pragma unroll
@@ -58,8 +59,9 @@ class VectorInput {
   u32 held_[HELD];
 };
 
-// A value for each element, with any strides. It is pulled into L2 during the main loop.
-// Each thread reads just the elements that it will store, so the matrix may be the output itself.
+// A value for each element. It is pulled into L2 during the main loop, and comes from there through
+// `InputStream` or, where TMA cannot address it, directly. A chunk is read before it is stored, so
+// the matrix may be the output itself.
 template <int INDEX>
 class MatrixInput {
   using Source = Matrix<INDEX>;
@@ -79,7 +81,8 @@ class MatrixInput {
 
   DEVICE void begin(const Seat&) const {}
 
-  DEVICE Chunk read(const Arguments& arguments, const Seat& seat, u32, const Region& region) const {
+  DEVICE Chunk read(const Arguments& arguments, const Seat& seat, u32, const Region& region, u32 buffer) const {
+    if constexpr (Source::STAGED) return StagedChunk<INDEX>::read(Shared::staging<INDEX>(seat.consumer, buffer), seat);
     const OwnElements<INDEX> own(arguments, seat, region);
     Chunk result;
 #pragma unroll
@@ -92,7 +95,7 @@ class MatrixInput {
 // The inputs from INDEX on, as one object.
 template <int INDEX = FIRST_INPUT>
 struct Inputs {
-  static constexpr bool IS_VECTOR = Matrix<INDEX>::ACCESS != Access::direct;
+  static constexpr bool IS_VECTOR = Matrix<INDEX>::ACCESS == Access::per_row || Matrix<INDEX>::ACCESS == Access::per_column;
   Conditional<IS_VECTOR, VectorInput<INDEX>, MatrixInput<INDEX>> first;
   Inputs<INDEX + 1> rest;
 

@@ -1,10 +1,7 @@
 // One chunk's way into one output: straight from registers, or staged in shared memory and then
 // sent on by TMA or by the warpgroup. This is the only place where a result is rounded.
 #pragma once
-#include "epilogue/region.cuh"
-#include "ptx/numbers.cuh"
-#include "ptx/tma.cuh"
-#include "shared_memory.cuh"
+#include "epilogue/staging.cuh"
 
 template <int INDEX>
 class Output {
@@ -28,21 +25,27 @@ class Output {
     }
   }
 
-  // None of the three ways has a bank conflict.
-  DEVICE static void stage(u32 tile, const Seat& seat, const Chunk& chunk) {
-    if constexpr (BYTES == 2) stage_halves(tile, seat, chunk);
-    else if constexpr (Target::ROW_MAJOR) stage_float_pairs(tile, seat, chunk);
-    else stage_floats(tile, seat, chunk);
+  // Stores one value for every 8 rows or columns. Both fold as a binary tree, so `swap` changes no bit.
+  DEVICE static void store_folded(const Arguments& arguments, const Seat& seat, const Region& region, const Chunk& chunk) {
+    constexpr bool OVER_ROWS = Target::ACCESS == Access::per_column;
+    const float neutral = TRAITS[INDEX].fold == Fold::sum ? 0.0f : negative_infinity();
+    const Target target(arguments, region.batch);
+    const auto inside = [&](int value) { return region.contains(Chunk::row(seat, value), Chunk::column(seat, value)); };
+    const auto own = [&](int value) { return inside(value) ? chunk.values[value] : neutral; };
+#pragma unroll
+    for (int value = 0; value < CHUNK_VALUES; value += OVER_ROWS ? 1 : 2) {
+      const u32 row = region.row + Chunk::row(seat, value), column = region.column + Chunk::column(seat, value);
+      const float folded = OVER_ROWS ? fold_lanes(own(value), 4, WARP) : fold_lanes(fold_pair(own(value), own(value + 1)), 1, 4);
+      const bool first = OVER_ROWS ? seat.lane() < 4 : seat.lane() % 4 == 0;
+      store_global_if<4>(first && inside(value), OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8), encode<TYPE>(folded));
+    }
   }
 
   // For one thread. TMA clips the box at the edges, but its corner must not pass 2^31.
   DEVICE static void send_by_tma(const Arguments& arguments, u32 tile, const Region& region) {
     if (!region.contains(0, 0)) return;
-    const Target target(arguments, region.batch);
-    const u32 line = Target::line(region.row, region.column), position = Target::position(region.row, region.column);
-#pragma unroll
-    for (int panel = 0; panel < Tile::PANELS; ++panel)
-      tma_store(target.map(), Box{position + panel * Tile::PANEL_LENGTH, line, target.layer()}, tile + panel * Tile::PANEL_BYTES);
+    StagedChunk<INDEX>::for_each_box(arguments, tile, region,
+                                     [&](u32 source, Box box) { tma_store(arguments.tensors[INDEX].map, box, source); });
   }
 
   // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.
@@ -69,39 +72,12 @@ class Output {
   }
 
  private:
-  // A quad is one thread's part of two 8x8 matrices, and each lane gives the address of one of their lines.
-  DEVICE static void stage_halves(u32 tile, const Seat& seat, const Chunk& chunk) {
-    constexpr int QUADS = CHUNK_QUADS % 2 ? 1 : 2;
-    const u32 matrix = seat.lane() / 8 % (2 * QUADS), row = seat.warp() * 16 + matrix % 2 * 8;
-#pragma unroll
-    for (int quad = 0; quad < CHUNK_QUADS; quad += QUADS) {
-      const u32 column = (quad + matrix / 2) * 8;
-      u32 pairs[2 * QUADS];
-#pragma unroll
-      for (int pair = 0; pair < 2 * QUADS; ++pair)
-        pairs[pair] = encode_pair<TYPE>(chunk.values[4 * quad + 2 * pair], chunk.values[4 * quad + 2 * pair + 1]);
-      const u32 offset = Tile::offset(Target::line(row, column) + seat.lane() % 8, Target::position(row, column));
-      store_matrices<!Target::ROW_MAJOR>(tile + offset, pairs);
-    }
-  }
+  DEVICE static float fold_pair(float a, float b) { return TRAITS[INDEX].fold == Fold::sum ? a + b : max_keeping_nan(a, b); }
 
-  // The swizzle alone would put neighbouring 128-byte lines on the same banks, so threads on odd
-  // ones write the two halves of their row in the other order.
-  DEVICE static void stage_float_pairs(u32 tile, const Seat& seat, const Chunk& chunk) {
-    constexpr int HALF = CHUNK_QUADS / 2 * 4;
-    const bool odd = Chunk::row(seat, 0) * Tile::SPAN / 128 % 2;
+  // Across the lanes whose numbers differ in the bits from `first` up to `end`.
+  DEVICE static float fold_lanes(float value, int first, int end) {
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; value += 2) {
-      const int other = value ^ HALF;
-      const u32 column = odd ? Chunk::column(seat, other) : Chunk::column(seat, value);
-      store_shared_pair(tile + Tile::offset(Chunk::row(seat, value), column), odd ? chunk.values[other] : chunk.values[value],
-                        odd ? chunk.values[other + 1] : chunk.values[value + 1]);
-    }
-  }
-
-  DEVICE static void stage_floats(u32 tile, const Seat& seat, const Chunk& chunk) {
-#pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; ++value)
-      store_shared(tile + Tile::offset(Chunk::column(seat, value), Chunk::row(seat, value)), encode<TYPE>(chunk.values[value]));
+    for (int bit = first; bit < end; bit *= 2) value = fold_pair(value, from_lane_xor(value, bit));
+    return value;
   }
 };

@@ -12,6 +12,7 @@ struct Region {
   DEVICE Region shifted(u32 down, u32 right) const {
     return {batch, row + down, column + right, rows - int(down), columns - int(right)};
   }
+  DEVICE Region chunk(u32 index) const { return shifted(Chunk::first_row(index), Chunk::first_column(index)); }
 };
 
 // The elements of a tensor that one thread's values of a chunk stand for.

@@ -1,4 +1,4 @@
-// PTX: loads and stores. An element of 2 or 4 bytes travels in the low bits of a u32.
+// PTX: loads and stores. An element of up to 4 bytes travels in the low bits of a u32.
 // All are volatile, so that none moves above a barrier or the wait for the previous kernel.
 #pragma once
 #include "types.cuh"
@@ -17,7 +17,10 @@ DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 template <int BYTES>
 DEVICE u32 load_global_if(bool wanted, const char* address) {
   u32 bits = 0;
-  if constexpr (BYTES == 2)
+  if constexpr (BYTES == 1)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
+                 : "+r"(bits) : "l"(address), "r"(u32(wanted)) : "memory");
+  else if constexpr (BYTES == 2)
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
                  : "+r"(bits) : "l"(address), "r"(u32(wanted)) : "memory");
   else
@@ -28,7 +31,10 @@ DEVICE u32 load_global_if(bool wanted, const char* address) {
 
 template <int BYTES>
 DEVICE void store_global_if(bool wanted, char* address, u32 bits) {
-  if constexpr (BYTES == 2)
+  if constexpr (BYTES == 1)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u8 [%0], %1; }"
+                 ::"l"(address), "r"(bits), "r"(u32(wanted)) : "memory");
+  else if constexpr (BYTES == 2)
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1; }"
                  ::"l"(address), "r"(bits), "r"(u32(wanted)) : "memory");
   else
@@ -114,6 +120,22 @@ DEVICE void store_matrices(u32 address, const u32 (&pairs)[COUNT]) {
   else
     asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
                  ::"r"(address), "r"(pairs[0]), "r"(pairs[1]) : "memory");
+}
+
+template <bool TRANSPOSE, int COUNT>
+DEVICE void load_matrices(u32 address, u32 (&pairs)[COUNT]) {
+  if constexpr (COUNT == 4 && TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+  else if constexpr (COUNT == 4)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(address) : "memory");
+  else if constexpr (TRANSPOSE)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]) : "r"(address) : "memory");
 }
 
 // Distributed shared memory.

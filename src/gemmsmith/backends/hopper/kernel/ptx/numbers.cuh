@@ -9,6 +9,7 @@ DEVICE float decode(u32 bits) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
     return value;
   }
+  if constexpr (TYPE == Type::boolean) return bits != 0;
   return __uint_as_float(TYPE == Type::bf16 ? bits << 16 : bits);
 }
 
@@ -23,23 +24,33 @@ DEVICE u32 encode_pair(float low, float high) {
 template <Type TYPE>
 DEVICE u32 encode(float value) {
   if constexpr (TYPE == Type::fp32) return __float_as_uint(value);
+  else if constexpr (TYPE == Type::boolean) return value != 0.0f;
   else return encode_pair<TYPE>(value, 0.0f);
 }
 
-DEVICE float max_keeping_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
+DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 
-// Both are within two units in the last place.
-DEVICE float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-DEVICE float fast_reciprocal(float x) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
+#define UNARY(name, instruction)                        \
+  DEVICE float name(float x) {                          \
+    asm(instruction " %0, %0;" : "+f"(x));              \
+    return x;                                           \
+  }
+#define BINARY(name, instruction)                       \
+  DEVICE float name(float a, float b) {                 \
+    asm(instruction " %0, %0, %1;" : "+f"(a) : "f"(b)); \
+    return a;                                           \
+  }
+
+BINARY(max_keeping_nan, "max.NaN.f32")
+BINARY(min_keeping_nan, "min.NaN.f32")
+
+// These are within about two units in the last place; the logarithm, near 1, within 2^-22.
+BINARY(fast_divide, "div.full.f32")
+UNARY(fast_reciprocal, "rcp.approx.ftz.f32")
+UNARY(fast_exp2, "ex2.approx.ftz.f32")
+UNARY(fast_log2, "lg2.approx.f32")
+UNARY(fast_sqrt, "sqrt.approx.f32")
+UNARY(fast_rsqrt, "rsqrt.approx.f32")
+
+#undef UNARY
+#undef BINARY

@@ -17,6 +17,8 @@ DEVICE u32 cluster_rank() {
 // Tells the compiler that the warp agrees on a value, so that it may live in a uniform register.
 DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
+DEVICE float from_lane_xor(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
+
 // True in one lane of a converged warp, always the same.
 DEVICE bool elect_one() {
   u32 elected;

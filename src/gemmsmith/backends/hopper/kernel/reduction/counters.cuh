@@ -19,13 +19,13 @@ template <MemoryOrder ORDER>
 struct AtomicSum : NoReduction {
   template <class Finish>
   DEVICE static void combine(Accumulators& sums, const Workspace& workspace, const Meeting& meeting, Finish&& finish) {
-    sums.for_each_chunk([&](u32 chunk, const Chunk& part) {
+    sums.for_each_chunk([&](u32 chunk, const Sums& part) {
 #pragma unroll
-      for (int index = 0; index < CHUNK_QUADS; ++index)
+      for (int index = 0; index < SUM_QUADS; ++index)
         atomic_add<ORDER>(workspace.quad(meeting.place, chunk, index), part.quad(index));
     });
     if (!workspace.arrive_last(meeting.place, meeting.count)) return;
-    sums.for_each_chunk([&](u32 chunk, Chunk& total) { total = workspace.read(meeting.place, chunk); });
+    sums.for_each_chunk([&](u32 chunk, Sums& total) { total = workspace.read(meeting.place, chunk); });
     sums.for_each_chunk(finish);
   }
 };

@@ -11,7 +11,7 @@ struct BetweenBlocks {
   }
 
   DEVICE static void open(const Seat& seat, u32 chunks_owned) {
-    const u32 incoming_bytes = chunks_owned * (CLUSTER_SPLITS - 1) * Shared::CHUNK_BYTES;
+    const u32 incoming_bytes = chunks_owned * (CLUSTER_SPLITS - 1) * Shared::SUM_BYTES;
     if (seat.thread == 0) barrier_arrive_expecting(Shared::inbox_barrier(seat.consumer), incoming_bytes);
     sync_cluster_relaxed();  // Every block has started, and is done with its ring. Producers have exited.
   }
@@ -46,9 +46,9 @@ struct OnChip : NoReduction {
     const Seat& seat = workspace.seat;
     const u32 split = seat.on_chip_split();
     Exchange::open(seat, (CHUNKS + ON_CHIP_SPLITS - 1 - split) / ON_CHIP_SPLITS);
-    sums.for_each_chunk([&](u32 chunk, const Chunk& part) {
+    sums.for_each_chunk([&](u32 chunk, const Sums& part) {
 #pragma unroll
-      for (int index = 0; index < CHUNK_QUADS; ++index)
+      for (int index = 0; index < SUM_QUADS; ++index)
         Exchange::send(seat, chunk % ON_CHIP_SPLITS, offset(seat, chunk, split, index), part.quad(index));
     });
     Exchange::receive(seat);
@@ -69,15 +69,15 @@ struct OnChip : NoReduction {
  private:
   DEVICE static u32 offset(const Seat& seat, u32 chunk, u32 sender, int index) {
     const u32 part = chunk / ON_CHIP_SPLITS * ON_CHIP_SPLITS + sender;
-    return part * Shared::CHUNK_BYTES + (index * WARPGROUP + seat.thread) * sizeof(Quad);
+    return part * Shared::SUM_BYTES + (index * WARPGROUP + seat.thread) * sizeof(Quad);
   }
 
-  DEVICE static Chunk sum_inbox(const Seat& seat, u32 chunk) {
-    Chunk total, part;
+  DEVICE static Sums sum_inbox(const Seat& seat, u32 chunk) {
+    Sums total, part;
 #pragma unroll
     for (int sender = 0; sender < ON_CHIP_SPLITS; ++sender) {
 #pragma unroll
-      for (int index = 0; index < CHUNK_QUADS; ++index)
+      for (int index = 0; index < SUM_QUADS; ++index)
         part.set_quad(index, load_shared_quad(Shared::inbox(seat.consumer) + offset(seat, chunk, sender, index)));
       if (sender == 0) total = part;
       else total += part;

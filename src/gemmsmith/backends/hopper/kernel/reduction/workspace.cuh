@@ -15,25 +15,25 @@ class Workspace {
 
   DEVICE Quad* quad(u32 slot, u32 chunk, int index) const {
     const u64 slice = u64(slot) * SLICES + seat.slice();
-    return arguments_.partial_sums + (slice * CHUNKS + chunk) * CHUNK_QUADS * WARPGROUP + seat.thread + index * WARPGROUP;
+    return arguments_.partial_sums + (slice * CHUNKS + chunk) * SUM_QUADS * WARPGROUP + seat.thread + index * WARPGROUP;
   }
 
-  DEVICE void write(u32 slot, u32 chunk, const Chunk& sums) const {
+  DEVICE void write(u32 slot, u32 chunk, const Sums& sums) const {
 #pragma unroll
-    for (int index = 0; index < CHUNK_QUADS; ++index) store_in_l2(quad(slot, chunk, index), sums.quad(index));
+    for (int index = 0; index < SUM_QUADS; ++index) store_in_l2(quad(slot, chunk, index), sums.quad(index));
   }
   DEVICE void write(u32 slot, Accumulators& sums) const {
-    sums.for_each_chunk([&](u32 chunk, const Chunk& part) { write(slot, chunk, part); });
+    sums.for_each_chunk([&](u32 chunk, const Sums& part) { write(slot, chunk, part); });
   }
 
-  DEVICE Chunk read(u32 slot, u32 chunk) const {
-    Chunk sums;
+  DEVICE Sums read(u32 slot, u32 chunk) const {
+    Sums sums;
 #pragma unroll
-    for (int index = 0; index < CHUNK_QUADS; ++index) sums.set_quad(index, load_from_l2(quad(slot, chunk, index)));
+    for (int index = 0; index < SUM_QUADS; ++index) sums.set_quad(index, load_from_l2(quad(slot, chunk, index)));
     return sums;
   }
   DEVICE void add(u32 slot, Accumulators& sums) const {
-    sums.for_each_chunk([&](u32 chunk, Chunk& part) { part += read(slot, chunk); });
+    sums.for_each_chunk([&](u32 chunk, Sums& part) { part += read(slot, chunk); });
   }
 
   // Counter 0 deals the tickets.
@@ -60,12 +60,12 @@ class Workspace {
 
 // One chunk of all parties' slots, added in the order of K with REGISTERS' worth of loads in flight.
 template <class Work, int REGISTERS = 48>
-DEVICE Chunk sum_slots(const Workspace& workspace, const Meeting& meeting, u32 chunk) {
-  constexpr int IN_FLIGHT = larger(1, REGISTERS / CHUNK_VALUES);
-  Chunk total = workspace.read(Work::slot(meeting, 0), chunk);
+DEVICE Sums sum_slots(const Workspace& workspace, const Meeting& meeting, u32 chunk) {
+  constexpr int IN_FLIGHT = larger(1, REGISTERS / SUM_VALUES);
+  Sums total = workspace.read(Work::slot(meeting, 0), chunk);
 #pragma unroll 1
   for (u32 first = 1; first < meeting.count; first += IN_FLIGHT) {
-    Chunk parts[IN_FLIGHT];
+    Sums parts[IN_FLIGHT];
 #pragma unroll
     for (int turn = 0; turn < IN_FLIGHT; ++turn) {
 #pragma unroll
@@ -73,7 +73,7 @@ DEVICE Chunk sum_slots(const Workspace& workspace, const Meeting& meeting, u32 c
       if (first + turn < meeting.count) parts[turn] = workspace.read(Work::slot(meeting, first + turn), chunk);
     }
 #pragma unroll
-    for (const Chunk& part : parts) total += part;
+    for (const Sums& part : parts) total += part;
   }
   return total;
 }

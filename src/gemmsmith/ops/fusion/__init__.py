@@ -1,0 +1,6 @@
+"""`fuse`: PyTorch code -> a graph of values -> kernels and the steps between them -> a bound call.
+
+values.py has the graph, and rewrites.py builds it so that views do not come between a product and its epilogue.
+trace.py makes one from a function and derive.py makes another for its gradients. partition.py groups values
+into kernels, lower.py turns those into problems, and calls.py and operators.py run them.
+"""

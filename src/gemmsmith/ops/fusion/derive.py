@@ -1,0 +1,177 @@
+"""The gradients of a Program, as another Program.
+
+The backward program is fused like any other, so an activation's derivative lands in the epilogue of the
+product that feeds it. The forward pass saves the arguments of nonlinear operations, and the rest is recomputed.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.ops.fusion.rewrites import Builder
+from gemmsmith.ops.fusion.values import VIEWS, Cut, Program, Shape, Value, ancestors, broadcast_dimensions
+
+_LINEAR = ("add", "sub", "neg", "copy", "detach", "to_bfloat16", "to_float16", "to_float32")
+
+
+class Backward(NamedTuple):
+    """The program takes `recalled`, values of the forward program, and then the gradients that are present."""
+
+    program: Program
+    recalled: tuple[Value, ...]
+    reached: tuple[int, ...]  # The forward source that each output is the gradient of.
+
+
+def with_saved_values(program: Program, needs: Sequence[bool]) -> tuple[Program, tuple[Value, ...]]:
+    """The program with further outputs for its backward pass, and all that the backward pass may recall."""
+    while True:
+        recalled = derive(program, needs, [True] * len(program.outputs)).recalled
+        extra = [value for value in recalled if value not in program.sources + program.outputs]
+        if not extra:
+            return program, recalled
+        program = program._replace(outputs=(*program.outputs, *extra))  # A second derivative passes through these too.
+
+
+def differentiable(program: Program, needs: Sequence[bool]) -> set[Value]:
+    values = {source for source, needed in zip(program.sources, needs, strict=True) if needed}
+    for value in ancestors(program.outputs):
+        passes = value.kind not in OPERATIONS or OPERATIONS[value.kind].derivative
+        if passes and value.dtype.is_floating_point and values.intersection(value.arguments):
+            values.add(value)
+    return values
+
+
+def derive(program: Program, needs: Sequence[bool], present: Sequence[bool]) -> Backward:
+    """`needs` says which sources want a gradient, and `present` which outputs have one."""
+    deriver = _Deriver(program, differentiable(program, needs))
+    builder = deriver.builder
+    given = [(index, output) for index, output in enumerate(program.outputs) if present[index]]
+    grads = [builder.value("source", (), output.shape, output.dtype, index) for index, output in given]
+    for (_, output), grad in zip(given, grads, strict=True):
+        deriver.contributions[output].append(grad)
+    totals = {}
+    for value in reversed(ancestors(program.outputs)):
+        if value in deriver.wanted and (grad := deriver.total(value)):
+            totals[value] = grad
+            deriver.pass_back(value, grad)
+    reached = [index for index, source in enumerate(program.sources) if source in totals]
+    outputs = [builder.cast(totals[program.sources[index]], program.sources[index].dtype) for index in reached]
+    recalled = [value for value in ancestors(outputs) if isinstance(value.detail, Value)]
+    return Backward(Program((*recalled, *grads), tuple(outputs)), tuple(value.detail for value in recalled), tuple(reached))
+
+
+class _Deriver:
+    def __init__(self, program: Program, wanted: set[Value]) -> None:
+        self.builder, self.wanted = Builder(), wanted
+        self.contributions: dict[Value, list[Value]] = defaultdict(list)
+        self._slices: dict[Value, dict[str, tuple[Cut, Value]]] = defaultdict(dict)
+        products = [value for value in ancestors(program.outputs) if value.kind == "product"]
+        operands = {_viewed(operand) for product in products for operand in product.arguments}
+        self._stored = {value for value in (*operands, *program.outputs) if value.anchor >= 0}
+
+    def saved(self, value: Value) -> Value:
+        kind = "number" if value.kind == "number" else "source"
+        return self.builder.value(kind, (), value.shape, value.dtype, value)
+
+    def recall(self, value: Value) -> Value:
+        """A forward value, in the backward graph."""
+        builder = self.builder
+        if value.kind == "constant":
+            return builder.constant(value.detail, value.shape, value.dtype)
+        if value.is_pointwise and value.kind != "number" and not (value in self._stored or _is_linear(value)):
+            return builder.apply(value.kind, *map(self.recall, value.arguments), dtype=value.dtype)
+        if value.kind in ("reshape", "expand"):
+            return getattr(builder, value.kind)(self.recall(value.arguments[0]), value.shape)  # type: ignore[no-any-return]
+        if value.kind in ("permute", "slice"):
+            return getattr(builder, value.kind)(self.recall(value.arguments[0]), value.detail)  # type: ignore[no-any-return]
+        return self.saved(value)
+
+    def total(self, value: Value) -> Value | None:
+        parts, builder = self.contributions[value], self.builder
+        slices = sorted(self._slices[value].values(), key=lambda pair: pair[0].start)
+        paired = len(slices) == 2 and slices[0][0].completes(slices[1][0], value.shape[slices[0][0].dimension])
+        for group in [slices] if paired else [[pair] for pair in slices]:
+            grads = [builder.cast(grad, value.dtype) for _, grad in group]
+            parts.append(builder.assemble(grads, [cut for cut, _ in group], value.shape))
+        return functools.reduce(operator.add, parts) if parts else None
+
+    def pass_back(self, value: Value, grad: Value) -> None:
+        if value.kind == "slice":
+            self._slices[value.arguments[0]][repr(value.detail)] = value.detail, grad
+            return
+        for index, argument in enumerate(value.arguments):
+            if argument in self.wanted and (part := self._gradient(value, index, grad)):
+                self.contributions[argument].append(self._summed_to(part, argument))
+
+    def _gradient(self, value: Value, index: int, grad: Value) -> Value | None:
+        """For one argument, before broadcasting is undone."""
+        builder, argument = self.builder, value.arguments[index]
+        if value.kind == "product":
+            return self._operand_gradient(value, index, builder.cast(grad, argument.dtype))
+        if value.kind == "reduce":
+            return self._reduced_gradient(value, grad)
+        if value.kind == "reshape":
+            return builder.reshape(grad, argument.shape)
+        if value.kind == "permute":
+            return builder.unpermute(grad, value.detail)
+        if value.kind == "assemble":
+            return builder.slice(grad, value.detail[index])
+        if value.kind in ("expand", "contiguous"):
+            return grad
+        derivative = OPERATIONS[value.kind].derivative
+        assert derivative
+        part: Value | None = derivative(builder.apply, grad, self.recall(value), *map(self.recall, value.arguments))[index]
+        return part
+
+    def _operand_gradient(self, product: Value, index: int, grad: Value) -> Value:
+        builder, operand = self.builder, product.arguments[index]
+        other = self.recall(product.arguments[1 - index])
+        if index == 0:
+            return builder.product(grad, builder.transpose(other), operand.dtype)
+        if len(operand.shape) == 2:  # The batch is more of K.
+            other, grad = (builder.reshape(side, (math.prod(side.shape[:-1]), side.shape[-1])) for side in (other, grad))
+        if _is_transposed(operand):  # A gradient in its weight's layout needs no copy.
+            return builder.transpose(builder.product(builder.transpose(grad), other, operand.dtype))
+        return builder.product(builder.transpose(other), grad, operand.dtype)
+
+    def _reduced_gradient(self, reduced: Value, grad: Value) -> Value:
+        builder, (base,), (operation, dimensions) = self.builder, reduced.arguments, reduced.detail
+        if operation == "amax":
+            # Rounding keeps order, so the stored maximum is the maximum of the stored values. Ties share.
+            stored = builder.apply("abs", self.saved(base.arguments[0])) if base.kind == "abs" and base.arguments[0].anchor >= 0 else self.saved(base)
+            wins = builder.apply("eq", stored, builder.reduce("amax", stored, dimensions, stored.dtype))
+            return wins * (grad / builder.reduce("sum", wins, dimensions, _wide(base)))
+        spread = builder.expand(grad, base.shape)
+        return spread / math.prod(base.shape[index] for index in dimensions) if operation == "mean" else spread
+
+    def _summed_to(self, grad: Value, argument: Value) -> Value:
+        shape: Shape = argument.shape
+        if dimensions := list(broadcast_dimensions(shape, grad.shape)):
+            grad = self.builder.reduce("sum", grad, dimensions, argument.dtype)
+        return self.builder.reshape(grad, shape)
+
+
+def _wide(value: Value) -> torch.dtype:
+    return torch.promote_types(value.dtype, torch.float32)
+
+
+def _viewed(value: Value) -> Value:
+    return _viewed(value.arguments[0]) if value.kind in VIEWS else value
+
+
+def _is_transposed(value: Value) -> bool:
+    return value.kind == "permute" or (value.kind == "slice" and _is_transposed(value.arguments[0]))
+
+
+def _is_linear(value: Value) -> bool:
+    """Whether this is a pre-activation: products, scaled and shifted."""
+    anchored = [argument for argument in value.arguments if argument.anchor >= 0]
+    scales = value.kind == "mul" and len(anchored) == 1 and all(a.kind in ("number", "constant") for a in value.arguments if a.anchor < 0)
+    linear = value.kind in _LINEAR or scales
+    return value.kind == "product" or (value.anchor >= 0 and linear and all(_is_linear(a) or not a.is_pointwise for a in anchored))

@@ -1,0 +1,248 @@
+"""Turns a program and its tensors' layouts into steps: kernels, and the views and small PyTorch calls between them.
+
+A step reads and writes numbered slots, of which the first are the program's sources.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith.epilogue.graph import GraphBuilder
+from gemmsmith.ops.describe import Strided, describe
+from gemmsmith.ops.fusion.partition import Kernel, Partition
+from gemmsmith.ops.fusion.values import VIEWS, Program, Value, ancestors
+from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Problem
+
+
+class TorchStep(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[int, ...]
+    result: int
+    launch: str | None = None  # What it does, if it is more than a view or an allocation.
+
+
+class KernelStep(NamedTuple):
+    problem: Problem
+    tensors: tuple[int, ...]
+    scalars: tuple[int, ...]
+
+
+class Lowered(NamedTuple):
+    steps: list[TorchStep | KernelStep]
+    slots: list[Any]  # Constants, and None for the rest.
+    outputs: list[int]
+
+
+class _Place(NamedTuple):
+    """Where a tensor is: its slot, its layout, and a slot that starts at the same address and may cost less."""
+
+    slot: int
+    layout: Strided
+    start: int
+
+
+class _Output(NamedTuple):
+    value: Value
+    target: Value  # The value itself, a reduction of it, or the whole that it is a part of.
+
+
+def lower(program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool) -> Lowered:
+    """`sources` has None for each number. `wide_sums` finishes sums in float64, where order shows in no fp32 bit."""
+    return _Lowering(program, sources, device, strict, wide_sums).result
+
+
+def _view_function(view: Value) -> Callable[[Tensor], Tensor]:
+    if view.kind == "contiguous":
+        return Tensor.contiguous
+    if view.kind == "slice":
+        index = view.detail.index()
+        return lambda tensor: tensor[index]
+    method, argument = getattr(Tensor, view.kind), view.detail if view.kind == "permute" else view.shape
+    return lambda tensor: method(tensor, argument)
+
+
+def _viewed_layout(base: Strided, function: Callable[[Tensor], Tensor]) -> tuple[Strided, int | None]:
+    """The result's layout and its offset in elements, or None if it is a copy."""
+    example = torch.empty_strided(base.shape, base.strides, dtype=base.dtype, device="meta")
+    result = function(example)
+    if result.untyped_storage()._cdata != example.untyped_storage()._cdata:
+        return Strided(tuple(result.shape), result.stride(), base.dtype, VECTOR_BYTES), None
+    offset = int(result.storage_offset())
+    return Strided(tuple(result.shape), result.stride(), base.dtype, math.gcd(base.alignment, offset * base.dtype.itemsize)), offset
+
+
+def _fold_of(reduced: Value) -> Fold | None:
+    (operation, dimensions), rank = reduced.detail, len(reduced.shape)
+    if reduced.arguments[0].dtype == torch.float64 or not {rank - 1, rank - 2} & set(dimensions):
+        return None
+    return Fold("amax" if operation == "amax" else "sum", rank - 1 not in dimensions)
+
+
+class _Lowering:
+    def __init__(self, program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool) -> None:
+        self._device, self._wide_sums = device, wide_sums
+        self._steps: list[TorchStep | KernelStep] = []
+        self._slots: list[Any] = [None] * len(sources)
+        self._numbers = {source: slot for slot, source in enumerate(program.sources) if sources[slot] is None}
+        self._places = {source: _Place(slot, layout, slot) for slot, (source, layout) in enumerate(zip(program.sources, sources, strict=True)) if layout}
+        self._written: dict[_Output, _Place] = {}
+        self._live = ancestors(program.outputs)
+        self._partition = Partition(program, self._alike, strict)
+        self._outputs: dict[Kernel, dict[_Output, None]] = {kernel: {} for kernel in self._partition.kernels}
+        self._find_outputs(program)
+        for kernel in self._partition.kernels:
+            self._emit(kernel)
+        outputs = [self._place(output).slot for output in program.outputs]
+        self.result = Lowered(_without_unused_views(self._steps, outputs), self._slots, outputs)
+
+    def _layout(self, value: Value) -> Strided:
+        if value in self._places:
+            return self._places[value].layout
+        if value.kind in VIEWS:
+            return _viewed_layout(self._layout(value.arguments[0]), _view_function(value))[0]
+        return Strided.fresh(value.shape, value.dtype)
+
+    def _alike(self, first: Value, second: Value) -> bool:
+        one, other = self._layout(first), self._layout(second)
+        return (one.shape, one.dtype, one.steps(len(one.shape))) == (other.shape, other.dtype, other.steps(len(one.shape)))
+
+    def _find_outputs(self, program: Program) -> None:
+        """What each kernel stores: whatever is used outside it."""
+        home, writer = self._partition.home, self._partition.writer
+        wanted = [_Output(output, output) for output in program.outputs]
+        for value in self._live:
+            for argument in value.arguments:
+                if value.kind in ("reduce", "assemble"):
+                    wanted.append(_Output(argument, value))
+                elif not value.is_pointwise or (argument in home and home[argument] is not home.get(value)):
+                    wanted.append(_Output(argument, argument))
+        for output in wanted:
+            if output.value in writer:
+                self._outputs[writer[output.value]][output] = None
+
+    def _call(self, function: Callable[..., Any], arguments: Sequence[int], launch: str | None = None) -> int:
+        self._slots.append(None)
+        self._steps.append(TorchStep(function, tuple(arguments), len(self._slots) - 1, launch))
+        return len(self._slots) - 1
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool = False) -> _Place:
+        layout = Strided.fresh(shape, dtype)
+        make = partial(torch.zeros, shape) if zeroed else partial(torch.empty_strided, shape, layout.strides)
+        slot = self._call(partial(make, dtype=dtype, device=self._device), (), "zeroing" if zeroed else None)
+        return _Place(slot, layout, slot)
+
+    def _view(self, base: _Place, function: Callable[[Tensor], Tensor]) -> _Place:
+        layout, offset = _viewed_layout(base.layout, function)
+        slot = self._call(function, [base.slot], "copy into another layout" if offset is None else None)
+        return _Place(slot, layout, base.start if offset == 0 else slot)
+
+    def _part(self, whole: Value, index: int) -> _Place:
+        """Where one argument of an "assemble" goes."""
+        if _Output(whole, whole) not in self._written:
+            self._written[_Output(whole, whole)] = self._allocate(whole.shape, whole.dtype, zeroed=len(whole.arguments) == 1)
+        cut = whole.detail[index].index()
+        return self._view(self._written[_Output(whole, whole)], lambda tensor: tensor[cut])
+
+    def _place(self, value: Value) -> _Place:
+        if value not in self._places:
+            self._places[value] = self._compute(value)
+        return self._places[value]
+
+    def _compute(self, value: Value) -> _Place:
+        if value.kind == "assemble":
+            for index, part in enumerate(value.arguments):
+                if part not in self._partition.writer:
+                    self._call(Tensor.copy_, [self._part(value, index).slot, self._place(part).slot], "copy into a slice")
+            return self._written[_Output(value, value)]
+        if _Output(value, value) in self._written:
+            return self._written[_Output(value, value)]
+        (base,) = value.arguments
+        if value.kind in VIEWS:
+            return self._view(self._place(base), _view_function(value))
+        if value.kind == "reduce":
+            partial_results = self._written.get(_Output(base, value)) or self._place(base)
+            slot = self._call(_finisher(value, self._wide_sums), [partial_results.slot], f"the rest of a {value.detail[0]}")
+            return _Place(slot, Strided.fresh(value.shape, value.dtype), slot)
+        place, dtype = self._place(base), value.dtype
+        if place.layout.dtype == dtype:
+            return self._view(place, Tensor.detach)
+        slot = self._call(lambda tensor: tensor.to(dtype), [place.slot], "cast")
+        return _Place(slot, _viewed_layout(place.layout, lambda tensor: tensor.to(dtype))[0]._replace(dtype=dtype), slot)
+
+    def _target(self, output: _Output) -> _Place:
+        value, target = output
+        if target.kind == "assemble":
+            return self._part(target, target.arguments.index(value))
+        if target is value:
+            return self._allocate(value.shape, value.dtype)
+        fold, shape = _fold_of(target), list(value.shape)
+        if fold:
+            shape[-1 - fold.over_rows] = -(-shape[-1 - fold.over_rows] // FOLD)
+        place = self._allocate(tuple(shape), torch.promote_types(value.dtype, torch.float32))
+        strides = tuple(stride if size > 1 else 0 for size, stride in zip(shape, place.layout.strides, strict=True))
+        return place._replace(layout=place.layout._replace(shape=value.shape, strides=strides, fold=fold))
+
+    def _emit(self, kernel: Kernel) -> None:
+        home, graph = self._partition.home, GraphBuilder()
+        nodes = {product: graph.leaf("product") for product in kernel.products}
+        inputs: list[_Place] = []
+        scalars: list[int] = []
+
+        def node(value: Value) -> int:
+            if value in nodes:
+                return nodes[value]
+            if value in self._numbers or value.kind == "constant":
+                self._slots.append(float(value.detail) if value.kind == "constant" else None)
+                scalars.append(self._numbers.get(value, len(self._slots) - 1))
+                nodes[value] = graph.leaf("scalar")
+            elif value.is_pointwise and home.get(value, kernel) is kernel:
+                nodes[value] = graph.apply(value.kind, *map(node, value.arguments))
+            else:
+                inputs.append(self._place(value))
+                nodes[value] = graph.leaf("input")
+            return nodes[value]
+
+        epilogue = graph.finish(*[node(output.value) for output in self._outputs[kernel]])
+        a, b, *twin = self._operands(kernel)
+        targets = [self._written.setdefault(output, self._target(output)) for output in self._outputs[kernel]]
+        layouts = {"a": a.layout, "b": b.layout}
+        if kernel.twin:
+            layouts[kernel.twin] = layouts[kernel.twin]._replace(alignment=min(layouts[kernel.twin].alignment, twin[0].layout.alignment))
+        problem = describe(*layouts.values(), [p.layout for p in inputs], [p.layout for p in targets], epilogue, kernel.twin)
+        self._steps.append(KernelStep(problem, tuple(p.start for p in (a, b, *twin, *inputs, *targets)), tuple(scalars)))
+
+    def _operands(self, kernel: Kernel) -> list[_Place]:
+        if kernel.products:
+            first, *second = kernel.products
+            operands = [*first.arguments, *(product.arguments[kernel.twin == "b"] for product in second)]
+            return [self._place(operand) for operand in operands]
+        # An empty product, in the dtype that chooses the same back end as the program's real ones.
+        dtype = next((value.arguments[0].dtype for value in self._live if value.kind == "product"), None)
+        dtype = dtype or next(iter(self._outputs[kernel])).value.dtype
+        return [self._allocate((*kernel.shape[:-1], 0), dtype), self._allocate((0, *kernel.shape[-1:]), dtype)]
+
+
+def _finisher(reduced: Value, wide_sums: bool) -> Callable[[Tensor], Tensor]:
+    (operation, dimensions), dtype = reduced.detail, reduced.dtype
+    count = math.prod(reduced.arguments[0].shape[index] for index in dimensions)
+    wide = torch.float64 if wide_sums else torch.promote_types(dtype, torch.float32)
+
+    def finish(values: Tensor) -> Tensor:
+        result = values.amax(dimensions, keepdim=True) if operation == "amax" else values.sum(dimensions, keepdim=True, dtype=wide)
+        return (result / count if operation == "mean" else result).to(dtype).contiguous()
+
+    return finish
+
+
+def _without_unused_views(steps: list[TorchStep | KernelStep], outputs: list[int]) -> list[TorchStep | KernelStep]:
+    """A kernel needs only an address, so most views are never made."""
+    used, kept = set(outputs), []
+    for step in reversed(steps):
+        if isinstance(step, KernelStep) or step.launch or step.result in used:
+            used.update(step.tensors if isinstance(step, KernelStep) else step.arguments)
+            kept.append(step)
+    return kept[::-1]

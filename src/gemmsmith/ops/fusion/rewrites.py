@@ -1,0 +1,186 @@
+"""Builds a graph in which no view lies between a product and the pointwise operations on it.
+
+A reshape or a permutation is moved after the operation, and its other arguments are viewed the other way.
+A slice of the last dimension is moved before the product, onto the weight: that is how a gate over one
+weight becomes two products. Equal values are built once.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gemmsmith.ops.checks import broadcast_shape, product_shape
+from gemmsmith.ops.fusion.values import VIEWS, Cut, Program, Shape, Value, ancestors
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.origin = "a gradient"
+        self._values: dict[tuple[Any, ...], Value] = {}
+        self._moved_slices: dict[Value, Value] = {}
+
+    def value(self, kind: str, arguments: Sequence[Value], shape: Shape, dtype: torch.dtype, detail: Any = None, anchor: int = -1) -> Value:
+        key = kind, tuple(arguments), dtype, repr(shape), detail if isinstance(detail, Value) else repr(detail)  # Symbols have no hash.
+        if key not in self._values:
+            self._values[key] = Value(kind, key[1], tuple(shape), dtype, detail, len(self._values), self.origin, self, anchor)
+        return self._values[key]
+
+    def constant(self, number: float, shape: Shape = (), dtype: torch.dtype = torch.float64) -> Value:
+        return self.value("constant", (), shape, dtype, number)
+
+    def product(self, a: Value, b: Value, dtype: torch.dtype) -> Value:
+        """By the rules of `torch.matmul`."""
+        shape = product_shape(a.shape, b.shape, False, ("a", "b"))
+        a = self.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
+        b = self.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
+        return self.reshape(self._product(a, b, dtype, len(self._values)), shape)
+
+    def _product(self, a: Value, b: Value, dtype: torch.dtype, anchor: int) -> Value:
+        return self.value("product", (a, b), product_shape(a.shape, b.shape, False, ("a", "b")), dtype, None, anchor)
+
+    def apply(self, operation: str, *given: Value | float, dtype: torch.dtype | None = None) -> Value:
+        """With no `dtype`, the result has the widest of its tensors'."""
+        arguments = [value if isinstance(value, Value) else self.constant(value) for value in given]
+        shape = functools.reduce(broadcast_shape, (value.shape for value in arguments))
+        tensors = [value for value in arguments if value.kind not in ("number", "constant")] or arguments
+        dtype = dtype or functools.reduce(torch.promote_types, (value.dtype for value in tensors))
+        anchor = max((value.anchor for value in arguments if value.shape == shape), default=-1)
+        if anchor >= 0:
+            arguments = [self._without_slice(value) if value.anchor == anchor else value for value in arguments]
+            leader = next(value for value in arguments if value.anchor == anchor and value.shape == shape)
+            if leader.kind in ("reshape", "permute"):
+                inner = [self._seen_before(leader, value) for value in arguments]
+                return self._view_like(leader, self.apply(operation, *inner, dtype=dtype))
+            anchor = -1 if leader.kind in VIEWS else anchor
+        return self.value(operation, arguments, shape, dtype, None, anchor)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        """Changes how a value is stored, and does not round it on the way to further operations."""
+        if value.dtype == dtype:
+            return value
+        if value.kind == "reduce":
+            return self.value("reduce", value.arguments, value.shape, dtype, value.detail)
+        if value.kind == "reshape" and value.arguments[0].kind == "reduce":
+            return self.reshape(self.cast(value.arguments[0], dtype), value.shape)
+        return self.apply("copy", value, dtype=dtype)
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        base = value.arguments[0] if value.kind == "reshape" else value
+        if tuple(shape) == base.shape:
+            return base
+        return self.value("reshape", (base,), tuple(shape), base.dtype, None, base.anchor)
+
+    def permute(self, value: Value, order: Sequence[int]) -> Value:
+        if value.kind == "permute":
+            value, order = value.arguments[0], [value.detail[index] for index in order]
+        if list(order) == sorted(order):
+            return value
+        return self.value("permute", (value,), tuple(value.shape[index] for index in order), value.dtype, tuple(order), value.anchor)
+
+    def unpermute(self, value: Value, order: Sequence[int]) -> Value:
+        return self.permute(value, sorted(range(len(order)), key=order.__getitem__))
+
+    def transpose(self, value: Value) -> Value:
+        rank = len(value.shape)
+        return self.permute(value, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else value
+
+    def expand(self, value: Value, shape: Shape) -> Value:
+        if math.prod(shape) == math.prod(value.shape) != 0:
+            return self.reshape(value, shape)
+        return value if value.shape == tuple(shape) else self.value("expand", (value,), tuple(shape), value.dtype)
+
+    def contiguous(self, value: Value) -> Value:
+        return self.value("contiguous", (value,), value.shape, value.dtype) if value.kind in VIEWS else value
+
+    def slice(self, value: Value, cut: Cut) -> Value:
+        shape = list(value.shape)
+        shape[cut.dimension] = (cut.stop - cut.start + cut.step - 1) // cut.step
+        if shape[cut.dimension] == value.shape[cut.dimension]:
+            return value
+        return self.value("slice", (value,), tuple(shape), value.dtype, cut, value.anchor)
+
+    def reduce(self, operation: str, value: Value, dimensions: Sequence[int], dtype: torch.dtype) -> Value:
+        shape = tuple(1 if index in dimensions else size for index, size in enumerate(value.shape))
+        if value.kind in ("reshape", "permute") and value.anchor >= 0:
+            base = value.arguments[0]
+            inner = _dimensions_before(value, dimensions)
+            if inner is not None:
+                reduced = self.reduce(operation, base, inner, dtype)
+                return self.permute(reduced, value.detail) if value.kind == "permute" else self.reshape(reduced, shape)
+        return self.value("reduce", (value,), shape, dtype, (operation, tuple(sorted(dimensions))))
+
+    def assemble(self, parts: Sequence[Value], cuts: Sequence[Cut], shape: Shape) -> Value:
+        order = parts[0].detail
+        if all(part.kind == "permute" and part.detail == order for part in parts):  # So that kernels write in place.
+            inner = [cut._replace(dimension=order[cut.dimension]) for cut in cuts]
+            before = tuple(shape[order.index(index)] for index in range(len(shape)))
+            return self.permute(self.assemble([part.arguments[0] for part in parts], inner, before), order)
+        return self.value("assemble", parts, shape, parts[0].dtype, tuple(cuts))
+
+    def program(self, sources: Sequence[Value], outputs: Sequence[Value]) -> Program:
+        return Program(tuple(sources), tuple(self._from_moved_slices(output, ancestors(outputs)) for output in outputs))
+
+    def _from_moved_slices(self, output: Value, live: list[Value]) -> Value:
+        """Where a gate has computed the parts of a product, they serve for its slices and for the whole."""
+        moved = {view: part for view, part in self._moved_slices.items() if set(ancestors([part])) & set(live) - set(ancestors([view]))}
+        views = [view for view in moved if view.arguments[0] is output]
+        for first in views:
+            for second in views:
+                if first.detail.completes(second.detail, output.shape[-1]):
+                    return self.assemble([moved[first], moved[second]], [first.detail, second.detail], output.shape)
+        return moved.get(output, output)
+
+    def _view_like(self, view: Value, value: Value) -> Value:
+        return self.reshape(value, view.shape) if view.kind == "reshape" else self.permute(value, view.detail)
+
+    def _seen_before(self, view: Value, value: Value) -> Value:
+        """`value`, which broadcasts to a view's shape, made to broadcast to what that is a view of."""
+        before = view.arguments[0].shape
+        if value.kind in ("number", "constant") or not value.shape:
+            return self.constant(value.detail, (), value.dtype) if value.kind == "constant" else value
+        if value.is_pointwise and value.anchor < 0:
+            return self.apply(value.kind, *(self._seen_before(view, inner) for inner in value.arguments), dtype=value.dtype)
+        padded = self.reshape(value, (1,) * (len(view.shape) - len(value.shape)) + value.shape)
+        if view.kind == "permute":
+            return self.unpermute(padded, view.detail)
+        if view.shape[-1:] == before[-1:] and all(size == 1 for size in value.shape[:-1]):
+            return self.reshape(value, value.shape[-1:])
+        return self.reshape(self.expand(padded, view.shape), before)
+
+    def _without_slice(self, value: Value) -> Value:
+        if value.kind == "reshape":
+            return self.reshape(self._without_slice(value.arguments[0]), value.shape)
+        if value.kind == "slice" and value.detail.dimension == len(value.shape) - 1:
+            return self._moved_slices.setdefault(value, self._sliced(value.arguments[0], value.detail, value.anchor))
+        return value
+
+    def _sliced(self, value: Value, cut: Cut, anchor: int) -> Value:
+        """The cut of a value's last dimension, as early in the graph as it can be made."""
+        if not value.shape or value.shape[-1] == 1:
+            return value
+        view = self.slice(value, cut._replace(dimension=len(value.shape) - 1))
+        if value.kind == "product" and value.anchor == anchor:
+            a, b = value.arguments
+            return self._product(a, self.slice(b, cut._replace(dimension=len(b.shape) - 1)), value.dtype, anchor)
+        if value.kind == "constant":
+            return self.constant(value.detail, view.shape, value.dtype)
+        if value.is_pointwise and value.anchor in (anchor, -1):
+            return self.apply(value.kind, *(self._sliced(inner, cut, anchor) for inner in value.arguments), dtype=value.dtype)
+        if value.kind == "reshape" and value.anchor == anchor and value.arguments[0].shape[-1:] == value.shape[-1:]:
+            return self.reshape(self._sliced(value.arguments[0], cut, anchor), view.shape)
+        return view
+
+
+def _dimensions_before(view: Value, dimensions: Sequence[int]) -> list[int] | None:
+    """The same reduction on what `view` is a view of, where there is one."""
+    rank, before = len(view.shape), view.arguments[0].shape
+    if view.kind == "permute":
+        return [view.detail[index] for index in dimensions]
+    if len(dimensions) == rank:
+        return list(range(len(before)))
+    if view.shape[-1:] == before[-1:] and sorted(dimensions) == list(range(rank - 1)) and len(before) > 1:
+        return list(range(len(before) - 1))
+    return [len(before) - 1] if view.shape[-1:] == before[-1:] and list(dimensions) == [rank - 1] else None
