@@ -70,7 +70,9 @@ class _Watcher(torch.overrides.TorchFunctionMode):
     """Sees each of the user's calls, and notes its name and line on the nodes that it records."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
+        name, kwargs, proxy = getattr(func, "__name__", str(func)), kwargs or {}, proxy_tensor.get_proxy_mode()
+        if proxy is None:  # PyTorch's own arithmetic on symbols.
+            return func(*args, **kwargs)
         if name == "__get__":
             name = func.__self__.__name__
         origin = f"{name.removesuffix('.default').strip('_')} {_place(traceback.extract_stack())}"
@@ -87,7 +89,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             result = _PRODUCTS.get(func, func)(*args, **kwargs)
         except _DATA_DEPENDENT as error:
             raise unfusable(origin, "it depends on a tensor's value") from error
-        for node in reversed(proxy_tensor.get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
+        for node in reversed(proxy.tracer.graph.nodes):
             if node.meta.setdefault("origin", origin) is not origin:
                 break
         return result
