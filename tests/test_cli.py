@@ -20,7 +20,7 @@ def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_pa
         f"--{flag}={tmp_path / name}"
         for flag, name in [("json", "r.json"), ("plot", "r.png"), ("shapes", "shapes.csv")]
     ]
-    assert main(["bench", "medium", "16x32x64:NT", *files]) == 0
+    assert main(["bench", "medium", "fused", "16x32x64:NT", *files]) == 0
     printed = capsys.readouterr().out
     assert "No GPU found" in printed
     assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, hopper back end" in printed

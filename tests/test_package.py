@@ -5,6 +5,7 @@ import doctest
 import importlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 import zipfile
@@ -58,7 +59,7 @@ def test_imports_point_one_way():
                 assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
 
 
-@pytest.mark.parametrize("name", ["ops.dense", "ops.explain", "ops.settings", "planning.schedule"])
+@pytest.mark.parametrize("name", ["ops.dense", "ops.fuse", "ops.explain", "ops.settings", "planning.schedule"])
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"))
     assert results.attempted and not results.failed
@@ -70,3 +71,9 @@ def test_the_examples_in_the_docs_run(page, native, monkeypatch):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, names)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_the_examples_run(path, native, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
+    runpy.run_path(str(path))

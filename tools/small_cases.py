@@ -1,7 +1,9 @@
 """One small product for each part of the kernel, checked, to run under NVIDIA's tools.
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kne=gemm --kernel-name kne=finish python tools/small_cases.py
-ncu --clock-control none -k gemm --metrics l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_st.sum python tools/small_cases.py stores
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kne=gemm --kernel-name kne=finish \\
+    python tools/small_cases.py
+ncu --clock-control none -k gemm --metrics l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_st.sum \\
+    python tools/small_cases.py stores
 """
 
 import sys

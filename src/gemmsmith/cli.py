@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gemmsmith {gs.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    bench = commands.add_parser("bench", help="time products against torch.matmul")
+    bench = commands.add_parser("bench", help="time products against PyTorch's")
     suites = ", ".join(command.SUITE_NAMES)
     bench.add_argument("targets", nargs="*", metavar="SUITE|MxNxK", help=f"{suites} (default: large), or {_SHAPE_HELP}")
     bench.add_argument("--shapes", type=Path, metavar="FILE", help="a CSV file of M, N, K and optionally layout")

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-
 from typing import NamedTuple
 
 import torch
@@ -183,7 +182,8 @@ class Problem:
         batch = f"{self.batches} batches of " if self.batches != 1 else ""
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
-        return f"{'two products of ' if self.twin else ''}{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
+        batch = f"two products of {batch}" if self.twin else batch
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -125,7 +125,7 @@ def test_the_planner_fills_in_around_any_field(shape, fields):
         ({"tile": (128, 128, 64), "warp_tile": (64, 48)}, "must divide"),
         ({"tile": (256, 128, 64), "warp_tile": (64, 64)}, "at most 4"),
         ({"stages": 2, "prefetch_gap": 2}, "less than stages"),
-        ({"cluster": (4, 1)}, r"cluster=\(4, 1\) must be"),
+        ({"cluster": (3, 1)}, r"cluster=\(3, 1\) must have sides of 1, 2 or 4"),
         ({"cluster": (2, 1), "blocks": 7}, "multiple of the cluster's 2"),
         ({"cluster": (2, 2), "load": "threads"}, "multicasts"),
         ({"distribution": "tile", "blocks": 1}, "use distribution='persistent'"),

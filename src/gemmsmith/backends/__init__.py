@@ -44,7 +44,9 @@ def source_text(plan: Plan) -> str:
         return f"// The reference back end evaluates: {plan.problem.epilogue}\n"
     from gemmsmith.backends.hopper.source import gemm_source
 
-    return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.hopper.block, plan.problem.epilogue).generated)
+    return "".join(
+        f"// {name}\n{text}" for name, text in gemm_source(plan.hopper.block, plan.problem.epilogue).generated
+    )
 
 
 def bind(plan: Plan, device: torch.device) -> Runner:

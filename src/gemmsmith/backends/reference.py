@@ -52,7 +52,9 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
 
 def _folded(values: Tensor, fold: Fold) -> Tensor:
     values = values.mT if fold.over_rows else values
-    padded = torch.nn.functional.pad(values, (0, -values.shape[-1] % FOLD), value=0 if fold.operation == "sum" else -torch.inf)
+    padded = torch.nn.functional.pad(
+        values, (0, -values.shape[-1] % FOLD), value=0 if fold.operation == "sum" else -torch.inf
+    )
     folded: Tensor = getattr(torch, fold.operation)(padded.unflatten(-1, (-1, FOLD)), -1)
     return folded.mT if fold.over_rows else folded
 

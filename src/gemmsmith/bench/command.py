@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from rich.console import Console
@@ -13,14 +13,18 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import reductions, report
-from gemmsmith.bench.cases import DEEP_SWEEP, SUITES, Case
-from gemmsmith.bench.measure import measure
+from gemmsmith.bench import fused, reductions, report
+from gemmsmith.bench.cases import DEEP_SWEEP, Case
+from gemmsmith.bench.cases import SUITES as DENSE_SUITES
+from gemmsmith.bench.measure import AnyCase, explained, measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
 
+SUITES: dict[str, Sequence[AnyCase]] = {**DENSE_SUITES, "fused": fused.SUITE}
 SUITE_NAMES = (*SUITES, "reductions")
 
 _CPU_SIZE = 128
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +60,12 @@ def run(request: Request) -> None:
         _print_plans((case for cases in groups.values() for case in cases), request)
 
 
-def _groups(request: Request) -> dict[str, Sequence[Case]]:
+def _groups(request: Request) -> dict[str, Sequence[AnyCase]]:
     if "reductions" in request.targets:
         if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
             raise ValueError("the reductions suite runs by itself, with its own shapes and schedules")
         return {"reductions": DEEP_SWEEP}
-    groups: dict[str, Sequence[Case]] = {}
+    groups: dict[str, Sequence[AnyCase]] = {}
     for target in request.targets:
         if target in SUITES:
             groups[target] = SUITES[target]
@@ -85,7 +89,7 @@ def _check_outputs(request: Request) -> None:
         raise ValueError(f"--plot {request.plot} must end in one of .{', .'.join(report.plot_formats())}")
 
 
-def _progress(cases: Sequence[Case], name: str) -> Iterable[Case]:
+def _progress(cases: Sequence[Item], name: str) -> Iterable[Item]:
     return track(cases, name, console=Console(stderr=True), transient=True)
 
 
@@ -96,7 +100,7 @@ def _print(console: Console, table: Table) -> None:
 
 
 def _run_ratios(
-    request: Request, groups: dict[str, Sequence[Case]], device: str, machine: str, console: Console
+    request: Request, groups: dict[str, Sequence[AnyCase]], device: str, machine: str, console: Console
 ) -> Any:
     results, everything = {}, []
     for name, cases in groups.items():
@@ -105,8 +109,9 @@ def _run_ratios(
             measure(case, device, request.schedule, request.batch_invariant, request.seconds)
             for case in _progress(cases, name)
         ]
+        rival = "the faster of eager and compiled PyTorch" if name == "fused" else "torch.matmul"
         mode = ", batch-invariant" if request.batch_invariant else ""
-        _print(console, report.ratio_table(f"{name}{mode} against torch.matmul, on {machine}", rows))
+        _print(console, report.ratio_table(f"{name}{mode} against {rival}, on {machine}", rows))
         listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
         results[name] = {"summary": report.summary(rows), "cases": listed}
         everything += rows
@@ -125,8 +130,8 @@ def _run_sweep(request: Request, device: str, machine: str, console: Console) ->
     return sweep
 
 
-def _print_plans(cases: Iterable[Case], request: Request) -> None:
+def _print_plans(cases: Iterable[AnyCase], request: Request) -> None:
     print("The plans at full size, for an H100:")
     with gs.batch_invariant(request.batch_invariant):
         for case in cases:
-            print(gs.explain(gs.matmul, *case.operands("meta"), gpu="h100", schedule=request.schedule), end="\n\n")
+            print(explained(case, case.operands("meta"), request.schedule, "h100"), end="\n\n")

@@ -1,9 +1,10 @@
 """Checks one case against float64, and then times it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ from torch import Tensor
 import gemmsmith as gs
 from gemmsmith.bench import timing
 from gemmsmith.bench.cases import Case
+from gemmsmith.bench.fused import FusedCase
 
-Product = Callable[..., Tensor]  # Takes a, b and optionally `out`.
+AnyCase = Case | FusedCase
+Product = Callable[..., Any]  # Takes a case's operands.
 
 _CHECKED_ELEMENTS = 1 << 24  # Of float64 at a time.
 
@@ -31,6 +34,7 @@ class Measurement:
     rival_us: float
     spaced_us: float | None  # With a small pointwise kernel between calls, which is included.
     rival_spaced_us: float | None
+    plain_us: float | None  # For a fused case with one product: ours with no epilogue.
     host_us: float
     rival_host_us: float
     floor_us: float | None
@@ -51,52 +55,84 @@ class Measurement:
         return self.flops / self.us / 1e6
 
 
-def errors(case: Case, products: Mapping[str, Product], a: Tensor, b: Tensor) -> dict[str, float]:
-    """Of each product, on a poisoned output. Raises if one is further off than rounding explains."""
-    results = {name: a.new_full((*a.shape[:-1], case.n), torch.nan) for name in products}
-    for name, product in products.items():
-        product(a, b, out=results[name])
-    squares, total = dict.fromkeys(products, 0.0), 0.0
-    rows, wide_b = max(1, _CHECKED_ELEMENTS // (case.batches * max(case.n, case.k))), b.double()
-    for first in range(0, case.m, rows):
-        exact = a[..., first : first + rows, :].double() @ wide_b
-        total += float(exact.square().sum())
-        for name, result in results.items():
-            squares[name] += float((result[..., first : first + rows, :] - exact).square().sum())
+def _poisoned_results(case: AnyCase, product: Product, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def poison() -> Tensor:
+        return inputs[0].new_full((*inputs[0].shape[:-1], case.n), torch.nan)
+
+    if isinstance(case, Case):
+        product(*inputs, out=(out := poison()))
+        return [out]
+    poison(), poison(), poison()  # Freed together, for the allocator to hand out again.
+    results: Sequence[Tensor] = product(*inputs)
+    return results
+
+
+def errors(case: AnyCase, products: Mapping[str, Product], a: Tensor, *others: Tensor) -> dict[str, float]:
+    """Of each product, on poisoned outputs. Raises if one is further off than rounding explains."""
+    results = {name: _poisoned_results(case, product, (a, *others)) for name, product in products.items()}
+    squares, total, wide = dict.fromkeys(products, 0.0), 0.0, [tensor.double() for tensor in others]
+    count = max(1, _CHECKED_ELEMENTS // (math.prod(a.shape[:-2]) * max(case.n, case.k)))
+    for first in range(0, case.m, count):
+        rows = ..., slice(first, first + count), slice(None)
+        if isinstance(case, Case):
+            exacts = [a[rows].double() @ wide[0]]
+        else:
+            exacts = case.function(a[rows].double(), wide[0], wide[1][rows] if case.third == "matrix" else wide[1])
+        for index, exact in enumerate(exacts):
+            total += float(exact.square().sum())
+            for name, result in results.items():
+                squares[name] += float((result[index][rows] - exact).square().sum())
     relative = {name: float((square / total) ** 0.5) for name, square in squares.items()}
     for name, error in relative.items():
-        if name != "rival" and not error <= torch.finfo(case.dtype).eps:
+        if name != "rival" and not error <= torch.finfo(a.dtype).eps:
             raise WrongResultError(f"{case}: {name} is wrong, with a relative error of {error:.2g}")
     return relative
 
 
-def calls_over(products: Mapping[str, Product], sets: Sequence[tuple[Tensor, Tensor]]) -> dict[str, list[timing.Call]]:
-    return {name: [partial(product, a, b) for a, b in sets] for name, product in products.items()}
+def calls_over(products: Mapping[str, Product], sets: Sequence[Sequence[Tensor]]) -> dict[str, list[timing.Call]]:
+    return {name: [partial(product, *inputs) for inputs in sets] for name, product in products.items()}
 
 
-def input_sets(case: Case, device: str) -> list[tuple[Tensor, Tensor]]:
+def input_sets(case: AnyCase, device: str) -> list[tuple[Tensor, ...]]:
     return [case.operands(device) for _ in range(timing.input_sets(case.operand_bytes) if device == "cuda" else 1)]
 
 
-def measure(case: Case, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
-    """Against `torch.matmul`. On a CPU, times are the host's."""
-    products: dict[str, Product] = {"rival": torch.matmul, "gemmsmith": partial(gs.matmul, schedule=schedule)}
-    sets = input_sets(case, device)
-    calls = calls_over(products, sets)
-    spaced: Mapping[str, float | None] = dict.fromkeys(products)
-    with gs.batch_invariant() if invariant else nullcontext():
-        plan = gs.explain(gs.matmul, *sets[0], schedule=schedule).plans[0]
-        error = errors(case, products, *sets[0])
+def explained(case: AnyCase, inputs: Sequence[Tensor], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+    if isinstance(case, FusedCase):
+        return gs.explain(gs.fuse(case.function, schedule=schedule), *inputs, gpu=gpu)
+    return gs.explain(gs.matmul, *inputs, schedule=schedule, gpu=gpu)
+
+
+def _contenders(case: AnyCase, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+    if isinstance(case, Case):
+        return {"rival": torch.matmul, "gemmsmith": partial(gs.matmul, schedule=schedule)}
+    contenders: dict[str, Product] = {"rival": case.function, "gemmsmith": gs.fuse(case.function, schedule=schedule)}
+    if device == "cuda":
+        contenders["compiled"] = torch.compile(case.function, dynamic=False)
+    return contenders | ({} if case.third == "weight" else {"plain": lambda x, w, _: gs.linear(x, w)})
+
+
+def measure(case: AnyCase, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
+    """On a CPU, times are the host's."""
+    products, sets = _contenders(case, device, schedule), input_sets(case, device)
+    calls, spaced = calls_over(products, sets), None
+    with gs.batch_invariant(invariant):
+        (plan,) = explained(case, sets[0], schedule).plans
+        error = errors(case, {name: products[name] for name in ("rival", "gemmsmith")}, *sets[0])
         if device == "cuda":
-            times = timing.race(calls, seconds)
-            spaced = timing.race(_with_kernels_between(calls), seconds / 2)
+            times = timing.race(calls, seconds * len(calls) / 2)
+            rival = min(times.keys() & {"rival", "compiled"}, key=times.__getitem__)
+            spaced = timing.race(
+                _with_kernels_between({name: calls[name] for name in (rival, "gemmsmith")}), seconds / 2
+            )
             host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
         else:
-            times = host = timing.host_us(calls, count=1, rounds=3)
+            times, rival = timing.host_us(calls, count=1, rounds=3), "rival"
+            host = times
     return Measurement(
-        str(case), case.flops, times["gemmsmith"], times["rival"], spaced["gemmsmith"], spaced["rival"],
-        host["gemmsmith"], host["rival"], plan.floor_us if device == "cuda" else None,
-        error["gemmsmith"], error["rival"], repr(plan.schedule),
+        str(case), case.flops, times["gemmsmith"], times[rival], spaced["gemmsmith"] if spaced else None,
+        spaced[rival] if spaced else None, times.get("plain"), host["gemmsmith"], host["rival"],
+        plan.floor_us if device == "cuda" else None, error["gemmsmith"], error["rival"], repr(plan.schedule),
     )  # fmt: skip
 
 

@@ -26,7 +26,8 @@ def summary(rows: Sequence[Measurement]) -> dict[str, float]:
 
 def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
     headers = ("case", "µs", "rival\nµs", "ratio", "ratio,\nspaced", "TFLOP/s", "of\nfloor", "error", "rival\nerror")
-    table = _table(title, (*headers, "host\nµs", "rival\nhost"))
+    fused = any(row.plain_us for row in rows)
+    table = _table(title, (*headers, "host\nµs", "rival\nhost", *["over\nplain"] * fused))
     for row in rows:
         table.add_row(
             row.case,
@@ -40,6 +41,7 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
             f"{row.rival_error:.1e}",
             f"{row.host_us:.1f}",
             f"{row.rival_host_us:.1f}",
+            *[f"{row.us / row.plain_us:.3f}" if row.plain_us else "-"] * fused,
         )
     table.caption = "ratio is the rival's time over ours: " + "; ".join(
         f"{k} {v:.3f}" for k, v in summary(rows).items()
@@ -76,7 +78,7 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement]) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
-    axes.set(title=title, xlabel="torch.matmul's time over gemmsmith's")
+    axes.set(title=title, xlabel="PyTorch's time over gemmsmith's")
     figure.savefig(path, dpi=110)
 
 

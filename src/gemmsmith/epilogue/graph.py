@@ -45,7 +45,9 @@ class Graph:
 
     def __str__(self) -> str:
         """Operations that are used more than once get a name."""
-        uses = Counter([*self.outputs, *(i for node in self.nodes if node.operation not in LEAVES for i in node.arguments)])
+        uses = Counter(
+            [*self.outputs, *(i for node in self.nodes if node.operation not in LEAVES for i in node.arguments)]
+        )
         texts: list[str] = []
         named: list[str] = []
         for index, node in enumerate(self.nodes):

@@ -1,6 +1,7 @@
 """The operations of an epilogue. One row gives an operation all its forms.
 
-All values are floats, and truth is 1 or 0. A row named as in ATen, with ATen's arguments, is traced with no further code.
+All values are floats, and truth is 1 or 0.
+A row named as in ATen, with ATen's arguments, is traced with no further code.
 """
 
 import math
@@ -34,6 +35,14 @@ def _gelu_tanh_derivative(f: Any, g: Any, y: Any, x: Any) -> tuple[Any]:
     cubic = x * x * (0.044715 * linear)
     sigmoid = f("sigmoid", x * (cubic + linear))
     return (g * sigmoid * (1 + x * (1 - sigmoid) * (cubic * 3 + linear)),)
+
+
+def _softplus(x: Tensor, beta: Tensor, limit: Tensor) -> Tensor:
+    return torch.where(x * beta > limit, x, (x * beta).exp().log1p() / beta)
+
+
+def _softplus_derivative(f: Any, g: Any, y: Any, x: Any, beta: Any, limit: Any) -> tuple[Any, None, None]:
+    return f("where", f("gt", x * beta, limit), g, g * f("sigmoid", x * beta)), None, None
 
 
 def _pow_derivative(f: Any, g: Any, y: Any, x: Any, power: Any) -> tuple[Any, Any]:
@@ -90,16 +99,14 @@ OPERATIONS = {
     "ndtr": Operation(torch.special.ndtr, "normal_cdf({})", 13,
                       lambda f, g, y, x: (g * f("exp", x * x * -0.5) * (2 * math.pi) ** -0.5,)),
     "sigmoid": Operation(torch.sigmoid, "sigmoid({})", 9, lambda f, g, y, x: (g * y * (1 - y),)),
-    "softplus": Operation(lambda x, beta, limit: torch.where(x * beta > limit, x, (x * beta).exp().log1p() / beta),
-                          "softplus({}, {}, {})", 36,
-                          lambda f, g, y, x, beta, limit: (f("where", f("gt", x * beta, limit), g, g * f("sigmoid", x * beta)),
-                                                           None, None)),
+    "softplus": Operation(_softplus, "softplus({}, {}, {})", 36, _softplus_derivative),
     "relu": Operation(torch.relu, "relu({})", 1, lambda f, g, y, x: (f("where", f("le", y, 0), 0, g),)),
     "leaky_relu": Operation(lambda x, slope: torch.where(x > 0, x, x * slope), "{0} > 0.0f ? {0} : {0} * {1}", 2,
                             lambda f, g, y, x, slope: (f("where", f("gt", x, 0), g, g * slope), None)),
     "gelu": Operation(_gelu, "gelu({})", 14, _gelu_derivative),
     "gelu_tanh": Operation(lambda x: F.gelu(x, approximate="tanh"), "gelu_tanh({})", 12, _gelu_tanh_derivative),
-    "silu": Operation(F.silu, "silu({})", 10, lambda f, g, y, x: (g * f("sigmoid", x) * (1 + x * (1 - f("sigmoid", x))),)),
+    "silu": Operation(F.silu, "silu({})", 10,
+                      lambda f, g, y, x: (g * f("sigmoid", x) * (1 + x * (1 - f("sigmoid", x))),)),
     "to_bfloat16": _rounding(torch.bfloat16, "bf16"),
     "to_float16": _rounding(torch.float16, "fp16"),
     "to_float32": Operation(lambda x: x.float().to(x.dtype), "{}", 0, lambda f, g, y, x: (g,)),

@@ -53,7 +53,9 @@ def checked_number(name: str, value: Any) -> float:
 def check_activation(activation: Any) -> None:
     if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
         error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}, or a function")
+        raise error(
+            f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}, or a function"
+        )
 
 
 def check_out_dtype(out_dtype: Any) -> None:

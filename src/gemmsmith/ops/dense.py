@@ -59,5 +59,7 @@ def linear(
     torch.Size([5, 2, 4])
     """
     if callable(activation):
-        return activated_product(activation, admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule))
+        return activated_product(
+            activation, admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule)
+        )
     return routes.product(*admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule))

@@ -48,7 +48,14 @@ class Strided(NamedTuple):
         return [0] * (rank - len(own)) + own
 
 
-def describe(a: Strided, b: Strided, inputs: Sequence[Strided], outputs: Sequence[Strided], epilogue: Graph, twin: str | None = None) -> Problem:
+def describe(
+    a: Strided,
+    b: Strided,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    epilogue: Graph,
+    twin: str | None = None,
+) -> Problem:
     """`a @ b` by the rules of `torch.matmul`. Every output has the product's shape."""
     has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
     shape = outputs[0].shape

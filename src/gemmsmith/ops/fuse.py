@@ -34,11 +34,15 @@ _activations: dict[Any, Fusion] = {}
 
 
 @overload
-def fuse(function: Callable[Parameters, Result], *, schedule: Schedule | None = None) -> Callable[Parameters, Result]: ...
+def fuse(
+    function: Callable[Parameters, Result], *, schedule: Schedule | None = None
+) -> Callable[Parameters, Result]: ...
 @overload
-def fuse(*, schedule: Schedule | None = None) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
+def fuse(
+    *, schedule: Schedule | None = None
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
 def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
-    """Runs a function of products and pointwise PyTorch code as one kernel for each product, or pair that share an operand.
+    """Runs products and pointwise PyTorch code as one kernel for each product, or pair that share an operand.
 
     Sums and epilogues are fp32, rounded where a value is stored or cast. The function may take and close over
     tensors and numbers, and returns tensors. What cannot fuse raises a ValueError that names its line.
@@ -76,7 +80,9 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
 def _may_launch(call: Invocation) -> bool:
     route, _ = routes.route_of([value for value in call.values if isinstance(value, Tensor)])
     if route == "transform":
-        raise ValueError("a fused function or activation has no rule for torch.func or forward mode; use a named activation")
+        raise ValueError(
+            "a fused function or activation has no rule for torch.func or forward mode; use a named activation"
+        )
     return route == "launch"
 
 
@@ -98,7 +104,9 @@ def _activated(activation: Function, args: Any, kwargs: Any) -> Tensor:
 
 def _activation_fusion(activation: Function) -> Fusion:
     """A lambda that is written inside a loop is a new function each time, with the same code."""
-    key = (activation.__code__, id(activation.__globals__)) if isinstance(activation, types.FunctionType) else activation
+    key = (
+        (activation.__code__, id(activation.__globals__)) if isinstance(activation, types.FunctionType) else activation
+    )
     return _activations.get(key) or remember(_activations, key, Fusion(activation, _activated, ""))
 
 

@@ -69,14 +69,14 @@ def product(
         return out
     if differentiable and gradients.needs_preactivation(options.activation):
         options = options._replace(keep_preactivation=True)
-    results: tuple[Tensor, ...]
     if route == "transform":
         results = _Transformed.apply(a, b, bias, c, alpha, beta, *options)
     elif route == "operator":
         results = torch.ops.gemmsmith.matmul.default(a, b, bias, c, alpha, beta, *options)
     else:
         results = _Eager.apply(a, b, bias, c, alpha, beta, options)
-    return results[0]
+    result: Tensor = results[0]
+    return result
 
 
 def _multiply(a: Tensor, b: Tensor, alpha: float, options: Options) -> Tensor:

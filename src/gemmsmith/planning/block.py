@@ -190,7 +190,9 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
     return min(255, 512 // warps // 8 * 8)
 
 
-def _threads(warp_tile: tuple[int, int], products: int, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu) -> Threads:
+def _threads(
+    warp_tile: tuple[int, int], products: int, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
+) -> Threads:
     sums = products * warp_tile[0] * warp_tile[1] // WARPGROUP
     by_threads = any(operand.access == "threads" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP

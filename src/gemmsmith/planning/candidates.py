@@ -37,6 +37,7 @@ MENU = (
     Dish((192, 192, 64), (2, 1)),
     Dish((128, 224, 64)),
     Dish((128, 256, 64), (2, 1)),
+    Dish((128, 192, 64), (2, 1), "pingpong"),
 )
 
 
@@ -64,7 +65,7 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
         store = dish.store if dish.store != "tma" else None
         base = replace(
             asked,
-            tile=asked.tile or _tile(dish, swap, asked),
+            tile=asked.tile or _tile(dish, swap, traffics[swap].twin, asked),
             swap=swap,
             pipeline=asked.pipeline or dish.pipeline,
             cluster=asked.cluster or oriented(dish.cluster, swap),
@@ -83,8 +84,10 @@ def _swaps(asked: Schedule) -> tuple[bool, ...]:
     return (True, False) if sides and sides[0] % 64 and not sides[1] % 64 else (False, True)
 
 
-def _tile(dish: Dish, swap: bool, asked: Schedule) -> tuple[int, int, int]:
-    m, n = oriented(dish.tile, swap)
+def _tile(dish: Dish, swap: bool, twin: int | None, asked: Schedule) -> tuple[int, int, int]:
+    m, n, _ = dish.tile
+    # Two products share the dish between them, where it is wide enough.
+    m, n = oriented((m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n), swap)
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
     return m, n, dish.tile[2]

@@ -83,27 +83,37 @@ def _slowest(a: float, b: float, c: float, d: float) -> float:
 def pace_of(block: Block, rates: Rates = RATES) -> Pace:
     (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
     loading = l2_bytes = 0.0
-    for operand, rows, sharers in zip(block.tensors, (m, n), reversed(block.cluster), strict=False):
+    for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
         nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
-        loading += nbytes / (rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes])
+        loading += nbytes / (
+            rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
+        )
         l2_bytes += nbytes / sharers
-    flops = 2 * m * n * k
-    wgmma_bytes = m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
+    flops = 2 * block.products * m * n * k
+    wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
     latency = rates.load_latency / (shared.stages - block.prefetch_gap)
     reading = (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes
     step = rates.step + _slowest(flops / rates.sm_flops, reading, loading, latency)
 
     elements, splits = m * n / block.on_chip_splits, block.on_chip_splits
     slowdown = {"tma": 1.0, "direct": rates.direct_store, "threads": rates.thread_store}
-    moved = sum(tensor.dtype.itemsize * slowdown.get(tensor.access, 0.0) for tensor in block.tensors[2:])
+    moved = sum(
+        tensor.dtype.itemsize * slowdown.get(tensor.access, 0.0) for tensor in block.tensors[1 + block.products :]
+    )
     fixed = rates.launch + rates.late_start * (block.threads.blocks_per_sm == 1)
     if block.reduction in ON_CHIP_REDUCTIONS:
-        fixed += rates.cluster_sum + rates.cluster_block * splits + 4 * elements * (splits - 1) / rates.sm_exchange_bytes
+        fixed += (
+            rates.cluster_sum
+            + rates.cluster_block * splits
+            + 4 * block.products * elements * (splits - 1) / rates.sm_exchange_bytes
+        )
     store = rates.tile + elements * moved / rates.sm_store_bytes
-    return Pace(step, flops, l2_bytes, store, elements / _SM_INSTRUCTIONS, fixed, 4 * m * n)
+    return Pace(step, flops, l2_bytes, store, elements / _SM_INSTRUCTIONS, fixed, 4 * block.products * m * n)
 
 
-def estimate_us(load: Load, block: Block, pace: Pace, grid: Grid, resident: int, gpu: Gpu, rates: Rates = RATES) -> float:
+def estimate_us(
+    load: Load, block: Block, pace: Pace, grid: Grid, resident: int, gpu: Gpu, rates: Rates = RATES
+) -> float:
     """`resident` workers run at once."""
     workers, finish = max(1, grid.workers), pace.store + pace.instruction * load.instructions
     if grid.distribution == "stream_k":
@@ -121,7 +131,9 @@ def estimate_us(load: Load, block: Block, pace: Pace, grid: Grid, resident: int,
 
     all_steps = grid.tiles * grid.k_steps * block.multicast_blocks
     l2_bytes = all_steps * pace.step_l2_bytes
-    power = all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
+    power = (
+        all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
+    )
     memory = load.bytes / (gpu.bytes_per_us * rates.memory_share)
     total = pace.fixed + _slowest(sm, l2_bytes / rates.l2_bytes, memory, power)
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
@@ -129,7 +141,11 @@ def estimate_us(load: Load, block: Block, pace: Pace, grid: Grid, resident: int,
     if block.reduction:
         total += _meeting_us(block, pace, grid, waves * units, rates)
     if True in block.padded:
-        copied = [nbytes for nbytes, padded in zip(load.operand_bytes, block.padded[:: -1 if block.swap else 1], strict=True) if padded]
+        copied = [
+            nbytes
+            for nbytes, padded in zip(load.operand_bytes, block.padded[:: -1 if block.swap else 1], strict=True)
+            if padded
+        ]
         total += sum(_COPY_LAUNCH + 2 * nbytes / (gpu.bytes_per_us * _COPY_SHARE) for nbytes in copied)
     return total
 

@@ -144,7 +144,9 @@ def slots_and_places(block: Block, grid: Grid) -> tuple[int, int]:
 
 
 def workspace_bytes(block: Block, grid: Grid) -> int:
-    return slots_and_places(block, grid)[0] * block.multicast_blocks * block.products * block.tile[0] * block.tile[1] * 4
+    return (
+        slots_and_places(block, grid)[0] * block.multicast_blocks * block.products * block.tile[0] * block.tile[1] * 4
+    )
 
 
 def counter_count(block: Block, grid: Grid) -> int:

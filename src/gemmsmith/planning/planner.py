@@ -114,7 +114,9 @@ def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: f
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
     streamed = grid.tile_columns == 1, grid.tile_rows == 1  # Read once, so not worth a place in L2.
     # A kernel that started early would wait on the SMs that are to be left free.
-    details = HopperDetails(block, grid, raster, not mode.reserved_sms, max(1, _PREFETCH_DEPTH // block.tile[2]), streamed)
+    details = HopperDetails(
+        block, grid, raster, not mode.reserved_sms, max(1, _PREFETCH_DEPTH // block.tile[2]), streamed
+    )
     return Plan(
         problem,
         gpu,

@@ -13,6 +13,7 @@ from gemmsmith.planning.traffic import Traffic, Traits
 _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = 64
 _STAGED = ("tma", "threads")
+_MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
 _MOST_STAGES = 16  # By choice: more hide no more latency.
 
 
@@ -46,7 +47,7 @@ def fit_shared_memory(
     """The deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits beside it."""
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     options = list(_epilogues(traffic, tile, warp_tile, consumers, least_stages, asked))
-    modest = next((option for option in options if option.chunk_n <= 32), options[0])
+    modest = next((o for o in options if o.chunk_n <= 32 and o.epilogue_bytes <= _MODEST_EPILOGUE_BYTES), options[-1])
     stages = least_stages
     while not asked.stages and stages < _MOST_STAGES and replace(modest, stages=stages + 1).bytes <= gpu.shared_bytes:
         stages += 1
@@ -133,7 +134,9 @@ def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule)
 
 def _chunked(tensor: Traits, way: str, chunk_n: int) -> Traits:
     line_bytes = (chunk_n if tensor.row_major else _CHUNK_ROWS) * tensor.dtype.itemsize
-    return tensor._replace(access=way if tensor.access in _STAGED else tensor.access, span=max(16, min(128, line_bytes)))
+    return tensor._replace(
+        access=way if tensor.access in _STAGED else tensor.access, span=max(16, min(128, line_bytes))
+    )
 
 
 def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:

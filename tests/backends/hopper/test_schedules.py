@@ -16,7 +16,7 @@ PLAIN = {
     "split_k": 1,
     "distribution": "persistent",
 }
-CLUSTERS = [(2, 1), (1, 2), (2, 2)]
+CLUSTERS = [(2, 1), (1, 2), (2, 2), (1, 4), (4, 2)]
 
 VARIANTS = [
     *(

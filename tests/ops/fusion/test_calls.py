@@ -33,7 +33,13 @@ def test_a_new_number_is_neither_traced_nor_compiled(backend, traces):
 def test_a_number_that_steers_the_function_is_traced_again_into_the_same_kernel():
     fused = gs.fuse(lambda x, scale, times: x @ x * scale * times if scale > 0 else x @ x)
     x = torch.ones(8, 8, dtype=torch.bfloat16)
-    assert [float(fused(x, *numbers)[0, 0]) for numbers in [(2.0, 1), (3.0, 1), (3.0, 2), (-1.0, 2), (2.0, 1)]] == [16, 24, 48, 8, 16]
+    assert [float(fused(x, *numbers)[0, 0]) for numbers in [(2.0, 1), (3.0, 1), (3.0, 2), (-1.0, 2), (2.0, 1)]] == [
+        16,
+        24,
+        48,
+        8,
+        16,
+    ]
     assert len({gs.explain(fused, x, *numbers, gpu="h100").source for numbers in [(2.0, 2), (3.0, 5)]}) == 1
 
 

@@ -44,7 +44,11 @@ CASES = {
     "vectors": (lambda x, w, row, column, one: x @ w.T * column - row * one, [X, W, ROW, (2, 21, 1), ()], 1),
     "addmm": (lambda c, x, w: torch.addmm(c, x, w.t(), beta=2, alpha=3).abs(), [ROW, (21, 32), W], 1),
     "bmm": (lambda a, b: -torch.bmm(a, b.mT), [X, (2, 48, 32)], 1),
-    "ours": (lambda x, w, bias: gs.linear(x, w, bias, activation="relu") + gs.matmul(x, w.T, activation=torch.abs), [X, W, ROW], 1),
+    "ours": (
+        lambda x, w, bias: gs.linear(x, w, bias, activation="relu") + gs.matmul(x, w.T, activation=torch.abs),
+        [X, W, ROW],
+        1,
+    ),
     "vector_operand": (lambda v, w, bias: F.relu(w @ v + bias), [(32,), W, ROW], 1),
     "twins": (both_and_gate, [X, W, W], 1),
     "twins_on_the_left": (lambda x, y, w: torch.maximum(x @ w.T, y @ w.T), [X, X, W], 1),
@@ -58,7 +62,11 @@ CASES = {
     "mask": (lambda x, w, c: ((keep := (h := x @ w.T) > c), torch.where(keep & (c != 0), h, 0.5)), [X, W, H], 1),
     "in_place": (in_place, [X, W, ROW], 1),
     "detached": (lambda x, w: (h := x @ w.T) * h.detach().clamp(-1, 1), [X, W], 1),
-    "sums": (lambda x, w: ((h := (x @ w.T).float()).sum((0, 1)), h.sum(-1, keepdim=True), h.sum(), h.sum(0)), [X, W], 1),
+    "sums": (
+        lambda x, w: ((h := (x @ w.T).float()).sum((0, 1)), h.sum(-1, keepdim=True), h.sum(), h.sum(0)),
+        [X, W],
+        1,
+    ),
     "maxima": (lambda x, w: ((h := x @ w.T), h.abs().amax(), h.abs().amax(-1), h.amax(1).float()), [X, W], 1),
     "sequence": (lambda x, up, down: x + F.relu(x @ up.T).clamp(max=3) @ down, [X, W, W], 2),
     "gated_sequence": (lambda x, w, v, down: gate(x @ w.T, x @ v.T).clamp(-2, 2) @ down, [X, W, W, W], 2),
@@ -139,7 +147,9 @@ def everything(x, w_gate, w_up, c, bias):
 
 
 SCHEDULES = [
-    *({"pipeline": name, "blocks": 2, "store": store} for name, store in zip(("cooperative", "pingpong", "unspecialized"), ("threads", "tma", "direct"), strict=True)),
+    {"pipeline": "cooperative", "blocks": 2, "store": "threads"},
+    {"pipeline": "pingpong", "blocks": 2, "store": "tma"},
+    {"pipeline": "unspecialized", "blocks": 2, "store": "direct"},
     {"tile": (128, 64, 64), "cluster": (2, 2)},
     {"tile": (24, 64, 64), "swap": True},
     {"load": "threads"},

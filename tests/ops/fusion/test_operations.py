@@ -18,11 +18,33 @@ UNARY = {
     "rsub": lambda x: 1 - x,
 }  # fmt: skip
 BINARY = {
-    "add": lambda a, b: torch.add(a, b, alpha=2), "sub": torch.sub, "mul": torch.mul, "div": torch.div, "pow": torch.pow,
-    "maximum": torch.maximum, "minimum": torch.min, "clamp": lambda a, b: a.clamp(min=b),
-    **{name: lambda a, b, name=name: torch.where(getattr(torch, name)(a, b), a, 2 * b) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "add": lambda a, b: torch.add(a, b, alpha=2), "sub": torch.sub, "mul": torch.mul, "div": torch.div,
+    "pow": torch.pow, "maximum": torch.maximum, "minimum": torch.min, "clamp": lambda a, b: a.clamp(min=b),
+    **{name: lambda a, b, name=name: torch.where(getattr(torch, name)(a, b), a, 2 * b)
+       for name in ("eq", "ne", "lt", "le", "gt", "ge")},
 }  # fmt: skip
-SPECIAL = [torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1, -1, 2, -2, 3, 0.5, -0.5, 1e-3, 7.25, -7.25, 30, -30, 1e30, -1e30, 1.001]
+SPECIAL = [
+    torch.nan,
+    torch.inf,
+    -torch.inf,
+    0.0,
+    -0.0,
+    1,
+    -1,
+    2,
+    -2,
+    3,
+    0.5,
+    -0.5,
+    1e-3,
+    7.25,
+    -7.25,
+    30,
+    -30,
+    1e30,
+    -1e30,
+    1.001,
+]
 SPECIAL += [0.3, -0.3, 2.6, -2.6]
 
 
@@ -31,10 +53,16 @@ def groups(table):
     return [names[first : first + 4] for first in range(0, len(names), 4)]
 
 
-@pytest.mark.parametrize(("table", "names"), [(t, names) for t in (UNARY, BINARY) for names in groups(t)], ids=lambda v: "-".join(v) if isinstance(v, list) else "")
+@pytest.mark.parametrize(
+    ("table", "names"),
+    [(t, names) for t in (UNARY, BINARY) for names in groups(t)],
+    ids=lambda v: "-".join(v) if isinstance(v, list) else "",
+)
 def test_values_nan_and_infinity(backend, table, names):
     values = torch.tensor(SPECIAL, device=backend.device)
-    given = [tensor.contiguous() for tensor in torch.broadcast_tensors(values[:, None], values)][: 1 + (table is BINARY)]
+    given = [tensor.contiguous() for tensor in torch.broadcast_tensors(values[:, None], values)][
+        : 1 + (table is BINARY)
+    ]
     x = backend.integers(len(SPECIAL), 8) * 0
 
     def function(x, first, *rest):
@@ -44,13 +72,21 @@ def test_values_nan_and_infinity(backend, table, names):
     for name, result in zip(names, gs.fuse(function)(x, *given), strict=True):
         expected = table[name](*(tensor.cpu().double() for tensor in given)).float()
         rtol = 2e-5 if name in ("pow", "power", "base") else 4e-6  # An error in the exponent grows with it.
-        torch.testing.assert_close(result.cpu(), expected, rtol=rtol, atol=3e-7, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}")
+        torch.testing.assert_close(
+            result.cpu(), expected, rtol=rtol, atol=3e-7, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+        )
 
 
-@pytest.mark.parametrize(("table", "name"), [(table, name) for table in (UNARY, BINARY) for name in table], ids=lambda v: v if isinstance(v, str) else "")
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [(table, name) for table in (UNARY, BINARY) for name in table],
+    ids=lambda v: v if isinstance(v, str) else "",
+)
 def test_gradients_with_ties_and_zeros(table, name):
     values = torch.tensor([0, 1, -1, 2, -2, 0.3, -0.7, 6], dtype=torch.float64)
-    inputs = [tensor.clone().requires_grad_() for tensor in torch.broadcast_tensors(values[:, None], values)][: 1 + (table is BINARY)]
+    inputs = [tensor.clone().requires_grad_() for tensor in torch.broadcast_tensors(values[:, None], values)][
+        : 1 + (table is BINARY)
+    ]
 
     def function(first, *rest):
         return table[name](first @ identity, *rest)
@@ -62,9 +98,14 @@ def test_gradients_with_ties_and_zeros(table, name):
 
 def random_function(seed):
     draw = random.Random(seed)
-    smooth = [UNARY[name] for name in ("neg", "tanh", "erf", "sigmoid", "softplus", "gelu", "gelu_tanh", "silu", "square", "rsub")]
+    smooth = [
+        UNARY[name]
+        for name in ("neg", "tanh", "erf", "sigmoid", "softplus", "gelu", "gelu_tanh", "silu", "square", "rsub")
+    ]
     joins = [BINARY[name] for name in ("add", "sub", "mul")] + [lambda a, b: a / (1 + b * b)]
-    steps = [(draw.choice(joins), draw.choice(smooth), draw.randrange(5 + index)) for index in range(draw.randint(2, 5))]
+    steps = [
+        (draw.choice(joins), draw.choice(smooth), draw.randrange(5 + index)) for index in range(draw.randint(2, 5))
+    ]
 
     def function(x, w, v, c, row, column):
         values = [c, row, column, x @ v.T / 6, x @ w.T / 6]
@@ -78,7 +119,10 @@ def random_function(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_expressions(backend, seed):
     function = random_function(seed)
-    inputs = [backend.normal(*shape, dtype=torch.float16).requires_grad_() for shape in ((40, 32), (24, 32), (24, 32), (40, 24), (24,), (40, 1))]
+    inputs = [
+        backend.normal(*shape, dtype=torch.float16).requires_grad_()
+        for shape in ((40, 32), (24, 32), (24, 32), (40, 24), (24,), (40, 1))
+    ]
     wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
     results, expected = gs.fuse(function)(*inputs), function(*wide)
     assert all(relative_error(*pair) < 2**-11 for pair in zip(results, expected, strict=True))

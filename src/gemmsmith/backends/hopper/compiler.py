@@ -16,7 +16,14 @@ from gemmsmith.backends.hopper.source import Source, kernel_files
 
 # Without contraction into FMAs, an epilogue gives the same bits in every kernel that it is part of.
 # The diagnostics are of code that a constant of this kernel makes unreachable or pointless.
-OPTIONS = ("-arch=sm_90a", "-std=c++20", "--fmad=false", "-default-device", "-diag-suppress=111,128,186", "--ptxas-options=-v")
+OPTIONS = (
+    "-arch=sm_90a",
+    "-std=c++20",
+    "--fmad=false",
+    "-default-device",
+    "-diag-suppress=111,128,186",
+    "--ptxas-options=-v",
+)
 
 _log = logging.getLogger("gemmsmith")
 

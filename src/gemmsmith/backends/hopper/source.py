@@ -17,7 +17,11 @@ KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "boolean"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
-_LEAVES = {"product": "sums.values[{} * CHUNK_VALUES + value]", "input": "inputs[{}].values[value]", "scalar": "scalars[{}]"}
+_LEAVES = {
+    "product": "sums.values[{} * CHUNK_VALUES + value]",
+    "input": "inputs[{}].values[value]",
+    "scalar": "scalars[{}]",
+}
 
 
 class Source(NamedTuple):
@@ -88,7 +92,8 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
 def _traits(tensor: Traits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
     fold = tensor.fold or "none"
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {tensor.vector_bytes}, {tensor.span}, Fold::{fold}}},"
+    sizes = f"{tensor.vector_bytes}, {tensor.span}"
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}}},"
 
 
 def _wgmma_macros(n: int, operand: str) -> list[str]:

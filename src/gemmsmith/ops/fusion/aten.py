@@ -15,7 +15,8 @@ from gemmsmith.ops.fusion.values import VIEWS, Cut, Value, unfusable
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
-_NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div", operator.neg: "neg", operator.pow: "pow", operator.abs: "abs"}  # fmt: skip
+_NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
+                      operator.neg: "neg", operator.pow: "pow", operator.abs: "abs"}  # fmt: skip
 _POWERS: dict[float, Callable[..., Any]] = {
     1: lambda f, x: f("copy", x),
     2: lambda f, x: f("mul", x, x),
@@ -47,7 +48,9 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "rsub": lambda f, a, b, alpha: f("sub", b, _scaled(f, a, alpha)),
     "addcmul": lambda f, a, b, c, value: f("add", a, _scaled(f, f("mul", b, c), value)),
     "reciprocal": _POWERS[-1],
-    "pow": lambda f, x, power: _POWERS[power](f, x) if isinstance(power, int | float) and power in _POWERS else f("pow", x, power),
+    "pow": lambda f, x, power: (
+        _POWERS[power](f, x) if isinstance(power, int | float) and power in _POWERS else f("pow", x, power)
+    ),
     "clamp": _clamp,
     "hardtanh": lambda f, x, low, high: f("where", f("le", x, low), low, f("where", f("ge", x, high), high, x)),
     "gelu": lambda f, x, approximate: f("gelu_tanh" if approximate == "tanh" else "gelu", x),
@@ -96,7 +99,11 @@ class Translator:
         if name in _SPELLINGS or name in OPERATIONS:
             return self._pointwise(name, result, arguments)
         random = torch.Tag.nondeterministic_seeded in target.tags or name in ("empty_like", "empty")
-        raise self.refuse("an epilogue draws no random numbers" if random else f"{name.strip('_')} is not an operation that an epilogue has")
+        raise self.refuse(
+            "an epilogue draws no random numbers"
+            if random
+            else f"{name.strip('_')} is not an operation that an epilogue has"
+        )
 
     def _pointwise(self, name: str, result: Tensor, arguments: list[Any]) -> Value:
         def apply(operation: str, *values: Any) -> Value:
@@ -107,7 +114,9 @@ class Translator:
         value: Value = _SPELLINGS[name](apply, *arguments) if name in _SPELLINGS else apply(name, *arguments)
         return apply("ne", value, 0) if result.dtype == torch.bool and name == "add" else value
 
-    def _matmul(self, results: Any, a: Value, b: Value, bias: Any, c: Any, alpha: Any, beta: Any, *rest: Any) -> list[Value]:
+    def _matmul(
+        self, results: Any, a: Value, b: Value, bias: Any, c: Any, alpha: Any, beta: Any, *rest: Any
+    ) -> list[Value]:
         options, dtype, builder = Options(*rest), results[0].dtype, self.builder
         if dtype not in _FLOATS:
             raise self.refuse(f"its operands are {a.dtype}, and an epilogue has only floats")
@@ -160,8 +169,15 @@ class Translator:
     def _select(self, result: Tensor, value: Value, dimension: int, index: int) -> Value:
         start = index if index >= 0 else index + value.shape[dimension]
         rank, base = len(value.shape), value.arguments[0] if value.kind == "reshape" else value
-        if base is not value and dimension % rank == rank - 1 and base.shape[:-1] == value.shape[:-2] and len(base.shape) == rank - 1:
-            return self.builder.slice(base, Cut(rank - 2, start, base.shape[-1], value.shape[-1]))  # Interleaved columns.
+        if (
+            base is not value
+            and dimension % rank == rank - 1
+            and base.shape[:-1] == value.shape[:-2]
+            and len(base.shape) == rank - 1
+        ):
+            return self.builder.slice(
+                base, Cut(rank - 2, start, base.shape[-1], value.shape[-1])
+            )  # Interleaved columns.
         return self.builder.reshape(self.builder.slice(value, Cut(dimension % rank, start, start + 1, 1)), result.shape)
 
     def _unbind(self, results: list[Tensor], value: Value, dimension: int) -> list[Value]:

@@ -35,7 +35,9 @@ def device_of(values: Values) -> torch.device:
     """A tensor with no dimensions may be on the CPU, as anywhere in PyTorch."""
     devices = {value.device for value in values if isinstance(value, Tensor) and (value.ndim or not value.is_cpu)}
     if len(devices) > 1:
-        raise ValueError(f"a fused function's tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
+        raise ValueError(
+            f"a fused function's tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}"
+        )
     return devices.pop() if devices else torch.device("cpu")
 
 
@@ -62,8 +64,11 @@ def bind(program: Program, values: Values, terms: Terms) -> Run:
     rest, outputs = lowered.slots[len(values) :], lowered.outputs
     # An intermediate is dropped after its last use, so a chain of products holds no more than two.
     last_use = {slot: index for index, step in enumerate(steps) for slot in step[1] if slot >= len(values)}
-    drops = [[slot for slot, last in last_use.items() if last == index and slot not in outputs] for index in range(len(steps))]
-    actions = [(*step, dropped) for step, dropped in zip(steps, drops, strict=True)]
+    drops = [
+        [slot for slot, last in last_use.items() if last == index and slot not in outputs]
+        for index in range(len(steps))
+    ]
+    actions: list[Any] = [(*step, dropped) for step, dropped in zip(steps, drops, strict=True)]
 
     def run(values: Values) -> list[Tensor]:
         slots = [*values, *rest]
@@ -82,7 +87,9 @@ def bind(program: Program, values: Values, terms: Terms) -> Run:
 def key_of(values: Values) -> tuple[Any, ...]:
     """All that binding depends on, with which tensors need a gradient."""
     grad = torch.is_grad_enabled()
-    return tuple([(signature(value), grad and value.requires_grad) if isinstance(value, Tensor) else None for value in values])
+    return tuple(
+        [(signature(value), grad and value.requires_grad) if isinstance(value, Tensor) else None for value in values]
+    )
 
 
 def needs_of(values: Values) -> tuple[bool, ...]:
@@ -125,7 +132,9 @@ class Training:
         if present not in self._backwards:
             self._backwards[present] = derive(self.forward, self.needs, present)
         backward = self._backwards[present]
-        values = [kept[self._recalled.index(value)] for value in backward.recalled] + [g for g in grads if g is not None]
+        values = [kept[self._recalled.index(value)] for value in backward.recalled] + [
+            g for g in grads if g is not None
+        ]
         key = present, key_of(values), settings.reserved_sms
         if (run := self._runs.get(key)) is None:
             backend = "reference" if self._terms.schedule.backend == "reference" else None

@@ -57,13 +57,15 @@ def derive(program: Program, needs: Sequence[bool], present: Sequence[bool]) -> 
         deriver.contributions[output].append(grad)
     totals = {}
     for value in reversed(ancestors(program.outputs)):
-        if value in deriver.wanted and (grad := deriver.total(value)):
-            totals[value] = grad
-            deriver.pass_back(value, grad)
+        if value in deriver.wanted and (total := deriver.total(value)):
+            totals[value] = total
+            deriver.pass_back(value, total)
     reached = [index for index, source in enumerate(program.sources) if source in totals]
     outputs = [builder.cast(totals[program.sources[index]], program.sources[index].dtype) for index in reached]
     recalled = [value for value in ancestors(outputs) if isinstance(value.detail, Value)]
-    return Backward(Program((*recalled, *grads), tuple(outputs)), tuple(value.detail for value in recalled), tuple(reached))
+    return Backward(
+        Program((*recalled, *grads), tuple(outputs)), tuple(value.detail for value in recalled), tuple(reached)
+    )
 
 
 class _Deriver:
@@ -126,7 +128,9 @@ class _Deriver:
             return grad
         derivative = OPERATIONS[value.kind].derivative
         assert derivative
-        part: Value | None = derivative(builder.apply, grad, self.recall(value), *map(self.recall, value.arguments))[index]
+        part: Value | None = derivative(builder.apply, grad, self.recall(value), *map(self.recall, value.arguments))[
+            index
+        ]
         return part
 
     def _operand_gradient(self, product: Value, index: int, grad: Value) -> Value:
@@ -135,7 +139,9 @@ class _Deriver:
         if index == 0:
             return builder.product(grad, builder.transpose(other), operand.dtype)
         if len(operand.shape) == 2:  # The batch is more of K.
-            other, grad = (builder.reshape(side, (math.prod(side.shape[:-1]), side.shape[-1])) for side in (other, grad))
+            other, grad = (
+                builder.reshape(side, (math.prod(side.shape[:-1]), side.shape[-1])) for side in (other, grad)
+            )
         if _is_transposed(operand):  # A gradient in its weight's layout needs no copy.
             return builder.transpose(builder.product(builder.transpose(grad), other, operand.dtype))
         return builder.product(builder.transpose(other), grad, operand.dtype)
@@ -144,7 +150,11 @@ class _Deriver:
         builder, (base,), (operation, dimensions) = self.builder, reduced.arguments, reduced.detail
         if operation == "amax":
             # Rounding keeps order, so the stored maximum is the maximum of the stored values. Ties share.
-            stored = builder.apply("abs", self.saved(base.arguments[0])) if base.kind == "abs" and base.arguments[0].anchor >= 0 else self.saved(base)
+            stored = (
+                builder.apply("abs", self.saved(base.arguments[0]))
+                if base.kind == "abs" and base.arguments[0].anchor >= 0
+                else self.saved(base)
+            )
             wins = builder.apply("eq", stored, builder.reduce("amax", stored, dimensions, stored.dtype))
             return wins * (grad / builder.reduce("sum", wins, dimensions, _wide(base)))
         spread = builder.expand(grad, base.shape)
@@ -172,6 +182,12 @@ def _is_transposed(value: Value) -> bool:
 def _is_linear(value: Value) -> bool:
     """Whether this is a pre-activation: products, scaled and shifted."""
     anchored = [argument for argument in value.arguments if argument.anchor >= 0]
-    scales = value.kind == "mul" and len(anchored) == 1 and all(a.kind in ("number", "constant") for a in value.arguments if a.anchor < 0)
+    scales = (
+        value.kind == "mul"
+        and len(anchored) == 1
+        and all(a.kind in ("number", "constant") for a in value.arguments if a.anchor < 0)
+    )
     linear = value.kind in _LINEAR or scales
-    return value.kind == "product" or (value.anchor >= 0 and linear and all(_is_linear(a) or not a.is_pointwise for a in anchored))
+    return value.kind == "product" or (
+        value.anchor >= 0 and linear and all(_is_linear(a) or not a.is_pointwise for a in anchored)
+    )

@@ -112,7 +112,9 @@ class Fusion:
         traced = trace(with_values, call.values, call.autocast)
         schedules = traced.schedules | {self._schedule} - {""}
         if len(schedules) > 1:
-            raise ScheduleError(f"a fused function has one schedule for all its products, and was given {sorted(schedules)}")
+            raise ScheduleError(
+                f"a fused function has one schedule for all its products, and was given {sorted(schedules)}"
+            )
         return traced, calls.Terms(from_text("".join(schedules)), call.batch_invariant, True)
 
     def remembered(self, call: Invocation, purpose: Any, make: Callable[[Any, calls.Terms], Any]) -> Any:
@@ -137,6 +139,8 @@ class Fusion:
 
     def run(self, call: Invocation) -> Any:
         run, rebuild = self.remembered(
-            call, None, lambda traced, terms: (calls.bind_with_gradients(traced.program, call.values, terms), traced.rebuild)
+            call,
+            None,
+            lambda traced, terms: (calls.bind_with_gradients(traced.program, call.values, terms), traced.rebuild),
         )
         return rebuild(run(call.values))

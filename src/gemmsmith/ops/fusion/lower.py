@@ -50,7 +50,9 @@ class _Output(NamedTuple):
     target: Value  # The value itself, a reduction of it, or the whole that it is a part of.
 
 
-def lower(program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool) -> Lowered:
+def lower(
+    program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool
+) -> Lowered:
     """`sources` has None for each number. `wide_sums` finishes sums in float64, where order shows in no fp32 bit."""
     return _Lowering(program, sources, device, strict, wide_sums).result
 
@@ -59,7 +61,7 @@ def _view_function(view: Value) -> Callable[[Tensor], Tensor]:
     if view.kind == "contiguous":
         return Tensor.contiguous
     if view.kind == "slice":
-        index = view.detail.index()
+        index = view.detail.subscript()
         return lambda tensor: tensor[index]
     method, argument = getattr(Tensor, view.kind), view.detail if view.kind == "permute" else view.shape
     return lambda tensor: method(tensor, argument)
@@ -72,7 +74,9 @@ def _viewed_layout(base: Strided, function: Callable[[Tensor], Tensor]) -> tuple
     if result.untyped_storage()._cdata != example.untyped_storage()._cdata:
         return Strided(tuple(result.shape), result.stride(), base.dtype, VECTOR_BYTES), None
     offset = int(result.storage_offset())
-    return Strided(tuple(result.shape), result.stride(), base.dtype, math.gcd(base.alignment, offset * base.dtype.itemsize)), offset
+    return Strided(
+        tuple(result.shape), result.stride(), base.dtype, math.gcd(base.alignment, offset * base.dtype.itemsize)
+    ), offset
 
 
 def _fold_of(reduced: Value) -> Fold | None:
@@ -83,12 +87,18 @@ def _fold_of(reduced: Value) -> Fold | None:
 
 
 class _Lowering:
-    def __init__(self, program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool) -> None:
+    def __init__(
+        self, program: Program, sources: Sequence[Strided | None], device: torch.device, strict: bool, wide_sums: bool
+    ) -> None:
         self._device, self._wide_sums = device, wide_sums
         self._steps: list[TorchStep | KernelStep] = []
         self._slots: list[Any] = [None] * len(sources)
         self._numbers = {source: slot for slot, source in enumerate(program.sources) if sources[slot] is None}
-        self._places = {source: _Place(slot, layout, slot) for slot, (source, layout) in enumerate(zip(program.sources, sources, strict=True)) if layout}
+        self._places = {
+            source: _Place(slot, layout, slot)
+            for slot, (source, layout) in enumerate(zip(program.sources, sources, strict=True))
+            if layout
+        }
         self._written: dict[_Output, _Place] = {}
         self._live = ancestors(program.outputs)
         self._partition = Partition(program, self._alike, strict)
@@ -108,7 +118,11 @@ class _Lowering:
 
     def _alike(self, first: Value, second: Value) -> bool:
         one, other = self._layout(first), self._layout(second)
-        return (one.shape, one.dtype, one.steps(len(one.shape))) == (other.shape, other.dtype, other.steps(len(one.shape)))
+        return (one.shape, one.dtype, one.steps(len(one.shape))) == (
+            other.shape,
+            other.dtype,
+            other.steps(len(one.shape)),
+        )
 
     def _find_outputs(self, program: Program) -> None:
         """What each kernel stores: whatever is used outside it."""
@@ -143,8 +157,10 @@ class _Lowering:
     def _part(self, whole: Value, index: int) -> _Place:
         """Where one argument of an "assemble" goes."""
         if _Output(whole, whole) not in self._written:
-            self._written[_Output(whole, whole)] = self._allocate(whole.shape, whole.dtype, zeroed=len(whole.arguments) == 1)
-        cut = whole.detail[index].index()
+            self._written[_Output(whole, whole)] = self._allocate(
+                whole.shape, whole.dtype, zeroed=len(whole.arguments) == 1
+            )
+        cut = whole.detail[index].subscript()
         return self._view(self._written[_Output(whole, whole)], lambda tensor: tensor[cut])
 
     def _place(self, value: Value) -> _Place:
@@ -156,7 +172,9 @@ class _Lowering:
         if value.kind == "assemble":
             for index, part in enumerate(value.arguments):
                 if part not in self._partition.writer:
-                    self._call(Tensor.copy_, [self._part(value, index).slot, self._place(part).slot], "copy into a slice")
+                    self._call(
+                        Tensor.copy_, [self._part(value, index).slot, self._place(part).slot], "copy into a slice"
+                    )
             return self._written[_Output(value, value)]
         if _Output(value, value) in self._written:
             return self._written[_Output(value, value)]
@@ -165,13 +183,17 @@ class _Lowering:
             return self._view(self._place(base), _view_function(value))
         if value.kind == "reduce":
             partial_results = self._written.get(_Output(base, value)) or self._place(base)
-            slot = self._call(_finisher(value, self._wide_sums), [partial_results.slot], f"the rest of a {value.detail[0]}")
+            slot = self._call(
+                _finisher(value, self._wide_sums), [partial_results.slot], f"the rest of a {value.detail[0]}"
+            )
             return _Place(slot, Strided.fresh(value.shape, value.dtype), slot)
         place, dtype = self._place(base), value.dtype
         if place.layout.dtype == dtype:
             return self._view(place, Tensor.detach)
         slot = self._call(lambda tensor: tensor.to(dtype), [place.slot], "cast")
-        return _Place(slot, _viewed_layout(place.layout, lambda tensor: tensor.to(dtype))[0]._replace(dtype=dtype), slot)
+        return _Place(
+            slot, _viewed_layout(place.layout, lambda tensor: tensor.to(dtype))[0]._replace(dtype=dtype), slot
+        )
 
     def _target(self, output: _Output) -> _Place:
         value, target = output
@@ -211,9 +233,15 @@ class _Lowering:
         targets = [self._written.setdefault(output, self._target(output)) for output in self._outputs[kernel]]
         layouts = {"a": a.layout, "b": b.layout}
         if kernel.twin:
-            layouts[kernel.twin] = layouts[kernel.twin]._replace(alignment=min(layouts[kernel.twin].alignment, twin[0].layout.alignment))
-        problem = describe(*layouts.values(), [p.layout for p in inputs], [p.layout for p in targets], epilogue, kernel.twin)
-        self._steps.append(KernelStep(problem, tuple(p.start for p in (a, b, *twin, *inputs, *targets)), tuple(scalars)))
+            layouts[kernel.twin] = layouts[kernel.twin]._replace(
+                alignment=min(layouts[kernel.twin].alignment, twin[0].layout.alignment)
+            )
+        problem = describe(
+            layouts["a"], layouts["b"], [p.layout for p in inputs], [p.layout for p in targets], epilogue, kernel.twin
+        )
+        self._steps.append(
+            KernelStep(problem, tuple(p.start for p in (a, b, *twin, *inputs, *targets)), tuple(scalars))
+        )
 
     def _operands(self, kernel: Kernel) -> list[_Place]:
         if kernel.products:
@@ -232,7 +260,11 @@ def _finisher(reduced: Value, wide_sums: bool) -> Callable[[Tensor], Tensor]:
     wide = torch.float64 if wide_sums else torch.promote_types(dtype, torch.float32)
 
     def finish(values: Tensor) -> Tensor:
-        result = values.amax(dimensions, keepdim=True) if operation == "amax" else values.sum(dimensions, keepdim=True, dtype=wide)
+        result = (
+            values.amax(dimensions, keepdim=True)
+            if operation == "amax"
+            else values.sum(dimensions, keepdim=True, dtype=wide)
+        )
         return (result / count if operation == "mean" else result).to(dtype).contiguous()
 
     return finish

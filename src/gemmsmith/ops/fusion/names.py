@@ -37,7 +37,9 @@ def rebound(function: Callable[..., Any], names: Sequence[str], values: Sequence
     if not isinstance(function, types.FunctionType):
         return function
     remaining = iter(values)
-    scope = function.__globals__ | {name: value for name, value in zip(names, remaining, strict=False) if value is not _UNSET}
+    scope = function.__globals__ | {
+        name: value for name, value in zip(names, remaining, strict=False) if value is not _UNSET
+    }
     cells = tuple(types.CellType(next(remaining)) for _ in function.__closure__ or ())
     defaults = tuple(next(remaining) for _ in function.__defaults__ or ())
     copy = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)

@@ -87,19 +87,27 @@ def run(token_for: Callable[[Any, Any], str], named_values: Sequence[Any], args:
     arguments = _picture((args, kwargs), tensors, numbers)
     token = token_for(arguments, tuple([_picture(item, tensors, numbers, nested=False) for item in named_values]))
     needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    outputs = torch.ops.gemmsmith.fused.default(token, tensors, numbers, needs, settings.batch_invariant, autocast_dtype(tensors))
+    outputs = torch.ops.gemmsmith.fused.default(
+        token, tensors, numbers, needs, settings.batch_invariant, autocast_dtype(tensors)
+    )
     return _filled(_result_picture(token), iter(outputs), iter(()))
 
 
-def _invocation(token: str, tensors: Any, numbers: Any, needs: Any, invariant: bool, autocast: Any) -> tuple[Invocation, tuple[bool, ...]]:
+def _invocation(
+    token: str, tensors: Any, numbers: Any, needs: Any, invariant: bool, autocast: Any
+) -> tuple[Invocation, tuple[bool, ...]]:
     """With, for each of its values, whether it needs a gradient."""
     site = _sites[token]
-    plain = (int(n) if isinstance(n, torch.SymInt) else float(n) if isinstance(n, torch.SymFloat) else n for n in numbers)
+    plain = (
+        int(n) if isinstance(n, torch.SymInt) else float(n) if isinstance(n, torch.SymFloat) else n for n in numbers
+    )
     sources = iter(tensors), plain
     args, kwargs = _filled(site.arguments, *sources)
     now = zip(site.named, names.read(site.function, site.fusion.names), strict=True)
     named = [value if picture == "named" else _filled(picture, *sources) for picture, value in now]
-    call = site.fusion.invocation(site.function, args, kwargs, named)._replace(batch_invariant=invariant, autocast=autocast)
+    call = site.fusion.invocation(site.function, args, kwargs, named)._replace(
+        batch_invariant=invariant, autocast=autocast
+    )
     wanted = iter(needs)
     return call, tuple(isinstance(value, Tensor) and next(wanted) for value in call.values)
 
@@ -112,7 +120,11 @@ def _training(traced: Any, terms: calls.Terms, needs: tuple[bool, ...]) -> tuple
 
 def _note(token: str, training: calls.Training, result: Any, returned: int) -> None:
     site, sources = _sites[token], len(training.forward.sources)
-    site.result, site.returned, site.kept = result, returned, [index - sources for index in training.kept if index >= sources]
+    site.result, site.returned, site.kept = (
+        result,
+        returned,
+        [index - sources for index in training.kept if index >= sources],
+    )
 
 
 def _bound(token: str, *rest: Any) -> tuple[Invocation, Any, calls.Run]:
@@ -122,7 +134,8 @@ def _bound(token: str, *rest: Any) -> tuple[Invocation, Any, calls.Run]:
         described = _training(traced, terms, needs)
         return described, described[0].bind_forward(call.values)
 
-    return call, *_sites[token].fusion.remembered(call, needs, make)
+    described, run_forward = _sites[token].fusion.remembered(call, needs, make)
+    return call, described, run_forward
 
 
 def _apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor]:
@@ -149,17 +162,25 @@ def _fake_fused(token: str, *rest: Any) -> list[Tensor]:
     return [torch.empty(output.shape, dtype=output.dtype, device=device) for output in described[0].forward.outputs]
 
 
-def _fused_backward(kept: list[Tensor], grads: list[Tensor | None], token: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+def _fused_backward(
+    kept: list[Tensor], grads: list[Tensor | None], token: str, tensors: list[Tensor], *rest: Any
+) -> list[Tensor]:
     call, (training, *_), _ = _bound(token, tensors, *rest)
     remaining, sources = iter(kept), len(call.values)
     values = [call.values[index] if index < sources else next(remaining) for index in training.kept]
     with torch.no_grad():
         results = training.gradients(values, [*grads, *[None] * (len(training.forward.outputs) - len(grads))])
-    pairs = [pair for pair, needed in zip(zip(results, call.values, strict=True), training.needs, strict=True) if needed]
-    return _apart([torch.zeros_like(value) if grad is None else grad for grad, value in pairs], [*kept, *grads, *tensors])
+    pairs = [
+        pair for pair, needed in zip(zip(results, call.values, strict=True), training.needs, strict=True) if needed
+    ]
+    return _apart(
+        [torch.zeros_like(value) if grad is None else grad for grad, value in pairs], [*kept, *grads, *tensors]
+    )
 
 
-def _fake_fused_backward(kept: Any, grads: Any, token: str, tensors: list[Tensor], numbers: Any, needs: Any, *_: Any) -> list[Tensor]:
+def _fake_fused_backward(
+    kept: Any, grads: Any, token: str, tensors: list[Tensor], numbers: Any, needs: Any, *_: Any
+) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor, needed in zip(tensors, needs, strict=True) if needed]
 
 
@@ -175,7 +196,9 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     saved, (numbers, needs, *_) = list(ctx.saved_tensors), ctx.rest
     tensors, kept = saved[: ctx.count], saved[ctx.count :]
-    results = iter(torch.ops.gemmsmith.fused_backward.default(kept, grads[: ctx.returned], ctx.token, tensors, *ctx.rest))
+    results = iter(
+        torch.ops.gemmsmith.fused_backward.default(kept, grads[: ctx.returned], ctx.token, tensors, *ctx.rest)
+    )
     return None, [next(results) if needed else None for needed in needs], None if numbers else [], None, None, None
 
 
@@ -184,5 +207,8 @@ _operator.register_fake(_fake_fused)
 _operator.register_autograd(_backward, setup_context=_setup_context)
 
 torch.library.custom_op(
-    "gemmsmith::fused_backward", _fused_backward, mutates_args=(), schema=f"(Tensor[] kept, Tensor?[] grads, {_CALL}) -> Tensor[]"
+    "gemmsmith::fused_backward",
+    _fused_backward,
+    mutates_args=(),
+    schema=f"(Tensor[] kept, Tensor?[] grads, {_CALL}) -> Tensor[]",
 ).register_fake(_fake_fused_backward)

@@ -61,7 +61,11 @@ class Partition:
         """A value with no home is computed again in each later kernel that uses it."""
         self._ready[value] = ready = max((self._ready[argument] for argument in value.arguments), default=-1)
         latest = [argument for argument in value.arguments if self._ready[argument] == ready]
-        if ready >= 0 and all(argument in self.home for argument in latest) and self.kernels[ready].shape == value.shape:
+        if (
+            ready >= 0
+            and all(argument in self.home for argument in latest)
+            and self.kernels[ready].shape == value.shape
+        ):
             self._settle(value, self.kernels[ready])
 
     def _stored(self, value: Value) -> int:
@@ -95,5 +99,7 @@ def _why_homeless(value: Value) -> str:
     if "product" not in kinds:
         return "it does not follow a product, so it would be a kernel of its own; compute it outside the function"
     if "reduce" in kinds:
-        return "it needs a finished sum or maximum, which no single tile has; return that and go on outside the function"
+        return (
+            "it needs a finished sum or maximum, which no single tile has; return that and go on outside the function"
+        )
     return "it mixes elements from different places of a product, or is larger than the product"

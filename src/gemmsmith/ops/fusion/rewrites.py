@@ -22,10 +22,26 @@ class Builder:
         self._values: dict[tuple[Any, ...], Value] = {}
         self._moved_slices: dict[Value, Value] = {}
 
-    def value(self, kind: str, arguments: Sequence[Value], shape: Shape, dtype: torch.dtype, detail: Any = None, anchor: int = -1) -> Value:
-        key = kind, tuple(arguments), dtype, repr(shape), detail if isinstance(detail, Value) else repr(detail)  # Symbols have no hash.
+    def value(
+        self,
+        kind: str,
+        arguments: Sequence[Value],
+        shape: Shape,
+        dtype: torch.dtype,
+        detail: Any = None,
+        anchor: int = -1,
+    ) -> Value:
+        key = (
+            kind,
+            tuple(arguments),
+            dtype,
+            repr(shape),
+            detail if isinstance(detail, Value) else repr(detail),
+        )  # Symbols have no hash.
         if key not in self._values:
-            self._values[key] = Value(kind, key[1], tuple(shape), dtype, detail, len(self._values), self.origin, self, anchor)
+            self._values[key] = Value(
+                kind, key[1], tuple(shape), dtype, detail, len(self._values), self.origin, self, anchor
+            )
         return self._values[key]
 
     def constant(self, number: float, shape: Shape = (), dtype: torch.dtype = torch.float64) -> Value:
@@ -78,7 +94,9 @@ class Builder:
             value, order = value.arguments[0], [value.detail[index] for index in order]
         if list(order) == sorted(order):
             return value
-        return self.value("permute", (value,), tuple(value.shape[index] for index in order), value.dtype, tuple(order), value.anchor)
+        return self.value(
+            "permute", (value,), tuple(value.shape[index] for index in order), value.dtype, tuple(order), value.anchor
+        )
 
     def unpermute(self, value: Value, order: Sequence[int]) -> Value:
         return self.permute(value, sorted(range(len(order)), key=order.__getitem__))
@@ -125,7 +143,11 @@ class Builder:
 
     def _from_moved_slices(self, output: Value, live: list[Value]) -> Value:
         """Where a gate has computed the parts of a product, they serve for its slices and for the whole."""
-        moved = {view: part for view, part in self._moved_slices.items() if set(ancestors([part])) & set(live) - set(ancestors([view]))}
+        moved = {
+            view: part
+            for view, part in self._moved_slices.items()
+            if set(ancestors([part])) & set(live) - set(ancestors([view]))
+        }
         views = [view for view in moved if view.arguments[0] is output]
         for first in views:
             for second in views:
@@ -142,7 +164,9 @@ class Builder:
         if value.kind in ("number", "constant") or not value.shape:
             return self.constant(value.detail, (), value.dtype) if value.kind == "constant" else value
         if value.is_pointwise and value.anchor < 0:
-            return self.apply(value.kind, *(self._seen_before(view, inner) for inner in value.arguments), dtype=value.dtype)
+            return self.apply(
+                value.kind, *(self._seen_before(view, inner) for inner in value.arguments), dtype=value.dtype
+            )
         padded = self.reshape(value, (1,) * (len(view.shape) - len(value.shape)) + value.shape)
         if view.kind == "permute":
             return self.unpermute(padded, view.detail)
@@ -168,7 +192,9 @@ class Builder:
         if value.kind == "constant":
             return self.constant(value.detail, view.shape, value.dtype)
         if value.is_pointwise and value.anchor in (anchor, -1):
-            return self.apply(value.kind, *(self._sliced(inner, cut, anchor) for inner in value.arguments), dtype=value.dtype)
+            return self.apply(
+                value.kind, *(self._sliced(inner, cut, anchor) for inner in value.arguments), dtype=value.dtype
+            )
         if value.kind == "reshape" and value.anchor == anchor and value.arguments[0].shape[-1:] == value.shape[-1:]:
             return self.reshape(self._sliced(value.arguments[0], cut, anchor), view.shape)
         return view

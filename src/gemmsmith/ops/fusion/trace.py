@@ -29,7 +29,18 @@ _DATA_DEPENDENT = (
     fake_tensor.DynamicOutputShapeException,
     symbolic_shapes.GuardOnDataDependentSymNode,
 )
-_READS_A_VALUE = ("__bool__", "__float__", "__int__", "__index__", "item", "tolist", "numpy", "nonzero", "equal", "allclose")
+_READS_A_VALUE = (
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__index__",
+    "item",
+    "tolist",
+    "numpy",
+    "nonzero",
+    "equal",
+    "allclose",
+)
 
 
 class Trace(NamedTuple):
@@ -39,7 +50,16 @@ class Trace(NamedTuple):
     serves_all_numbers: bool  # Otherwise it holds for the numbers that it was given, and no others.
 
 
-def _product(is_linear: bool, a: Any, b: Any, bias: Any = None, c: Any = None, alpha: Any = 1.0, beta: Any = None, out_dtype: Any = None) -> Tensor:
+def _product(
+    is_linear: bool,
+    a: Any,
+    b: Any,
+    bias: Any = None,
+    c: Any = None,
+    alpha: Any = 1.0,
+    beta: Any = None,
+    out_dtype: Any = None,
+) -> Tensor:
     return routes.product(*admit(is_linear, a, b, bias, None, alpha, beta, c, None, out_dtype, None))
 
 
@@ -63,7 +83,11 @@ _PRODUCTS: dict[Any, Callable[..., Tensor]] = {
 
 def _place(frames: Iterable[traceback.FrameSummary]) -> str:
     frame = next((frame for frame in reversed(list(frames)) if not frame.filename.startswith(_OUR_FOLDERS)), None)
-    return f"at {frame.filename}, line {frame.lineno} (`{frame.line}`)" if frame and "concurrent" not in frame.filename else "in the activation"
+    return (
+        f"at {frame.filename}, line {frame.lineno} (`{frame.line}`)"
+        if frame and "concurrent" not in frame.filename
+        else "in the activation"
+    )
 
 
 class _Watcher(torch.overrides.TorchFunctionMode):
@@ -78,13 +102,19 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         origin = f"{name.removesuffix('.default').strip('_')} {_place(traceback.extract_stack())}"
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         if not all(isinstance(tensor, fake_tensor.FakeTensor) for tensor in tensors):
-            raise unfusable(origin, "it uses a tensor that the function does not name itself, such as an attribute; pass it in as an argument")
+            raise unfusable(
+                origin,
+                "it uses a tensor that the function does not name itself, such as an attribute; "
+                "pass it in as an argument",
+            )
         if name in _READS_A_VALUE:
             raise unfusable(origin, "it needs a tensor's value on the host, as a branch does; use torch.where")
         if kwargs.get("out") is not None:
             raise unfusable(origin, "it writes to out; return the value instead")
         if tensors and not torch.is_grad_enabled():
-            raise unfusable(origin, "it is under no_grad or in an autograd.Function, which would be lost; use .detach()")
+            raise unfusable(
+                origin, "it is under no_grad or in an autograd.Function, which would be lost; use .detach()"
+            )
         try:
             result = _PRODUCTS.get(func, func)(*args, **kwargs)
         except _DATA_DEPENDENT as error:
@@ -115,10 +145,13 @@ def trace(function: Callable[..., Any], values: Sequence[Tensor | float], autoca
     return thread.submit(_trace, function, values, autocast, False).result()
 
 
-def _trace(function: Callable[..., Any], values: Sequence[Any], autocast: torch.dtype | None, numbers_vary: bool) -> Trace:
+def _trace(
+    function: Callable[..., Any], values: Sequence[Any], autocast: torch.dtype | None, numbers_vary: bool
+) -> Trace:
     tensors = [value for value in values if isinstance(value, Tensor)]
     symbolic = any(isinstance(size, torch.SymInt) for tensor in tensors for size in (*tensor.shape, *tensor.stride()))
     mode = tensors[0].fake_mode if symbolic else fake_tensor.FakeTensorMode(shape_env=symbolic_shapes.ShapeEnv())  # type: ignore[attr-defined]
+    assert mode.shape_env
     numbers_vary = numbers_vary and not symbolic
     with mode:
         fakes = [
@@ -135,8 +168,12 @@ def _trace(function: Callable[..., Any], values: Sequence[Any], autocast: torch.
         given = [fake if isinstance(value, Tensor) else fake.item() if numbers_vary else value for fake, value in pairs]
         with _Watcher(), torch.autocast(device, autocast) if autocast else nullcontext():
             leaves, spec = pytree.tree_flatten(function(*given))
-        if not any(isinstance(leaf, Tensor) for leaf in leaves) or not all(isinstance(leaf, fake_tensor.FakeTensor | None) for leaf in leaves):
-            raise ValueError("a fused function must return tensors that it has computed, alone or in a tuple, list or dict")
+        if not any(isinstance(leaf, Tensor) for leaf in leaves) or not all(
+            isinstance(leaf, fake_tensor.FakeTensor | None) for leaf in leaves
+        ):
+            raise ValueError(
+                "a fused function must return tensors that it has computed, alone or in a tuple, list or dict"
+            )
         structure[:] = spec, [leaf is None for leaf in leaves]
         return [leaf for leaf in leaves if leaf is not None]
 

@@ -21,14 +21,18 @@ class Cut(NamedTuple):
     stop: int
     step: int
 
-    def index(self) -> tuple[slice, ...]:
+    def subscript(self) -> tuple[slice, ...]:
         return (*[slice(None)] * self.dimension, slice(self.start, self.stop, self.step))
 
     def completes(self, other: "Cut", size: int) -> bool:
         """Whether this and `other` are the first and second half, or the even and odd places."""
         half, own, others = size // 2, tuple(self[1:]), tuple(other[1:])
         halves = own == (0, half, 1) and others == (half, size, 1)
-        return self.dimension == other.dimension and size % 2 == 0 and (halves or (own, others) == ((0, size, 2), (1, size, 2)))
+        return (
+            self.dimension == other.dimension
+            and size % 2 == 0
+            and (halves or (own, others) == ((0, size, 2), (1, size, 2)))
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

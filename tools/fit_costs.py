@@ -1,0 +1,59 @@
+"""Fits the cost model's rates to the times from race_designs.py, and prints them for planning/cost.py.
+
+python tools/fit_costs.py times.json
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import least_squares
+
+import gemmsmith as gs
+from gemmsmith.bench.cases import Case
+from gemmsmith.planning.cost import RATES, Load, Rates, estimate_us, pace_of
+from gemmsmith.planning.grid import resident_workers
+from gemmsmith.planning.schedule import from_text
+
+
+def read_race(race):
+    *sizes, batches = race["case"]
+    operands = Case(*sizes, batches=batches).operands("meta")
+    plans = [
+        gs.explain(gs.matmul, *operands, schedule=from_text(text), gpu=race["gpu"]).plans[0] for text in race["times"]
+    ]
+    return plans, Load.of(plans[0].problem), np.array(list(race["times"].values()))
+
+
+def estimates(plans, load, rates):
+    designs = ((plan.hopper.block, plan.hopper.grid, plan.gpu) for plan in plans)
+    return np.array(
+        [
+            estimate_us(load, b, pace_of(b, rates), grid, resident_workers(b, gpu, 0), gpu, rates)
+            for b, grid, gpu in designs
+        ]
+    )
+
+
+def residuals(logarithms, races):
+    """Above all, a case's fastest designs must be in the right order. Rates stay near the old ones unless it pays."""
+    rates, parts = Rates(*np.exp(logarithms)), [0.01 * (logarithms - np.log(RATES))]
+    for plans, load, times in races:
+        errors, weights = np.log(estimates(plans, load, rates) / times), (times.min() / times) ** 4
+        parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
+    return np.concatenate(parts)
+
+
+def fit(races):
+    found = least_squares(residuals, np.log(RATES), args=(races,), loss="soft_l1", f_scale=0.02, max_nfev=20)
+    return Rates(*np.exp(found.x).tolist())
+
+
+if __name__ == "__main__":
+    races = [read_race(race) for path in sys.argv[1:] for race in json.loads(Path(path).read_text())]
+    rates = fit(races)
+    for name, value in rates._asdict().items():
+        print(f"    {name}: float = {value:.3g}")
+    regrets = [times[estimates(plans, load, rates).argmin()] / times.min() for plans, load, times in races]
+    print(f"the choice over the best, on the cases fitted: mean {np.mean(regrets):.3f}, worst {max(regrets):.3f}")
