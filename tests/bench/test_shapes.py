@@ -34,6 +34,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, contents):
     ("contents", "message"),
     [
         ("M,N,K\n1,2,3\n\n1,two,3\n", "line 4: N is 'two'"),
+        ("M,N,K\n#REF!,2,3\n1,2,3\n", "line 2: M is '#REF!'"),
         ("M,N,K\n1,2\n", "line 2: K is missing"),
         ("x,2,3\n1,2,3\n", "line 1: M is 'x'"),
         ("M,N,K\n1,4,096,3\n", "line 2: it has 4 values for 3 columns"),

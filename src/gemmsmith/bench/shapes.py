@@ -11,6 +11,7 @@ from gemmsmith.bench.cases import LAYOUTS, Case
 _SIZES = ("m", "n", "k")
 _SEPARATORS = ",;\t|: "
 _LARGEST = 2**31 - 1
+_COMMENT = re.compile(r"\s*#(?![A-Z0-9/]+[!?]|N/A|#+[,;\t])")  # A spreadsheet's error cell is not one.
 _WHOLE_NUMBER = re.compile(r"\+?(\d+)([.,]0{1,2})?|(\d{1,3}(?:[,.' _]\d{3})+)(\.0{1,2})?", re.ASCII)
 
 
@@ -24,9 +25,7 @@ def parse_shape(text: str) -> Case:
 
 def read_shapes(path: Path) -> list[Case]:
     """Columns M, N, K and optionally layout, in that order unless a header names them."""
-    lines = [
-        (number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not line.lstrip().startswith("#")
-    ]
+    lines = [(number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not _COMMENT.match(line)]
     start, separator, columns = _find_table(path, lines)
     cases = []
     for number, line in lines[start:]:

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
@@ -61,7 +62,8 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
         raise TypeError(f"function must be callable, not {type(function).__name__}")
     fusion = Fusion(function, lambda function, args, kwargs: function(*args, **kwargs), text)
     global_names = fusion.names
-    token_for = operators.constant_result(lambda *pictures: operators.token_of(fusion, function, *pictures))
+    identity = uuid.uuid4().hex  # torch.compile guards on this, and not on a function's closure.
+    token_of = operators.constant_result(lambda _, *pictures: operators.token_of(fusion, function, *pictures))
 
     @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
@@ -71,8 +73,12 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
             call = fusion.invocation(function, args, kwargs)
             if _may_launch(call):
                 return fusion.run(call)
-        return operators.run(token_for, names.read(function, global_names), args, kwargs)
+        return operators.run(
+            lambda *pictures: token_of(identity, *pictures), names.read(function, global_names), args, kwargs
+        )
 
+    fused.__code__ = fused.__code__.replace()  # torch.compile counts recompilations by code object.
+    setattr(fused, names.ORIGINAL, (function, global_names))
     _decorated[fused] = fusion, function
     return fused
 

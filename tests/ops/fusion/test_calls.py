@@ -75,6 +75,32 @@ def test_a_method_and_a_nested_function_fuse():
     assert Layer().forward(x, [x, 2 * x]).tolist() == [[9, 9], [9, 9]]
 
 
+def test_what_a_nested_fused_function_names_is_never_stale(monkeypatch):
+    inner = gs.fuse(lambda x: x @ x + SHIFT)
+    outer, x = gs.fuse(lambda x: inner(x) * 2), torch.ones(1, 1)
+    assert outer(x) == 4
+    monkeypatch.setitem(globals(), "SHIFT", 2.0)
+    assert outer(x) == 6
+
+
+def test_compiled_activations_that_share_code_stay_apart():
+    def wrapping(function):
+        return lambda z: function(z)
+
+    activations, x = [wrapping(torch.tanh), wrapping(torch.sigmoid), F.silu], torch.full((1, 1), 0.5)
+    compiled = torch.compile(
+        lambda x: [gs.matmul(x, x, activation=f) for f in activations], fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(compiled(x), [f(x @ x) for f in activations])
+
+
+def test_many_fused_functions_can_be_compiled():
+    x = torch.ones(1, 1)
+    for power in range(10):
+        fused = gs.fuse(lambda x, power=power: (2 * (x @ x)) ** power)
+        assert torch.compile(fused, fullgraph=True, backend="eager")(x) == 2**power
+
+
 def test_a_function_is_an_activation(backend, traces):
     a, b = backend.operands(20, 24, 16)
     bias = backend.integers(24)
@@ -112,6 +138,8 @@ def behind_a_view(x):
         (lambda x: (x * 2) @ x, "mul .* does not follow a product"),
         (lambda x: x @ x + HOLDER.bias, "add .* pass it in"),
         (lambda x: (x @ x).int(), "torch.int32"),
+        (lambda x: (x @ x).sum().long().float(), "torch.int64"),
+        (lambda x: (x @ x).half().view(torch.bfloat16), "reinterprets bits"),
         (lambda x: x.add_(x @ x), "changes an argument"),
         (under_no_grad, "no_grad"),
         (behind_a_view, "another view"),
@@ -143,7 +171,7 @@ def test_other_bad_input():
 @gs.fuse
 def mlp(x, gate_up, down, scale):
     g, u = F.linear(x, gate_up).chunk(2, -1)
-    y = F.linear(F.silu(g) * u, down) * scale
+    y = F.linear(F.silu(g) * u, down) * scale * x.shape[1] ** -0.5
     return {"y": y, "amax": y.detach().abs().amax()}
 
 

@@ -50,6 +50,9 @@ CASES = {
         1,
     ),
     "vector_operand": (lambda v, w, bias: F.relu(w @ v + bias), [(32,), W, ROW], 1),
+    "one_row": (lambda v, w, bias: F.linear(v, w, bias).view(1, 1, -1).abs() * bias, [(32,), W, ROW], 1),
+    "dot": (lambda v, u: (v @ u) ** 2, [(32,), (32,)], 1),
+    "unflattened_halves": (lambda x, w: gate(*(x @ w.T).unflatten(-1, (2, -1)).unbind(-2)), [X, W], 1),
     "twins": (both_and_gate, [X, W, W], 1),
     "twins_on_the_left": (lambda x, y, w: torch.maximum(x @ w.T, y @ w.T), [X, X, W], 1),
     "halves": (lambda x, w: gate(*(x @ w.T).chunk(2, -1)), [X, W], 1),
@@ -184,6 +187,18 @@ def test_a_cast_rounds(backend):
     wide, rounded = gs.fuse(lambda x, w: ((h := (x @ w.T).float()), h.half().float()))(x, w)
     assert torch.equal(rounded, wide.half().float())
     assert not torch.equal(rounded, wide)
+
+
+def test_a_cast_after_a_sum_rounds():
+    x = torch.randn(8, 8)
+    wide, rounded = gs.fuse(lambda x: ((total := (x @ x).sum(0)), total.bfloat16().float()))(x)
+    assert torch.equal(rounded, wide.bfloat16().float())
+
+
+def test_equal_outputs_have_memory_of_their_own():
+    x = torch.ones(4, 4)
+    results = gs.fuse(lambda x: (x @ x + 1, x @ x + 1, x.clone()))(x)
+    assert len({tensor.data_ptr() for tensor in (x, *results)}) == 4
 
 
 def test_autocast(native):

@@ -68,6 +68,7 @@ class Translator:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.schedules: set[str] = set()
+        self._cast_reductions: set[Value] = set()
 
     def refuse(self, reason: str) -> ValueError:
         return unfusable(self.builder.origin, reason)
@@ -84,8 +85,13 @@ class Translator:
             for index, formal in enumerate(target._schema.arguments)
         ]
         name = target.overloadpacket.__name__.removesuffix("_")
-        tensors = [value for value in (result, *args) if isinstance(value, Tensor | Value) and value.shape]
-        for dtype in {tensor.dtype for tensor in tensors} - {*_FLOATS, torch.bool}:
+        tensors = [value for value in (result, *args) if isinstance(value, Tensor | Value)]
+        if target is torch.ops.aten.view.dtype or name in ("mm", "bmm"):
+            raise self.refuse("it reinterprets bits" if name == "view" else "write the product with @ or torch.matmul")
+        constants = name == "scalar_tensor" or [
+            value for value in args if isinstance(value, Value) and value.kind == "constant"
+        ]
+        for dtype in {tensor.dtype for tensor in tensors if tensor.shape or not constants} - {*_FLOATS, torch.bool}:
             raise self.refuse(f"it involves {dtype}, and an epilogue has only floats of 16 bits or more, and bool")
         if name in _RESHAPES:
             return self.builder.reshape(args[0], result.shape)
@@ -136,8 +142,11 @@ class Translator:
     def _to_copy(self, result: Tensor, value: Value, *_: Any) -> Value:
         if result.dtype == torch.bool:
             return self.builder.apply("ne", value, 0, dtype=torch.bool)
-        if result.dtype == torch.float64 or _is_reduced(value):
-            return self.builder.cast(value, result.dtype)
+        if _is_reduced(value) and value not in self._cast_reductions:  # Its first cast is the one rounding.
+            self._cast_reductions.add(cast := self.builder.cast(value, result.dtype))
+            return cast
+        if result.dtype == torch.float64:
+            return self.builder.apply("copy", value, dtype=result.dtype)
         return self.builder.apply(f"to_{str(result.dtype).removeprefix('torch.')}", value, dtype=result.dtype)
 
     def _clone(self, result: Tensor, value: Value, *_: Any) -> Value:
@@ -148,7 +157,8 @@ class Translator:
 
     def _transpose(self, result: Tensor, value: Value, first: int, second: int) -> Value:
         order = list(range(result.ndim))
-        order[first], order[second] = order[second], order[first]
+        if order:
+            order[first], order[second] = order[second], order[first]
         return self.builder.permute(value, order)
 
     def _permute(self, result: Tensor, value: Value, order: list[int]) -> Value:
@@ -169,15 +179,10 @@ class Translator:
     def _select(self, result: Tensor, value: Value, dimension: int, index: int) -> Value:
         start = index if index >= 0 else index + value.shape[dimension]
         rank, base = len(value.shape), value.arguments[0] if value.kind == "reshape" else value
-        if (
-            base is not value
-            and dimension % rank == rank - 1
-            and base.shape[:-1] == value.shape[:-2]
-            and len(base.shape) == rank - 1
-        ):
-            return self.builder.slice(
-                base, Cut(rank - 2, start, base.shape[-1], value.shape[-1])
-            )  # Interleaved columns.
+        if len(base.shape) == rank - 1 > 0 and base.shape[:-1] == value.shape[:-2] and dimension % rank >= rank - 2:
+            width = value.shape[-1]  # The columns were unflattened: into interleaved ones, or into halves.
+            interleaved, part = (start, base.shape[-1], width), (start * width, (start + 1) * width, 1)
+            return self.builder.slice(base, Cut(rank - 2, *(interleaved if dimension % rank == rank - 1 else part)))
         return self.builder.reshape(self.builder.slice(value, Cut(dimension % rank, start, start + 1, 1)), result.shape)
 
     def _unbind(self, results: list[Tensor], value: Value, dimension: int) -> list[Value]:

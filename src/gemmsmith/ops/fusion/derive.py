@@ -15,7 +15,7 @@ import torch
 
 from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.ops.fusion.rewrites import Builder
-from gemmsmith.ops.fusion.values import VIEWS, Cut, Program, Shape, Value, ancestors, broadcast_dimensions
+from gemmsmith.ops.fusion.values import Cut, Program, Shape, Value, ancestors, broadcast_dimensions, viewed
 
 _LINEAR = ("add", "sub", "neg", "copy", "detach", "to_bfloat16", "to_float16", "to_float32")
 
@@ -74,7 +74,7 @@ class _Deriver:
         self.contributions: dict[Value, list[Value]] = defaultdict(list)
         self._slices: dict[Value, dict[str, tuple[Cut, Value]]] = defaultdict(dict)
         products = [value for value in ancestors(program.outputs) if value.kind == "product"]
-        operands = {_viewed(operand) for product in products for operand in product.arguments}
+        operands = {viewed(operand) for product in products for operand in product.arguments}
         self._stored = {value for value in (*operands, *program.outputs) if value.anchor >= 0}
 
     def saved(self, value: Value) -> Value:
@@ -169,10 +169,6 @@ class _Deriver:
 
 def _wide(value: Value) -> torch.dtype:
     return torch.promote_types(value.dtype, torch.float32)
-
-
-def _viewed(value: Value) -> Value:
-    return _viewed(value.arguments[0]) if value.kind in VIEWS else value
 
 
 def _is_transposed(value: Value) -> bool:

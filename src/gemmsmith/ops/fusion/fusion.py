@@ -14,7 +14,7 @@ from gemmsmith.planning.schedule import ScheduleError, from_text
 
 _NEEDS_NUMBERS = object()  # The key must have the numbers' values as well.
 
-Function = Callable[..., Any]
+Function = names.Function
 Adapter = Callable[[Function, Any, Any], Any]  # Takes the function, and a call's args and kwargs.
 
 
@@ -40,6 +40,8 @@ def split(item: Any, values: list[Any], nested: bool = True) -> Any:
     kind = type(item)
     if nested and (kind is tuple or kind is list):
         return kind, tuple([split(part, values) for part in item])
+    if nested and isinstance(item, tuple) and hasattr(kind, "_make"):
+        return kind, tuple([split(part, values) for part in item]), None
     if nested and kind is dict:
         return kind, tuple([split(part, values) for part in item.values()]), tuple(item)
     if isinstance(item, int | str) or item is None or isinstance(item, torch.dtype):
@@ -56,7 +58,7 @@ def join(picture: Any, values: Any) -> Any:
     if picture[0] in (tuple, list, dict):
         parts = [join(part, values) for part in picture[1]]
         return dict(zip(picture[2], parts, strict=True)) if picture[0] is dict else picture[0](parts)
-    return picture[1]
+    return picture[0](*[join(part, values) for part in picture[1]]) if len(picture) == 3 else picture[1]
 
 
 class _Same:
@@ -105,11 +107,12 @@ class Fusion:
         def with_values(*values: Any) -> Any:
             remaining, (args, kwargs, named) = iter(values), call.skeleton
             args, kwargs = [join(item, remaining) for item in args], join(kwargs, remaining) if kwargs else {}
-            function = names.rebound(call.function, self.names, [join(item, remaining) for item in named])
+            function = names.rebound(call.function, self.names, (join(item, remaining) for item in named))
             return self._adapter(function, args, kwargs)
 
         calls.device_of(call.values)
-        traced = trace(with_values, call.values, call.autocast)
+        # A symbolic number is not a float, which a function that asks would notice.
+        traced = trace(with_values, call.values, call.autocast, not {"isinstance", "type"} & set(self.names))
         schedules = traced.schedules | {self._schedule} - {""}
         if len(schedules) > 1:
             raise ScheduleError(

@@ -59,7 +59,7 @@ def lower(
 
 def _view_function(view: Value) -> Callable[[Tensor], Tensor]:
     if view.kind == "contiguous":
-        return Tensor.contiguous
+        return partial(Tensor.clone, memory_format=torch.contiguous_format) if view.detail else Tensor.contiguous
     if view.kind == "slice":
         index = view.detail.subscript()
         return lambda tensor: tensor[index]

@@ -3,6 +3,7 @@
 The operators name the function by a token, so a compiled graph is good only in the process that made it.
 """
 
+import types
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class _Site:
     function: Function
     arguments: Any
     named: tuple[Any, ...]
+    objects: list[Any]  # What the function named then, where `named` has only an identity.
     result: Any = None
     returned: int = 0
     kept: Sequence[int] = ()  # The outputs that the backward pass needs.
@@ -43,7 +45,9 @@ def constant_result(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def token_of(fusion: Fusion, function: Function, arguments: Any, named: tuple[Any, ...]) -> str:
     token = _tokens.setdefault((fusion, arguments, named), uuid.uuid4().hex)
-    _sites.setdefault(token, _Site(fusion, function, arguments, named)).function = function
+    if token not in _sites:
+        objects = [None if isinstance(item, Tensor) else item for item in names.read(function, fusion.names)]
+        _sites[token] = _Site(fusion, function, arguments, named, objects)
     return token
 
 
@@ -55,8 +59,11 @@ def _picture(item: Any, tensors: list[Tensor], numbers: list[Any], nested: bool 
     if isinstance(item, int | float) and not isinstance(item, bool):
         numbers.append(item)
         return "number"
-    if not nested and not isinstance(item, bool):
-        return "named"
+    if not nested and not isinstance(item, bool | str | torch.dtype) and item is not None:
+        if not isinstance(item, types.FunctionType | types.BuiltinFunctionType):
+            return ("named", id(item) if callable(item) else None)
+        if names.is_users(item):
+            return ("named", id(item))
     if isinstance(item, tuple | list):
         return ("list" if isinstance(item, list) else "tuple", *[_picture(part, tensors, numbers) for part in item])
     if isinstance(item, dict):
@@ -103,8 +110,8 @@ def _invocation(
     )
     sources = iter(tensors), plain
     args, kwargs = _filled(site.arguments, *sources)
-    now = zip(site.named, names.read(site.function, site.fusion.names), strict=True)
-    named = [value if picture == "named" else _filled(picture, *sources) for picture, value in now]
+    now = zip(site.named, site.objects, strict=True)
+    named = [value if picture[0] == "named" else _filled(picture, *sources) for picture, value in now]
     call = site.fusion.invocation(site.function, args, kwargs, named)._replace(
         batch_invariant=invariant, autocast=autocast
     )

@@ -63,10 +63,14 @@ class Builder:
         shape = functools.reduce(broadcast_shape, (value.shape for value in arguments))
         tensors = [value for value in arguments if value.kind not in ("number", "constant")] or arguments
         dtype = dtype or functools.reduce(torch.promote_types, (value.dtype for value in tensors))
+        arguments = [
+            self.reshape(value, shape) if value.anchor >= 0 and _same_size(value.shape, shape) else value
+            for value in arguments
+        ]
         anchor = max((value.anchor for value in arguments if value.shape == shape), default=-1)
         if anchor >= 0:
             arguments = [self._without_slice(value) if value.anchor == anchor else value for value in arguments]
-            leader = next(value for value in arguments if value.anchor == anchor and value.shape == shape)
+            leader = max((value for value in arguments if value.shape == shape), key=lambda value: value.anchor)
             if leader.kind in ("reshape", "permute"):
                 inner = [self._seen_before(leader, value) for value in arguments]
                 return self._view_like(leader, self.apply(operation, *inner, dtype=dtype))
@@ -106,7 +110,7 @@ class Builder:
         return self.permute(value, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else value
 
     def expand(self, value: Value, shape: Shape) -> Value:
-        if math.prod(shape) == math.prod(value.shape) != 0:
+        if _same_size(value.shape, shape):
             return self.reshape(value, shape)
         return value if value.shape == tuple(shape) else self.value("expand", (value,), tuple(shape), value.dtype)
 
@@ -161,6 +165,8 @@ class Builder:
     def _seen_before(self, view: Value, value: Value) -> Value:
         """`value`, which broadcasts to a view's shape, made to broadcast to what that is a view of."""
         before = view.arguments[0].shape
+        if view.kind == "reshape" and value.anchor >= 0 and value.shape == view.shape:
+            return self.reshape(value, before)
         if value.kind in ("number", "constant") or not value.shape:
             return self.constant(value.detail, (), value.dtype) if value.kind == "constant" else value
         if value.is_pointwise and value.anchor < 0:
@@ -177,7 +183,7 @@ class Builder:
     def _without_slice(self, value: Value) -> Value:
         if value.kind == "reshape":
             return self.reshape(self._without_slice(value.arguments[0]), value.shape)
-        if value.kind == "slice" and value.detail.dimension == len(value.shape) - 1:
+        if value.kind == "slice" and value.detail.dimension == len(value.shape) - 1 and value.shape[-1] > 0:
             return self._moved_slices.setdefault(value, self._sliced(value.arguments[0], value.detail, value.anchor))
         return value
 
@@ -198,6 +204,10 @@ class Builder:
         if value.kind == "reshape" and value.anchor == anchor and value.arguments[0].shape[-1:] == value.shape[-1:]:
             return self.reshape(self._sliced(value.arguments[0], cut, anchor), view.shape)
         return view
+
+
+def _same_size(shape: Shape, other: Shape) -> bool:
+    return math.prod(shape) == math.prod(other) != 0
 
 
 def _dimensions_before(view: Value, dimensions: Sequence[int]) -> list[int] | None:

@@ -21,7 +21,7 @@ from gemmsmith.ops.admission import admit
 from gemmsmith.ops.fusion.aten import Translator
 from gemmsmith.ops.fusion.rewrites import Builder
 from gemmsmith.ops.fusion.state import tracing
-from gemmsmith.ops.fusion.values import Program, Value, unfusable
+from gemmsmith.ops.fusion.values import Program, Value, unfusable, viewed
 
 _OUR_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gemmsmith"]))
 _DATA_DEPENDENT = (
@@ -63,8 +63,8 @@ def _product(
     return routes.product(*admit(is_linear, a, b, bias, None, alpha, beta, c, None, out_dtype, None))
 
 
-def _plain(input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None) -> Tensor:
-    return _product(False, input, mat2 if other is None else other, out_dtype=out_dtype)
+def _plain(input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None, vec: Any = None) -> Tensor:
+    return _product(False, input, next(value for value in (other, mat2, vec) if value is not None), out_dtype=out_dtype)
 
 
 def _added(input: Any, mat1: Any, mat2: Any, out_dtype: Any = None, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -122,6 +122,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
         for node in reversed(proxy.tracer.graph.nodes):
             if node.meta.setdefault("origin", origin) is not origin:
                 break
+            node.meta["detaches"] = name in ("detach", "detach_", "data")  # Some versions record a plain alias.
         return result
 
 
@@ -134,10 +135,12 @@ def _tracing_thread(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, "gemmsmith-trace")
 
 
-def trace(function: Callable[..., Any], values: Sequence[Tensor | float], autocast: torch.dtype | None) -> Trace:
+def trace(
+    function: Callable[..., Any], values: Sequence[Tensor | float], autocast: torch.dtype | None, numbers_may_vary: bool
+) -> Trace:
     """`function` takes `values`."""
     thread = _tracing_thread(os.getpid())
-    if any(not isinstance(value, Tensor) for value in values):
+    if numbers_may_vary and any(not isinstance(value, Tensor) for value in values):
         attempt = thread.submit(_trace, function, values, autocast, True)
         if attempt.exception() is None:
             return attempt.result()
@@ -213,8 +216,12 @@ def _translate(module: torch.fx.GraphModule, given: Sequence[Any]) -> tuple[Prog
             if constant.numel() != 1:
                 raise unfusable(builder.origin, "it makes a tensor of constants; make it outside and pass it in")
             known[node] = builder.constant(constant.item(), tuple(constant.shape), constant.dtype)
-        elif isinstance(result, torch.SymInt | int) or node.target is torch.ops.aten._local_scalar_dense.default:
-            known[node] = result if isinstance(result, torch.SymInt | int) else known[node.args[0]]
+        elif node.target is torch.ops.aten._local_scalar_dense.default:
+            known[node] = known[node.args[0]]
+        elif node.meta.get("detaches"):
+            known[node] = builder.apply("detach", known[node.args[0]])
+        elif _is_about_sizes(node, known):
+            known[node] = result
         else:
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
             if node.target is torch.ops.aten._to_copy.default and result.device != node.args[0].meta["val"].device:
@@ -223,18 +230,38 @@ def _translate(module: torch.fx.GraphModule, given: Sequence[Any]) -> tuple[Prog
                 _check_in_place(node, args[0], builder.origin)
             known[node] = translator.translate(node.target, result, args, kwargs)
     program = builder.program(sources, [known[node] for node in output.args[0]])
-    pairs = zip(program.outputs, output.args[0], strict=True)
-    outputs = [builder.contiguous(value) if node.meta["val"].is_contiguous() else value for value, node in pairs]
-    return program._replace(outputs=tuple(outputs)), translator.schedules
+    recorded, inputs = ([node.meta["val"] for node in group] for group in (output.args[0], nodes[: len(sources)]))
+    return _as_recorded(program, recorded, inputs, builder), translator.schedules
+
+
+def _is_about_sizes(node: Any, known: dict[Any, Any]) -> bool:
+    result = node.meta.get("val")
+    from_numbers = any(isinstance(known[argument], Value) for argument in node.all_input_nodes)
+    return isinstance(result, torch.SymInt | int) or (isinstance(result, torch.SymFloat) and not from_numbers)
+
+
+def _as_recorded(program: Program, recorded: list[Tensor], inputs: list[Any], builder: Builder) -> Program:
+    """Outputs are contiguous where eager PyTorch's are, and share no memory that its do not."""
+    owners = {viewed(source): _storage(tensor) for source, tensor in zip(program.sources, inputs, strict=True)}
+    outputs: list[Value] = []
+    for value, tensor in zip(program.outputs, recorded, strict=True):
+        if owners.setdefault(viewed(value), _storage(tensor)) != _storage(tensor):
+            value = builder.value("contiguous", (value,), value.shape, value.dtype, f"copy {len(outputs)}")
+        outputs.append(builder.contiguous(value) if tensor.is_contiguous() else value)
+    return program._replace(outputs=tuple(outputs))
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _check_in_place(node: Any, target: Value, origin: str) -> None:
     """In place is as good as out of place where nothing else sees that memory."""
-    storage = node.meta["val"].untyped_storage()._cdata
+    storage = _storage(node.meta["val"])
     for other in node.graph.nodes:
         if other is node:
             return
         results = other.meta.get("val")
-        shares = isinstance(results, Tensor) and results.untyped_storage()._cdata == storage
+        shares = isinstance(results, Tensor) and _storage(results) == storage
         if shares and (other.op == "placeholder" or any(user > node for user in other.users)):
             raise unfusable(origin, "it changes an argument, or memory that another view shows; write it out of place")

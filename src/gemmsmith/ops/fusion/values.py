@@ -103,6 +103,11 @@ def ancestors(roots: Iterable[Value]) -> list[Value]:
     return sorted(seen, key=lambda value: value.position)
 
 
+def viewed(value: Value) -> Value:
+    """The value whose memory this one shows."""
+    return viewed(value.arguments[0]) if value.kind in VIEWS else value
+
+
 def broadcast_dimensions(shape: Shape, target: Shape) -> Iterator[int]:
     """The dimensions of `target` along which a tensor of `shape` is repeated."""
     padded = (1,) * (len(target) - len(shape)) + tuple(shape)
