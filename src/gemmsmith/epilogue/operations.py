@@ -6,6 +6,8 @@ A row named as in ATen, with ATen's arguments, is traced with no further code.
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -57,8 +59,27 @@ def _extreme(loses: str) -> Callable[..., tuple[Any, Any]]:
     )
 
 
+@cache
+def _clamp_tie_share(by_number: bool) -> float:
+    """How much of the gradient passes a clamp exactly at its bound. PyTorch's versions differ, so we ask."""
+
+    def ask() -> float:
+        x = torch.zeros(1, device="cpu", requires_grad=True)
+        return float(torch.autograd.grad(x.clamp(min=0.0) if by_number else x.clamp(min=x.detach()), x)[0])
+
+    with ThreadPoolExecutor(1) as thread:  # Which is in none of the caller's modes.
+        return thread.submit(ask).result()
+
+
 def _clamp(passes: str, stops: str) -> Callable[..., tuple[Any, Any]]:
-    return lambda f, g, y, x, bound: (f("where", f(passes, x, bound), g, 0), f("where", f(stops, x, bound), g, 0))
+    def derivative(f: Any, g: Any, y: Any, x: Any, bound: Any) -> tuple[Any, Any]:
+        share, tie = _clamp_tie_share(bound.kind in ("number", "constant")), f("eq", x, bound)
+        return (
+            f("where", tie, g * share, f("where", f(passes, x, bound), g, 0)),
+            f("where", tie, g * (1 - share), f("where", f(stops, x, bound), g, 0)),
+        )
+
+    return derivative
 
 
 def _comparison(compare: Callable[..., Tensor], symbol: str) -> Operation:
@@ -87,8 +108,8 @@ OPERATIONS = {
                        lambda f, g, y, test, a, b: (None, f("where", test, g, 0), f("where", test, 0, g))),
     "maximum": Operation(torch.maximum, "max_keeping_nan({}, {})", 1, _extreme("lt")),
     "minimum": Operation(torch.minimum, "min_keeping_nan({}, {})", 1, _extreme("gt")),
-    "clamp_min": Operation(torch.maximum, "max_keeping_nan({}, {})", 1, _clamp("ge", "lt")),
-    "clamp_max": Operation(torch.minimum, "min_keeping_nan({}, {})", 1, _clamp("le", "gt")),
+    "clamp_min": Operation(torch.maximum, "max_keeping_nan({}, {})", 1, _clamp("gt", "lt")),
+    "clamp_max": Operation(torch.minimum, "min_keeping_nan({}, {})", 1, _clamp("lt", "gt")),
     "pow": Operation(torch.pow, "power({}, {})", 24, _pow_derivative),
     "exp": Operation(torch.exp, "exponential({})", 4, lambda f, g, y, x: (g * y,)),
     "log": Operation(torch.log, "logf({})", 24, lambda f, g, y, x: (g / x,)),

@@ -62,6 +62,8 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
     addressable = all(operand.access == "tma" for operand in traffics[0].operands)
     loads = [asked.load] if asked.load else ["tma"] if addressable else ["tma", "threads"]
     for dish, swap, load in product(MENU, _swaps(asked), loads):
+        if not asked.tile and _would_spill(dish, traffics[swap]):
+            continue
         store = dish.store if dish.store != "tma" else None
         base = replace(
             asked,
@@ -77,6 +79,13 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
             yield replace(base, reduction=reduction, on_chip_splits=on_chip_splits)
 
 
+def _would_spill(dish: Dish, traffic: Traffic) -> bool:
+    """Tensors that threads address one element at a time need registers that the largest warp tiles do not leave."""
+    m, n, _ = dish.tile
+    sums = n // 2 * (m // 64 if dish.pipeline == "pingpong" else 2 if m == 256 else 1)
+    return sums > 128 and any(tensor.access in ("direct", "threads") for tensor in traffic.inputs + traffic.outputs)
+
+
 def _swaps(asked: Schedule) -> tuple[bool, ...]:
     if asked.swap is not None:
         return (asked.swap,)
@@ -90,7 +99,8 @@ def _tile(dish: Dish, swap: bool, twin: int | None, asked: Schedule) -> tuple[in
     m, n = oriented((m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n), swap)
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
-    return m, n, dish.tile[2]
+    # A ring that the user wants deep must have shallow stages.
+    return m, n, dish.tile[2] if (asked.stages or 0) <= 8 else 32
 
 
 def _sharings(dish: Dish, base: Schedule, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:

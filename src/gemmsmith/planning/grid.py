@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmsmith.planning.block import Block
+from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, Block
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
 
@@ -64,6 +64,14 @@ def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved
             raise ScheduleError(
                 f"distribution={distribution!r} needs {count * block.cluster_blocks} "
                 f"blocks and reserve_sms({reserved_sms}) leaves room for {resident * block.cluster_blocks}"
+            )
+        if (
+            reserved_sms
+            and block.reduction in SECOND_KERNEL_REDUCTIONS
+            and tiles * block.slices * block.chunks > resident
+        ):
+            raise ScheduleError(
+                f"the second kernel of reduction={block.reduction!r} would take SMs from reserve_sms({reserved_sms})"
             )
         yield Grid(distribution, rows, columns, tiles, k_steps, count, splits, parties)
 

@@ -28,7 +28,7 @@ def interleaved(x, w, bias):
 
 def whole_and_gate(x, w):
     h = x @ w.T
-    return {"h": h, "gated": gate(*h.chunk(2, -1))}
+    return {"h": h, "wide": h.float(), "gated": gate(*h.chunk(2, -1))}
 
 
 def in_place(x, w, bias):

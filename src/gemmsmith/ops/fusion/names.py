@@ -14,7 +14,7 @@ _UNSET = Ellipsis  # For a builtin, or a name that is not defined yet.
 
 
 def is_users(function: Function) -> bool:
-    return isinstance(function, types.FunctionType) and (function.__module__ or "").split(".")[0] != "torch"
+    return isinstance(function, types.FunctionType) and function.__module__ not in ("torch", "torch.nn.functional")
 
 
 def global_names(function: Function) -> tuple[str, ...]:

@@ -152,11 +152,13 @@ class Builder:
             for view, part in self._moved_slices.items()
             if set(ancestors([part])) & set(live) - set(ancestors([view]))
         }
-        views = [view for view in moved if view.arguments[0] is output]
+        whole = output.kind not in VIEWS
+        views = [v for v in moved if whole and (v.anchor, v.arguments[0].shape) == (output.anchor, output.shape)]
         for first in views:
             for second in views:
                 if first.detail.completes(second.detail, output.shape[-1]):
-                    return self.assemble([moved[first], moved[second]], [first.detail, second.detail], output.shape)
+                    cuts = [first.detail, second.detail]
+                    return self.assemble([self._sliced(output, cut, output.anchor) for cut in cuts], cuts, output.shape)
         return moved.get(output, output)
 
     def _view_like(self, view: Value, value: Value) -> Value:
