@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WGMMA_M, Block
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import Grid
+from gemmsmith.planning.grid import Extent, Grid
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
 from gemmsmith.problem import Problem
 
@@ -109,6 +109,13 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
         )
     store = rates.tile + elements * moved / rates.sm_store_bytes
     return Pace(step, flops, l2_bytes, store, elements / _SM_INSTRUCTIONS, fixed, 4 * block.products * m * n)
+
+
+def least_us(extent: Extent, block: Block, pace: Pace, resident: int) -> float:
+    """A quick lower bound: every SM equally busy, with nothing but K steps."""
+    (m, n, k), (cluster_m, cluster_n) = block.tile, block.cluster
+    tiles = extent.batches * -(-extent.m // (m * cluster_m)) * -(-extent.n // (n * cluster_n))
+    return pace.fixed + tiles * -(-extent.k // k) * pace.step / (max(1, resident) * block.on_chip_splits)
 
 
 def estimate_us(

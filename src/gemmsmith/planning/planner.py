@@ -1,5 +1,6 @@
 """Chooses the back end, and on Hopper the cheapest plan that keeps every field the user set."""
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WARPGROUP, Block, oriented
 from gemmsmith.planning.candidates import candidate_blocks
-from gemmsmith.planning.cost import Load, Pace, estimate_us, pace_of
+from gemmsmith.planning.cost import Load, Pace, estimate_us, least_us, pace_of
 from gemmsmith.planning.gpus import GPUS, HOST, MIB, Gpu
 from gemmsmith.planning.grid import Extent, Grid, Raster, choose_raster, grids, resident_workers, workspace_bytes
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
@@ -20,6 +21,8 @@ from gemmsmith.problem import Problem, dtype_name
 WORKSPACE_LIMIT = 64 * MIB
 
 _PREFETCH_DEPTH = 256  # Of K. About what device memory delivers between two kernels.
+
+_HOPELESS = 1.1  # A design whose lower bound is this many times the best estimate gets none of its own.
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
 _EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32, torch.bool)
@@ -73,31 +76,37 @@ def _reference_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, rea
 
 
 def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> list[tuple[float, Block, Grid]]:
-    """Every way to run the problem on Hopper that the planner knows, with its estimate, cheapest first."""
+    """The promising ways to run the problem on Hopper, with their estimates, cheapest first."""
     if mode.reserved_sms >= gpu.sm_count:
         raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
     traffics = traffic_of(problem), traffic_of(problem.transposed)
     extent = Extent(problem.batches, problem.m, problem.n, problem.k)
     extents = extent, extent._replace(m=problem.n, n=problem.m)
     fixed_k = INVARIANT_TILE_K if mode.batch_invariant and asked.split_k != 1 and not asked.tile else None
-    designs, errors, load = [], [], Load.of(problem)
+    designs: list[tuple[float, Block, Grid]] = []
+    errors, load, best = [], Load.of(problem), math.inf
     for block, pace in _paced(traffics, asked, gpu, mode.batch_invariant):
         if fixed_k and block.tile[2] != fixed_k:
             continue
         resident = resident_workers(block, gpu, mode.reserved_sms)
+        if designs and least_us(extents[block.swap], block, pace, resident) > _HOPELESS * best:
+            continue
         try:
             for grid in grids(extents[block.swap], block, asked, resident, mode.reserved_sms):
                 designs.append((estimate_us(load, block, pace, grid, resident, gpu), block, grid))
+                if designs[-1][0] < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
+                    best = designs[-1][0]
         except ScheduleError as error:
             errors.append(error)
     if not designs:
-        raise errors[0]
+        raise errors[-1]  # From the plainest design.
     return sorted(designs, key=lambda design: design[0])
 
 
 @lru_cache(maxsize=512)
 def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> list[tuple[Block, Pace]]:
-    return [(block, pace_of(block)) for block in candidate_blocks(traffics, asked, gpu, in_order)]
+    """Large tiles first: where they win, they rule out the others soonest."""
+    return [(block, pace_of(block)) for block in reversed(candidate_blocks(traffics, asked, gpu, in_order))]
 
 
 def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
