@@ -12,11 +12,17 @@ void spin_until(Done&& done) {
   });
 }
 
-inline void barrier_initialize(u32 barrier, u32 arrivals) { simulator::current->block->barriers[barrier] = {arrivals, arrivals}; }
+inline void barrier_initialize(u32 barrier, u32 arrivals) {
+  simulator::current->block->barriers[barrier] = {arrivals, arrivals};
+}
 inline void fence_barrier_initialization() {}
 inline void barrier_arrive(u32 barrier) { simulator::update_barrier(*simulator::current->block, barrier, 1, 0); }
-inline void barrier_arrive_in_peer(u32 barrier, u32 rank) { simulator::update_barrier(simulator::peer(rank), barrier, 1, 0); }
-inline void barrier_expect(u32 barrier, u32 bytes) { simulator::update_barrier(*simulator::current->block, barrier, 0, bytes); }
+inline void barrier_arrive_in_peer(u32 barrier, u32 rank) {
+  simulator::update_barrier(simulator::peer(rank), barrier, 1, 0);
+}
+inline void barrier_expect(u32 barrier, u32 bytes) {
+  simulator::update_barrier(*simulator::current->block, barrier, 0, bytes);
+}
 inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   simulator::update_barrier(*simulator::current->block, barrier, 1, bytes);
 }

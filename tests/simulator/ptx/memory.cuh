@@ -66,7 +66,8 @@ void for_each_half(u32 address, Visit&& visit) {
   sync_warp();
   for (int half = 0; half < 2 * COUNT; ++half) {
     const u32 row = lane / 4, column = lane % 4 * 2 + half % 2;
-    visit(half, shared_value<std::array<u16, 8>>(lines[half / 2 * 8 + (TRANSPOSE ? column : row)])[TRANSPOSE ? row : column]);
+    visit(half,
+          shared_value<std::array<u16, 8>>(lines[half / 2 * 8 + (TRANSPOSE ? column : row)])[TRANSPOSE ? row : column]);
   }
   sync_warp();
 }
@@ -74,16 +75,20 @@ void for_each_half(u32 address, Visit&& visit) {
 
 template <bool TRANSPOSE, int COUNT>
 void store_matrices(u32 address, const u32 (&pairs)[COUNT]) {
-  simulator::for_each_half<TRANSPOSE, COUNT>(address, [&](int half, u16& element) { element = pairs[half / 2] >> half % 2 * 16; });
+  simulator::for_each_half<TRANSPOSE, COUNT>(
+      address, [&](int half, u16& element) { element = pairs[half / 2] >> half % 2 * 16; });
 }
 
 template <bool TRANSPOSE, int COUNT>
 void load_matrices(u32 address, u32 (&pairs)[COUNT]) {
   std::fill_n(pairs, COUNT, 0);
-  simulator::for_each_half<TRANSPOSE, COUNT>(address, [&](int half, u16 element) { pairs[half / 2] |= element << half % 2 * 16; });
+  simulator::for_each_half<TRANSPOSE, COUNT>(
+      address, [&](int half, u16 element) { pairs[half / 2] |= element << half % 2 * 16; });
 }
 
-inline void store_in_peer(u32 address, u32 rank, u32 bits) { simulator::shared_value<u32>(address, simulator::peer(rank)) = bits; }
+inline void store_in_peer(u32 address, u32 rank, u32 bits) {
+  simulator::shared_value<u32>(address, simulator::peer(rank)) = bits;
+}
 
 inline void send_to_peer(u32 address, u32 rank, const Quad& quad, u32 barrier) {
   simulator::Block& block = simulator::peer(rank);

@@ -27,7 +27,8 @@ void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
   for (int index = 0; index < WARP_N / 2; ++index) sums[index] = &sum(index);
   simulator::current->wgmmas.open.push_back([=] {
     const u32 lane = thread_index() % WARP, row = thread_index() % WARPGROUP / WARP * 16 + lane / 4;
-    const std::array rows = {simulator::operand_row<TRANSPOSE_A>(a, row), simulator::operand_row<TRANSPOSE_A>(a, row + 8)};
+    const std::array rows = {simulator::operand_row<TRANSPOSE_A>(a, row),
+                             simulator::operand_row<TRANSPOSE_A>(a, row + 8)};
     for (u32 index = 0; index < WARP_N / 4; ++index) {
       const auto column = simulator::operand_row<TRANSPOSE_B>(b, index / 2 * 8 + lane % 4 * 2 + index % 2);
       for (int lower = 0; lower < 2; ++lower) {

@@ -33,7 +33,8 @@ class Operand {
   // Of all the tiles that need a part of an operand, only the first fetches it.
   DEVICE void prefetch(const Unit& unit, u32 step) const {
     if constexpr (BY_TMA)
-      if ((IS_A ? unit.tile_column : unit.tile_row) == 0) for_each_box(step, [&](u32, Box box) { tma_prefetch(source_.map(), box); });
+      if ((IS_A ? unit.tile_column : unit.tile_row) == 0)
+        for_each_box(step, [&](u32, Box box) { tma_prefetch(source_.map(), box); });
   }
 
   // For one thread.

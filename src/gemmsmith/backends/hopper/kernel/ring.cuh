@@ -79,7 +79,8 @@ DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
   if (arguments.prefetch_steps == 0 || !Work(arguments.grid, worker, block.split).next(unit)) return;
   const Step source(arguments, unit, block);
 #pragma unroll 1
-  for (u32 step = 0; step < smaller(unit.steps(), arguments.prefetch_steps); ++step) source.prefetch(unit, unit.k_begin + step);
+  for (u32 step = 0; step < smaller(unit.steps(), arguments.prefetch_steps); ++step)
+    source.prefetch(unit, unit.k_begin + step);
 }
 
 // `refill` runs after each release. It is how an unspecialised pipeline loads.

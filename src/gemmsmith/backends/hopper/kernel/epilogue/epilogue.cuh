@@ -46,7 +46,8 @@ class Epilogue {
     const Region region = slice_.chunk(chunk);
     const u32 arrived = stream_.acquire(seat_);
     Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
-    inputs_.for_each([&](auto& input, int number) { inputs[number] = input.read(arguments_, seat_, chunk, region, arrived); });
+    inputs_.for_each(
+        [&](auto& input, int number) { inputs[number] = input.read(arguments_, seat_, chunk, region, arrived); });
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(sums, inputs, arguments_.scalars, outputs, value);
 
@@ -76,16 +77,19 @@ class Epilogue {
   template <class Body>
   DEVICE void for_each_staged_output(Body&& body) const {
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-      if constexpr (Matrix<INDEX>::STAGED) body.template operator()<INDEX>(Shared::staging<INDEX>(seat_.consumer, buffer_));
+      if constexpr (Matrix<INDEX>::STAGED)
+        body.template operator()<INDEX>(Shared::staging<INDEX>(seat_.consumer, buffer_));
     });
   }
 
   DEVICE void store_staged(const Region& region, const Chunk (&outputs)[OUTPUTS]) {
-    for_each_staged_output([&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, seat_, outputs[INDEX - FIRST_OUTPUT]); });
+    for_each_staged_output(
+        [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, seat_, outputs[INDEX - FIRST_OUTPUT]); });
     if constexpr (STORES_BY_TMA) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
     seat_.sync_warpgroup();  // The whole chunk is staged.
     if constexpr (!STORES_BY_TMA) {
-      for_each_staged_output([&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, seat_, region); });
+      for_each_staged_output(
+          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, seat_, region); });
     } else if (seat_.thread == 0) {
       for_each_staged_output([&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, tile, region); });
       tma_commit_stores();

@@ -43,7 +43,8 @@ class VectorInput {
         for (int part = value; part < value + 4; ++part)
           values[part] = part % 2 ? values[part - 1] : part >= 4 ? values[part - 4] : at_row(seat, chunk, part);
       } else {
-        load_shared_pair(address(seat, Chunk::first_column(chunk) + Chunk::column(seat, value)), values[value], values[value + 1]);
+        load_shared_pair(address(seat, Chunk::first_column(chunk) + Chunk::column(seat, value)), values[value],
+                         values[value + 1]);
         values[value + 2] = values[value], values[value + 3] = values[value + 1];
       }
     }
@@ -87,7 +88,8 @@ class MatrixInput {
     Chunk result;
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value)
-      result.values[value] = decode<Source::TYPE>(load_global_if<Source::ELEMENT_BYTES>(own.inside(value), own.at(value)));
+      result.values[value] =
+          decode<Source::TYPE>(load_global_if<Source::ELEMENT_BYTES>(own.inside(value), own.at(value)));
     return result;
   }
 };
@@ -95,7 +97,8 @@ class MatrixInput {
 // The inputs from INDEX on, as one object.
 template <int INDEX = FIRST_INPUT>
 struct Inputs {
-  static constexpr bool IS_VECTOR = Matrix<INDEX>::ACCESS == Access::per_row || Matrix<INDEX>::ACCESS == Access::per_column;
+  static constexpr bool IS_VECTOR =
+      Matrix<INDEX>::ACCESS == Access::per_row || Matrix<INDEX>::ACCESS == Access::per_column;
   Conditional<IS_VECTOR, VectorInput<INDEX>, MatrixInput<INDEX>> first;
   Inputs<INDEX + 1> rest;
 

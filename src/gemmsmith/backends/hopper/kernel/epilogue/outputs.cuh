@@ -11,7 +11,8 @@ class Output {
   static constexpr int BYTES = Target::ELEMENT_BYTES;
 
  public:
-  DEVICE static void store_directly(const Arguments& arguments, const Seat& seat, const Region& region, const Chunk& chunk) {
+  DEVICE static void store_directly(const Arguments& arguments, const Seat& seat, const Region& region,
+                                    const Chunk& chunk) {
     constexpr bool PAIRS = Target::ROW_MAJOR && Target::VECTOR_BYTES >= 2 * BYTES;
     const OwnElements<INDEX> own(arguments, seat, region);
 #pragma unroll
@@ -26,7 +27,8 @@ class Output {
   }
 
   // Stores one value for every 8 rows or columns. Both fold as a binary tree, so `swap` changes no bit.
-  DEVICE static void store_folded(const Arguments& arguments, const Seat& seat, const Region& region, const Chunk& chunk) {
+  DEVICE static void store_folded(const Arguments& arguments, const Seat& seat, const Region& region,
+                                  const Chunk& chunk) {
     constexpr bool OVER_ROWS = Target::ACCESS == Access::per_column;
     const float neutral = TRAITS[INDEX].fold == Fold::sum ? 0.0f : negative_infinity();
     const Target target(arguments, region.batch);
@@ -35,17 +37,19 @@ class Output {
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; value += OVER_ROWS ? 1 : 2) {
       const u32 row = region.row + Chunk::row(seat, value), column = region.column + Chunk::column(seat, value);
-      const float folded = OVER_ROWS ? fold_lanes(own(value), 4, WARP) : fold_lanes(fold_pair(own(value), own(value + 1)), 1, 4);
+      const float folded =
+          OVER_ROWS ? fold_lanes(own(value), 4, WARP) : fold_lanes(fold_pair(own(value), own(value + 1)), 1, 4);
       const bool first = OVER_ROWS ? seat.lane() < 4 : seat.lane() % 4 == 0;
-      store_global_if<4>(first && inside(value), OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8), encode<TYPE>(folded));
+      store_global_if<4>(first && inside(value), OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8),
+                         encode<TYPE>(folded));
     }
   }
 
   // For one thread. TMA clips the box at the edges, but its corner must not pass 2^31.
   DEVICE static void send_by_tma(const Arguments& arguments, u32 tile, const Region& region) {
     if (!region.contains(0, 0)) return;
-    StagedChunk<INDEX>::for_each_box(arguments, tile, region,
-                                     [&](u32 source, Box box) { tma_store(arguments.tensors[INDEX].map, box, source); });
+    StagedChunk<INDEX>::for_each_box(
+        arguments, tile, region, [&](u32 source, Box box) { tma_store(arguments.tensors[INDEX].map, box, source); });
   }
 
   // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.
@@ -72,7 +76,9 @@ class Output {
   }
 
  private:
-  DEVICE static float fold_pair(float a, float b) { return TRAITS[INDEX].fold == Fold::sum ? a + b : max_keeping_nan(a, b); }
+  DEVICE static float fold_pair(float a, float b) {
+    return TRAITS[INDEX].fold == Fold::sum ? a + b : max_keeping_nan(a, b);
+  }
 
   // Across the lanes whose numbers differ in the bits from `first` up to `end`.
   DEVICE static float fold_lanes(float value, int first, int end) {

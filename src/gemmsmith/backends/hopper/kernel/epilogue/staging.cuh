@@ -82,13 +82,15 @@ class StagedChunk {
     for (int value = 0; value < CHUNK_VALUES; value += 2) {
       const int other = value ^ HALF;
       const u32 column = odd ? Chunk::column(seat, other) : Chunk::column(seat, value);
-      store_shared_pair(tile + Tile::offset(Chunk::row(seat, value), column), odd ? chunk.values[other] : chunk.values[value],
+      store_shared_pair(tile + Tile::offset(Chunk::row(seat, value), column),
+                        odd ? chunk.values[other] : chunk.values[value],
                         odd ? chunk.values[other + 1] : chunk.values[value + 1]);
     }
   }
 
   DEVICE static void write_floats(u32 tile, const Seat& seat, const Chunk& chunk) {
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; ++value) store_shared(tile + element(seat, value), encode<TYPE>(chunk.values[value]));
+    for (int value = 0; value < CHUNK_VALUES; ++value)
+      store_shared(tile + element(seat, value), encode<TYPE>(chunk.values[value]));
   }
 };

@@ -29,9 +29,10 @@ DEVICE void store_relaxed(u32* counter, u32 value) {
 // `red` returns nothing and so cannot acquire: those orders need `atom`.
 template <MemoryOrder ORDER>
 DEVICE void atomic_add(Quad* address, const Quad& quad) {
-#define ATOMIC_ADD(instruction, result)                                                                     \
-  asm volatile("{ .reg .f32 old<4>; " instruction ".gpu.global.add.v4.f32 " result "[%0], {%1, %2, %3, %4}; }" \
-               ::"l"(address), "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory")
+#define ATOMIC_ADD(instruction, result)                                                                           \
+  asm volatile("{ .reg .f32 old<4>; " instruction ".gpu.global.add.v4.f32 " result "[%0], {%1, %2, %3, %4}; }"    \
+               ::"l"(address), "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) \
+               : "memory")
   if constexpr (ORDER == MemoryOrder::relaxed) ATOMIC_ADD("red.relaxed", "");
   if constexpr (ORDER == MemoryOrder::release) ATOMIC_ADD("red.release", "");
   if constexpr (ORDER == MemoryOrder::acquire) ATOMIC_ADD("atom.acquire", "{old0, old1, old2, old3}, ");

@@ -65,7 +65,8 @@ DEVICE void prefetch_to_l2(const char* address) { asm volatile("prefetch.global.
 // Copies `present` bytes into shared memory, and zeros for the rest of BYTES.
 template <int BYTES>
 DEVICE void async_copy(u32 target, const char* source, u32 present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present)
+               : "memory");
 }
 DEVICE void wait_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -36,7 +36,8 @@ DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier
     asm volatile(TMA_LOAD ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
                  ::TMA_LOAD_OPERANDS, "h"(blocks), "l"(evict_first_policy()) : "memory");
   else
-    asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_LOAD_OPERANDS, "h"(blocks) : "memory");
+    asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_LOAD_OPERANDS, "h"(blocks)
+                 : "memory");
 }
 
 DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {

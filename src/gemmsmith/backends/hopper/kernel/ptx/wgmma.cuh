@@ -12,7 +12,9 @@ DEVICE u64 wgmma_descriptor(u32 address) {
 }
 
 // The address field cannot overflow, so only the low word needs adding to.
-DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16); }
+DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
+  return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16);
+}
 
 // sums = a * b, plus the old sums if `keep_sums`. `sum(i)` names the thread's i-th register.
 template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
