@@ -1,8 +1,8 @@
 """One small product for each part of the kernel, checked, to run under NVIDIA's tools.
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --kernel-name kne=gemm --kernel-name kne=finish \\
-    python tools/small_cases.py
-ncu --clock-control none -k gemm --metrics l1tex__data_bank_conflicts_pipe_lsu_mem_shared_op_st.sum \\
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
+    --kernel-name kne=gemm --kernel-name kne=finish python tools/small_cases.py
+ncu --clock-control none -k gemm --metrics memory_l1_wavefronts_shared,memory_l1_wavefronts_shared_ideal \\
     python tools/small_cases.py stores
 """
 

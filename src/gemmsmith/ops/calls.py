@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from gemmsmith import backends
+from gemmsmith.backends.memory import allocator
 from gemmsmith.epilogue.graph import affine_graph
 from gemmsmith.ops.admission import Admitted
 from gemmsmith.ops.checks import Options, checked_result
@@ -93,6 +93,30 @@ def run_product(
     return results
 
 
+def run_again(a: Tensor, b: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
+    """`run_product` with no alpha, c or out, if it has had such a call before. That call has passed every check."""
+    try:
+        call = _calls.get(
+            (
+                signature(a),
+                signature(b),
+                bias is None or signature(bias),
+                True,
+                True,
+                True,
+                options,
+                settings.reserved_sms,
+            )
+        )
+    except (RuntimeError, TypeError):  # Bad input, which the checks will name.
+        return None
+    if call is None:
+        return None
+    result = call.allocate()
+    call.run((a, b, result) if bias is None else (a, b, bias, result), ())
+    return result
+
+
 def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
     begin = out.data_ptr()
     end = begin + call.extents[-1][1]
@@ -156,5 +180,5 @@ def _bind(
     plan = plan_product(a, b, bias, c, alpha, beta, out, options)
     named = zip((*options.names, "c", "bias", "out"), (a, b, c if beta != 0 else None, bias, out), strict=True)
     extents = tuple((name, extent_bytes(tensor)) for name, tensor in named if tensor is not None and out is not None)
-    allocate = partial(torch.empty_strided, shape, Strided.fresh(shape, dtype).strides, dtype=dtype, device=a.device)
+    allocate = allocator(shape, Strided.fresh(shape, dtype).strides, dtype, a.device)
     return Call(backends.bind(plan, a.device), allocate, extents)

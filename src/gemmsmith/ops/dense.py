@@ -39,6 +39,10 @@ def matmul(
     tensor([[2., 2., 2., 2.],
             [2., 2., 2., 2.]])
     """
+    if c is None and out is None and beta is None and type(alpha) is float and alpha == 1:
+        result = routes.shortcut(False, a, b, bias, activation, out_dtype, schedule)
+        if result is not None:
+            return result
     if callable(activation):
         return activated_product(activation, admit(False, a, b, bias, None, alpha, beta, c, out, out_dtype, schedule))
     return routes.product(*admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule))
@@ -58,6 +62,9 @@ def linear(
     >>> linear(torch.ones(5, 2, 3), torch.ones(4, 3), activation="gelu").shape
     torch.Size([5, 2, 4])
     """
+    result = routes.shortcut(True, x, weight, bias, activation, out_dtype, schedule)
+    if result is not None:
+        return result
     if callable(activation):
         return activated_product(
             activation, admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule)

@@ -65,7 +65,6 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
     identity = uuid.uuid4().hex  # torch.compile guards on this, and not on a function's closure.
     token_of = operators.constant_result(lambda _, *pictures: operators.token_of(fusion, function, *pictures))
 
-    @functools.wraps(function, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if tracing.active:
@@ -78,6 +77,7 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
         )
 
     fused.__code__ = fused.__code__.replace()  # torch.compile counts recompilations by code object.
+    functools.update_wrapper(fused, function, updated=())
     setattr(fused, names.ORIGINAL, (function, global_names))
     _decorated[fused] = fusion, function
     return fused

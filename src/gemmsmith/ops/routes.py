@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gemmsmith.ops import gradients
-from gemmsmith.ops.calls import run_product
-from gemmsmith.ops.checks import Options, checked_result
+from gemmsmith.ops.calls import run_again, run_product
+from gemmsmith.ops.checks import Options, checked_result, schedule_text
+from gemmsmith.ops.settings import settings
 
 OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
 
@@ -42,6 +43,20 @@ def route_of(tensors: Sequence[Tensor | None]) -> tuple[str, bool]:
             if tensor.requires_grad:
                 requires_grad = True
     return route, requires_grad and torch.is_grad_enabled()
+
+
+def shortcut(
+    is_linear: bool, a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, schedule: Any
+) -> Tensor | None:
+    """The result of a repeated call of the commonest kind, before any argument is checked; else None."""
+    if torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
+        return None
+    if type(a) not in _PLAIN_TYPES or type(b) not in _PLAIN_TYPES or not (bias is None or type(bias) in _PLAIN_TYPES):
+        return None
+    if route_of((a, b, bias)) != ("launch", False):
+        return None
+    text = "" if schedule is None else schedule_text(schedule)
+    return run_again(a, b, bias, (is_linear, activation, out_dtype, text, settings.batch_invariant, False))
 
 
 def keeps_preactivation(tensors: tuple[Tensor | None, ...], activation: str | None) -> bool:

@@ -4,9 +4,9 @@ The menu is short so that few kernels serve all sizes. It depends on layouts and
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, oriented
 from gemmsmith.planning.gpus import Gpu
@@ -26,18 +26,43 @@ class Dish(NamedTuple):
 
 
 MENU = (
-    Dish((64, 64, 64), sharing=(1, 2, 3, 4, 8), stages=6, store="direct"),
-    Dish((64, 16, 256), sharing=(1, 2, 3, 8), store="direct"),
-    Dish((64, 32, 64), sharing=(1, 8, "buffers"), stages=8, store="direct"),
-    Dish((128, 64, 64), sharing=(1, 2, 3)),
-    Dish((128, 64, 64), (1, 2), sharing=("buffers",), stages=4, store="direct"),
-    Dish((128, 128, 64), sharing=(1, 2, 3)),
-    Dish((128, 128, 64), (2, 1), sharing=(1, "buffers")),
+    Dish((64, 64, 64), stages=6, store="direct"),
+    Dish((64, 16, 128), stages=5, store="direct"),
+    Dish((64, 16, 256), sharing=(1, 2, "buffers"), store="direct"),
+    Dish((64, 32, 128), stages=4, store="direct"),
+    Dish((64, 32, 128), (1, 4), sharing=("buffers",), store="direct"),
+    Dish((64, 32, 128), (1, 2), store="direct"),
+    Dish((64, 32, 256), sharing=(6,), store="direct"),
+    Dish((64, 32, 256), (1, 2), sharing=("buffers",), store="direct"),
+    Dish((64, 48, 128)),
+    Dish((64, 48, 128), (1, 2)),
+    Dish((64, 48, 128), (1, 4)),
+    Dish((64, 64, 128), (1, 2), sharing=(4,), stages=3, store="direct"),
+    Dish((64, 64, 128), (1, 2), sharing=(3,), store="direct"),
+    Dish((64, 64, 128), (1, 4)),
+    Dish((64, 64, 64), (2, 2), sharing=("buffers",), stages=6, store="direct"),
+    Dish((64, 80, 128), (1, 2), sharing=(4,), store="direct"),
+    Dish((64, 80, 128), (2, 2)),
+    Dish((64, 96, 64), (2, 1)),
+    Dish((128, 64, 128), (4, 1)),
+    Dish((64, 128, 64), (2, 1)),
+    Dish((128, 64, 64), (1, 4), sharing=("buffers",), store="direct"),
+    Dish((64, 128, 64), (4, 1), sharing=("buffers",), store="direct"),
+    Dish((128, 80, 64), (1, 2)),
+    Dish((64, 176, 64), (2, 1), sharing=(4,)),
+    Dish((128, 128, 64), (2, 1), sharing=(3, "tree")),
+    Dish((64, 256, 64), (2, 1), sharing=("buffers",), store="direct"),
+    Dish((128, 160, 64), (2, 1)),
+    Dish((192, 112, 64), sharing=(3,)),
+    Dish((192, 112, 64), (1, 2)),
     Dish((128, 192, 64), (2, 1)),
-    Dish((192, 192, 64), (2, 1)),
-    Dish((128, 224, 64)),
-    Dish((128, 256, 64), (2, 1)),
     Dish((128, 192, 64), (2, 1), "pingpong"),
+    Dish((128, 208, 64), (2, 1), "pingpong"),
+    Dish((128, 224, 64), (1, 2)),
+    Dish((192, 160, 64), (2, 1)),
+    Dish((128, 256, 64)),
+    Dish((128, 256, 64), (2, 1)),
+    Dish((192, 192, 64)),
 )
 
 
@@ -61,29 +86,30 @@ def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gp
 def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
     addressable = all(operand.access == "tma" for operand in traffics[0].operands)
     loads = [asked.load] if asked.load else ["tma"] if addressable else ["tma", "threads"]
+    given = asdict(asked)
     for dish, swap, load in product(MENU, _swaps(asked), loads):
         if not asked.tile and _would_spill(dish, traffics[swap]):
             continue
-        store = dish.store if dish.store != "tma" else None
-        base = replace(
-            asked,
-            tile=asked.tile or _tile(dish, swap, traffics[swap].twin, asked),
-            swap=swap,
-            pipeline=asked.pipeline or dish.pipeline,
-            cluster=asked.cluster or oriented(dish.cluster, swap),
-            stages=asked.stages or (None if asked.tile or asked.prefetch_gap else dish.stages),
-            load=load,
-            store=asked.store or (None if asked.tile else store),
-        )
-        for reduction, on_chip_splits in _sharings(dish, base, asked, in_order):
-            yield replace(base, reduction=reduction, on_chip_splits=on_chip_splits)
+        fields: dict[str, Any] = given | {
+            "tile": asked.tile or _tile(dish, swap, traffics[swap].twin, asked),
+            "swap": swap,
+            "pipeline": asked.pipeline or dish.pipeline,
+            "cluster": asked.cluster or oriented(dish.cluster, swap),
+            "stages": asked.stages or (None if asked.tile or asked.prefetch_gap else dish.stages),
+            "load": load,
+            "store": asked.store or (None if asked.tile else dish.store),
+        }
+        for reduction, on_chip_splits in _sharings(dish, asked, in_order):
+            yield Schedule(**fields | {"reduction": reduction, "on_chip_splits": on_chip_splits})
 
 
 def _would_spill(dish: Dish, traffic: Traffic) -> bool:
-    """Tensors that threads address one element at a time need registers that the largest warp tiles do not leave."""
+    """The largest warp tiles leave no registers for many tensors, or for any that threads must address."""
     m, n, _ = dish.tile
     sums = n // 2 * (m // 64 if dish.pipeline == "pingpong" else 2 if m == 256 else 1)
-    return sums > 128 and any(tensor.access in ("direct", "threads") for tensor in traffic.inputs + traffic.outputs)
+    tensors = traffic.inputs + traffic.outputs
+    crowded = sums > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
+    return crowded or (sums > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
 
 
 def _swaps(asked: Schedule) -> tuple[bool, ...]:
@@ -103,7 +129,7 @@ def _tile(dish: Dish, swap: bool, twin: int | None, asked: Schedule) -> tuple[in
     return m, n, dish.tile[2] if (asked.stages or 0) <= 8 else 32
 
 
-def _sharings(dish: Dish, base: Schedule, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
+def _sharings(dish: Dish, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
     """Pairs of a reduction and its on-chip splits."""
     splits, reduction = asked.split_k, asked.reduction
     if reduction in ON_CHIP_REDUCTIONS:

@@ -16,38 +16,43 @@ from gemmsmith.problem import Problem
 class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them."""
 
-    launch: float = 0.0976
-    late_start: float = 0.0814  # Where a block leaves no room for one of the next kernel.
-    sm_flops: float = 6.22e6
-    sm_shared_bytes: float = 4.66e5
-    sm_load_bytes: float = 1.80e5
-    load_latency: float = 0.73
-    step: float = 0.0274
-    narrow_lines: float = 0.665  # Extra cost of lines of 64 bytes rather than 128.
-    l2_bytes: float = 6.75e6
-    memory_share: float = 0.896
-    sustained_flops: float = 9.21e8
-    sustained_l2_bytes: float = 1.18e8
-    tile: float = 1.1
-    sm_store_bytes: float = 2.16e5
-    direct_store: float = 9.51  # These two are over a store by TMA.
-    thread_store: float = 4.66
-    cluster_sum: float = 0.192
-    cluster_block: float = 0.039
-    sm_exchange_bytes: float = 3.06e4
-    second_kernel: float = 2.02
-    counter: float = 2.45
-    workspace_bytes: float = 3.00e6
-    sm_workspace_bytes: float = 1.32e5
-    crowding: float = 0.285  # How much of a further wave it costs to put two blocks on some SMs.
+    launch: float = 1.32
+    late_start: float = 0.27
+    multicast_block: float = 0.00564
+    sm_flops: float = 6.15e6
+    sm_shared_bytes: float = 3.37e5
+    sm_load_bytes: float = 1.30e5
+    load_latency: float = 0.869
+    step: float = 0.00208
+    narrow_lines: float = 1.39  # Extra cost of lines of 64 bytes rather than 128.
+    l2_bytes: float = 1.04e7
+    memory_share: float = 1.1
+    contending_l2_bytes: float = 1.08e8  # Hits in L2 slow the misses down.
+    sustained_flops: float = 9.87e8
+    sustained_l2_bytes: float = 2.56e8
+    tile: float = 0.177
+    sm_store_bytes: float = 5.54e4
+    direct_store: float = 0.999  # These two are over a store by TMA.
+    thread_store: float = 3.4
+    cluster_sum: float = 0.382
+    cluster_block: float = 0.0233
+    sm_exchange_bytes: float = 1.82e4
+    second_kernel: float = 0.771
+    counter: float = 1.7
+    workspace_bytes: float = 1.80e6
+    sm_workspace_bytes: float = 1.11e5
+    crowding: float = 0.302  # How much of a further wave it costs to put two blocks on some SMs.
 
 
 RATES = Rates()
 
 # From a few measurements each, not from the fit.
-_SM_INSTRUCTIONS = 1.6e5
-_SM_THREAD_LOAD_BYTES = {2: 9e3, 4: 1.6e4, 8: 2.8e4, 16: 4e4}  # By the widest aligned access.
-_COPY_LAUNCH, _COPY_SHARE = 3.0, 0.45
+_SM_INSTRUCTIONS = 1.1e5
+_STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
+_SM_THREAD_LOAD_BYTES = {2: 9.5e3, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
+_UNHIDDEN_SHARE = 0.15  # Of an epilogue that runs beside the other team's main loop.
+_TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
+_COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
 
 
 class Load(NamedTuple):
@@ -92,15 +97,20 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
     flops = 2 * block.products * m * n * k
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
     latency = rates.load_latency / (shared.stages - block.prefetch_gap)
-    reading = (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes
-    step = rates.step + _slowest(flops / rates.sm_flops, reading, loading, latency)
+    multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
+    step = rates.step + _slowest(multiplying, loading, latency, 0)
+    step *= 1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))
 
     elements, splits = m * n / block.on_chip_splits, block.on_chip_splits
     slowdown = {"tma": 1.0, "direct": rates.direct_store, "threads": rates.thread_store}
+    matrices = [tensor for tensor in block.tensors[1 + block.products :] if tensor.access in slowdown]
     moved = sum(
-        tensor.dtype.itemsize * slowdown.get(tensor.access, 0.0) for tensor in block.tensors[1 + block.products :]
+        tensor.dtype.itemsize
+        * slowdown[tensor.access]
+        * (1 if tensor.access == "direct" else (128 / tensor.span) ** 0.5)
+        for tensor in matrices
     )
-    fixed = rates.launch + rates.late_start * (block.threads.blocks_per_sm == 1)
+    fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
     if block.reduction in ON_CHIP_REDUCTIONS:
         fixed += (
             rates.cluster_sum
@@ -108,6 +118,8 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
             + 4 * block.products * elements * (splits - 1) / rates.sm_exchange_bytes
         )
     store = rates.tile + elements * moved / rates.sm_store_bytes
+    if any(tensor.access == "tma" for tensor in block.tensors[1 + block.products : -1]):
+        store += _STAGING_TURN * max(0, block.chunks / splits / shared.staging_buffers - 1)
     return Pace(step, flops, l2_bytes, store, elements / _SM_INSTRUCTIONS, fixed, 4 * block.products * m * n)
 
 
@@ -134,15 +146,25 @@ def estimate_us(
     if waves == 2 and block.threads.blocks_per_sm == 2:
         waves = 1 + rates.crowding + (1 - rates.crowding) * (workers - resident) / resident
     multiplying, storing = waves * steps * pace.step, max(0, waves * units - 1) * finish
-    sm = _slowest(multiplying, storing, 0, 0) if block.pipeline == "pingpong" else multiplying + storing
+    sm = multiplying + storing
+    if block.pipeline == "pingpong":
+        sm = _slowest(multiplying, storing, 0, 0) + _UNHIDDEN_SHARE * storing
+    if block.threads.blocks_per_sm == 1:
+        sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
     all_steps = grid.tiles * grid.k_steps * block.multicast_blocks
     l2_bytes = all_steps * pace.step_l2_bytes
     power = (
         all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
     )
-    memory = load.bytes / (gpu.bytes_per_us * rates.memory_share)
-    total = pace.fixed + _slowest(sm, l2_bytes / rates.l2_bytes, memory, power)
+    memory = load.bytes / (gpu.bytes_per_us * rates.memory_share) + l2_bytes / rates.contending_l2_bytes
+    # Blocks that find no room beside the previous kernel's start late, and cannot prefetch.
+    late = 2 - resident * block.threads.blocks_per_sm / workers
+    total = (
+        pace.fixed
+        + rates.late_start * min(1.0, max(0.0, late))
+        + _slowest(sm, l2_bytes / rates.l2_bytes, memory, power)
+    )
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
         total += finish
     if block.reduction:
@@ -168,8 +190,7 @@ def _meeting_us(block: Block, pace: Pace, grid: Grid, units: float, rates: Rates
         return hops * (rates.counter + 2 * hop) + rates.counter / 2
     traffic = grid.tiles * grid.parties * block.multicast_blocks * pace.sum_bytes / rates.workspace_bytes
     if block.reduction in SECOND_KERNEL_REDUCTIONS:
-        trips = 1 + grid.parties / 48
-        return rates.second_kernel * trips + traffic + units * hop + (block.reduction == "counted") * rates.counter / 2
+        return rates.second_kernel + traffic + (block.reduction == "counted") * rates.counter / 2
     turns = grid.parties - 1 if block.reduction == "serial" else 1
     reads = 1 if block.reduction in ("serial", "atomic") else grid.parties
     return units * turns * (rates.counter + (1 + reads) * hop) + traffic / 2

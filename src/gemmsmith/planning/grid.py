@@ -97,7 +97,7 @@ def _split_counts(block: Block, asked: Schedule, tiles: int, k_steps: int, resid
     on_chip = block.on_chip_splits
     filling = max(1, min(resident // max(1, tiles), k_steps // on_chip))
     least = 2 if on_chip == 1 else 1
-    return {on_chip * max(least, parties) for parties in (1, filling // 2, filling)}
+    return {on_chip * max(least, parties) for parties in (1, filling // 2, filling * 3 // 4, filling)}
 
 
 def _deal(

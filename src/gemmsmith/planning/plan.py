@@ -37,7 +37,6 @@ class HopperDetails(NamedTuple):
     raster: Raster
     dependent_launch: bool
     prefetch_steps: int
-    streamed: tuple[bool, bool]  # For each operand, in the kernel's order: whether it should leave L2 first.
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,7 @@ from gemmsmith.problem import Problem, dtype_name
 
 WORKSPACE_LIMIT = 64 * MIB
 
-_PREFETCH_DEPTH = 256  # Of K. About what device memory delivers between two kernels.
+_PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two kernels.
 
 _HOPELESS = 1.1  # A design whose lower bound is this many times the best estimate gets none of its own.
 
@@ -121,11 +121,8 @@ def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: f
     padded = [name for name in problem.operand_names if is_padded[name]]
     copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
-    streamed = grid.tile_columns == 1, grid.tile_rows == 1  # Read once, so not worth a place in L2.
     # A kernel that started early would wait on the SMs that are to be left free.
-    details = HopperDetails(
-        block, grid, raster, not mode.reserved_sms, max(1, _PREFETCH_DEPTH // block.tile[2]), streamed
-    )
+    details = HopperDetails(block, grid, raster, not mode.reserved_sms, -(-_PREFETCH_DEPTH // block.tile[2]))
     return Plan(
         problem,
         gpu,

@@ -4,7 +4,8 @@ shared_memory.cuh lays it out, and asserts when it is compiled that the totals h
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
@@ -17,8 +18,7 @@ _MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
 _MOST_STAGES = 16  # By choice: more hide no more latency.
 
 
-@dataclass(frozen=True, slots=True)
-class SharedMemory:
+class SharedMemory(NamedTuple):
     tensors: tuple[Traits, ...]
     store: str
     stages: int
@@ -40,24 +40,29 @@ class SharedMemory:
         ring = max(self.stages * self.stage_bytes, self.consumers * self.inbox_bytes)
         return _round_up(self.epilogue_bytes + barriers, _SWIZZLE_PERIOD) + ring
 
+    def most_stages(self, room: int) -> int:
+        stages = max(0, (room - self.epilogue_bytes) // self.stage_bytes)
+        while stages and self._replace(stages=stages).bytes > room:
+            stages -= 1
+        return stages
+
 
 def fit_shared_memory(
     traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], consumers: int, asked: Schedule, gpu: Gpu
 ) -> SharedMemory:
     """The deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits beside it."""
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
-    options = list(_epilogues(traffic, tile, warp_tile, consumers, least_stages, asked))
-    modest = next((o for o in options if o.chunk_n <= 32 and o.epilogue_bytes <= _MODEST_EPILOGUE_BYTES), options[-1])
-    stages = least_stages
-    while not asked.stages and stages < _MOST_STAGES and replace(modest, stages=stages + 1).bytes <= gpu.shared_bytes:
-        stages += 1
-    options = [replace(option, stages=stages) for option in options]
-    fitting = next((option for option in options if option.bytes <= gpu.shared_bytes), None)
+    modest = None
+    for modest in _epilogues(traffic, tile, warp_tile, consumers, least_stages, asked):
+        if modest.chunk_n <= 32 and modest.epilogue_bytes <= _MODEST_EPILOGUE_BYTES:
+            break
+    assert modest
+    stages = asked.stages or max(least_stages, min(_MOST_STAGES, modest.most_stages(gpu.shared_bytes)))
+    options = partial(_epilogues, traffic, tile, warp_tile, consumers, stages, asked)
+    fitting = next((option for option in options() if option.bytes <= gpu.shared_bytes), None)
     if fitting is None:
-        smallest = min(options, key=lambda option: option.bytes)
-        most = next(
-            (n for n in range(min(stages, 256), 0, -1) if replace(smallest, stages=n).bytes <= gpu.shared_bytes), 0
-        )
+        smallest = min(options(), key=lambda option: option.bytes)
+        most = smallest.most_stages(gpu.shared_bytes)
         raise ScheduleError(
             f"tile={asked.tile} with stages={stages} needs {smallest.bytes // KIB} KiB of shared memory and the "
             f"{gpu.name} has {gpu.shared_bytes // KIB}; use {f'stages={most} or ' if most else ''}a smaller tile"
@@ -66,7 +71,7 @@ def fit_shared_memory(
     half = (gpu.shared_bytes + KIB) // 2 - KIB
     room = half if fitting.bytes <= half else gpu.shared_bytes
     while fitting.staging_bytes and fitting.staging_buffers < _chunks_stored(warp_tile, fitting.chunk_n, asked):
-        roomier = replace(fitting, staging_buffers=fitting.staging_buffers + 1)
+        roomier = fitting._replace(staging_buffers=fitting.staging_buffers + 1)
         if roomier.bytes > room:
             break
         fitting = roomier

@@ -43,11 +43,11 @@ inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box,
 inline void tma_prefetch_map(const TensorMap&) {}
 inline void tma_prefetch(const TensorMap&, Box) {}
 
-inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, bool) {
+inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
   simulator::load_box(*simulator::current->block, target, map, box, barrier);
 }
 
-inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, bool, u16 blocks) {
+inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 blocks) {
   for (u32 rank = 0; rank < 16; ++rank)
     if (blocks >> rank & 1) simulator::load_box(simulator::peer(rank), target, map, box, barrier);
 }

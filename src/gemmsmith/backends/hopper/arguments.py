@@ -28,7 +28,6 @@ class MapShape(NamedTuple):
     stride_bytes: tuple[int, int]
     box: tuple[int, int, int]
     span: int
-    promotion: int = 2
 
 
 def _struct(name: str, fields: Sequence[tuple[str, Any]], multiple: int = 1) -> type[ctypes.Structure]:
@@ -50,7 +49,7 @@ def arguments_type(tensors: int, batch_rank: int, scalars: int) -> type[ctypes.S
         ("partial_sums", c_uint64),
         ("counters", c_uint64),
         ("grid", _struct("WorkGrid", [(name, c_uint32) for name in _GRID_FIELDS])),
-        *((name, c_uint32) for name in ("m", "n", "k", "prefetch_steps", "streamed")),
+        *((name, c_uint32) for name in ("m", "n", "k", "prefetch_steps")),
         ("batch_sizes", c_uint32 * batch_rank),
         ("scalars", c_float * max(1, scalars)),
     ]
@@ -72,7 +71,6 @@ def new_arguments(problem: Problem, details: HopperDetails) -> Any:
         setattr(arguments.grid, name, numbers[name])
     arguments.m, arguments.n, arguments.k = problem.m, problem.n, problem.k
     arguments.prefetch_steps = details.prefetch_steps
-    arguments.streamed = sum(streamed << index for index, streamed in enumerate(details.streamed))
     arguments.batch_sizes[:] = problem.batch
     return arguments
 

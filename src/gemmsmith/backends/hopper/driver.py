@@ -157,7 +157,7 @@ def _encode(shape: MapShape, address: int) -> Any:
             [driver.cuuint32_t(1)] * len(shape.sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             _SWIZZLES[shape.span],
-            driver.CUtensorMapL2promotion(shape.promotion),
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 bytes measures 3% slower.
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

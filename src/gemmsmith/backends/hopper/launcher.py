@@ -11,6 +11,7 @@ from torch import Tensor
 from gemmsmith.backends.hopper.arguments import map_shapes, new_arguments
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
+from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.reference import view
 from gemmsmith.planning.grid import counter_count, workspace_bytes
 from gemmsmith.planning.plan import Plan
@@ -69,7 +70,8 @@ class Launcher:
             if launch.blocks
         ]
         self._workspace_bytes, self._counters = workspace_bytes(block, grid), counter_count(block, grid)
-        self._new_workspace = torch.zeros if block.reduction == "atomic" else torch.empty
+        empty = allocator((self._workspace_bytes,), (1,), torch.uint8, device.torch_device)
+        self._new_workspace = (lambda: empty().zero_()) if block.reduction == "atomic" else empty
 
     def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         device = self._device
@@ -97,7 +99,7 @@ class Launcher:
 
     def _attach_scratch(self, stream: int) -> list[Tensor]:
         device = self._device
-        scratch = [self._new_workspace(self._workspace_bytes, dtype=torch.uint8, device=device.torch_device)]
+        scratch = [self._new_workspace()]
         self._arguments.partial_sums = scratch[0].data_ptr()
         if self._counters:
             address = device.counters.take(stream, self._counters)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.backends.memory import allocator
 from gemmsmith.epilogue.graph import GraphBuilder
 from gemmsmith.ops.describe import Strided, describe
 from gemmsmith.ops.fusion.partition import Kernel, Partition
@@ -145,8 +146,12 @@ class _Lowering:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype, zeroed: bool = False) -> _Place:
         layout = Strided.fresh(shape, dtype)
-        make = partial(torch.zeros, shape) if zeroed else partial(torch.empty_strided, shape, layout.strides)
-        slot = self._call(partial(make, dtype=dtype, device=self._device), (), "zeroing" if zeroed else None)
+        make = (
+            partial(torch.zeros, shape, dtype=dtype, device=self._device)
+            if zeroed
+            else allocator(shape, layout.strides, dtype, self._device)
+        )
+        slot = self._call(make, (), "zeroing" if zeroed else None)
         return _Place(slot, layout, slot)
 
     def _view(self, base: _Place, function: Callable[[Tensor], Tensor]) -> _Place:

@@ -60,7 +60,9 @@ def rebound(function: Any, names: Sequence[str], values: Iterator[Any]) -> Any:
 
     def take() -> Any:
         value = next(values)
-        return rebound(*inner, values) if (inner := _original(value)) and inner[0] is not function else value
+        return (
+            rebound(inner[0], inner[1], values) if (inner := _original(value)) and inner[0] is not function else value
+        )
 
     scope = function.__globals__ | {name: value for name in names if (value := take()) is not _UNSET}
     cells = tuple(types.CellType(take()) for _ in function.__closure__ or ())

@@ -26,7 +26,6 @@ struct Arguments {
   WorkGrid grid;
   u32 m, n, k;
   u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
-  u32 streamed;        // A bit for each operand that no other block will want from L2.
   u32 batch_sizes[BATCH_RANK];
   float scalars[larger(SCALARS, 1)];
 };

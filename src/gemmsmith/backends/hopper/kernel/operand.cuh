@@ -41,10 +41,9 @@ class Operand {
   DEVICE void load_by_tma(u32 step, u32 stage) const {
     if constexpr (BY_TMA) {
       const u32 tile = Shared::operand(INDEX, stage), barrier = Shared::full(stage);
-      const bool streamed = arguments_->streamed >> (IS_A ? OPERAND_A : OPERAND_B) & 1;
       for_each_box(step, [&](u32 offset, Box box) {
-        if constexpr (SHARERS == 1) tma_load(tile + offset, source_.map(), box, barrier, streamed);
-        else tma_multicast(tile + offset, source_.map(), box, barrier, streamed, sharers_);
+        if constexpr (SHARERS == 1) tma_load(tile + offset, source_.map(), box, barrier);
+        else tma_multicast(tile + offset, source_.map(), box, barrier, sharers_);
       });
     }
   }

@@ -30,7 +30,7 @@ class InputStream {
         if constexpr (Matrix<INDEX>::STAGED)
           StagedChunk<INDEX>::for_each_box(
               arguments, Shared::staging<INDEX>(seat.consumer, buffer), slice.chunk(next_),
-              [&](u32 target, Box box) { tma_load(target, arguments.tensors[INDEX].map, box, barrier, false); });
+              [&](u32 target, Box box) { tma_load(target, arguments.tensors[INDEX].map, box, barrier); });
       });
     }
     ++requested_, next_ += ON_CHIP_SPLITS;

@@ -5,12 +5,6 @@
 // The corner of a box.
 struct Box { u32 position, line, layer; };
 
-DEVICE u64 evict_first_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 DEVICE void tma_prefetch(const TensorMap& map, Box box) {
@@ -18,26 +12,18 @@ DEVICE void tma_prefetch(const TensorMap& map, Box box) {
                ::"l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer) : "memory");
 }
 
-#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define TMA_LOAD_OPERANDS "r"(target), "l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(barrier)
-
-// Streamed data is the first to leave L2.
-DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier, bool streamed) {
-  if (streamed)
-    asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::TMA_LOAD_OPERANDS, "l"(evict_first_policy()) : "memory");
-  else
-    asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_LOAD_OPERANDS : "memory");
+DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];"
+               ::"r"(target), "l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(barrier) : "memory");
 }
 
 // Writes the same place, and counts on the same barrier, in each block whose rank is a bit of `blocks`.
-DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, bool streamed, u16 blocks) {
-  if (streamed)
-    asm volatile(TMA_LOAD ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
-                 ::TMA_LOAD_OPERANDS, "h"(blocks), "l"(evict_first_policy()) : "memory");
-  else
-    asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_LOAD_OPERANDS, "h"(blocks)
-                 : "memory");
+DEVICE void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(target), "l"(&map), "r"(box.position), "r"(box.line), "r"(box.layer), "r"(barrier), "h"(blocks)
+               : "memory");
 }
 
 DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {
