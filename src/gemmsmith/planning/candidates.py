@@ -100,7 +100,8 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
             "store": asked.store or (None if asked.tile else dish.store),
         }
         for reduction, on_chip_splits in _sharings(dish, asked, in_order):
-            yield Schedule(**fields | {"reduction": reduction, "on_chip_splits": on_chip_splits})
+            fields.update(reduction=reduction, on_chip_splits=on_chip_splits)
+            yield Schedule(**fields)
 
 
 def _would_spill(dish: Dish, traffic: Traffic) -> bool:
