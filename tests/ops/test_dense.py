@@ -170,6 +170,25 @@ def test_meta_tensors_give_a_meta_result():
     assert (result.shape, result.dtype, result.is_meta) == ((3, 5, 7), torch.float32, True)
 
 
+def test_a_repeated_call_still_notices_gradients_autocast_and_views(native):
+    a, b = (native.integers(8, 8, dtype=torch.float32) for _ in range(2))
+    assert torch.equal(gs.matmul(a, b), gs.matmul(a, b))
+    assert_same(gs.matmul(torch._neg_view(a), b), -exact(a, b))
+    assert_same(gs.linear(a, b), exact(a, b.T))
+    with torch.autocast(native.device, dtype=torch.bfloat16):
+        assert gs.matmul(a, b).dtype == torch.bfloat16
+    with torch.inference_mode():
+        assert gs.matmul(a, b).is_inference()
+    assert gs.matmul(a.requires_grad_(), b).requires_grad
+
+
+@pytest.mark.parametrize("shape", [(70, 1001), (70, 1), (1, 1001)])
+def test_a_line_that_ends_inside_a_vector_spares_its_neighbours(kernels, shape):
+    a, b = kernels.operands(*shape, 16)
+    schedule = gs.Schedule(tile=(64, 64, 64), swap=False, cluster=(1, 1), split_k=1, distribution="persistent")
+    assert_exact_product(kernels, a, b, dtype=torch.bfloat16, schedule=schedule)
+
+
 def test_the_call_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(calls, "_calls", {})
     monkeypatch.setattr(calls, "MOST_CALLS", 8)

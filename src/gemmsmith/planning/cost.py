@@ -32,7 +32,7 @@ class Rates(NamedTuple):
     sustained_l2_bytes: float = 2.56e8
     tile: float = 0.177
     sm_store_bytes: float = 5.54e4
-    direct_store: float = 0.999  # These two are over a store by TMA.
+    direct_store: float = 1.0  # These two are over a store by TMA.
     thread_store: float = 3.4
     cluster_sum: float = 0.382
     cluster_block: float = 0.0233
@@ -50,6 +50,7 @@ RATES = Rates()
 _SM_INSTRUCTIONS = 1.1e5
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
 _SM_THREAD_LOAD_BYTES = {2: 9.5e3, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
+_UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _UNHIDDEN_SHARE = 0.15  # Of an epilogue that runs beside the other team's main loop.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
 _COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
@@ -80,47 +81,50 @@ class Pace(NamedTuple):
     sum_bytes: int
 
 
-def _slowest(a: float, b: float, c: float, d: float) -> float:
+def _slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
     """Limits that are close to each other never overlap perfectly."""
     return float((a**8 + b**8 + c**8 + d**8) ** 0.125)
 
 
 def pace_of(block: Block, rates: Rates = RATES) -> Pace:
+    (m, n, k), splits = block.tile, block.on_chip_splits
+    flops, sum_bytes = 2 * block.products * m * n * k, 4 * block.products * m * n
+    fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
+    if block.reduction in ON_CHIP_REDUCTIONS:
+        exchanged = sum_bytes * (splits - 1) / splits
+        fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
+    step, l2_bytes = _step(block, flops, rates)
+    return Pace(step, flops, l2_bytes, _store_us(block, rates), m * n / splits / _SM_INSTRUCTIONS, fixed, sum_bytes)
+
+
+def _step(block: Block, flops: int, rates: Rates) -> tuple[float, float]:
+    """The time of one K step, and the bytes that it asks of L2."""
     (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
     loading = l2_bytes = 0.0
     for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
         nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
-        loading += nbytes / (
-            rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
-        )
+        rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
+        loading += nbytes / rate
         l2_bytes += nbytes / sharers
-    flops = 2 * block.products * m * n * k
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
-    latency = rates.load_latency / (shared.stages - block.prefetch_gap)
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
-    step = rates.step + _slowest(multiplying, loading, latency, 0)
-    step *= 1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))
+    step = rates.step + _slowest(multiplying, loading, rates.load_latency / (shared.stages - block.prefetch_gap))
+    return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), l2_bytes
 
-    elements, splits = m * n / block.on_chip_splits, block.on_chip_splits
-    slowdown = {"tma": 1.0, "direct": rates.direct_store, "threads": rates.thread_store}
-    matrices = [tensor for tensor in block.tensors[1 + block.products :] if tensor.access in slowdown]
-    moved = sum(
-        tensor.dtype.itemsize
-        * slowdown[tensor.access]
-        * (1 if tensor.access == "direct" else (128 / tensor.span) ** 0.5)
-        for tensor in matrices
-    )
-    fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
-    if block.reduction in ON_CHIP_REDUCTIONS:
-        fixed += (
-            rates.cluster_sum
-            + rates.cluster_block * splits
-            + 4 * block.products * elements * (splits - 1) / rates.sm_exchange_bytes
-        )
-    store = rates.tile + elements * moved / rates.sm_store_bytes
-    if any(tensor.access == "tma" for tensor in block.tensors[1 + block.products : -1]):
-        store += _STAGING_TURN * max(0, block.chunks / splits / shared.staging_buffers - 1)
-    return Pace(step, flops, l2_bytes, store, elements / _SM_INSTRUCTIONS, fixed, 4 * block.products * m * n)
+
+def _store_us(block: Block, rates: Rates) -> float:
+    """Moving the epilogue's matrices, for one block's share of a tile."""
+    tensors, splits, moved = block.tensors[1 + block.products :], block.on_chip_splits, 0.0
+    for tensor in tensors:
+        if tensor.access == "direct":
+            moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
+        elif tensor.access in ("tma", "threads"):
+            slowdown = rates.thread_store if tensor.access == "threads" else 1
+            moved += tensor.dtype.itemsize * slowdown * (128 / tensor.span) ** 0.5
+    store = rates.tile + block.tile[0] * block.tile[1] / splits * moved / rates.sm_store_bytes
+    if any(tensor.access == "tma" for tensor in tensors[:-1]):
+        store += _STAGING_TURN * max(0, block.chunks / splits / block.shared.staging_buffers - 1)
+    return store
 
 
 def least_us(extent: Extent, block: Block, pace: Pace, resident: int) -> float:
@@ -146,9 +150,9 @@ def estimate_us(
     if waves == 2 and block.threads.blocks_per_sm == 2:
         waves = 1 + rates.crowding + (1 - rates.crowding) * (workers - resident) / resident
     multiplying, storing = waves * steps * pace.step, max(0, waves * units - 1) * finish
-    sm = multiplying + storing
+    sm = multiplying + storing * (_REPEATED_DIRECT if block.store == "direct" else 1)
     if block.pipeline == "pingpong":
-        sm = _slowest(multiplying, storing, 0, 0) + _UNHIDDEN_SHARE * storing
+        sm = _slowest(multiplying, storing) + _UNHIDDEN_SHARE * storing
     if block.threads.blocks_per_sm == 1:
         sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
