@@ -52,7 +52,7 @@ class Step {
   template <class Reader>
   DEVICE static void accumulate(Accumulators& sums, Reader& ring, u32 steps, const Seat& seat) {
     constexpr bool SKIPS_STEPS = BLOCK_SPLITS > 1;
-    if (SKIPS_STEPS || steps == 0) {  // Otherwise the first wgmma overwrites the sums.
+    if (SKIPS_STEPS || NEEDS_DEFINED_SUMS || steps == 0) {  // Otherwise the first wgmma overwrites the sums.
       sums = {};
       pin(sums);
       if (steps == 0) return ring.pass_turn();

@@ -7,6 +7,13 @@
 #define DEVICE inline
 #endif
 
+// Before CUDA 13, the assembler serialises wgmmas whose sums start out undefined.
+#if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ < 13
+constexpr bool NEEDS_DEFINED_SUMS = true;
+#else
+constexpr bool NEEDS_DEFINED_SUMS = false;
+#endif
+
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
