@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemmsmith import backends
-from gemmsmith.ops import calls, fuse
+from gemmsmith.ops import calls, fuse, lists, routing
 from tests import simulator
 from tests.support import Backend
 
@@ -34,7 +34,9 @@ def simulated(monkeypatch):
     monkeypatch.setattr(backends, "gpu_of", lambda _: simulator.GPU)
     monkeypatch.setattr(driver, "open_device", lambda _: device)
     monkeypatch.setattr(calls, "_calls", {})
-    monkeypatch.setattr(fuse, "_activations", {})
+    monkeypatch.setattr(fuse, "_adapted", {})
+    monkeypatch.setattr(lists, "_calls", {})
+    monkeypatch.setattr(routing, "_calls", {})
     yield Backend("simulated", "cpu")
     assert device.pool is None or not device.pool.any(), "a kernel left a counter raised"
 

@@ -1,5 +1,6 @@
 """Inputs whose products are exact, outputs that show any stray write, and float64 to compare with."""
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -95,3 +96,49 @@ def needs_nvrtc():
     except RuntimeError as error:
         pytest.skip(str(error), allow_module_level=True)
     return compiler
+
+
+def ends(backend, *counts, dtype=torch.int32):
+    return torch.tensor(counts, device=backend.device).cumsum(0).to(dtype)
+
+
+def exact_groups(a, b, offsets, *, bias=None, c=None, alpha=1, beta=1, activation=None):
+    """Either ragged form, in float64 and differentiable."""
+    cuts = [slice(*pair) for pair in itertools.pairwise([0, *offsets.tolist()])]
+    a, b, width = a.double(), b.double(), b.shape[-1]
+    bias = (a.new_zeros(()) if bias is None else bias.double()).expand(len(cuts), width)
+    if b.ndim == 2:
+        z = torch.stack([alpha * a[:, cut] @ b[cut] + own for cut, own in zip(cuts, bias, strict=True)])
+    else:
+        parts = [alpha * a[cut] @ weight + own for cut, weight, own in zip(cuts, b, bias, strict=True)]
+        z = torch.cat([*parts, a.new_zeros(len(a) - cuts[-1].stop, width)])
+    return ACTIVATIONS[activation](z if c is None else z + beta * c.double())
+
+
+def assert_exact_groups(backend, a, b, offsets, *, schedule=None, dtype=torch.float32, row_major=True, **terms):
+    expected = exact_groups(a, b, offsets, **terms)
+    out = backend.poisoned(expected.shape, dtype, row_major)
+    assert gs.grouped_matmul(a, b, offsets=offsets, out=out, schedule=schedule, **terms) is out
+    assert_same(out, expected)
+    assert_guards_intact(out)
+
+
+def assert_close_with_gradients(ours, reference, inputs, tolerance):
+    """Of two functions of `inputs`, the second in float64. Each returns a tensor or several."""
+    pairs = []
+    for function, dtype in ((ours, None), (reference, torch.float64)):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        results = function(*leaves)
+        results = [results] if isinstance(results, torch.Tensor) else list(results)
+        weights = [torch.arange(r.numel(), device=r.device).view(r.shape) % 5 - 2 for r in results]
+        pairs.append(
+            [
+                *results,
+                *torch.autograd.grad(results, leaves, [w.to(r.dtype) for w, r in zip(weights, results, strict=True)]),
+            ]
+        )
+    for index, (result, expected) in enumerate(zip(*pairs, strict=True)):
+        assert result.shape == expected.shape
+        assert (result.detach().double() - expected).norm() <= tolerance * expected.norm(), (
+            f"result or gradient {index}"
+        )

@@ -45,8 +45,14 @@ def test_bench_on_a_gpu(tmp_path):
 
 def test_a_wrong_result_is_never_timed():
     case = Case(8, 8, 8)
+    out = case.contenders("cpu", None)["rival"](*(operands := case.operands("cpu")))
+
+    def lazy(a, b):
+        out[:7] = a[:7] @ b
+        return out
+
     with pytest.raises(measure.WrongResultError, match="lazy is wrong"):
-        measure.errors(case, {"lazy": lambda a, b, out: out[:7].copy_(a[:7] @ b)}, *case.operands("cpu"))
+        measure.errors(case, {"lazy": lazy}, *operands)
 
 
 def test_explain_prints_a_plan(capsys):

@@ -59,7 +59,9 @@ def test_imports_point_one_way():
                 assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
 
 
-@pytest.mark.parametrize("name", ["ops.dense", "ops.fuse", "ops.explain", "ops.settings", "planning.schedule"])
+@pytest.mark.parametrize(
+    "name", ["ops.dense", "ops.grouped", "ops.moe", "ops.fuse", "ops.explain", "ops.settings", "planning.schedule"]
+)
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"))
     assert results.attempted and not results.failed

@@ -46,7 +46,7 @@ def residuals(logarithms, races):
 
 
 def fit(races):
-    found = least_squares(residuals, np.log(RATES), args=(races,), loss="soft_l1", f_scale=0.02, max_nfev=20)
+    found = least_squares(residuals, np.log(RATES), args=(races,), loss="soft_l1", f_scale=0.02, max_nfev=30)
     return Rates(*np.exp(found.x).tolist())
 
 

@@ -3,8 +3,21 @@
 from gemmsmith.ops.dense import linear, matmul
 from gemmsmith.ops.explain import explain
 from gemmsmith.ops.fuse import fuse
+from gemmsmith.ops.grouped import grouped_matmul
+from gemmsmith.ops.moe import moe
 from gemmsmith.ops.settings import batch_invariant, reserve_sms
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 
-__all__ = ["Schedule", "ScheduleError", "batch_invariant", "explain", "fuse", "linear", "matmul", "reserve_sms"]
+__all__ = [
+    "Schedule",
+    "ScheduleError",
+    "batch_invariant",
+    "explain",
+    "fuse",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "moe",
+    "reserve_sms",
+]
 __version__ = "0.1.0"

@@ -1,6 +1,7 @@
 """What is to be computed: shapes, layouts and the epilogue. Frozen, hashable, and free of pointers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Layout:
     alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
     row_major: bool  # Whether the *lines* of the matrix, along which elements lie closest, are its rows.
     fold: Fold | None = None
+    per_group: bool = False  # An input that is zero for the rows past the last group.
 
     @staticmethod
     def of(
@@ -60,7 +62,13 @@ class Layout:
         return Layout(
             self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides,
             self.alignment, not self.row_major, self.fold and Fold(self.fold.operation, not self.fold.over_rows),
+            self.per_group,
         )  # fmt: skip
+
+    @property
+    def turned(self) -> "Layout":
+        """The same matrix, with lines the other way."""
+        return replace(self, row_major=not self.row_major)
 
     @property
     def by_lines(self) -> "Layout":
@@ -116,9 +124,35 @@ class Layout:
         return lines if self.row_major else lines.transposed
 
 
+class Ragged(NamedTuple):
+    """Offsets in device memory cut one dimension into a range for each index of the batch.
+
+    Where that is M or N, what lies past the last offset has a product of zero.
+    """
+
+    axis: str  # "m", "n" or "k".
+    offsets_dtype: torch.dtype
+    offsets_stride: int
+    # If not None, the operand that has the axis is gathered by an int32 index from this many aligned lines.
+    gathered_from: int | None = None
+
+    @property
+    def transposed(self) -> "Ragged":
+        return self._replace(axis={"m": "n", "n": "m", "k": "k"}[self.axis])
+
+
+def likely_groups(groups: int, size: int) -> float:
+    """How many groups are not empty when `size` rows fall on them at random."""
+    return groups * (1 - (1 - 1 / groups) ** size)
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """`outputs = epilogue(a @ b, inputs)`, for each index of `batch`. Inputs are broadcast to the product's shape."""
+    """`outputs = epilogue(a @ b, inputs)`, for each index of `batch`. Inputs are broadcast to the product's shape.
+
+    A back end takes the tensors of `layouts`, and then any offsets and index. For a list it takes the first
+    tensor of every member, then the second of every member, and so on.
+    """
 
     batch: tuple[int, ...]  # At least one dimension.
     a: Layout
@@ -127,6 +161,18 @@ class Problem:
     outputs: tuple[Layout, ...]
     epilogue: Graph
     twin: str | None = None  # "a" or "b": a second product, with another tensor of the same layout as that operand.
+    ragged: Ragged | None = None
+    members: tuple["Problem", ...] = ()  # A list of products. The other fields are then those of the largest.
+
+    @staticmethod
+    def listing(members: Sequence["Problem"]) -> "Problem":
+        largest = max(members, key=lambda member: (member.flops, member.m * member.n))
+        return replace(largest, batch=(len(members),), members=tuple(members))
+
+    @property
+    def grouping(self) -> str | None:
+        """None, "list", or the ragged axis."""
+        return "list" if self.members else self.ragged.axis if self.ragged else None
 
     @property
     def operand_names(self) -> str:
@@ -159,11 +205,23 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batches * self.m * self.n * self.k * (2 if self.twin else 1)
+        if self.members:
+            return sum(member.flops for member in self.members)
+        return 2 * (1 if self.ragged else self.batches) * self.m * self.n * self.k * (2 if self.twin else 1)
 
     @property
     def bytes(self) -> int:
-        return sum(layout.bytes(self.batch) for layout in self.layouts)
+        return sum(self.tensor_bytes)
+
+    @property
+    def tensor_bytes(self) -> tuple[int, ...]:
+        """For each of `layouts`. Those of empty groups are never read."""
+        if self.members:
+            return tuple(map(sum, zip(*(member.tensor_bytes for member in self.members), strict=True)))
+        batch = self.batch
+        if self.ragged and self.ragged.axis != "k":
+            batch = (round(likely_groups(self.batches, getattr(self, self.ragged.axis))),)
+        return tuple(layout.bytes(batch) for layout in self.layouts)
 
     @property
     def transposed(self) -> "Problem":
@@ -176,10 +234,15 @@ class Problem:
             tuple(layout.transposed for layout in self.outputs),
             self.epilogue,
             self.twin and {"a": "b", "b": "a"}[self.twin],
+            self.ragged and self.ragged.transposed,
+            tuple(member.transposed for member in self.members),
         )
 
     def __str__(self) -> str:
         batch = f"{self.batches} batches of " if self.batches != 1 else ""
+        if self.grouping:
+            cut = f"along {self.ragged.axis.upper()} of" if self.ragged else "of up to"
+            batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
         batch = f"two products of {batch}" if self.twin else batch

@@ -57,7 +57,7 @@ def test_batch_invariance_is_guarded():
 
     def record(graph, _):
         (call,) = (node for node in graph.graph.nodes if node.target is torch.ops.gemmsmith.matmul.default)
-        seen.append(Options(*call.args[6:]).batch_invariant)
+        seen.append(Options(*call.args[7:]).batch_invariant)
         return graph
 
     compiled, x = torch.compile(gs.matmul, fullgraph=True, backend=record), torch.ones(2, 2)
@@ -73,11 +73,11 @@ def test_opcheck(native, activation):
     a, b, bias, c = (native.normal(*shape) for shape in ((2, 8, 16), (16, 24), (24,), (8, 24)))
     options = Options(False, activation, None, "", False)
     torch.library.opcheck(
-        torch.ops.gemmsmith.matmul_into, (native.normal(2, 8, 24), True, a, b, bias, None, 2, 3, *options)
+        torch.ops.gemmsmith.matmul_into, (native.normal(2, 8, 24), True, a, b, bias, None, None, 2, 3, *options)
     )
     terms = (tensor.requires_grad_() for tensor in (a, b, bias, c))
     torch.library.opcheck(
-        torch.ops.gemmsmith.matmul, (*terms, 0.5, 2, *options._replace(keep_preactivation=bool(activation)))
+        torch.ops.gemmsmith.matmul, (*terms, None, 0.5, 2, *options._replace(keep_preactivation=bool(activation)))
     )
 
 

@@ -55,7 +55,9 @@ def _library(source):
     includes = "".join(line for line in _own_files()["machine.h"].splitlines(True) if line.startswith("#include <"))
     header = _build("standard.h.gch", {"standard.h": includes}, ["-x", "c++-header", "standard.h"])
     files = kernel_files() | dict(source.generated) | _own_files()
-    library = ctypes.CDLL(_build("kernel.so", files, ["-include", str(header.with_suffix("")), "-shared", "main.cpp"]))
+    names = [f'-DSOURCE="{source.main}"', f"-DENTRY={Path(source.main).stem}"]
+    command = [*names, "-include", str(header.with_suffix("")), "-shared", "main.cpp"]
+    library = ctypes.CDLL(_build("kernel.so", files, command))
     library.simulate.restype = ctypes.c_char_p
     return library
 
@@ -81,6 +83,10 @@ class SimulatedDevice:
     def current_stream(self):
         return 0
 
+    def upload(self, table, stream):
+        copy = torch.frombuffer(table, dtype=torch.uint8).clone()
+        return copy.data_ptr(), copy
+
     def kernel(self, source, launch, arguments, dependent):
         library = _library(source)
 
@@ -101,6 +107,7 @@ class SimulatedDevice:
         assert shape.box[0] * shape.dtype.itemsize == shape.span
 
         def point(address):
+            address -= shape.lead_bytes
             assert address % 16 == 0
             fields = (address, shape.dtype.itemsize, *shape.sizes, *shape.stride_bytes, *shape.box, shape.span)
             (ctypes.c_uint64 * len(fields)).from_address(place)[:] = fields

@@ -1,5 +1,7 @@
 """Runs plans. A back end binds a plan to a device once, and the result is then called with tensors."""
 
+import itertools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -10,7 +12,7 @@ from gemmsmith.backends import reference
 from gemmsmith.planning.gpus import GPUS, HOST, Gpu
 from gemmsmith.planning.plan import Plan
 
-# Takes the tensors in the order of `Problem.layouts`, and the epilogue's scalars.
+# Takes the tensors in the order that `Problem` gives, and the epilogue's scalars.
 Runner = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
 
 
@@ -53,7 +55,30 @@ def bind(plan: Plan, device: torch.device) -> Runner:
     if not plan.launches or device.type == "meta":
         return lambda tensors, scalars: None
     if plan.hopper is None:
-        return reference.bind(plan)
-    from gemmsmith.backends.hopper import driver, launcher
+        run = reference.bind(plan)
+    else:
+        from gemmsmith.backends.hopper import driver, launcher
 
-    return launcher.bind(plan, driver.open_device(device))
+        run = launcher.bind(plan, driver.open_device(device))
+    return _checking_offsets(run, plan) if plan.problem.ragged else run
+
+
+def _checking_offsets(run: Runner, plan: Plan) -> Runner:
+    """Where the host cannot read the offsets for free, the back end clamps them."""
+    problem = plan.problem
+    assert problem.ragged
+    index, size = len(problem.layouts), getattr(problem, problem.ragged.axis)
+
+    def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        offsets = tensors[index]
+        debug = os.environ.get("GEMMSMITH_DEBUG") == "1"
+        if plan.gpu is HOST or (debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())):
+            ends = reference.offsets_of(offsets, problem).tolist()
+            for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
+                if not begin <= end <= size:
+                    raise ValueError(
+                        f"offsets[{group}] is {end} and must be from {begin} to {size}: offsets are cumulative ends"
+                    )
+        run(tensors, scalars)
+
+    return check_and_run

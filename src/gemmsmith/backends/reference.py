@@ -3,12 +3,15 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import FOLD, Fold, Layout
+from gemmsmith.problem import FOLD, Fold, Layout, Problem
+
+Multiply = Callable[[Tensor, Tensor], Tensor]
 
 _INVARIANT_ROWS = 64
 
@@ -20,13 +23,18 @@ def view(tensor: Tensor, layout: Layout, batch: tuple[int, ...]) -> Tensor:
     return tensor.as_strided((*sizes, layout.rows, layout.columns), strides, tensor.storage_offset())
 
 
+def offsets_of(tensor: Tensor, problem: Problem) -> Tensor:
+    assert problem.ragged
+    return tensor.as_strided(problem.batch, (problem.ragged.offsets_stride,), tensor.storage_offset())
+
+
 def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
-    problem = plan.problem
-    wide = problem.a.dtype
+    wide = plan.problem.a.dtype
     if wide.is_floating_point:
         # PyTorch's fp32 results change in the last bit with an element's position. In float64 that is rounded away.
         wide = torch.float64 if plan.batch_invariant else torch.promote_types(wide, torch.float32)
     multiply = _multiply_in_fixed_blocks if plan.batch_invariant else torch.matmul
+    members = plan.problem.members or (plan.problem,)
 
     def run(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         device = tensors[0].device.type
@@ -34,20 +42,69 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
             torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
         )
         with torch.no_grad(), no_autocast:
-            views = [
-                view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, problem.layouts, strict=True)
-            ]
-            a, b, *inputs = (tensor.to(wide) for tensor in views[: -len(problem.outputs)])
-            products = [multiply(a, b)]
-            if problem.twin:
-                twin = inputs.pop(0)
-                products.append(multiply(twin, b) if problem.twin == "a" else multiply(a, twin))
-            results = problem.epilogue.evaluate(products, inputs, [a.new_full((), scalar) for scalar in scalars])
-            for output, layout, result in zip(views[-len(results) :], problem.outputs, results, strict=True):
-                whole = result.expand(*output.shape[:-2], problem.m, problem.n)
-                output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
+            for index, member in enumerate(members):
+                _run(member, tensors[index :: len(members)], scalars, wide, multiply)
 
     return run
+
+
+def _run(
+    problem: Problem, tensors: Sequence[Tensor], scalars: Sequence[float], wide: torch.dtype, multiply: Multiply
+) -> None:
+    ragged, layouts, count = problem.ragged, list(problem.layouts), len(problem.layouts)
+    if ragged and ragged.gathered_from is not None:
+        layouts[0] = replace(layouts[0], rows=ragged.gathered_from)
+    views = [view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, layouts, strict=False)]
+    if ragged and ragged.gathered_from is not None:
+        views[0] = views[0].index_select(-2, tensors[count + 1])
+    operands, outputs = views[: len(problem.operand_names)], views[-len(problem.outputs) :]
+    inputs = [tensor.to(wide) for tensor in views[len(operands) : -len(outputs)]]
+    pairs = [(operands[0], operands[1])]
+    if problem.twin:
+        pairs.append((operands[2], operands[1]) if problem.twin == "a" else (operands[0], operands[2]))
+    if ragged:
+        ends = clamped(offsets_of(tensors[count], problem), getattr(problem, ragged.axis))
+        products = [_multiply_groups(a, b, ends, ragged.axis, wide, multiply) for a, b in pairs]
+        for index, layout in enumerate(problem.inputs):
+            if layout.per_group:
+                inputs[index] = spread(inputs[index][:, 0].expand(len(ends), -1), ends, problem.m)
+    else:
+        products = [multiply(a.to(wide), b.to(wide)) for a, b in pairs]
+    results = problem.epilogue.evaluate(products, inputs, [products[0].new_full((), scalar) for scalar in scalars])
+    for output, layout, result in zip(outputs, problem.outputs, results, strict=True):
+        whole = result.expand(*output.shape[:-2], problem.m, problem.n)
+        output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
+
+
+def clamped(offsets: Tensor, size: int) -> Tensor:
+    return offsets.clamp(0, size).cummax(0).values
+
+
+def spread(values: Tensor, ends: Tensor, rows: int) -> Tensor:
+    """Each group's row of `values`, repeated for the group's rows, and then zeros."""
+    groups = torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
+    return torch.nn.functional.pad(values, (0, 0, 0, 1))[groups]
+
+
+def _multiply_groups(a: Tensor, b: Tensor, ends: Tensor, axis: str, wide: torch.dtype, multiply: Multiply) -> Tensor:
+    a, b, size = a[0].to(wide), b.expand(len(ends), -1, -1), a.shape[1 if axis == "m" else 2]
+    result = a.new_zeros((1 if axis == "m" else len(ends), a.shape[0], b.shape[-1]))
+    if ends.is_cpu:
+        for group, (begin, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            if axis == "k":
+                result[group] = multiply(a[:, begin:end], b[group, begin:end].to(wide))
+            elif begin < end:
+                result[0, begin:end] = multiply(a[begin:end], b[group].to(wide))
+        return result
+    # The host must not wait for the offsets, so each group multiplies everything and keeps its own part.
+    groups = torch.searchsorted(ends, torch.arange(size, device=ends.device), right=True)
+    for group, weight in enumerate(b):
+        own = (groups == group)[:, None]
+        if axis == "k":
+            result[group] = multiply(a.where(own.T, 0), weight.to(wide).where(own, 0))
+        else:
+            result[0] = multiply(a, weight.to(wide)).where(own, result[0])
+    return result
 
 
 def _folded(values: Tensor, fold: Fold) -> Tensor:

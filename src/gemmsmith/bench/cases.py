@@ -1,15 +1,21 @@
-"""The products that are timed."""
+"""The dense products that are timed."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+import gemmsmith as gs
+from gemmsmith.bench.workload import Exact, Product, Workload, normal, row_blocks
 
 LAYOUTS = ("TN", "TT", "NN", "NT")
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class Case(Workload):
     """In `layout`, T means row-major, for `a` [M, K] and then `b` [K, N]. So TN is `x @ weight.T`."""
 
     m: int
@@ -27,20 +33,24 @@ class Case:
     def flops(self) -> int:
         return 2 * self.batches * self.m * self.n * self.k
 
-    @property
-    def operand_bytes(self) -> int:
-        return self.batches * self.k * (self.m + self.n) * self.dtype.itemsize
-
     def operands(self, device: str) -> tuple[Tensor, Tensor]:
-        """Normal values, since zeros draw less power and run faster."""
-
         def matrix(rows: int, columns: int, letter: str) -> Tensor:
             batch = (self.batches,) if self.batches > 1 else ()
             shape = (*batch, rows, columns) if letter == "T" else (*batch, columns, rows)
-            values = (torch.empty if device == "meta" else torch.randn)(shape, dtype=self.dtype, device=device)
+            values = normal(shape, device, self.dtype)
             return values if letter == "T" else values.mT
 
         return matrix(self.m, self.k, self.layout[0]), matrix(self.k, self.n, self.layout[1])
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        return {"rival": torch.matmul, "gemmsmith": partial(gs.matmul, schedule=schedule)}
+
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+        return gs.explain(gs.matmul, *inputs, schedule=schedule, gpu=gpu)
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        a, b = inputs[0], inputs[1].double()
+        return ((0, rows, a[rows].double() @ b) for rows in row_blocks(self.m, self.batches * max(self.n, self.k)))
 
     def shrunk(self, limit: int) -> "Case":
         m, n, k = (min(size, limit) for size in (self.m, self.n, self.k))

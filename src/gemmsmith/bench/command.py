@@ -13,16 +13,27 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import fused, reductions, report
+from gemmsmith.bench import fused, grouped, moe, reductions, report
 from gemmsmith.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
-from gemmsmith.bench.measure import AnyCase, explained, measure
+from gemmsmith.bench.measure import measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
+from gemmsmith.bench.workload import Workload
 
-SUITES: dict[str, Sequence[AnyCase]] = {**DENSE_SUITES, "fused": fused.SUITE}
+SUITES: dict[str, Sequence[Workload]] = {
+    **DENSE_SUITES,
+    "fused": fused.SUITE,
+    "grouped": grouped.SUITE,
+    "moe": moe.SUITE,
+}
 SUITE_NAMES = (*SUITES, "reductions")
 
 _CPU_SIZE = 128
+_RIVALS = {
+    "fused": "the faster of eager and compiled PyTorch",
+    "grouped": "F.grouped_mm, or a loop of torch.matmul",
+    "moe": "a layer of F.grouped_mm, the faster of eager and compiled",
+}
 
 Item = TypeVar("Item")
 
@@ -60,12 +71,12 @@ def run(request: Request) -> None:
         _print_plans((case for cases in groups.values() for case in cases), request)
 
 
-def _groups(request: Request) -> dict[str, Sequence[AnyCase]]:
+def _groups(request: Request) -> dict[str, Sequence[Workload]]:
     if "reductions" in request.targets:
         if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
             raise ValueError("the reductions suite runs by itself, with its own shapes and schedules")
         return {"reductions": DEEP_SWEEP}
-    groups: dict[str, Sequence[AnyCase]] = {}
+    groups: dict[str, Sequence[Workload]] = {}
     for target in request.targets:
         if target in SUITES:
             groups[target] = SUITES[target]
@@ -100,7 +111,7 @@ def _print(console: Console, table: Table) -> None:
 
 
 def _run_ratios(
-    request: Request, groups: dict[str, Sequence[AnyCase]], device: str, machine: str, console: Console
+    request: Request, groups: dict[str, Sequence[Workload]], device: str, machine: str, console: Console
 ) -> Any:
     results, everything = {}, []
     for name, cases in groups.items():
@@ -109,7 +120,7 @@ def _run_ratios(
             measure(case, device, request.schedule, request.batch_invariant, request.seconds)
             for case in _progress(cases, name)
         ]
-        rival = "the faster of eager and compiled PyTorch" if name == "fused" else "torch.matmul"
+        rival = _RIVALS.get(name, "torch.matmul")
         mode = ", batch-invariant" if request.batch_invariant else ""
         _print(console, report.ratio_table(f"{name}{mode} against {rival}, on {machine}", rows))
         listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
@@ -130,8 +141,8 @@ def _run_sweep(request: Request, device: str, machine: str, console: Console) ->
     return sweep
 
 
-def _print_plans(cases: Iterable[AnyCase], request: Request) -> None:
+def _print_plans(cases: Iterable[Workload], request: Request) -> None:
     print("The plans at full size, for an H100:")
     with gs.batch_invariant(request.batch_invariant):
         for case in cases:
-            print(explained(case, case.operands("meta"), request.schedule, "h100"), end="\n\n")
+            print(case.explained(case.operands("meta"), request.schedule, "h100"), end="\n\n")

@@ -1,12 +1,15 @@
 """The `fused` suite: `gs.fuse` against the faster of eager PyTorch and `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+import gemmsmith as gs
+from gemmsmith.bench.workload import Exact, Product, Workload, normal, row_blocks
 
 
 def bias_gelu(x: Tensor, w: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -33,7 +36,7 @@ def residual(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class FusedCase:
+class FusedCase(Workload):
     """`function(x, w, third)`, where `third` is a "bias", a "matrix" like the result, or a second "weight"."""
 
     function: Callable[..., Any]
@@ -49,16 +52,24 @@ class FusedCase:
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k * (2 if self.third == "weight" else 1)
 
-    @property
-    def operand_bytes(self) -> int:
-        return 2 * self.k * (self.m + self.n)
-
     def operands(self, device: str) -> tuple[Tensor, ...]:
         third = {"bias": (self.n,), "matrix": (self.m, self.n), "weight": (self.n, self.k)}[self.third]
-        make = torch.empty if device == "meta" else torch.randn
-        return tuple(
-            make(shape, dtype=torch.bfloat16, device=device) for shape in ((self.m, self.k), (self.n, self.k), third)
-        )
+        return tuple(normal(shape, device) for shape in ((self.m, self.k), (self.n, self.k), third))
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        products: dict[str, Product] = {"rival": self.function, "gemmsmith": gs.fuse(self.function, schedule=schedule)}
+        if device == "cuda":
+            products["compiled"] = torch.compile(self.function, dynamic=False)
+        return products | ({} if self.third == "weight" else {"plain": lambda x, w, _: gs.linear(x, w)})
+
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+        return gs.explain(gs.fuse(self.function, schedule=schedule), *inputs, gpu=gpu)
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        x, w, third = (tensor.double() for tensor in inputs)
+        for rows in row_blocks(self.m, max(self.n, self.k)):
+            results = self.function(x[rows], w, third[rows] if self.third == "matrix" else third)
+            yield from ((index, rows, result) for index, result in enumerate(results))
 
     def shrunk(self, limit: int) -> "FusedCase":
         return replace(self, m=min(self.m, limit), n=min(self.n, limit), k=min(self.k, limit))

@@ -1,7 +1,6 @@
 """Checks one case against float64, and then times it."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +10,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.bench import timing
-from gemmsmith.bench.cases import Case
-from gemmsmith.bench.fused import FusedCase
-
-AnyCase = Case | FusedCase
-Product = Callable[..., Any]  # Takes a case's operands.
-
-_CHECKED_ELEMENTS = 1 << 24  # Of float64 at a time.
+from gemmsmith.bench.workload import Product, Workload
 
 
 class WrongResultError(RuntimeError):
@@ -55,84 +48,69 @@ class Measurement:
         return self.flops / self.us / 1e6
 
 
-def _poisoned_results(case: AnyCase, product: Product, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    def poison() -> Tensor:
-        return inputs[0].new_full((*inputs[0].shape[:-1], case.n), torch.nan)
-
-    if isinstance(case, Case):
-        product(*inputs, out=(out := poison()))
-        return [out]
-    poison(), poison(), poison()  # Freed together, for the allocator to hand out again.
-    results: Sequence[Tensor] = product(*inputs)
-    return results
+def _tensors(values: Any) -> list[Tensor]:
+    return [values] if isinstance(values, Tensor) else [tensor for value in values for tensor in _tensors(value)]
 
 
-def errors(case: AnyCase, products: Mapping[str, Product], a: Tensor, *others: Tensor) -> dict[str, float]:
-    """Of each product, on poisoned outputs. Raises if one is further off than rounding explains."""
-    results = {name: _poisoned_results(case, product, (a, *others)) for name, product in products.items()}
-    squares, total, wide = dict.fromkeys(products, 0.0), 0.0, [tensor.double() for tensor in others]
-    count = max(1, _CHECKED_ELEMENTS // (math.prod(a.shape[:-2]) * max(case.n, case.k)))
-    for first in range(0, case.m, count):
-        rows = ..., slice(first, first + count), slice(None)
-        if isinstance(case, Case):
-            exacts = [a[rows].double() @ wide[0]]
-        else:
-            exacts = case.function(a[rows].double(), wide[0], wide[1][rows] if case.third == "matrix" else wide[1])
-        for index, exact in enumerate(exacts):
-            total += float(exact.square().sum())
-            for name, result in results.items():
-                squares[name] += float((result[index][rows] - exact).square().sum())
-    relative = {name: float((square / total) ** 0.5) for name, square in squares.items()}
+def _poisoned_results(product: Product, inputs: Sequence[Any]) -> list[Tensor]:
+    """The allocator hands out again the memory of a first call's results."""
+    for result in _tensors(product(*inputs)):
+        result.fill_(torch.nan)
+    del result
+    return _tensors(product(*inputs))
+
+
+def errors(case: Workload, products: Mapping[str, Product], *inputs: Any) -> dict[str, float]:
+    """Of each product's worst result, on poisoned outputs. Raises if one is further off than rounding explains."""
+    results = {name: _poisoned_results(product, inputs) for name, product in products.items()}
+    count = len(next(iter(results.values())))
+    squares, totals = torch.zeros(len(products), count, dtype=torch.float64), torch.zeros(count, dtype=torch.float64)
+    for index, subscript, exact in case.exact(inputs):
+        totals[index] += float(exact.square().sum())
+        for row, own in enumerate(results.values()):
+            squares[row, index] += float((own[index][subscript] - exact).square().sum())
+    relative = dict(zip(products, (squares / totals).sqrt().amax(1).tolist(), strict=True))
     for name, error in relative.items():
-        if name != "rival" and not error <= torch.finfo(a.dtype).eps:
+        if name != "rival" and not error <= case.roundings**0.5 * torch.finfo(results[name][0].dtype).eps:
             raise WrongResultError(f"{case}: {name} is wrong, with a relative error of {error:.2g}")
     return relative
 
 
-def calls_over(products: Mapping[str, Product], sets: Sequence[Sequence[Tensor]]) -> dict[str, list[timing.Call]]:
+def calls_over(products: Mapping[str, Product], sets: Sequence[Sequence[Any]]) -> dict[str, list[timing.Call]]:
     return {name: [partial(product, *inputs) for inputs in sets] for name, product in products.items()}
 
 
-def input_sets(case: AnyCase, device: str) -> list[tuple[Tensor, ...]]:
-    return [case.operands(device) for _ in range(timing.input_sets(case.operand_bytes) if device == "cuda" else 1)]
+def input_sets(case: Workload, device: str) -> list[tuple[Any, ...]]:
+    first = case.operands(device)
+    plans = case.explained(first, None).plans
+    count = timing.input_sets(sum(sum(plan.problem.tensor_bytes[:2]) for plan in plans)) if device == "cuda" else 1
+    return [first, *(case.operands(device) for _ in range(count - 1))]
 
 
-def explained(case: AnyCase, inputs: Sequence[Tensor], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
-    if isinstance(case, FusedCase):
-        return gs.explain(gs.fuse(case.function, schedule=schedule), *inputs, gpu=gpu)
-    return gs.explain(gs.matmul, *inputs, schedule=schedule, gpu=gpu)
-
-
-def _contenders(case: AnyCase, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
-    if isinstance(case, Case):
-        return {"rival": torch.matmul, "gemmsmith": partial(gs.matmul, schedule=schedule)}
-    contenders: dict[str, Product] = {"rival": case.function, "gemmsmith": gs.fuse(case.function, schedule=schedule)}
-    if device == "cuda":
-        contenders["compiled"] = torch.compile(case.function, dynamic=False)
-    return contenders | ({} if case.third == "weight" else {"plain": lambda x, w, _: gs.linear(x, w)})
-
-
-def measure(case: AnyCase, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
+def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
     """On a CPU, times are the host's."""
-    products, sets = _contenders(case, device, schedule), input_sets(case, device)
-    calls, spaced = calls_over(products, sets), None
+    products, sets = case.contenders(device, schedule), input_sets(case, device)
+    calls, spaced, rival = calls_over(products, sets), None, "rival"
     with gs.batch_invariant(invariant):
-        (plan,) = explained(case, sets[0], schedule).plans
+        plans = case.explained(sets[0], schedule).plans
         error = errors(case, {name: products[name] for name in ("rival", "gemmsmith")}, *sets[0])
-        if device == "cuda":
-            times = timing.race(calls, seconds * len(calls) / 2)
-            rival = min(times.keys() & {"rival", "compiled"}, key=times.__getitem__)
-            spaced = timing.race(
-                _with_kernels_between({name: calls[name] for name in (rival, "gemmsmith")}), seconds / 2
-            )
-            host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
+        if device == "cpu":
+            host = times = timing.host_us(calls, count=1, rounds=3)
         else:
-            times, rival = timing.host_us(calls, count=1, rounds=3), "rival"
-            host = times
+            if case.eager:
+                times = timing.host_us(calls, rounds=15, until_done=True)
+            else:
+                times = timing.race(calls, seconds * len(calls) / 2)
+                rival = min(times.keys() & {"rival", "compiled"}, key=times.__getitem__)
+                finalists = {name: calls[name] for name in (rival, "gemmsmith")}
+                spaced = timing.race(_with_kernels_between(finalists), seconds / 2)
+            host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
+    floor = max(sum(plan.floor_us for plan in plans), plans[0].gpu.floor_us(case.flops, 0))
     return Measurement(
         str(case), case.flops, times["gemmsmith"], times[rival], spaced["gemmsmith"] if spaced else None,
         spaced[rival] if spaced else None, times.get("plain"), host["gemmsmith"], host["rival"],
-        plan.floor_us if device == "cuda" else None, error["gemmsmith"], error["rival"], repr(plan.schedule),
+        floor if device == "cuda" else None, error["gemmsmith"], error["rival"],
+        "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith.bench import measure, timing
 from gemmsmith.bench.cases import Case
+from gemmsmith.bench.workload import Product
 
 RIVAL = "cuBLAS"
 
@@ -25,7 +26,7 @@ SCHEDULES = {
 
 def tflops(case: Case, device: str, seconds: float) -> dict[str, float]:
     """Of each reduction, with the planner's choice of everything else."""
-    products: dict[str, measure.Product] = {"rival": torch.matmul}
+    products: dict[str, Product] = {"rival": torch.matmul}
     products |= {name: partial(gs.matmul, schedule=schedule) for name, schedule in SCHEDULES.items()}
     sets = measure.input_sets(case, device)
     measure.errors(case, products, *sets[0])

@@ -69,8 +69,10 @@ def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def host_us(contenders: Mapping[Name, Sequence[Call]], count: int = 20, rounds: int = 7) -> dict[Name, float]:
-    """Median microseconds that an eager call takes on the host, with the launch queue never full."""
+def host_us(
+    contenders: Mapping[Name, Sequence[Call]], count: int = 20, rounds: int = 7, until_done: bool = False
+) -> dict[Name, float]:
+    """Median microseconds that an eager call takes on the host, and with `until_done` on the GPU as well."""
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, calls in contenders.items():
@@ -79,5 +81,7 @@ def host_us(contenders: Mapping[Name, Sequence[Call]], count: int = 20, rounds: 
             started = time.perf_counter()
             for index in range(count):
                 calls[index % len(calls)]()
+            if until_done:
+                torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - started) * 1e6 / count)
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -1,15 +1,22 @@
-"""The door of a dense call: checks each argument's own type, and applies defaults and autocast."""
+"""The door of a call: checks each argument's own type, and applies defaults and autocast."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.ops.checks import Options, check_activation, check_out_dtype, check_tensor, checked_number, schedule_text
+from gemmsmith.ops.checks import (
+    Options,
+    Terms,
+    check_activation,
+    check_out_dtype,
+    check_tensor,
+    checked_number,
+    schedule_text,
+)
 from gemmsmith.ops.settings import settings
 
-# a, b, bias, c, alpha, beta, out, and the rest.
-Admitted = tuple[Tensor, Tensor, Tensor | None, Tensor | None, float, float, Tensor | None, Options]
+Admitted = tuple[Terms, Tensor | None, Options]  # With `out` in the middle.
 
 
 def admit(
@@ -24,6 +31,8 @@ def admit(
     out: Any,
     out_dtype: Any,
     schedule: Any,
+    *,
+    offsets: Any = None,
 ) -> Admitted:
     """Every call pays for this, so the common cases are tested inline."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
@@ -33,6 +42,8 @@ def admit(
         check_tensor("bias", bias)
     if c is not None:
         check_tensor("c", c)
+    if offsets is not None:
+        check_tensor("offsets", offsets)
     if out is not None:
         check_tensor("out", out)
     if activation is not None:
@@ -47,9 +58,10 @@ def admit(
         if c is None and beta != 0:
             raise ValueError(f"beta={beta} scales c, which was not given")
     if out is None and torch._C._is_any_autocast_enabled():  # As in PyTorch, a call with `out` is not autocast.
-        a, b, bias, c = _autocast(a, b, bias, c)
+        a, b, bias, c = autocast(a, b, bias, c)
     text = "" if schedule is None else schedule_text(schedule)
-    return a, b, bias, c, alpha, beta, out, Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
+    options = Options(is_linear, activation, out_dtype, text, settings.batch_invariant)
+    return Terms(a, b, bias, c, offsets, alpha, beta), out, options
 
 
 def _scale(name: str, value: Any, operand: Tensor) -> float:
@@ -61,7 +73,7 @@ def _scale(name: str, value: Any, operand: Tensor) -> float:
     return int(number)
 
 
-def _autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, Any, Any]:
+def autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, Any, Any]:
     device = a.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return a, b, bias, c

@@ -1,4 +1,4 @@
-"""Runs a dense product on real tensors, below autograd. A repeated call is one look-up and a launch."""
+"""Runs a dense or ragged product on real tensors, below autograd. A repeated call is one look-up and a launch."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,16 +10,15 @@ from torch import Tensor
 from gemmsmith import backends
 from gemmsmith.backends.memory import allocator
 from gemmsmith.epilogue.graph import affine_graph
-from gemmsmith.ops.admission import Admitted
-from gemmsmith.ops.checks import Options, checked_result
-from gemmsmith.ops.describe import Strided, describe
+from gemmsmith.ops.checks import Options, Terms, checked_result
+from gemmsmith.ops.describe import Strided, describe, describe_ragged
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.planner import Mode, best_plan
 from gemmsmith.planning.schedule import from_text
-from gemmsmith.problem import VECTOR_BYTES
+from gemmsmith.problem import VECTOR_BYTES, Problem
 
 MOST_CALLS = 4096
 
@@ -40,74 +39,48 @@ def signature(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % VECTOR_BYTES
 
 
-def remember(cache: dict[Any, Kept], key: Any, value: Kept) -> Kept:
-    """Keeps a cache of calls bounded."""
-    if len(cache) >= MOST_CALLS:
-        for oldest in list(cache)[: MOST_CALLS // 4]:
+def remember(cache: dict[Any, Kept], key: Any, value: Kept, weight: int = 1) -> Kept:
+    """Keeps a cache of calls bounded. It holds fewer where each is as large as `weight` calls."""
+    most = max(min(16, MOST_CALLS), MOST_CALLS // weight)
+    if len(cache) >= most:
+        for oldest in list(cache)[: len(cache) - most * 3 // 4]:
             with contextlib.suppress(KeyError):  # Another thread may be making room too.
                 del cache[oldest]
     cache[key] = value
     return value
 
 
-def run_product(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    out: Tensor | None,
-    options: Options,
-) -> list[Tensor]:
+def run_product(terms: Terms, out: Tensor | None, options: Options) -> list[Tensor]:
     """The result, and then the pre-activation if it is kept."""
+    a, b, bias, c, offsets, alpha, beta = terms
     try:
-        key = (
-            signature(a),
-            signature(b),
-            bias is None or signature(bias),
+        rest = (
             c is None or (signature(c), beta == 0, beta == 1),
+            offsets is None or signature(offsets),
             out is None or signature(out),
             alpha == 1,
-            options,
-            settings.reserved_sms,
         )
+        key = _key(a, b, bias, options, rest)
     except RuntimeError:  # A sparse or nested tensor has no strides. The checks say so by name.
-        checked_result(a, b, bias, c, out, options)
+        checked_result(terms, out, options)
         raise
-    call = _calls.get(key) or remember(_calls, key, _bind(a, b, bias, c, alpha, beta, out, options))
-    tensors, scalars = [a, b], [] if alpha == 1 else [alpha]
-    if c is not None and beta != 0:
-        tensors.append(c)
-        if beta != 1:
-            scalars.append(beta)
-    if bias is not None:
-        tensors.append(bias)
-    if out is not None:
+    call = _calls.get(key) or remember(_calls, key, _bind(terms, out, options))
+    tensors = [a, b] if bias is None and c is None else [a, b, *epilogue_inputs(terms).values()]
+    if out is None:
+        results = [call.allocate(), call.allocate()] if options.keep_preactivation else [call.allocate()]
+    else:
+        results = [out]
         _check_out_is_apart(out, tensors, call)
-        call.run([*tensors, out], scalars)
+    call.run(tensors + results if offsets is None else [*tensors, *results, offsets], epilogue_scalars(terms))
+    if out is not None:
         torch.autograd.graph.increment_version(out)
-        return [out]
-    results = [call.allocate(), call.allocate()] if options.keep_preactivation else [call.allocate()]
-    call.run(tensors + results, scalars)
     return results
 
 
 def run_again(a: Tensor, b: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
-    """`run_product` with no alpha, c or out, if it has had such a call before. That call has passed every check."""
+    """`run_product` with no other terms and no out, if it has had such a call before. That passed every check."""
     try:
-        call = _calls.get(
-            (
-                signature(a),
-                signature(b),
-                bias is None or signature(bias),
-                True,
-                True,
-                True,
-                options,
-                settings.reserved_sms,
-            )
-        )
+        call = _calls.get(_key(a, b, bias, options))
     except (RuntimeError, TypeError):  # Bad input, which the checks will name.
         return None
     if call is None:
@@ -115,6 +88,21 @@ def run_again(a: Tensor, b: Tensor, bias: Tensor | None, options: tuple[Any, ...
     result = call.allocate()
     call.run((a, b, result) if bias is None else (a, b, bias, result), ())
     return result
+
+
+def _key(a: Tensor, b: Tensor, bias: Tensor | None, options: Any, rest: Any = (True,) * 4) -> tuple[Any, ...]:
+    return signature(a), signature(b), bias is None or signature(bias), rest, options, settings.reserved_sms
+
+
+def epilogue_inputs(terms: Terms) -> dict[str, Tensor]:
+    """The tensors that `affine_graph` reads, in its order."""
+    given = {"c": terms.c if terms.beta != 0 else None, "bias": terms.bias}
+    return {name: tensor for name, tensor in given.items() if tensor is not None}
+
+
+def epilogue_scalars(terms: Terms) -> list[float]:
+    scalars = [] if terms.alpha == 1 else [terms.alpha]
+    return scalars if terms.c is None or terms.beta in (0, 1) else [*scalars, terms.beta]
 
 
 def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
@@ -125,60 +113,49 @@ def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
             check_disjoint(out, name, tensor)
 
 
-def check_out(out: Tensor, admitted: Admitted) -> None:
+def check_out(terms: Terms, out: Tensor, options: Options) -> None:
     """All the checks of `out`, for a call that does not come through `run_product`."""
-    a, b, bias, c, *_, options = admitted
-    checked_result(a, b, bias, c, out, options)
+    checked_result(terms, out, options)
     check_no_self_overlap(out)
-    for name, tensor in zip((*options.names, "bias", "c"), (a, b, bias, c), strict=True):
+    for name, tensor in zip((*options.names, "bias", "c"), terms[:4], strict=True):
         if tensor is not None and not out.is_meta:
             check_disjoint(out, name, tensor)
 
 
-def plan_product(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    out: Tensor | None,
-    options: Options,
-    gpu: Gpu | None = None,
-) -> Plan:
-    shape, dtype = checked_result(a, b, bias, c, out, options)
+def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Problem:
+    shape, dtype = checked_result(terms, out, options)
     if out is not None:
         check_no_self_overlap(out)
-    reads_c = c is not None and beta != 0
+    inputs = {name: Strided.of(tensor) for name, tensor in epilogue_inputs(terms).items()}
     epilogue = affine_graph(
-        alpha=alpha != 1,
-        c=reads_c,
-        beta=beta != 1,
-        bias=bias is not None,
+        alpha=terms.alpha != 1,
+        c="c" in inputs,
+        beta=terms.beta != 1,
+        bias="bias" in inputs,
         activation=options.activation,
         preactivation=options.keep_preactivation,
     )
-    inputs = [Strided.of(tensor) for tensor in (c if reads_c else None, bias) if tensor is not None]
     outputs = [Strided.fresh(shape, dtype) if out is None else Strided.of(out)] * len(epilogue.outputs)
-    right = Strided.of(b).reversed if options.linear else Strided.of(b)
-    problem = describe(Strided.of(a), right, inputs, outputs, epilogue)
-    mode = Mode(options.batch_invariant, settings.reserved_sms)
-    return best_plan(problem, gpu or backends.gpu_of(a.device), from_text(options.schedule), mode)
+    a, b = Strided.of(terms.a), Strided.of(terms.b)
+    if terms.offsets is None:
+        return describe(a, b.reversed if options.linear else b, list(inputs.values()), outputs, epilogue)
+    if "bias" in inputs:
+        inputs["bias"] = inputs["bias"]._replace(per_group=True)
+    return describe_ragged(a, b, list(inputs.values()), outputs, epilogue, None, offsets=Strided.of(terms.offsets))
 
 
-def _bind(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    out: Tensor | None,
-    options: Options,
-) -> Call:
-    shape, dtype = checked_result(a, b, bias, c, out, options)
-    plan = plan_product(a, b, bias, c, alpha, beta, out, options)
-    named = zip((*options.names, "c", "bias", "out"), (a, b, c if beta != 0 else None, bias, out), strict=True)
-    extents = tuple((name, extent_bytes(tensor)) for name, tensor in named if tensor is not None and out is not None)
-    allocate = allocator(shape, Strided.fresh(shape, dtype).strides, dtype, a.device)
-    return Call(backends.bind(plan, a.device), allocate, extents)
+def plan_problem(problem: Problem, options: Options, gpu: Gpu) -> Plan:
+    return best_plan(problem, gpu, from_text(options.schedule), Mode(options.batch_invariant, settings.reserved_sms))
+
+
+def result_allocator(terms: Terms, out: Tensor | None, options: Options) -> Callable[[], Tensor]:
+    shape, dtype = checked_result(terms, out, options)
+    return allocator(shape, Strided.fresh(shape, dtype).strides, dtype, terms.a.device)
+
+
+def _bind(terms: Terms, out: Tensor | None, options: Options) -> Call:
+    problem, device = problem_of(terms, out, options), terms.a.device
+    run = backends.bind(plan_problem(problem, options, backends.gpu_of(device)), device)
+    named = [*zip(options.names, terms[:2], strict=True), *epilogue_inputs(terms).items()]
+    extents = () if out is None else tuple((name, extent_bytes(tensor)) for name, tensor in [*named, ("out", out)])
+    return Call(run, result_allocator(terms, out, options), extents)

@@ -1,7 +1,8 @@
 """Checks a call's arguments, at the door. Sizes may be symbolic, and no check here reads an address."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor
 from gemmsmith.epilogue.operations import ACTIVATIONS
 from gemmsmith.planning.schedule import Schedule, to_text
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _OTHER_OPERANDS = (torch.complex64, torch.complex128, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _LARGEST_DIMENSION = 2**31 - 1
 
 
 class Options(NamedTuple):
-    """What a dense call says apart from its tensors and scalars, as plain values that torch.library can carry."""
+    """What a call says apart from its tensors and scalars, as plain values that torch.library can carry."""
 
     linear: bool  # `b` is a weight, [N, K].
     activation: str | None
@@ -28,6 +31,26 @@ class Options(NamedTuple):
     @property
     def names(self) -> tuple[str, str]:
         return ("x", "weight") if self.linear else ("a", "b")
+
+
+class Terms(NamedTuple):
+    """The tensors and scalars of a call. With `offsets` it is a ragged product, whose bias has a row for each group."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None = None
+    c: Tensor | None = None
+    offsets: Tensor | None = None
+    alpha: float = 1
+    beta: float = 1
+
+
+@contextmanager
+def naming_group(group: int) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"group {group}: {error}") from None
 
 
 def check_tensor(name: str, value: Any) -> None:
@@ -69,29 +92,32 @@ def schedule_text(schedule: Any) -> str:
     return to_text(schedule)
 
 
-def checked_result(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, out: Tensor | None, options: Options
-) -> tuple[tuple[int, ...], torch.dtype]:
+def checked_result(terms: Terms, out: Tensor | None, options: Options) -> tuple[tuple[int, ...], torch.dtype]:
     """The result's shape and dtype."""
-    name_a, name_b = options.names
-    for name, tensor in ((name_a, a), (name_b, b), ("bias", bias), ("c", c), ("out", out)):
+    (a, b, bias, c, offsets, *_), (name_a, name_b) = terms, options.names
+    for name, tensor in ((name_a, a), (name_b, b), ("bias", bias), ("c", c), ("offsets", offsets), ("out", out)):
         if tensor is None:
             continue
         check_dense(name, tensor)
         if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device} and {name_a} on {a.device}; all must be on one device")
     dtype = _result_dtype(a, b, out, options)
-    shape = product_shape(a.shape, b.shape, options.linear, options.names)
-    allowed = dict.fromkeys((a.dtype, dtype, torch.float32) if a.dtype in _FLOATS else (dtype,))
+    if offsets is None:
+        shape = product_shape(a.shape, b.shape, options.linear, options.names)
+    else:
+        _check_offsets(offsets)
+        shape = ragged_shape(a.shape, b.shape, offsets.shape[0])
+    allowed = dict.fromkeys((a.dtype, dtype, torch.float32) if a.dtype in FLOATS else (dtype,))
     for name, tensor in (("bias", bias), ("c", c)):
         if tensor is None:
             continue
         if tensor.dtype not in allowed:
             raise TypeError(f"{name} is {tensor.dtype} and must be {' or '.join(map(str, allowed))}")
-        if not broadcasts_to(tensor.shape, shape):
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to the result's {shape}"
-            )
+        whose, target = "the result's", shape
+        if name == "bias" and offsets is not None:
+            whose, target = "a row for each group,", (offsets.shape[0], shape[-1])
+        if not broadcasts_to(tensor.shape, target):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, which does not broadcast to {whose} {target}")
     if out is not None and tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)} and the result has {shape}")
     return shape, dtype
@@ -101,17 +127,43 @@ def _result_dtype(a: Tensor, b: Tensor, out: Tensor | None, options: Options) ->
     name_a, name_b = options.names
     if a.dtype != b.dtype:
         raise TypeError(f"{name_a} is {a.dtype} and {name_b} is {b.dtype}; both must have one dtype")
-    if a.dtype not in _FLOATS + _OTHER_OPERANDS:
+    if a.dtype not in FLOATS + _OTHER_OPERANDS:
         raise TypeError(f"{name_a} is {a.dtype}; operands must be floats of 16 bits or more, complex or integers")
     name, dtype = ("out", out.dtype) if out is not None else ("out_dtype", options.out_dtype or a.dtype)
     if options.out_dtype not in (None, dtype):
         raise TypeError(f"out is {dtype} and out_dtype is {options.out_dtype}; they must agree")
-    allowed = _FLOATS if a.dtype in _FLOATS else (a.dtype,)
+    allowed = FLOATS if a.dtype in FLOATS else (a.dtype,)
     if dtype not in allowed:
         raise TypeError(f"{name} is {dtype}; with {a.dtype} operands it must be {' or '.join(map(str, allowed))}")
-    if options.activation and a.dtype not in _FLOATS:
+    if options.activation and a.dtype not in FLOATS:
         raise TypeError(f"activation={options.activation!r} needs floating-point operands, not {a.dtype}")
     return dtype
+
+
+def _check_sizes(name: str, shape: Sequence[int]) -> None:
+    if any(isinstance(size, int) and size > _LARGEST_DIMENSION for size in shape):
+        raise ValueError(f"{name} has shape {tuple(shape)}, and a dimension may be at most 2^31 - 1")
+
+
+def _check_offsets(offsets: Tensor) -> None:
+    if offsets.dtype not in INDEX_DTYPES:
+        raise TypeError(f"offsets is {offsets.dtype} and must be torch.int32 or torch.int64")
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"offsets has shape {tuple(offsets.shape)} and must be [G], with an end for each group")
+
+
+def ragged_shape(a: Sequence[int], b: Sequence[int], groups: int) -> tuple[int, ...]:
+    """`[T, K]` by `[G, K, N]`, or `[M, T]` by `[T, N]`."""
+    shapes = f"a has shape {tuple(a)} and b has shape {tuple(b)}"
+    if len(a) != 2 or len(b) not in (2, 3):
+        raise ValueError(f"{shapes}: with offsets they must be [T, K] and [G, K, N], or [M, T] and [T, N]")
+    if len(b) == 3 and b[0] != groups:
+        raise ValueError(f"offsets has {groups} groups and b, of shape {tuple(b)}, has {b[0]}")
+    if a[1] != b[-2]:
+        raise ValueError(f"{shapes}: their inner sizes, {a[1]} and {b[-2]}, must be equal")
+    _check_sizes("a", a)
+    _check_sizes("b", b)
+    return (a[0], b[2]) if len(b) == 3 else (groups, a[0], b[1])
 
 
 def product_shape(a: Sequence[int], b: Sequence[int], linear: bool, names: tuple[str, str]) -> tuple[int, ...]:
@@ -119,8 +171,7 @@ def product_shape(a: Sequence[int], b: Sequence[int], linear: bool, names: tuple
     for name, shape in zip(names, (a, b), strict=True):
         if len(shape) == 0:
             raise ValueError(f"{name} must have at least one dimension")
-        if any(isinstance(size, int) and size > _LARGEST_DIMENSION for size in shape):
-            raise ValueError(f"{name} has shape {tuple(shape)}, and a dimension may be at most 2^31 - 1")
+        _check_sizes(name, shape)
     if linear and len(b) > 2:
         raise ValueError(f"{names[1]} has shape {tuple(b)} and must be [N, K] or [K]")
 

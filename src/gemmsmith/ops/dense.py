@@ -44,7 +44,7 @@ def matmul(
         if result is not None:
             return result
     if callable(activation):
-        return activated_product(activation, admit(False, a, b, bias, None, alpha, beta, c, out, out_dtype, schedule))
+        return activated_product(activation, *admit(False, a, b, bias, None, alpha, beta, c, out, out_dtype, schedule))
     return routes.product(*admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule))
 
 
@@ -67,6 +67,6 @@ def linear(
         return result
     if callable(activation):
         return activated_product(
-            activation, admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule)
+            activation, *admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule)
         )
     return routes.product(*admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.graph import Graph
-from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem
+from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem, Ragged
 
 _LARGEST_DIMENSION = 2**31 - 1
 
@@ -22,6 +22,7 @@ class Strided(NamedTuple):
     dtype: torch.dtype
     alignment: int
     fold: Fold | None = None  # Then `shape` is the product's, and `strides` those of the folded tensor.
+    per_group: bool = False  # Then it broadcasts to [G, N].
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
@@ -105,4 +106,39 @@ def describe(
         tuple(layouts[first_output:]),
         epilogue,
         twin,
+    )
+
+
+def describe_ragged(
+    a: Strided,
+    b: Strided,
+    inputs: Sequence[Strided],
+    outputs: Sequence[Strided],
+    epilogue: Graph,
+    twin: str | None,
+    *,
+    offsets: Strided,
+    gathered: bool = False,
+) -> Problem:
+    """`[T, K]` by `[G, K, N]`, or `[M, T]` by `[T, N]`. If `gathered`, `a` is the matrix whose rows an index picks."""
+    axis, (m, n), k = "m" if len(b.shape) == 3 else "k", outputs[0].shape[-2:], a.shape[1]
+
+    def layout(tensor: Strided, rows: int, columns: int) -> Layout:
+        group, row, column = tensor.steps(3)
+        if tensor.per_group:
+            group, row = row, 0
+        if tensor.fold:
+            rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
+        plain = Layout.of(tensor.dtype, (rows, columns), (row, column), (group,), tensor.alignment)
+        return replace(plain, fold=tensor.fold, per_group=tensor.per_group and axis == "m")
+
+    return Problem(
+        offsets.shape,
+        layout(a, m, k),
+        layout(b, k, n),
+        tuple(layout(tensor, m, n) for tensor in inputs),
+        tuple(layout(tensor, m, n) for tensor in outputs),
+        epilogue,
+        twin,
+        Ragged(axis, offsets.dtype, offsets.steps(1)[0], a.shape[0] if gathered else None),
     )

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 
 from gemmsmith import backends
-from gemmsmith.ops import routes
+from gemmsmith.ops import lists, routes
 from gemmsmith.ops.admission import admit
-from gemmsmith.ops.calls import plan_product
+from gemmsmith.ops.calls import plan_problem, problem_of
 from gemmsmith.ops.dense import linear, matmul
 from gemmsmith.ops.fuse import Fused, as_activated, as_fused
 from gemmsmith.ops.fusion import calls
-from gemmsmith.ops.fusion.lower import TorchStep
+from gemmsmith.ops.fusion.steps import TorchStep
+from gemmsmith.ops.grouped import grouped_matmul, is_list
+from gemmsmith.ops.moe import as_experts, moe
 from gemmsmith.planning.gpus import Gpu, gpu_named
 from gemmsmith.planning.plan import Launch, Plan
 
-_SIGNATURES: dict[Any, inspect.Signature] = {op: inspect.signature(op) for op in (matmul, linear)}
 _ADMITTED = ("bias", "activation", "alpha", "beta", "c", "out", "out_dtype", "schedule")
 
 
@@ -57,28 +58,47 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
     target = None if gpu is None else _gpu(gpu)
     if fused := as_fused(op, args, kwargs):
         return _explain_fused(fused, target)
-    if op not in (matmul, linear):
-        raise TypeError(f"op must be gemmsmith.matmul, gemmsmith.linear or a function from gemmsmith.fuse, not {op!r}")
-    given = _SIGNATURES[op].bind(*args, **kwargs).arguments
-    a, b = list(given.values())[:2]
-    given.setdefault("alpha", 1.0)
-    function = given.pop("activation") if callable(given.get("activation")) else None
-    admitted = admit(op is linear, a, b, *(given.get(name) for name in _ADMITTED))
-    if function:
-        return _explain_fused(as_activated(function, admitted), target)
-    a, b, bias, c, alpha, beta, out, options = admitted
-    options = options._replace(keep_preactivation=routes.keeps_preactivation((a, b, bias, c), options.activation))
-    return Report((plan_product(a, b, bias, c, alpha, beta, out, options, target),))
+    if op not in (matmul, linear, grouped_matmul, moe):
+        raise TypeError(
+            f"op must be gemmsmith's matmul, linear, grouped_matmul or moe, or a function from its fuse, not {op!r}"
+        )
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if op is not moe:
+        return _explain_product(op, bound.arguments, target)
+    first, *others = _explain_fused(as_experts(**bound.arguments), target).plans
+    return Report((replace(first, launches=(Launch("route"), *first.launches)), *others))
+
+
+def _explain_product(op: Any, given: dict[str, Any], gpu: Gpu | None) -> Report:
+    (a, b), offsets = list(given.values())[:2], given.get("offsets")
+    function = given.pop("activation") if callable(given["activation"]) else None
+    rest = [given.get(name, 1.0 if name == "alpha" else None) for name in _ADMITTED]
+    if op is grouped_matmul and is_list(a, offsets):
+        members, outs, options = lists.admit_lists(a, b, *rest)
+        if not a:
+            return Report(())
+        if function:
+            return _explain_fused(as_activated(function, members, outs[0] if outs else None, options), gpu)
+        options = routes.with_preactivation(options, routes.route_of(members.tensors)[1])
+        problem, device = lists.problem_of(members, outs, options), a[0].device
+    else:
+        terms, out, options = admit(op is linear, a, b, *rest, offsets=offsets)
+        if function:
+            return _explain_fused(as_activated(function, terms, out, options), gpu)
+        options = routes.with_preactivation(options, routes.route_of(terms[:4])[1])
+        problem, device = problem_of(terms, out, options), a.device
+    return Report((plan_problem(problem, options, gpu or backends.gpu_of(device)),))
 
 
 def _explain_fused(fused: Fused, gpu: Gpu | None) -> Report:
     """What PyTorch launches between kernels is listed with the kernel before it, or with the first."""
     values = fused.call.values
-    traced, terms = fused.fusion.trace(fused.call)
-    lowered, plans = calls.planned(traced.program, values, terms, gpu)
+    traced, manner = fused.fusion.trace(fused.call)
+    lowered, plans = calls.planned(traced.program, values, manner, gpu)
     if any(needs := calls.needs_of(values)):
-        forward = calls.Training(traced.program, needs, terms).forward
-        lowered, plans = calls.planned(forward, values, terms._replace(strict=False), gpu)
+        forward = calls.Training(traced.program, needs, manner).forward
+        lowered, plans = calls.planned(forward, values, manner._replace(strict=False), gpu)
     for index, step in enumerate(lowered.steps):
         if plans and isinstance(step, TorchStep) and step.launch:
             owner = max((kernel for kernel in plans if kernel < index), default=min(plans))

@@ -4,18 +4,17 @@ import functools
 import types
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from gemmsmith.ops import routes
-from gemmsmith.ops.admission import Admitted
+from gemmsmith.ops import lists, routes
 from gemmsmith.ops.calls import check_out, remember
-from gemmsmith.ops.checks import Options, schedule_text
+from gemmsmith.ops.checks import Options, Terms, schedule_text
 from gemmsmith.ops.fusion import names, operators
-from gemmsmith.ops.fusion.fusion import Function, Fusion, Invocation
+from gemmsmith.ops.fusion.fusion import Adapter, Function, Fusion, Invocation
 from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.planning.schedule import Schedule
 
@@ -31,7 +30,7 @@ class Fused(NamedTuple):
 
 
 _decorated: weakref.WeakKeyDictionary[Any, tuple[Fusion, Function]] = weakref.WeakKeyDictionary()
-_activations: dict[Any, Fusion] = {}
+_adapted: dict[Any, Fusion] = {}
 
 
 @overload
@@ -99,55 +98,79 @@ def as_fused(op: Any, args: Any, kwargs: Any) -> Fused | None:
     return Fused(fusion, fusion.invocation(function, args, kwargs))
 
 
-def _activated(activation: Function, args: Any, kwargs: Any) -> Tensor:
-    *terms, linear, out_dtype, schedule = args
-    z = routes.product(*terms, None, Options(linear, None, out_dtype, schedule, False))  # type: ignore[call-arg,arg-type]
+def _applied(activation: Function, z: Tensor) -> Tensor:
     result = activation(z)
     if not isinstance(result, Tensor) or result.shape != z.shape:
         raise ValueError("activation must be pointwise: it must return one tensor of its argument's shape")
     return result.to(z.dtype)
 
 
-def _activation_fusion(activation: Function) -> Fusion:
+def _activated(activation: Function, args: Any, kwargs: Any) -> Tensor | list[Tensor]:
+    *terms, linear, out_dtype, schedule = args
+    options = Options(linear, None, out_dtype, schedule, False)
+    if isinstance(terms[0], Tensor):
+        return _applied(activation, routes.product(Terms(*terms), None, options))
+    return [_applied(activation, z) for z in lists.product(lists.Lists(*terms), (), options)]
+
+
+def _fusion_around(adapter: Adapter, function: Function) -> Fusion:
     """A lambda that is written inside a loop is a new function each time, with the same code."""
-    key = (
-        (activation.__code__, id(activation.__globals__)) if isinstance(activation, types.FunctionType) else activation
-    )
-    return _activations.get(key) or remember(_activations, key, Fusion(activation, _activated, ""))
+    code = (function.__code__, id(function.__globals__)) if isinstance(function, types.FunctionType) else function
+    return _adapted.get((adapter, code)) or remember(_adapted, (adapter, code), Fusion(function, adapter, ""))
 
 
 @operators.constant_result
-def _activation_names(activation: Function) -> tuple[str, ...]:
-    return _activation_fusion(activation).names
+def _names_around(adapter: Adapter, function: Function) -> tuple[str, ...]:
+    return _fusion_around(adapter, function).names
 
 
 @operators.constant_result
-def _activation_token(activation: Function, *pictures: Any) -> str:
-    return operators.token_of(_activation_fusion(activation), activation, *pictures)
+def _token_around(adapter: Adapter, function: Function, *pictures: Any) -> str:
+    return operators.token_of(_fusion_around(adapter, function), function, *pictures)
 
 
-def _activation_args(admitted: Admitted) -> tuple[Any, ...]:
-    *terms, out, options = admitted
+def as_adapted(adapter: Adapter, function: Function, args: tuple[Any, ...]) -> Fused:
+    fusion = _fusion_around(adapter, function)
+    return Fused(fusion, fusion.invocation(function, args, {}))
+
+
+def run_adapted(adapter: Adapter, function: Function, args: tuple[Any, ...]) -> Any:
+    """`adapter(function, args, {})`, fused: code of ours around a pointwise function of the user's."""
+    if not torch.compiler.is_dynamo_compiling():
+        if tracing.active:
+            return adapter(function, args, {})
+        fused = as_adapted(adapter, function, args)
+        if _may_launch(fused.call):
+            return fused.fusion.run(fused.call)
+    named = names.read(function, _names_around(adapter, function))
+    return operators.run(lambda *pictures: _token_around(adapter, function, *pictures), named, args, {})
+
+
+def _activation_args(terms: Terms | lists.Lists, out: Tensor | None, options: Options) -> tuple[Any, ...]:
     return *terms, options.linear, options.out_dtype if out is None else out.dtype, options.schedule
 
 
-def as_activated(activation: Function, admitted: Admitted) -> Fused:
-    fusion = _activation_fusion(activation)
-    return Fused(fusion, fusion.invocation(activation, _activation_args(admitted), {}))
+def as_activated(activation: Function, terms: Terms | lists.Lists, out: Tensor | None, options: Options) -> Fused:
+    return as_adapted(_activated, activation, _activation_args(terms, out, options))
 
 
-def activated_product(activation: Function, admitted: Admitted) -> Tensor:
-    args, out = _activation_args(admitted), admitted[-2]
-    result: Tensor
-    if not torch.compiler.is_dynamo_compiling() and tracing.active:
-        result = _activated(activation, args, {})
-    elif not torch.compiler.is_dynamo_compiling() and _may_launch((fused := as_activated(activation, admitted)).call):
-        if out is not None:
-            check_out(out, admitted)
-        result = fused.fusion.run(fused.call)
-    else:
-        named = names.read(activation, _activation_names(activation))
-        result = operators.run(lambda *pictures: _activation_token(activation, *pictures), named, args, {})
-    if out is not None and result.requires_grad:
+def _into(out: Tensor, result: Tensor) -> Tensor:
+    if result.requires_grad:
         raise ValueError(routes.OUT_WITH_GRADIENT)
-    return result if out is None else out.copy_(result)
+    return out.copy_(result)
+
+
+def activated_product(activation: Function, terms: Terms, out: Tensor | None, options: Options) -> Tensor:
+    if out is not None and routes.route_of((*terms[:5], out))[0] == "launch":
+        check_out(terms, out, options)
+    result: Tensor = run_adapted(_activated, activation, _activation_args(terms, out, options))
+    return result if out is None else _into(out, result)
+
+
+def activated_list(activation: Function, terms: lists.Lists, out: Sequence[Tensor], options: Options) -> list[Tensor]:
+    if out and routes.route_of([*terms.tensors, *out])[0] == "launch":
+        lists.check_out(terms, out, options)
+    results: list[Tensor] = run_adapted(
+        _activated, activation, _activation_args(terms, out[0] if out else None, options)
+    )
+    return [_into(own, result) for own, result in zip(out, results, strict=True)] if out else results

@@ -1,9 +1,12 @@
 """Refuses an `out` that shares memory with itself or with a tensor that the call reads."""
 
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+
+from gemmsmith.ops.checks import naming_group
 
 _MOST_WORK = 100_000  # Steps of NumPy's exact search, after which we assume the worst.
 
@@ -41,6 +44,30 @@ def check_disjoint(out: Tensor, name: str, tensor: Tensor) -> None:
     if shared:
         way_out = "c must be out itself, or lie apart from it" if name == "c" else "give out memory of its own"
         raise ValueError(f"out overlaps {name}; {way_out}")
+
+
+def check_lists_disjoint(out: Sequence[Tensor], inputs: Mapping[str, Sequence[Tensor]]) -> None:
+    """Each `out` against every other tensor of the call. Only a group's own `c` may be the same."""
+    extents = sorted(
+        (tensor.data_ptr(), tensor.data_ptr() + extent_bytes(tensor), name, group)
+        for name, tensors in {**inputs, "out": out}.items()
+        for group, tensor in enumerate(tensors)
+        if tensor.numel() and not tensor.is_meta
+    )
+    outs: list[tuple[int, str, int]] = []  # Those that reach past the start of the next, with their ends.
+    others: list[tuple[int, str, int]] = []
+    for begin, end, name, group in extents:
+        outs = [extent for extent in outs if extent[0] > begin]
+        if name == "out":
+            others = [extent for extent in others if extent[0] > begin]
+            pairs = [(group, other, index) for _, other, index in outs + others]
+        else:
+            pairs = [(index, name, group) for _, _, index in outs]
+        for own, other, index in pairs:
+            label = other if (other, index) == ("c", own) else f"{other} of group {index}"
+            with naming_group(own):
+                check_disjoint(out[own], label, inputs.get(other, out)[index])
+        (outs if name == "out" else others).append((end, name, group))
 
 
 def _elements(tensor: Tensor) -> tuple[Any, ...]:

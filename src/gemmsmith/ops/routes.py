@@ -15,14 +15,14 @@ from torch.autograd import forward_ad
 
 from gemmsmith.ops import gradients
 from gemmsmith.ops.calls import run_again, run_product
-from gemmsmith.ops.checks import Options, checked_result, schedule_text
+from gemmsmith.ops.checks import Options, Terms, checked_result, schedule_text
 from gemmsmith.ops.settings import settings
 
 OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Scalar alpha, Scalar beta"
-_OPTIONS = (
+_TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Tensor? offsets, Scalar alpha, Scalar beta"
+OPTIONS_SCHEMA = (
     "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
 )
 
@@ -59,97 +59,91 @@ def shortcut(
     return run_again(a, b, bias, (is_linear, activation, out_dtype, text, settings.batch_invariant, False))
 
 
-def keeps_preactivation(tensors: tuple[Tensor | None, ...], activation: str | None) -> bool:
-    return gradients.needs_preactivation(activation) and route_of(tensors)[1]
+def with_preactivation(options: Options, differentiable: bool) -> Options:
+    keep = differentiable and gradients.needs_preactivation(options.activation)
+    return options._replace(keep_preactivation=True) if keep else options
 
 
-def product(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    c: Tensor | None,
-    alpha: float,
-    beta: float,
-    out: Tensor | None,
-    options: Options,
-) -> Tensor:
-    route, differentiable = route_of((a, b, bias, c, out))
+def product(terms: Terms, out: Tensor | None, options: Options) -> Tensor:
+    route, differentiable = route_of((*terms[:5], out))
     if route == "launch" and not differentiable:
-        return run_product(a, b, bias, c, alpha, beta, out, options)[0]
+        return run_product(terms, out, options)[0]
     if out is not None:
         if differentiable:
             raise ValueError(OUT_WITH_GRADIENT)
-        other_c = None if c is out else c
-        torch.ops.gemmsmith.matmul_into.default(out, c is out, a, b, bias, other_c, alpha, beta, *options)
+        others = terms._replace(c=None) if terms.c is out else terms
+        torch.ops.gemmsmith.matmul_into.default(out, terms.c is out, *others, *options)
         return out
-    if differentiable and gradients.needs_preactivation(options.activation):
-        options = options._replace(keep_preactivation=True)
+    options = with_preactivation(options, differentiable)
     if route == "transform":
-        results = _Transformed.apply(a, b, bias, c, alpha, beta, *options)
+        results = _Transformed.apply(*terms, *options)
     elif route == "operator":
-        results = torch.ops.gemmsmith.matmul.default(a, b, bias, c, alpha, beta, *options)
+        results = torch.ops.gemmsmith.matmul.default(*terms, *options)
     else:
-        results = _Eager.apply(a, b, bias, c, alpha, beta, options)
+        results = _Eager.apply(*terms, options)
     result: Tensor = results[0]
     return result
 
 
-def _multiply(a: Tensor, b: Tensor, alpha: float, options: Options) -> Tensor:
-    return product(a, b, None, None, alpha, 1, None, options)
+def _multiply(terms: Terms, options: Options) -> Tensor:
+    return product(terms, None, options)
+
+
+def unpacked(flat: Sequence[Any]) -> tuple[Terms, Options]:
+    """From an operator's arguments."""
+    count = len(Terms._fields)
+    return Terms(*flat[:count]), Options(*flat[count:])
 
 
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        a, b, bias, c, alpha, beta, options = inputs
-        results = tuple(run_product(a, b, bias, c, alpha, beta, None, options))
-        gradients.save(ctx, inputs, results, options)
+        terms, options = Terms(*inputs[:-1]), inputs[-1]
+        results = tuple(run_product(terms, None, options))
+        gradients.save(ctx, terms, results, options)
         return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None = None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return (*gradients.backward(ctx, grad, grad_z, _multiply), None, None, None)
+        return (*gradients.backward(ctx, grad, grad_z, _multiply), None, None, None, None)
 
 
-def _matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *options: Any
-) -> Any:
+def _matmul(*flat: Any) -> Any:
     """The result and the pre-activation, which is empty unless it is kept."""
-    result, *kept = run_product(a, b, bias, c, alpha, beta, None, Options(*options))
+    terms, options = unpacked(flat)
+    result, *kept = run_product(terms, None, options)
     return result, kept[0] if kept else result.new_empty(0)
 
 
-def _fake_matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None, c: Tensor | None, alpha: float, beta: float, *rest: Any
-) -> Any:
-    options = Options(*rest)
-    shape, dtype = checked_result(a, b, bias, c, None, options)
-    return a.new_empty(shape, dtype=dtype), a.new_empty(shape if options.keep_preactivation else 0, dtype=dtype)
+def _fake_matmul(*flat: Any) -> Any:
+    terms, options = unpacked(flat)
+    shape, dtype = checked_result(terms, None, options)
+    return tuple(terms.a.new_empty(own, dtype=dtype) for own in (shape, shape if options.keep_preactivation else 0))
 
 
-def _matmul_into(out: Tensor, c_is_out: bool, *terms: Any) -> None:
-    a, b, bias, c, alpha, beta, *options = terms
-    run_product(a, b, bias, out if c_is_out else c, alpha, beta, out, Options(*options))
+def _matmul_into(out: Tensor, c_is_out: bool, *flat: Any) -> None:
+    terms, options = unpacked(flat)
+    run_product(terms._replace(c=out) if c_is_out else terms, out, options)
 
 
-def _fake_matmul_into(out: Tensor, c_is_out: bool, *terms: Any) -> None:
-    a, b, bias, c, _, _, *options = terms
-    checked_result(a, b, bias, c, out, Options(*options))
+def _fake_matmul_into(out: Tensor, c_is_out: bool, *flat: Any) -> None:
+    terms, options = unpacked(flat)
+    checked_result(terms, out, options)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    options = Options(*inputs[6:])
+    terms, options = unpacked(inputs)
     if gradients.needs_preactivation(options.activation) and not options.keep_preactivation:
         raise ValueError(f"the gradient of activation={options.activation!r} needs keep_preactivation=True")
-    gradients.save(ctx, inputs, output, options)
+    gradients.save(ctx, terms, output, options)
 
 
 def _backward(ctx: Any, grad: Tensor | None, grad_z: Tensor | None) -> tuple[Tensor | None, ...]:
-    return (*gradients.backward(ctx, grad, grad_z, _multiply), *[None] * (2 + len(Options._fields)))
+    return (*gradients.backward(ctx, grad, grad_z, _multiply), *[None] * (3 + len(Options._fields)))
 
 
 _operator = torch.library.custom_op(
-    "gemmsmith::matmul", _matmul, mutates_args=(), schema=f"({_TERMS}, {_OPTIONS}) -> (Tensor, Tensor)"
+    "gemmsmith::matmul", _matmul, mutates_args=(), schema=f"({_TERMS}, {OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
 )
 _operator.register_fake(_fake_matmul)
 _operator.register_autograd(_backward, setup_context=_setup_context)
@@ -158,7 +152,7 @@ torch.library.custom_op(
     "gemmsmith::matmul_into",
     _matmul_into,
     mutates_args=("out",),
-    schema=f"(Tensor(a!) out, bool c_is_out, {_TERMS}, {_OPTIONS}) -> ()",
+    schema=f"(Tensor(a!) out, bool c_is_out, {_TERMS}, {OPTIONS_SCHEMA}) -> ()",
 ).register_fake(_fake_matmul_into)
 
 
@@ -173,7 +167,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         _setup_context(ctx, inputs, output)
-        saved = inputs[0], inputs[1], output[ctx.options.keep_preactivation]
+        saved = inputs[0], inputs[1], output[ctx.options.keep_preactivation], inputs[4]
         ctx.save_for_backward(*saved)  # vmap wants the same tensors saved for both directions.
         ctx.save_for_forward(*saved)
 

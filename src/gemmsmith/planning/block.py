@@ -9,12 +9,11 @@ from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.shared_memory import SharedMemory, fit_shared_memory
 from gemmsmith.planning.traffic import Traffic, Traits
-from gemmsmith.problem import VECTOR_BYTES
+from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
-SECOND_KERNEL_REDUCTIONS = ("buffers", "counted")
 
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
@@ -42,6 +41,8 @@ class Block:
     padded: tuple[bool, bool]  # Which operands are copied first, so that TMA can address them.
     batch_rank: int
     twin: int | None
+    grouping: str | None
+    tensormap_update: str | None
     consumers: int
     threads: Threads
     shared: SharedMemory
@@ -59,6 +60,10 @@ class Block:
         """The rows of A, the rows of B and the depth of one stage, counting a twin."""
         m, n, k = self.tile
         return m * (2 if self.twin == 0 else 1), n * (2 if self.twin == 1 else 1), k
+
+    @property
+    def cluster_tile(self) -> tuple[int, int, int]:
+        return self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1], self.tile[2]
 
     @property
     def multicast_blocks(self) -> int:
@@ -84,6 +89,16 @@ class Block:
     @property
     def store(self) -> str:
         return self.shared.store
+
+    def side_of(self, name: str) -> int:
+        """Which of the kernel's operands the caller's "a" or "b" is."""
+        return (name == "b") ^ self.swap
+
+    def copy_layout(self, problem: Problem, name: str) -> Layout:
+        """The caller's operand, with its lines the way that its padded copy has them."""
+        layout: Layout = getattr(problem, name)
+        k_major = layout.row_major == (name == "a")
+        return layout if k_major == self.tensors[self.side_of(name)].row_major else layout.turned
 
 
 def oriented(pair: tuple[int, ...], swap: bool | None) -> tuple[int, int]:
@@ -112,9 +127,10 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
     threads = _threads(warp_tile, traffic.products, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
+    update = (asked.tensormap_update or "shared") if traffic.grouping == "list" else None
     return Block(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
-        traffic.batch_rank, traffic.twin, consumers, threads, shared,
+        traffic.batch_rank, traffic.twin, traffic.grouping, update, consumers, threads, shared,
     )  # fmt: skip
 
 
@@ -162,20 +178,29 @@ def _operands(
     traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], cluster: tuple[int, int], asked: Schedule
 ) -> tuple[tuple[Traits, Traits], tuple[bool, bool]]:
     # Asked for threads, we use them for what TMA cannot address, or for everything if there is no such operand.
-    all_addressable = all(operand.access == "tma" for operand in traffic.operands)
+    all_addressable = all(operand.access != "threads" for operand in traffic.operands)
     operands, padded = [], []
-    for operand, rows, warp_rows, sharers in zip(traffic.operands, tile, warp_tile, reversed(cluster), strict=False):
+    sides = zip(traffic.operands, (("m", "k"), ("n", "k")), tile, warp_tile, reversed(cluster), strict=False)
+    for operand, axes, rows, warp_rows, sharers in sides:
         by_threads = asked.load == "threads" and (all_addressable or operand.access != "tma")
-        if by_threads and sharers > 1:
-            raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which load='threads' cannot do")
+        copied = operand.access == "threads" and not by_threads
+        if operand.access != "gathered":
+            access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
+            operand = operand._replace(access=access, vector_bytes=vector_bytes)
+        if copied and traffic.grouping == "list":
+            raise ScheduleError("load='tma' needs every address and stride of a list to be a multiple of 16 bytes")
+        if copied and traffic.grouping in axes:  # The copy has a line for each index of the ragged axis.
+            operand = operand._replace(row_major=traffic.grouping != "k")
+        if operand.access != "tma" and sharers > 1:
+            reason = "load='threads'" if by_threads else "a gather"
+            raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
         span = _span(tile[2] if operand.row_major else warp_rows)
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
         if (rows if operand.row_major else tile[2]) // sharers * span % 128:
             raise ScheduleError(f"cluster={asked.cluster} cannot share out tile={asked.tile} on 128-byte boundaries")
-        padded.append(not by_threads and operand.access != "tma")
-        access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
-        operands.append(operand._replace(access=access, vector_bytes=vector_bytes, span=span))
+        padded.append(copied)
+        operands.append(operand._replace(span=span))
     return (operands[0], operands[1]), (padded[0], padded[1])
 
 
@@ -194,7 +219,7 @@ def _threads(
     warp_tile: tuple[int, int], products: int, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
 ) -> Threads:
     sums = products * warp_tile[0] * warp_tile[1] // WARPGROUP
-    by_threads = any(operand.access == "threads" for operand in shared.tensors[:2])
+    by_threads = any(operand.access != "tma" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2

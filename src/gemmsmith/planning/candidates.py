@@ -44,6 +44,7 @@ MENU = (
     Dish((64, 80, 128), (1, 2), sharing=(4,), store="direct"),
     Dish((64, 80, 128), (2, 2)),
     Dish((64, 96, 64), (2, 1)),
+    Dish((64, 96, 128), (1, 2)),
     Dish((128, 64, 128), (4, 1)),
     Dish((64, 128, 64), (2, 1)),
     Dish((128, 64, 64), (1, 4), sharing=("buffers",), store="direct"),
@@ -65,6 +66,26 @@ MENU = (
     Dish((192, 192, 64)),
 )
 
+# Groups are mostly many tiles of which few are full, so these are persistent and seldom share rows.
+GROUPED_MENU = (
+    Dish((64, 64, 64), sharing=(1, "buffers"), stages=6, store="direct"),
+    Dish((64, 16, 256), sharing=(1, "buffers"), store="direct"),
+    Dish((128, 16, 128), sharing=(1, "buffers"), store="direct"),
+    Dish((128, 32, 128), store="direct"),
+    Dish((128, 64, 64)),
+    Dish((256, 64, 64)),
+    Dish((128, 128, 64), sharing=(1, "buffers")),
+    Dish((128, 128, 64), (1, 1), "pingpong"),
+    Dish((128, 128, 64), (1, 2), "pingpong"),
+    Dish((128, 128, 64), (2, 1), "pingpong"),
+    Dish((128, 192, 64), (1, 2), "pingpong"),
+    Dish((128, 192, 64), (2, 1), "pingpong"),
+    Dish((256, 128, 64)),
+    Dish((128, 256, 64)),
+    Dish((128, 256, 64), (1, 2)),
+    Dish((128, 256, 64), (2, 1)),
+)
+
 
 def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
     """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
@@ -84,10 +105,10 @@ def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gp
 
 
 def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
-    addressable = all(operand.access == "tma" for operand in traffics[0].operands)
+    addressable = all(operand.access != "threads" for operand in traffics[0].operands)
     loads = [asked.load] if asked.load else ["tma"] if addressable else ["tma", "threads"]
     given = asdict(asked)
-    for dish, swap, load in product(MENU, _swaps(asked), loads):
+    for dish, swap, load in product(GROUPED_MENU if traffics[0].grouping else MENU, _swaps(asked), loads):
         if not asked.tile and _would_spill(dish, traffics[swap]):
             continue
         fields: dict[str, Any] = given | {

@@ -6,10 +6,11 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction. too
 
 from typing import NamedTuple
 
-from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WGMMA_M, Block
+from gemmsmith.planning.block import WGMMA_M, Block
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import Extent, Grid
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
+from gemmsmith.planning.grid import Grid
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
 from gemmsmith.problem import Problem
 
 
@@ -65,8 +66,8 @@ class Load(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Load":
-        operands = problem.a.bytes(problem.batch), problem.b.bytes(problem.batch)
-        return Load(problem.bytes, operands, problem.epilogue.instructions)
+        tensors = problem.tensor_bytes
+        return Load(sum(tensors), (tensors[0], tensors[1]), problem.epilogue.instructions)
 
 
 class Pace(NamedTuple):
@@ -103,7 +104,7 @@ def _step(block: Block, flops: int, rates: Rates) -> tuple[float, float]:
     loading = l2_bytes = 0.0
     for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
         nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
-        rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
+        rate = _SM_THREAD_LOAD_BYTES[operand.vector_bytes] if operand.access == "threads" else rates.sm_load_bytes
         loading += nbytes / rate
         l2_bytes += nbytes / sharers
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
@@ -129,22 +130,22 @@ def _store_us(block: Block, rates: Rates) -> float:
 
 def least_us(extent: Extent, block: Block, pace: Pace, resident: int) -> float:
     """A quick lower bound: every SM equally busy, with nothing but K steps."""
-    (m, n, k), (cluster_m, cluster_n) = block.tile, block.cluster
-    tiles = extent.batches * -(-extent.m // (m * cluster_m)) * -(-extent.n // (n * cluster_n))
-    return pace.fixed + tiles * -(-extent.k // k) * pace.step / (max(1, resident) * block.on_chip_splits)
+    tiling = extent.tiling(*block.cluster_tile)
+    return pace.fixed + tiling.likely_tiles * tiling.k_steps * pace.step / (max(1, resident) * block.on_chip_splits)
 
 
 def estimate_us(
     load: Load, block: Block, pace: Pace, grid: Grid, resident: int, gpu: Gpu, rates: Rates = RATES
 ) -> float:
     """`resident` workers run at once."""
-    workers, finish = max(1, grid.workers), pace.store + pace.instruction * load.instructions
+    workers = max(1, min(grid.workers, grid.likely_tiles * grid.parties) if block.grouping else grid.workers)
+    finish = pace.store + pace.instruction * load.instructions
     if grid.distribution == "stream_k":
         shared_tiles = grid.tiles - grid.whole_tiles
         units = -(-grid.whole_tiles // workers) + -(-shared_tiles // workers)
         steps = -(-grid.whole_tiles // workers) * grid.k_steps + -(-shared_tiles * grid.k_steps // workers)
     else:
-        units = -(-grid.tiles * grid.parties // workers)
+        units = -(-grid.likely_tiles * grid.parties // workers)
         steps = units * -(-grid.k_steps // (grid.parties if block.reduction == "local" else grid.splits))
     waves: float = -(-workers // resident)
     if waves == 2 and block.threads.blocks_per_sm == 2:
@@ -156,7 +157,7 @@ def estimate_us(
     if block.threads.blocks_per_sm == 1:
         sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
-    all_steps = grid.tiles * grid.k_steps * block.multicast_blocks
+    all_steps = grid.likely_tiles * grid.k_steps * block.multicast_blocks
     l2_bytes = all_steps * pace.step_l2_bytes
     power = (
         all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
@@ -192,7 +193,7 @@ def _meeting_us(block: Block, pace: Pace, grid: Grid, units: float, rates: Rates
         sharers = -(-grid.workers // max(1, grid.tiles - grid.whole_tiles))
         hops = max(1, sharers - 1 if block.reduction == "linear" else (sharers - 1).bit_length())
         return hops * (rates.counter + 2 * hop) + rates.counter / 2
-    traffic = grid.tiles * grid.parties * block.multicast_blocks * pace.sum_bytes / rates.workspace_bytes
+    traffic = grid.likely_tiles * grid.parties * block.multicast_blocks * pace.sum_bytes / rates.workspace_bytes
     if block.reduction in SECOND_KERNEL_REDUCTIONS:
         return rates.second_kernel + traffic + (block.reduction == "counted") * rates.counter / 2
     turns = grid.parties - 1 if block.reduction == "serial" else 1

@@ -4,20 +4,19 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, Block
+from gemmsmith.planning.block import Block
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.schedule import (
+    ON_CHIP_REDUCTIONS,
+    SECOND_KERNEL_REDUCTIONS,
+    STREAM_REDUCTIONS,
+    Schedule,
+    ScheduleError,
+)
+from gemmsmith.planning.shared_memory import MAP_BYTES
 
 _INDEX_LIMIT = 2**31
-
-
-class Extent(NamedTuple):
-    """A problem's sizes in the kernel's coordinates."""
-
-    batches: int
-    m: int
-    n: int
-    k: int
 
 
 class Grid(NamedTuple):
@@ -26,8 +25,9 @@ class Grid(NamedTuple):
     distribution: str
     tile_rows: int
     tile_columns: int
-    tiles: int
     k_steps: int
+    tiles: int
+    likely_tiles: int
     workers: int
     splits: int = 1
     parties: int = 1
@@ -47,14 +47,13 @@ def resident_workers(block: Block, gpu: Gpu, reserved_sms: int) -> int:
 
 def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved_sms: int) -> Iterator[Grid]:
     """The grids worth considering for a block. Raises if there is none."""
-    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = block.tile, block.cluster
-    rows, columns = -(-extent.m // (tile_m * cluster_m)), -(-extent.n // (tile_n * cluster_n))
-    tiles, k_steps = extent.batches * rows * columns, -(-extent.k // tile_k)
+    tiling = extent.tiling(*block.cluster_tile)
+    tiles = tiling.tiles
     workers = _asked_workers(block, asked, resident, reserved_sms)
     if block.reduction in STREAM_REDUCTIONS:
-        yield from _stream_grids(Grid("stream_k", rows, columns, tiles, k_steps, workers or resident), workers, asked)
+        yield from _stream_grids(Grid("stream_k", *tiling, workers or resident), workers, asked)
         return
-    for splits in _split_counts(block, asked, tiles, k_steps, resident):
+    for splits in _split_counts(block, asked, tiling.likely_tiles, tiling.k_steps, resident):
         parties = -(-splits // block.on_chip_splits)
         jobs = tiles * parties
         if jobs * block.cluster_blocks >= _INDEX_LIMIT:
@@ -73,7 +72,7 @@ def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved
             raise ScheduleError(
                 f"the second kernel of reduction={block.reduction!r} would take SMs from reserve_sms({reserved_sms})"
             )
-        yield Grid(distribution, rows, columns, tiles, k_steps, count, splits, parties)
+        yield Grid(distribution, *tiling, count, splits, parties)
 
 
 def _asked_workers(block: Block, asked: Schedule, resident: int, reserved_sms: int) -> int | None:
@@ -119,10 +118,10 @@ def _deal(
             f"blocks={asked.blocks} must be a multiple of {together * block.cluster_blocks} with reduction='serial', "
             "so that a tile's splits run together"
         )
-    waves = -(-jobs // together // max(1, resident // together))
-    return distribution, workers or together * -(
-        -jobs // together // max(1, waves)
-    )  # The fewest that need as many waves.
+    turns, at_once = jobs // together, max(1, resident // together)
+    if not block.grouping:  # The fewest that need as many waves.
+        at_once = -(-turns // max(1, -(-turns // at_once)))
+    return distribution, workers or together * min(turns, at_once)
 
 
 def _stream_grids(grid: Grid, asked_workers: int | None, asked: Schedule) -> Iterator[Grid]:
@@ -157,6 +156,12 @@ def workspace_bytes(block: Block, grid: Grid) -> int:
     )
 
 
+def map_slot_bytes(block: Block, grid: Grid) -> int:
+    """For the tensor maps that the blocks of a list rewrite. maps.cuh lays them out."""
+    slots = (block.shared.stages + 1 + block.consumers) * (block.grouping == "list")
+    return grid.workers * block.cluster_blocks * slots * len(block.tensors) * MAP_BYTES
+
+
 def counter_count(block: Block, grid: Grid) -> int:
     places = slots_and_places(block, grid)[1]
     return 1 + places * block.slices * block.on_chip_splits if places else 0  # The first deals tickets.
@@ -165,7 +170,7 @@ def counter_count(block: Block, grid: Grid) -> int:
 def choose_raster(block: Block, grid: Grid, asked: Schedule) -> Raster:
     """Bands about as wide as one wave is long, in the direction that reads the least again."""
     counts = grid.tile_rows, grid.tile_columns
-    sides = block.tile[0] * block.cluster[0], block.tile[1] * block.cluster[1]
+    sides = block.cluster_tile
     wave = min(grid.workers, 132 // block.multicast_blocks) / grid.parties
     options = []
     for axis in (0, 1):

@@ -7,16 +7,18 @@ the order is fixed once the splits of K are, and the planner stays free to choos
 from dataclasses import replace
 
 from gemmsmith.planning.schedule import Schedule, ScheduleError
+from gemmsmith.problem import Problem
 
 INVARIANT_TILE_K = 64  # Splits end on K tiles, so their depth is part of the order.
 
 
-def with_fixed_order(asked: Schedule, n: int, k: int) -> Schedule:
+def with_fixed_order(asked: Schedule, problem: Problem) -> Schedule:
     if asked.reduction == "atomic":
         raise ScheduleError("reduction='atomic' sums in any order, which batch_invariant() forbids")
     if asked.distribution == "stream_k":
         raise ScheduleError("distribution='stream_k' cuts K where M decides, which batch_invariant() forbids")
-    return replace(asked, split_k=asked.split_k or asked.on_chip_splits or _splits(n, k))
+    splits = 1 if problem.grouping else _splits(problem.n, problem.k)
+    return replace(asked, split_k=asked.split_k or asked.on_chip_splits or splits)
 
 
 def _splits(n: int, k: int) -> int:

@@ -7,14 +7,29 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, WARPGROUP, Block, oriented
+from gemmsmith.planning.block import WARPGROUP, Block, oriented
 from gemmsmith.planning.candidates import candidate_blocks
 from gemmsmith.planning.cost import Load, Pace, estimate_us, least_us, pace_of
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import GPUS, HOST, MIB, Gpu
-from gemmsmith.planning.grid import Extent, Grid, Raster, choose_raster, grids, resident_workers, workspace_bytes
+from gemmsmith.planning.grid import (
+    Grid,
+    Raster,
+    choose_raster,
+    grids,
+    map_slot_bytes,
+    resident_workers,
+    workspace_bytes,
+)
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
 from gemmsmith.planning.plan import HopperDetails, Launch, Plan
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError, with_implications
+from gemmsmith.planning.schedule import (
+    ON_CHIP_REDUCTIONS,
+    SECOND_KERNEL_REDUCTIONS,
+    Schedule,
+    ScheduleError,
+    with_implications,
+)
 from gemmsmith.planning.traffic import Traffic, aligned_traffic, traffic_of
 from gemmsmith.problem import Problem, dtype_name
 
@@ -36,9 +51,9 @@ class Mode(NamedTuple):
 
 
 def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    asked = with_implications(asked)
+    asked = with_implications(asked, problem.grouping)
     if mode.batch_invariant:
-        asked = with_fixed_order(asked, problem.n, problem.k)
+        asked = with_fixed_order(asked, problem)
     if asked.backend == "triton":
         raise ScheduleError("backend='triton' is not in this version; use 'hopper' or 'reference'")
     obstacle = "the schedule asks for it" if asked.backend == "reference" else _hopper_obstacle(problem, gpu)
@@ -63,7 +78,8 @@ def _hopper_obstacle(problem: Problem, gpu: Gpu) -> str | None:
 def _reference_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, reason: str) -> Plan:
     if replace(asked, backend=None, split_k=None) != Schedule():
         # No field is used, but a schedule that no Hopper could run should fail on a laptop too.
-        candidate_blocks((aligned_traffic(), aligned_traffic()), asked, GPUS["h100"], mode.batch_invariant)
+        traffic = aligned_traffic(problem.grouping)
+        candidate_blocks((traffic, traffic), asked, GPUS["h100"], mode.batch_invariant)
     return Plan(
         problem,
         gpu,
@@ -79,9 +95,8 @@ def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> l
     """The promising ways to run the problem on Hopper, with their estimates, cheapest first."""
     if mode.reserved_sms >= gpu.sm_count:
         raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
-    traffics = traffic_of(problem), traffic_of(problem.transposed)
-    extent = Extent(problem.batches, problem.m, problem.n, problem.k)
-    extents = extent, extent._replace(m=problem.n, n=problem.m)
+    transposed = problem.transposed
+    traffics, extents = (traffic_of(problem), traffic_of(transposed)), (Extent.of(problem), Extent.of(transposed))
     fixed_k = INVARIANT_TILE_K if mode.batch_invariant and asked.split_k != 1 and not asked.tile else None
     designs: list[tuple[float, Block, Grid]] = []
     errors, load, best = [], Load.of(problem), math.inf
@@ -117,9 +132,8 @@ def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Pla
 
 def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
     raster = choose_raster(block, grid, asked)
-    is_padded = dict(zip("ba" if block.swap else "ab", block.padded, strict=True))
-    padded = [name for name in problem.operand_names if is_padded[name]]
-    copy_bytes = sum(getattr(problem, name).padded_bytes(problem.batch) for name in padded)
+    padded = [name for name in problem.operand_names if block.padded[block.side_of(name)]]
+    copy_bytes = sum(block.copy_layout(problem, name).padded_bytes(problem.batch) for name in padded)
     notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
     # A kernel that started early would wait on the SMs that are to be left free.
     details = HopperDetails(block, grid, raster, not mode.reserved_sms, -(-_PREFETCH_DEPTH // block.tile[2]))
@@ -129,7 +143,7 @@ def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: f
         _complete_schedule(block, grid, raster, asked),
         () if problem.is_empty else _launches(block, grid, padded),
         estimate,
-        0 if problem.is_empty else workspace_bytes(block, grid) + copy_bytes,
+        0 if problem.is_empty else workspace_bytes(block, grid) + map_slot_bytes(block, grid) + copy_bytes,
         mode.batch_invariant,
         tuple(notes),
         details,
@@ -170,4 +184,5 @@ def _complete_schedule(block: Block, grid: Grid, raster: Raster, asked: Schedule
         whole_waves=whole_waves if asked.whole_waves is None else asked.whole_waves,
         load=block.load,
         store=block.store,
+        tensormap_update=block.tensormap_update,
     )

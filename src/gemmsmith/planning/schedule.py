@@ -8,6 +8,7 @@ from typing import Any
 SPLIT_REDUCTIONS = ("atomic", "buffers", "counted", "last_arrival", "serial", "cluster", "local")
 STREAM_REDUCTIONS = ("linear", "tree")
 ON_CHIP_REDUCTIONS = ("cluster", "local")
+SECOND_KERNEL_REDUCTIONS = ("buffers", "counted")
 
 _NAMES = {
     "backend": ("hopper", "triton", "reference"),
@@ -132,11 +133,11 @@ def from_text(text: str) -> Schedule:
     return Schedule(**fields)
 
 
-def with_implications(asked: Schedule) -> Schedule:
+def with_implications(asked: Schedule, grouping: str | None) -> Schedule:
     """`asked`, with the distribution that its other fields imply. Raises where fields contradict each other."""
     reduction, splits = asked.reduction, asked.split_k
-    if asked.tensormap_update:
-        raise ScheduleError("tensormap_update is for grouped products: a dense one never rewrites a tensor map")
+    if asked.tensormap_update and grouping != "list":
+        raise ScheduleError("tensormap_update is for the list form of grouped products: no other rewrites a tensor map")
     if asked.memory_order and reduction != "atomic":
         raise ScheduleError(f"memory_order needs reduction='atomic', not {reduction!r}")
     if asked.on_chip_splits and reduction not in ON_CHIP_REDUCTIONS:
@@ -160,4 +161,6 @@ def with_implications(asked: Schedule) -> Schedule:
     for field, allowed in needs.items():
         if distribution and distribution not in allowed:
             raise ScheduleError(f"{field} needs distribution={' or '.join(map(repr, allowed))}, not {distribution!r}")
+    if grouping and distribution == "stream_k":
+        raise ScheduleError("distribution='stream_k' needs tiles of one depth, which groups lack; use split_k")
     return replace(asked, distribution=distribution)

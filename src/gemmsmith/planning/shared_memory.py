@@ -8,8 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.traffic import Traffic, Traits
+
+MARKS = 128  # Of where ragged groups start.
+MAP_BYTES = 128
 
 _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = 64
@@ -29,10 +32,12 @@ class SharedMemory(NamedTuple):
     staging_bytes: int  # These three are for each consumer; this one is for each buffer too.
     vector_bytes: int
     inbox_bytes: int
+    group_bytes: int
 
     @property
     def epilogue_bytes(self) -> int:
-        return self.consumers * (self.staging_buffers * (self.staging_bytes + 8) + self.vector_bytes)  # With a barrier.
+        buffer_bytes = self.staging_bytes + 8  # With its barrier.
+        return self.group_bytes + self.consumers * (self.staging_buffers * buffer_bytes + self.vector_bytes)
 
     @property
     def bytes(self) -> int:
@@ -92,6 +97,9 @@ def _epilogues(
     stage_bytes = sum(_tile_bytes(traffic.operands[side], tile[side], tile[2]) for side in sides)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
+    group_bytes = (
+        (1 + consumers) * MAP_BYTES if traffic.grouping == "list" else 8 * (MARKS + 1) * bool(traffic.grouping)
+    )
     for store, read, buffers in _stores(traffic, asked):
         for chunk_n in _chunk_widths(traffic, warp_tile, asked):
             tensors = [_chunked(tensor, read, chunk_n) for tensor in traffic.inputs]
@@ -104,7 +112,7 @@ def _epilogues(
             yield SharedMemory(
                 (*operands, *tensors), store, stages, stage_bytes, chunk_n,
                 min(buffers, _chunks_stored(warp_tile, chunk_n, asked)) if staging else 1,
-                consumers, staging, vector_bytes, inbox,
+                consumers, staging, vector_bytes, inbox, group_bytes,
             )  # fmt: skip
 
 
@@ -116,6 +124,13 @@ def _stores(traffic: Traffic, asked: Schedule) -> list[tuple[str, str, int]]:
             "store='tma' needs the output's address, strides and line length to be multiples of 16 bytes; "
             "use store='threads' or 'direct'"
         )
+    if traffic.grouping == "list" and asked.reduction in SECOND_KERNEL_REDUCTIONS:
+        if asked.store == "tma":
+            raise ScheduleError(
+                f"the second kernel of reduction={asked.reduction!r} rewrites no tensor map, so a list needs "
+                "store='threads' or 'direct'"
+            )
+        return [(asked.store or "direct", "direct", 1)]
     store = asked.store or ("tma" if addressable else "threads")
     return [(store, "tma", 2), (store, "tma", 1), (asked.store or "direct", "direct", 1)]
 
@@ -130,7 +145,7 @@ def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule)
         widest = min(widest, 32 // traffic.products)  # So that several partial sums can be in flight.
     if any(tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in _STAGED for tensor in tensors):
         widest = min(widest, 32)  # A 128-byte line of fp32.
-    if asked.reduction in ("buffers", "counted"):
+    if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         widest = 8  # The second kernel has a block for each chunk.
     widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
     splits = asked.on_chip_splits or 1
@@ -150,7 +165,7 @@ def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:
 
 def _chunks_stored(warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
     """By one warpgroup, for one tile."""
-    if asked.reduction in ("buffers", "counted"):
+    if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return 1
     return -(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1))
 

@@ -1,5 +1,6 @@
 """How each tensor of a problem can travel between global memory and a Hopper block."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ class Traits(NamedTuple):
     vector_bytes: int
     span: int = 0
     fold: str | None = None
+    clipped: bool = False
+    per_group: bool = False
 
 
 class Traffic(NamedTuple):
@@ -32,6 +35,7 @@ class Traffic(NamedTuple):
     outputs: tuple[Traits, ...]
     batch_rank: int
     twin: int | None = None  # Which operand has one.
+    grouping: str | None = None
 
     @property
     def products(self) -> int:
@@ -54,7 +58,23 @@ def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
 
 
 def traffic_of(problem: Problem) -> Traffic:
-    def moved(layout: Layout, stored: bool) -> Traits:
+    tensors = _list_traits(problem.members) if problem.members else _traits(problem)
+    first_input = len(problem.operand_names)
+    first_output = first_input + len(problem.inputs)
+    return Traffic(
+        (tensors[0], tensors[1]),
+        tuple(tensors[first_input:first_output]),
+        tuple(tensors[first_output:]),
+        len(problem.batch),
+        "ab".index(problem.twin) if problem.twin else None,
+        problem.grouping,
+    )
+
+
+def _traits(problem: Problem) -> list[Traits]:
+    axis = problem.ragged and problem.ragged.axis
+
+    def moved(layout: Layout, axes: str, stored: bool) -> Traits:
         if layout.fold:
             access = "per_column" if layout.fold.over_rows else "per_row"
             return Traits(layout.dtype, True, access, 0, fold=layout.fold.operation)
@@ -62,28 +82,58 @@ def traffic_of(problem: Problem) -> Traffic:
             return Traits(layout.dtype, layout.row_major, "direct", 1)
         if layout.rows * layout.columns == 0:  # Never touched, so any way will do.
             return Traits(layout.dtype, True, "tma", VECTOR_BYTES)
+        if axes[layout.row_major] == axis:  # A group starts anywhere along a line.
+            return Traits(layout.dtype, layout.row_major, "threads", layout.dtype.itemsize)
         # A TMA store writes whole vectors, even past the end of a line.
         overshoots = stored and layout.by_lines.columns * layout.dtype.itemsize % VECTOR_BYTES
         access = "tma" if tma_can_address(layout, problem.batch) and not overshoots else "threads"
-        return Traits(layout.dtype, layout.row_major, access, layout.vector_bytes)
+        clipped = stored and axes[not layout.row_major] == axis
+        return Traits(layout.dtype, layout.row_major, access, layout.vector_bytes, clipped=clipped)
+
+    def operand(layout: Layout, name: str) -> Traits:
+        axes = "mk" if name == "a" else "nk"
+        if problem.ragged and problem.ragged.gathered_from is not None and axis == axes[0]:
+            return Traits(layout.dtype, True, "gathered", VECTOR_BYTES)
+        return moved(layout, axes, False)._replace(clipped=axis == "k")
 
     def read(layout: Layout) -> Traits:
         if layout.row_stride and layout.column_stride:
-            traits = moved(layout, False)
+            traits = moved(layout, "mn", False)
             return traits if traits.access == "tma" else traits._replace(access="direct")
         # A vector's alignment does not matter, and leaving it out saves kernels.
-        return Traits(layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0)
+        return Traits(
+            layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0, per_group=layout.per_group
+        )
 
-    return Traffic(
-        (moved(problem.a, False), moved(problem.b.transposed, False)),
-        tuple(map(read, problem.inputs)),
-        tuple(moved(layout, True) for layout in problem.outputs),
-        len(problem.batch),
-        "ab".index(problem.twin) if problem.twin else None,
-    )
+    return [
+        *map(operand, kernel_layouts(problem), problem.operand_names),
+        *map(read, problem.inputs),
+        *(moved(layout, "mn", True) for layout in problem.outputs),
+    ]
 
 
-def aligned_traffic() -> Traffic:
+def _list_traits(members: Sequence[Problem]) -> list[Traits]:
+    """For each tensor, a way that serves it in every member."""
+    result, first_input = [], len(members[0].operand_names)
+    inputs = range(first_input, first_input + len(members[0].inputs))
+    for index, ways in enumerate(zip(*map(_traits, members), strict=True)):
+        layouts = [kernel_layouts(member)[index] for member in members]
+        used = [pair for pair in zip(ways, layouts, strict=True) if pair[1].rows * pair[1].columns]
+        if len({way for way, _ in used}) <= 1:
+            result.append(used[0][0] if used else ways[0])
+            continue
+        # Where a matrix has a single row or column, its lines may run either way.
+        options = [
+            (min((own if own.row_major == row_major else own.turned).vector_bytes for _, own in used), row_major)
+            for row_major in (False, True)
+        ]
+        vector_bytes, row_major = max(options)
+        access = "direct" if index in inputs or ways[0].dtype == torch.bool else "threads"
+        result.append(Traits(ways[0].dtype, row_major, access, vector_bytes))
+    return result
+
+
+def aligned_traffic(grouping: str | None) -> Traffic:
     """That of `x @ weight.T` in bf16, which every schedule that can run at all can run."""
     tensor = Traits(torch.bfloat16, True, "tma", VECTOR_BYTES)
-    return Traffic((tensor, tensor), (), (tensor,), 1)
+    return Traffic((tensor, tensor), (), (tensor,), 1, None, grouping)

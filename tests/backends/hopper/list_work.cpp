@@ -6,19 +6,19 @@ static int list(const WorkGrid& grid, u32 worker, u32 split_in_cluster, u32* row
   int count = 0;
   Unit unit;
   for (Work work(grid, worker, split_in_cluster); work.next(unit); ++count, rows += 8)
-    __builtin_memcpy(rows, &unit, sizeof(unit));
+    __builtin_memcpy(rows, &unit, 8 * sizeof(u32));
   return count;
 }
 
 extern "C" int units(int kind, const WorkGrid* grid, u32 worker, u32 split_in_cluster, u32* rows) {
-  static_assert(sizeof(Unit) == 8 * sizeof(u32));
-  constexpr decltype(&list<TileWork>) KINDS[] = {list<TileWork>, list<SplitWork<1, 1>>, list<SplitWork<3, 1>>,
-                                                 list<SplitWork<1, 3>>, list<StreamWork>};
+  constexpr decltype(&list<StreamWork>) KINDS[] = {list<TileWork<DenseTiles>>, list<SplitWork<DenseTiles, 1, 1>>,
+                                                   list<SplitWork<DenseTiles, 3, 1>>, list<SplitWork<DenseTiles, 1, 3>>,
+                                                   list<StreamWork>};
   return KINDS[kind](*grid, worker, split_in_cluster, rows);
 }
 
 extern "C" u32 slot(bool stream, u32 place, u32 index, u32 count) {
-  return (stream ? StreamWork::slot : SplitWork<1, 1>::slot)({place, index, count}, index);
+  return (stream ? StreamWork::slot : SplitWork<DenseTiles, 1, 1>::slot)({place, index, count}, index);
 }
 
 extern "C" void tree_node(u32 place, u32 index, u32 count, u32 leaves, TreeNode* node) {

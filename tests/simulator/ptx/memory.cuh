@@ -26,6 +26,14 @@ inline void store_global_pair_if(bool wanted, char* address, float first, float 
   const float pair[] = {first, second};
   if (wanted) simulator::copy_global(address, pair, address, 8, 8);
 }
+inline Words load_global_words_if(bool wanted, const char* address) {
+  Words words = {};
+  if (wanted) simulator::copy_global(&words, address, address, 16, 16);
+  return words;
+}
+inline void store_global_words(char* address, const Words& words) {
+  simulator::copy_global(address, &words, address, 16, 16);
+}
 inline Quad load_from_l2(const Quad* address) { return simulator::touch_global_memory(), *address; }
 inline void store_in_l2(Quad* address, const Quad& quad) { simulator::touch_global_memory(), *address = quad; }
 inline void prefetch_to_l2(const char*) {}

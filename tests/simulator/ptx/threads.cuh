@@ -17,14 +17,35 @@ inline bool sync_and_vote(u32 barrier, u32 threads, bool vote) {
 inline void sync_threads(u32 barrier, u32 threads) { sync_and_vote(barrier, threads, false); }
 inline void sync_block() { simulator::meet(simulator::current->block->named[0], simulator::current->block->running); }
 inline void sync_warp() { simulator::meet(simulator::current->block->warps[thread_index() / WARP], WARP); }
-inline float from_lane_xor(float value, int bits) {
-  u32* lanes = simulator::current->block->lane_words;
-  lanes[thread_index()] = std::bit_cast<u32>(value);
+
+namespace simulator {
+// Calls `read(words)` with what each lane of the warp has offered.
+template <class Read>
+u32 exchange_in_warp(u32 word, Read&& read) {
+  u32* words = current->block->lane_words;
+  words[thread_index()] = word;
   sync_warp();
-  value = std::bit_cast<float>(lanes[thread_index() ^ bits]);
+  word = read(words + thread_index() / WARP * WARP);
   sync_warp();
-  return value;
+  return word;
 }
+}  // namespace simulator
+
+inline u32 from_lane(u32 value, u32 lane) {
+  return simulator::exchange_in_warp(value, [&](const u32* words) { return words[lane % WARP]; });
+}
+inline float from_lane_xor(float value, int bits) {
+  return std::bit_cast<float>(from_lane(std::bit_cast<u32>(value), thread_index() ^ bits));
+}
+inline u32 warp_votes(bool vote) {
+  return simulator::exchange_in_warp(vote, [](const u32* words) {
+    u32 votes = 0;
+    for (int lane = 0; lane < WARP; ++lane) votes |= words[lane] << lane;
+    return votes;
+  });
+}
+inline u32 count_bits(u32 bits) { return std::popcount(bits); }
+
 inline void sync_cluster() {
   simulator::Cluster& cluster = *simulator::current->block->cluster;
   simulator::meet(cluster.rendezvous, cluster.running);
@@ -36,3 +57,4 @@ template <int COUNT> void claim_registers() {}
 
 inline void await_previous_kernel() { simulator::current->may_touch_memory = true; }
 inline void let_next_kernel_start() {}
+inline void follow_previous_kernel() { await_previous_kernel(); }

@@ -1,5 +1,5 @@
 #pragma once
-#include "machine.h"
+#include "ptx/threads.cuh"
 
 struct Box { u32 position, line, layer; };
 
@@ -8,6 +8,7 @@ namespace simulator {
 // What `SimulatedDevice.tensor_map` writes in place of the driver's opaque bytes.
 struct MapFields {
   u64 address, element_bytes, sizes[3], stride_bytes[2], box[3], span;
+  u64 unreleased, unacquired;  // Set by an edit on the device, and cleared by its fences.
 
   u32 bytes() const { return box[0] * box[1] * element_bytes; }
 
@@ -26,11 +27,25 @@ struct MapFields {
   }
 };
 
-inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box, u32 barrier) {
+inline std::map<Thread*, std::vector<MapFields*>> edited_maps;
+
+inline MapFields fields_of(const TensorMap& opaque) {
   const MapFields map = reinterpret_cast<const MapFields&>(opaque);
+  require(!map.unreleased && !map.unacquired, "use of an edited tensor map with a fence missing");
+  return map;
+}
+
+inline void require_unchanged(const TensorMap& opaque, const MapFields& map) {
+  require(!std::memcmp(&opaque, &map, sizeof(map)), "a tensor map was rewritten while a copy used it");
+}
+
+inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box, u32 barrier) {
+  const MapFields map = fields_of(opaque);
   touch_global_memory();
+  require(map.span > 0, "use of a tensor map that was never encoded");
   map.for_each(block, target, box, [&](char* place, char*) { std::memset(place, POISON, map.element_bytes); });
-  in_flight.push_back([=, &block] {
+  in_flight.push_back([=, &block, &opaque] {
+    require_unchanged(opaque, map);
     map.for_each(block, target, box, [&](char* place, char* global) {
       global ? std::memcpy(place, global, map.element_bytes) : std::memset(place, 0, map.element_bytes);
     });
@@ -53,10 +68,12 @@ inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier
 }
 
 inline void tma_store(const TensorMap& opaque, Box box, u32 source) {
-  auto map = reinterpret_cast<const simulator::MapFields&>(opaque);
+  const auto issued = simulator::fields_of(opaque);
+  auto map = issued;
   map.sizes[0] = round_up(map.sizes[0], 16 / map.element_bytes);  // Stores are clipped to whole vectors.
   simulator::touch_global_memory();
-  simulator::current->stores.open.push_back([=] {
+  simulator::current->stores.open.push_back([=, &opaque] {
+    simulator::require_unchanged(opaque, issued);
     map.for_each(*simulator::current->block, source, box, [&](char* place, char* global) {
       if (global) std::memcpy(global, place, map.element_bytes);
     });
@@ -66,3 +83,38 @@ inline void tma_commit_stores() { simulator::current->stores.commit(); }
 
 template <int PENDING>
 void tma_wait_until_read() { simulator::current->stores.finish_all_but(PENDING); }
+
+struct MapEdit {
+  const char* address;
+  u32 length, lines;
+  i64 line_bytes;
+};
+
+namespace simulator {
+inline void apply(MapFields& map, const MapEdit& edit) {
+  require(u64(edit.address) % 16 == 0 && edit.line_bytes % 16 == 0 && edit.length && edit.lines, "bad tensor map");
+  map.address = u64(edit.address), map.sizes[0] = edit.length, map.sizes[1] = edit.lines;
+  map.stride_bytes[0] = edit.line_bytes, map.unreleased = map.unacquired = true;
+}
+inline MapFields& shared_map(u32 address) {
+  return *reinterpret_cast<MapFields*>(shared(*current->block, address, sizeof(TensorMap), 128));
+}
+}  // namespace simulator
+
+inline void edit_map_in_shared(u32 map, const MapEdit& edit) { simulator::apply(simulator::shared_map(map), edit); }
+inline void edit_map_in_global(TensorMap& opaque, const MapEdit& edit) {
+  auto& map = reinterpret_cast<simulator::MapFields&>(opaque);
+  simulator::apply(map, edit);
+  simulator::edited_maps[simulator::current].push_back(&map);
+}
+inline void publish_map(TensorMap& target, u32 source) {
+  sync_warp();
+  if (elect_one()) (reinterpret_cast<simulator::MapFields&>(target) = simulator::shared_map(source)).unreleased = false;
+}
+inline void release_maps() {
+  for (auto* map : std::exchange(simulator::edited_maps[simulator::current], {})) map->unreleased = false;
+}
+inline void acquire_map(const TensorMap& opaque) {
+  auto& map = reinterpret_cast<simulator::MapFields&>(const_cast<TensorMap&>(opaque));
+  map.unacquired = map.unreleased;
+}

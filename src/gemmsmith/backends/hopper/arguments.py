@@ -1,17 +1,20 @@
 """The kernel's argument struct, mirrored from arguments.cuh, which asserts that the sizes agree."""
 
 import ctypes
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from ctypes import c_float, c_int64, c_uint32, c_uint64
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.planning.block import WGMMA_M, Block
 from gemmsmith.planning.plan import HopperDetails
-from gemmsmith.planning.traffic import kernel_layouts
+from gemmsmith.planning.traffic import Traits, kernel_layouts
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
+
+WINDOW_LINES = 256  # Of a clipped tensor's map: as many as a box may have.
 
 _MAP_ALIGNMENT = 64
 _GRID_FIELDS = (
@@ -28,6 +31,13 @@ class MapShape(NamedTuple):
     stride_bytes: tuple[int, int]
     box: tuple[int, int, int]
     span: int
+    lead_bytes: int = 0  # How far before the tensor the map starts. TMA never reads there.
+
+
+class Address(ctypes.Structure):
+    """Stands over one pointer of the arguments."""
+
+    _fields_ = (("data", c_uint64),)
 
 
 def _struct(name: str, fields: Sequence[tuple[str, Any]], multiple: int = 1) -> type[ctypes.Structure]:
@@ -37,19 +47,27 @@ def _struct(name: str, fields: Sequence[tuple[str, Any]], multiple: int = 1) -> 
 
 
 @cache
-def arguments_type(tensors: int, batch_rank: int, scalars: int) -> type[ctypes.Structure]:
+def arguments_type(operands: int, tensors: int, batch_rank: int, scalars: int) -> type[ctypes.Structure]:
     tensor = [
-        ("map", c_uint64 * 16),
         ("data", c_uint64),
         *((name, c_int64) for name in ("row_stride", "column_stride", "layer_stride")),
         ("layers_per_index", c_int64 * batch_rank),
     ]
+    grid = [
+        ("groups", Address),
+        ("offset_stride", c_int64),
+        *((name, c_uint32) for name in ("group_count", "wide_offsets", "m", "n", "k", *_GRID_FIELDS)),
+    ]
     fields = [
-        ("tensors", _struct("Tensor", tensor, _MAP_ALIGNMENT) * tensors),
+        ("maps", c_uint64 * 16 * tensors),
+        ("edge_maps", c_uint64 * 16 * operands),
+        ("tensors", _struct("Tensor", tensor) * tensors),
         ("partial_sums", c_uint64),
         ("counters", c_uint64),
-        ("grid", _struct("WorkGrid", [(name, c_uint32) for name in _GRID_FIELDS])),
-        *((name, c_uint32) for name in ("m", "n", "k", "prefetch_steps")),
+        ("sources", Address),
+        ("map_slots", c_uint64),
+        ("grid", _struct("WorkGrid", grid)),
+        ("prefetch_steps", c_uint32),
         ("batch_sizes", c_uint32 * batch_rank),
         ("scalars", c_float * max(1, scalars)),
     ]
@@ -59,39 +77,78 @@ def arguments_type(tensors: int, batch_rank: int, scalars: int) -> type[ctypes.S
 def new_arguments(problem: Problem, details: HopperDetails) -> Any:
     """Everything but addresses, tensor maps and scalars, for a problem in the kernel's coordinates."""
     layouts = kernel_layouts(problem)
-    kind = arguments_type(len(layouts), len(problem.batch), problem.epilogue.count("scalar"))
+    kind = arguments_type(
+        len(problem.operand_names), len(layouts), len(problem.batch), problem.epilogue.count("scalar")
+    )
     memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + _MAP_ALIGNMENT)
     arguments = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
     for tensor, layout in zip(arguments.tensors, layouts, strict=True):
         tensor.row_stride, tensor.column_stride = layout.row_stride, layout.column_stride
         tensor.layer_stride = layout.layer_stride
         tensor.layers_per_index[:] = [stride // (layout.layer_stride or 1) for stride in layout.batch_strides]
-    numbers = details.grid._asdict() | details.raster._asdict()
+    grid, numbers = arguments.grid, details.grid._asdict() | details.raster._asdict()
     for name in _GRID_FIELDS:
-        setattr(arguments.grid, name, numbers[name])
-    arguments.m, arguments.n, arguments.k = problem.m, problem.n, problem.k
+        setattr(grid, name, numbers[name])
+    grid.m, grid.n, grid.k = problem.m, problem.n, problem.k
+    if problem.grouping:
+        grid.group_count = problem.batches
+    if problem.ragged:
+        size = problem.ragged.offsets_dtype.itemsize
+        grid.offset_stride, grid.wide_offsets = problem.ragged.offsets_stride * size, size == 8
     arguments.prefetch_steps = details.prefetch_steps
     arguments.batch_sizes[:] = problem.batch
     return arguments
 
 
-def map_shapes(problem: Problem, block: Block) -> list[MapShape | None]:
-    """For each tensor of a problem in the kernel's coordinates; None where TMA does not touch it."""
+def map_shapes(problem: Problem, block: Block) -> list[tuple[MapShape | None, MapShape | None]]:
+    """For each tensor of a problem in the kernel's coordinates, its map and its edge map, where it needs them."""
     (m, n, k), (cluster_m, cluster_n) = block.tile, block.cluster
-    boxes = [{"a": (m, k, cluster_n), "b": (n, k, cluster_m)}[name] for name in problem.operand_names]
-    boxes += [(WGMMA_M, block.shared.chunk_n, 1)] * (len(block.tensors) - len(boxes))
-    shapes: list[MapShape | None] = []
-    for layout, traits, (rows, columns, sharers) in zip(kernel_layouts(problem), block.tensors, boxes, strict=True):
+    boxes = [{"a": (m, k, cluster_n, "m"), "b": (n, k, cluster_m, "n")}[name] for name in problem.operand_names]
+    boxes += [(WGMMA_M, block.shared.chunk_n, 1, "")] * (len(block.tensors) - len(boxes))
+    shapes: list[tuple[MapShape | None, MapShape | None]] = []
+    for layout, traits, (rows, columns, sharers, axis) in zip(
+        kernel_layouts(problem), block.tensors, boxes, strict=True
+    ):
+        box_lines = (rows if traits.row_major else columns) // sharers
+        if problem.members:  # A pattern, of the least size.
+            layout = Layout(layout.dtype, 1, 1, 0, 0, (0,), VECTOR_BYTES, True)
+        shape = partial(_map_shape, layout.by_lines, problem.batch, traits)
         if traits.access != "tma" or layout.rows * layout.columns == 0:
-            shapes.append(None)
+            shapes.append((None, None))
+        elif axis and traits.row_major and problem.grouping not in (axis, "list"):
+            whole, rest = divmod(layout.rows, box_lines)
+            shapes.append((shape(box_lines) if whole else None, shape(rest) if rest else None))
         else:
-            box_lines = (rows if traits.row_major else columns) // sharers
-            shapes.append(_map_shape(layout.by_lines, problem.batch, box_lines, traits.span))
+            shapes.append((shape(box_lines), None))
     return shapes
 
 
-def _map_shape(lines: Layout, batch: tuple[int, ...], box_lines: int, span: int) -> MapShape:
+def _map_shape(lines: Layout, batch: tuple[int, ...], traits: Traits, box_lines: int) -> MapShape:
     size = lines.dtype.itemsize
-    strides = lines.row_stride * size or VECTOR_BYTES, lines.layer_stride * size or VECTOR_BYTES  # Unused where 0.
-    sizes = lines.columns, lines.rows, lines.layers(batch)
-    return MapShape(lines.dtype, sizes, strides, (span // size, box_lines, 1), span)
+    pitch, layer = lines.row_stride * size or VECTOR_BYTES, lines.layer_stride * size or VECTOR_BYTES  # Unused where 0.
+    box = traits.span // size, box_lines, 1
+    if traits.clipped:  # See `Matrix::box`.
+        sizes = lines.columns, WINDOW_LINES, lines.rows + 1
+        return MapShape(lines.dtype, sizes, (pitch, pitch), box, traits.span, WINDOW_LINES * pitch)
+    return MapShape(lines.dtype, (lines.columns, lines.rows, lines.layers(batch)), (pitch, layer), box, traits.span)
+
+
+class ListTable:
+    """The `ListEntry`s of a list in the kernel's coordinates, as 64-bit words."""
+
+    _HEAD, _VIEW = 3, 3
+
+    def __init__(self, problem: Problem, block: Block) -> None:
+        members, (tile_m, tile_n, _) = problem.members, block.cluster_tile
+        turns = sorted(range(len(members)), key=lambda group: -members[group].k)
+        self.words, first_tile = array("q"), 0
+        for member, group in zip(members, turns, strict=True):
+            self.words.extend((group | first_tile << 32, member.m | member.n << 32, member.k))
+            for layout in kernel_layouts(member):
+                self.words.extend((0, layout.row_stride, layout.column_stride))
+            first_tile += -(-members[group].m // tile_m) * -(-members[group].n // tile_n)
+        self._entry = len(self.words) // len(members)
+
+    def point(self, tensor: int, addresses: Iterable[int]) -> None:
+        """Sets one tensor's address in every entry."""
+        self.words[self._HEAD + tensor * self._VIEW :: self._entry] = array("q", addresses)

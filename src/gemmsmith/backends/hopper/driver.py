@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,9 @@ from gemmsmith.backends.hopper.compiler import cubin_of
 from gemmsmith.backends.hopper.counters import CounterPool
 from gemmsmith.backends.hopper.source import Source
 from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, WARPGROUP
+from gemmsmith.planning.gpus import KIB
 from gemmsmith.planning.plan import Launch
+from gemmsmith.planning.shared_memory import MAP_BYTES
 
 _MAP_TYPES = {
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
@@ -28,7 +31,7 @@ _SWIZZLES = {
     64: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
     128: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
 }
-_MAP_BYTES = 128
+_UPLOAD_BYTES = 64 * KIB  # The most that the driver promises to copy from ordinary host memory without waiting.
 
 _devices: dict[int, "Device"] = {}
 _opening = threading.Lock()
@@ -56,7 +59,7 @@ class Device:
         self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
         # Guards argument buffers and counters, and keeps the kernels of one call together in their stream.
         self.lock = threading.Lock()
-        self.counters = CounterPool(self._allocate_zeros, self._identify)
+        self.counters = CounterPool(lambda nbytes: self._permanent_copy(array("B", bytes(nbytes))), self._identify)
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._context_handle = int(self._context)
         self._modules: dict[Source, Any] = {}
@@ -107,18 +110,32 @@ class Device:
 
     def tensor_map(self, shape: MapShape, place: int) -> Callable[[int], None]:
         """A function of an address that makes the tensor map at `place` describe the tensor there."""
-        tensor_map, encoded = driver.CUtensorMap(_ptr=place), False
+        tensor_map, lead_bytes, encoded = driver.CUtensorMap(_ptr=place), shape.lead_bytes, False
 
         def point(address: int) -> None:
             nonlocal encoded
+            address -= lead_bytes
             if not encoded:
                 fresh = _encode(shape, address)
-                ctypes.memmove(place, fresh.getPtr(), _MAP_BYTES)
+                ctypes.memmove(place, fresh.getPtr(), MAP_BYTES)
                 encoded = True
             elif (result := driver.cuTensorMapReplaceAddress(tensor_map, address))[0]:
                 _checked(result)
 
         return point
+
+    def upload(self, table: "array[int]", stream: int) -> tuple[int, object]:
+        """The address of a copy that the stream's next kernel can read, and what keeps that alive until then."""
+        if self._identify(stream) is None:  # A graph may be replayed at any time.
+            return self._permanent_copy(table), None
+        source, nbytes = table.buffer_info()[0], len(table) * table.itemsize
+        copy = torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+        address = copy.data_ptr()
+        for start in range(0, nbytes, _UPLOAD_BYTES):
+            _checked(
+                driver.cuMemcpyHtoDAsync(address + start, source + start, min(_UPLOAD_BYTES, nbytes - start), stream)
+            )
+        return address, copy
 
     def _function(self, source: Source, launch: Launch) -> Any:
         if source not in self._modules:
@@ -128,13 +145,14 @@ class Device:
         _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         return function
 
-    def _allocate_zeros(self, nbytes: int) -> int:
+    def _permanent_copy(self, table: "array[int]") -> int:
         """Memory that is never freed, outside PyTorch's allocator and so outside any graph's pool."""
+        source, nbytes = table.buffer_info()[0], len(table) * table.itemsize
         with self.made_current():
             address = _checked(driver.cuMemAlloc(nbytes))
             stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            _checked(driver.cuMemsetD8Async(address, 0, nbytes, stream))
-            _checked(driver.cuStreamSynchronize(stream))  # Waits for the memset alone, once in a process.
+            _checked(driver.cuMemcpyHtoDAsync(address, source, nbytes, stream))
+            _checked(driver.cuStreamSynchronize(stream))  # Waits for this copy alone.
             _checked(driver.cuStreamDestroy(stream))
             return int(address)
 

@@ -4,16 +4,17 @@ import ctypes
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper.arguments import map_shapes, new_arguments
+from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.reference import view
-from gemmsmith.planning.grid import counter_count, workspace_bytes
+from gemmsmith.planning.grid import counter_count, map_slot_bytes, workspace_bytes
 from gemmsmith.planning.plan import Plan
 from gemmsmith.problem import Layout, Problem
 
@@ -26,17 +27,20 @@ def source_of(plan: Plan) -> Source:
 def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     assert plan.hopper
     problem, block = plan.problem, plan.hopper.block
-    names = [name for name, padded in zip("ba" if block.swap else "ab", block.padded, strict=True) if padded]
+    if problem.members:
+        return ListLauncher(plan, problem, device).launch
+    names = [name for name in "ab" if block.padded[block.side_of(name)]]
     if not names:
         return Launcher(plan, problem, device).launch
-    layouts = {name: getattr(problem, name).padded(problem.batch) for name in names}
-    launcher = Launcher(plan, replace(problem, **layouts), device)
+    layouts = {name: block.copy_layout(problem, name) for name in names}
+    padded: dict[str, Any] = {name: layout.padded(problem.batch) for name, layout in layouts.items()}
+    launcher = Launcher(plan, replace(problem, **padded), device)
 
     def copy_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         tensors = list(tensors)
         for index, name in enumerate(problem.operand_names):
             if name in layouts:
-                tensors[index] = _padded_copy(tensors[index], getattr(problem, name), layouts[name], problem.batch)
+                tensors[index] = _padded_copy(tensors[index], layouts[name], padded[name], problem.batch)
         launcher.launch(tensors, scalars)
 
     return copy_and_launch
@@ -56,13 +60,16 @@ class Launcher:
         self._device = device
         self._arguments = arguments = new_arguments(problem, plan.hopper)
         self._scalars = arguments.scalars
-        # For each tensor, in the caller's order: its part of the arguments, and what re-points its tensor map.
-        self._tensors = [
-            (tensor, shape and device.tensor_map(shape, ctypes.addressof(tensor)))
-            for tensor, shape in zip(arguments.tensors, map_shapes(problem, block), strict=True)
-        ]
+        # For each tensor, in the caller's order: its part of the arguments, and what re-points its tensor maps.
+        self._tensors: list[tuple[Any, list[Callable[[int], None]]]] = []
+        for index, shapes in enumerate(map_shapes(problem, block)):
+            places = zip(shapes, (arguments.maps, arguments.edge_maps), strict=True)
+            maps = [device.tensor_map(shape, ctypes.addressof(own[index])) for shape, own in places if shape]
+            self._tensors.append((arguments.tensors[index], maps))
         if block.swap:
             self._tensors[:2] = reversed(self._tensors[:2])
+        if problem.ragged:
+            self._tensors += [(arguments.grid.groups, []), (arguments.sources, [])]
         source, address = source_of(plan), ctypes.addressof(arguments)
         self._kernels = [
             device.kernel(source, launch, address, plan.hopper.dependent_launch)
@@ -82,12 +89,7 @@ class Launcher:
         with device.lock:
             # Scratch memory is freed when this returns, and PyTorch reuses it only later in the stream.
             _scratch = self._attach_scratch(stream) if self._workspace_bytes else None
-            for tensor, (argument, point_map) in zip(tensors, self._tensors, strict=False):
-                address = tensor.data_ptr()
-                if address != argument.data:
-                    if point_map:
-                        point_map(address)
-                    argument.data = address
+            _table = self._point_at(tensors, stream)
             if scalars:
                 self._scalars[:] = scalars
             try:
@@ -96,6 +98,16 @@ class Launcher:
             except BaseException:
                 device.counters.abandon(stream)
                 raise
+
+    def _point_at(self, tensors: Sequence[Tensor], stream: int) -> object:
+        """Returns what must live until the launch."""
+        for tensor, (argument, maps) in zip(tensors, self._tensors, strict=False):
+            address = tensor.data_ptr()
+            if address != argument.data:
+                for point_map in maps:
+                    point_map(address)
+                argument.data = address
+        return None
 
     def _attach_scratch(self, stream: int) -> list[Tensor]:
         device = self._device
@@ -108,3 +120,29 @@ class Launcher:
                 address = scratch[1].data_ptr()
             self._arguments.counters = address
         return scratch
+
+
+class ListLauncher(Launcher):
+    """Addresses go into a table in device memory, and the arguments' tensor maps are only patterns."""
+
+    def __init__(self, plan: Plan, problem: Problem, device: Device) -> None:
+        super().__init__(plan, problem, device)
+        assert plan.hopper
+        block, count = plan.hopper.block, len(problem.members)
+        self._table = ListTable(problem.transposed if block.swap else problem, block)
+        places = [block.side_of("a"), block.side_of("b"), *range(2, len(block.tensors))]
+        self._runs = [(place, slice(index * count, (index + 1) * count)) for index, place in enumerate(places)]
+        nbytes = map_slot_bytes(block, plan.hopper.grid)
+        self._new_slots = allocator((nbytes,), (1,), torch.uint8, device.torch_device)
+        somewhere = self._new_slots().data_ptr()
+        for _, maps in self._tensors:
+            for point_map in maps:
+                point_map(somewhere)
+
+    def _point_at(self, tensors: Sequence[Tensor], stream: int) -> object:
+        for place, run in self._runs:
+            self._table.point(place, map(Tensor.data_ptr, tensors[run]))
+        slots = self._new_slots()
+        self._arguments.map_slots = slots.data_ptr()
+        self._arguments.grid.groups.data, table = self._device.upload(self._table.words, stream)
+        return slots, table

@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.arguments import arguments_type
+from gemmsmith.backends.hopper.arguments import WINDOW_LINES, arguments_type
 from gemmsmith.epilogue.graph import Graph
 from gemmsmith.epilogue.operations import OPERATIONS
-from gemmsmith.planning.block import SECOND_KERNEL_REDUCTIONS, Block
+from gemmsmith.planning.block import Block
+from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
+from gemmsmith.planning.shared_memory import MARKS
 from gemmsmith.planning.traffic import Traits
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "boolean"}
+_GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _LEAVES = {
     "product": "sums.values[{} * CHUNK_VALUES + value]",
@@ -43,9 +46,19 @@ def gemm_source(block: Block, epilogue: Graph, debug: bool = False) -> Source:
     )
 
 
+def small_source(main: str, dtype: torch.dtype, **integers: int) -> Source:
+    """For a kernel that is no product, whose configuration is one type and a few numbers."""
+    lines = [*_constants(integers), f"constexpr Type TYPE = Type::{_TYPES[dtype]};", ""]
+    return Source(main, (("config.cuh", "\n".join(lines)),))
+
+
+def _constants(integers: dict[str, int]) -> list[str]:
+    return ["#pragma once", '#include "types.cuh"', *(f"constexpr int {name} = {n};" for name, n in integers.items())]
+
+
 def _config(block: Block, epilogue: Graph, debug: bool) -> str:
     shared, threads = block.shared, block.threads
-    arguments = arguments_type(len(block.tensors), block.batch_rank, epilogue.count("scalar"))
+    arguments = arguments_type(1 + block.products, len(block.tensors), block.batch_rank, epilogue.count("scalar"))
     loading_registers = threads.producer_registers or threads.consumer_registers
     integers = {
         **dict(zip(("TILE_M", "TILE_N", "TILE_K"), block.tile, strict=True)),
@@ -61,7 +74,9 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "BLOCKS_PER_SM": threads.blocks_per_sm,
         "CONSUMER_REGISTERS": threads.consumer_registers,
         "PRODUCER_REGISTERS": threads.producer_registers,
-        "GATHERED_PIECES": 1 if block.pipeline == "unspecialized" else max(1, min(6, (loading_registers - 32) // 16)),
+        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(6, (loading_registers - 32) // 16)),
+        "MARKS": MARKS,
+        "WINDOW_LINES": WINDOW_LINES,
         "BATCH_RANK": block.batch_rank,
         "TWIN_OF": -1 if block.twin is None else block.twin,
         "INPUTS": epilogue.count("input"),
@@ -72,14 +87,14 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "ARGUMENT_BYTES": ctypes.sizeof(arguments),
     }
     lines = [
-        "#pragma once",
-        '#include "types.cuh"',
-        *(f"constexpr int {name} = {value};" for name, value in integers.items()),
+        *_constants(integers),
         f"constexpr bool DEBUG = {str(debug).lower()};",
         f"constexpr Access STORE = Access::{block.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
         f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
         f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{block.memory_order or 'relaxed'};",
+        f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[block.grouping]};",
+        f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{block.tensormap_update or 'shared'};",
         "constexpr TensorTraits TRAITS[] = {",
         *map(_traits, block.tensors),
         "};",
@@ -93,7 +108,8 @@ def _traits(tensor: Traits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
     fold = tensor.fold or "none"
     sizes = f"{tensor.vector_bytes}, {tensor.span}"
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}}},"
+    grouped = f"{tensor.clipped}, {tensor.per_group}".lower()
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}, {grouped}}},"
 
 
 def _wgmma_macros(n: int, operand: str) -> list[str]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.operations import OPERATIONS
-from gemmsmith.ops.checks import Options
+from gemmsmith.ops import lists, routes
+from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options
 from gemmsmith.ops.fusion.rewrites import Builder
-from gemmsmith.ops.fusion.values import VIEWS, Cut, Value, unfusable
+from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Cut, Value, unfusable
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
+_OWN_OPERATORS = ("matmul", "list_matmul", "gather", "weighted_sum")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
                       operator.neg: "neg", operator.pow: "pow", operator.abs: "abs"}  # fmt: skip
@@ -69,6 +70,7 @@ class Translator:
         self.builder = builder
         self.schedules: set[str] = set()
         self._cast_reductions: set[Value] = set()
+        self._lists = 0
 
     def refuse(self, reason: str) -> ValueError:
         return unfusable(self.builder.origin, reason)
@@ -86,12 +88,18 @@ class Translator:
         ]
         name = target.overloadpacket.__name__.removesuffix("_")
         tensors = [value for value in (result, *args) if isinstance(value, Tensor | Value)]
+        if own := target.namespace == "gemmsmith":
+            if name not in _OWN_OPERATORS:
+                raise self.refuse("it writes to out, or routes tokens; do that outside the function")
+            tensors = []
+        elif name in ("slice", "select", *_RESHAPES) and result.dtype in INDEX_DTYPES:  # Offsets, as `ends[1:]`.
+            tensors = []
         if target is torch.ops.aten.view.dtype or name in ("mm", "bmm"):
             raise self.refuse("it reinterprets bits" if name == "view" else "write the product with @ or torch.matmul")
         constants = name == "scalar_tensor" or [
             value for value in args if isinstance(value, Value) and value.kind == "constant"
         ]
-        for dtype in {tensor.dtype for tensor in tensors if tensor.shape or not constants} - {*_FLOATS, torch.bool}:
+        for dtype in {tensor.dtype for tensor in tensors if tensor.shape or not constants} - {*FLOATS, torch.bool}:
             raise self.refuse(f"it involves {dtype}, and an epilogue has only floats of 16 bits or more, and bool")
         if name in _RESHAPES:
             return self.builder.reshape(args[0], result.shape)
@@ -100,7 +108,7 @@ class Translator:
             if isinstance(fill, Value):
                 return self.builder.apply("where", self.builder.constant(1, result.shape), fill, 0, dtype=result.dtype)
             return self.builder.constant(torch.tensor(fill, dtype=result.dtype).item(), result.shape, result.dtype)
-        if method := getattr(self, f"_{name.lstrip('_')}", None):
+        if (method := getattr(self, f"_{name.lstrip('_')}", None)) and (name in _OWN_OPERATORS) == own:
             return method(result, *arguments)
         if name in _SPELLINGS or name in OPERATIONS:
             return self._pointwise(name, result, arguments)
@@ -120,24 +128,49 @@ class Translator:
         value: Value = _SPELLINGS[name](apply, *arguments) if name in _SPELLINGS else apply(name, *arguments)
         return apply("ne", value, 0) if result.dtype == torch.bool and name == "add" else value
 
-    def _matmul(
-        self, results: Any, a: Value, b: Value, bias: Any, c: Any, alpha: Any, beta: Any, *rest: Any
-    ) -> list[Value]:
-        options, dtype, builder = Options(*rest), results[0].dtype, self.builder
-        if dtype not in _FLOATS:
+    def _matmul(self, results: Any, *flat: Any) -> list[Value]:
+        terms, options = routes.unpacked(flat)
+        return self._affine(terms, options, results[0].dtype, None)
+
+    def _list_matmul(self, results: Any, *flat: Any) -> list[Value]:
+        members, options = lists.unpacked(flat)
+        self._lists += 1
+        groups = range(len(members.a))
+        return [self._affine(members.member(group), options, results[0].dtype, self._lists)[0] for group in groups]
+
+    def _affine(self, terms: Any, options: Options, dtype: torch.dtype, of_list: int | None) -> list[Value]:
+        (a, b, bias, c, offsets, alpha, beta), builder = terms, self.builder
+        if dtype not in FLOATS:
             raise self.refuse(f"its operands are {a.dtype}, and an epilogue has only floats")
         self.schedules |= {options.schedule} - {""}
 
         def apply(operation: str, *values: Any) -> Value:
             return builder.apply(operation, *values, dtype=dtype)
 
-        value = _scaled(apply, builder.product(a, builder.transpose(b) if options.linear else b, dtype), alpha)
+        if offsets is None:
+            product = builder.product(a, builder.transpose(b) if options.linear else b, dtype, of_list=of_list)
+        else:
+            product = builder.product(a, b, dtype, offsets)
+            bias = bias and builder.group_bias(bias, product)
+        value = _scaled(apply, product, alpha)
         if c is not None and beta != 0:
             term = _scaled(apply, c, beta)
             value = apply("add", value, apply("where", beta, term, 0) if isinstance(beta, Value) else term)
         if bias is not None:
             value = apply("add", value, bias)
         return [apply(options.activation, value) if options.activation else value, value]
+
+    def _gather(self, result: Tensor, x: Value, tokens: Value, rows: Value) -> Value:
+        return self.builder.routed("gather", x, tokens, rows)
+
+    def _weighted_sum(self, result: Tensor, a: Value, b: Value, bias: Value | None, *rest: Any) -> Value:
+        """Each token's sum of `(a @ b + bias) * weights`."""
+        (offsets, tokens, rows, weights, dtype), builder = rest, self.builder
+        product = builder.product(a, b, dtype, offsets)
+        value = builder.value("mul", (product, weights), product.shape, dtype, ROW_WEIGHTS, product.anchor)
+        if bias is not None:
+            value = builder.apply("add", value, builder.group_bias(bias, product) * weights, dtype=dtype)
+        return builder.routed("combine", value, tokens, rows)
 
     def _to_copy(self, result: Tensor, value: Value, *_: Any) -> Value:
         if result.dtype == torch.bool:

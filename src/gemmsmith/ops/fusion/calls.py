@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from gemmsmith import backends
 from gemmsmith.ops.calls import remember, signature
 from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.fusion.derive import Backward, derive, differentiable, with_saved_values
-from gemmsmith.ops.fusion.lower import KernelStep, Lowered, lower
+from gemmsmith.ops.fusion.lower import Lowered, Manner, lower
+from gemmsmith.ops.fusion.steps import KernelStep
 from gemmsmith.ops.fusion.values import Program
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.gpus import Gpu
@@ -21,14 +22,6 @@ from gemmsmith.planning.schedule import Schedule
 
 Values = Sequence[Any]  # Tensors and Python numbers.
 Run = Callable[[Values], Sequence[Tensor]]
-
-
-class Terms(NamedTuple):
-    """How to plan a program."""
-
-    schedule: Schedule
-    batch_invariant: bool
-    strict: bool  # Whether it is a user's program, in which everything must fuse.
 
 
 def device_of(values: Values) -> torch.device:
@@ -41,19 +34,21 @@ def device_of(values: Values) -> torch.device:
     return devices.pop() if devices else torch.device("cpu")
 
 
-def planned(program: Program, values: Values, terms: Terms, gpu: Gpu | None = None) -> tuple[Lowered, dict[int, Plan]]:
+def planned(
+    program: Program, values: Values, manner: Manner, gpu: Gpu | None = None
+) -> tuple[Lowered, dict[int, Plan]]:
     """The steps, and by its index the plan of each that is a kernel."""
     device = device_of(values)
     layouts = [Strided.of(value) if isinstance(value, Tensor) and value.device == device else None for value in values]
-    lowered = lower(program, layouts, device, terms.strict, terms.batch_invariant)
-    mode, gpu = Mode(terms.batch_invariant, settings.reserved_sms), gpu or backends.gpu_of(device)
+    lowered = lower(program, layouts, device, manner)
+    mode, gpu = Mode(manner.batch_invariant, settings.reserved_sms), gpu or backends.gpu_of(device)
     kernels = {index: step for index, step in enumerate(lowered.steps) if isinstance(step, KernelStep)}
-    return lowered, {index: best_plan(step.problem, gpu, terms.schedule, mode) for index, step in kernels.items()}
+    return lowered, {index: best_plan(step.problem, gpu, manner.schedule, mode) for index, step in kernels.items()}
 
 
-def bind(program: Program, values: Values, terms: Terms) -> Run:
+def bind(program: Program, values: Values, manner: Manner) -> Run:
     """For these layouts, below autograd."""
-    lowered, plans = planned(program, values, terms)
+    lowered, plans = planned(program, values, manner)
     device = device_of(values)
     steps = [
         (backends.bind(plans[index], device), step.tensors, step.scalars, None)
@@ -96,11 +91,11 @@ def needs_of(values: Values) -> tuple[bool, ...]:
     return tuple(torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
-def bind_with_gradients(program: Program, values: Values, terms: Terms) -> Run:
+def bind_with_gradients(program: Program, values: Values, manner: Manner) -> Run:
     needs = needs_of(values)
     if not any(needs):
-        return bind(program, values, terms)
-    training = Training(program, needs, terms)
+        return bind(program, values, manner)
+    training = Training(program, needs, manner)
     run, count = training.bind_forward(values), len(program.outputs)
     return lambda values: _Fused.apply(training, run, *values)[:count]
 
@@ -108,8 +103,8 @@ def bind_with_gradients(program: Program, values: Values, terms: Terms) -> Run:
 class Training:
     """A program's forward pass, which saves what its gradients need, and its backward passes."""
 
-    def __init__(self, program: Program, needs: tuple[bool, ...], terms: Terms) -> None:
-        self._program, self.needs, self._terms = program, needs, terms
+    def __init__(self, program: Program, needs: tuple[bool, ...], manner: Manner) -> None:
+        self._program, self.needs, self._manner = program, needs, manner
         self.forward, self._recalled = with_saved_values(program, needs)
         everything = self.forward.sources + self.forward.outputs
         self.kept = [everything.index(value) for value in self._recalled]  # Among the sources and then the outputs.
@@ -122,9 +117,9 @@ class Training:
         return [index for index, output in enumerate(self.forward.outputs) if output not in varying]
 
     def bind_forward(self, values: Values) -> Run:
-        if self._terms.strict:
-            planned(self._program, values, self._terms)  # Only the user's own outputs must fuse.
-        return bind(self.forward, values, self._terms._replace(strict=False))
+        if self._manner.strict:
+            planned(self._program, values, self._manner)  # Only the user's own outputs must fuse.
+        return bind(self.forward, values, self._manner._replace(strict=False))
 
     def gradients(self, kept: Values, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """For each source."""
@@ -137,9 +132,9 @@ class Training:
         ]
         key = present, key_of(values), settings.reserved_sms
         if (run := self._runs.get(key)) is None:
-            backend = "reference" if self._terms.schedule.backend == "reference" else None
-            terms = Terms(Schedule(backend=backend), self._terms.batch_invariant, False)
-            run = remember(self._runs, key, bind_with_gradients(backward.program, values, terms))
+            backend = "reference" if self._manner.schedule.backend == "reference" else None
+            manner = Manner(Schedule(backend=backend), self._manner.batch_invariant, False)
+            run = remember(self._runs, key, bind_with_gradients(backward.program, values, manner))
         results: list[Tensor | None] = [None] * len(self.needs)
         for index, grad in zip(backward.reached, run(values), strict=True):
             results[index] = grad

@@ -15,7 +15,7 @@ import torch
 
 from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.ops.fusion.rewrites import Builder
-from gemmsmith.ops.fusion.values import Cut, Program, Shape, Value, ancestors, broadcast_dimensions, viewed
+from gemmsmith.ops.fusion.values import ROW_WEIGHTS, Cut, Program, Shape, Value, ancestors, broadcast_dimensions, viewed
 
 _LINEAR = ("add", "sub", "neg", "copy", "detach", "to_bfloat16", "to_float16", "to_float32")
 
@@ -56,7 +56,7 @@ def derive(program: Program, needs: Sequence[bool], present: Sequence[bool]) -> 
     for (_, output), grad in zip(given, grads, strict=True):
         deriver.contributions[output].append(grad)
     totals = {}
-    for value in reversed(ancestors(program.outputs)):
+    for value in reversed(ancestors([*program.outputs, *(whole for whole, _ in deriver.wholes.values())])):
         if value in deriver.wanted and (total := deriver.total(value)):
             totals[value] = total
             deriver.pass_back(value, total)
@@ -70,12 +70,17 @@ def derive(program: Program, needs: Sequence[bool], present: Sequence[bool]) -> 
 
 class _Deriver:
     def __init__(self, program: Program, wanted: set[Value]) -> None:
-        self.builder, self.wanted = Builder(), wanted
+        live = ancestors(program.outputs)
+        self.builder, self.wholes = Builder(), _wholes_of_pairs(live)
+        self.wanted = wanted | {whole for part, (whole, _) in self.wholes.items() if part in wanted}
         self.contributions: dict[Value, list[Value]] = defaultdict(list)
         self._slices: dict[Value, dict[str, tuple[Cut, Value]]] = defaultdict(dict)
-        products = [value for value in ancestors(program.outputs) if value.kind == "product"]
+        # What a weighted product multiplies is cheaper to compute again than to keep.
+        weighted = {value.arguments[0] for value in live if value.detail is ROW_WEIGHTS}
+        products = [value for value in live if value.kind == "product" and value not in weighted]
         operands = {viewed(operand) for product in products for operand in product.arguments}
         self._stored = {value for value in (*operands, *program.outputs) if value.anchor >= 0}
+        self._operand_dtype = next((product.arguments[0].dtype for product in products), None)
 
     def saved(self, value: Value) -> Value:
         kind = "number" if value.kind == "number" else "source"
@@ -92,30 +97,53 @@ class _Deriver:
             return getattr(builder, value.kind)(self.recall(value.arguments[0]), value.shape)  # type: ignore[no-any-return]
         if value.kind in ("permute", "slice"):
             return getattr(builder, value.kind)(self.recall(value.arguments[0]), value.detail)  # type: ignore[no-any-return]
+        if value.kind in ("spread", "gather"):
+            return builder.value(value.kind, [*map(self.recall, value.arguments)], value.shape, value.dtype)
         return self.saved(value)
 
     def total(self, value: Value) -> Value | None:
         parts, builder = self.contributions[value], self.builder
         slices = sorted(self._slices[value].values(), key=lambda pair: pair[0].start)
-        paired = len(slices) == 2 and slices[0][0].completes(slices[1][0], value.shape[slices[0][0].dimension])
+        paired = slices and _are_pair([cut for cut, _ in slices], value)
         for group in [slices] if paired else [[pair] for pair in slices]:
             grads = [builder.cast(grad, value.dtype) for _, grad in group]
             parts.append(builder.assemble(grads, [cut for cut, _ in group], value.shape))
         return functools.reduce(operator.add, parts) if parts else None
 
     def pass_back(self, value: Value, grad: Value) -> None:
-        if value.kind == "slice":
-            self._slices[value.arguments[0]][repr(value.detail)] = value.detail, grad
+        if value.kind == "slice" or value in self.wholes:
+            whole, cut = self.wholes.get(value) or (value.arguments[0], value.detail)
+            self._slices[whole][repr(cut)] = cut, grad
+            return
+        if value.detail is ROW_WEIGHTS:
+            self._pass_through_weighted(*value.arguments, grad=grad)
             return
         for index, argument in enumerate(value.arguments):
             if argument in self.wanted and (part := self._gradient(value, index, grad)):
                 self.contributions[argument].append(self._summed_to(part, argument))
 
+    def _pass_through_weighted(self, product: Value, weights: Value, *, grad: Value) -> None:
+        """As if the weights scaled the left operand, so that no gradient needs the product itself."""
+        a, b, _ = product.arguments
+        grad, left, column = self.builder.cast(grad, a.dtype), self.recall(a), self.recall(weights)
+        unweighted = self._operand_gradient(product, 0, grad, self.recall(b))
+        self.contributions[a].append(unweighted * column)
+        self.contributions[weights].append(self._summed_to(unweighted * left, weights))
+        self.contributions[b].append(
+            self._operand_gradient(product, 1, grad, self.builder.cast(left * column, a.dtype))
+        )
+
     def _gradient(self, value: Value, index: int, grad: Value) -> Value | None:
         """For one argument, before broadcasting is undone."""
         builder, argument = self.builder, value.arguments[index]
         if value.kind == "product":
-            return self._operand_gradient(value, index, builder.cast(grad, argument.dtype))
+            other = self.recall(value.arguments[1 - index])
+            return self._operand_gradient(value, index, builder.cast(grad, argument.dtype), other)
+        if value.kind == "spread":
+            return self._group_sums(grad, self.recall(value.arguments[1]))
+        if value.kind in ("gather", "combine"):
+            inverse = "combine" if value.kind == "gather" else "gather"
+            return builder.routed(inverse, grad, *map(self.recall, value.arguments[1:]))
         if value.kind == "reduce":
             return self._reduced_gradient(value, grad)
         if value.kind == "reshape":
@@ -133,18 +161,32 @@ class _Deriver:
         ]
         return part
 
-    def _operand_gradient(self, product: Value, index: int, grad: Value) -> Value:
-        builder, operand = self.builder, product.arguments[index]
-        other = self.recall(product.arguments[1 - index])
+    def _operand_gradient(self, product: Value, index: int, grad: Value, other: Value) -> Value:
+        builder, operand, offsets = self.builder, product.arguments[index], product.arguments[2:]
+        transpose = builder.transpose
+
+        def times(a: Value, b: Value) -> Value:
+            of_list = product.detail and (product.detail, index)
+            return builder.product(a, b, operand.dtype, *map(self.recall, offsets), of_list=of_list)
+
+        if offsets and product.row_offsets is None:  # Both operands are ragged, and must come first.
+            return transpose(times(other, transpose(grad))) if index == 0 else times(transpose(other), grad)
         if index == 0:
-            return builder.product(grad, builder.transpose(other), operand.dtype)
+            return times(grad, transpose(other))
         if len(operand.shape) == 2:  # The batch is more of K.
             other, grad = (
                 builder.reshape(side, (math.prod(side.shape[:-1]), side.shape[-1])) for side in (other, grad)
             )
         if _is_transposed(operand):  # A gradient in its weight's layout needs no copy.
-            return builder.transpose(builder.product(builder.transpose(grad), other, operand.dtype))
-        return builder.product(builder.transpose(other), grad, operand.dtype)
+            return transpose(times(transpose(grad), other))
+        return times(transpose(other), grad)
+
+    def _group_sums(self, grad: Value, offsets: Value) -> Value:
+        """By a product with ones, in the dtype that the gradient's own products have."""
+        builder = self.builder
+        grad = builder.cast(grad, self._operand_dtype or grad.dtype)
+        ones = builder.value("ones", (), (1, grad.shape[0]), grad.dtype)
+        return builder.reshape(builder.product(ones, grad, _wide(grad), offsets), (offsets.shape[0], grad.shape[1]))
 
     def _reduced_gradient(self, reduced: Value, grad: Value) -> Value:
         builder, (base,), (operation, dimensions) = self.builder, reduced.arguments, reduced.detail
@@ -165,6 +207,20 @@ class _Deriver:
         if dimensions := list(broadcast_dimensions(shape, grad.shape)):
             grad = self.builder.reduce("sum", grad, dimensions, argument.dtype)
         return self.builder.reshape(grad, shape)
+
+
+def _wholes_of_pairs(live: list[Value]) -> dict[Value, tuple[Value, Cut]]:
+    """Where a gate has cut a product in two, the gradients join again, for one product in place of two."""
+    cuts = {part: part.builder.wholes[part] for part in live if part in part.builder.wholes}
+    parts: dict[Value, list[Cut]] = defaultdict(list)
+    for whole, cut in cuts.values():
+        parts[whole].append(cut)
+    return {part: (whole, cut) for part, (whole, cut) in cuts.items() if _are_pair(parts[whole], whole)}
+
+
+def _are_pair(cuts: list[Cut], whole: Value) -> bool:
+    first, *others = sorted(cuts, key=lambda cut: cut.start)
+    return len(others) == 1 and first.completes(others[0], whole.shape[first.dimension])
 
 
 def _wide(value: Value) -> torch.dtype:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gemmsmith.ops.calls import remember
 from gemmsmith.ops.checks import check_dense
 from gemmsmith.ops.fusion import calls, names
+from gemmsmith.ops.fusion.lower import Manner
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.schedule import ScheduleError, from_text
 
@@ -101,7 +102,7 @@ class Fusion:
         )
         return Invocation(function, values, skeleton, settings.batch_invariant, autocast_dtype(values))
 
-    def trace(self, call: Invocation) -> tuple[Any, calls.Terms]:
+    def trace(self, call: Invocation) -> tuple[Any, Manner]:
         from gemmsmith.ops.fusion.trace import trace  # Loads much of torch.fx.
 
         def with_values(*values: Any) -> Any:
@@ -118,9 +119,9 @@ class Fusion:
             raise ScheduleError(
                 f"a fused function has one schedule for all its products, and was given {sorted(schedules)}"
             )
-        return traced, calls.Terms(from_text("".join(schedules)), call.batch_invariant, True)
+        return traced, Manner(from_text("".join(schedules)), call.batch_invariant, True)
 
-    def remembered(self, call: Invocation, purpose: Any, make: Callable[[Any, calls.Terms], Any]) -> Any:
+    def remembered(self, call: Invocation, purpose: Any, make: Callable[[Any, Manner], Any]) -> Any:
         """What `make` makes of the call's trace, made once for all calls that trace alike."""
         try:
             key = purpose, calls.key_of(call.values), *call[2:], settings.reserved_sms
@@ -133,8 +134,8 @@ class Fusion:
         if found is None or found is _NEEDS_NUMBERS:
             numbered = key, tuple([repr(value) for value in call.values if not isinstance(value, Tensor)])
             if (found := self._bound.get(numbered)) is None:
-                traced, terms = self.trace(call)
-                found = make(traced, terms)
+                traced, manner = self.trace(call)
+                found = make(traced, manner)
                 remember(self._bound, key, found if traced.serves_all_numbers else _NEEDS_NUMBERS)
                 if not traced.serves_all_numbers:
                     remember(self._bound, numbered, found)
@@ -144,6 +145,6 @@ class Fusion:
         run, rebuild = self.remembered(
             call,
             None,
-            lambda traced, terms: (calls.bind_with_gradients(traced.program, call.values, terms), traced.rebuild),
+            lambda traced, manner: (calls.bind_with_gradients(traced.program, call.values, manner), traced.rebuild),
         )
         return rebuild(run(call.values))

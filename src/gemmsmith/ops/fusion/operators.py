@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gemmsmith.ops.fusion import calls, names
 from gemmsmith.ops.fusion.fusion import Function, Fusion, Invocation, autocast_dtype
+from gemmsmith.ops.fusion.lower import Manner
 from gemmsmith.ops.settings import settings
 
 _CALL = "str token, Tensor[] tensors, Scalar[] numbers, bool[] needs, bool batch_invariant, ScalarType? autocast"
@@ -119,10 +120,10 @@ def _invocation(
     return call, tuple(isinstance(value, Tensor) and next(wanted) for value in call.values)
 
 
-def _training(traced: Any, terms: calls.Terms, needs: tuple[bool, ...]) -> tuple[calls.Training, Any, int]:
+def _training(traced: Any, manner: Manner, needs: tuple[bool, ...]) -> tuple[calls.Training, Any, int]:
     returned = len(traced.program.outputs)
     result = _picture(traced.rebuild([torch.empty(0)] * returned), [], [])
-    return calls.Training(traced.program, needs, terms), result, returned
+    return calls.Training(traced.program, needs, manner), result, returned
 
 
 def _note(token: str, training: calls.Training, result: Any, returned: int) -> None:
@@ -137,8 +138,8 @@ def _note(token: str, training: calls.Training, result: Any, returned: int) -> N
 def _bound(token: str, *rest: Any) -> tuple[Invocation, Any, calls.Run]:
     call, needs = _invocation(token, *rest)
 
-    def make(traced: Any, terms: calls.Terms) -> tuple[Any, calls.Run]:
-        described = _training(traced, terms, needs)
+    def make(traced: Any, manner: Manner) -> tuple[Any, calls.Run]:
+        described = _training(traced, manner, needs)
         return described, described[0].bind_forward(call.values)
 
     described, run_forward = _sites[token].fusion.remembered(call, needs, make)

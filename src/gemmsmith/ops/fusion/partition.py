@@ -17,6 +17,10 @@ class Kernel:
     products: list[Value] = field(default_factory=list)
     twin: str | None = None  # Which operand the two products differ in.
 
+    @property
+    def row_offsets(self) -> Value | None:
+        return self.products[0].row_offsets if self.products else None
+
 
 class Partition:
     """Kernels run in the order of their numbers.
@@ -52,7 +56,9 @@ class Partition:
         self._settle(product, kernel)
 
     def _twin(self, first: Value, second: Value) -> str | None:
-        (a, b), (other_a, other_b) = first.arguments, second.arguments
+        (a, b, *offsets), (other_a, other_b, *other_offsets) = first.arguments, second.arguments
+        if offsets != other_offsets or (first.detail is not None and first.detail == second.detail):
+            return None
         if a is other_a and self._alike(b, other_b):
             return "b"
         return "a" if b is other_b and self._alike(a, other_a) else None
@@ -76,9 +82,16 @@ class Partition:
             if self._strict:
                 raise unfusable(value.origin, _why_homeless(value))
             later = self.kernels[self._ready[value] + 1 :]
-            found = next((kernel for kernel in later if not kernel.products and kernel.shape == value.shape), None)
+            found = next(
+                (kernel for kernel in later if kernel.shape == value.shape and self._may_host(kernel, value)), None
+            )
             self.writer[value] = found or self._new_kernel(value.shape)
         return self.writer[value].number
+
+    def _may_host(self, kernel: Kernel, value: Value) -> bool:
+        """A kernel with products takes on a value whose matrices its own epilogue reads anyway."""
+        own = [inner for inner, home in self.home.items() if home is kernel]
+        return not kernel.products or _matrices_read([value]) <= _matrices_read(own)
 
     def _new_kernel(self, shape: Shape) -> Kernel:
         self.kernels.append(Kernel(len(self.kernels), shape))
@@ -87,6 +100,19 @@ class Partition:
     def _settle(self, value: Value, kernel: Kernel) -> None:
         self.home[value] = self.writer[value] = kernel
         self._ready[value] = kernel.number
+
+
+def _matrices_read(values: list[Value]) -> set[Value]:
+    found, seen, waiting = set(), set(values), list(values)
+    while waiting:
+        value = waiting.pop()
+        if value.is_pointwise:
+            fresh = set(value.arguments) - seen
+            seen |= fresh
+            waiting += fresh
+        elif value.shape == values[0].shape:
+            found.add(value)
+    return found
 
 
 def is_plain_cast(value: Value, home: dict[Value, Kernel]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.ops.checks import broadcast_shape, product_shape
+from gemmsmith.ops.checks import broadcast_shape, product_shape, ragged_shape
 from gemmsmith.ops.fusion.values import VIEWS, Cut, Program, Shape, Value, ancestors
 
 
@@ -21,6 +21,7 @@ class Builder:
         self.origin = "a gradient"
         self._values: dict[tuple[Any, ...], Value] = {}
         self._moved_slices: dict[Value, Value] = {}
+        self.wholes: dict[Value, tuple[Value, Cut]] = {}  # For a product made of a slice: what it is a slice of.
 
     def value(
         self,
@@ -47,15 +48,34 @@ class Builder:
     def constant(self, number: float, shape: Shape = (), dtype: torch.dtype = torch.float64) -> Value:
         return self.value("constant", (), shape, dtype, number)
 
-    def product(self, a: Value, b: Value, dtype: torch.dtype) -> Value:
-        """By the rules of `torch.matmul`."""
+    def product(self, a: Value, b: Value, dtype: torch.dtype, *offsets: Value, of_list: Any = None) -> Value:
+        """By the rules of `torch.matmul`, or with offsets those of `grouped_matmul`."""
+        if offsets:
+            return self._product((a, b, *offsets), dtype, None, len(self._values))
         shape = product_shape(a.shape, b.shape, False, ("a", "b"))
         a = self.reshape(a, (1, *a.shape)) if len(a.shape) == 1 else a
         b = self.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
-        return self.reshape(self._product(a, b, dtype, len(self._values)), shape)
+        return self.reshape(self._product((a, b), dtype, of_list, len(self._values)), shape)
 
-    def _product(self, a: Value, b: Value, dtype: torch.dtype, anchor: int) -> Value:
-        return self.value("product", (a, b), product_shape(a.shape, b.shape, False, ("a", "b")), dtype, None, anchor)
+    def _product(self, arguments: tuple[Value, ...], dtype: torch.dtype, of_list: Any, anchor: int) -> Value:
+        a, b, *offsets = (argument.shape for argument in arguments)
+        shape = ragged_shape(a, b, offsets[0][0]) if offsets else product_shape(a, b, False, ("a", "b"))
+        return self.value("product", arguments, shape, dtype, of_list, anchor)
+
+    def group_bias(self, bias: Value, product: Value) -> Value:
+        """One that broadcasts to [G, N], made to broadcast to a ragged product."""
+        groups, width = (1, 1, *bias.shape)[-2:]
+        if product.row_offsets is None:
+            return self.reshape(bias, (groups, 1, width))
+        return self.spread(self.reshape(bias, (groups, width)), product.row_offsets, product.shape[0])
+
+    def spread(self, values: Value, offsets: Value, rows: int) -> Value:
+        return self.value("spread", (values, offsets), (rows, values.shape[1]), values.dtype)
+
+    def routed(self, kind: str, values: Value, tokens: Value, rows: Value) -> Value:
+        """A "gather" or a "combine"."""
+        count = (tokens if kind == "gather" else rows).shape[0]
+        return self.value(kind, (values, tokens, rows), (count, values.shape[1]), values.dtype)
 
     def apply(self, operation: str, *given: Value | float, dtype: torch.dtype | None = None) -> Value:
         """With no `dtype`, the result has the widest of its tensors'."""
@@ -195,8 +215,15 @@ class Builder:
             return value
         view = self.slice(value, cut._replace(dimension=len(value.shape) - 1))
         if value.kind == "product" and value.anchor == anchor:
-            a, b = value.arguments
-            return self._product(a, self.slice(b, cut._replace(dimension=len(b.shape) - 1)), value.dtype, anchor)
+            a, b, *offsets = value.arguments
+            columns = self.slice(b, cut._replace(dimension=len(b.shape) - 1))
+            part = self._product(
+                (a, columns, *offsets), value.dtype, value.detail and (value.detail, cut.start == 0), anchor
+            )
+            self.wholes[part] = value, view.detail
+            return part
+        if value.kind == "spread":
+            return self.spread(self._sliced(value.arguments[0], cut, anchor), value.arguments[1], value.shape[0])
         if value.kind == "constant":
             return self.constant(value.detail, view.shape, value.dtype)
         if value.is_pointwise and value.anchor in (anchor, -1):

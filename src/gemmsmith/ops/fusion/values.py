@@ -11,6 +11,7 @@ from gemmsmith.epilogue.operations import OPERATIONS
 Shape = tuple[int, ...]
 
 VIEWS = ("reshape", "permute", "expand", "slice", "contiguous")
+ROW_WEIGHTS = "row weights"  # The `detail` of a "mul" of a ragged product by a column.
 
 
 class Cut(NamedTuple):
@@ -41,7 +42,11 @@ class Value:
 
     "source", "number"  a tensor or a Python number that the call is given; `detail` tells them apart
     "constant"          `detail`, everywhere
-    "product"           `a @ b`, both of two or more dimensions
+    "product"           `a @ b`, both of two or more dimensions; ragged if a third argument gives offsets.
+                        The products of one list share their `detail`
+    "spread"            of (values, offsets): each group's row of values, for each of its rows, and then zeros
+    "gather", "combine" of (values, tokens, rows): each row's token, and each token's sum of rows
+    "ones"              a row of ones, in memory
     "reduce"            `detail` is ("sum", "mean" or "amax", dimensions), which keep size 1
     "assemble"          zeros, with each argument in its Cut of `detail`
     """
@@ -60,6 +65,11 @@ class Value:
     @property
     def is_pointwise(self) -> bool:
         return self.kind in OPERATIONS or self.kind in ("number", "constant")
+
+    @property
+    def row_offsets(self) -> "Value | None":
+        """Of a product whose rows are ragged."""
+        return self.arguments[2] if len(self.arguments) == 3 and len(self.arguments[1].shape) == 3 else None
 
     def __add__(self, other: Any) -> "Value":
         return self._apply("add", self, other)

@@ -5,26 +5,45 @@
 #pragma once
 #include "config.cuh"
 #include "geometry.cuh"
+#include "ptx/tma.cuh"
 
 // Places in `Arguments::tensors` and in `TRAITS`. A second product takes the twin in place of operand TWIN_OF.
 constexpr int OPERAND_A = 0, OPERAND_B = 1, OPERAND_TWIN = 2, FIRST_INPUT = 1 + PRODUCTS;
 constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTPUTS;
 
-// A batch of matrices. Strides count elements. Any number of batch dimensions, broadcast or not,
-// folds into the one third coordinate of the tensor map: a matrix's offset in `layer_stride`s.
-struct Tensor {
-  TensorMap map;
+DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWIN_OF : operand; }
+
+// A matrix in memory. Strides count elements.
+struct View {
   char* data;
-  i64 row_stride, column_stride, layer_stride;
+  i64 row_stride, column_stride;
+};
+
+// A batch of matrices. Any number of batch dimensions, broadcast or not, folds into the one
+// third coordinate of the tensor map: a matrix's offset in `layer_stride`s.
+struct Tensor {
+  View first;
+  i64 layer_stride;
   i64 layers_per_index[BATCH_RANK];
 };
 
+// The table of a list. Groups take turns, the deepest first so that the last wave is short.
+struct ListEntry {
+  u32 group, first_tile;  // Of the turn with this entry's number.
+  u32 m, n, k;            // The rest is of the group with this entry's number.
+  View views[TENSORS];
+};
+DEVICE const ListEntry* list_entries(const WorkGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
+
 struct Arguments {
+  TensorMap maps[TENSORS];
+  TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.
   Tensor tensors[TENSORS];
   Quad* partial_sums;
-  u32* counters;  // Zero at launch, and zero again at the end.
+  u32* counters;         // Zero at launch, and zero again at the end.
+  const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
+  TensorMap* map_slots;  // For a list.
   WorkGrid grid;
-  u32 m, n, k;
   u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
   u32 batch_sizes[BATCH_RANK];
   float scalars[larger(SCALARS, 1)];
@@ -42,7 +61,10 @@ class Matrix {
   static constexpr int SPAN = TRAITS[INDEX].span;
   static constexpr bool STAGED = ACCESS == Access::tma || ACCESS == Access::threads;
 
-  DEVICE Matrix(const Arguments& arguments, u32 batch) : tensor_(&arguments.tensors[INDEX]), layer_(0) {
+  DEVICE Matrix(const Arguments& arguments, u32 batch)
+      : tensor_(&arguments.tensors[INDEX]),
+        view_(LISTED ? &list_entries(arguments.grid)[batch].views[INDEX] : &tensor_->first), layer_(0) {
+    if constexpr (LISTED) return;
 #pragma unroll
     for (int dimension = BATCH_RANK - 1; dimension > 0; --dimension) {
       layer_ += batch % arguments.batch_sizes[dimension] * tensor_->layers_per_index[dimension];
@@ -55,22 +77,31 @@ class Matrix {
   DEVICE static constexpr u32 line(u32 row, u32 column) { return ROW_MAJOR ? row : column; }
   DEVICE static constexpr u32 position(u32 row, u32 column) { return ROW_MAJOR ? column : row; }
 
-  DEVICE const TensorMap& map() const { return tensor_->map; }
-  DEVICE u32 layer() const { return layer_; }
+  // A clipped tensor's map has a layer for each line: the WINDOW_LINES lines before it. In the layer
+  // that ends with the group, TMA itself reads zeros and writes nothing past that end.
+  DEVICE Box box(u32 line, u32 position, u32 lines_left) const {
+    if constexpr (!TRAITS[INDEX].clipped) return {position, line, u32(layer_)};
+    const u32 lines = smaller(lines_left, WINDOW_LINES);
+    return {position, WINDOW_LINES - lines, line + lines};
+  }
 
   DEVICE char* at(u32 row, u32 column) const { return along(line(row, column), position(row, column)); }
   DEVICE char* along(u32 line, u32 position) const {
-    const i64 line_stride = ROW_MAJOR ? tensor_->row_stride : tensor_->column_stride;
-    return tensor_->data + (layer_ * tensor_->layer_stride + line * line_stride + position * step()) * ELEMENT_BYTES;
+    return view_->data + (layer_ * tensor_->layer_stride + line * line_stride() + position * step()) * ELEMENT_BYTES;
   }
+
+  DEVICE i64 line_bytes() const { return line_stride() * ELEMENT_BYTES; }
 
   // Elements between neighbours on a line.
   DEVICE i64 step() const {
     if constexpr (VECTOR_BYTES > ELEMENT_BYTES) return 1;
-    return ROW_MAJOR ? tensor_->column_stride : tensor_->row_stride;
+    return ROW_MAJOR ? view_->column_stride : view_->row_stride;
   }
 
  private:
+  DEVICE i64 line_stride() const { return ROW_MAJOR ? view_->row_stride : view_->column_stride; }
+
   const Tensor* tensor_;
+  const View* view_;
   i64 layer_;
 };

@@ -1,6 +1,6 @@
 // The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
-//   Work       which tile and K range come next     work.cuh
-//   Step       how a stage is loaded and multiplied  step.cuh
+//   Work       which tile and K range come next     work.cuh, groups.cuh
+//   Step       how a stage is loaded and multiplied step.cuh, load/
 //   Reduction  how partial sums meet                reduction/
 //   Epilogue   what is stored                       epilogue/
 #include "epilogue/epilogue.cuh"
@@ -18,6 +18,10 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
+    if (REDUCTION == ReductionKind::none && seat.is_outside(unit)) {
+      ring.let_pass(unit.steps());
+      continue;
+    }
     epilogue.load_ahead(unit, seat.on_chip_split(), CHUNKS);
     ring.await_turn();
     Accumulators sums;
@@ -78,14 +82,17 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
     Reduction::initialize(lane);
     Epilogue::initialize(CONSUMERS, lane);
     fence_barrier_initialization();  // Orders the barriers' set-up before peers and TMA use them.
-  } else if (warp == 1 && elect_one()) {
+  } else if (!LISTED && warp == 1 && elect_one()) {
     Step::prefetch_maps(arguments);
     Epilogue::prefetch_maps(arguments);
   }
-  // No thread, here or in a peer, may use a barrier before it is set up.
+  if constexpr (GROUPED) await_previous_kernel();  // It may have written the offsets.
+  if (warp == 2) Tiles::survey(arguments.grid, lane);
+  // No thread, here or in a peer, may use a barrier before it is set up, or the survey before it is done.
   if constexpr (MULTICAST_BLOCKS > 1) sync_cluster_relaxed();
   sync_block();
-  if (warp == 0 && elect_one()) prefetch_first_steps<Work, Step>(arguments, worker);
+  if constexpr (!GROUPED)
+    if (warp == 0 && elect_one()) prefetch_first_steps<Work, Step>(arguments, worker);
   sync_warp();
   if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments);
 
@@ -98,14 +105,17 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
 KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
   const u32 chunk = block_index() % CHUNKS, slice = block_index() / CHUNKS % SLICES;
   const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
-  Unit unit = whole_tile(arguments.grid, block_index() / (CHUNKS * SLICES));
-  unit.meeting.count = arguments.grid.parties;
   const Workspace workspace(arguments, seat);
   Epilogue epilogue(arguments, seat);
   if (seat.thread == 0) Epilogue::prefetch_maps(arguments);
   if (seat.warp() == 0) Epilogue::initialize(1, seat.lane()), fence_barrier_initialization();
-  sync_block();  // No thread may use a barrier before it is set up.
+  if constexpr (GROUPED) await_previous_kernel();
+  if (seat.warp() == 2) Tiles::survey(arguments.grid, seat.lane());
+  sync_block();  // No thread may use a barrier before it is set up, or the survey before it is done.
   let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
+  Unit unit;
+  if (!Tiles::find(arguments.grid, block_index() / (CHUNKS * SLICES), unit)) return;
+  unit.meeting.count = arguments.grid.parties;
   Reduction::await_partial_sums(workspace, unit.meeting);
   epilogue.load_ahead(unit, chunk, chunk + 1);
   const Sums total = sum_slots<Work, 96>(workspace, unit.meeting, chunk);

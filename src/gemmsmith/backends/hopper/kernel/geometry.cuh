@@ -6,6 +6,8 @@
 
 constexpr int WGMMA_M = 64, WGMMA_K = 16;
 
+constexpr bool GROUPED = GROUPING != Grouping::none, LISTED = GROUPING == Grouping::list;
+
 // A team of consumer warpgroups holds one tile. Ping-pong teams take alternate tiles, and the
 // teams of a local split take alternate K steps of the same tile.
 constexpr bool PINGPONG = PIPELINE == Pipeline::pingpong;
@@ -19,12 +21,6 @@ constexpr int MULTICAST_BLOCKS = CLUSTER_M * CLUSTER_N, CLUSTER_BLOCKS = MULTICA
 constexpr bool SUMS_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
 constexpr int ON_CHIP_SPLITS = CLUSTER_SPLITS * BLOCK_SPLITS;
 
-// In this order, so that the next kernel never runs beside the one before this.
-DEVICE void follow_previous_kernel() {
-  await_previous_kernel();
-  let_next_kernel_start();
-}
-
 // A block's place in its cluster.
 struct BlockSeat {
   u32 row, column, split;
@@ -34,8 +30,10 @@ struct BlockSeat {
   }
   DEVICE static BlockSeat mine() { return of_rank(CLUSTER_BLOCKS > 1 ? cluster_rank() : 0); }
   DEVICE u32 rank() const { return split * MULTICAST_BLOCKS + column * CLUSTER_M + row; }
-  DEVICE u32 first_row(const Unit& unit) const { return (unit.tile_row * CLUSTER_M + row) * TILE_M; }
-  DEVICE u32 first_column(const Unit& unit) const { return (unit.tile_column * CLUSTER_N + column) * TILE_N; }
+  DEVICE u32 first_row(const Unit& unit) const { return unit.rows.begin + (unit.tile_row * CLUSTER_M + row) * TILE_M; }
+  DEVICE u32 first_column(const Unit& unit) const {
+    return unit.columns.begin + (unit.tile_column * CLUSTER_N + column) * TILE_N;
+  }
 };
 
 // A consumer thread's place. Its warpgroup holds one *slice* of the cluster's tile.
@@ -52,6 +50,11 @@ struct Seat {
   DEVICE u32 on_chip_split() const { return BLOCK_SPLITS > 1 ? team() : block.split; }
   DEVICE u32 row_in_tile() const { return member % WARPGROUPS_M * WARP_M; }
   DEVICE u32 column_in_tile() const { return member / WARPGROUPS_M * WARP_N; }
+  DEVICE u32 first_row(const Unit& unit) const { return block.first_row(unit) + row_in_tile(); }
+  DEVICE u32 first_column(const Unit& unit) const { return block.first_column(unit) + column_in_tile(); }
+  DEVICE bool is_outside(const Unit& unit) const {
+    return first_row(unit) >= unit.rows.end || first_column(unit) >= unit.columns.end;
+  }
   DEVICE u32 lane() const { return thread % WARP; }
   DEVICE u32 warp() const { return thread / WARP; }
 

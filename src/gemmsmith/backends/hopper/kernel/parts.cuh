@@ -1,5 +1,6 @@
 // The work and reduction parts behind each of the schedule's names.
 #pragma once
+#include "groups.cuh"
 #include "reduction/chain.cuh"
 #include "reduction/counters.cuh"
 #include "reduction/on_chip.cuh"
@@ -12,10 +13,11 @@ struct Pair {
   using Reduction = ReductionPart;
 };
 
-using Splits = SplitWork<CLUSTER_SPLITS, BLOCK_SPLITS>;
+using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, DenseTiles>>;
+using Splits = SplitWork<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
 
 template <ReductionKind> struct Parts;
-template <> struct Parts<ReductionKind::none> : Pair<TileWork, NoReduction> {};
+template <> struct Parts<ReductionKind::none> : Pair<TileWork<Tiles>, NoReduction> {};
 template <> struct Parts<ReductionKind::atomic> : Pair<Splits, AtomicSum<MEMORY_ORDER>> {};
 template <> struct Parts<ReductionKind::buffers> : Pair<Splits, Buffers<Splits>> {};
 template <> struct Parts<ReductionKind::counted> : Pair<Splits, CountedBuffers<Splits>> {};

@@ -1,6 +1,7 @@
 // The ring of stages, and its two ends. A stage's `full` barrier orders its loads before its
 // wgmmas; its `empty` barrier orders those wgmmas, in every block that multicasts, before the next loads.
 #pragma once
+#include "maps.cuh"
 #include "ptx/barriers.cuh"
 #include "shared_memory.cuh"
 
@@ -33,14 +34,15 @@ class RingWriter {
  public:
   DEVICE RingWriter(const Arguments& arguments, u32 worker, u32 thread)
       : arguments_(arguments), block_(BlockSeat::mine()), work_(arguments.grid, worker, block_.split),
-        source_(arguments, Unit{}, block_), thread_(thread) {}
+        maps_(arguments, 0), source_(arguments, Unit{}, block_, thread), thread_(thread) {}
 
-  // Finds a step to load, and says whether there is one. Touches no tensor.
+  // Finds a step to load, and says whether there is one. In a dense product it touches no global memory.
   DEVICE bool seek() {
     while (step_ == end_) {
       Unit unit;
       if (!work_.next(unit)) return false;
-      source_ = Step(arguments_, unit, block_);
+      if (unit.steps() > 0) maps_.move_to(unit, thread_);
+      source_ = Step(arguments_, unit, block_, thread_);
       step_ = unit.k_begin, end_ = unit.k_end;
     }
     return true;
@@ -49,7 +51,7 @@ class RingWriter {
   DEVICE bool load_next() {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
-    source_.load(step_++, cursor_.stage, thread_);
+    source_.load(maps_.current(), step_++, cursor_.stage, thread_);
     cursor_.advance();
     return true;
   }
@@ -66,6 +68,7 @@ class RingWriter {
   const Arguments& arguments_;
   BlockSeat block_;
   Work work_;
+  OperandMaps maps_;
   Step source_;
   u32 thread_, step_ = 0, end_ = 0;
   RingCursor cursor_;
@@ -77,7 +80,7 @@ DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
   const BlockSeat block = BlockSeat::mine();
   Unit unit;
   if (arguments.prefetch_steps == 0 || !Work(arguments.grid, worker, block.split).next(unit)) return;
-  const Step source(arguments, unit, block);
+  const Step source(arguments, unit, block, 0);
 #pragma unroll 1
   for (u32 step = 0; step < smaller(unit.steps(), arguments.prefetch_steps); ++step)
     source.prefetch(unit, unit.k_begin + step);
@@ -126,6 +129,18 @@ class RingReader {
     }
     if (++oldest_ == STAGES) oldest_ = 0;
     refill_();
+  }
+
+  // For a warpgroup with nothing to multiply.
+  DEVICE void let_pass(u32 steps) {
+    await_turn();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+      acquire();
+      sync_warp();  // Every lane has seen this phase before the stage can begin the next.
+      release();
+    }
+    pass_turn();
   }
 
  private:

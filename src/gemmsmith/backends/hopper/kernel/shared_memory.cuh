@@ -59,8 +59,10 @@ struct Shared {
   static constexpr u32 SUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
   static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * SUM_BYTES : 0;
+  static constexpr u32 GROUP_BYTES = LISTED ? (1 + CONSUMERS) * sizeof(TensorMap) : GROUPED ? 8 * (MARKS + 1) : 0;
 
-  static constexpr u32 VECTORS = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 GROUPS = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 VECTORS = GROUPS + GROUP_BYTES;
   static constexpr u32 INPUT_BARRIERS = VECTORS + CONSUMERS * VECTOR_BYTES;
   static constexpr u32 FULL = INPUT_BARRIERS + 8 * CONSUMERS * STAGING_BUFFERS;
   static constexpr u32 EMPTY = FULL + 8 * STAGES;
@@ -78,6 +80,8 @@ struct Shared {
   DEVICE static u32 vector(u32 consumer) {
     return shared_base() + VECTORS + consumer * VECTOR_BYTES + vector_bytes_before<INDEX>();
   }
+  DEVICE static u32 mark(u32 index) { return shared_base() + GROUPS + 8 * index; }
+  DEVICE static u32 draft_map(u32 owner) { return shared_base() + GROUPS + sizeof(TensorMap) * owner; }
   DEVICE static u32 input_barrier(u32 consumer, u32 buffer) {
     return shared_base() + INPUT_BARRIERS + 8 * (consumer * STAGING_BUFFERS + buffer);
   }

@@ -1,47 +1,60 @@
 // The step part for 16-bit operands: how one stage is loaded, and how a run of stages is multiplied.
 #pragma once
-#include "operand.cuh"
+#include "load/by_threads.cuh"
+#include "load/by_tma.cuh"
+#include "load/gathered.cuh"
 #include "ptx/barriers.cuh"
 
+template <int INDEX, Access ACCESS = Matrix<INDEX>::ACCESS>
+using LoaderOf = Conditional<ACCESS == Access::tma, TmaLoader<INDEX>,
+                             Conditional<ACCESS == Access::gathered, GatherLoader<INDEX>, ThreadLoader<INDEX>>>;
+
 class Step {
+  static constexpr int TWIN = PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B;  // Unused with one product.
   using A = Operand<OPERAND_A>;
   using B = Operand<OPERAND_B>;
-  using Twin = Operand<PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B>;  // Unused with one product.
-  static constexpr int TMA_BYTES = A::TMA_BYTES + B::TMA_BYTES + (PRODUCTS - 1) * Twin::TMA_BYTES;
-  static constexpr bool ASYNC_COPIES = A::BY_ASYNC_COPY || B::BY_ASYNC_COPY;
+  using Twin = Operand<TWIN>;
+  static constexpr bool ONLY_TMA = A::Source::ACCESS == Access::tma && B::Source::ACCESS == Access::tma;
+  static constexpr bool ASYNC_COPIES = LoaderOf<OPERAND_A>::BY_ASYNC_COPY || LoaderOf<OPERAND_B>::BY_ASYNC_COPY;
 
   template <class Visit>
-  DEVICE void for_each_operand(Visit&& visit) const {
+  DEVICE void for_each_loader(Visit&& visit) const {
     visit(a_), visit(b_);
     if constexpr (PRODUCTS == 2) visit(twin_);
   }
 
  public:
-  // The threads that call `load`. Each arrives once on the stage's barrier.
-  static constexpr int LOADING_THREADS = A::BY_TMA && B::BY_TMA ? 1 : WARPGROUP;
+  // The threads that call `load`. Each arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
+  static constexpr int LOADING_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
 
-  DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block)
-      : a_(arguments, unit, block), b_(arguments, unit, block), twin_(arguments, unit, block) {}
+  DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
+      : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
+        twin_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread) {}
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
-    if (arguments.k > 0) for_each_index<0, FIRST_INPUT>([&]<int INDEX>() { Operand<INDEX>::prefetch_map(arguments); });
+    if (arguments.grid.k > 0)
+      for_each_index<0, FIRST_INPUT>([&]<int INDEX>() { LoaderOf<INDEX>::prefetch_maps(arguments); });
   }
 
   DEVICE void prefetch(const Unit& unit, u32 step) const {
-    for_each_operand([&](const auto& operand) { operand.prefetch(unit, step); });
+    for_each_loader([&](const auto& loader) { loader.prefetch(unit, step); });
   }
 
-  DEVICE void load(u32 step, u32 stage, u32 thread) const {
+  DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
-    if constexpr (LOADING_THREADS == 1) barrier_arrive_expecting(full, TMA_BYTES);
-    else if (TMA_BYTES > 0 && thread == 0) barrier_expect(full, TMA_BYTES);
-    if (thread == 0) for_each_operand([&](const auto& operand) { operand.load_by_tma(step, stage); });
-    if constexpr (LOADING_THREADS > 1) {
-      for_each_operand([&](const auto& operand) { operand.load_by_threads(step, stage, thread); });
+    if (thread == 0) {
+      u32 bytes = 0;
+      for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
+      if constexpr (ONLY_TMA) barrier_arrive_expecting(full, bytes);
+      else barrier_expect(full, bytes);
+      for_each_loader([&](const auto& loader) { loader.load_by_tma(maps, step, stage); });
+    }
+    if constexpr (!ONLY_TMA) {
+      for_each_loader([&](const auto& loader) { loader.load_by_threads(step, stage, thread); });
       if constexpr (ASYNC_COPIES) barrier_await_async_copies(full);  // Keeps the stage open until they land.
       else fence_async_proxy();  // Orders this thread's stores before wgmma's reads.
-      barrier_arrive(full);
     }
+    if (!ONLY_TMA || thread > 0) barrier_arrive(full);
   }
 
   DEVICE static void finish_loading() {
@@ -104,7 +117,7 @@ class Step {
     });
   }
 
-  A a_;
-  B b_;
-  Twin twin_;
+  LoaderOf<OPERAND_A> a_;
+  LoaderOf<OPERAND_B> b_;
+  LoaderOf<TWIN> twin_;
 };

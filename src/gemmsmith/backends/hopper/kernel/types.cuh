@@ -25,12 +25,15 @@ enum class Type { bf16, fp16, fp32, boolean };
 enum class Fold { none, sum, amax };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
+enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.
+enum class MapUpdate { shared, global };
 enum class MemoryOrder { relaxed, release, acquire, acq_rel };
 
 // How a tensor travels between global memory and the block.
 enum class Access {
   tma,         // By the copy engine, through shared memory.
   threads,     // Operands and outputs: by a warpgroup, through shared memory.
+  gathered,    // Operands: by a warpgroup, which looks up each row in an index.
   direct,      // Epilogue inputs and outputs: each thread moves its own elements.
   per_row,     // Epilogue inputs and folded outputs that hold one value for each row,
   per_column,  // or for each column.
@@ -44,16 +47,20 @@ struct TensorTraits {
   int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
   int span;          // Bytes of a line in one swizzled panel of shared memory.
   Fold fold;
+  bool clipped;    // TMA must stop at the last line of a group.
+  bool per_group;  // An input that the rows past the last group do not have.
 };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct alignas(16) Quad { float values[4]; };
+struct alignas(16) Words { u32 bits[4]; };
 
 DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : type == Type::boolean ? 1 : 2; }
 DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr u32 round_up(u32 value, u32 multiple) { return ceil_div(value, multiple) * multiple; }
 DEVICE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
+DEVICE constexpr u32 excess(u32 a, u32 b) { return a > b ? a - b : 0; }
 
 // Calls `body.operator()<i>()` for each i in [BEGIN, END), so that i can select a type.
 template <int BEGIN, int END, class Body>

@@ -6,8 +6,13 @@
 #include "types.cuh"
 
 struct WorkGrid {
+  const char* groups;  // The offsets, or the table of a list.
+  i64 offset_stride;   // In bytes.
+  u32 group_count;
+  u32 wide_offsets;
+  u32 m, n, k;
   u32 tile_rows, tile_columns;
-  u32 tiles;             // Over all batches.
+  u32 tiles;             // Over all batches. Ragged groups may have fewer.
   u32 k_steps;           // Of a whole tile.
   u32 workers;
   u32 band;              // Width of a raster band, in tiles.
@@ -22,28 +27,54 @@ struct Meeting {
   u32 place, index, count;
 };
 
-struct Unit {
-  u32 batch, tile_row, tile_column;
-  u32 k_begin, k_end;  // In steps. May be empty.
-  Meeting meeting;
+struct Range {
+  u32 begin, end;
 
-  DEVICE u32 steps() const { return k_end - k_begin; }
+  DEVICE u32 size() const { return end - begin; }
 };
 
-// Tiles that run together form a near-square patch of a band, so their operands meet in L2.
-// Every other band runs backwards and starts on the operand that the last one ended on.
-DEVICE Unit whole_tile(const WorkGrid& grid, u32 tile) {
-  const u32 across = grid.bands_of_columns ? grid.tile_columns : grid.tile_rows;
-  const u32 along = grid.bands_of_columns ? grid.tile_rows : grid.tile_columns;
-  const u32 batch = tile / (across * along), in_batch = tile - batch * across * along;
-  const u32 band = in_batch / (grid.band * along), in_band = in_batch - band * grid.band * along;
-  const u32 width = smaller(grid.band, across - band * grid.band);
-  const u32 advance = in_band / width;
-  const u32 sideways = band * grid.band + in_band - advance * width;
-  const u32 forwards = band % 2 ? along - 1 - advance : advance;
-  return {batch, grid.bands_of_columns ? forwards : sideways, grid.bands_of_columns ? sideways : forwards,
-          0, grid.k_steps, {tile, 0, 1}};
-}
+struct Unit {
+  u32 batch, tile_row, tile_column;  // A group is a batch, and counts its tiles from its own corner.
+  u32 k_begin, k_end;                // In steps. May be empty.
+  Meeting meeting;
+  Range rows, columns, depth;  // Of the whole group, in elements.
+
+  DEVICE u32 steps() const { return k_end - k_begin; }
+
+  // Tiles that run together form a near-square patch of a band, so their operands meet in L2.
+  // Every other band runs backwards and starts on the operand that the last one ended on.
+  DEVICE void place(const WorkGrid& grid, u32 tile_rows, u32 tile_columns, u32 tile_in_batch) {
+    const u32 across = grid.bands_of_columns ? tile_columns : tile_rows;
+    const u32 along = grid.bands_of_columns ? tile_rows : tile_columns;
+    const u32 band = tile_in_batch / (grid.band * along), in_band = tile_in_batch - band * grid.band * along;
+    const u32 width = smaller(grid.band, across - band * grid.band);
+    const u32 advance = in_band / width;
+    const u32 sideways = band * grid.band + in_band - advance * width;
+    const u32 forwards = band % 2 ? along - 1 - advance : advance;
+    tile_row = grid.bands_of_columns ? forwards : sideways;
+    tile_column = grid.bands_of_columns ? sideways : forwards;
+  }
+};
+
+// Numbers the tiles of a batch of equal products. groups.cuh has the other ways.
+struct DenseTiles {
+  // For one warp, before the block's first barrier.
+  DEVICE static void survey(const WorkGrid&, u32 /*lane*/) {}
+
+  // The whole of a tile, or false if the number is past the last.
+  DEVICE static bool find(const WorkGrid& grid, u32 tile, Unit& unit) {
+    if (tile >= grid.tiles) return false;
+    unit = whole_tile(grid, tile);
+    return true;
+  }
+
+  DEVICE static Unit whole_tile(const WorkGrid& grid, u32 tile) {
+    const u32 per_batch = grid.tile_rows * grid.tile_columns, batch = tile / per_batch;
+    Unit unit{batch, 0, 0, 0, grid.k_steps, {tile, 0, 1}, {0, grid.m}, {0, grid.n}, {0, grid.k}};
+    unit.place(grid, grid.tile_rows, grid.tile_columns, tile - batch * per_batch);
+    return unit;
+  }
+};
 
 // `total` steps cut into `parts` runs whose lengths differ by at most one, the longer ones first.
 struct EvenShares {
@@ -57,13 +88,13 @@ struct EvenShares {
 };
 
 // Whole tiles, dealt round-robin. With a worker for each tile this is the classic grid.
+template <class Tiles>
 class TileWork {
  public:
   DEVICE TileWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/) : grid_(grid), tile_(worker) {}
 
   DEVICE bool next(Unit& unit) {
-    if (tile_ >= grid_.tiles) return false;
-    unit = whole_tile(grid_, tile_);
+    if (!Tiles::find(grid_, tile_, unit)) return false;
     tile_ += grid_.workers;
     return true;
   }
@@ -76,7 +107,7 @@ class TileWork {
 // Split-K. A worker takes CLUSTER_SPLITS * BLOCK_SPLITS neighbouring K ranges of a tile, which it
 // sums on chip; ranges past the last are empty. Where `workers` is a multiple of `parties`, a
 // worker always has the same index in its meetings, and the index before it is the worker before it.
-template <int CLUSTER_SPLITS, int BLOCK_SPLITS>
+template <class Tiles, int CLUSTER_SPLITS, int BLOCK_SPLITS>
 class SplitWork {
  public:
   DEVICE SplitWork(const WorkGrid& grid, u32 worker, u32 split_in_cluster)
@@ -84,10 +115,9 @@ class SplitWork {
 
   DEVICE bool next(Unit& unit) {
     const u32 tile = job_ / grid_.parties, party = job_ - tile * grid_.parties;
-    if (tile >= grid_.tiles) return false;
-    const EvenShares shares(grid_.k_steps, grid_.splits);
+    if (!Tiles::find(grid_, tile, unit)) return false;
+    const EvenShares shares(unit.steps(), grid_.splits);
     const u32 split = (party * CLUSTER_SPLITS + split_in_cluster_) * BLOCK_SPLITS;
-    unit = whole_tile(grid_, tile);
     unit.k_begin = shares.begin(smaller(split, grid_.splits));
     unit.k_end = shares.begin(smaller(split + BLOCK_SPLITS, grid_.splits));
     unit.meeting = {tile, party, grid_.parties};
@@ -113,7 +143,7 @@ class StreamWork {
 
   DEVICE bool next(Unit& unit) {
     if (tile_ < grid_.whole_tiles) {
-      unit = whole_tile(grid_, tile_);
+      unit = DenseTiles::whole_tile(grid_, tile_);
       tile_ += grid_.workers;
       return true;
     }
@@ -122,7 +152,7 @@ class StreamWork {
     if (end_ == begin) return false;
     const u32 tile = (end_ - 1) / grid_.k_steps, tile_begin = tile * grid_.k_steps;
     const u32 first = all.owner(tile_begin), last = all.owner(tile_begin + grid_.k_steps - 1);
-    unit = whole_tile(grid_, grid_.whole_tiles + tile);
+    unit = DenseTiles::whole_tile(grid_, grid_.whole_tiles + tile);
     unit.k_begin = larger(begin, tile_begin) - tile_begin;
     unit.k_end = end_ - tile_begin;
     unit.meeting = {first, worker_ - first, last - first + 1};

@@ -6,30 +6,33 @@
 #include "epilogue/inputs.cuh"
 #include "epilogue/outputs.cuh"
 #include "expression.cuh"
+#include "maps.cuh"
 
 class Epilogue {
   static constexpr bool STAGES_OUTPUTS = Shared::STAGING_BYTES > staging_bytes_before<FIRST_OUTPUT>();
   static constexpr bool STORES_BY_TMA = STAGES_OUTPUTS && STORE == Access::tma;
 
  public:
-  DEVICE Epilogue(const Arguments& arguments, const Seat& seat) : arguments_(arguments), seat_(seat) {}
+  DEVICE Epilogue(const Arguments& arguments, const Seat& seat)
+      : arguments_(arguments), seat_(seat), maps_(arguments, 1 + seat.consumer) {}
 
   // For one warp, before the block's first barrier.
   DEVICE static void initialize(u32 consumers, u32 lane) { InputStream::initialize(consumers, lane); }
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     for_each_index<FIRST_INPUT, TENSORS>([&]<int INDEX>() {
-      if constexpr (Matrix<INDEX>::ACCESS == Access::tma) tma_prefetch_map(arguments.tensors[INDEX].map);
+      if constexpr (Matrix<INDEX>::ACCESS == Access::tma) tma_prefetch_map(arguments.maps[INDEX]);
     });
   }
 
   // Before the main loop: starts the loads of the inputs. If this warpgroup stores at all, it will
   // store every ON_CHIP_SPLITS-th chunk from `first` up to `end`, in that order.
   DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
-    const Region output{unit.batch, 0, 0, int(arguments_.m), int(arguments_.n)};
-    slice_ = output.shifted(seat_.block.first_row(unit) + seat_.row_in_tile(),
-                            seat_.block.first_column(unit) + seat_.column_in_tile());
-    stream_.start(arguments_, seat_, slice_, first, end);
+    const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
+    slice_ = output.shifted(seat_.first_row(unit), seat_.first_column(unit));
+    if (!maps_.serves(unit)) drain();  // The last group's stores are done with its maps.
+    maps_.move_to(unit, seat_.thread);
+    stream_.start(arguments_, maps_.current(), seat_, slice_, first, end);
     inputs_.for_each([&](auto& input, int) { input.load_ahead(arguments_, seat_, slice_); });
   }
 
@@ -59,7 +62,7 @@ class Epilogue {
     if constexpr (Shared::STAGING_BYTES > 0) {
       if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
       seat_.sync_warpgroup();  // This chunk's inputs have been read, and the output buffer's previous chunk has left.
-      stream_.request(arguments_, seat_, slice_);
+      stream_.request(arguments_, maps_.current(), seat_, slice_);
     }
     if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
   }
@@ -91,7 +94,8 @@ class Epilogue {
       for_each_staged_output(
           [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, seat_, region); });
     } else if (seat_.thread == 0) {
-      for_each_staged_output([&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, tile, region); });
+      for_each_staged_output(
+          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, maps_.current()[INDEX], tile, region); });
       tma_commit_stores();
     }
     if (++buffer_ == STAGING_BUFFERS) buffer_ = 0;
@@ -99,6 +103,7 @@ class Epilogue {
 
   const Arguments& arguments_;
   const Seat& seat_;
+  EpilogueMaps maps_;
   Inputs<> inputs_;
   InputStream stream_;
   Region slice_;

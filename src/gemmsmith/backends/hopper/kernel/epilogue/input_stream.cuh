@@ -14,14 +14,15 @@ class InputStream {
         barrier_initialize(Shared::input_barrier(0, index), 1);
   }
 
-  DEVICE void start(const Arguments& arguments, const Seat& seat, const Region& slice, u32 first, u32 end) {
+  DEVICE void start(const Arguments& arguments, const TensorMap* maps, const Seat& seat, const Region& slice, u32 first,
+                    u32 end) {
     next_ = first, end_ = end;
 #pragma unroll 1
-    for (int buffer = 0; BYTES > 0 && buffer < STAGING_BUFFERS; ++buffer) request(arguments, seat, slice);
+    for (int buffer = 0; BYTES > 0 && buffer < STAGING_BUFFERS; ++buffer) request(arguments, maps, seat, slice);
   }
 
   // Starts the next chunk's loads, if there is one. A buffer must be free.
-  DEVICE void request(const Arguments& arguments, const Seat& seat, const Region& slice) {
+  DEVICE void request(const Arguments& arguments, const TensorMap* maps, const Seat& seat, const Region& slice) {
     if (BYTES == 0 || next_ >= end_) return;
     if (seat.thread == 0) {
       const u32 buffer = requested_ % STAGING_BUFFERS, barrier = Shared::input_barrier(seat.consumer, buffer);
@@ -30,7 +31,7 @@ class InputStream {
         if constexpr (Matrix<INDEX>::STAGED)
           StagedChunk<INDEX>::for_each_box(
               arguments, Shared::staging<INDEX>(seat.consumer, buffer), slice.chunk(next_),
-              [&](u32 target, Box box) { tma_load(target, arguments.tensors[INDEX].map, box, barrier); });
+              [&](u32 target, Box box) { tma_load(target, maps[INDEX], box, barrier); });
       });
     }
     ++requested_, next_ += ON_CHIP_SPLITS;

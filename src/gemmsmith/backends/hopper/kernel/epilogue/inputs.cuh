@@ -17,10 +17,11 @@ class VectorInput {
  public:
   DEVICE void load_ahead(const Arguments& arguments, const Seat& seat, const Region& slice) {
     const Source source(arguments, slice.batch);
+    const bool exists = !TRAITS[INDEX].per_group || slice.batch < arguments.grid.group_count;
 #pragma unroll
     for (int turn = 0; turn < HELD; ++turn) {
       const int index = turn * WARPGROUP + seat.thread, down = PER_ROW ? index : 0, right = PER_ROW ? 0 : index;
-      held_[turn] = load_global_if<Source::ELEMENT_BYTES>(index < LENGTH && slice.contains(down, right),
+      held_[turn] = load_global_if<Source::ELEMENT_BYTES>(exists && index < LENGTH && slice.contains(down, right),
                                                           source.at(slice.row + down, slice.column + right));
     }
   }

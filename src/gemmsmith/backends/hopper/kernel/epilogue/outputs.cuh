@@ -46,10 +46,9 @@ class Output {
   }
 
   // For one thread. TMA clips the box at the edges, but its corner must not pass 2^31.
-  DEVICE static void send_by_tma(const Arguments& arguments, u32 tile, const Region& region) {
+  DEVICE static void send_by_tma(const Arguments& arguments, const TensorMap& map, u32 tile, const Region& region) {
     if (!region.contains(0, 0)) return;
-    StagedChunk<INDEX>::for_each_box(
-        arguments, tile, region, [&](u32 source, Box box) { tma_store(arguments.tensors[INDEX].map, box, source); });
+    StagedChunk<INDEX>::for_each_box(arguments, tile, region, [&](u32 source, Box box) { tma_store(map, box, source); });
   }
 
   // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.

@@ -43,10 +43,11 @@ class StagedChunk {
   template <class Visit>
   DEVICE static void for_each_box(const Arguments& arguments, u32 tile, const Region& region, Visit&& visit) {
     const u32 line = Target::line(region.row, region.column), position = Target::position(region.row, region.column);
-    const u32 layer = Target(arguments, region.batch).layer();
+    const Target target(arguments, region.batch);
+    const u32 lines_left = Target::line(region.rows, region.columns);
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel)
-      visit(tile + panel * Tile::PANEL_BYTES, Box{position + panel * Tile::PANEL_LENGTH, line, layer});
+      visit(tile + panel * Tile::PANEL_BYTES, target.box(line, position + panel * Tile::PANEL_LENGTH, lines_left));
   }
 
  private:

@@ -47,6 +47,18 @@ DEVICE void store_global_pair_if(bool wanted, char* address, float first, float 
                ::"l"(address), "f"(first), "f"(second), "r"(u32(wanted)) : "memory");
 }
 
+DEVICE Words load_global_words_if(bool wanted, const char* address) {
+  Words words = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words.bits[0]), "+r"(words.bits[1]), "+r"(words.bits[2]), "+r"(words.bits[3])
+               : "l"(address), "r"(u32(wanted)) : "memory");
+  return words;
+}
+DEVICE void store_global_words(char* address, const Words& words) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+               "r"(words.bits[0]), "r"(words.bits[1]), "r"(words.bits[2]), "r"(words.bits[3]) : "memory");
+}
+
 // These two pass by L1, for data that other blocks write or read.
 DEVICE Quad load_from_l2(const Quad* address) {
   Quad quad;
@@ -65,8 +77,11 @@ DEVICE void prefetch_to_l2(const char* address) { asm volatile("prefetch.global.
 // Copies `present` bytes into shared memory, and zeros for the rest of BYTES.
 template <int BYTES>
 DEVICE void async_copy(u32 target, const char* source, u32 present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present)
-               : "memory");
+  if constexpr (BYTES == 16)  // Only this size can pass by L1.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present)
+                 : "memory");
 }
 DEVICE void wait_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -18,6 +18,11 @@ DEVICE u32 cluster_rank() {
 DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float from_lane_xor(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
+DEVICE u32 from_lane(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane % WARP); }
+
+// A bit for each lane that voted true.
+DEVICE u32 warp_votes(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 // True in one lane of a converged warp, always the same.
 DEVICE bool elect_one() {
@@ -56,3 +61,9 @@ DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // The next kernel may start once every block has said so, or exited.
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// In this order, so that the next kernel never runs beside the one before this.
+DEVICE void follow_previous_kernel() {
+  await_previous_kernel();
+  let_next_kernel_start();
+}

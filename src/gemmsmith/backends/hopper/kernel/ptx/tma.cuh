@@ -35,3 +35,30 @@ DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" :::
 // Returns when all but the latest PENDING of this thread's commits have read their shared memory.
 template <int PENDING>
 DEVICE void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// What differs between the tensor maps of a list's groups.
+struct MapEdit {
+  const char* address;
+  u32 length, lines;
+  i64 line_bytes;
+};
+
+#define EDIT_MAP(space, place)                                                         \
+  asm volatile("tensormap.replace.tile.global_address." space ".b1024.b64 [%0], %1;"   \
+               "tensormap.replace.tile.global_dim." space ".b1024.b32 [%0], 0, %2;"    \
+               "tensormap.replace.tile.global_dim." space ".b1024.b32 [%0], 1, %3;"    \
+               "tensormap.replace.tile.global_stride." space ".b1024.b64 [%0], 0, %4;" \
+               ::place, "l"(edit.address), "r"(edit.length), "r"(edit.lines), "l"(edit.line_bytes) : "memory")
+DEVICE void edit_map_in_shared(u32 map, const MapEdit& edit) { EDIT_MAP("shared::cta", "r"(map)); }
+DEVICE void edit_map_in_global(TensorMap& map, const MapEdit& edit) { EDIT_MAP("global", "l"(&map)); }
+#undef EDIT_MAP
+
+// For a whole warp: copies a map out of shared memory, and releases it to TMA.
+DEVICE void publish_map(TensorMap& target, u32 source) {
+  asm volatile("tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+               ::"l"(&target), "r"(source) : "memory");
+}
+DEVICE void release_maps() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
+DEVICE void acquire_map(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
+}

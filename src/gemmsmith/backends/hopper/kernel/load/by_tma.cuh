@@ -1,0 +1,76 @@
+// Loads an operand by TMA. Blocks in one row of a cluster need the same A, and blocks in one column
+// the same B. Each of these sharers loads one share of the tile's lines and sends it to all.
+//
+// TMA takes several times longer to fill a line past the edge than to load one. So boxes past the
+// edge are left out, and where the host knows the edge, the box across it has a shorter map.
+#pragma once
+#include "operand.cuh"
+#include "ptx/tma.cuh"
+
+template <int INDEX>
+class TmaLoader : public Loader {
+  using Own = Operand<INDEX>;
+  using Source = Own::Source;
+  using Tile = Own::Tile;
+  static constexpr bool IS_A = Own::IS_A;
+  static constexpr int SHARERS = IS_A ? CLUSTER_N : CLUSTER_M, SHARE_LINES = Tile::LINES / SHARERS;
+  static constexpr bool HAS_EDGE_MAP =
+      Own::K_MAJOR && !LISTED && GROUPING != (IS_A ? Grouping::rows : Grouping::columns);
+
+ public:
+  DEVICE TmaLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
+      : arguments_(&arguments), source_(arguments, unit.batch), depth_(unit.depth),
+        first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
+        first_line_((IS_A ? block.column : block.row) * SHARE_LINES) {
+    for (u32 sharer = 0; sharer < SHARERS; ++sharer)
+      sharers_ |= 1 << BlockSeat{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
+  }
+
+  DEVICE static void prefetch_maps(const Arguments& arguments) {
+    const u32 rows = IS_A ? arguments.grid.m : arguments.grid.n;
+    if (!HAS_EDGE_MAP || rows >= SHARE_LINES) tma_prefetch_map(arguments.maps[INDEX]);
+    if (HAS_EDGE_MAP && rows % SHARE_LINES > 0) tma_prefetch_map(arguments.edge_maps[INDEX]);
+  }
+
+  // Of all the tiles that need a part of an operand, only the first fetches it.
+  DEVICE void prefetch(const Unit& unit, u32 step) const {
+    if ((IS_A ? unit.tile_column : unit.tile_row) == 0)
+      for_each_box(step, [&](u32, Box box) { tma_prefetch(map(arguments_->maps), box); });
+  }
+
+  DEVICE u32 tma_bytes() const {
+    if constexpr (!Own::K_MAJOR) return ceil_div(rows_, Tile::PANEL_LENGTH) * Tile::PANEL_BYTES;
+    return (HAS_EDGE_MAP ? rows_ : round_up(rows_, SHARE_LINES)) * Tile::SPAN * Tile::PANELS;
+  }
+
+  DEVICE void load_by_tma(const TensorMap* maps, u32 step, u32 stage) const {
+    const u32 tile = Shared::operand(INDEX, stage), barrier = Shared::full(stage);
+    for_each_box(step, [&](u32 offset, Box box) {
+      if constexpr (SHARERS == 1) tma_load(tile + offset, map(maps), box, barrier);
+      else tma_multicast(tile + offset, map(maps), box, barrier, sharers_);
+    });
+  }
+
+ private:
+  DEVICE const TensorMap& map(const TensorMap* maps) const {
+    return HAS_EDGE_MAP && rows_ < first_line_ + SHARE_LINES ? arguments_->edge_maps[INDEX] : maps[INDEX];
+  }
+
+  template <class Visit>
+  DEVICE void for_each_box(u32 step, Visit&& visit) const {
+    const u32 k = depth_.begin + step * TILE_K, line = Source::line(first_row_, k) + first_line_;
+#pragma unroll
+    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+      const u32 position = panel * Tile::PANEL_LENGTH;
+      if ((Own::K_MAJOR ? first_line_ : position) < rows_)
+        visit(Tile::unswizzled(first_line_, position),
+              source_.box(line, Source::position(first_row_, k) + position, excess(depth_.end, line)));
+    }
+  }
+
+  const Arguments* arguments_;
+  Source source_;
+  Range depth_;
+  u32 first_row_, rows_, first_line_;
+  u16 sharers_ = 0;
+};

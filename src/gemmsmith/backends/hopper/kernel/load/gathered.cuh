@@ -1,0 +1,46 @@
+// Loads the rows that an index names, from an aligned K-major matrix, with a warpgroup.
+// A thread keeps the same rows for the whole unit, so it looks them up once.
+#pragma once
+#include "operand.cuh"
+
+template <int INDEX>
+class GatherLoader : public Loader {
+  using Own = Operand<INDEX>;
+  using Source = Own::Source;
+  using Tile = Own::Tile;
+  static constexpr int BYTES = 16, WIDTH = BYTES / Source::ELEMENT_BYTES, THREADS_PER_ROW = Tile::SPAN / BYTES;
+  static constexpr int ROWS_AT_ONCE = WARPGROUP / THREADS_PER_ROW, TURNS = ceil_div(Own::ROWS, ROWS_AT_ONCE);
+
+ public:
+  static constexpr bool BY_ASYNC_COPY = true;
+
+  DEVICE GatherLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
+      : source_(arguments, 0), depth_(unit.depth.end),
+        rows_(excess(Own::rows_present(unit, block), thread / THREADS_PER_ROW)) {
+    const char* own = arguments.sources + sizeof(u32) * (Own::first_row(unit, block) + thread / THREADS_PER_ROW);
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn)
+      sources_[turn] = load_global_if<4>(turn * ROWS_AT_ONCE < rows_, own + sizeof(u32) * turn * ROWS_AT_ONCE);
+  }
+
+  DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
+    const u32 position = thread % THREADS_PER_ROW * WIDTH;
+    const u32 target = Shared::operand(INDEX, stage) + Tile::offset(thread / THREADS_PER_ROW, position);
+#pragma unroll
+    for (int panel = 0; panel < Tile::PANELS; ++panel) {
+      const u32 k = step * TILE_K + panel * Tile::PANEL_LENGTH + position;
+      const u32 present = smaller(WIDTH, excess(depth_, k)) * Source::ELEMENT_BYTES;
+      const char* column = source_.along(0, present ? k : 0);
+#pragma unroll
+      for (int turn = 0; turn < TURNS; ++turn)
+        if (turn * ROWS_AT_ONCE < rows_)  // Turns are whole periods of the swizzle apart.
+          async_copy<BYTES>(target + panel * Tile::PANEL_BYTES + turn * ROWS_AT_ONCE * Tile::SPAN,
+                            column + sources_[turn] * source_.line_bytes(), present);
+    }
+  }
+
+ private:
+  Source source_;
+  u32 depth_, rows_;  // The rows present are counted from this thread's first.
+  u32 sources_[TURNS];
+};

@@ -1,0 +1,73 @@
+// Sorts the choices of a mixture of experts by expert, keeping their order within each.
+//
+// A block serves one expert, and reads all the choices, so no block waits for another.
+// One more block takes the choices that name no expert, and puts them last.
+#include "config.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/numbers.cuh"
+#include "ptx/threads.cuh"
+
+// `routing.py` mirrors it. Choices are contiguous, and a *row* is a choice's place once sorted.
+struct Arguments {
+  const char *ids, *weights;
+  char *offsets, *tokens, *rows, *sorted_weights;
+  u32 choices, top_k, experts;
+};
+
+constexpr int WARPS = THREADS / WARP, IN_FLIGHT = 8;
+
+// Calls `visit(choice, expert)` for this warp's share of the choices, a lane to each, in order.
+// Past the last choice, the expert is greater than any block's.
+template <class Visit>
+DEVICE void for_each_choice(const Arguments& arguments, Visit&& visit) {
+  const u32 share = round_up(ceil_div(arguments.choices, WARPS), WARP), begin = thread_index() / WARP * share;
+  const u32 end = smaller(begin + share, arguments.choices);
+#pragma unroll 1
+  for (u32 first = begin; first < end; first += IN_FLIGHT * WARP) {
+    const auto choice = [&](int turn) { return first + turn * WARP + thread_index() % WARP; };
+    u32 low[IN_FLIGHT], high[IN_FLIGHT];
+#pragma unroll
+    for (int turn = 0; turn < IN_FLIGHT; ++turn) {
+      const char* id = arguments.ids + u64(choice(turn)) * ID_BYTES;
+      low[turn] = load_global_if<4>(choice(turn) < end, id);
+      high[turn] = load_global_if<4>(choice(turn) < end && ID_BYTES == 8, id + 4);
+    }
+#pragma unroll
+    for (int turn = 0; turn < IN_FLIGHT; ++turn) {
+      const u32 expert = high[turn] ? arguments.experts : smaller(low[turn], arguments.experts);
+      if (first + turn * WARP < end) visit(choice(turn), choice(turn) < end ? expert : ~0u);
+    }
+  }
+}
+
+KERNEL(THREADS, 1) route(KERNEL_ARGUMENT Arguments arguments) {
+  const u32 own = block_index(), warp = thread_index() / WARP, lane = thread_index() % WARP;
+  const auto counts = [](u32 warp) { return shared_base() + 8 * warp; };
+  follow_previous_kernel();
+
+  u32 lower = 0, equal = 0;
+  for_each_choice(arguments, [&](u32, u32 expert) {
+    lower += count_bits(warp_votes(expert < own)), equal += count_bits(warp_votes(expert == own));
+  });
+  if (lane == 0) store_shared(counts(warp), lower), store_shared(counts(warp) + 4, equal);
+  sync_block();  // Orders every warp's counts before their sums.
+
+  u32 row = 0;
+#pragma unroll
+  for (int other = 0; other < WARPS; ++other)
+    row += load_shared<4>(counts(other)) + (other < warp ? load_shared<4>(counts(other) + 4) : 0);
+  const bool exists = own < arguments.experts;
+  store_global_if<4>(exists && thread_index() == THREADS - 1, arguments.offsets + 4 * own, row + equal);
+  if (equal == 0) return;
+
+  for_each_choice(arguments, [&](u32 choice, u32 expert) {
+    const u32 votes = warp_votes(expert == own), place = row + count_bits(votes & ((1u << lane) - 1));
+    row += count_bits(votes);
+    if (expert != own) return;
+    constexpr int WEIGHT_BYTES = bytes_of(TYPE);
+    const u32 weight = load_global_if<WEIGHT_BYTES>(exists, arguments.weights + u64(choice) * WEIGHT_BYTES);
+    store_global_if<4>(true, arguments.rows + 4 * u64(choice), exists ? place : ~0u);
+    store_global_if<4>(true, arguments.tokens + 4 * u64(place), choice / arguments.top_k);
+    store_global_if<4>(true, arguments.sorted_weights + 4 * u64(place), encode<Type::fp32>(decode<TYPE>(weight)));
+  });
+}

@@ -1,0 +1,99 @@
+"""The `moe` suite: `gs.moe` against a layer made of `F.grouped_mm`, eager or compiled."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import gemmsmith as gs
+from gemmsmith.bench.grouped import uneven_choices
+from gemmsmith.bench.workload import Exact, Product, Workload, normal
+
+
+def sorted_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Sort, gather, multiply, gate, multiply and combine, with nothing read by the host."""
+    sorted_ids, choices = ids.flatten().sort()
+    experts = torch.arange(gate_up.shape[0], device=x.device)
+    offsets = (sorted_ids <= experts[:, None]).sum(1, dtype=torch.int32)
+    g, u = F.grouped_mm(x[choices // ids.shape[1]], gate_up.mT, offs=offsets).chunk(2, -1)
+    y = F.grouped_mm(F.silu(g) * u, down.mT, offs=offsets)
+    rows = torch.empty_like(choices).scatter_(0, choices, torch.arange(choices.shape[0], device=x.device))
+    return (y[rows.view(ids.shape)] * weights[..., None]).sum(1)
+
+
+def _with_gradients(layer: Product, *inputs: Tensor) -> tuple[Tensor, ...]:
+    *operands, grad = (tensor.detach() for tensor in inputs)
+    leaves = [tensor.requires_grad_() for tensor in operands if tensor.is_floating_point()]
+    result = layer(*operands)
+    return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+
+@dataclass(frozen=True, slots=True)
+class MoeCase(Workload):
+    """With `backward`, a call is the forward pass and every gradient."""
+
+    experts: int
+    top_k: int
+    width: int
+    inner: int
+    tokens: int
+    backward: bool = False
+
+    roundings = 3
+
+    def __str__(self) -> str:
+        layer = f"top {self.top_k} of {self.experts}, {self.width}x{self.inner}"
+        return f"{layer}, {self.tokens} tokens" + ", with backward" * self.backward
+
+    @property
+    def flops(self) -> int:
+        return 6 * self.tokens * self.top_k * self.width * self.inner * (3 if self.backward else 1)
+
+    def operands(self, device: str) -> tuple[Tensor, ...]:
+        x = normal((self.tokens, self.width), device)
+        gate_up = normal((self.experts, 2 * self.inner, self.width), device).mul_(self.width**-0.5)
+        down = normal((self.experts, self.width, self.inner), device).mul_(self.inner**-0.5)
+        ids = uneven_choices(self.experts, self.tokens, self.top_k).to(device)
+        weights = normal(ids.shape, device).softmax(-1)
+        return x, gate_up, down, ids, weights, *([normal(x.shape, device)] if self.backward else [])
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        layers: dict[str, Product] = {"rival": sorted_layer, "gemmsmith": partial(gs.moe, schedule=schedule)}
+        if device == "cuda":
+            layers["compiled"] = torch.compile(sorted_layer, dynamic=False)
+        return {name: partial(_with_gradients, layer) for name, layer in layers.items()} if self.backward else layers
+
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+        x = inputs[0].detach().requires_grad_(self.backward)
+        return gs.explain(gs.moe, x, *inputs[1:5], schedule=schedule, gpu=gpu)
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        x, gate_up, down, ids, weights, *grad = inputs
+        x, weights = (tensor.double().requires_grad_(self.backward) for tensor in (x, weights))
+        result = torch.zeros_like(x)
+        for expert in range(self.experts):
+            tokens, places = torch.where(ids == expert)
+            first, second = (tensor[expert].double().requires_grad_(self.backward) for tensor in (gate_up, down))
+            g, u = (x[tokens] @ first.T).chunk(2, -1)
+            own = F.silu(g) * u @ second.T * weights[tokens, places, None]
+            result.index_add_(0, tokens, own.detach())
+            if self.backward:
+                own.backward(grad[0][tokens].double())
+                yield from ((2, expert, first.grad), (3, expert, second.grad))
+        yield 0, ..., result
+        if self.backward:
+            yield from ((1, ..., x.grad), (4, ..., weights.grad))
+
+    def shrunk(self, limit: int) -> "MoeCase":
+        return replace(self, experts=4, top_k=2, width=limit, inner=limit, tokens=min(self.tokens, limit))
+
+
+SUITE = tuple(
+    MoeCase(*layer, tokens, backward)
+    for layer in ((128, 8, 2048, 768), (8, 2, 4096, 14336))
+    for tokens, backward in ((1, False), (64, False), (4096, False), (4096, True))
+)

@@ -1,0 +1,51 @@
+"""What the benchmark needs to know of a case, whatever its kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gemmsmith as gs
+
+Product = Callable[..., Any]  # Takes a case's operands, and returns a tensor or several.
+Exact = tuple[int, Any, Tensor]  # Which result, a subscript of it, and its values in float64.
+
+_CHECKED_ELEMENTS = 1 << 24  # Of float64 at a time.
+
+
+class Workload(ABC):
+    eager = False  # Whether it is timed as eager calls, host and all, and not in a graph.
+    roundings = 1  # On the way from the operands to a result.
+
+    @property
+    @abstractmethod
+    def flops(self) -> int: ...
+
+    @abstractmethod
+    def operands(self, device: str) -> tuple[Any, ...]: ...
+
+    @abstractmethod
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        """ "gemmsmith" and "rival", and perhaps a "compiled" rival and our "plain" product."""
+
+    @abstractmethod
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any: ...
+
+    @abstractmethod
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]: ...
+
+    @abstractmethod
+    def shrunk(self, limit: int) -> "Workload": ...
+
+
+def normal(shape: tuple[int, ...], device: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """Not zeros, which draw less power and run faster."""
+    return (torch.empty if device == "meta" else torch.randn)(shape, dtype=dtype, device=device)
+
+
+def row_blocks(rows: int, row_elements: int) -> Iterator[tuple[Any, ...]]:
+    """Subscripts of a matrix, each small enough to hold in float64."""
+    count = max(1, _CHECKED_ELEMENTS // row_elements)
+    return ((..., slice(first, first + count), slice(None)) for first in range(0, rows, count))

@@ -1,0 +1,66 @@
+"""The steps of a lowered program, and the passes over them.
+
+A step reads and writes numbered slots, of which the first are the program's sources.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gemmsmith.problem import Problem
+
+
+class TorchStep(NamedTuple):
+    function: Callable[..., Any]
+    arguments: tuple[int, ...]
+    result: int
+    launch: str | None = None  # What it does, if it is more than a view or an allocation.
+
+
+class KernelStep(NamedTuple):
+    problem: Problem
+    tensors: tuple[int, ...]
+    scalars: tuple[int, ...]
+    list_key: Any = None  # Steps that share one can be members of one list.
+
+
+Step = TorchStep | KernelStep
+
+
+def without_unused_views(steps: list[Step], outputs: list[int]) -> list[Step]:
+    """A kernel needs only an address, so most views are never made."""
+    used, kept = set(outputs), []
+    for step in reversed(steps):
+        if isinstance(step, KernelStep) or step.launch or step.result in used:
+            used.update(step.tensors if isinstance(step, KernelStep) else step.arguments)
+            kept.append(step)
+    return kept[::-1]
+
+
+def with_lists_joined(steps: list[Step]) -> list[Step]:
+    """A list's members are held back, and run as one kernel when something needs the memory that one writes."""
+    result: list[Step] = []
+    held: dict[Any, tuple[list[KernelStep], set[int]]] = {}
+    bases: dict[int, int] = {}  # Of each view.
+
+    def memory(slots: tuple[int, ...]) -> set[int]:
+        return {bases.get(slot, slot) for slot in slots}
+
+    for step in steps:
+        if isinstance(step, TorchStep) and not step.launch:
+            bases.update((step.result, base) for base in memory(step.arguments))
+            result.append(step)
+            continue
+        touched = memory(step.tensors if isinstance(step, KernelStep) else step.arguments)
+        result += [_joined(held.pop(key)[0]) for key in list(held) if held[key][1] & touched]
+        if isinstance(step, KernelStep) and step.list_key:
+            members, written = held.setdefault(step.list_key, ([], set()))
+            members.append(step)
+            written |= memory(step.tensors[-len(step.problem.outputs) :])
+        else:
+            result.append(step)
+    return result + [_joined(members) for members, _ in held.values()]
+
+
+def _joined(members: list[KernelStep]) -> KernelStep:
+    tensors = [slot for slots in zip(*(member.tensors for member in members), strict=True) for slot in slots]
+    return KernelStep(Problem.listing([member.problem for member in members]), tuple(tensors), members[0].scalars)
