@@ -18,8 +18,8 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
-    if (REDUCTION == ReductionKind::none && seat.is_outside(unit)) {
-      ring.let_pass(unit.steps());
+    if (GROUPED && REDUCTION == ReductionKind::none && seat.is_outside(unit)) {
+      ring.let_pass(unit.steps());  // Most groups end in a tile that is partly empty.
       continue;
     }
     epilogue.load_ahead(unit, seat.on_chip_split(), CHUNKS);

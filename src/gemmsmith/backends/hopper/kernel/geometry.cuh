@@ -109,7 +109,6 @@ struct Accumulators {
 
   template <class Visit>
   DEVICE void for_each_chunk(Visit&& visit) {
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) visit(chunk, chunks[chunk]);
+    for_each_index<0, CHUNKS>([&]<int CHUNK>() { visit(CHUNK, chunks[CHUNK]); });  // A long loop may stay a loop.
   }
 };
