@@ -10,19 +10,20 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-import gemmsmith as gs
-from gemmsmith.bench.cases import Case
+from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.cost import RATES, Load, Rates, estimate_us, pace_of
 from gemmsmith.planning.grid import resident_workers
 from gemmsmith.planning.schedule import from_text
 
+# The power limit shows only in long runs, whose times are too noisy to move its rates far.
+STIFFNESS = np.array([0.2 if name.startswith("sustained") else 0.01 for name in Rates._fields])
+CASES = {str(case): case for suite in SUITES.values() for case in suite}
+
 
 def read_race(race):
-    *sizes, batches = race["case"]
-    operands = Case(*sizes, batches=batches).operands("meta")
-    plans = [
-        gs.explain(gs.matmul, *operands, schedule=from_text(text), gpu=race["gpu"]).plans[0] for text in race["times"]
-    ]
+    case = CASES[race["case"]]
+    operands = case.operands("meta")
+    plans = [case.explained(operands, from_text(text), race["gpu"]).plans[0] for text in race["times"]]
     return plans, Load.of(plans[0].problem), np.array(list(race["times"].values()))
 
 
@@ -38,7 +39,7 @@ def estimates(plans, load, rates):
 
 def residuals(logarithms, races):
     """Above all, a case's fastest designs must be in the right order. Rates stay near the old ones unless it pays."""
-    rates, parts = Rates(*np.exp(logarithms)), [0.01 * (logarithms - np.log(RATES))]
+    rates, parts = Rates(*np.exp(logarithms)), [STIFFNESS * (logarithms - np.log(RATES))]
     for plans, load, times in races:
         errors, weights = np.log(estimates(plans, load, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))

@@ -1,21 +1,17 @@
 """On a Hopper GPU, times the planner's best few designs for each case of the suites, for fit_costs.py.
 
-python tools/race_designs.py times.json medium decode deep
+python tools/race_designs.py times.json medium decode deep grouped
 """
 
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
-import torch
-
 import gemmsmith as gs
-from gemmsmith import backends
 from gemmsmith.backends.hopper import compiler, launcher
 from gemmsmith.bench import measure, timing
-from gemmsmith.bench.cases import SUITES
+from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.planner import Mode, plan_of, ranked_designs
 from gemmsmith.planning.schedule import to_text
 
@@ -24,18 +20,18 @@ DESIGNS = 12
 
 def race(case):
     sets = measure.input_sets(case, "cuda")
-    problem, gpu = gs.explain(gs.matmul, *sets[0]).plans[0].problem, backends.gpu_of(sets[0][0].device)
-    terms = problem, gpu, gs.Schedule(), Mode()
+    (plan,) = case.explained(sets[0], None).plans
+    terms = plan.problem, plan.gpu, gs.Schedule(), Mode()
     plans = [plan_of(*terms, *design) for design in ranked_designs(*terms)[:DESIGNS]]
     with ThreadPoolExecutor() as pool:
         list(pool.map(compiler.cubin_of, map(launcher.source_of, plans)))
-    products = {to_text(plan.schedule): partial(gs.matmul, schedule=plan.schedule) for plan in plans}
+    products = {to_text(own.schedule): case.contenders("cuda", own.schedule)["gemmsmith"] for own in plans}
     measure.errors(case, products, *sets[0])
-    times = timing.race(measure.calls_over({"rival": torch.matmul} | products, sets), seconds=0.2, rounds=5)
+    products["rival"] = case.contenders("cuda", None)["rival"]
+    times = timing.race(measure.calls_over(products, sets), seconds=0.2, rounds=5)
     rival, chosen = times.pop("rival"), next(iter(times.values()))
     print(f"{case}: ratio {rival / chosen:.3f}, best {rival / min(times.values()):.3f}", flush=True)
-    sizes = [case.m, case.n, case.k, case.layout, case.batches]
-    return {"gpu": gpu.name.lower(), "case": sizes, "rival": rival, "times": times}
+    return {"gpu": plan.gpu.name.lower(), "case": str(case), "rival": rival, "times": times}
 
 
 if __name__ == "__main__":

@@ -107,9 +107,9 @@ class SimulatedDevice:
         assert shape.box[0] * shape.dtype.itemsize == shape.span
 
         def point(address):
-            address -= shape.lead_bytes
             assert address % 16 == 0
-            fields = (address, shape.dtype.itemsize, *shape.sizes, *shape.stride_bytes, *shape.box, shape.span)
+            sizes, strides = (*shape.sizes, 0)[:4], (*shape.stride_bytes, 0)[:3]
+            fields = (address, shape.dtype.itemsize, *sizes, *strides, *shape.box[:2], shape.span)
             (ctypes.c_uint64 * len(fields)).from_address(place)[:] = fields
 
         return point

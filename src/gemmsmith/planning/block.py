@@ -231,7 +231,10 @@ def _threads(
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = (72 if consumers == 2 else 56) if by_threads else 24 if sums > 192 else 40 if consumers == 2 else 32
+        kept = 24 if sums > 192 else 40 if consumers == 2 else 32
+        if by_threads:
+            by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in shared.tensors[:2])
+            kept = 56 if consumers > 2 else 104 if by_registers and sums <= 128 else 72
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
     if sums + _SPARE_REGISTERS > threads.consumer_registers:

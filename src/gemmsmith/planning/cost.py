@@ -6,7 +6,7 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction. too
 
 from typing import NamedTuple
 
-from gemmsmith.planning.block import WGMMA_M, Block
+from gemmsmith.planning.block import WGMMA_M, Block, oriented
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Grid
@@ -17,32 +17,36 @@ from gemmsmith.problem import Problem
 class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them."""
 
-    launch: float = 1.32
-    late_start: float = 0.27
-    multicast_block: float = 0.00564
-    sm_flops: float = 6.15e6
-    sm_shared_bytes: float = 3.37e5
-    sm_load_bytes: float = 1.30e5
-    load_latency: float = 0.869
-    step: float = 0.00208
-    narrow_lines: float = 1.39  # Extra cost of lines of 64 bytes rather than 128.
-    l2_bytes: float = 1.04e7
-    memory_share: float = 1.1
-    contending_l2_bytes: float = 1.08e8  # Hits in L2 slow the misses down.
-    sustained_flops: float = 9.87e8
-    sustained_l2_bytes: float = 2.56e8
-    tile: float = 0.177
-    sm_store_bytes: float = 5.54e4
-    direct_store: float = 1.0  # These two are over a store by TMA.
+    launch: float = 1.02
+    late_start: float = 0.0439
+    multicast_block: float = 0.00291
+    sm_flops: float = 5.94e6
+    sm_shared_bytes: float = 2.86e5
+    sm_load_bytes: float = 1.29e5
+    load_latency: float = 1.05
+    step: float = 0.0018
+    narrow_lines: float = 0.522  # Extra cost of lines of 64 bytes rather than 128.
+    l2_bytes: float = 7.69e6
+    hot_share: float = 0.243  # Of bytes that many blocks ask of L2 at once, and of such multicast bytes.
+    hot_multicast_share: float = 0.698
+    packing: float = 0.38  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
+    second_reader: float = 0.06  # Extra cost of bytes that two clusters fetch from device memory.
+    memory_share: float = 1.0
+    contending_l2_bytes: float = 1.72e8  # Hits in L2 slow the misses down.
+    sustained_flops: float = 9.83e8
+    sustained_l2_bytes: float = 1.25e8
+    tile: float = 0.503
+    sm_store_bytes: float = 4.89e4
+    direct_store: float = 1.66  # These two are over a store by TMA.
     thread_store: float = 3.4
-    cluster_sum: float = 0.382
-    cluster_block: float = 0.0233
-    sm_exchange_bytes: float = 1.82e4
-    second_kernel: float = 0.771
-    counter: float = 1.7
-    workspace_bytes: float = 1.80e6
-    sm_workspace_bytes: float = 1.11e5
-    crowding: float = 0.302  # How much of a further wave it costs to put two blocks on some SMs.
+    cluster_sum: float = 0.125
+    cluster_block: float = 0.0161
+    sm_exchange_bytes: float = 2.08e4
+    second_kernel: float = 1.21
+    counter: float = 0.792
+    workspace_bytes: float = 1.7e6
+    sm_workspace_bytes: float = 4.77e4
+    crowding: float = 0.398  # How much of a further wave it costs to put two blocks on some SMs.
 
 
 RATES = Rates()
@@ -50,7 +54,7 @@ RATES = Rates()
 # From a few measurements each, not from the fit.
 _SM_INSTRUCTIONS = 1.1e5
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
-_SM_THREAD_LOAD_BYTES = {2: 9.5e3, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
+_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _UNHIDDEN_SHARE = 0.15  # Of an epilogue that runs beside the other team's main loop.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
@@ -75,7 +79,7 @@ class Pace(NamedTuple):
 
     step: float
     step_flops: int
-    step_l2_bytes: float
+    step_l2_bytes: tuple[float, ...]  # For each operand.
     store: float
     instruction: float  # For each instruction of the epilogue.
     fixed: float
@@ -98,19 +102,19 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
     return Pace(step, flops, l2_bytes, _store_us(block, rates), m * n / splits / _SM_INSTRUCTIONS, fixed, sum_bytes)
 
 
-def _step(block: Block, flops: int, rates: Rates) -> tuple[float, float]:
+def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
     """The time of one K step, and the bytes that it asks of L2."""
     (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
-    loading = l2_bytes = 0.0
+    loading, l2_bytes = 0.0, []
     for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
         nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
         rate = _SM_THREAD_LOAD_BYTES[operand.vector_bytes] if operand.access == "threads" else rates.sm_load_bytes
         loading += nbytes / rate
-        l2_bytes += nbytes / sharers
+        l2_bytes.append(nbytes / sharers)
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
     step = rates.step + _slowest(multiplying, loading, rates.load_latency / (shared.stages - block.prefetch_gap))
-    return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), l2_bytes
+    return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), tuple(l2_bytes)
 
 
 def _store_us(block: Block, rates: Rates) -> float:
@@ -158,17 +162,27 @@ def estimate_us(
         sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
     all_steps = grid.likely_tiles * grid.k_steps * block.multicast_blocks
-    l2_bytes = all_steps * pace.step_l2_bytes
+    l2_bytes = all_steps * sum(pace.step_l2_bytes)
+    readers, asked_bytes = (grid.tile_columns, grid.tile_rows), 0.0
+    for nbytes, count, sharers in zip(pace.step_l2_bytes, readers, reversed(block.cluster), strict=True):
+        share = rates.hot_multicast_share if sharers > 1 else rates.hot_share
+        asked_bytes += all_steps * nbytes * (share + (1 - share) * min(1.0, 8 / max(1, count)))
+    if block.cluster_blocks > 1:
+        asked_bytes *= max(1.0, resident / workers) ** rates.packing
+    operand_bytes = oriented(load.operand_bytes, block.swap)
+    fetched = load.bytes + rates.second_reader * sum(
+        n for n, count in zip(operand_bytes, readers, strict=True) if count > 1
+    )
     power = (
         all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
     )
-    memory = load.bytes / (gpu.bytes_per_us * rates.memory_share) + l2_bytes / rates.contending_l2_bytes
+    memory = fetched / (gpu.bytes_per_us * rates.memory_share) + l2_bytes / rates.contending_l2_bytes
     # Blocks that find no room beside the previous kernel's start late, and cannot prefetch.
     late = 2 - resident * block.threads.blocks_per_sm / workers
     total = (
         pace.fixed
         + rates.late_start * min(1.0, max(0.0, late))
-        + _slowest(sm, l2_bytes / rates.l2_bytes, memory, power)
+        + _slowest(sm, asked_bytes / rates.l2_bytes, memory, power)
     )
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
         total += finish

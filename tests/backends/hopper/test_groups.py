@@ -7,8 +7,9 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS
+from tests.backends.hopper.fences import fenced
 from tests.backends.hopper.test_schedules import label
-from tests.support import LAYOUTS, assert_exact_groups, assert_guards_intact, assert_same, ends, exact
+from tests.support import LAYOUTS, assert_exact_groups, assert_guards_intact, assert_same, ends, exact, exact_groups
 
 PLAIN = {"tile": (64, 64, 64), "cluster": (1, 1), "swap": False, "pipeline": "cooperative", "stages": 2}
 COUNTS = (0, 1, 37, 0, 150, 64, 0)
@@ -149,3 +150,18 @@ def test_a_list_of_4096_groups_again_and_again(hopper, update):
         results = gs.grouped_matmul(*zip(*pairs, strict=True), out_dtype=torch.float32, schedule=schedule)
         expected = torch.cat([exact(*pair).flatten() for pair in pairs])
         assert_same(torch.cat([result.flatten() for result in results]), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("fields", FEW[:2] + MORE[:2], ids=label)
+def test_nothing_is_touched_beside_a_tensor(hopper, fields, at_end):
+    """TMA reads real addresses even for what it fills with zeros, so the neighbouring pages are unmapped here."""
+    offsets, schedule = ends(hopper, *COUNTS), schedule_of(fields)
+    with fenced(hopper.integers(sum(COUNTS), 1032), at_end) as x, fenced(torch.empty_like(x), at_end) as out:
+        assert_exact_groups(hopper, x.T, x, offsets, schedule=schedule)
+        weights = hopper.integers(len(COUNTS), 1032, 1032)
+        gs.grouped_matmul(x, weights, offsets=offsets, out=out, schedule=schedule)
+        assert_same(out, exact_groups(x, weights, offsets))
+        assert_same(gs.grouped_matmul([x], [x.T], schedule=schedule)[0], exact(x, x.T))
+        assert_same(gs.matmul(x[:, 1:], x.T[1:], schedule=schedule_of({"load": "threads"})), exact(x[:, 1:], x.T[1:]))

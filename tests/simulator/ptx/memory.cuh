@@ -60,9 +60,7 @@ inline void store_shared_pair(u32 address, float first, float second) {
   simulator::shared_value<std::array<float, 2>>(address) = {first, second};
 }
 inline void store_shared_quad(u32 address, const Quad& quad) { simulator::shared_value<Quad>(address) = quad; }
-inline void store_shared_halves(u32 address, const u32 (&halves)[8]) {
-  std::copy(halves, halves + 8, simulator::shared_value<std::array<u16, 8>>(address).begin());
-}
+inline void store_shared_words(u32 address, const Words& words) { simulator::shared_value<Words>(address) = words; }
 
 namespace simulator {
 // Calls `visit(half, element)` for the 16-bit elements that a thread holds of COUNT 8x8 matrices.

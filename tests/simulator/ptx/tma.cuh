@@ -1,4 +1,5 @@
 #pragma once
+#include "config.cuh"
 #include "ptx/threads.cuh"
 
 struct Box { u32 position, line, layer; };
@@ -7,7 +8,7 @@ namespace simulator {
 
 // What `SimulatedDevice.tensor_map` writes in place of the driver's opaque bytes.
 struct MapFields {
-  u64 address, element_bytes, sizes[3], stride_bytes[2], box[3], span;
+  u64 address, element_bytes, sizes[4], stride_bytes[3], box[2], span;
   u64 unreleased, unacquired;  // Set by an edit on the device, and cleared by its fences.
 
   u32 bytes() const { return box[0] * box[1] * element_bytes; }
@@ -16,12 +17,14 @@ struct MapFields {
   template <class Visit>
   void for_each(Block& block, u32 start, Box corner, Visit&& visit) const {
     require(start % 128 == 0 && corner.position * element_bytes % 16 == 0, "misaligned TMA box");
+    require(RAGGED ? FAR_LINE < sizes[3] : sizes[3] == 0, "a tensor map of the wrong rank");
     for (u64 line = 0; line < box[1]; ++line)
       for (u64 position = 0; position < box[0]; ++position) {
         const u64 x = corner.position + position, y = corner.line + line;
         const bool inside = x < sizes[0] && y < sizes[1] && corner.layer < sizes[2];
         const u32 place = swizzled(start + (line * box[0] + position) * element_bytes, span);
-        const u64 offset = x * element_bytes + y * stride_bytes[0] + corner.layer * stride_bytes[1];
+        const u64 offset = x * element_bytes + y * stride_bytes[0] + corner.layer * stride_bytes[1] +
+                           FAR_LINE * stride_bytes[2];
         visit(shared(block, place, element_bytes, 1), inside ? reinterpret_cast<char*>(address + offset) : nullptr);
       }
   }
@@ -86,7 +89,7 @@ void tma_wait_until_read() { simulator::current->stores.finish_all_but(PENDING);
 
 struct MapEdit {
   const char* address;
-  u32 length, lines;
+  u32 length, lines, box_lines;
   i64 line_bytes;
 };
 
@@ -94,7 +97,8 @@ namespace simulator {
 inline void apply(MapFields& map, const MapEdit& edit) {
   require(u64(edit.address) % 16 == 0 && edit.line_bytes % 16 == 0 && edit.length && edit.lines, "bad tensor map");
   map.address = u64(edit.address), map.sizes[0] = edit.length, map.sizes[1] = edit.lines;
-  map.stride_bytes[0] = edit.line_bytes, map.unreleased = map.unacquired = true;
+  require(edit.box_lines > 0 && edit.box_lines <= 256, "bad box");
+  map.box[1] = edit.box_lines, map.stride_bytes[0] = edit.line_bytes, map.unreleased = map.unacquired = true;
 }
 inline MapFields& shared_map(u32 address) {
   return *reinterpret_cast<MapFields*>(shared(*current->block, address, sizeof(TensorMap), 128));

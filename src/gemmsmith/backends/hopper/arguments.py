@@ -14,7 +14,7 @@ from gemmsmith.planning.plan import HopperDetails
 from gemmsmith.planning.traffic import Traits, kernel_layouts
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
-WINDOW_LINES = 256  # Of a clipped tensor's map: as many as a box may have.
+FAR_LINE = 2**30
 
 _MAP_ALIGNMENT = 64
 _GRID_FIELDS = (
@@ -24,14 +24,13 @@ _GRID_FIELDS = (
 
 
 class MapShape(NamedTuple):
-    """A tensor map but for its address. Dimensions are a position along a line, a line and a layer."""
+    """A tensor map but for its address. Dimensions are a position along a line, a line, a layer, and perhaps one more."""
 
     dtype: torch.dtype
-    sizes: tuple[int, int, int]
-    stride_bytes: tuple[int, int]
-    box: tuple[int, int, int]
+    sizes: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
+    box: tuple[int, ...]
     span: int
-    lead_bytes: int = 0  # How far before the tensor the map starts. TMA never reads there.
 
 
 class Address(ctypes.Structure):
@@ -40,10 +39,8 @@ class Address(ctypes.Structure):
     _fields_ = (("data", c_uint64),)
 
 
-def _struct(name: str, fields: Sequence[tuple[str, Any]], multiple: int = 1) -> type[ctypes.Structure]:
-    unpadded = type(name, (ctypes.Structure,), {"_fields_": fields})
-    padding = ("padding", ctypes.c_char * (-ctypes.sizeof(unpadded) % multiple))
-    return type(name, (ctypes.Structure,), {"_fields_": [*fields, padding]})
+def _struct(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structure]:
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
 @cache
@@ -54,24 +51,26 @@ def arguments_type(operands: int, tensors: int, batch_rank: int, scalars: int) -
         ("layers_per_index", c_int64 * batch_rank),
     ]
     grid = [
+        *((name, c_uint32) for name in ("m", "n", "k", *_GRID_FIELDS, "group_count")),
         ("groups", Address),
         ("offset_stride", c_int64),
-        *((name, c_uint32) for name in ("group_count", "wide_offsets", "m", "n", "k", *_GRID_FIELDS)),
+        ("wide_offsets", c_uint32),
     ]
     fields = [
-        ("maps", c_uint64 * 16 * tensors),
-        ("edge_maps", c_uint64 * 16 * operands),
-        ("tensors", _struct("Tensor", tensor) * tensors),
+        ("prefetch_steps", c_uint32),
+        ("batch_sizes", c_uint32 * batch_rank),
+        ("grid", _struct("WorkGrid", grid)),
         ("partial_sums", c_uint64),
         ("counters", c_uint64),
         ("sources", Address),
         ("map_slots", c_uint64),
-        ("grid", _struct("WorkGrid", grid)),
-        ("prefetch_steps", c_uint32),
-        ("batch_sizes", c_uint32 * batch_rank),
+        ("tensors", _struct("Tensor", tensor) * tensors),
         ("scalars", c_float * max(1, scalars)),
+        ("end", c_uint64 * 0),
     ]
-    return _struct("Arguments", fields, _MAP_ALIGNMENT)
+    padding = ctypes.c_char * (-ctypes.sizeof(_struct("Head", fields)) % _MAP_ALIGNMENT)
+    maps = [("maps", c_uint64 * 16 * tensors), ("edge_maps", c_uint64 * 16 * operands)]
+    return _struct("Arguments", [*fields, ("padding", padding), *maps])
 
 
 def new_arguments(problem: Problem, details: HopperDetails) -> Any:
@@ -112,7 +111,7 @@ def map_shapes(problem: Problem, block: Block) -> list[tuple[MapShape | None, Ma
         box_lines = (rows if traits.row_major else columns) // sharers
         if problem.members:  # A pattern, of the least size.
             layout = Layout(layout.dtype, 1, 1, 0, 0, (0,), VECTOR_BYTES, True)
-        shape = partial(_map_shape, layout.by_lines, problem.batch, traits)
+        shape = partial(_map_shape, layout.by_lines, problem, traits)
         if traits.access != "tma" or layout.rows * layout.columns == 0:
             shapes.append((None, None))
         elif axis and traits.row_major and problem.grouping not in (axis, "list"):
@@ -123,14 +122,19 @@ def map_shapes(problem: Problem, block: Block) -> list[tuple[MapShape | None, Ma
     return shapes
 
 
-def _map_shape(lines: Layout, batch: tuple[int, ...], traits: Traits, box_lines: int) -> MapShape:
+def _map_shape(lines: Layout, problem: Problem, traits: Traits, box_lines: int) -> MapShape:
     size = lines.dtype.itemsize
     pitch, layer = lines.row_stride * size or VECTOR_BYTES, lines.layer_stride * size or VECTOR_BYTES  # Unused where 0.
-    box = traits.span // size, box_lines, 1
+    sizes, strides = [lines.columns, lines.rows, lines.layers(problem.batch)], [pitch, layer]
     if traits.clipped:  # See `Matrix::box`.
-        sizes = lines.columns, WINDOW_LINES, lines.rows + 1
-        return MapShape(lines.dtype, sizes, (pitch, pitch), box, traits.span, WINDOW_LINES * pitch)
-    return MapShape(lines.dtype, (lines.columns, lines.rows, lines.layers(batch)), (pitch, layer), box, traits.span)
+        sizes, strides = [lines.columns, FAR_LINE, lines.rows + 1], [pitch, pitch]
+    if problem.ragged:
+        whole_turn = 2**64 // FAR_LINE  # The stride that FAR_LINE steps bring back to the same address.
+        sizes.append(FAR_LINE + 1)
+        strides.append(whole_turn - pitch % whole_turn * traits.clipped)
+    return MapShape(
+        lines.dtype, tuple(sizes), tuple(strides), (traits.span // size, box_lines, 1, 1)[: len(sizes)], traits.span
+    )
 
 
 class ListTable:

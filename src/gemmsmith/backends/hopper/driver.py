@@ -110,11 +110,10 @@ class Device:
 
     def tensor_map(self, shape: MapShape, place: int) -> Callable[[int], None]:
         """A function of an address that makes the tensor map at `place` describe the tensor there."""
-        tensor_map, lead_bytes, encoded = driver.CUtensorMap(_ptr=place), shape.lead_bytes, False
+        tensor_map, encoded = driver.CUtensorMap(_ptr=place), False
 
         def point(address: int) -> None:
             nonlocal encoded
-            address -= lead_bytes
             if not encoded:
                 fresh = _encode(shape, address)
                 ctypes.memmove(place, fresh.getPtr(), MAP_BYTES)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.arguments import WINDOW_LINES, arguments_type
+from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
 from gemmsmith.epilogue.graph import Graph
 from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.planning.block import Block
@@ -74,9 +74,9 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "BLOCKS_PER_SM": threads.blocks_per_sm,
         "CONSUMER_REGISTERS": threads.consumer_registers,
         "PRODUCER_REGISTERS": threads.producer_registers,
-        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(6, (loading_registers - 32) // 16)),
+        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(8, (loading_registers - 40) // 8)),
         "MARKS": MARKS,
-        "WINDOW_LINES": WINDOW_LINES,
+        "FAR_LINE": FAR_LINE,
         "BATCH_RANK": block.batch_rank,
         "TWIN_OF": -1 if block.twin is None else block.twin,
         "INPUTS": epilogue.count("input"),
@@ -98,6 +98,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "constexpr TensorTraits TRAITS[] = {",
         *map(_traits, block.tensors),
         "};",
+        f"#define RAGGED {int(block.grouping not in (None, 'list'))}",
         f"#define SECOND_KERNEL {int(block.reduction in SECOND_KERNEL_REDUCTIONS)}",
         *_wgmma_macros(block.warp_tile[1], _PTX_TYPES[block.tensors[0].dtype]),
     ]

@@ -35,18 +35,19 @@ struct ListEntry {
 };
 DEVICE const ListEntry* list_entries(const WorkGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
 
+// What every launch reads comes first, in as few lines of the constant cache as can be.
 struct Arguments {
-  TensorMap maps[TENSORS];
-  TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.
-  Tensor tensors[TENSORS];
+  u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
+  u32 batch_sizes[BATCH_RANK];
+  WorkGrid grid;
   Quad* partial_sums;
   u32* counters;         // Zero at launch, and zero again at the end.
   const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
   TensorMap* map_slots;  // For a list.
-  WorkGrid grid;
-  u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
-  u32 batch_sizes[BATCH_RANK];
+  Tensor tensors[TENSORS];
   float scalars[larger(SCALARS, 1)];
+  TensorMap maps[TENSORS];
+  TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "arguments.py disagrees");
 
@@ -77,12 +78,14 @@ class Matrix {
   DEVICE static constexpr u32 line(u32 row, u32 column) { return ROW_MAJOR ? row : column; }
   DEVICE static constexpr u32 position(u32 row, u32 column) { return ROW_MAJOR ? column : row; }
 
-  // A clipped tensor's map has a layer for each line: the WINDOW_LINES lines before it. In the layer
-  // that ends with the group, TMA itself reads zeros and writes nothing past that end.
+  // A clipped tensor's map has a layer for each line: the FAR_LINE lines before it. In the layer that ends
+  // with the group, TMA itself reads zeros and writes nothing past that end. The fourth coordinate steps
+  // FAR_LINE lines back, modulo 2^64. A map that simply started there would fault, for TMA touches its
+  // start when it fills.
   DEVICE Box box(u32 line, u32 position, u32 lines_left) const {
     if constexpr (!TRAITS[INDEX].clipped) return {position, line, u32(layer_)};
-    const u32 lines = smaller(lines_left, WINDOW_LINES);
-    return {position, WINDOW_LINES - lines, line + lines};
+    const u32 lines = smaller(lines_left, FAR_LINE);
+    return {position, FAR_LINE - lines, line + lines};
   }
 
   DEVICE char* at(u32 row, u32 column) const { return along(line(row, column), position(row, column)); }

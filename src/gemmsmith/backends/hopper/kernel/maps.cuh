@@ -1,8 +1,8 @@
 // The tensor maps of tensors FIRST to END. They are the kernel's arguments, except in a list: there the
 // arguments are only patterns, which a warp copies into a slot of global memory and edits for each group.
 #pragma once
+#include "operand.cuh"
 #include "ptx/tma.cuh"
-#include "shared_memory.cuh"
 
 // A slot must not be rewritten while a copy still uses it. The producer takes its slots in turn, and
 // loads at least one stage from each, so it has seen that stage consumed when it comes round again.
@@ -17,7 +17,8 @@ class Maps {
   // Indexed as `Arguments::tensors` is.
   DEVICE const TensorMap* current() const { return LISTED ? slot() : arguments_.maps; }
 
-  DEVICE bool serves(const Unit& unit) const { return !LISTED || unit.batch == group_; }
+  // An operand's box depends on the tile too.
+  DEVICE bool serves(const Unit& unit) const { return !LISTED || (FIRST >= FIRST_INPUT && unit.batch == group_); }
 
   // For all the owner's threads. The first warp edits, and only its first thread may then use the maps.
   DEVICE void move_to(const Unit& unit, u32 thread) {
@@ -49,10 +50,13 @@ class Maps {
   DEVICE MapEdit edit_for(const Unit& unit) const {
     using Source = Matrix<INDEX>;
     const Source source(arguments_, unit.batch);
-    const bool is_operand = INDEX < FIRST_INPUT;
-    const u32 rows = is_operand && side_of(INDEX) == OPERAND_B ? unit.columns.end : unit.rows.end;
-    const u32 columns = is_operand ? unit.depth.end : unit.columns.end;
-    return {source.along(0, 0), Source::position(rows, columns), Source::line(rows, columns), source.line_bytes()};
+    u32 rows = unit.rows.end, columns = unit.columns.end, box_lines = ChunkTile<INDEX>::LINES;
+    if constexpr (INDEX < FIRST_INPUT) {
+      rows = Operand<INDEX>::IS_A ? rows : columns, columns = unit.depth.end;
+      box_lines = larger(1, Operand<INDEX>::own_lines(unit, BlockSeat::mine()));
+    }
+    return {source.along(0, 0), Source::position(rows, columns), Source::line(rows, columns), box_lines,
+            source.line_bytes()};
   }
 
   DEVICE void rewrite(TensorMap& target, const TensorMap& pattern, const MapEdit& edit, u32 lane) const {

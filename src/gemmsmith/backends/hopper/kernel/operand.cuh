@@ -22,6 +22,14 @@ struct Operand {
     return smaller(ROWS, excess(IS_A ? unit.rows.end : unit.columns.end, first_row(unit, block)));
   }
 
+  // Blocks in one row of a cluster need the same A, and blocks in one column the same B.
+  // By TMA, each of these sharers loads one share of the tile's lines and sends it to all.
+  static constexpr int SHARERS = IS_A ? CLUSTER_N : CLUSTER_M, SHARE_LINES = Tile::LINES / SHARERS;
+  DEVICE static u32 first_own_line(BlockSeat block) { return (IS_A ? block.column : block.row) * SHARE_LINES; }
+  DEVICE static u32 own_lines(const Unit& unit, BlockSeat block) {
+    return K_MAJOR ? smaller(SHARE_LINES, excess(rows_present(unit, block), first_own_line(block))) : SHARE_LINES;
+  }
+
   // Bytes from the start of the tile to a wgmma operand that starts at (row, k).
   DEVICE static constexpr u32 distance(u32 row, u32 k) {
     return Tile::unswizzled(Source::line(row, k), Source::position(row, k));

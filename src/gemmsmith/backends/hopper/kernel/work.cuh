@@ -6,10 +6,6 @@
 #include "types.cuh"
 
 struct WorkGrid {
-  const char* groups;  // The offsets, or the table of a list.
-  i64 offset_stride;   // In bytes.
-  u32 group_count;
-  u32 wide_offsets;
   u32 m, n, k;
   u32 tile_rows, tile_columns;
   u32 tiles;             // Over all batches. Ragged groups may have fewer.
@@ -20,6 +16,10 @@ struct WorkGrid {
   u32 splits;            // Split-K: K ranges of a tile,
   u32 parties;           // and the workers that they are dealt to.
   u32 whole_tiles;       // Stream-K: how many tiles are not shared.
+  u32 group_count;
+  const char* groups;  // The offsets, or the table of a list.
+  i64 offset_stride;   // In bytes.
+  u32 wide_offsets;
 };
 
 // Where the workers that share a tile bring their partial sums. `index` follows the order of K.

@@ -1,8 +1,8 @@
-// Loads an operand by TMA. Blocks in one row of a cluster need the same A, and blocks in one column
-// the same B. Each of these sharers loads one share of the tile's lines and sends it to all.
+// Loads a block's share of an operand by TMA.
 //
 // TMA takes several times longer to fill a line past the edge than to load one. So boxes past the
-// edge are left out, and where the host knows the edge, the box across it has a shorter map.
+// edge are left out, and the box across it is shorter: by a second map, or in a list by an edit.
+// A ragged edge is not the tensor's, so there the box just takes in the next group's lines.
 #pragma once
 #include "operand.cuh"
 #include "ptx/tma.cuh"
@@ -13,7 +13,7 @@ class TmaLoader : public Loader {
   using Source = Own::Source;
   using Tile = Own::Tile;
   static constexpr bool IS_A = Own::IS_A;
-  static constexpr int SHARERS = IS_A ? CLUSTER_N : CLUSTER_M, SHARE_LINES = Tile::LINES / SHARERS;
+  static constexpr int SHARERS = Own::SHARERS, SHARE_LINES = Own::SHARE_LINES;
   static constexpr bool HAS_EDGE_MAP =
       Own::K_MAJOR && !LISTED && GROUPING != (IS_A ? Grouping::rows : Grouping::columns);
 
@@ -21,7 +21,7 @@ class TmaLoader : public Loader {
   DEVICE TmaLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
       : arguments_(&arguments), source_(arguments, unit.batch), depth_(unit.depth),
         first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
-        first_line_((IS_A ? block.column : block.row) * SHARE_LINES) {
+        first_line_(Own::first_own_line(block)) {
     for (u32 sharer = 0; sharer < SHARERS; ++sharer)
       sharers_ |= 1 << BlockSeat{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
   }
@@ -40,7 +40,7 @@ class TmaLoader : public Loader {
 
   DEVICE u32 tma_bytes() const {
     if constexpr (!Own::K_MAJOR) return ceil_div(rows_, Tile::PANEL_LENGTH) * Tile::PANEL_BYTES;
-    return (HAS_EDGE_MAP ? rows_ : round_up(rows_, SHARE_LINES)) * Tile::SPAN * Tile::PANELS;
+    return (HAS_EDGE_MAP || LISTED ? rows_ : round_up(rows_, SHARE_LINES)) * Tile::SPAN * Tile::PANELS;
   }
 
   DEVICE void load_by_tma(const TensorMap* maps, u32 step, u32 stage) const {

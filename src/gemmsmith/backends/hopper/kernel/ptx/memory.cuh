@@ -115,10 +115,9 @@ DEVICE void store_shared_quad(u32 address, const Quad& quad) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory");
 }
-DEVICE void store_shared_halves(u32 address, const u32 (&halves)[8]) {
-  const auto pair = [&](int index) { return __byte_perm(halves[2 * index], halves[2 * index + 1], 0x5410); };
-  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)) : "memory");
+DEVICE void store_shared_words(u32 address, const Words& words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words.bits[0]), "r"(words.bits[1]), "r"(words.bits[2]), "r"(words.bits[3]) : "memory");
 }
 
 // A warp stores COUNT 8x8 matrices of 16-bit elements. Lane 8i + j gives the address of line j of matrix i.
