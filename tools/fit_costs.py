@@ -15,8 +15,9 @@ from gemmsmith.planning.cost import RATES, Load, Rates, estimate_us, pace_of
 from gemmsmith.planning.grid import resident_workers
 from gemmsmith.planning.schedule import from_text
 
-# The power limit shows only in long runs, whose times are too noisy to move its rates far.
-STIFFNESS = np.array([0.2 if name.startswith("sustained") else 0.01 for name in Rates._fields])
+# Races of plain products say little of the epilogue, and those long enough to reach the power limit are noisy.
+STIFF = ("launch", "sm_instructions", "unhidden_share", "sustained_flops", "sustained_l2_bytes")
+STIFFNESS = np.array([1.0 if name in STIFF else 0.01 for name in Rates._fields])
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
 
@@ -46,9 +47,24 @@ def residuals(logarithms, races):
     return np.concatenate(parts)
 
 
+def regrets(races, rates):
+    return [times[estimates(plans, load, rates).argmin()] / times.min() for plans, load, times in races]
+
+
+def polished(races, rates):
+    """Least squares is blind to which of two near-equal designs wins, so each rate is then nudged if that pays."""
+    best = np.mean(np.square(np.log(regrets(races, rates)) + 0.03))
+    for name in [name for name in Rates._fields if name not in STIFF] * 2:
+        for factor in (0.97, 1.03, 0.85, 1.15, 0.5, 2):
+            trial = rates._replace(**{name: getattr(rates, name) * factor})
+            if (loss := np.mean(np.square(np.log(regrets(races, trial)) + 0.03))) < 0.97 * best:
+                rates, best = trial, loss
+    return rates
+
+
 def fit(races):
     found = least_squares(residuals, np.log(RATES), args=(races,), loss="soft_l1", f_scale=0.02, max_nfev=30)
-    return Rates(*np.exp(found.x).tolist())
+    return polished(races, Rates(*np.exp(found.x).tolist()))
 
 
 if __name__ == "__main__":
@@ -56,5 +72,5 @@ if __name__ == "__main__":
     rates = fit(races)
     for name, value in rates._asdict().items():
         print(f"    {name}: float = {value:.3g}")
-    regrets = [times[estimates(plans, load, rates).argmin()] / times.min() for plans, load, times in races]
-    print(f"the choice over the best, on the cases fitted: mean {np.mean(regrets):.3f}, worst {max(regrets):.3f}")
+    over = regrets(races, rates)
+    print(f"the choice over the best, on the cases fitted: mean {np.mean(over):.3f}, worst {max(over):.3f}")

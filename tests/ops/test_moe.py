@@ -157,8 +157,7 @@ def test_the_forward_pass_is_few_launches_and_gathers_in_its_loads(sizes, tokens
     biases = {"gate_up_bias": meta(experts, 2 * inner), "down_bias": meta(experts, width)}
     report = gs.explain(gs.moe, meta(tokens, width), *weights, *choices, **biases, gpu="h100")
     names = [launch.name for plan in report.plans for launch in plan.launches]
-    assert len(names) <= 5
-    assert [name for name in names if name != "finish"] == ["route", "gemm", "gemm", "combine"]
+    assert names == ["route", "gemm", "gemm", "combine"]
 
 
 def test_it_compiles_with_dynamic_shapes(native):

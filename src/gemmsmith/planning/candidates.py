@@ -68,23 +68,19 @@ MENU = (
 )
 
 # Groups are mostly many tiles of which few are full, so these are persistent and seldom share rows.
+# Every one is a single launch.
 GROUPED_MENU = (
-    Dish((64, 64, 64), sharing=(1, "buffers"), stages=6, store="direct"),
-    Dish((64, 16, 256), sharing=(1, "buffers"), store="direct"),
-    Dish((128, 16, 128), sharing=(1, "buffers"), store="direct"),
+    Dish((64, 64, 64), sharing=(1, "last_arrival"), stages=6, store="direct"),
+    Dish((64, 16, 256), sharing=(1, "last_arrival"), store="direct"),
+    Dish((128, 16, 128), sharing=(1, "last_arrival"), store="direct"),
     Dish((128, 32, 128), store="direct"),
     Dish((128, 64, 64)),
-    Dish((256, 64, 64)),
-    Dish((128, 128, 64), sharing=(1, "buffers")),
+    Dish((128, 128, 64), sharing=(1, "last_arrival")),
+    Dish((128, 128, 64), (2, 1)),
     Dish((128, 128, 64), (1, 1), "pingpong"),
-    Dish((128, 128, 64), (2, 1), "pingpong"),
-    Dish((128, 160, 64), (2, 1), "pingpong"),
     Dish((128, 192, 64), (1, 1), "pingpong"),
-    Dish((128, 192, 64), (1, 2), "pingpong"),
     Dish((128, 192, 64), (2, 1), "pingpong"),
     Dish((256, 128, 64)),
-    Dish((128, 256, 64)),
-    Dish((128, 256, 64), (1, 2)),
     Dish((128, 256, 64), (2, 1)),
 )
 

@@ -11,52 +11,58 @@ from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Grid
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
-from gemmsmith.problem import Problem
+from gemmsmith.problem import Problem, likely_groups
 
 
 class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them."""
 
-    launch: float = 1.02
-    late_start: float = 0.0439
-    multicast_block: float = 0.00291
-    sm_flops: float = 5.94e6
-    sm_shared_bytes: float = 2.86e5
-    sm_load_bytes: float = 1.29e5
-    load_latency: float = 1.05
-    step: float = 0.0018
-    narrow_lines: float = 0.522  # Extra cost of lines of 64 bytes rather than 128.
-    l2_bytes: float = 7.69e6
-    hot_share: float = 0.243  # Of bytes that many blocks ask of L2 at once, and of such multicast bytes.
-    hot_multicast_share: float = 0.698
-    packing: float = 0.38  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
-    second_reader: float = 0.06  # Extra cost of bytes that two clusters fetch from device memory.
-    memory_share: float = 1.0
-    contending_l2_bytes: float = 1.72e8  # Hits in L2 slow the misses down.
-    sustained_flops: float = 9.83e8
-    sustained_l2_bytes: float = 1.25e8
-    tile: float = 0.503
-    sm_store_bytes: float = 4.89e4
-    direct_store: float = 1.66  # These two are over a store by TMA.
+    launch: float = 0.997
+    late_start: float = 0.0265
+    multicast_block: float = 0.00109
+    sm_flops: float = 5.86e6
+    sm_shared_bytes: float = 2.76e5
+    sm_load_bytes: float = 1.28e5
+    load_latency: float = 1.04
+    step: float = 0.00346
+    narrow_lines: float = 0.524  # Extra cost of lines of 64 bytes rather than 128.
+    l2_bytes: float = 8.19e6
+    hot_share: float = 0.252  # Of bytes that many blocks ask of L2 at once, and of such multicast bytes.
+    hot_multicast_share: float = 0.931
+    packing: float = 0.175  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
+    second_reader: float = 0.113  # Extra cost of bytes that two clusters fetch from device memory.
+    memory_share: float = 0.98
+    contending_l2_bytes: float = 4.29e8  # Hits in L2 slow the misses down.
+    sustained_flops: float = 1.39e9
+    sustained_l2_bytes: float = 2.59e7
+    group_tile: float = 1.5  # Finding a tile among groups.
+    ragged_reader: float = 0.0402  # Extra cost of a group's weights for each further tile of its rows.
+    ragged_multicast: float = 0.0223  # Extra cost of blocks that keep in step through uneven tiles.
+    sm_instructions: float = 1.1e5
+    unhidden_share: float = 0.15  # Of an epilogue that runs beside the other team's main loop.
+    narrow_store: float = 0.442  # The power of a line's shortness that a store takes longer by.
+    tile: float = 0.621
+    sm_store_bytes: float = 1.2e5
+    direct_store: float = 1.3  # These two are over a store by TMA.
     thread_store: float = 3.4
-    cluster_sum: float = 0.125
-    cluster_block: float = 0.0161
-    sm_exchange_bytes: float = 2.08e4
-    second_kernel: float = 1.21
-    counter: float = 0.792
-    workspace_bytes: float = 1.7e6
-    sm_workspace_bytes: float = 4.77e4
-    crowding: float = 0.398  # How much of a further wave it costs to put two blocks on some SMs.
+    cluster_sum: float = 0.0895
+    cluster_block: float = 0.0242
+    sm_exchange_bytes: float = 1.89e4
+    second_kernel: float = 1.33
+    counter: float = 0.756
+    workspace_bytes: float = 2.03e6
+    sm_workspace_bytes: float = 3.98e4
+    crowding: float = 0.598  # How much of a further wave it costs to put two blocks on some SMs.
 
 
 RATES = Rates()
 
 # From a few measurements each, not from the fit.
-_SM_INSTRUCTIONS = 1.1e5
+_FOLD_INSTRUCTIONS = 8
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
-_UNHIDDEN_SHARE = 0.15  # Of an epilogue that runs beside the other team's main loop.
+_HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
 _COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
 
@@ -67,11 +73,15 @@ class Load(NamedTuple):
     bytes: int
     operand_bytes: tuple[int, int]
     instructions: int  # For each element of the result.
+    groups: float  # That are likely not to be empty.
 
     @staticmethod
     def of(problem: Problem) -> "Load":
-        tensors = problem.tensor_bytes
-        return Load(sum(tensors), (tensors[0], tensors[1]), problem.epilogue.instructions)
+        tensors, ragged = problem.tensor_bytes, problem.ragged
+        a, b = (nbytes * problem.operand_names.count(name) for name, nbytes in zip("ab", tensors, strict=False))
+        folds = sum(bool(output.fold) for output in problem.outputs)
+        groups = likely_groups(problem.batches, getattr(problem, ragged.axis)) if ragged else 0
+        return Load(sum(tensors), (a, b), problem.epilogue.instructions + folds * _FOLD_INSTRUCTIONS, groups)
 
 
 class Pace(NamedTuple):
@@ -99,7 +109,8 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
         exchanged = sum_bytes * (splits - 1) / splits
         fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
     step, l2_bytes = _step(block, flops, rates)
-    return Pace(step, flops, l2_bytes, _store_us(block, rates), m * n / splits / _SM_INSTRUCTIONS, fixed, sum_bytes)
+    instruction = m * n / splits / rates.sm_instructions
+    return Pace(step, flops, l2_bytes, _store_us(block, rates), instruction, fixed, sum_bytes)
 
 
 def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
@@ -125,8 +136,9 @@ def _store_us(block: Block, rates: Rates) -> float:
             moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
         elif tensor.access in ("tma", "threads"):
             slowdown = rates.thread_store if tensor.access == "threads" else 1
-            moved += tensor.dtype.itemsize * slowdown * (128 / tensor.span) ** 0.5
-    store = rates.tile + block.tile[0] * block.tile[1] / splits * moved / rates.sm_store_bytes
+            moved += tensor.dtype.itemsize * slowdown * (128 / tensor.span) ** rates.narrow_store
+    store = rates.tile + rates.group_tile * bool(block.grouping)
+    store += block.tile[0] * block.tile[1] / splits * moved / rates.sm_store_bytes
     if any(tensor.access == "tma" for tensor in tensors[:-1]):
         store += _STAGING_TURN * max(0, block.chunks / splits / block.shared.staging_buffers - 1)
     return store
@@ -157,35 +169,21 @@ def estimate_us(
     multiplying, storing = waves * steps * pace.step, max(0, waves * units - 1) * finish
     sm = multiplying + storing * (_REPEATED_DIRECT if block.store == "direct" else 1)
     if block.pipeline == "pingpong":
-        sm = _slowest(multiplying, storing) + _UNHIDDEN_SHARE * storing
+        sm = _slowest(multiplying, storing) + rates.unhidden_share * storing
     if block.threads.blocks_per_sm == 1:
         sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
-    all_steps = grid.likely_tiles * grid.k_steps * block.multicast_blocks
-    l2_bytes = all_steps * sum(pace.step_l2_bytes)
-    readers, asked_bytes = (grid.tile_columns, grid.tile_rows), 0.0
-    for nbytes, count, sharers in zip(pace.step_l2_bytes, readers, reversed(block.cluster), strict=True):
-        share = rates.hot_multicast_share if sharers > 1 else rates.hot_share
-        asked_bytes += all_steps * nbytes * (share + (1 - share) * min(1.0, 8 / max(1, count)))
-    if block.cluster_blocks > 1:
-        asked_bytes *= max(1.0, resident / workers) ** rates.packing
-    operand_bytes = oriented(load.operand_bytes, block.swap)
-    fetched = load.bytes + rates.second_reader * sum(
-        n for n, count in zip(operand_bytes, readers, strict=True) if count > 1
-    )
-    power = (
-        all_steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes
-    )
-    memory = fetched / (gpu.bytes_per_us * rates.memory_share) + l2_bytes / rates.contending_l2_bytes
     # Blocks that find no room beside the previous kernel's start late, and cannot prefetch.
     late = 2 - resident * block.threads.blocks_per_sm / workers
     total = (
         pace.fixed
         + rates.late_start * min(1.0, max(0.0, late))
-        + _slowest(sm, asked_bytes / rates.l2_bytes, memory, power)
+        + _slowest(sm, *_shared_limits_us(load, block, pace, grid, resident / workers, gpu, rates))
     )
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
         total += finish
+    if block.grouping in ("m", "n") and block.multicast_blocks > 1:
+        total *= 1 + rates.ragged_multicast
     if block.reduction:
         total += _meeting_us(block, pace, grid, waves * units, rates)
     if True in block.padded:
@@ -196,6 +194,41 @@ def estimate_us(
         ]
         total += sum(_COPY_LAUNCH + 2 * nbytes / (gpu.bytes_per_us * _COPY_SHARE) for nbytes in copied)
     return total
+
+
+def _shared_limits_us(
+    load: Load, block: Block, pace: Pace, grid: Grid, sparseness: float, gpu: Gpu, rates: Rates
+) -> tuple[float, float, float]:
+    """The times that L2, device memory and the power limit would each allow."""
+    steps = grid.likely_tiles * grid.k_steps * block.multicast_blocks
+    readers, l2_bytes = (grid.tile_columns, grid.tile_rows), steps * sum(pace.step_l2_bytes)
+    asked, fetched = 0.0, float(load.bytes)
+    for step_bytes, whole_bytes, count, sharers, other_axis, own_tiles in zip(
+        pace.step_l2_bytes,
+        oriented(load.operand_bytes, block.swap),
+        readers,
+        block.cluster[::-1],
+        "nm",
+        readers[::-1],
+        strict=True,
+    ):
+        share = rates.hot_multicast_share if sharers > 1 else rates.hot_share
+        asked += steps * step_bytes * (share + (1 - share) * min(1.0, _HOT_READERS / max(1, count)))
+        if block.grouping == other_axis:
+            fetched += (
+                whole_bytes
+                * rates.ragged_reader
+                * min(2.0, max(0.0, grid.likely_tiles / max(1, load.groups * own_tiles) - 1))
+            )
+        elif count > 1:
+            fetched += whole_bytes * rates.second_reader
+    if block.cluster_blocks > 1:
+        asked *= max(1.0, sparseness) ** rates.packing
+    return (
+        asked / rates.l2_bytes,
+        fetched / (gpu.bytes_per_us * rates.memory_share) + l2_bytes / rates.contending_l2_bytes,
+        steps * pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count + l2_bytes / rates.sustained_l2_bytes,
+    )
 
 
 def _meeting_us(block: Block, pace: Pace, grid: Grid, units: float, rates: Rates) -> float:

@@ -44,6 +44,7 @@ class Extent(NamedTuple):
             counts = [-(-m // tile_m) * -(-n // tile_n) for m, n, _ in self.members]
             steps = sum(count * -(-k // tile_k) for count, (_, _, k) in zip(counts, self.members, strict=True))
             tiles = likely = sum(counts)
+            rows = columns = math.ceil(math.sqrt(tiles / len(counts)))
             k_steps = round(steps / max(1, tiles))
         return Tiling(rows, columns, k_steps, tiles, likely)
 

@@ -18,6 +18,7 @@ _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = 64
 _STAGED = ("tma", "threads")
 _MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
+_ENOUGH_STAGES = 5
 _MOST_STAGES = 16  # By choice: more hide no more latency.
 
 
@@ -59,7 +60,10 @@ def fit_shared_memory(
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     modest = None
     for modest in _epilogues(traffic, tile, warp_tile, consumers, least_stages, asked):
-        if modest.chunk_n <= 32 and modest.epilogue_bytes <= _MODEST_EPILOGUE_BYTES:
+        small = (
+            modest.epilogue_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
+        )
+        if modest.chunk_n <= 32 and small:
             break
     assert modest
     stages = asked.stages or max(least_stages, min(_MOST_STAGES, modest.most_stages(gpu.shared_bytes)))

@@ -7,7 +7,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.backends.hopper.source import gemm_source
-from gemmsmith.bench.cases import SUITES
+from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.support import h100_plan, meta, needs_nvrtc
@@ -22,9 +22,9 @@ def compiled_cleanly(plan):
     return compiled.ptx
 
 
-@pytest.mark.parametrize("suite", list(SUITES))
+@pytest.mark.parametrize("suite", [name for name in SUITES if name != "fused"])
 def test_the_planners_kernels_neither_spill_nor_serialise(suite):
-    plans = [gs.explain(gs.matmul, *case.operands("meta"), gpu="h100").plans[0] for case in SUITES[suite]]
+    plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
     for plan in {plan.hopper.block: plan for plan in plans}.values():
         compiled_cleanly(plan)
 
@@ -62,3 +62,14 @@ def test_only_the_atomic_reduction_adds_atomically(reduction):
 def test_the_memory_order_is_emitted(order):
     ptx = compiled_cleanly(h100_plan(256, 256, 8192, schedule=gs.Schedule(reduction="atomic", memory_order=order)))
     assert set(re.findall(r"\.(\w+)\.gpu\.global\.add\.v4\.f32", ptx)) == {order}
+
+
+@pytest.mark.parametrize("update", ["shared", "global"])
+def test_a_lists_tensor_maps_are_edited_where_asked_and_fenced(update):
+    groups = [meta(512, 512)] * 3
+    schedule = gs.Schedule(tensormap_update=update)
+    ptx = compiled_cleanly(gs.explain(gs.grouped_matmul, groups, groups, schedule=schedule, gpu="h100").plans[0])
+    assert set(re.findall(r"tensormap\.replace\.tile\.\w+\.(shared|global)", ptx)) == {update}
+    assert ("tensormap.cp_fenceproxy" in ptx) == (update == "shared")
+    assert ("fence.proxy.tensormap::generic.release.gpu" in ptx) == (update == "global")
+    assert "fence.proxy.tensormap::generic.acquire.gpu" in ptx

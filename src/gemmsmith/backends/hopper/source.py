@@ -17,6 +17,9 @@ from gemmsmith.planning.traffic import Traits
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
+_CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
+_INSTRUCTIONS_TO_MOVE = 70  # One chunk of one matrix.
+
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "boolean"}
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -74,7 +77,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "BLOCKS_PER_SM": threads.blocks_per_sm,
         "CONSUMER_REGISTERS": threads.consumer_registers,
         "PRODUCER_REGISTERS": threads.producer_registers,
-        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(8, (loading_registers - 40) // 8)),
+        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(16, (loading_registers - 56) // 5)),
         "MARKS": MARKS,
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": block.batch_rank,
@@ -89,6 +92,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
     lines = [
         *_constants(integers),
         f"constexpr bool DEBUG = {str(debug).lower()};",
+        f"constexpr bool LONG_EPILOGUE = {str(_unrolled_instructions(block, epilogue) > _CACHED_INSTRUCTIONS).lower()};",
         f"constexpr Access STORE = Access::{block.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
         f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
@@ -103,6 +107,11 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         *_wgmma_macros(block.warp_tile[1], _PTX_TYPES[block.tensors[0].dtype]),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _unrolled_instructions(block: Block, epilogue: Graph) -> int:
+    matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in block.tensors[1 + block.products :])
+    return block.chunks * (matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions)
 
 
 def _traits(tensor: Traits) -> str:

@@ -111,4 +111,16 @@ struct Accumulators {
   DEVICE void for_each_chunk(Visit&& visit) {
     for_each_index<0, CHUNKS>([&]<int CHUNK>() { visit(CHUNK, chunks[CHUNK]); });  // A long loop may stay a loop.
   }
+
+  // For a visit whose code, repeated for each chunk, could outgrow the instruction cache.
+  template <class Visit>
+  DEVICE void finish_each_chunk(Visit&& finish) {
+    if constexpr (!LONG_EPILOGUE) return for_each_chunk(finish);
+#pragma unroll 1
+    for (u32 wanted = 0; wanted < CHUNKS; ++wanted) {
+      Sums own = chunks[0];
+      for_each_chunk([&](u32 chunk, const Sums& sums) { if (chunk == wanted) own = sums; });
+      finish(wanted, own);
+    }
+  }
 };

@@ -29,7 +29,7 @@ class Epilogue {
   // store every ON_CHIP_SPLITS-th chunk from `first` up to `end`, in that order.
   DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
     const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
-    slice_ = output.shifted(seat_.first_row(unit), seat_.first_column(unit));
+    slice_ = output.shifted(seat_.first_row(unit), seat_.first_column(unit)).uniform();
     if (!maps_.serves(unit)) drain();  // The last group's stores are done with its maps.
     maps_.move_to(unit, seat_.thread);
     stream_.start(arguments_, maps_.current(), seat_, slice_, first, end);

@@ -12,6 +12,11 @@ struct Region {
   DEVICE Region shifted(u32 down, u32 right) const {
     return {batch, row + down, column + right, rows - int(down), columns - int(right)};
   }
+  // So that it can wait out the main loop in uniform registers, of which there are plenty.
+  DEVICE Region uniform() const {
+    return {warp_uniform(batch), warp_uniform(row), warp_uniform(column), int(warp_uniform(rows)),
+            int(warp_uniform(columns))};
+  }
   DEVICE Region chunk(u32 index) const { return shifted(Chunk::first_row(index), Chunk::first_column(index)); }
 };
 

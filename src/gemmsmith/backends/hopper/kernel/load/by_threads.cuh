@@ -7,96 +7,105 @@ class ThreadLoader : public Loader {
   using Own = Operand<INDEX>;
   using Source = Own::Source;
   using Tile = Own::Tile;
+  static constexpr int BYTES = Source::ELEMENT_BYTES;
 
  public:
-  static constexpr bool BY_ASYNC_COPY = Source::VECTOR_BYTES > Source::ELEMENT_BYTES;
+  static constexpr bool BY_ASYNC_COPY = Source::VECTOR_BYTES > BYTES;
 
+  // Strides are copied here, or the loops would read them again after every access.
   DEVICE ThreadLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
-      : source_(arguments, unit.batch), depth_(unit.depth),
-        rows_{Own::first_row(unit, block), Own::IS_A ? unit.rows.end : unit.columns.end} {}
+      : rows_(Own::rows_present(unit, block)), depth_(unit.depth.size()) {
+    const Source source(arguments, unit.batch);
+    corner_ = source.at(rows_ ? Own::first_row(unit, block) : 0, unit.depth.begin);
+    line_bytes_ = source.line_bytes(), step_bytes_ = source.step() * BYTES;
+  }
 
   DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
     const u32 tile = Shared::operand(INDEX, stage);
     if constexpr (BY_ASYNC_COPY) copy_vectors(step, tile, thread);
-    else if (source_.step() == 1) shift_words(step, tile, thread);
+    else if (step_bytes_ == BYTES) shift_words(step, tile, thread);
     else gather_elements(step, tile, thread);
   }
 
  private:
-  // A run of up to WIDTH elements along a line, of which `present` are inside the group.
+  // In each panel a thread takes a piece of WIDTH elements, at one position of every LINES_AT_ONCE-th line.
+  static constexpr int WIDTH = (BY_ASYNC_COPY ? Source::VECTOR_BYTES : sizeof(Words)) / BYTES;
+  static constexpr int THREADS_PER_LINE = Tile::PANEL_LENGTH / WIDTH, LINES_AT_ONCE = WARPGROUP / THREADS_PER_LINE;
+  static constexpr int TURNS = ceil_div(Tile::LINES, LINES_AT_ONCE), PIECES = Tile::PANELS * TURNS;
+
   struct Piece {
-    u32 offset, present;
+    bool in_tile, in_group;  // Of its line.
+    u32 offset, length;      // It is shorter than WIDTH where the line ends.
     const char* source;
+
+    DEVICE u32 present() const { return in_group ? length : 0; }
   };
 
-  template <int WIDTH>
-  DEVICE Piece piece(u32 step, u32 index) const {
-    const u32 k = depth_.begin + step * TILE_K;
-    const u32 line_in_tile = index / (Tile::LENGTH / WIDTH), position_in_tile = index % (Tile::LENGTH / WIDTH) * WIDTH;
-    const u32 line = Source::line(rows_.begin, k) + line_in_tile, lines = Source::line(rows_.end, depth_.end);
-    const u32 position = Source::position(rows_.begin, k) + position_in_tile;
-    const u32 length = Source::position(rows_.end, depth_.end);
-    const bool inside = line < lines && position < length;
-    return {Tile::offset(line_in_tile, position_in_tile), inside ? smaller(WIDTH, length - position) : 0,
-            inside ? source_.along(line, position) : source_.along(0, 0)};
+  DEVICE Piece piece(u32 step, u32 thread, u32 index) const {
+    const u32 k = step * TILE_K, first_line = thread / THREADS_PER_LINE, further = index % TURNS * LINES_AT_ONCE;
+    const u32 line = first_line + further;
+    const u32 position = index / TURNS * Tile::PANEL_LENGTH + thread % THREADS_PER_LINE * WIDTH;
+    const u32 length = smaller(WIDTH, excess(Source::position(rows_, depth_ - k), position));
+    const char* first = corner_ + (Source::line(0, k) + first_line) * line_bytes_ +
+                        (Source::position(0, k) + position) * (BY_ASYNC_COPY ? BYTES : step_bytes_);
+    return {Tile::LINES % LINES_AT_ONCE == 0 || line < Tile::LINES, line < Source::line(rows_, depth_ - k),
+            Tile::offset(line, position), length, first + further * line_bytes_};
   }
 
   DEVICE void copy_vectors(u32 step, u32 tile, u32 thread) const {
-    constexpr int VECTOR = Source::VECTOR_BYTES / Source::ELEMENT_BYTES;
-#pragma unroll 4
-    for (u32 index = thread; index < Own::ROWS * TILE_K / VECTOR; index += WARPGROUP) {
-      const Piece run = piece<VECTOR>(step, index);
-      async_copy<Source::VECTOR_BYTES>(tile + run.offset, run.source, run.present * Source::ELEMENT_BYTES);
+#pragma unroll 8
+    for (int index = 0; index < PIECES; ++index) {
+      const Piece own = piece(step, thread, index);
+      if (own.in_tile)
+        async_copy<WIDTH * BYTES>(tile + own.offset, own.present() ? own.source : corner_, own.present() * BYTES);
     }
   }
 
-  // The two ways below go through registers.
-  static constexpr int WIDTH = 8, PIECES = Own::ROWS * TILE_K / WIDTH;
-
   // Contiguous lines that may start in the middle of a word: five aligned words cover a piece.
-  // Speed is a matter of how many pieces are in flight.
+  // They pass through registers, so speed is a matter of how many are in flight.
   DEVICE void shift_words(u32 step, u32 tile, u32 thread) const {
-    constexpr int IN_FLIGHT = smaller(ceil_div(PIECES, WARPGROUP), PIECES_IN_FLIGHT), WORDS = WIDTH / 2;
+    constexpr int WORDS = sizeof(Words) / 4, IN_FLIGHT = ceil_div(PIECES, ceil_div(PIECES, PIECES_IN_FLIGHT));
+    const u32 lead = u64(piece(step, thread, 0).source) % 4;  // All of a thread's pieces are alike in this.
 #pragma unroll 1
-    for (u32 first = thread; first < PIECES; first += IN_FLIGHT * WARPGROUP) {
-      u32 words[IN_FLIGHT][WORDS + 1], shifts[IN_FLIGHT];
-      const auto own = [&](int turn) { return piece<WIDTH>(step, smaller(first + turn * WARPGROUP, PIECES - 1)); };
+    for (int first = 0; first < PIECES; first += IN_FLIGHT) {
+      u32 words[IN_FLIGHT][WORDS + 1];
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
-        const Piece run = own(turn);
-        const u32 lead = u64(run.source) % 4, bytes = run.present ? lead + 2 * run.present : 0;
-        shifts[turn] = 8 * lead;
+        const Piece own = piece(step, thread, first + turn);
+        const u32 bytes = own.length ? lead + own.length * BYTES : 0;
 #pragma unroll
         for (int word = 0; word <= WORDS; ++word)
-          words[turn][word] = load_global_if<4>(4 * word < bytes, run.source - lead + 4 * word);
+          words[turn][word] = load_global_if<4>(own.in_group && first + turn < PIECES && 4 * word < bytes,
+                                                own.source - lead + 4 * word);
       }
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
-        const Piece run = own(turn);
+        const Piece own = piece(step, thread, first + turn);
         Words vector;
 #pragma unroll
         for (int word = 0; word < WORDS; ++word) {
-          vector.bits[word] = funnel_right(words[turn][word], words[turn][word + 1], shifts[turn]);
-          if (run.present < 2 * word + 2) vector.bits[word] = run.present > 2 * word ? u16(vector.bits[word]) : 0;
+          const u32 kept = own.length > 2 * word + 1 ? ~0u : own.length > 2 * word ? u16(~0u) : 0;
+          vector.bits[word] = funnel_right(words[turn][word], words[turn][word + 1], 8 * lead) & kept;
         }
-        if (first + turn * WARPGROUP < PIECES) store_shared_words(tile + run.offset, vector);
+        if (own.in_tile && first + turn < PIECES) store_shared_words(tile + own.offset, vector);
       }
     }
   }
 
   DEVICE void gather_elements(u32 step, u32 tile, u32 thread) const {
 #pragma unroll 1
-    for (u32 index = thread; index < PIECES; index += WARPGROUP) {
-      const Piece run = piece<WIDTH>(step, index);
-      const char* source = run.source;
+    for (int index = 0; index < PIECES; ++index) {
+      const Piece own = piece(step, thread, index);
       Words vector = {};
 #pragma unroll
-      for (int element = 0; element < WIDTH; ++element, source += source_.step() * Source::ELEMENT_BYTES)
-        vector.bits[element / 2] |= load_global_if<2>(element < run.present, source) << element % 2 * 16;
-      store_shared_words(tile + run.offset, vector);
+      for (int element = 0; element < WIDTH; ++element)
+        vector.bits[element / 2] |= load_global_if<BYTES>(element < own.present(), own.source + element * step_bytes_)
+                                    << element % 2 * 16;
+      if (own.in_tile) store_shared_words(tile + own.offset, vector);
     }
   }
 
-  Source source_;
-  Range depth_, rows_;
+  const char* corner_;
+  i64 line_bytes_, step_bytes_;
+  u32 rows_, depth_;
 };

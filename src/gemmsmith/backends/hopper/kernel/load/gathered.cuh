@@ -15,32 +15,39 @@ class GatherLoader : public Loader {
   static constexpr bool BY_ASYNC_COPY = true;
 
   DEVICE GatherLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
-      : source_(arguments, 0), depth_(unit.depth.end),
-        rows_(excess(Own::rows_present(unit, block), thread / THREADS_PER_ROW)) {
+      : depth_(unit.depth.end), rows_(excess(Own::rows_present(unit, block), thread / THREADS_PER_ROW)) {
+    const Source source(arguments, 0);
     const char* own = arguments.sources + sizeof(u32) * (Own::first_row(unit, block) + thread / THREADS_PER_ROW);
 #pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn)
-      sources_[turn] = load_global_if<4>(turn * ROWS_AT_ONCE < rows_, own + sizeof(u32) * turn * ROWS_AT_ONCE);
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const u32 row = load_global_if<4>(turn * ROWS_AT_ONCE < rows_, own + sizeof(u32) * turn * ROWS_AT_ONCE);
+      starts_[turn] = source.along(row, 0);
+    }
   }
 
   DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
+    // A copy of a constant size takes far fewer instructions.
+    if (depth_ - step * TILE_K >= TILE_K) copy(step, stage, thread, [](u32) { return WIDTH; });
+    else copy(step, stage, thread, [&](u32 k) { return smaller(WIDTH, excess(depth_, k)); });
+  }
+
+ private:
+  template <class Count>
+  DEVICE void copy(u32 step, u32 stage, u32 thread, Count&& elements_from) const {
     const u32 position = thread % THREADS_PER_ROW * WIDTH;
     const u32 target = Shared::operand(INDEX, stage) + Tile::offset(thread / THREADS_PER_ROW, position);
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const u32 k = step * TILE_K + panel * Tile::PANEL_LENGTH + position;
-      const u32 present = smaller(WIDTH, excess(depth_, k)) * Source::ELEMENT_BYTES;
-      const char* column = source_.along(0, present ? k : 0);
+      const u32 present = elements_from(k) * Source::ELEMENT_BYTES, along = present ? k * Source::ELEMENT_BYTES : 0;
 #pragma unroll
       for (int turn = 0; turn < TURNS; ++turn)
         if (turn * ROWS_AT_ONCE < rows_)  // Turns are whole periods of the swizzle apart.
           async_copy<BYTES>(target + panel * Tile::PANEL_BYTES + turn * ROWS_AT_ONCE * Tile::SPAN,
-                            column + sources_[turn] * source_.line_bytes(), present);
+                            starts_[turn] + along, present);
     }
   }
 
- private:
-  Source source_;
   u32 depth_, rows_;  // The rows present are counted from this thread's first.
-  u32 sources_[TURNS];
+  const char* starts_[TURNS];
 };

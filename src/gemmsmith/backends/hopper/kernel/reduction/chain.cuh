@@ -20,6 +20,6 @@ struct Chain : NoReduction {
       return;
     }
     if (meeting.index > 0 && seat.thread == 0) store_relaxed(workspace.counter(meeting.place), 0);
-    sums.for_each_chunk(finish);
+    sums.finish_each_chunk(finish);
   }
 };

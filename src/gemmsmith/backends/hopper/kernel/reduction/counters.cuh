@@ -26,6 +26,6 @@ struct AtomicSum : NoReduction {
     });
     if (!workspace.arrive_last(meeting.place, meeting.count)) return;
     sums.for_each_chunk([&](u32 chunk, Sums& total) { total = workspace.read(meeting.place, chunk); });
-    sums.for_each_chunk(finish);
+    sums.finish_each_chunk(finish);
   }
 };

@@ -17,7 +17,7 @@ struct Tree : NoReduction {
       }
       workspace.add(Work::slot(meeting, node.sibling), sums);
     }
-    sums.for_each_chunk(finish);
+    sums.finish_each_chunk(finish);
   }
 
  private:

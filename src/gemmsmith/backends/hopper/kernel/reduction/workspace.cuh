@@ -103,6 +103,6 @@ struct NoReduction {
   // Calls `finish(chunk, total)`, from the whole warpgroup, for each chunk that it must store.
   template <class Finish>
   DEVICE static void combine(Accumulators& sums, const Workspace&, const Meeting&, Finish&& finish) {
-    sums.for_each_chunk(finish);
+    sums.finish_each_chunk(finish);
   }
 };
