@@ -1,7 +1,8 @@
 """One small product for each part of the kernel, checked, to run under NVIDIA's tools.
 
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
-    --kernel-name kne=gemm --kernel-name kne=finish python tools/small_cases.py
+    --kernel-name kne=gemm --kernel-name kne=finish --kernel-name kne=route --kernel-name kne=combine \\
+    python tools/small_cases.py
 ncu --clock-control none -k gemm --metrics memory_l1_wavefronts_shared,memory_l1_wavefronts_shared_ideal \\
     python tools/small_cases.py stores
 """
@@ -20,6 +21,24 @@ def check(m, n, k, dtype=torch.bfloat16, **fields):
     assert torch.equal(result.cpu(), (a.double() @ b.double().T + bias.double()).to(dtype)), fields
 
 
+def check_groups():
+    """Against the reference back end, on the CPU."""
+    x, weights, down = (torch.randint(-1, 2, shape).bfloat16() for shape in ((150, 72), (3, 80, 72), (3, 72, 40)))
+    offsets, ids = torch.tensor([37, 37, 140]), torch.randint(-1, 3, (150, 2))
+
+    def products(x, weights, down, offsets, ids):
+        yield gs.grouped_matmul(x, weights.mT, offsets=offsets)
+        yield gs.grouped_matmul(x.T, x, offsets=offsets)
+        yield gs.moe(x, weights, down, ids, x[:, :2], gate=torch.minimum, out_dtype=torch.float32)
+        for update in ("shared", "global"):
+            schedule = gs.Schedule(tensormap_update=update)
+            yield from gs.grouped_matmul([x, x[:7]], list(weights[:2].mT), schedule=schedule)
+
+    tensors = x, weights, down, offsets, ids
+    for result, expected in zip(products(*(tensor.cuda() for tensor in tensors)), products(*tensors), strict=True):
+        assert torch.equal(result.cpu(), expected)
+
+
 for dtype in (torch.bfloat16, torch.float32):
     for swap in (False, True):
         check(256, 256, 64, dtype, tile=(128, 128, 64), swap=swap, store="tma", split_k=1, cluster=(1, 1))
@@ -33,4 +52,5 @@ if sys.argv[1:] != ["stores"]:
         check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, split_k=11)
     for reduction in STREAM_REDUCTIONS:
         check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, blocks=11, cluster=(1, 1))
+    check_groups()
 print("all exact")

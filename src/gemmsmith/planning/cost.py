@@ -60,7 +60,7 @@ RATES = Rates()
 # From a few measurements each, not from the fit.
 _FOLD_INSTRUCTIONS = 8
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
-_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 3e4}  # By the widest aligned access.
+_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest aligned access.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
@@ -119,7 +119,7 @@ def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, .
     loading, l2_bytes = 0.0, []
     for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
         nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
-        rate = _SM_THREAD_LOAD_BYTES[operand.vector_bytes] if operand.access == "threads" else rates.sm_load_bytes
+        rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
         loading += nbytes / rate
         l2_bytes.append(nbytes / sharers)
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2

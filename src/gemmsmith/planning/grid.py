@@ -176,10 +176,12 @@ def choose_raster(block: Block, grid: Grid, asked: Schedule) -> Raster:
     for axis in (0, 1):
         if asked.raster and (asked.raster == "column") != (axis != block.swap):
             continue
-        square = math.sqrt(wave * sides[1 - axis] / sides[axis])
-        bands = max(1, round(counts[axis] / max(1.0, square)))
-        band = -(-asked.swizzle // block.cluster[axis]) if asked.swizzle else -(-counts[axis] // bands)
-        band = max(1, min(band, counts[axis]))
+        square = max(1.0, math.sqrt(wave * sides[1 - axis] / sides[axis]))
+        band = -(-counts[axis] // max(1, round(counts[axis] / square)))
+        if block.grouping == "mn"[axis]:  # However many rows a group has, they should read its weights together.
+            band = math.ceil(1.5 * square)
+        band = -(-asked.swizzle // block.cluster[axis]) if asked.swizzle else band
+        band = max(1, min(band, _INDEX_LIMIT // max(1, grid.tiles) if block.grouping else counts[axis]))
         elements = counts[axis] * sides[axis] + -(-counts[axis] // band) * counts[1 - axis] * sides[1 - axis]
-        options.append((elements, Raster(band, axis == 1)))
+        options.append((0 if block.grouping == "mn"[axis] else elements, Raster(band, axis == 1)))
     return min(options)[1]

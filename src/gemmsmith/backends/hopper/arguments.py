@@ -24,7 +24,7 @@ _GRID_FIELDS = (
 
 
 class MapShape(NamedTuple):
-    """A tensor map but for its address. Dimensions are a position along a line, a line, a layer, and perhaps one more."""
+    """A tensor map but for its address. Its first dimensions are a position along a line, a line and a layer."""
 
     dtype: torch.dtype
     sizes: tuple[int, ...]

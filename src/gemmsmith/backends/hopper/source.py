@@ -92,7 +92,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
     lines = [
         *_constants(integers),
         f"constexpr bool DEBUG = {str(debug).lower()};",
-        f"constexpr bool LONG_EPILOGUE = {str(_unrolled_instructions(block, epilogue) > _CACHED_INSTRUCTIONS).lower()};",
+        f"constexpr bool LONG_EPILOGUE = {str(_is_long(block, epilogue)).lower()};",
         f"constexpr Access STORE = Access::{block.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
         f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
@@ -109,9 +109,10 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _unrolled_instructions(block: Block, epilogue: Graph) -> int:
+def _is_long(block: Block, epilogue: Graph) -> bool:
     matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in block.tensors[1 + block.products :])
-    return block.chunks * (matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions)
+    per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions
+    return block.chunks * per_chunk > _CACHED_INSTRUCTIONS
 
 
 def _traits(tensor: Traits) -> str:
