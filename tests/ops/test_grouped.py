@@ -139,6 +139,14 @@ def test_a_ragged_product_fuses(backend):
     assert_close_with_gradients(fused, lambda *tensors: gated(exact_groups, *tensors, offsets), inputs, 2 * ROUNDING)
 
 
+def test_a_fused_bias_gradient_is_as_wide_as_the_result(native):
+    a, b, bias, _ = ragged_operands(native, "rows", dtype=torch.float16)
+    bias, offsets = bias.float().requires_grad_(), ends(native, *COUNTS)
+    result = gs.grouped_matmul(a, b, offsets=offsets, bias=bias, activation=lambda z: z * 2, out_dtype=torch.float32)
+    result.backward(torch.full_like(result, 1e5))
+    assert bias.grad[:, 0].tolist() == [2e5 * count for count in COUNTS]
+
+
 def test_lists_fuse_into_one_kernel_each(backend):
     def two_layers(multiply, *t):
         hidden = [h.tanh() * c for h, c in zip(multiply(t[::4], t[1::4]), t[3::4], strict=True)]
@@ -266,6 +274,8 @@ X, W, ENDS, SHARED = ones(6, 4), ones(2, 4, 3), torch.tensor([2, 6]), ones(6, 3)
         (X, W, {"offsets": torch.tensor([-1, 6])}, ValueError, r"offsets\[0\] is -1"),
         (X, W, {"offsets": torch.tensor([4, 3])}, ValueError, r"offsets\[1\] is 3"),
         (X, W, {"offsets": torch.tensor([4, 7])}, ValueError, r"offsets\[1\] is 7"),
+        (X, W, {"offsets": SHARED[0, :2].view(torch.int32)}, ValueError, "out overlaps offsets"),
+        (X[:0], W, {"offsets": ENDS, "out": None}, ValueError, r"offsets\[0\] is 2"),
         (X, W.mT, {"offsets": ENDS}, ValueError, "inner sizes"),
         (W, W, {"offsets": ENDS}, ValueError, r"\[T, K\]"),
         (X, W, {"offsets": ENDS, "bias": ones(6, 3)}, ValueError, "bias has shape"),

@@ -81,6 +81,16 @@ def test_gradients_with_biases_and_an_interleaved_gate(native, width, inner, dty
     assert_close_with_gradients(through(gs.moe), through(exact_moe), (x, gate_up, down, weights, *biases), tolerance)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_gate_whose_halves_get_the_same_gradient(native, interleaved):
+    x, gate_up, down, ids, weights = layer(native)
+
+    def through(moe):
+        return lambda *t: moe(*t, down, ids, weights, gate=lambda g, u: F.silu(g + u), interleaved=interleaved)
+
+    assert_close_with_gradients(through(gs.moe), through(exact_moe), (x, gate_up), ROUNDING)
+
+
 def test_second_derivatives_and_a_gate_that_learns(reference):
     x, gate_up, down, ids, weights = layer(reference, 4, 3, 2, 2, 2, torch.float64)
     inputs = [tensor.requires_grad_() for tensor in (x, gate_up, down, weights, torch.rand(2, dtype=torch.float64))]
@@ -209,6 +219,7 @@ def test_one_graph_serves_any_routing(hopper):
         ("down_bias", torch.ones(2, 4).half(), TypeError),
         ("gate", "silu", TypeError),
         ("gate", lambda g, u: g.sum(), ValueError),
+        ("gate", lambda g, u: g - g.mean(0), ValueError),
         ("interleaved", 1, TypeError),
         ("out_dtype", torch.int32, TypeError),
     ],

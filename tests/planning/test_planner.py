@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -169,3 +171,18 @@ def test_explain_refuses_what_it_does_not_know():
         gs.explain(gs.matmul, meta(8, 8), meta(8, 8), gpu="v100")
     with pytest.raises(TypeError, match="op must be"):
         gs.explain(torch.matmul, meta(8, 8), meta(8, 8))
+
+
+def test_planning_leaves_no_cycle_that_holds_the_caller():
+    """What only the garbage collector frees may be freed during a capture, which a CUDA graph does not survive."""
+
+    def caller():
+        local = meta(3)
+        h100_plan(100, 200, 3000, schedule=gs.Schedule(swizzle=41, load="threads"))
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()

@@ -52,15 +52,21 @@ def source_text(plan: Plan) -> str:
 
 
 def bind(plan: Plan, device: torch.device) -> Runner:
-    if not plan.launches or device.type == "meta":
-        return lambda tensors, scalars: None
-    if plan.hopper is None:
+    if device.type == "meta":
+        return _do_nothing
+    if not plan.launches:
+        run: Runner = _do_nothing
+    elif plan.hopper is None:
         run = reference.bind(plan)
     else:
         from gemmsmith.backends.hopper import driver, launcher
 
         run = launcher.bind(plan, driver.open_device(device))
     return _checking_offsets(run, plan) if plan.problem.ragged else run
+
+
+def _do_nothing(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+    pass
 
 
 def _checking_offsets(run: Runner, plan: Plan) -> Runner:

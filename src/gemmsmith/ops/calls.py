@@ -70,7 +70,7 @@ def run_product(terms: Terms, out: Tensor | None, options: Options) -> list[Tens
         results = [call.allocate(), call.allocate()] if options.keep_preactivation else [call.allocate()]
     else:
         results = [out]
-        _check_out_is_apart(out, tensors, call)
+        _check_out_is_apart(out, tensors if offsets is None else [*tensors, offsets], call)
     call.run(tensors + results if offsets is None else [*tensors, *results, offsets], epilogue_scalars(terms))
     if out is not None:
         torch.autograd.graph.increment_version(out)
@@ -117,7 +117,7 @@ def check_out(terms: Terms, out: Tensor, options: Options) -> None:
     """All the checks of `out`, for a call that does not come through `run_product`."""
     checked_result(terms, out, options)
     check_no_self_overlap(out)
-    for name, tensor in zip((*options.names, "bias", "c"), terms[:4], strict=True):
+    for name, tensor in zip((*options.names, "bias", "c", "offsets"), terms[:5], strict=True):
         if tensor is not None and not out.is_meta:
             check_disjoint(out, name, tensor)
 
@@ -157,5 +157,6 @@ def _bind(terms: Terms, out: Tensor | None, options: Options) -> Call:
     problem, device = problem_of(terms, out, options), terms.a.device
     run = backends.bind(plan_problem(problem, options, backends.gpu_of(device)), device)
     named = [*zip(options.names, terms[:2], strict=True), *epilogue_inputs(terms).items()]
+    named += [] if terms.offsets is None else [("offsets", terms.offsets)]
     extents = () if out is None else tuple((name, extent_bytes(tensor)) for name, tensor in [*named, ("out", out)])
     return Call(run, result_allocator(terms, out, options), extents)

@@ -69,6 +69,8 @@ def moe(
     layer = _admit(
         x, gate_up, down, expert_ids, expert_weights, gate, interleaved, gate_up_bias, down_bias, out_dtype, schedule
     )
+    if routes.route_of(())[0] == "transform":
+        raise ValueError("moe has no rule for torch.func or forward mode; use torch.autograd")
     routing = route(expert_ids, expert_weights, gate_up.shape[0], schedule.backend if schedule else None)
     result: Tensor = run_adapted(_experts, _swiglu if gate is None else gate, (*routing, *layer))
     return result

@@ -96,7 +96,7 @@ def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gp
         try:
             blocks[design_block(traffics[bool(schedule.swap)], schedule, gpu)] = None
         except ScheduleError as error:
-            errors.append(error)
+            errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
     if not blocks:
         raise errors[0]  # From the plainest design, so it speaks of what the user set.
     return tuple(blocks)

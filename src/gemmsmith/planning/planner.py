@@ -112,7 +112,7 @@ def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> l
                 if designs[-1][0] < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
                     best = designs[-1][0]
         except ScheduleError as error:
-            errors.append(error)
+            errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
     if not designs:
         raise errors[-1]  # From the plainest design.
     return sorted(designs, key=lambda design: design[0])

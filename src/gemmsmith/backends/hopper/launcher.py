@@ -134,15 +134,15 @@ class ListLauncher(Launcher):
         self._runs = [(place, slice(index * count, (index + 1) * count)) for index, place in enumerate(places)]
         nbytes = map_slot_bytes(block, plan.hopper.grid)
         self._new_slots = allocator((nbytes,), (1,), torch.uint8, device.torch_device)
-        somewhere = self._new_slots().data_ptr()
-        for _, maps in self._tensors:
-            for point_map in maps:
-                point_map(somewhere)
 
     def _point_at(self, tensors: Sequence[Tensor], stream: int) -> object:
         for place, run in self._runs:
             self._table.point(place, map(Tensor.data_ptr, tensors[run]))
         slots = self._new_slots()
+        if not self._arguments.map_slots:  # A pattern needs some address, and can only be made in the context.
+            for _, maps in self._tensors:
+                for point_map in maps:
+                    point_map(slots.data_ptr())
         self._arguments.map_slots = slots.data_ptr()
         self._arguments.grid.groups.data, table = self._device.upload(self._table.words, stream)
         return slots, table

@@ -11,7 +11,7 @@ from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options
 from gemmsmith.ops.fusion.rewrites import Builder
-from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Cut, Value, unfusable
+from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Cut, Value, ancestors, unfusable
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
 _OWN_OPERATORS = ("matmul", "list_matmul", "gather", "weighted_sum")
@@ -166,6 +166,9 @@ class Translator:
     def _weighted_sum(self, result: Tensor, a: Value, b: Value, bias: Value | None, *rest: Any) -> Value:
         """Each token's sum of `(a @ b + bias) * weights`."""
         (offsets, tokens, rows, weights, dtype), builder = rest, self.builder
+        for value in ancestors([a]):
+            if value.kind == "reduce" and value.arguments[0].anchor >= 0:
+                raise ValueError(f"gate must be pointwise, and has {value.origin}")
         product = builder.product(a, b, dtype, offsets)
         value = builder.value("mul", (product, weights), product.shape, dtype, ROW_WEIGHTS, product.anchor)
         if bias is not None:

@@ -80,7 +80,7 @@ class _Deriver:
         products = [value for value in live if value.kind == "product" and value not in weighted]
         operands = {viewed(operand) for product in products for operand in product.arguments}
         self._stored = {value for value in (*operands, *program.outputs) if value.anchor >= 0}
-        self._operand_dtype = next((product.arguments[0].dtype for product in products), None)
+        self._ragged = [value for value in live if value.kind == "product" and value.row_offsets]
 
     def saved(self, value: Value) -> Value:
         kind = "number" if value.kind == "number" else "source"
@@ -140,7 +140,7 @@ class _Deriver:
             other = self.recall(value.arguments[1 - index])
             return self._operand_gradient(value, index, builder.cast(grad, argument.dtype), other)
         if value.kind == "spread":
-            return self._group_sums(grad, self.recall(value.arguments[1]))
+            return self._group_sums(grad, value)
         if value.kind in ("gather", "combine"):
             inverse = "combine" if value.kind == "gather" else "gather"
             return builder.routed(inverse, grad, *map(self.recall, value.arguments[1:]))
@@ -181,10 +181,11 @@ class _Deriver:
             return transpose(times(transpose(grad), other))
         return times(transpose(other), grad)
 
-    def _group_sums(self, grad: Value, offsets: Value) -> Value:
-        """By a product with ones, in the dtype that the gradient's own products have."""
-        builder = self.builder
-        grad = builder.cast(grad, self._operand_dtype or grad.dtype)
+    def _group_sums(self, grad: Value, spread: Value) -> Value:
+        """By a product with ones, in the dtype of the results that have this bias."""
+        builder, offsets = self.builder, self.recall(spread.arguments[1])
+        dtypes = [product.dtype for product in self._ragged if product.row_offsets is spread.arguments[1]]
+        grad = builder.cast(grad, functools.reduce(torch.promote_types, dtypes or [grad.dtype]))
         ones = builder.value("ones", (), (1, grad.shape[0]), grad.dtype)
         return builder.reshape(builder.product(ones, grad, _wide(grad), offsets), (offsets.shape[0], grad.shape[1]))
 

@@ -179,6 +179,10 @@ class _Lowering:
                     self._call(
                         Tensor.copy_, [self._part(value, index).slot, self._place(part).slot], "copy into a slice"
                     )
+                elif (first := value.arguments.index(part)) != index:  # A kernel stores a value in one place.
+                    self._call(
+                        Tensor.copy_, [self._part(value, own).slot for own in (index, first)], "copy into a slice"
+                    )
             return self._written[_Output(value, value)]
         if _Output(value, value) in self._written:
             return self._written[_Output(value, value)]
