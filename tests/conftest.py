@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemmsmith import backends
-from gemmsmith.ops import calls, fuse, lists, routing
+from gemmsmith.ops import calls, fuse, lists, quantize, routing
 from tests import simulator
 from tests.support import Backend
 
@@ -36,6 +36,7 @@ def simulated(monkeypatch):
     monkeypatch.setattr(calls, "_calls", {})
     monkeypatch.setattr(fuse, "_adapted", {})
     monkeypatch.setattr(lists, "_calls", {})
+    monkeypatch.setattr(quantize, "_calls", {})
     monkeypatch.setattr(routing, "_calls", {})
     yield Backend("simulated", "cpu")
     assert device.pool is None or not device.pool.any(), "a kernel left a counter raised"

@@ -16,7 +16,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
-LAYERS = ["epilogue", "problem", "planning", "backends", "ops", "bench", "doctor", "cli"]
+LAYERS = ["formats", "epilogue", "problem", "planning", "backends", "ops", "bench", "doctor", "cli"]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
@@ -60,7 +60,17 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.parametrize(
-    "name", ["ops.dense", "ops.grouped", "ops.moe", "ops.fuse", "ops.explain", "ops.settings", "planning.schedule"]
+    "name",
+    [
+        "ops.dense",
+        "ops.grouped",
+        "ops.moe",
+        "ops.quantize",
+        "ops.fuse",
+        "ops.explain",
+        "ops.settings",
+        "planning.schedule",
+    ],
 )
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"))

@@ -1,14 +1,17 @@
 """Matrix products for PyTorch, on GPU kernels compiled at run time."""
 
+from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops.dense import linear, matmul
 from gemmsmith.ops.explain import explain
 from gemmsmith.ops.fuse import fuse
 from gemmsmith.ops.grouped import grouped_matmul
 from gemmsmith.ops.moe import moe
+from gemmsmith.ops.quantize import quantize
 from gemmsmith.ops.settings import batch_invariant, reserve_sms
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 
 __all__ = [
+    "QuantizedTensor",
     "Schedule",
     "ScheduleError",
     "batch_invariant",
@@ -18,6 +21,7 @@ __all__ = [
     "linear",
     "matmul",
     "moe",
+    "quantize",
     "reserve_sms",
 ]
 __version__ = "0.1.0"

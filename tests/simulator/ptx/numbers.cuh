@@ -5,6 +5,13 @@ template <Type TYPE>
 float decode(u32 bits) {
   if constexpr (TYPE == Type::fp16) return std::bit_cast<_Float16>(u16(bits));
   if constexpr (TYPE == Type::boolean) return bits != 0;
+  if constexpr (TYPE == Type::e8m0) return bits == 255 ? NAN : std::ldexp(1.0f, int(bits) - 127);
+  if constexpr (TYPE == Type::e5m2) return std::bit_cast<_Float16>(u16(bits << 8));
+  if constexpr (TYPE == Type::e4m3) {
+    const int exponent = bits >> 3 & 15, mantissa = bits & 7;
+    const float size = std::ldexp(float(mantissa + (exponent ? 8 : 0)), std::max(exponent, 1) - 10);
+    return (bits & 0x7F) == 0x7F ? NAN : bits & 0x80 ? -size : size;
+  }
   return std::bit_cast<float>(TYPE == Type::bf16 ? bits << 16 : bits);
 }
 
@@ -18,6 +25,32 @@ u32 encode(float value) {
 
 template <Type TYPE>
 u32 encode_pair(float low, float high) { return encode<TYPE>(low) | encode<TYPE>(high) << 16; }
+
+inline u32 bits_of(float value) { return std::bit_cast<u32>(value); }
+
+template <Type TYPE>
+u32 encode_fp8_pair(float low, float high) {
+  const auto nearest = [](float value) -> u32 {
+    if (std::isnan(value)) return 0x7F;
+    u32 code = 0;
+    for (; code < (TYPE == Type::e4m3 ? 0x7E : 0x7B); ++code) {
+      const float midpoint = (decode<TYPE>(code) + decode<TYPE>(code + 1)) / 2;
+      if (std::fabs(value) < midpoint || (std::fabs(value) == midpoint && code % 2 == 0)) break;
+    }
+    return code | std::signbit(value) << 7;
+  };
+  return nearest(low) | nearest(high) << 8;
+}
+
+template <Type TYPE>
+u32 widen_fp8_pair(u32 codes) { return encode_pair<Type::fp16>(decode<TYPE>(codes & 255), decode<TYPE>(codes >> 8)); }
+
+template <Type TYPE>
+u32 multiply_pairs(u32 a, u32 b) {
+  return encode_pair<TYPE>(decode<TYPE>(a) * decode<TYPE>(b), decode<TYPE>(a >> 16) * decode<TYPE>(b >> 16));
+}
+
+inline u32 byte_in_both_halves(u32 word, int byte) { return (word >> 8 * byte & 255) * 0x10001; }
 
 inline float max_keeping_nan(float a, float b) { return std::isnan(a) || std::isnan(b) ? NAN : std::max(a, b); }
 inline float min_keeping_nan(float a, float b) { return -max_keeping_nan(-a, -b); }

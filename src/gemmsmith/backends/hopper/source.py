@@ -10,6 +10,7 @@ import torch
 from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
 from gemmsmith.epilogue.graph import Graph
 from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.formats.table import E2M1
 from gemmsmith.planning.block import Block
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 from gemmsmith.planning.shared_memory import MARKS
@@ -20,7 +21,16 @@ KERNEL_FOLDER = Path(__file__).with_name("kernel")
 _CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
 _INSTRUCTIONS_TO_MOVE = 70  # One chunk of one matrix.
 
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "boolean"}
+_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.bool: "boolean",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    E2M1: "e2m1",
+    torch.uint8: "e8m0",
+}
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _LEAVES = {
@@ -49,9 +59,13 @@ def gemm_source(block: Block, epilogue: Graph, debug: bool = False) -> Source:
     )
 
 
-def small_source(main: str, dtype: torch.dtype, **integers: int) -> Source:
-    """For a kernel that is no product, whose configuration is one type and a few numbers."""
-    lines = [*_constants(integers), f"constexpr Type TYPE = Type::{_TYPES[dtype]};", ""]
+def small_source(main: str, types: dict[str, torch.dtype], **integers: int) -> Source:
+    """For a kernel that is no product, whose configuration is a few types and numbers."""
+    lines = [
+        *_constants(integers),
+        *(f"constexpr Type {name} = Type::{_TYPES[own]};" for name, own in types.items()),
+        "",
+    ]
     return Source(main, (("config.cuh", "\n".join(lines)),))
 
 

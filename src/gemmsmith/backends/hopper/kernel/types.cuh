@@ -21,7 +21,7 @@ using i64 = long long;
 
 constexpr int WARP = 32, WARPGROUP = 128;
 
-enum class Type { bf16, fp16, fp32, boolean };
+enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
 enum class Fold { none, sum, amax };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
@@ -34,6 +34,7 @@ enum class Access {
   tma,         // By the copy engine, through shared memory.
   threads,     // Operands and outputs: by a warpgroup, through shared memory.
   gathered,    // Operands: by a warpgroup, which looks up each row in an index.
+  scales,      // An operand's: by the loading threads, with each stage.
   direct,      // Epilogue inputs and outputs: each thread moves its own elements.
   per_row,     // Epilogue inputs and folded outputs that hold one value for each row,
   per_column,  // or for each column.
@@ -45,7 +46,7 @@ struct TensorTraits {
   bool row_major;
   Access access;
   int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
-  int span;          // Bytes of a line in one swizzled panel of shared memory.
+  int span;          // Bytes of a line in one swizzled panel of shared memory. For scales, the rows that share one.
   Fold fold;
   bool clipped;    // TMA must stop at the last line of a group.
   bool per_group;  // An input that the rows past the last group do not have.
@@ -55,7 +56,7 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 struct alignas(16) Quad { float values[4]; };
 struct alignas(16) Words { u32 bits[4]; };
 
-DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : type == Type::boolean ? 1 : 2; }
+DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : type <= Type::fp16 ? 2 : 1; }
 DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr u32 round_up(u32 value, u32 multiple) { return ceil_div(value, multiple) * multiple; }
 DEVICE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }

@@ -10,6 +10,7 @@ DEVICE float decode(u32 bits) {
     return value;
   }
   if constexpr (TYPE == Type::boolean) return bits != 0;
+  if constexpr (TYPE == Type::e8m0) return __uint_as_float(bits << 23 | (bits == 0 || bits == 255) << 22);
   return __uint_as_float(TYPE == Type::bf16 ? bits << 16 : bits);
 }
 
@@ -27,6 +28,37 @@ DEVICE u32 encode(float value) {
   else if constexpr (TYPE == Type::boolean) return value != 0.0f;
   else return encode_pair<TYPE>(value, 0.0f);
 }
+
+DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+
+// Saturates, and makes NaN 0x7F.
+template <Type TYPE>
+DEVICE u32 encode_fp8_pair(float low, float high) {
+  u16 bits;
+  if constexpr (TYPE == Type::e4m3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// Two FP8 codes as a pair of fp16, which holds them all.
+template <Type TYPE>
+DEVICE u32 widen_fp8_pair(u32 codes) {
+  u32 pair;
+  if constexpr (TYPE == Type::e4m3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(u16(codes)));
+  return pair;
+}
+
+// Keeps subnormals.
+template <Type TYPE>
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (TYPE == Type::bf16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// One byte of a word, in the low byte of both halves.
+DEVICE u32 byte_in_both_halves(u32 word, int byte) { return __byte_perm(word, 0, 0x4040 + byte * 0x0101); }
 
 DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 

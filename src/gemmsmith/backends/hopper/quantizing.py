@@ -1,0 +1,62 @@
+"""Launches kernel/formats/quantize.cu."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gemmsmith.backends.hopper.driver import Device
+from gemmsmith.backends.hopper.small import bind_small
+from gemmsmith.backends.hopper.source import Source, small_source
+from gemmsmith.backends.memory import allocator
+from gemmsmith.formats.codec import scale_strides
+from gemmsmith.formats.table import E2M1, WHOLE, Format
+from gemmsmith.planning.block import WARP
+from gemmsmith.planning.plan import Launch
+from gemmsmith.problem import VECTOR_BYTES
+
+_THREADS, _PIECE = 256, 32
+_MOST_SLABS = 1024  # Of a matrix that has one scale.
+_ONLY_PASS, _MEASURING_PASS, _CODING_PASS = range(3)
+
+
+def _team(format: Format) -> int:
+    return min(_THREADS, math.prod(format.block) // _PIECE)
+
+
+def source_of(values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, number: int) -> Source:
+    types = {"TYPE": values, "CODE": E2M1 if format.codes_per_byte == 2 else dtype, "SCALE": format.scale_dtype}
+    numbers = {"THREADS": _THREADS, "PIECE": _PIECE, "TEAM": _team(format), "ALIGNED": int(aligned), "PASS": number}
+    return small_source("formats/quantize.cu", types, **numbers)
+
+
+def bind(
+    tensor: Tensor, format: Format, dtype: torch.dtype, device: Device, dependent: bool
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    *batch, rows, columns = tensor.shape
+    matrices, shape = math.prod(batch), format.scales_shape(tensor.shape)
+    strides, two_passes = scale_strides(shape, format), format.block[0] == WHOLE
+    region = -(-rows // _MOST_SLABS) if two_passes else format.block[0], min(columns, format.block[1])
+    counts = -(-rows // region[0]), -(-columns // region[1])
+    regions = matrices * math.prod(counts)
+    numbers = matrices, rows, columns, *region, *counts, *(0, *strides)[-3:]
+    launch = Launch("quantize", -(-regions * _team(format) // _THREADS), _THREADS, 1, 4 * _THREADS // WARP)
+    aligned = columns % _PIECE == 0 and tensor.data_ptr() % VECTOR_BYTES == 0
+    kernels = [
+        bind_small(source_of(tensor.dtype, format, dtype, aligned, number), launch, 4, numbers, device, dependent)
+        for number in ((_MEASURING_PASS, _CODING_PASS) if two_passes else (_ONLY_PASS,))
+    ]
+    like = torch.empty((*batch, rows, columns // format.codes_per_byte), device="meta")
+    new_codes = allocator(tuple(like.shape), like.stride(), dtype, tensor.device)
+    new_scales = allocator(shape, strides, format.scale_dtype, tensor.device)
+    new_maxima = allocator((regions,), (1,), torch.float32, tensor.device)
+
+    def run(values: Tensor) -> tuple[Tensor, Tensor]:
+        codes, scales = new_codes(), new_scales()
+        tensors = values, codes, scales, new_maxima() if two_passes else scales
+        for kernel in kernels:
+            kernel(tensors)
+        return codes, scales
+
+    return run

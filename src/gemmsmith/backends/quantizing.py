@@ -1,0 +1,26 @@
+"""Quantises a contiguous tensor, on the back end that suits it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gemmsmith import backends
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import Format
+
+
+def bind(
+    tensor: Tensor, format: Format, dtype: torch.dtype, dependent: bool
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    if (
+        tensor.dtype == torch.float64
+        or tensor.numel() == 0
+        or tensor.is_meta
+        or not backends.gpu_of(tensor.device).is_hopper
+    ):
+        return partial(codec.quantized, format=format, dtype=dtype)
+    from gemmsmith.backends.hopper import driver, quantizing
+
+    return quantizing.bind(tensor, format, dtype, driver.open_device(tensor.device), dependent)

@@ -1,0 +1,1 @@
+"""Quantised formats: their table, their arithmetic in plain PyTorch, and `QuantizedTensor`."""

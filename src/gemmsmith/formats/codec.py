@@ -1,0 +1,128 @@
+"""Quantising and dequantising in plain PyTorch. Codes and scales here are as a `QuantizedTensor` holds them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gemmsmith.formats.table import WHOLE, Format
+
+_E8M0_BIAS, _E8M0_NAN = 127, 255
+_E2M1_LARGEST_EXPONENT = 2
+_FP8_NAN = 0x7F
+_SCALE_WORD = 4  # Bytes of E8M0 scales that a kernel loads at once.
+
+# Where a 16-bit half keeps the bits, lowest first, of each of its four E2M1 codes. See multiply/fragments.cuh.
+_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+
+
+def pack(codes: Tensor) -> Tensor:
+    """Permutes the bits of each block of E2M1 codes, so that a thread's word is its own part of wgmma's operand."""
+    quarters = codes.unflatten(-1, (-1, 4, 4)).to(torch.int16).unbind(-2)
+    halves = []
+    for nibble in (0, 4):
+        half = torch.zeros_like(quarters[0])
+        for quarter, places in zip(quarters, _PLACES, strict=True):
+            for bit, place in enumerate(places):
+                half |= (quarter >> (nibble + bit) & 1) << place
+        halves.append(half)
+    return torch.stack(halves, -1).view(torch.uint8).flatten(-3)
+
+
+def unpack(packed: Tensor) -> Tensor:
+    halves = packed.contiguous().unflatten(-1, (-1, 4, 4)).view(torch.int16).unbind(-1)
+    quarters = []
+    for places in _PLACES:
+        quarter = torch.zeros_like(halves[0])
+        for half, nibble in zip(halves, (0, 4), strict=True):
+            for bit, place in enumerate(places):
+                quarter |= (half >> place & 1) << (nibble + bit)
+        quarters.append(quarter.to(torch.uint8))
+    return torch.stack(quarters, -2).flatten(-3)
+
+
+def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
+    """The layout in which kernels read scales fastest."""
+    *batch, rows, columns = (torch.sym_max(1, size) for size in shape)
+    pitch = (columns + _SCALE_WORD - 1) // _SCALE_WORD * _SCALE_WORD if format.is_mx else columns
+    strides = [1, rows] if format.name == "fp8_group" else [pitch, 1]
+    layer = rows * pitch
+    for size in reversed(batch):
+        strides.insert(0, layer)
+        layer = layer * size
+    return tuple(strides)
+
+
+def empty_scales(shape: tuple[int, ...], format: Format, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, scale_strides(shape, format), dtype=format.scale_dtype, device=device)
+
+
+def _power_of_two(exponents: Tensor) -> Tensor:
+    """In fp32, exactly, from 2^-127 up."""
+    bits = torch.where(exponents > -_E8M0_BIAS, (exponents + _E8M0_BIAS) << 23, 1 << 22)
+    return bits.to(torch.int32).view(torch.float32)
+
+
+def _repeated(scales: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
+    """A scale for each element, or one that broadcasts."""
+    for dimension, side in zip((-2, -1), block, strict=True):
+        if side not in (1, WHOLE):
+            scales = scales.repeat_interleave(side, dimension).narrow(dimension, 0, shape[dimension])
+    return scales
+
+
+def code_values(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    if codes.dtype != torch.uint8:
+        return codes.to(dtype)
+    pairs = unpack(codes)
+    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).to(torch.int16)
+    return (((nibbles >> 3) << 15 | (nibbles & 7) << 9).view(torch.float16) * 2.0**14).to(dtype)  # As fp16 subnormals.
+
+
+def dequantized(codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    wide = torch.promote_types(dtype, torch.float32)
+    if scales.dtype == torch.uint8:
+        scales = torch.where(scales == _E8M0_NAN, torch.nan, _power_of_two(scales.int() - _E8M0_BIAS))
+    values = code_values(codes, wide)
+    return (values * _repeated(scales.to(wide), block, values.shape)).to(dtype)
+
+
+def _block_maxima(values: Tensor, format: Format) -> Tensor:
+    """Of values that are not negative."""
+    *batch, rows, columns = format.scales_shape(values.shape)
+    sides = [
+        max(1, size) if side == WHOLE else side for size, side in zip(values.shape[-2:], format.block, strict=True)
+    ]
+    padded = F.pad(values, (0, columns * sides[1] - values.shape[-1], 0, rows * sides[0] - values.shape[-2]))
+    return padded.reshape(*batch, rows, sides[0], columns, sides[1]).amax((-3, -1))
+
+
+def quantized(values: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes and scales. kernel/formats/quantize.cu gives the same bits."""
+    values = values.detach().float()
+    finite = values.isfinite()
+    largest = _block_maxima(torch.where(finite, values.abs(), 0), format)
+    if format.codes_per_byte == 2:
+        exponents = (largest.view(torch.int32) >> 23) - _E8M0_BIAS - _E2M1_LARGEST_EXPONENT
+    else:
+        least = (largest / largest.new_full((), torch.finfo(dtype).max)).clamp(min=torch.finfo(torch.float32).tiny)
+        exponents = ((least.view(torch.int32) + (1 << 23) - 1) >> 23) - _E8M0_BIAS  # Rounded up.
+        scales = torch.where(largest == 0, 1, least)
+    if format.is_mx:
+        exponents = torch.where(largest == 0, -_E8M0_BIAS, exponents.clamp(min=-_E8M0_BIAS))
+        scales = _power_of_two(exponents)
+    ratios = values / _repeated(scales, format.block, values.shape)
+    stored = exponents + _E8M0_BIAS if format.is_mx else scales
+    if format.codes_per_byte == 2:
+        stored = torch.where(_block_maxima((~finite).float(), format) > 0, _E8M0_NAN, stored)
+        codes = _e2m1_codes(torch.where(finite, ratios, 0))
+    else:
+        limit = torch.finfo(dtype).max
+        codes = torch.where(finite, ratios.clamp(-limit, limit).to(dtype).view(torch.uint8), _FP8_NAN).view(dtype)
+    return codes.contiguous(), empty_scales(stored.shape, format, values.device).copy_(stored)
+
+
+def _e2m1_codes(ratios: Tensor) -> Tensor:
+    sizes, nibbles = ratios.abs(), ratios.signbit().to(torch.uint8) << 3
+    for code, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
+        nibbles += sizes >= midpoint if code % 2 else sizes > midpoint  # A tie goes to the even code.
+    return pack(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
