@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.epilogue.graph import Graph
+from gemmsmith.formats.table import E2M1, FP8_DTYPES
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 _SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
-
-
+CODE_DTYPES = (*FP8_DTYPES, E2M1)
 FOLD = 8
 
 
@@ -71,6 +71,13 @@ class Layout:
         return replace(self, row_major=not self.row_major)
 
     @property
+    def stored(self) -> "Layout":
+        """With sizes in the units that strides count: E2M1 has two codes in each byte of a line."""
+        if self.dtype != E2M1:
+            return self
+        return replace(self, columns=self.columns // 2) if self.row_major else replace(self, rows=self.rows // 2)
+
+    @property
     def by_lines(self) -> "Layout":
         """The same memory, with a line for each row."""
         return self if self.row_major else self.transposed
@@ -95,7 +102,10 @@ class Layout:
 
     def bytes(self, batch: tuple[int, ...]) -> int:
         """Not counting what is broadcast."""
-        sizes, strides = (*batch, self.rows, self.columns), (*self.batch_strides, self.row_stride, self.column_stride)
+        sizes, strides = (
+            (*batch, self.stored.rows, self.stored.columns),
+            (*self.batch_strides, self.row_stride, self.column_stride),
+        )
         return self.dtype.itemsize * math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
 
     @property
@@ -122,6 +132,17 @@ class Layout:
             alignment=VECTOR_BYTES,
         )
         return lines if self.row_major else lines.transposed
+
+
+class Scales(NamedTuple):
+    """Of a quantised operand, oriented as it is: one for each block of its rows and columns."""
+
+    layout: Layout
+    block: tuple[int, int]
+
+    @property
+    def transposed(self) -> "Scales":
+        return Scales(self.layout.transposed, (self.block[1], self.block[0]))
 
 
 class Ragged(NamedTuple):
@@ -163,6 +184,8 @@ class Problem:
     twin: str | None = None  # "a" or "b": a second product, with another tensor of the same layout as that operand.
     ragged: Ragged | None = None
     members: tuple["Problem", ...] = ()  # A list of products. The other fields are then those of the largest.
+    # Of a and b; a twin has its own, laid out alike. Scales that do not vary along K are left to the epilogue.
+    scales: tuple[Scales | None, Scales | None] = (None, None)
 
     @staticmethod
     def listing(members: Sequence["Problem"]) -> "Problem":
@@ -197,7 +220,34 @@ class Problem:
     @property
     def layouts(self) -> tuple[Layout, ...]:
         """In the order in which back ends take the tensors."""
-        return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs)
+        scales = [own.layout for name in self.operand_names if (own := self.scales_of(name))]
+        return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs, *scales)
+
+    def scales_of(self, name: str) -> Scales | None:
+        return self.scales[name == "b"]
+
+    def scales_index(self, operand: int) -> int:
+        """Among `layouts`."""
+        later = sum(self.scales_of(name) is not None for name in self.operand_names[operand:])
+        return len(self.layouts) - later
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.a.dtype in CODE_DTYPES or self.b.dtype in CODE_DTYPES
+
+    @property
+    def plain_dtype(self) -> torch.dtype:
+        """That of an operand that is not quantised, or bf16."""
+        return next((own.dtype for own in (self.a, self.b) if own.dtype not in CODE_DTYPES), torch.bfloat16)
+
+    def with_dequantized(self, names: str) -> "Problem":
+        """With plain copies of these operands, whose lines run the same way."""
+        fresh: dict[str, Any] = {
+            name: replace(getattr(self, name), dtype=self.plain_dtype).padded(self.batch) for name in names
+        }
+        return replace(
+            self, scales=(None if "a" in names else self.scales[0], None if "b" in names else self.scales[1]), **fresh
+        )
 
     @property
     def is_empty(self) -> bool:
@@ -236,6 +286,7 @@ class Problem:
             self.twin and {"a": "b", "b": "a"}[self.twin],
             self.ragged and self.ragged.transposed,
             tuple(member.transposed for member in self.members),
+            (self.scales[1] and self.scales[1].transposed, self.scales[0] and self.scales[0].transposed),
         )
 
     def __str__(self) -> str:
@@ -244,9 +295,10 @@ class Problem:
             cut = f"along {self.ragged.axis.upper()} of" if self.ragged else "of up to"
             batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
+        operands = " by ".join(dict.fromkeys(dtype_name(own.dtype) for own in (self.a, self.b)))
         results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
         batch = f"two products of {batch}" if self.twin else batch
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {dtype_name(self.a.dtype)} -> {results}"
+        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:

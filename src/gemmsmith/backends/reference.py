@@ -8,8 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gemmsmith.formats import codec
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import FOLD, Fold, Layout, Problem
+from gemmsmith.problem import CODE_DTYPES, FOLD, Fold, Layout, Problem
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -29,7 +30,7 @@ def offsets_of(tensor: Tensor, problem: Problem) -> Tensor:
 
 
 def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
-    wide = plan.problem.a.dtype
+    wide = plan.problem.plain_dtype
     if wide.is_floating_point:
         # PyTorch's fp32 results change in the last bit with an element's position. In float64 that is rounded away.
         wide = torch.float64 if plan.batch_invariant else torch.promote_types(wide, torch.float32)
@@ -48,28 +49,46 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     return run
 
 
+def values_of(problem: Problem, tensors: Sequence[Tensor], index: int, dtype: torch.dtype) -> Tensor:
+    """Of one operand, dequantised if it is quantised, and gathered if it is that."""
+    name, layout = problem.operand_names[index], problem.layouts[index]
+    if index == 0 and problem.ragged and problem.ragged.gathered_from is not None:
+        source = view(tensors[0], replace(layout, rows=problem.ragged.gathered_from), problem.batch)
+        operand = (source.to(dtype) if layout.dtype in CODE_DTYPES else source)[:, tensors[len(problem.layouts) + 1]]
+    else:
+        operand = view(tensors[index], layout.stored, problem.batch)
+    if (scales := problem.scales_of(name)) is None:
+        return operand.to(dtype) if layout.dtype in CODE_DTYPES else operand
+    factors = view(tensors[problem.scales_index(index)], scales.layout, problem.batch)
+    if layout.row_major:
+        return codec.dequantized(operand, factors, scales.block, dtype)
+    return codec.dequantized(operand.mT, factors.mT, scales.transposed.block, dtype).mT
+
+
 def _run(
     problem: Problem, tensors: Sequence[Tensor], scalars: Sequence[float], wide: torch.dtype, multiply: Multiply
 ) -> None:
-    ragged, layouts, count = problem.ragged, list(problem.layouts), len(problem.layouts)
-    if ragged and ragged.gathered_from is not None:
-        layouts[0] = replace(layouts[0], rows=ragged.gathered_from)
-    views = [view(tensor, layout, problem.batch) for tensor, layout in zip(tensors, layouts, strict=False)]
-    if ragged and ragged.gathered_from is not None:
-        views[0] = views[0].index_select(-2, tensors[count + 1])
-    operands, outputs = views[: len(problem.operand_names)], views[-len(problem.outputs) :]
-    inputs = [tensor.to(wide) for tensor in views[len(operands) : -len(outputs)]]
+    ragged, count, first_input = problem.ragged, len(problem.layouts), len(problem.operand_names)
+    # A scale may take a code past fp32, and still leave the product inside it.
+    exact = torch.float64 if any(own and own.layout.dtype == torch.uint8 for own in problem.scales) else wide
+    operands = [values_of(problem, tensors, index, exact) for index in range(first_input)]
+    views = [
+        view(*pair, problem.batch)
+        for pair in zip(tensors[first_input:], problem.inputs + problem.outputs, strict=False)
+    ]
+    outputs = views[len(problem.inputs) :]
+    inputs = [tensor.to(wide) for tensor in views[: len(problem.inputs)]]
     pairs = [(operands[0], operands[1])]
     if problem.twin:
         pairs.append((operands[2], operands[1]) if problem.twin == "a" else (operands[0], operands[2]))
     if ragged:
         ends = clamped(offsets_of(tensors[count], problem), getattr(problem, ragged.axis))
-        products = [_multiply_groups(a, b, ends, ragged.axis, wide, multiply) for a, b in pairs]
+        products = [_multiply_groups(a, b, ends, ragged.axis, exact, multiply).to(wide) for a, b in pairs]
         for index, layout in enumerate(problem.inputs):
             if layout.per_group:
                 inputs[index] = spread(inputs[index][:, 0].expand(len(ends), -1), ends, problem.m)
     else:
-        products = [multiply(a.to(wide), b.to(wide)) for a, b in pairs]
+        products = [multiply(a.to(exact), b.to(exact)).to(wide) for a, b in pairs]
     results = problem.epilogue.evaluate(products, inputs, [products[0].new_full((), scalar) for scalar in scalars])
     for output, layout, result in zip(outputs, problem.outputs, results, strict=True):
         whole = result.expand(*output.shape[:-2], problem.m, problem.n)

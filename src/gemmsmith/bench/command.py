@@ -13,7 +13,7 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import fused, grouped, moe, reductions, report
+from gemmsmith.bench import fused, grouped, moe, quantized, reductions, report
 from gemmsmith.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.bench.measure import measure
@@ -25,11 +25,15 @@ SUITES: dict[str, Sequence[Workload]] = {
     "fused": fused.SUITE,
     "grouped": grouped.SUITE,
     "moe": moe.SUITE,
+    "fp8": quantized.FP8_SUITE,
+    "mxfp4": quantized.MXFP4_SUITE,
 }
 SUITE_NAMES = (*SUITES, "reductions")
 
 _CPU_SIZE = 128
 _RIVALS = {
+    "fp8": "torch._scaled_mm",
+    "mxfp4": "bf16 weights in PyTorch",
     "fused": "the faster of eager and compiled PyTorch",
     "grouped": "F.grouped_mm, or a loop of torch.matmul",
     "moe": "a layer of F.grouped_mm, the faster of eager and compiled",

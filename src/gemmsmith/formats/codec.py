@@ -1,5 +1,7 @@
 """Quantising and dequantising in plain PyTorch. Codes and scales here are as a `QuantizedTensor` holds them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -42,7 +44,8 @@ def unpack(packed: Tensor) -> Tensor:
 
 def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     """The layout in which kernels read scales fastest."""
-    *batch, rows, columns = (torch.sym_max(1, size) for size in shape)
+    sizes: list[Any] = [torch.sym_max(1, size) for size in shape]
+    *batch, rows, columns = sizes
     pitch = (columns + _SCALE_WORD - 1) // _SCALE_WORD * _SCALE_WORD if format.is_mx else columns
     strides = [1, rows] if format.name == "fp8_group" else [pitch, 1]
     layer = rows * pitch

@@ -9,6 +9,7 @@ from gemmsmith.ops.checks import (
     Options,
     Terms,
     check_activation,
+    check_operand,
     check_out_dtype,
     check_tensor,
     checked_number,
@@ -36,8 +37,8 @@ def admit(
 ) -> Admitted:
     """Every call pays for this, so the common cases are tested inline."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        check_tensor("x" if is_linear else "a", a)
-        check_tensor("weight" if is_linear else "b", b)
+        check_operand("x" if is_linear else "a", a)
+        check_operand("weight" if is_linear else "b", b)
     if bias is not None:
         check_tensor("bias", bias)
     if c is not None:
@@ -66,7 +67,7 @@ def admit(
 
 def _scale(name: str, value: Any, operand: Tensor) -> float:
     number = checked_number(name, value)
-    if operand.is_floating_point() or operand.is_complex():
+    if not isinstance(operand, Tensor) or operand.is_floating_point() or operand.is_complex():
         return number
     if number % 1:
         raise TypeError(f"{name}={number} must be an integer with {operand.dtype} operands")
@@ -80,7 +81,7 @@ def autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, A
     dtype = torch.get_autocast_dtype(device)
 
     def cast(tensor: Any, eligible: tuple[torch.dtype, ...]) -> Any:
-        return tensor.to(dtype) if tensor is not None and tensor.dtype in eligible else tensor
+        return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in eligible else tensor
 
     # The epilogue reads fp32 as it is, which saves a kernel and a rounding.
     halves = (torch.bfloat16, torch.float16)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.operations import ACTIVATIONS
+from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.planning.schedule import Schedule, to_text
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -58,6 +59,11 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def check_operand(name: str, value: Any) -> None:
+    if not isinstance(value, QuantizedTensor):
+        check_tensor(name, value)
+
+
 def check_dense(name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
@@ -83,7 +89,7 @@ def check_activation(activation: Any) -> None:
 
 def check_out_dtype(out_dtype: Any) -> None:
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        raise TypeError(f"out_dtype must be a torch.dtype, not {out_dtype!r}")
+        raise TypeError(f"out_dtype must be a torch.dtype or the name of a format, not {out_dtype!r}")
 
 
 def schedule_text(schedule: Any) -> str:

@@ -1,21 +1,25 @@
 """`matmul` and `linear`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmsmith.formats.tensor import PRODUCTS, QuantizedTensor
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import admit
-from gemmsmith.ops.fuse import activated_product
+from gemmsmith.ops.fuse import activated_product, function_for
+from gemmsmith.ops.quantize import with_quantized_result
 from gemmsmith.planning.schedule import Schedule
 
 Activation = str | Callable[[Tensor], Tensor]
+Operand = Tensor | QuantizedTensor
 
 
 def matmul(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     *,
     bias: Tensor | None = None,
     activation: Activation | None = None,
@@ -23,16 +27,17 @@ def matmul(
     beta: float | None = None,
     c: Tensor | None = None,
     out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | str | None = None,
     schedule: Schedule | None = None,
-) -> Tensor:
+) -> Any:
     """`activation(alpha * (a @ b) + beta * c + bias)`, computed in fp32 and rounded once.
 
     `a` is `[..., M, K]` and `b` is `[..., K, N]`, with any strides, and with the vectors, broadcasting
     and autocast of `torch.matmul`. `bias` and `c` broadcast to the result, and have the operands' dtype,
     the result's, or fp32. `beta` defaults to 1; with 0, `c` is never read. `c` may be `out`.
     `activation` is "relu", "gelu", "gelu_tanh", "silu", or a pointwise PyTorch function, which is fused
-    as by `fuse`. The result's dtype is `out_dtype`, else `out`'s, else the operands'.
+    as by `fuse`. The result's dtype is `out_dtype`, else `out`'s, else the unquantised operand's, else bf16.
+    With a format's name as `out_dtype`, the result is a `QuantizedTensor`.
 
     >>> a, b = torch.ones(2, 3), torch.ones(3, 4)
     >>> matmul(a, b, bias=torch.full((4,), -1.0), activation="relu")
@@ -43,20 +48,18 @@ def matmul(
         result = routes.shortcut(False, a, b, bias, activation, out_dtype, schedule)
         if result is not None:
             return result
-    if callable(activation):
-        return activated_product(activation, *admit(False, a, b, bias, None, alpha, beta, c, out, out_dtype, schedule))
-    return routes.product(*admit(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule))
+    return any_product(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule)
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     bias: Tensor | None = None,
     *,
     activation: Activation | None = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | str | None = None,
     schedule: Schedule | None = None,
-) -> Tensor:
+) -> Any:
     """`activation(x @ weight.T + bias)`, as `F.linear`: `x` is `[..., K]`, `weight` `[N, K]` and `bias` `[N]`.
 
     >>> linear(torch.ones(5, 2, 3), torch.ones(4, 3), activation="gelu").shape
@@ -65,8 +68,21 @@ def linear(
     result = routes.shortcut(True, x, weight, bias, activation, out_dtype, schedule)
     if result is not None:
         return result
-    if callable(activation):
-        return activated_product(
-            activation, *admit(True, x, weight, bias, None, 1.0, None, None, None, out_dtype, schedule)
-        )
-    return routes.product(*admit(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule))
+    return any_product(True, x, weight, bias, activation, 1.0, None, None, None, out_dtype, schedule)
+
+
+def any_product(
+    is_linear: bool, a: Any, b: Any, bias: Any, activation: Any, alpha: Any, beta: Any, c: Any, out: Any,
+    out_dtype: Any, schedule: Any, offsets: Any = None,
+) -> Any:  # fmt: skip
+    """Dense or ragged, from arguments that are not yet checked."""
+    if isinstance(out_dtype, str):
+        given = is_linear, a, b, bias, activation, alpha, beta, c, None
+        return with_quantized_result(lambda dtype: any_product(*given, dtype, schedule, offsets), out_dtype, out)
+    function, named = function_for(activation, a, b), None if callable(activation) else activation
+    admitted = admit(is_linear, a, b, bias, named, alpha, beta, c, out, out_dtype, schedule, offsets=offsets)
+    return activated_product(function, *admitted) if function else routes.product(*admitted)
+
+
+PRODUCTS.update(dict.fromkeys((torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__), matmul))
+PRODUCTS[torch.nn.functional.linear] = lambda input, weight, bias=None: linear(input, weight, bias)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.graph import Graph
-from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem, Ragged
+from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem, Ragged, Scales
 
 _LARGEST_DIMENSION = 2**31 - 1
 
@@ -23,6 +23,8 @@ class Strided(NamedTuple):
     alignment: int
     fold: Fold | None = None  # Then `shape` is the product's, and `strides` those of the folded tensor.
     per_group: bool = False  # Then it broadcasts to [G, N].
+    scales: "Strided | None" = None  # Of a quantised operand, whose `shape` counts codes.
+    block: tuple[int, int] = (1, 1)  # Of scales: the rows and columns of the operand that share one.
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
@@ -70,17 +72,24 @@ def describe(
     strides = [with_matrix_dimensions(a, has_m, True), with_matrix_dimensions(b, True, has_n)]
     strides += [with_matrix_dimensions(tensor, has_m, has_n) for tensor in (*inputs, *outputs)]
 
-    tensors = (a, b, *inputs, *outputs)
-    # Count a batch of folded rows as if it were not folded, so that it merges into M only at whole folds.
-    scales = [FOLD if tensor.fold and tensor.fold.over_rows else 1 for tensor in tensors]
+    scaled = [operand.scales for operand in (a, b) if operand.scales]
+    strides += [with_matrix_dimensions(tensor, True, True) for tensor in scaled]
+
+    tensors = (a, b, *inputs, *outputs, *scaled)
+    of_b = {1, len(tensors) - 1} if b.scales else {1}
+    # Where one row stands for several, count a batch as if it did not, so that it merges into M only at whole ones.
+    spans = [
+        FOLD if tensor.fold and tensor.fold.over_rows else 1 if index in of_b else tensor.block[0]
+        for index, tensor in enumerate(tensors)
+    ]
 
     # Merge neighbouring dimensions that every tensor steps through as one. M is the innermost, and b ignores it.
-    sizes, steps = [m], [[0 if index == 1 else own[-2] for index, own in enumerate(strides)]]
+    sizes, steps = [m], [[0 if index in of_b else own[-2] for index, own in enumerate(strides)]]
     for dimension in reversed(range(rank)):
-        size, step = shape[dimension], [own[dimension] * scale for own, scale in zip(strides, scales, strict=True)]
+        size, step = shape[dimension], [own[dimension] * span for own, span in zip(strides, spans, strict=True)]
         if size == 1:
             continue
-        if sizes == [1] and step[1] == 0 and max(scales) == 1:
+        if sizes == [1] and not any(step[index] for index in of_b) and max(spans) == 1:
             sizes, steps = [size], [step]
         elif step == [sizes[0] * inner for inner in steps[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
             sizes[0] *= size
@@ -90,14 +99,18 @@ def describe(
 
     layouts = []
     for index, (tensor, own) in enumerate(zip(tensors, strides, strict=True)):
-        rows, columns = (m, k) if index == 0 else (k, n) if index == 1 else (m, n)
+        is_scales = index >= len(tensors) - len(scaled)
+        rows, columns = (k, n) if index in of_b else (m, k) if index == 0 or is_scales else (m, n)
+        rows, columns = -(-rows // tensor.block[0]), -(-columns // tensor.block[1])
         if tensor.fold:
             rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
-        row_stride = own[-2] if index == 1 else steps[-1][index]
-        batch_strides = tuple(step[index] // scales[index] for step in steps[:-1]) or (0,)
+        row_stride = own[-2] if index in of_b else steps[-1][index]
+        batch_strides = tuple(step[index] // spans[index] for step in steps[:-1]) or (0,)
         layout = Layout.of(tensor.dtype, (rows, columns), (row_stride, own[-1]), batch_strides, tensor.alignment)
         layouts.append(replace(layout, fold=tensor.fold) if tensor.fold else layout)
     first_output = 2 + len(inputs)
+    b_scales = b.scales and Scales(layouts.pop(), b.scales.block)
+    a_scales = a.scales and Scales(layouts.pop(), a.scales.block)
     return Problem(
         tuple(batch) or (1,),
         layouts[0],
@@ -106,6 +119,7 @@ def describe(
         tuple(layouts[first_output:]),
         epilogue,
         twin,
+        scales=(a_scales, b_scales),
     )
 
 
@@ -132,6 +146,9 @@ def describe_ragged(
         plain = Layout.of(tensor.dtype, (rows, columns), (row, column), (group,), tensor.alignment)
         return replace(plain, fold=tensor.fold, per_group=tensor.per_group and axis == "m")
 
+    def scales(operand: Strided) -> Scales | None:
+        return (own := operand.scales) and Scales(layout(own, *own.shape[-2:]), own.block)
+
     return Problem(
         offsets.shape,
         layout(a, m, k),
@@ -141,4 +158,5 @@ def describe_ragged(
         epilogue,
         twin,
         Ragged(axis, offsets.dtype, offsets.steps(1)[0], a.shape[0] if gathered else None),
+        scales=(scales(a), scales(b)),
     )

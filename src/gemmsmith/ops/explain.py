@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from gemmsmith import backends
+from gemmsmith.formats.table import format_named
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.calls import plan_problem, problem_of
 from gemmsmith.ops.dense import linear, matmul
-from gemmsmith.ops.fuse import Fused, as_activated, as_fused
+from gemmsmith.ops.fuse import Fused, as_activated, as_fused, function_for
 from gemmsmith.ops.fusion import calls
 from gemmsmith.ops.fusion.steps import TorchStep
 from gemmsmith.ops.grouped import grouped_matmul, is_list
@@ -64,6 +65,12 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
         )
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
+    if isinstance(format := bound.arguments["out_dtype"], str):
+        format_named(format, "out_dtype")
+        plans = explain(op, *args, gpu=gpu, **kwargs | {"out_dtype": torch.float32}).plans
+        return Report(
+            (*plans[:-1], *(replace(last, launches=(*last.launches, Launch("quantize"))) for last in plans[-1:]))
+        )
     if op is not moe:
         return _explain_product(op, bound.arguments, target)
     first, *others = _explain_fused(as_experts(**bound.arguments), target).plans
@@ -72,7 +79,8 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
 
 def _explain_product(op: Any, given: dict[str, Any], gpu: Gpu | None) -> Report:
     (a, b), offsets = list(given.values())[:2], given.get("offsets")
-    function = given.pop("activation") if callable(given["activation"]) else None
+    function = function_for(given["activation"], a, b)
+    given["activation"] = None if callable(given["activation"]) else given["activation"]
     rest = [given.get(name, 1.0 if name == "alpha" else None) for name in _ADMITTED]
     if op is grouped_matmul and is_list(a, offsets):
         members, outs, options = lists.admit_lists(a, b, *rest)

@@ -1,34 +1,21 @@
 """`grouped_matmul`."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.ops import lists, routes
-from gemmsmith.ops.admission import admit
-from gemmsmith.ops.dense import Activation
-from gemmsmith.ops.fuse import activated_list, activated_product
+from gemmsmith.ops import lists
+from gemmsmith.ops.dense import Activation, Operand, any_product
+from gemmsmith.ops.fuse import activated_list, function_for
+from gemmsmith.ops.quantize import with_quantized_result
 from gemmsmith.planning.schedule import Schedule
 
 
-@overload
 def grouped_matmul(
-    a: Tensor, b: Tensor, *, offsets: Tensor, bias: Tensor | None = None, activation: Activation | None = None,
-    alpha: float = 1.0, beta: float | None = None, c: Tensor | None = None, out: Tensor | None = None,
-    out_dtype: torch.dtype | None = None, schedule: Schedule | None = None,
-) -> Tensor: ...  # fmt: skip
-@overload
-def grouped_matmul(
-    a: Sequence[Tensor], b: Sequence[Tensor], *, offsets: None = None, bias: Sequence[Tensor] | None = None,
-    activation: Activation | None = None, alpha: float = 1.0, beta: float | None = None,
-    c: Sequence[Tensor] | None = None, out: Sequence[Tensor] | None = None, out_dtype: torch.dtype | None = None,
-    schedule: Schedule | None = None,
-) -> list[Tensor]: ...  # fmt: skip
-def grouped_matmul(
-    a: Any,
-    b: Any,
+    a: Operand | Sequence[Operand],
+    b: Operand | Sequence[Operand],
     *,
     offsets: Tensor | None = None,
     bias: Any = None,
@@ -37,9 +24,9 @@ def grouped_matmul(
     beta: float | None = None,
     c: Any = None,
     out: Any = None,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | str | None = None,
     schedule: Schedule | None = None,
-) -> Tensor | list[Tensor]:
+) -> Any:
     """Many products in one launch, each as by `matmul`.
 
     | `a`                | `b`                | result             |
@@ -56,15 +43,18 @@ def grouped_matmul(
     >>> grouped_matmul(x, experts, offsets=torch.tensor([1, 3])).flatten()
     tensor([ 2., 10., 10.,  0.])
     """
-    function = activation if callable(activation) else None
-    rest = bias, None if function else activation, alpha, beta, c, out, out_dtype, schedule
-    if is_list(a, offsets):
-        listed = lists.admit_lists(a, b, *rest)
-        if not a:
-            return []
-        return activated_list(function, *listed) if function else lists.product(*listed)
-    admitted = admit(False, a, b, *rest, offsets=offsets)
-    return activated_product(function, *admitted) if function else routes.product(*admitted)
+    if not is_list(a, offsets):
+        return any_product(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule, offsets)
+
+    def listed(dtype: Any) -> list[Tensor]:
+        named = None if callable(activation) else activation
+        admitted, function = (
+            lists.admit_lists(a, b, bias, named, alpha, beta, c, out, dtype, schedule),
+            function_for(activation, a, b),
+        )
+        return [] if not a else activated_list(function, *admitted) if function else lists.product(*admitted)
+
+    return with_quantized_result(listed, out_dtype, out) if isinstance(out_dtype, str) else listed(out_dtype)
 
 
 def is_list(a: Any, offsets: Any) -> bool:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemmsmith.formats.table import FORMATS, format_named
+from gemmsmith.formats.tensor import check_shape
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import autocast
 from gemmsmith.ops.checks import (
@@ -19,7 +21,9 @@ from gemmsmith.ops.checks import (
     check_tensor,
     schedule_text,
 )
+from gemmsmith.ops.dense import Operand
 from gemmsmith.ops.fuse import Fused, as_adapted, run_adapted
+from gemmsmith.ops.quantize import is_quantized, traced, with_quantized_result
 from gemmsmith.ops.routing import Routing, route, unfilled_routing
 from gemmsmith.planning.schedule import Schedule
 
@@ -31,20 +35,21 @@ _MOST_CHOICES = 2**31 - 1
 class Layer(NamedTuple):
     """The checked arguments, apart from the router's."""
 
-    x: Tensor
-    gate_up: Tensor
-    down: Tensor
+    x: Any  # These three may be quantised.
+    gate_up: Any
+    down: Any
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     interleaved: bool
+    activation_format: str | None
     out_dtype: torch.dtype
     schedule: str
 
 
 def moe(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    x: Operand,
+    gate_up: Operand,
+    down: Operand,
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
@@ -52,28 +57,32 @@ def moe(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
+    activation_format: str | None = None,
+    out_dtype: torch.dtype | str | None = None,
     schedule: Schedule | None = None,
-) -> Tensor:
+) -> Any:
     """A whole layer of experts: each token's weighted sum of `gate(g, u) @ down[e].T + down_bias[e]`.
 
     `x` is `[T, H]`, `gate_up` `[E, 2I, H]`, `down` `[E, H, I]`, and the ids and weights `[T, top_k]`. `g` and `u`
     are the halves of `x @ gate_up[e].T + gate_up_bias[e]`, or its even and odd columns if `interleaved`.
     `gate` is a pointwise PyTorch function, by default `silu(g) * u`. An id outside `0..E-1` contributes nothing.
+    The weights may be quantised, and `activation_format` quantises the input of each product.
 
     >>> x, gate_up, down = torch.ones(5, 8), torch.ones(4, 32, 8), torch.ones(4, 8, 16)
     >>> weights, ids = torch.rand(5, 4).softmax(-1).topk(2)
     >>> moe(x, gate_up, down, ids, weights).shape
     torch.Size([5, 8])
     """
-    layer = _admit(
-        x, gate_up, down, expert_ids, expert_weights, gate, interleaved, gate_up_bias, down_bias, out_dtype, schedule
-    )
     if routes.route_of(())[0] == "transform":
         raise ValueError("moe has no rule for torch.func or forward mode; use torch.autograd")
-    routing = route(expert_ids, expert_weights, gate_up.shape[0], schedule.backend if schedule else None)
-    result: Tensor = run_adapted(_experts, _swiglu if gate is None else gate, (*routing, *layer))
-    return result
+
+    def experts(dtype: Any) -> Any:
+        given = x, gate_up, down, expert_ids, expert_weights, gate, interleaved, gate_up_bias, down_bias
+        layer = _admit(*given, activation_format, dtype, schedule)
+        routing = route(expert_ids, expert_weights, gate_up.shape[0], schedule.backend if schedule else None)
+        return run_adapted(_experts, _swiglu if gate is None else gate, (*routing, *layer))
+
+    return with_quantized_result(experts, out_dtype, None) if isinstance(out_dtype, str) else experts(out_dtype)
 
 
 def as_experts(**given: Any) -> Fused:
@@ -90,43 +99,59 @@ def _swiglu(g: Tensor, u: Tensor) -> Tensor:
 
 def _experts(gate: Gate, args: Any, kwargs: Any) -> Tensor:
     routing, layer = Routing(*args[:4]), Layer(*args[4:])
-    gathered = torch.ops.gemmsmith.gather.default(layer.x, routing.tokens, routing.rows)
-    terms = Terms(gathered, layer.gate_up.mT, layer.gate_up_bias, offsets=routing.offsets)
+
+    def as_input(tensor: Tensor) -> Any:
+        if layer.activation_format is None:
+            return tensor
+        check_shape(
+            f"with activation_format={layer.activation_format!r}, an input",
+            tensor.shape,
+            FORMATS[layer.activation_format],
+        )
+        return torch.ops.gemmsmith.requantized.default(tensor, layer.activation_format)
+
+    x = as_input(layer.x) if isinstance(layer.x, Tensor) else traced(layer.x, layer.gate_up)
+    gathered = torch.ops.gemmsmith.gather.default(x, routing.tokens, routing.rows)
+    terms = Terms(gathered, traced(layer.gate_up, x).mT, layer.gate_up_bias, offsets=routing.offsets)
     both, half = routes.product(terms, None, Options(False, None, None, layer.schedule, False)), layer.down.shape[2]
     g, u = (both[:, ::2], both[:, 1::2]) if layer.interleaved else (both[:, :half], both[:, half:])
     hidden = gate(g, u)
     if not isinstance(hidden, Tensor) or hidden.shape != g.shape:
         raise ValueError("gate must be pointwise: it must return one tensor of its arguments' shape")
     result: Tensor = torch.ops.gemmsmith.weighted_sum.default(
-        hidden.to(g.dtype), layer.down.mT, layer.down_bias, *routing, layer.out_dtype
+        as_input(hidden.to(g.dtype)), traced(layer.down, x).mT, layer.down_bias, *routing, layer.out_dtype
     )
     return result
 
 
 def _admit(
     x: Any, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any, gate: Any, interleaved: Any,
-    gate_up_bias: Any, down_bias: Any, out_dtype: Any, schedule: Any,
+    gate_up_bias: Any, down_bias: Any, activation_format: Any, out_dtype: Any, schedule: Any,
 ) -> Layer:  # fmt: skip
     tensors = {"x": x, "gate_up": gate_up, "down": down, "expert_ids": expert_ids, "expert_weights": expert_weights}
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     tensors.update({name: bias for name, bias in biases.items() if bias is not None})
     for name, tensor in tensors.items():
-        check_tensor(name, tensor)
-        check_dense(name, tensor)
+        if name not in ("x", "gate_up", "down") or not is_quantized(tensor) or isinstance(tensor, list | tuple):
+            check_tensor(name, tensor)
+            check_dense(name, tensor)
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device} and x on {x.device}; all must be on one device")
     if not (gate is None or callable(gate)):
         raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be True or False, not {interleaved!r}")
+    if activation_format is not None:
+        format_named(activation_format, "activation_format")
     check_out_dtype(out_dtype)
     _check_shapes(tensors)
     if torch._C._is_any_autocast_enabled():
         x, gate_up, gate_up_bias, _ = autocast(x, gate_up, gate_up_bias, None)
         _, down, down_bias, _ = autocast(x, down, down_bias, None)
     text = "" if schedule is None else schedule_text(schedule)
-    layer = Layer(x, gate_up, down, gate_up_bias, down_bias, interleaved, out_dtype or x.dtype, text)
-    _check_dtypes(layer, expert_ids, expert_weights)
+    dtype = x.dtype if isinstance(x, Tensor) else gate_up.dtype if isinstance(gate_up, Tensor) else torch.bfloat16
+    layer = Layer(x, gate_up, down, gate_up_bias, down_bias, interleaved, activation_format, out_dtype or dtype, text)
+    _check_dtypes(layer, dtype, expert_ids, expert_weights)
     return layer
 
 
@@ -156,12 +181,11 @@ def _check_shapes(tensors: dict[str, Tensor]) -> None:
             raise ValueError(f"{name} has shape {tuple(tensors[name].shape)} and must be {form}, here {shape}")
 
 
-def _check_dtypes(layer: Layer, ids: Tensor, weights: Tensor) -> None:
-    dtype = layer.x.dtype
+def _check_dtypes(layer: Layer, dtype: torch.dtype, ids: Tensor, weights: Tensor) -> None:
     for name, own, allowed in (
         ("x", dtype, FLOATS),
-        ("gate_up", layer.gate_up.dtype, (dtype,)),
-        ("down", layer.down.dtype, (dtype,)),
+        ("gate_up", getattr(layer.gate_up, "dtype", dtype), (dtype,)),
+        ("down", getattr(layer.down, "dtype", dtype), (dtype,)),
         ("expert_ids", ids.dtype, INDEX_DTYPES),
         ("expert_weights", weights.dtype, FLOATS),
         ("gate_up_bias", dtype if layer.gate_up_bias is None else layer.gate_up_bias.dtype, (dtype, torch.float32)),

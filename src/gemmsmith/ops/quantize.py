@@ -89,3 +89,12 @@ torch.library.define("gemmsmith::dequantized", "(Tensor codes, Tensor scales, st
 torch.library.register_fake("gemmsmith::dequantized", _fake_dequantized)
 torch.library.define("gemmsmith::requantized", "(Tensor tensor, str format) -> Tensor")
 torch.library.register_fake("gemmsmith::requantized", lambda tensor, format: tensor.new_empty(tensor.shape))
+
+
+def with_quantized_result(product: Callable[..., Any], format: str, out: Any) -> Any:
+    """`product(dtype)` gives the result, or a list of them."""
+    format_named(format, "out_dtype")
+    if out is not None:
+        raise ValueError(f"out cannot take a result of format {format!r}; leave it out, and use QuantizedTensor.copy_")
+    result = product(torch.float32)
+    return [quantize(own, format) for own in result] if isinstance(result, list) else quantize(result, format)

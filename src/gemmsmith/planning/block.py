@@ -5,16 +5,20 @@ A `Block` is in the kernel's coordinates. Under `swap`, its m is the caller's N.
 
 from dataclasses import dataclass
 
+import torch
+
 from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.shared_memory import SharedMemory, fit_shared_memory
-from gemmsmith.planning.traffic import Traffic, Traits
+from gemmsmith.planning.traffic import Traffic, Traits, stored_length
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 
+_FRAGMENT_REGISTERS = 32
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
 
@@ -43,6 +47,8 @@ class Block:
     twin: int | None
     grouping: str | None
     tensormap_update: str | None
+    step: str
+    scales: tuple[Traits | None, Traits | None]
     consumers: int
     threads: Threads
     shared: SharedMemory
@@ -50,6 +56,11 @@ class Block:
     @property
     def tensors(self) -> tuple[Traits, ...]:
         return self.shared.tensors
+
+    @property
+    def scale_tensors(self) -> tuple[Traits, ...]:
+        sides = (0, 1) if self.twin is None else (0, 1, self.twin)
+        return tuple(own for side in sides if (own := self.scales[side]))
 
     @property
     def products(self) -> int:
@@ -113,7 +124,11 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     cluster = oriented(asked.cluster, asked.swap)
     splits = asked.on_chip_splits or 1
     teams = 2 if asked.pipeline == "pingpong" else splits if asked.reduction == "local" else 1
+    if traffic.step is None:
+        raise ScheduleError(f"swap={asked.swap} would make the quantised operand wgmma's second, which must be 16-bit")
     _check_tile(tile, asked)
+    if traffic.step != "plain":
+        _check_quantized(asked)
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
@@ -125,12 +140,14 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     operands, padded = _operands(traffic, tile, warp_tile, cluster, asked)
     shared = fit_shared_memory(traffic._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
     gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
-    threads = _threads(warp_tile, traffic.products, consumers, shared, asked, gpu)
+    gap = gap if traffic.step == "plain" else 0
+    threads = _threads(warp_tile, traffic, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
     update = (asked.tensormap_update or "shared") if traffic.grouping == "list" else None
     return Block(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
-        traffic.batch_rank, traffic.twin, traffic.grouping, update, consumers, threads, shared,
+        traffic.batch_rank, traffic.twin, traffic.grouping, update, traffic.step, traffic.scales,
+        consumers, threads, shared,
     )  # fmt: skip
 
 
@@ -141,6 +158,16 @@ def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
                 f"tile={asked.tile} with swap={asked.swap} needs its {axis} to be a multiple of {multiple}, "
                 f"up to {_LONGEST_SIDE}"
             )
+
+
+def _check_quantized(asked: Schedule) -> None:
+    assert asked.tile
+    if asked.tile[2] % SCALED_K:
+        raise ScheduleError(f"tile={asked.tile} needs its k to be a multiple of {SCALED_K} with a quantised operand")
+    if asked.prefetch_gap:
+        raise ScheduleError("prefetch_gap must be 0 with a quantised operand, whose wgmmas are awaited in each step")
+    if asked.load == "threads":
+        raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
 
 def _check_cluster(asked: Schedule) -> None:
@@ -189,12 +216,13 @@ def _operands(
             operand = operand._replace(access=access, vector_bytes=vector_bytes)
         if copied and traffic.grouping == "list":
             raise ScheduleError("load='tma' needs every address and stride of a list to be a multiple of 16 bytes")
-        if copied and traffic.grouping in axes:  # The copy has a line for each index of the ragged axis.
+        # The copy has a line for each index of a ragged axis, and is K-major for a quantised step.
+        if copied and (traffic.grouping in axes or traffic.step != "plain"):
             operand = operand._replace(row_major=traffic.grouping != "k")
         if operand.access != "tma" and sharers > 1:
             reason = "load='threads'" if by_threads else "a gather"
             raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
-        span = _span(tile[2] if operand.row_major else warp_rows)
+        span = _span(operand.dtype.itemsize * (stored_length(operand, tile[2]) if operand.row_major else warp_rows))
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
         if (rows if operand.row_major else tile[2]) // sharers * span % 128:
@@ -204,9 +232,17 @@ def _operands(
     return (operands[0], operands[1]), (padded[0], padded[1])
 
 
-def _span(elements: int) -> int:
-    """The widest swizzle that cuts a line of 16-bit elements evenly; the narrowest pads it."""
-    return next((span for span in (128, 64) if 2 * elements % span == 0), 32)
+def _span(line_bytes: int) -> int:
+    """The widest swizzle that cuts a line evenly; the narrowest pads it."""
+    return next((span for span in (128, 64) if line_bytes % span == 0), 32)
+
+
+def held_registers(warp_tile: tuple[int, int], traffic: Traffic) -> int:
+    """What a consumer holds through the main loop: its sums, any partial sums to be scaled, and expanded codes."""
+    scales = traffic.scales[0]
+    promotes = traffic.step == "fp8" or (scales is not None and scales.dtype == torch.float32)
+    sums = traffic.products * warp_tile[0] * warp_tile[1] // WARPGROUP
+    return sums + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traffic.step == "expanded")
 
 
 def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
@@ -216,9 +252,9 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
 
 
 def _threads(
-    warp_tile: tuple[int, int], products: int, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
+    warp_tile: tuple[int, int], traffic: Traffic, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
 ) -> Threads:
-    sums = products * warp_tile[0] * warp_tile[1] // WARPGROUP
+    sums, products = held_registers(warp_tile, traffic), traffic.products
     by_threads = any(operand.access != "tma" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
@@ -231,7 +267,7 @@ def _threads(
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = 24 if sums > 192 else 40 if consumers == 2 else 32
+        kept = 24 if sums > 192 and traffic.step == "plain" else 40 if consumers == 2 else 32
         if by_threads:
             by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in shared.tensors[:2])
             kept = 56 if consumers > 2 else 136 if by_registers and sums <= 128 else 72

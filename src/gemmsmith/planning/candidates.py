@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, oriented
 from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.traffic import Traffic
 
@@ -84,6 +85,48 @@ GROUPED_MENU = (
     Dish((128, 256, 64), (2, 1)),
 )
 
+FP8_MENU = (
+    Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), store="direct"),
+    Dish((64, 32, 256), sharing=(1, 2), store="direct"),
+    Dish((64, 32, 256), (1, 2), store="direct"),
+    Dish((64, 64, 256), sharing=(1, 2, 3, "buffers"), store="direct"),
+    Dish((64, 64, 256), (1, 2), store="direct"),
+    Dish((64, 64, 256), (2, 1), sharing=(1, 2), store="direct"),
+    Dish((64, 96, 128), (2, 1)),
+    Dish((128, 64, 128), sharing=(1, 2)),
+    Dish((64, 128, 128), sharing=(1, 2)),
+    Dish((128, 96, 128), (1, 2)),
+    Dish((128, 128, 128), sharing=(1, 2, 3)),
+    Dish((128, 128, 128), (2, 1)),
+    Dish((128, 192, 128), (2, 1)),
+    Dish((256, 112, 128), (1, 2)),
+    Dish((256, 128, 128)),
+    Dish((256, 128, 128), (1, 2)),
+)
+
+# The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
+EXPANDED_MENU = (
+    Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), stages=6, store="direct"),
+    Dish((128, 16, 256), sharing=(1, 2, 3, 4, "buffers"), stages=4, store="direct"),
+    Dish((128, 16, 256), sharing=(1, 2, 3, 4), store="direct"),
+    Dish((128, 32, 256), sharing=(1, 2, 4), store="direct"),
+    Dish((128, 64, 256), sharing=(1, 2, 4)),
+    Dish((256, 64, 128), sharing=(1, 2, 4)),
+    Dish((128, 128, 128), sharing=(1, 2)),
+    Dish((128, 128, 128), (2, 1)),
+    Dish((128, 192, 128), (2, 1)),
+    Dish((256, 128, 128)),
+    Dish((256, 128, 128), (2, 1)),
+)
+
+
+def _menu(traffics: tuple[Traffic, Traffic]) -> tuple[Dish, ...]:
+    step, grouped = traffics[0].step or traffics[1].step, traffics[0].grouping
+    if step == "plain":
+        return GROUPED_MENU if grouped else MENU
+    menu = FP8_MENU if step == "fp8" else EXPANDED_MENU
+    return tuple(dish._replace(sharing=(1,)) for dish in menu) if grouped else menu
+
 
 def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
     """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
@@ -104,13 +147,15 @@ def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gp
 
 def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
     addressable = all(operand.access != "threads" for operand in traffics[0].operands)
-    loads = [asked.load] if asked.load else ["tma"] if addressable else ["tma", "threads"]
+    loads = (
+        [asked.load] if asked.load else ["tma"] if addressable or traffics[0].step != "plain" else ["tma", "threads"]
+    )
     given = asdict(asked)
-    for dish, swap, load in product(GROUPED_MENU if traffics[0].grouping else MENU, _swaps(asked), loads):
+    for dish, swap, load in product(_menu(traffics), _swaps(asked, traffics), loads):
         if not asked.tile and _would_spill(dish, traffics[swap]):
             continue
         fields: dict[str, Any] = given | {
-            "tile": asked.tile or _tile(dish, swap, traffics[swap].twin, asked),
+            "tile": asked.tile or _tile(dish, swap, traffics[swap], asked),
             "swap": swap,
             "pipeline": asked.pipeline or dish.pipeline,
             "cluster": asked.cluster or oriented(dish.cluster, swap),
@@ -127,26 +172,29 @@ def _would_spill(dish: Dish, traffic: Traffic) -> bool:
     """The largest warp tiles leave no registers for many tensors, or for any that threads must address."""
     m, n, _ = dish.tile
     sums = n // 2 * (m // 64 if dish.pipeline == "pingpong" else 2 if m == 256 else 1)
+    sums += n // 2 * (traffic.step == "fp8")
     tensors = traffic.inputs + traffic.outputs
     crowded = sums > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
     return crowded or (sums > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
 
 
-def _swaps(asked: Schedule) -> tuple[bool, ...]:
+def _swaps(asked: Schedule, traffics: tuple[Traffic, Traffic]) -> tuple[bool, ...]:
     if asked.swap is not None:
         return (asked.swap,)
+    if not all(traffic.step for traffic in traffics):
+        return (traffics[0].step is None,)
     sides = asked.tile or asked.warp_tile
     return (True, False) if sides and sides[0] % 64 and not sides[1] % 64 else (False, True)
 
 
-def _tile(dish: Dish, swap: bool, twin: int | None, asked: Schedule) -> tuple[int, int, int]:
-    m, n, _ = dish.tile
+def _tile(dish: Dish, swap: bool, traffic: Traffic, asked: Schedule) -> tuple[int, int, int]:
+    (m, n, _), twin = dish.tile, traffic.twin
     # Two products share the dish between them, where it is wide enough.
     m, n = oriented((m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n), swap)
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
     # A ring that the user wants deep must have shallow stages.
-    return m, n, dish.tile[2] if (asked.stages or 0) <= 8 else 32
+    return m, n, dish.tile[2] if (asked.stages or 0) <= 8 else 32 if traffic.step == "plain" else SCALED_K
 
 
 def _sharings(dish: Dish, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:

@@ -6,11 +6,13 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction. too
 
 from typing import NamedTuple
 
-from gemmsmith.planning.block import WGMMA_M, Block, oriented
+from gemmsmith.planning.block import WARPGROUP, WGMMA_M, Block, oriented
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Grid
+from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
+from gemmsmith.planning.traffic import stored_length
 from gemmsmith.problem import Problem, likely_groups
 
 
@@ -63,6 +65,7 @@ _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest aligned access.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
+_EXPANSION, _WGMMA_LATENCY, _SM_PEAK_INSTRUCTIONS = 150, 0.06, 1.5e5  # Estimates, for 64 rows by 128 of K.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
 _COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
 
@@ -88,7 +91,7 @@ class Pace(NamedTuple):
     """What a design costs whatever the problem's size."""
 
     step: float
-    step_flops: int
+    step_flops: int  # Or the 16-bit ones that take as long.
     step_l2_bytes: tuple[float, ...]  # For each operand.
     store: float
     instruction: float  # For each instruction of the epilogue.
@@ -103,7 +106,7 @@ def _slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
 
 def pace_of(block: Block, rates: Rates = RATES) -> Pace:
     (m, n, k), splits = block.tile, block.on_chip_splits
-    flops, sum_bytes = 2 * block.products * m * n * k, 4 * block.products * m * n
+    flops, sum_bytes = (1 if block.step == "fp8" else 2) * block.products * m * n * k, 4 * block.products * m * n
     fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
     if block.reduction in ON_CHIP_REDUCTIONS:
         exchanged = sum_bytes * (splits - 1) / splits
@@ -118,14 +121,34 @@ def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, .
     (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
     loading, l2_bytes = 0.0, []
     for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
-        nbytes = 2 * rows * k * (1 + rates.narrow_lines * (128 / operand.span - 1))
+        nbytes = (
+            operand.dtype.itemsize
+            * rows
+            * stored_length(operand, k)
+            * (1 + rates.narrow_lines * (128 / operand.span - 1))
+        )
         rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
         loading += nbytes / rate
         l2_bytes.append(nbytes / sharers)
-    wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M + warp_n) * k * 2
+    a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in block.tensors[:2])
+    wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
+    if block.step != "plain":
+        multiplying = _quantized_us(block, multiplying, rates)
     step = rates.step + _slowest(multiplying, loading, rates.load_latency / (shared.stages - block.prefetch_gap))
     return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), tuple(l2_bytes)
+
+
+def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
+    """Each warpgroup expands, multiplies and scales in turn, so it takes a second one to keep the tensor cores busy."""
+    (m, n, k), scales = block.tile, block.scales
+    rounds = block.products * m // WGMMA_M * k // SCALED_K
+    instructions = n * (1.5 if scales[1] and scales[1].span == 1 else 0.5) if block.step == "fp8" else _EXPANSION
+    beside = rounds * (instructions * WARPGROUP / rates.sm_instructions + _WGMMA_LATENCY)
+    workers = block.consumers * block.threads.blocks_per_sm
+    return _slowest(
+        multiplying, rounds * instructions * WARPGROUP / _SM_PEAK_INSTRUCTIONS, (multiplying + beside) / workers
+    )
 
 
 def _store_us(block: Block, rates: Rates) -> float:

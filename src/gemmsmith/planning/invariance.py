@@ -17,7 +17,7 @@ def with_fixed_order(asked: Schedule, problem: Problem) -> Schedule:
         raise ScheduleError("reduction='atomic' sums in any order, which batch_invariant() forbids")
     if asked.distribution == "stream_k":
         raise ScheduleError("distribution='stream_k' cuts K where M decides, which batch_invariant() forbids")
-    splits = 1 if problem.grouping else _splits(problem.n, problem.k)
+    splits = 1 if problem.grouping or problem.is_quantized else _splits(problem.n, problem.k)
     return replace(asked, split_k=asked.split_k or asked.on_chip_splits or splits)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmsmith.formats.table import FP8_DTYPES
 from gemmsmith.planning.block import Block
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.grid import Grid, Raster
@@ -37,6 +38,7 @@ class HopperDetails(NamedTuple):
     raster: Raster
     dependent_launch: bool
     prefetch_steps: int
+    dequantized: str = ""  # The operands that the kernel takes as plain copies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,8 @@ class Plan:
     @property
     def floor_us(self) -> float:
         """The longer of what the arithmetic and the bytes must take."""
-        return self.gpu.floor_us(self.problem.flops, self.problem.bytes)
+        fp8 = self.problem.a.dtype in FP8_DTYPES and self.problem.b.dtype in FP8_DTYPES
+        return self.gpu.floor_us(self.problem.flops // (2 if fp8 else 1), self.problem.bytes)
 
     def __str__(self) -> str:
         rows = [

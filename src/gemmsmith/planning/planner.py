@@ -23,6 +23,7 @@ from gemmsmith.planning.grid import (
 )
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
 from gemmsmith.planning.plan import HopperDetails, Launch, Plan
+from gemmsmith.planning.quantized import must_dequantize
 from gemmsmith.planning.schedule import (
     ON_CHIP_REDUCTIONS,
     SECOND_KERNEL_REDUCTIONS,
@@ -67,8 +68,8 @@ def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
 def _hopper_obstacle(problem: Problem, gpu: Gpu) -> str | None:
     if not gpu.is_hopper:
         return "the tensors are not on a GPU" if gpu is HOST else f"the {gpu.name} is not a Hopper GPU"
-    if problem.a.dtype not in _OPERAND_DTYPES:
-        return f"there is no kernel for {dtype_name(problem.a.dtype)} operands"
+    if problem.plain_dtype not in _OPERAND_DTYPES:
+        return f"there is no kernel for {dtype_name(problem.plain_dtype)} operands"
     for layout in problem.inputs + problem.outputs:
         if layout.dtype not in _EPILOGUE_DTYPES:
             return f"there is no kernel with {dtype_name(layout.dtype)} in its epilogue"
@@ -125,16 +126,38 @@ def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_orde
 
 
 def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    if reasons := must_dequantize(problem):
+        return _after_dequantizing(
+            problem, reasons, _hopper_plan(problem.with_dequantized("".join(reasons)), gpu, asked, mode)
+        )
     designs = ranked_designs(problem, gpu, asked, mode)
     lean = (design for design in designs if workspace_bytes(*design[1:]) < WORKSPACE_LIMIT)
     return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))
+
+
+def _after_dequantizing(problem: Problem, reasons: dict[str, str], plan: Plan) -> Plan:
+    assert plan.hopper
+    names = [name for name in problem.operand_names if name in reasons]
+    copy_bytes = sum(getattr(plan.problem, name).padded_bytes(problem.batch) for name in names)
+    return replace(
+        plan,
+        problem=problem,
+        launches=(*(Launch(f"dequantisation of {name}") for name in names if plan.launches), *plan.launches),
+        workspace_bytes=plan.workspace_bytes + copy_bytes,
+        notes=(
+            *(f"{name} is first dequantised into a copy, because {why}" for name, why in reasons.items()),
+            *plan.notes,
+        ),
+        hopper=plan.hopper._replace(dequantized="".join(reasons)),
+    )
 
 
 def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
     raster = choose_raster(block, grid, asked)
     padded = [name for name in problem.operand_names if block.padded[block.side_of(name)]]
     copy_bytes = sum(block.copy_layout(problem, name).padded_bytes(problem.batch) for name in padded)
-    notes = [f"TMA cannot address {name}, so it is first copied into padded lines" for name in padded]
+    why = "{} is not aligned and K-major" if problem.is_quantized else "TMA cannot address {}"
+    notes = [f"{why.format(name)}, so it is first copied into padded lines" for name in padded]
     # A kernel that started early would wait on the SMs that are to be left free.
     details = HopperDetails(block, grid, raster, not mode.reserved_sms, -(-_PREFETCH_DEPTH // block.tile[2]))
     return Plan(

@@ -8,8 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.traffic import Traffic, Traits
+from gemmsmith.planning.traffic import Traffic, Traits, stored_length
 
 MARKS = 128  # Of where ragged groups start.
 MAP_BYTES = 128
@@ -98,7 +99,12 @@ def _epilogues(
     """The ways to store, best first."""
     sides = [0, 1] if traffic.twin is None else [0, 1, traffic.twin]
     operands = [traffic.operands[side] for side in sides]
-    stage_bytes = sum(_tile_bytes(traffic.operands[side], tile[side], tile[2]) for side in sides)
+    stage_bytes = sum(
+        _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
+        for operand, side in zip(operands, sides, strict=True)
+    )
+    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traffic.scales[side])
+    stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
     group_bytes = (

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
+from gemmsmith.formats.table import E2M1
+from gemmsmith.planning.quantized import step_of
+from gemmsmith.problem import VECTOR_BYTES, Layout, Problem, Scales
 
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
@@ -36,15 +38,28 @@ class Traffic(NamedTuple):
     batch_rank: int
     twin: int | None = None  # Which operand has one.
     grouping: str | None = None
+    scales: tuple[Traits | None, Traits | None] = (None, None)  # With the rows that share one as their `span`.
+
+    @property
+    def step(self) -> str | None:
+        return step_of(self.operands[0].dtype, self.operands[1].dtype)
 
     @property
     def products(self) -> int:
         return 1 if self.twin is None else 2
 
 
+def stored_length(operand: Traits, k: int) -> int:
+    return k // 2 if operand.dtype == E2M1 else k
+
+
 def kernel_layouts(problem: Problem) -> tuple[Layout, ...]:
-    operands = {"a": problem.a, "b": problem.b.transposed}
-    return (*(operands[name] for name in problem.operand_names), *problem.inputs, *problem.outputs)
+    """As `Problem.layouts`, where b and its scales have a row for each column of the result."""
+    sides = [*problem.operand_names, *[""] * len(problem.inputs + problem.outputs)]
+    sides += [name for name in problem.operand_names if problem.scales_of(name)]
+    return tuple(
+        (own.transposed if side == "b" else own).stored for own, side in zip(problem.layouts, sides, strict=True)
+    )
 
 
 def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
@@ -68,7 +83,12 @@ def traffic_of(problem: Problem) -> Traffic:
         len(problem.batch),
         "ab".index(problem.twin) if problem.twin else None,
         problem.grouping,
+        (_scale_traits(problem.scales[0], 0), _scale_traits(problem.scales[1], 1)),
     )
+
+
+def _scale_traits(scales: Scales | None, side: int) -> Traits | None:
+    return scales and Traits(scales.layout.dtype, True, "scales", 0, scales.block[side])
 
 
 def _traits(problem: Problem) -> list[Traits]:
@@ -94,7 +114,9 @@ def _traits(problem: Problem) -> list[Traits]:
         axes = "mk" if name == "a" else "nk"
         if problem.ragged and problem.ragged.gathered_from is not None and axis == axes[0]:
             return Traits(layout.dtype, True, "gathered", VECTOR_BYTES)
-        return moved(layout, axes, False)._replace(clipped=axis == "k")
+        traits = moved(layout, axes, False)._replace(clipped=axis == "k")
+        # The quantised steps read only K-major tiles, so any other operand is turned in a copy.
+        return traits._replace(access="threads") if problem.is_quantized and not traits.row_major else traits
 
     def read(layout: Layout) -> Traits:
         if layout.row_stride and layout.column_stride:

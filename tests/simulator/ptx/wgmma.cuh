@@ -8,37 +8,71 @@ u64 wgmma_descriptor(u32 address) { return address | u64(SPAN) << 32 | u64(PANEL
 inline u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor + bytes; }
 
 namespace simulator {
-// The 16 elements along K of one row of an operand.
-template <bool TRANSPOSED>
-std::array<float, 16> operand_row(u64 descriptor, u32 row) {
+constexpr int DEPTH = STEP == StepKind::fp8 ? 32 : 16;
+using Row = std::array<float, DEPTH>;
+
+// The elements along K of one row of an operand.
+template <bool TRANSPOSED, Type TYPE>
+Row operand_row(u64 descriptor, u32 row) {
+  constexpr u32 BYTES = bytes_of(TYPE);
   const u32 start = descriptor, span = descriptor >> 32 & 0xFF, panel_stride = descriptor >> 40;
-  std::array<float, 16> values;
-  for (u32 k = 0; k < 16; ++k) {
-    const u32 offset = TRANSPOSED ? 2 * row / span * panel_stride + k * span + 2 * row % span : row * span + 2 * k;
-    values[k] = decode<TRAITS[0].type>(shared_value<u16>(swizzled(start + offset, span)));
+  Row values;
+  for (u32 k = 0; k < DEPTH; ++k) {
+    const u32 offset = TRANSPOSED ? 2 * row / span * panel_stride + k * span + 2 * row % span : row * span + BYTES * k;
+    values[k] = decode<TYPE>(shared_value<Conditional<BYTES == 2, u16, unsigned char>>(swizzled(start + offset, span)));
   }
   return values;
+}
+
+// `rows()` gives the thread's two rows of the first operand.
+template <bool TRANSPOSE_B, int COLUMNS, class Sum, class Rows>
+void issue(Sum&& sum, Rows own_rows, u64 b, bool keep_sums) {
+  std::array<float*, COLUMNS / 2> sums;
+  for (int index = 0; index < COLUMNS / 2; ++index) sums[index] = &sum(index);
+  current->wgmmas.open.push_back([=] {
+    const std::array<Row, 2> rows = own_rows();
+    for (u32 index = 0; index < COLUMNS / 4; ++index) {
+      const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, index / 2 * 8 + thread_index() % 4 * 2 + index % 2);
+      for (int lower = 0; lower < 2; ++lower) {
+        float& total = *sums[index / 2 * 4 + lower * 2 + index % 2];
+        double products = 0;
+        for (int k = 0; k < DEPTH; ++k) products += double(rows[lower][k]) * column[k];
+        total = products + (keep_sums ? total : 0);
+      }
+    }
+  });
+}
+
+template <int COLUMNS, class Sum>
+void issue_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+  std::array<Row, 2> rows;
+  for (int index = 0; index < 4; ++index)
+    exchange_in_warp(a.bits[index], [&](const u32* words) {
+      for (int k = 0; k < 8; ++k)
+        rows[index % 2][index / 2 * 8 + k] = decode<TRAITS[1].type>(words[thread_index() % WARP / 4 * 4 + k / 2] >> k % 2 * 16);
+      return 0;
+    });
+  issue<false, COLUMNS>(sum, [=] { return rows; }, b, keep_sums);
 }
 }  // namespace simulator
 
 template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
 void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
-  std::array<float*, WARP_N / 2> sums;
-  for (int index = 0; index < WARP_N / 2; ++index) sums[index] = &sum(index);
-  simulator::current->wgmmas.open.push_back([=] {
-    const u32 lane = thread_index() % WARP, row = thread_index() % WARPGROUP / WARP * 16 + lane / 4;
-    const std::array rows = {simulator::operand_row<TRANSPOSE_A>(a, row),
-                             simulator::operand_row<TRANSPOSE_A>(a, row + 8)};
-    for (u32 index = 0; index < WARP_N / 4; ++index) {
-      const auto column = simulator::operand_row<TRANSPOSE_B>(b, index / 2 * 8 + lane % 4 * 2 + index % 2);
-      for (int lower = 0; lower < 2; ++lower) {
-        float& total = *sums[index / 2 * 4 + lower * 2 + index % 2];
-        double products = 0;
-        for (int k = 0; k < 16; ++k) products += double(rows[lower][k]) * column[k];
-        total = products + (keep_sums ? total : 0);
-      }
-    }
-  });
+  const u32 row = thread_index() % WARPGROUP / WARP * 16 + thread_index() % WARP / 4;
+  const auto read = simulator::operand_row<TRANSPOSE_A, TRAITS[0].type>;
+  simulator::issue<TRANSPOSE_B, WARP_N>(sum, [=] { return std::array{read(a, row), read(a, row + 8)}; }, b, keep_sums);
+}
+
+template <class Sum>
+void wgmma_fp8(Sum&& sum, u64 a, u64 b, bool keep_sums) { wgmma<false, false>(sum, a, b, keep_sums); }
+
+template <class Sum>
+void wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+  simulator::issue_from_registers<WARP_N>(sum, a, b, keep_sums);
+}
+template <class Sum>
+void narrow_wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+  simulator::issue_from_registers<8>(sum, a, b, keep_sums);
 }
 
 inline void wgmma_fence() { sync_warp(); }

@@ -44,7 +44,7 @@ def _struct(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structu
 
 
 @cache
-def arguments_type(operands: int, tensors: int, batch_rank: int, scalars: int) -> type[ctypes.Structure]:
+def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, scalars: int) -> type[ctypes.Structure]:
     tensor = [
         ("data", c_uint64),
         *((name, c_int64) for name in ("row_stride", "column_stride", "layer_stride")),
@@ -64,7 +64,7 @@ def arguments_type(operands: int, tensors: int, batch_rank: int, scalars: int) -
         ("counters", c_uint64),
         ("sources", Address),
         ("map_slots", c_uint64),
-        ("tensors", _struct("Tensor", tensor) * tensors),
+        ("tensors", _struct("Tensor", tensor) * (tensors + scales)),
         ("scalars", c_float * max(1, scalars)),
         ("end", c_uint64 * 0),
     ]
@@ -77,7 +77,11 @@ def new_arguments(problem: Problem, details: HopperDetails) -> Any:
     """Everything but addresses, tensor maps and scalars, for a problem in the kernel's coordinates."""
     layouts = kernel_layouts(problem)
     kind = arguments_type(
-        len(problem.operand_names), len(layouts), len(problem.batch), problem.epilogue.count("scalar")
+        len(problem.operand_names),
+        len(details.block.tensors),
+        len(details.block.scale_tensors),
+        len(problem.batch),
+        problem.epilogue.count("scalar"),
     )
     memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + _MAP_ALIGNMENT)
     arguments = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
@@ -106,7 +110,7 @@ def map_shapes(problem: Problem, block: Block) -> list[tuple[MapShape | None, Ma
     boxes += [(WGMMA_M, block.shared.chunk_n, 1, "")] * (len(block.tensors) - len(boxes))
     shapes: list[tuple[MapShape | None, MapShape | None]] = []
     for layout, traits, (rows, columns, sharers, axis) in zip(
-        kernel_layouts(problem), block.tensors, boxes, strict=True
+        kernel_layouts(problem), block.tensors, boxes, strict=False
     ):
         box_lines = (rows if traits.row_major else columns) // sharers
         if problem.members:  # A pattern, of the least size.

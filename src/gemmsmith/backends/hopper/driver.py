@@ -19,8 +19,10 @@ from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, WARPGROUP
 from gemmsmith.planning.gpus import KIB
 from gemmsmith.planning.plan import Launch
 from gemmsmith.planning.shared_memory import MAP_BYTES
+from gemmsmith.problem import CODE_DTYPES
 
 _MAP_TYPES = {
+    **dict.fromkeys(CODE_DTYPES, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,

@@ -13,7 +13,7 @@ from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_argum
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.memory import allocator
-from gemmsmith.backends.reference import view
+from gemmsmith.backends.reference import values_of, view
 from gemmsmith.planning.grid import counter_count, map_slot_bytes, workspace_bytes
 from gemmsmith.planning.plan import Plan
 from gemmsmith.problem import Layout, Problem
@@ -27,6 +27,8 @@ def source_of(plan: Plan) -> Source:
 def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     assert plan.hopper
     problem, block = plan.problem, plan.hopper.block
+    if plan.hopper.dequantized:
+        return _bind_dequantizing(plan, device)
     if problem.members:
         return ListLauncher(plan, problem, device).launch
     names = [name for name in "ab" if block.padded[block.side_of(name)]]
@@ -44,6 +46,25 @@ def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[flo
         launcher.launch(tensors, scalars)
 
     return copy_and_launch
+
+
+def _bind_dequantizing(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
+    assert plan.hopper
+    problem, names = plan.problem, plan.hopper.dequantized
+    plain = problem.with_dequantized(names)
+    launch = bind(replace(plan, problem=plain, hopper=plan.hopper._replace(dequantized="")), device)
+    copied = [index for index, name in enumerate(problem.operand_names) if name in names]
+    dropped = {problem.scales_index(index) for index in copied if problem.scales_of(problem.operand_names[index])}
+
+    def dequantize_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        kept = [tensor for index, tensor in enumerate(tensors) if index not in dropped]
+        for index in copied:
+            layout, values = plain.layouts[index], values_of(problem, tensors, index, problem.plain_dtype)
+            kept[index] = values.new_empty(layout.padded_bytes(problem.batch) // layout.dtype.itemsize)
+            view(kept[index], layout, problem.batch).copy_(values)
+        launch(kept, scalars)
+
+    return dequantize_and_launch
 
 
 def _padded_copy(tensor: Tensor, layout: Layout, padded: Layout, batch: tuple[int, ...]) -> Tensor:
@@ -66,8 +87,12 @@ class Launcher:
             places = zip(shapes, (arguments.maps, arguments.edge_maps), strict=True)
             maps = [device.tensor_map(shape, ctypes.addressof(own[index])) for shape, own in places if shape]
             self._tensors.append((arguments.tensors[index], maps))
+        self._tensors += [(scales, []) for scales in arguments.tensors[len(self._tensors) :]]
         if block.swap:
             self._tensors[:2] = reversed(self._tensors[:2])
+            if all(block.scales):
+                first = len(block.tensors)
+                self._tensors[first : first + 2] = reversed(self._tensors[first : first + 2])
         if problem.ragged:
             self._tensors += [(arguments.grid.groups, []), (arguments.sources, [])]
         source, address = source_of(plan), ctypes.addressof(arguments)

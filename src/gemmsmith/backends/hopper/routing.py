@@ -1,6 +1,5 @@
 """The two small kernels around a mixture of experts, in kernel/routing/. `backends/routing.py` says what they do."""
 
-
 import torch
 from torch import Tensor
 

@@ -12,6 +12,7 @@ from gemmsmith.epilogue.graph import Graph
 from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.formats.table import E2M1
 from gemmsmith.planning.block import Block
+from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 from gemmsmith.planning.shared_memory import MARKS
 from gemmsmith.planning.traffic import Traits
@@ -75,7 +76,9 @@ def _constants(integers: dict[str, int]) -> list[str]:
 
 def _config(block: Block, epilogue: Graph, debug: bool) -> str:
     shared, threads = block.shared, block.threads
-    arguments = arguments_type(1 + block.products, len(block.tensors), block.batch_rank, epilogue.count("scalar"))
+    arguments = arguments_type(
+        1 + block.products, len(block.tensors), len(block.scale_tensors), block.batch_rank, epilogue.count("scalar")
+    )
     loading_registers = threads.producer_registers or threads.consumer_registers
     integers = {
         **dict(zip(("TILE_M", "TILE_N", "TILE_K"), block.tile, strict=True)),
@@ -96,6 +99,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": block.batch_rank,
         "TWIN_OF": -1 if block.twin is None else block.twin,
+        "SCALED_K": SCALED_K,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),
         "SCALARS": epilogue.count("scalar"),
@@ -113,12 +117,14 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{block.memory_order or 'relaxed'};",
         f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[block.grouping]};",
         f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{block.tensormap_update or 'shared'};",
+        f"constexpr StepKind STEP = StepKind::{block.step};",
+        f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(own)).lower() for own in block.scales)}}};",
         "constexpr TensorTraits TRAITS[] = {",
-        *map(_traits, block.tensors),
+        *map(_traits, block.tensors + block.scale_tensors),
         "};",
         f"#define RAGGED {int(block.grouping not in (None, 'list'))}",
         f"#define SECOND_KERNEL {int(block.reduction in SECOND_KERNEL_REDUCTIONS)}",
-        *_wgmma_macros(block.warp_tile[1], _PTX_TYPES[block.tensors[0].dtype]),
+        *_wgmma_macros(block),
     ]
     return "\n".join(lines) + "\n"
 
@@ -137,16 +143,19 @@ def _traits(tensor: Traits) -> str:
     return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}, {grouped}}},"
 
 
-def _wgmma_macros(n: int, operand: str) -> list[str]:
+def _wgmma_macros(block: Block) -> list[str]:
     """Inline PTX takes only literal text, and numbers its operands from the first sum."""
+    n, (a, b) = block.warp_tile[1], (_PTX_TYPES.get(own.dtype, _TYPES[own.dtype]) for own in block.tensors[:2])
     sums = range(n // 2)
+    types = f"k32.f32.{a}.{b}" if block.step == "fp8" else f"k16.f32.{b}.{b}"
     names = ", ".join(f"%{index}" for index in sums)
     operands = ", ".join(f'"+f"(sum({index}))' for index in sums)
     return [
-        f'#define WGMMA_SHAPE_AND_TYPES "m64n{n}k16.f32.{operand}.{operand}"',
+        f'#define WGMMA_SHAPE "m64n{n}"',
+        f'#define WGMMA_DEPTH_AND_TYPES "{types}"',
         f'#define WGMMA_SUM_NAMES "{names}"',
         f"#define WGMMA_SUM_OPERANDS(sum) {operands}",
-        *(f'#define WGMMA_INPUT_{index} "%{len(sums) + index}"' for index in range(5)),
+        *(f'#define WGMMA_INPUT_{index} "%{len(sums) + index}"' for index in range(6)),
     ]
 
 

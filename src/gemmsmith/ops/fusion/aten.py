@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.formats.table import FORMATS
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options
 from gemmsmith.ops.fusion.rewrites import Builder
-from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Cut, Value, ancestors, unfusable
+from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Coding, Cut, Value, ancestors, unfusable
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
-_OWN_OPERATORS = ("matmul", "list_matmul", "gather", "weighted_sum")
+_OWN_OPERATORS = ("matmul", "list_matmul", "gather", "weighted_sum", "quantize", "dequantized", "requantized")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
                       operator.neg: "neg", operator.pow: "pow", operator.abs: "abs"}  # fmt: skip
@@ -147,8 +148,16 @@ class Translator:
         def apply(operation: str, *values: Any) -> Value:
             return builder.apply(operation, *values, dtype=dtype)
 
+        b = builder.transpose(b) if options.linear else b
+        for name, operand, along_k in zip(options.names, (a, b), (False, True), strict=True):
+            coding = operand.detail if operand.kind == "dequantized" else None
+            if coding and coding.block in ((1, 32), (1, 128)) and coding.transposed != along_k:
+                raise ValueError(
+                    f"{name} has 1x{coding.block[1]} blocks that do not run along K; quantise it with K as its last "
+                    "dimension, and then transpose it if need be"
+                )
         if offsets is None:
-            product = builder.product(a, builder.transpose(b) if options.linear else b, dtype, of_list=of_list)
+            product = builder.product(a, b, dtype, of_list=of_list)
         else:
             product = builder.product(a, b, dtype, offsets)
             bias = bias and builder.group_bias(bias, product)
@@ -159,6 +168,18 @@ class Translator:
         if bias is not None:
             value = apply("add", value, bias)
         return [apply(options.activation, value) if options.activation else value, value]
+
+    def _quantize(self, results: Any, value: Value, format: str, dtype: torch.dtype) -> list[Value]:
+        return self.builder.quantized(value, FORMATS[format], dtype)
+
+    def _dequantized(self, result: Tensor, codes: Value, scales: Value, format: str, dtype: torch.dtype) -> Value:
+        return self.builder.dequantized([codes, scales], Coding(FORMATS[format].block), dtype)
+
+    def _requantized(self, result: Tensor, value: Value, format: str) -> Value:
+        own = FORMATS[format]
+        return self.builder.dequantized(
+            self.builder.quantized(value, own, own.code_dtypes[0]), Coding(own.block), value.dtype, value
+        )
 
     def _gather(self, result: Tensor, x: Value, tokens: Value, rows: Value) -> Value:
         return self.builder.routed("gather", x, tokens, rows)

@@ -99,6 +99,10 @@ class _Deriver:
             return getattr(builder, value.kind)(self.recall(value.arguments[0]), value.detail)  # type: ignore[no-any-return]
         if value.kind in ("spread", "gather"):
             return builder.value(value.kind, [*map(self.recall, value.arguments)], value.shape, value.dtype)
+        if value.kind == "dequantized" and len(value.arguments) == 3:
+            return self.recall(value.arguments[2])
+        if value.kind == "dequantized":
+            return builder.dequantized([*map(self.recall, value.arguments)], value.detail, value.dtype)
         return self.saved(value)
 
     def total(self, value: Value) -> Value | None:
@@ -152,7 +156,7 @@ class _Deriver:
             return builder.unpermute(grad, value.detail)
         if value.kind == "assemble":
             return builder.slice(grad, value.detail[index])
-        if value.kind in ("expand", "contiguous"):
+        if value.kind in ("expand", "contiguous", "dequantized"):
             return grad
         derivative = OPERATIONS[value.kind].derivative
         assert derivative

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops.calls import remember
 from gemmsmith.ops.checks import check_dense
 from gemmsmith.ops.fusion import calls, names
@@ -39,6 +40,9 @@ def split(item: Any, values: list[Any], nested: bool = True) -> Any:
         values.append(item)
         return Hole
     kind = type(item)
+    if kind is QuantizedTensor:
+        values += (item._codes, item._scales)
+        return kind, item._form
     if nested and (kind is tuple or kind is list):
         return kind, tuple([split(part, values) for part in item])
     if nested and isinstance(item, tuple) and hasattr(kind, "_make"):
@@ -56,6 +60,8 @@ def join(picture: Any, values: Any) -> Any:
         return next(values)
     if isinstance(picture[0], _Same):
         return picture[0].item
+    if picture[0] is QuantizedTensor:
+        return QuantizedTensor(next(values), next(values), picture[1])
     if picture[0] in (tuple, list, dict):
         parts = [join(part, values) for part in picture[1]]
         return dict(zip(picture[2], parts, strict=True)) if picture[0] is dict else picture[0](parts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,15 @@ from torch import Tensor
 from gemmsmith.backends import reference
 from gemmsmith.backends.memory import allocator
 from gemmsmith.epilogue.graph import GraphBuilder
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import E2M1, FORMATS, WHOLE
 from gemmsmith.ops import routing
 from gemmsmith.ops.describe import Strided, describe, describe_ragged
 from gemmsmith.ops.fusion.partition import Kernel, Partition
 from gemmsmith.ops.fusion.steps import KernelStep, Step, TorchStep, with_lists_joined, without_unused_views
-from gemmsmith.ops.fusion.values import VIEWS, Program, Value, ancestors
+from gemmsmith.ops.fusion.values import VIEWS, Coding, Program, Value, ancestors
 from gemmsmith.ops.gradients import ones_for_sums
+from gemmsmith.ops.quantize import held_parts
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold
 
@@ -112,11 +116,17 @@ class _Lowering:
             return self._places[value].layout
         if value.kind in VIEWS:
             return _viewed_layout(self._layout(value.arguments[0]), _view_function(value))[0]
+        if value.kind == "scales":
+            strides = codec.scale_strides(value.shape, FORMATS[value.arguments[0].detail[0]])
+            return Strided(value.shape, strides, value.dtype, VECTOR_BYTES)
         if value.kind == "ones":
             return Strided.of(ones_for_sums(value.shape[1], value.dtype, torch.device("meta")))
         return Strided.fresh(value.shape, value.dtype)
 
     def _alike(self, first: Value, second: Value) -> bool:
+        if "dequantized" in (first.kind, second.kind):
+            same = first.kind == second.kind and first.detail == second.detail
+            return same and all(map(self._alike, first.arguments[:2], second.arguments[:2]))
         one, other = self._layout(first), self._layout(second)
         return (one.shape, one.dtype, one.steps(len(one.shape))) == (
             other.shape,
@@ -188,6 +198,8 @@ class _Lowering:
             return self._written[_Output(value, value)]
         if value.kind in ("spread", "gather", "combine", "ones"):
             return self._compute_routed(value)
+        if value.kind in ("quantized", "codes", "scales", "dequantized"):
+            return self._compute_quantized(value)
         (base,) = value.arguments
         if value.kind in VIEWS:
             return self._view(self._place(base), _view_function(value))
@@ -212,12 +224,22 @@ class _Lowering:
         if value.kind == "spread":
             slot = self._call(partial(_spread, rows=value.shape[0]), slots, "a bias for each row")
         elif value.kind == "gather":
-            slot = self._call(lambda values, tokens: values.index_select(0, tokens), slots[:2], "gather")
+            slot = self._call(_gathered, slots[:2], "gather")
         elif value.kind == "combine":
             slot = self._call(partial(routing.combine, backend=self._manner.schedule.backend), slots[::2], "combine")
         else:
             slot = self._call(partial(ones_for_sums, value.shape[1], value.dtype, self._device), (), "ones")
         return _Place(slot, layout, slot)
+
+    def _compute_quantized(self, value: Value) -> _Place:
+        slots = [self._place(argument).slot for argument in value.arguments[:2]]
+        if value.kind == "quantized":
+            slot = self._call(partial(held_parts, format=value.detail[0], dtype=value.detail[1]), slots, "quantize")
+        elif value.kind == "dequantized":
+            slot = self._call(partial(_dequantized, coding=value.detail, dtype=value.dtype), slots, "dequantisation")
+        else:
+            slot = self._call(itemgetter(value.kind == "scales"), slots)
+        return _Place(slot, self._layout(value), slot)
 
     def _target(self, output: _Output, kernel: Kernel) -> _Place:
         value, target = output
@@ -256,8 +278,13 @@ class _Lowering:
                 nodes[value] = graph.leaf("input")
             return nodes[value]
 
+        for product in kernel.products:
+            for side, operand in enumerate(product.arguments[:2]):
+                if _is_scaled_afterwards(operand, side):
+                    inputs.append(self._scales_as_input(operand, side, kernel))
+                    nodes[product] = graph.apply("mul", nodes[product], graph.leaf("input"))
         epilogue = graph.finish(*[node(output.value) for output in self._outputs[kernel]])
-        operands, indices = self._operands(kernel)
+        operands, scales, indices = self._operands(kernel)
         targets = [self._written.setdefault(output, self._target(output, kernel)) for output in self._outputs[kernel]]
         layouts = [operand.layout for operand in operands[:2]]
         if kernel.twin:
@@ -269,42 +296,73 @@ class _Lowering:
         else:
             problem = describe(*described)
         list_key = None
-        if kernel.products and all(lists := tuple(product.detail for product in kernel.products)):
+        if (
+            kernel.products
+            and not problem.is_quantized
+            and all(lists := tuple(product.detail for product in kernel.products))
+        ):
             numbers = tuple(slot if self._slots[slot] is None else repr(self._slots[slot]) for slot in scalars)
             kinds = tuple((layout.dtype, layout.fold) for layout in problem.layouts)
             list_key = repr(lists), epilogue, kernel.twin, numbers, kinds
-        tensors = tuple(place.start for place in (*operands, *inputs, *targets, *indices))
+        tensors = tuple(place.start for place in (*operands, *inputs, *targets, *scales, *indices))
         self._steps.append(KernelStep(problem, tensors, tuple(scalars), list_key))
 
     def _gathers_in_its_loads(self, kernel: Kernel) -> bool:
-        """Not where the gathered rows have to be in memory anyway."""
-        a = kernel.products[0].arguments[0]
-        return (
-            a.kind == "gather"
-            and all(value in kernel.products for value in self._live if a in value.arguments)
-            and (kernel.row_offsets is not None and kernel.twin != "a")
-        )
+        """Not where the gathered rows have to be in memory anyway, nor codes that a kernel must expand."""
+        a, b = kernel.products[0].arguments[:2]
+        if a.kind == "dequantized":
+            return a.arguments[0].kind == "gather" and _is_fp8(a, False) and _is_fp8(b, True) and kernel.twin != "a"
+        users = (value for value in self._live if a in value.arguments)
+        is_ragged = kernel.row_offsets is not None and kernel.twin != "a"
+        return a.kind == "gather" and is_ragged and all(value in kernel.products for value in users)
 
-    def _aligned(self, place: _Place) -> _Place:
-        pitch, step = place.layout.steps(2)
-        if step == 1 and math.gcd(place.layout.alignment, pitch * place.layout.dtype.itemsize) == VECTOR_BYTES:
+    def _aligned(self, place: _Place, alignment: int = VECTOR_BYTES) -> _Place:
+        *others, step = place.layout.steps(len(place.layout.shape))
+        contiguous = step == 1 or place.layout.shape[-1] == 1
+        if (
+            contiguous
+            and math.gcd(place.layout.alignment, *(n * place.layout.dtype.itemsize for n in others)) % alignment == 0
+        ):
             return place
         return self._view(place, _with_aligned_rows)
 
-    def _operands(self, kernel: Kernel) -> tuple[list[_Place], list[_Place]]:
-        """With any offsets, and any index that gathers the first operand."""
+    def _scales_as_input(self, operand: Value, side: int, kernel: Kernel) -> _Place:
+        """Scales for a row or a matrix, as a column for the first operand and a row for the second."""
+        place = self._place(operand.arguments[1])
+        layout = _transposed(place.layout) if operand.detail.transposed else place.layout
+        if side == 1 and kernel.row_offsets:
+            layout = layout._replace(shape=layout.shape[::2], strides=layout.strides[::2], per_group=True)
+        return place._replace(layout=layout)
+
+    def _operand(self, value: Value, side: int, gathers: bool) -> tuple[_Place, _Place | None]:
+        """And its scales, if the main loop needs them."""
+        stored = value.arguments[0] if value.kind == "dequantized" else value
+        place = self._aligned(self._place(stored.arguments[0])) if gathers else self._place(stored)
+        if value.kind != "dequantized":
+            return place, None
+        (block, transposed), layout, scales = value.detail, place.layout, None
+        if layout.dtype == torch.uint8:
+            layout = layout._replace(shape=(*layout.shape[:-1], 2 * layout.shape[-1]), dtype=E2M1)
+        if not _is_scaled_afterwards(value, side):
+            scales = self._place(value.arguments[1])
+            scales = self._aligned(scales, 4) if scales.layout.dtype == torch.uint8 else scales
+            layout = layout._replace(scales=scales.layout._replace(block=block))
+        return place._replace(layout=_transposed(layout) if transposed else layout), scales
+
+    def _operands(self, kernel: Kernel) -> tuple[list[_Place], list[_Place], list[_Place]]:
+        """With their scales; and with any offsets, and any index that gathers the first operand."""
         if kernel.products:
             (a, b, *indices), *second = (product.arguments for product in kernel.products)
-            if self._gathers_in_its_loads(kernel):
-                first, indices = self._aligned(self._place(a.arguments[0])), [*indices, a.arguments[1]]
-            else:
-                first = self._place(a)
-            others = [b, *(arguments[kernel.twin == "b"] for arguments in second)]
-            return [first, *map(self._place, others)], [*map(self._place, indices)]
+            if gathers := self._gathers_in_its_loads(kernel):
+                indices.append((a if a.kind == "gather" else a.arguments[0]).arguments[1])
+            side = int(kernel.twin == "b")
+            pairs = [self._operand(a, 0, gathers), self._operand(b, 1, False)]
+            pairs += [self._operand(arguments[side], side, False) for arguments in second]
+            return [own for own, _ in pairs], [own for _, own in pairs if own], [*map(self._place, indices)]
         # An empty product, in the dtype that chooses the same back end as the program's real ones.
         dtype = next((value.arguments[0].dtype for value in self._live if value.kind == "product"), None)
         dtype = dtype or next(iter(self._outputs[kernel])).value.dtype
-        return [self._allocate((*kernel.shape[:-1], 0), dtype), self._allocate((0, *kernel.shape[-1:]), dtype)], []
+        return [self._allocate((*kernel.shape[:-1], 0), dtype), self._allocate((0, *kernel.shape[-1:]), dtype)], [], []
 
 
 def _finisher(reduced: Value, wide_sums: bool) -> Callable[[Tensor], Tensor]:
@@ -327,6 +385,39 @@ def _spread(values: Tensor, offsets: Tensor, rows: int) -> Tensor:
     return reference.spread(values.expand(len(offsets), -1), reference.clamped(offsets, rows), rows)
 
 
-def _with_aligned_rows(matrix: Tensor) -> Tensor:
-    pitch = matrix.shape[1] + -matrix.shape[1] % (VECTOR_BYTES // matrix.element_size())
-    return matrix.new_empty_strided(matrix.shape, (pitch, 1)).copy_(matrix)
+def _with_aligned_rows(tensor: Tensor) -> Tensor:
+    width = tensor.shape[-1]
+    padded = tensor.new_empty((*tensor.shape[:-1], width + -width % (VECTOR_BYTES // tensor.element_size())))
+    return padded[..., :width].copy_(tensor)
+
+
+def _gathered(values: Tensor, tokens: Tensor) -> Tensor:
+    raw = values.view(torch.uint8) if values.element_size() == 1 else values
+    return raw.index_select(0, tokens).view(values.dtype)
+
+
+def _dequantized(codes: Tensor, scales: Tensor, coding: Coding, dtype: torch.dtype) -> Tensor:
+    values = codec.dequantized(codes, scales, coding.block, dtype)
+    return (values.mT if coding.transposed else values).contiguous()
+
+
+def _transposed(layout: Strided) -> Strided:
+    def turned(sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return *sizes[:-2], sizes[-1], sizes[-2]
+
+    scales, block = layout.scales and _transposed(layout.scales), (layout.block[1], layout.block[0])
+    return layout._replace(shape=turned(layout.shape), strides=turned(layout.strides), scales=scales, block=block)
+
+
+def _is_scaled_afterwards(operand: Value, side: int) -> bool:
+    """Whether an operand's scales are the same all along K, so that the epilogue can apply them."""
+    return operand.kind == "dequantized" and operand.detail.block[operand.detail.transposed == side] == WHOLE
+
+
+def _is_fp8(operand: Value, transposed: bool) -> bool:
+    """With fp32 scales, and blocks along K."""
+    return (
+        operand.kind == "dequantized"
+        and operand.arguments[1].dtype == torch.float32
+        and operand.detail.transposed == transposed
+    )

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.formats.tensor import Form, QuantizedTensor
 from gemmsmith.ops.fusion import calls, names
 from gemmsmith.ops.fusion.fusion import Function, Fusion, Invocation, autocast_dtype
 from gemmsmith.ops.fusion.lower import Manner
@@ -47,7 +48,9 @@ def constant_result(function: Callable[..., Any]) -> Callable[..., Any]:
 def token_of(fusion: Fusion, function: Function, arguments: Any, named: tuple[Any, ...]) -> str:
     token = _tokens.setdefault((fusion, arguments, named), uuid.uuid4().hex)
     if token not in _sites:
-        objects = [None if isinstance(item, Tensor) else item for item in names.read(function, fusion.names)]
+        objects = [
+            None if isinstance(item, Tensor | QuantizedTensor) else item for item in names.read(function, fusion.names)
+        ]
         _sites[token] = _Site(fusion, function, arguments, named, objects)
     return token
 
@@ -57,6 +60,9 @@ def _picture(item: Any, tensors: list[Tensor], numbers: list[Any], nested: bool 
     if isinstance(item, Tensor):
         tensors.append(item)
         return "tensor"
+    if isinstance(item, QuantizedTensor):
+        tensors += [item._codes, item._scales]
+        return ("quantized", item._form.format, item._form.transposed)
     if isinstance(item, int | float) and not isinstance(item, bool):
         numbers.append(item)
         return "number"
@@ -77,6 +83,8 @@ def _filled(picture: Any, tensors: Iterator[Tensor], numbers: Iterator[Any]) -> 
         return next(tensors) if picture == "tensor" else next(numbers)
     if picture[0] == "constant":
         return picture[1]
+    if picture[0] == "quantized":
+        return QuantizedTensor(next(tensors), next(tensors), Form(*picture[1:]))
     if picture[0] == "dict":
         return {key: _filled(part, tensors, numbers) for key, part in picture[1:]}
     parts = [_filled(part, tensors, numbers) for part in picture[1:]]

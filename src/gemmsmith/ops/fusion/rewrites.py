@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from gemmsmith.formats.table import WHOLE, Format
 from gemmsmith.ops.checks import broadcast_shape, product_shape, ragged_shape
-from gemmsmith.ops.fusion.values import VIEWS, Cut, Program, Shape, Value, ancestors
+from gemmsmith.ops.fusion.values import VIEWS, Coding, Cut, Program, Shape, Value, ancestors
 
 
 class Builder:
@@ -62,6 +63,42 @@ class Builder:
         shape = ragged_shape(a, b, offsets[0][0]) if offsets else product_shape(a, b, False, ("a", "b"))
         return self.value("product", arguments, shape, dtype, of_list, anchor)
 
+    def dequantized(self, parts: Sequence[Value], coding: Coding, dtype: torch.dtype, *original: Value) -> Value:
+        *batch, rows, width = parts[0].shape
+        columns = width * (2 if parts[0].dtype == torch.uint8 else 1)
+        shape = (*batch, columns, rows) if coding.transposed else (*batch, rows, columns)
+        return self.value("dequantized", (*parts, *original), shape, dtype, coding)
+
+    def quantized(self, value: Value, format: Format, dtype: torch.dtype) -> list[Value]:
+        """Codes and scales."""
+        both = self.value("quantized", (value,), (), torch.uint8, (format.name, dtype))
+        codes = self.value("codes", (both,), (*value.shape[:-1], value.shape[-1] // format.codes_per_byte), dtype)
+        return [codes, self.value("scales", (both,), format.scales_shape(value.shape), format.scale_dtype)]
+
+    def _rows_of_codes(self, value: Value, cut: Cut) -> Value | None:
+        """A slice that leaves every row whole, as of its codes and scales."""
+        (codes, scales), (block, transposed), rank = value.arguments, value.detail, len(value.shape)
+        if cut.dimension < rank - 2:
+            return self.dequantized([self.slice(codes, cut), self.slice(scales, cut)], value.detail, value.dtype)
+        if cut.dimension != rank - 2 + transposed:
+            return None
+        cut, side = cut._replace(dimension=rank - 2), block[0]
+        ends_with_a_block = cut.stop % side == 0 or cut.stop == codes.shape[-2]
+        if side == WHOLE:
+            pass
+        elif side % cut.step == 0 and cut.start % side < cut.step and ends_with_a_block:  # Of every step-th row.
+            scales = self.slice(scales, Cut(rank - 2, cut.start // side, (cut.stop + side - 1) // side, 1))
+            side //= cut.step
+        else:
+            scales, side = self.slice(self._for_each_row(scales, side), cut), 1
+        return self.dequantized([self.slice(codes, cut), scales], Coding((side, block[1]), transposed), value.dtype)
+
+    def _for_each_row(self, scales: Value, side: int) -> Value:
+        """With some rows to spare, if the last block is partial."""
+        *batch, blocks, width = scales.shape
+        each = self.expand(self.reshape(scales, (*batch, blocks, 1, width)), (*batch, blocks, side, width))
+        return self.reshape(each, (*batch, blocks * side, width))
+
     def group_bias(self, bias: Value, product: Value) -> Value:
         """One that broadcasts to [G, N], made to broadcast to a ragged product."""
         groups, width = (1, 1, *bias.shape)[-2:]
@@ -74,6 +111,12 @@ class Builder:
 
     def routed(self, kind: str, values: Value, tokens: Value, rows: Value) -> Value:
         """A "gather" or a "combine"."""
+        if values.kind == "dequantized" and not values.detail.transposed:
+            (codes, scales, *original), (side, length) = values.arguments, values.detail.block
+            if side != WHOLE:
+                scales, side = self.routed(kind, self._for_each_row(scales, side), tokens, rows), 1
+            codes, *original = (self.routed(kind, part, tokens, rows) for part in (codes, *original))
+            return self.dequantized([codes, scales], Coding((side, length)), values.dtype, *original)
         count = (tokens if kind == "gather" else rows).shape[0]
         return self.value(kind, (values, tokens, rows), (count, values.shape[1]), values.dtype)
 
@@ -118,6 +161,9 @@ class Builder:
             value, order = value.arguments[0], [value.detail[index] for index in order]
         if list(order) == sorted(order):
             return value
+        if value.kind == "dequantized" and list(order) == [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
+            coding = value.detail._replace(transposed=not value.detail.transposed)
+            return self.dequantized(value.arguments[:2], coding, value.dtype, *map(self.transpose, value.arguments[2:]))
         return self.value(
             "permute", (value,), tuple(value.shape[index] for index in order), value.dtype, tuple(order), value.anchor
         )
@@ -142,6 +188,8 @@ class Builder:
         shape[cut.dimension] = (cut.stop - cut.start + cut.step - 1) // cut.step
         if shape[cut.dimension] == value.shape[cut.dimension]:
             return value
+        if value.kind == "dequantized" and len(value.arguments) == 2 and (part := self._rows_of_codes(value, cut)):
+            return part
         return self.value("slice", (value,), tuple(shape), value.dtype, cut, value.anchor)
 
     def reduce(self, operation: str, value: Value, dimensions: Sequence[int], dtype: torch.dtype) -> Value:

@@ -22,6 +22,7 @@ from gemmsmith.ops.fusion.aten import Translator
 from gemmsmith.ops.fusion.rewrites import Builder
 from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.ops.fusion.values import Program, Value, unfusable, viewed
+from gemmsmith.ops.quantize import traced
 
 _OUR_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, sys.modules["gemmsmith"]))
 _DATA_DEPENDENT = (
@@ -60,7 +61,9 @@ def _product(
     beta: Any = None,
     out_dtype: Any = None,
 ) -> Tensor:
-    return routes.product(*admit(is_linear, a, b, bias, None, alpha, beta, c, None, out_dtype, None))
+    return routes.product(
+        *admit(is_linear, traced(a, b), traced(b, a), bias, None, alpha, beta, c, None, out_dtype, None)
+    )
 
 
 def _plain(input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None, vec: Any = None) -> Tensor:

@@ -36,6 +36,11 @@ class Cut(NamedTuple):
         )
 
 
+class Coding(NamedTuple):
+    block: tuple[int, int]  # Before any transposition.
+    transposed: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """`kind` is a row of OPERATIONS, one of VIEWS, or:
@@ -46,6 +51,9 @@ class Value:
                         The products of one list share their `detail`
     "spread"            of (values, offsets): each group's row of values, for each of its rows, and then zeros
     "gather", "combine" of (values, tokens, rows): each row's token, and each token's sum of rows
+    "dequantized"       of (codes, scales), with a Coding as `detail`. A third argument takes its gradient
+    "quantized"         both tensors that `detail`, a format and a dtype, makes of its argument
+    "codes", "scales"   one of those two
     "ones"              a row of ones, in memory
     "reduce"            `detail` is ("sum", "mean" or "amax", dimensions), which keep size 1
     "assemble"          zeros, with each argument in its Cut of `detail`

@@ -13,6 +13,12 @@ constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTP
 
 DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWIN_OF : operand; }
 
+// Scales come last, in the order of their operands.
+DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
+DEVICE constexpr int scales_of(int operand) {
+  return operand == 0 ? TENSORS : scales_of(operand - 1) + has_scales(operand - 1);
+}
+
 // A matrix in memory. Strides count elements.
 struct View {
   char* data;
@@ -44,7 +50,7 @@ struct Arguments {
   u32* counters;         // Zero at launch, and zero again at the end.
   const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
   TensorMap* map_slots;  // For a list.
-  Tensor tensors[TENSORS];
+  Tensor tensors[scales_of(FIRST_INPUT)];
   float scalars[larger(SCALARS, 1)];
   TensorMap maps[TENSORS];
   TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.

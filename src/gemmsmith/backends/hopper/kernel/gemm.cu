@@ -1,6 +1,6 @@
 // The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
 //   Work       which tile and K range come next     work.cuh, groups.cuh
-//   Step       how a stage is loaded and multiplied step.cuh, load/
+//   Step       how a stage is loaded and multiplied step.cuh, load/, multiply/
 //   Reduction  how partial sums meet                reduction/
 //   Epilogue   what is stored                       epilogue/
 #include "epilogue/epilogue.cuh"

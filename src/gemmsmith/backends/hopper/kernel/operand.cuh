@@ -11,7 +11,7 @@ struct Operand {
   static constexpr bool IS_A = side_of(INDEX) == OPERAND_A;
   static constexpr int ROWS = IS_A ? TILE_M : TILE_N;
   using Source = Matrix<INDEX>;
-  using Tile = SwizzledTile<INDEX, ROWS, TILE_K>;
+  using Tile = SwizzledTile<INDEX, ROWS, STEP_LENGTH<INDEX>>;
   static constexpr bool K_MAJOR = Source::ROW_MAJOR;
 
   DEVICE static u32 first_row(const Unit& unit, BlockSeat block) {
@@ -34,12 +34,26 @@ struct Operand {
   DEVICE static constexpr u32 distance(u32 row, u32 k) {
     return Tile::unswizzled(Source::line(row, k), Source::position(row, k));
   }
+  DEVICE static u32 first_own_row(const Seat& seat) { return IS_A ? seat.row_in_tile() : seat.column_in_tile(); }
   // For the start of this warpgroup's rows.
   DEVICE static u64 descriptor(u32 stage, const Seat& seat) {
-    const u32 start = Shared::operand(INDEX, stage) + distance(IS_A ? seat.row_in_tile() : seat.column_in_tile(), 0);
+    const u32 start = Shared::operand(INDEX, stage) + distance(first_own_row(seat), 0);
     return wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start);
   }
 };
+
+// The operands of each product.
+template <int PRODUCT>
+constexpr int A_OF = PRODUCT == 1 && TWIN_OF == OPERAND_A ? OPERAND_TWIN : OPERAND_A;
+template <int PRODUCT>
+constexpr int B_OF = PRODUCT == 1 && TWIN_OF == OPERAND_B ? OPERAND_TWIN : OPERAND_B;
+
+// Calls `body.operator()<PRODUCT, ROW_BLOCK>()` for each wgmma that covers a part of a warpgroup's sums.
+template <class Body>
+DEVICE void for_each_wgmma(Body&& body) {
+  for_each_index<0, PRODUCTS * WARP_M / WGMMA_M>(
+      [&]<int INDEX>() { body.template operator()<INDEX % PRODUCTS, INDEX / PRODUCTS>(); });
+}
 
 // The shape of a loader, which is made for a unit: `Loader(arguments, unit, block, thread)`.
 struct Loader {

@@ -25,8 +25,12 @@ struct SwizzledTile {
   }
 };
 
-using TileA = SwizzledTile<OPERAND_A, TILE_M, TILE_K>;
-using TileB = SwizzledTile<OPERAND_B, TILE_N, TILE_K>;
+// How many of an operand's elements one step takes along K.
+template <int INDEX>
+constexpr int STEP_LENGTH = Matrix<INDEX>::TYPE == Type::e2m1 ? TILE_K / 2 : TILE_K;
+
+using TileA = SwizzledTile<OPERAND_A, TILE_M, STEP_LENGTH<OPERAND_A>>;
+using TileB = SwizzledTile<OPERAND_B, TILE_N, STEP_LENGTH<OPERAND_B>>;
 template <int INDEX>
 using ChunkTile = SwizzledTile<INDEX, WGMMA_M, CHUNK_N>;
 
@@ -50,12 +54,20 @@ DEVICE constexpr u32 staging_bytes_before() {
   return bytes;
 }
 
+// A stage has a word of scales for each row and SCALED_K of K, for the operands before `operand`.
+DEVICE constexpr u32 scale_bytes_before(int operand) {
+  if (operand-- == 0) return 0;
+  const u32 rows = side_of(operand) == OPERAND_A ? TILE_M : TILE_N;
+  return scale_bytes_before(operand) + has_scales(operand) * 4 * rows * (TILE_K / SCALED_K);
+}
+
 // The epilogue's regions come first, so a kernel with no main loop can leave the rest out.
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
   static constexpr u32 VECTOR_BYTES = vector_bytes_before<FIRST_OUTPUT>();
   static constexpr u32 TWIN_BYTES = TWIN_OF == OPERAND_A ? TileA::BYTES : TWIN_OF == OPERAND_B ? TileB::BYTES : 0;
-  static constexpr u32 STAGE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
+  static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
+  static constexpr u32 STAGE_BYTES = TILE_BYTES + round_up(scale_bytes_before(FIRST_INPUT), SWIZZLE_PERIOD);
   static constexpr u32 SUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
   static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * SUM_BYTES : 0;
@@ -93,6 +105,11 @@ struct Shared {
   DEVICE static u32 operand(int index, u32 stage) {
     const u32 before = (index > OPERAND_A ? TileA::BYTES : 0) + (index > OPERAND_B ? TileB::BYTES : 0);
     return shared_base() + RING + stage * STAGE_BYTES + before;
+  }
+  template <int INDEX>
+  DEVICE static u32 scales(u32 stage) {
+    constexpr u32 BEFORE = TILE_BYTES + scale_bytes_before(INDEX);
+    return shared_base() + RING + stage * STAGE_BYTES + BEFORE;
   }
   DEVICE static u32 inbox(u32 consumer) { return shared_base() + RING + consumer * INBOX_BYTES; }
 };

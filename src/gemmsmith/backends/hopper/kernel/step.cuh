@@ -1,19 +1,26 @@
-// The step part for 16-bit operands: how one stage is loaded, and how a run of stages is multiplied.
+// The step part: how one stage is loaded, and how a run of stages is multiplied.
 #pragma once
 #include "load/by_threads.cuh"
 #include "load/by_tma.cuh"
 #include "load/gathered.cuh"
+#include "load/scales.cuh"
+#include "multiply/expanded.cuh"
+#include "multiply/fp8.cuh"
+#include "multiply/plain.cuh"
 #include "ptx/barriers.cuh"
 
 template <int INDEX, Access ACCESS = Matrix<INDEX>::ACCESS>
 using LoaderOf = Conditional<ACCESS == Access::tma, TmaLoader<INDEX>,
                              Conditional<ACCESS == Access::gathered, GatherLoader<INDEX>, ThreadLoader<INDEX>>>;
 
+using Multiply = Conditional<STEP == StepKind::plain, PlainMultiply,
+                             Conditional<STEP == StepKind::fp8, Fp8Multiply, ExpandedMultiply>>;
+
 class Step {
   static constexpr int TWIN = PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B;  // Unused with one product.
   using A = Operand<OPERAND_A>;
   using B = Operand<OPERAND_B>;
-  using Twin = Operand<TWIN>;
+  static constexpr bool SCALED = HAS_SCALES[0] || HAS_SCALES[1];
   static constexpr bool ONLY_TMA = A::Source::ACCESS == Access::tma && B::Source::ACCESS == Access::tma;
   static constexpr bool ASYNC_COPIES = LoaderOf<OPERAND_A>::BY_ASYNC_COPY || LoaderOf<OPERAND_B>::BY_ASYNC_COPY;
 
@@ -24,12 +31,14 @@ class Step {
   }
 
  public:
-  // The threads that call `load`. Each arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
-  static constexpr int LOADING_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
+  // The threads that call `load`. Each arrives once on the stage's barrier.
+  // It takes a warp to rewrite a tensor map, or to load scales.
+  static constexpr int LOADING_THREADS = !ONLY_TMA ? WARPGROUP : LISTED || SCALED ? WARP : 1;
 
   DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
       : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
-        twin_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread) {}
+        twin_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread), a_scales_(arguments, unit, block),
+        b_scales_(arguments, unit, block), twin_scales_(arguments, unit, block) {}
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     if (arguments.grid.k > 0)
@@ -42,30 +51,31 @@ class Step {
 
   DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
+    constexpr bool ARRIVES_AT_ONCE = ONLY_TMA && !SCALED;
     if (thread == 0) {
       u32 bytes = 0;
       for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
-      if constexpr (ONLY_TMA) barrier_arrive_expecting(full, bytes);
+      if constexpr (ARRIVES_AT_ONCE) barrier_arrive_expecting(full, bytes);
       else barrier_expect(full, bytes);
       for_each_loader([&](const auto& loader) { loader.load_by_tma(maps, step, stage); });
     }
-    if constexpr (!ONLY_TMA) {
-      for_each_loader([&](const auto& loader) { loader.load_by_threads(step, stage, thread); });
-      if constexpr (ASYNC_COPIES) barrier_await_async_copies(full);  // Keeps the stage open until they land.
-      else fence_async_proxy();  // Orders this thread's stores before wgmma's reads.
-    }
-    if (!ONLY_TMA || thread > 0) barrier_arrive(full);
+    for_each_loader([&](const auto& loader) { loader.load_by_threads(step, stage, thread); });
+    a_scales_.load<LOADING_THREADS>(step, stage, thread), b_scales_.load<LOADING_THREADS>(step, stage, thread);
+    twin_scales_.load<LOADING_THREADS>(step, stage, thread);
+    if constexpr (ASYNC_COPIES || SCALED) barrier_await_async_copies(full);  // Keeps the stage open until they land.
+    else if constexpr (!ONLY_TMA) fence_async_proxy();  // Orders this thread's stores before wgmma's reads.
+    if (!ARRIVES_AT_ONCE || thread > 0) barrier_arrive(full);
   }
 
   DEVICE static void finish_loading() {
-    if constexpr (ASYNC_COPIES) wait_async_copies();  // A thread must outlive its copies.
+    if constexpr (ASYNC_COPIES || SCALED) wait_async_copies();  // A thread must outlive its copies.
   }
 
   // A stage goes back PREFETCH_GAP steps late, when the wait has shown that its wgmmas are done.
   template <class Reader>
   DEVICE static void accumulate(Accumulators& sums, Reader& ring, u32 steps, const Seat& seat) {
     constexpr bool SKIPS_STEPS = BLOCK_SPLITS > 1;
-    if (SKIPS_STEPS || NEEDS_DEFINED_SUMS || steps == 0) {  // Otherwise the first wgmma overwrites the sums.
+    if (SKIPS_STEPS || NEEDS_DEFINED_SUMS || !Multiply::OVERWRITES || steps == 0) {
       sums = {};
       pin(sums);
       if (steps == 0) return ring.pass_turn();
@@ -76,13 +86,11 @@ class Step {
       const u32 stage = ring.acquire();
       if constexpr (ASYNC_COPIES) fence_async_proxy();  // Orders the copies, now landed, before wgmma's reads.
       if (step % BLOCK_SPLITS == (SKIPS_STEPS ? seat.team() : 0)) {
-        wgmma_fence();  // Orders earlier register accesses to the sums before the wgmmas.
-        multiply(sums, stage, seat, SKIPS_STEPS || step > 0);
-        wgmma_commit();
-        wgmma_wait<PREFETCH_GAP>();
+        Multiply::run(sums, stage, seat, SKIPS_STEPS || step > 0);
       } else {
         wgmma_wait<0>();
       }
+      if constexpr (STEP != StepKind::plain) sync_warp();  // Every lane has read its codes and scales.
       if (step >= PREFETCH_GAP) ring.release();
     } while (++step < steps);
     ring.pass_turn();
@@ -93,22 +101,6 @@ class Step {
   }
 
  private:
-  DEVICE static void multiply(Accumulators& sums, u32 stage, const Seat& seat, bool keep_sums) {
-    const u64 twin = Twin::descriptor(stage, seat);
-#pragma unroll
-    for (int k = 0; k < TILE_K; k += WGMMA_K) {
-#pragma unroll
-      for (int index = 0; index < PRODUCTS * WARP_M / WGMMA_M; ++index) {
-        const int product = index % PRODUCTS, row_block = index / PRODUCTS;
-        const u64 a = product == 1 && TWIN_OF == OPERAND_A ? twin : A::descriptor(stage, seat);
-        const u64 b = product == 1 && TWIN_OF == OPERAND_B ? twin : B::descriptor(stage, seat);
-        wgmma<!A::K_MAJOR, !B::K_MAJOR>([&](int value) -> float& { return sums.of_wgmma(product, row_block, value); },
-                                        advance_descriptor(a, A::distance(row_block * WGMMA_M, k)),
-                                        advance_descriptor(b, B::distance(0, k)), keep_sums || k > 0);
-      }
-    }
-  }
-
   // Keeps the compiler from moving accesses to the sums across a wgmma wait.
   DEVICE static void pin(Accumulators& sums) {
     sums.for_each_chunk([](int, Sums& chunk) {
@@ -120,4 +112,7 @@ class Step {
   LoaderOf<OPERAND_A> a_;
   LoaderOf<OPERAND_B> b_;
   LoaderOf<TWIN> twin_;
+  Scales<OPERAND_A> a_scales_;
+  Scales<OPERAND_B> b_scales_;
+  Scales<OPERAND_TWIN> twin_scales_;
 };

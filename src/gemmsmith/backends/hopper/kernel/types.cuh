@@ -23,6 +23,7 @@ constexpr int WARP = 32, WARPGROUP = 128;
 
 enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
 enum class Fold { none, sum, amax };
+enum class StepKind { plain, fp8, expanded };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.

@@ -58,7 +58,7 @@ class TmaLoader : public Loader {
 
   template <class Visit>
   DEVICE void for_each_box(u32 step, Visit&& visit) const {
-    const u32 k = depth_.begin + step * TILE_K, line = Source::line(first_row_, k) + first_line_;
+    const u32 k = depth_.begin + step * STEP_LENGTH<INDEX>, line = Source::line(first_row_, k) + first_line_;
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const u32 position = panel * Tile::PANEL_LENGTH;

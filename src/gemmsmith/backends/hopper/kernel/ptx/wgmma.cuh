@@ -20,10 +20,39 @@ DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
 template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
 DEVICE void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
-               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1, " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "; }"
                : WGMMA_SUM_OPERANDS(sum)
                : "r"(u32(keep_sums)), "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
+}
+
+// Likewise for FP8 operands, which are K-major.
+template <class Sum>
+DEVICE void wgmma_fp8(Sum&& sum, u64 a, u64 b, bool keep_sums) {
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
+               WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1; }"
+               : WGMMA_SUM_OPERANDS(sum) : "r"(u32(keep_sums)), "l"(a), "l"(b));
+}
+
+// Likewise with `a` in registers, as pairs along K: of the upper row, the lower, and then both 8 further on.
+template <class Sum>
+DEVICE void wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, {"
+               WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "}, " WGMMA_INPUT_5 ", keep, 1, 1, 0; }"
+               : WGMMA_SUM_OPERANDS(sum)
+               : "r"(u32(keep_sums)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
+}
+
+// The same for 8 columns.
+template <class Sum>
+DEVICE void narrow_wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %4, 0;"
+               "  wgmma.mma_async.sync.aligned.m64n8" WGMMA_DEPTH_AND_TYPES
+               " {%0, %1, %2, %3}, {%5, %6, %7, %8}, %9, keep, 1, 1, 0; }"
+               : "+f"(sum(0)), "+f"(sum(1)), "+f"(sum(2)), "+f"(sum(3))
+               : "r"(u32(keep_sums)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,68 @@
+// Takes an operand's scales into a stage and out again. A stage has a word for each row and SCALED_K of K:
+// an fp32 scale, or four in E8M0. Words past the edges are zero.
+#pragma once
+#include "operand.cuh"
+#include "ptx/numbers.cuh"
+
+template <int INDEX, bool = has_scales(INDEX)>
+struct Scales {
+  static constexpr bool EXIST = false, BY_BLOCKS_OF_32 = false;
+
+  DEVICE Scales(const Arguments&, const Unit&, BlockSeat) {}
+  template <int THREADS>
+  DEVICE void load(u32, u32, u32) const {}
+};
+
+template <int INDEX>
+class Scales<INDEX, true> {
+  using Own = Operand<INDEX>;
+  using Source = Matrix<scales_of(INDEX)>;
+  static constexpr int WORDS = TILE_K / SCALED_K, PER_WORD = 4 / Source::ELEMENT_BYTES;
+
+ public:
+  static constexpr bool EXIST = true, BY_BLOCKS_OF_32 = Source::TYPE == Type::e8m0;
+  static constexpr int BLOCK_ROWS = Source::SPAN;
+  // Whether all of a warpgroup's rows have the same scale.
+  static constexpr bool UNIFORM =
+      BLOCK_ROWS % (Own::IS_A ? WARP_M : WARP_N) == 0 && GROUPING != (Own::IS_A ? Grouping::rows : Grouping::columns);
+
+  DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockSeat block)
+      : first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
+        count_(ceil_div(unit.depth.end, SCALED_K / PER_WORD)) {
+    const Source source(arguments, unit.batch);
+    corner_ = source.at(0, 0), row_bytes_ = source.line_bytes(), word_bytes_ = 4 * source.step();
+  }
+
+  template <int THREADS>
+  DEVICE void load(u32 step, u32 stage, u32 thread) const {
+    constexpr int SPACING = UNIFORM ? (Own::IS_A ? WARP_M : WARP_N) : 1;  // Only these rows' words are read.
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word) {
+      const u32 number = step * WORDS + word;
+      const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
+      const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
+#pragma unroll
+      for (int first = 0; first < Own::ROWS; first += THREADS * SPACING) {
+        const u32 row = first + thread * SPACING;
+        if (row < Own::ROWS)
+          async_copy<4>(address(stage, word, row), column + (row < rows_ ? (first_row_ + row) / BLOCK_ROWS : 0) * row_bytes_,
+                        row < rows_ ? bytes : 0);
+      }
+    }
+  }
+
+  // Rows count from the warpgroup's first.
+  DEVICE static u32 read(u32 stage, int word, const Seat& seat, u32 row) {
+    return load_shared<4>(address(stage, word, Own::first_own_row(seat) + (UNIFORM ? 0 : row)));
+  }
+  DEVICE static void read_pair(u32 stage, int word, const Seat& seat, u32 row, float& first, float& second) {
+    load_shared_pair(address(stage, word, Own::first_own_row(seat) + row), first, second);
+  }
+
+ private:
+  DEVICE static u32 address(u32 stage, int word, u32 row) { return Shared::scales<INDEX>(stage) + 4 * (word * Own::ROWS + row); }
+
+  const char* corner_;
+  i64 row_bytes_, word_bytes_;
+  u32 first_row_, rows_, count_;
+};

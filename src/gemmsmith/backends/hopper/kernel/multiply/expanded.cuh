@@ -1,0 +1,105 @@
+// Multiplies one stage of a quantised operand A, expanded in registers, by a 16-bit B.
+// An E8M0 scale goes into the expanded codes where that is exact. Any other goes onto the sums, in fp32.
+#pragma once
+#include "multiply/fragments.cuh"
+#include "multiply/promotion.cuh"
+
+template <int PRODUCT, int ROW_BLOCK>
+class ExpandedRows {
+  using A = Operand<A_OF<PRODUCT>>;
+  using B = Operand<B_OF<PRODUCT>>;
+  using Codes = Fragments<A_OF<PRODUCT>>;
+  using OfRows = Scales<A_OF<PRODUCT>>;
+
+ public:
+  // For one word's worth of K.
+  DEVICE ExpandedRows(u32 stage, int word, const Seat& seat)
+      : seat_(seat), stage_(stage), first_row_(A::first_own_row(seat) + ROW_BLOCK * WGMMA_M), word_(word) {}
+
+  DEVICE void add_to(Accumulators& sums) const {
+    const auto sum = [&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
+    const auto unscaled = [&](Codes& codes, int k) { codes.expand_unscaled(stage_, first_row_, k, seat_); };
+    if constexpr (OfRows::BY_BLOCKS_OF_32) {
+      const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
+      // Each warp looks at all 64 rows, so that the four take the same way.
+      const bool fit = Codes::fit(scales_of_row(seat_.lane())) & Codes::fit(scales_of_row(WARP + seat_.lane()));
+      if (warp_votes(!fit) != 0) return scale_sums(sum, own);
+      multiply(sum, true, [&](Codes& codes, int k) {
+        codes.template expand<true>(stage_, first_row_, k, seat_, [&](int lower, int block) {
+          return byte_in_both_halves(own[lower], k % SCALED_K / MX_BLOCK + block);
+        });
+      });
+      wgmma_wait<0>();
+    } else if constexpr (OfRows::EXIST) {
+      Promotion<PRODUCT, ROW_BLOCK> partial;
+      multiply(partial, false, unscaled);
+      partial.finish(sums, stage_, word_, seat_);
+    } else {
+      multiply(sum, true, unscaled);
+      wgmma_wait<0>();
+    }
+  }
+
+ private:
+  DEVICE u32 scales_of_row(u32 row) const { return OfRows::read(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + row); }
+  DEVICE u64 columns(int column, int k) const { return advance_descriptor(B::descriptor(stage_, seat_), B::distance(column, k)); }
+
+  // The second run is expanded while the first multiplies.
+  template <class Sum, class Expand>
+  DEVICE void multiply(Sum&& sum, bool keep_sums, Expand&& expand) const {
+#pragma unroll
+    for (int run = 0; run < SCALED_K; run += RUN) {
+      const int k = word_ * SCALED_K + run;
+      Codes codes;
+      expand(codes, k);
+      wgmma_fence();  // Orders the writes of the codes, and earlier accesses to the sums, before the wgmmas.
+#pragma unroll
+      for (int step = 0; step < RUN / WGMMA_K; ++step)
+        wgmma_from_registers(sum, codes.steps[step], columns(0, k + step * WGMMA_K), keep_sums || run + step > 0);
+      wgmma_commit();
+    }
+  }
+
+  // The slow way, which takes any scale and has no registers to spare: a block and 8 columns at a time.
+  template <class Sum>
+  DEVICE void scale_sums(Sum&& sum, const u32 (&own)[2]) const {
+#pragma unroll 1
+    for (int block = 0; block < SCALED_K / MX_BLOCK; ++block) {
+      const int k = word_ * SCALED_K + block * MX_BLOCK;
+      Codes codes;
+      codes.expand_unscaled(stage_, first_row_, k / RUN * RUN, seat_);
+      const Words first = block % 2 ? codes.steps[2] : codes.steps[0], second = block % 2 ? codes.steps[3] : codes.steps[1];
+      const float factors[] = {decode<Type::e8m0>(own[0] >> 8 * block & 255), decode<Type::e8m0>(own[1] >> 8 * block & 255)};
+#pragma unroll
+      for (int column = 0; column < WARP_N; column += 8) {
+        Quad partial = {};
+        const auto part = [&](int value) -> float& { return partial.values[value]; };
+        wgmma_fence();  // Orders the writes of the codes and the zeros before the wgmmas.
+        narrow_wgmma_from_registers(part, first, columns(column, k), true);
+        narrow_wgmma_from_registers(part, second, columns(column, k + WGMMA_K), true);
+        wgmma_commit();
+        wgmma_wait<0>();
+#pragma unroll
+        for (int value = 0; value < 4; ++value) {
+          pin_register(part(value));
+          sum(column / 2 + value) = fmaf(part(value), factors[value / 2], sum(column / 2 + value));
+        }
+      }
+    }
+  }
+
+  const Seat& seat_;
+  u32 stage_, first_row_;
+  int word_;
+};
+
+struct ExpandedMultiply {
+  static constexpr bool OVERWRITES = false;
+
+  template <class Totals>
+  DEVICE static void run(Totals& sums, u32 stage, const Seat& seat, bool) {
+#pragma unroll
+    for (int word = 0; word < TILE_K / SCALED_K; ++word)
+      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat).add_to(sums); });
+  }
+};

@@ -1,0 +1,28 @@
+// Multiplies one stage of FP8 operands. The tensor cores keep too few bits of such sums, so
+// they are promoted to fp32 after every SCALED_K of K, whether there are scales or not.
+#pragma once
+#include "multiply/promotion.cuh"
+
+struct Fp8Multiply {
+  static constexpr bool OVERWRITES = false;
+  static constexpr int WGMMA_FP8_K = 32;
+
+  template <class Totals>
+  DEVICE static void run(Totals& sums, u32 stage, const Seat& seat, bool) {
+#pragma unroll
+    for (int word = 0; word < TILE_K / SCALED_K; ++word) {
+      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
+        using A = Operand<A_OF<PRODUCT>>;
+        using B = Operand<B_OF<PRODUCT>>;
+        Promotion<PRODUCT, ROW_BLOCK> partial;
+        wgmma_fence();  // Orders the last promotion's reads before these writes.
+#pragma unroll
+        for (int k = word * SCALED_K; k < (word + 1) * SCALED_K; k += WGMMA_FP8_K)
+          wgmma_fp8(partial, advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k)),
+                    advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), k % SCALED_K > 0);
+        wgmma_commit();
+        partial.finish(sums, stage, word, seat);
+      });
+    }
+  }
+};

@@ -1,0 +1,43 @@
+// One wgmma's sums over SCALED_K of K, which are then scaled and added to the true sums in fp32.
+#pragma once
+#include "load/scales.cuh"
+
+template <int PRODUCT, int ROW_BLOCK>
+class Promotion {
+  using OfRows = Scales<A_OF<PRODUCT>>;
+  using OfColumns = Scales<B_OF<PRODUCT>>;
+  static constexpr int VALUES = WARP_N / 2;
+
+ public:
+  DEVICE float& operator()(int value) { return partial_[value]; }
+
+  // After the wgmmas are committed.
+  DEVICE void finish(Accumulators& sums, u32 stage, int word, const Seat& seat) {
+    float factors[2] = {1.0f, 1.0f};  // Of the upper row and the lower.
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      if constexpr (OfRows::EXIST)
+        factors[lower] = decode<Type::fp32>(OfRows::read(stage, word, seat, ROW_BLOCK * WGMMA_M + Chunk::row(seat, 2 * lower)));
+      if constexpr (OfColumns::EXIST)
+        if constexpr (OfColumns::UNIFORM) factors[lower] *= decode<Type::fp32>(OfColumns::read(stage, word, seat, 0));
+    }
+    wgmma_wait<0>();
+#pragma unroll
+    for (float& value : partial_) pin_register(value);
+#pragma unroll
+    for (int quad = 0; quad < VALUES; quad += 4) {
+      float columns[2] = {1.0f, 1.0f};
+      if constexpr (OfColumns::EXIST)
+        if constexpr (!OfColumns::UNIFORM)
+          OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
+#pragma unroll
+      for (int value = quad; value < quad + 4; ++value) {
+        float& total = sums.of_wgmma(PRODUCT, ROW_BLOCK, value);
+        total = fmaf(partial_[value] * columns[value % 2], factors[value / 2 % 2], total);
+      }
+    }
+  }
+
+ private:
+  float partial_[VALUES];
+};

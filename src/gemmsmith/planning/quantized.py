@@ -1,0 +1,32 @@
+"""Which quantised operands the Hopper kernel multiplies as they are, and by which step."""
+
+import torch
+
+from gemmsmith.formats.table import FP8_DTYPES
+from gemmsmith.problem import CODE_DTYPES, Problem
+
+SCALED_K = 128  # How much of K one word of a row's scales covers.
+_MX_BLOCK = 32
+
+
+def step_of(a: torch.dtype, b: torch.dtype) -> str | None:
+    """In the kernel's coordinates. None if only b is quantised, since only a can come from registers."""
+    if a in FP8_DTYPES and b in FP8_DTYPES:
+        return "fp8"
+    return None if b in CODE_DTYPES else "expanded" if a in CODE_DTYPES else "plain"
+
+
+def must_dequantize(problem: Problem) -> dict[str, str]:
+    """The operands that need a plain copy, each with the reason."""
+    layouts, reasons = {"a": problem.a, "b": problem.b}, {}
+    quantized = [name for name, layout in layouts.items() if layout.dtype in CODE_DTYPES]
+    for name in quantized:
+        scales = problem.scales_of(name)
+        if problem.grouping == "k":
+            reasons[name] = "groups cut its K"
+        elif scales and scales.block[name == "a"] not in (_MX_BLOCK, SCALED_K):
+            reasons[name] = "its blocks do not run along K"
+    is_mx = [own is not None and own.layout.dtype == torch.uint8 for own in problem.scales]
+    if len(quantized) == 2 and not reasons and any(is_mx):
+        reasons["a"] = "Hopper has no instruction for two such operands"
+    return reasons

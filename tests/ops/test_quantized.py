@@ -1,0 +1,281 @@
+"""Products of quantised operands. Codes are small integers and scales powers of two, so every sum is exact."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import gemmsmith as gs
+from gemmsmith.formats.table import FORMATS
+from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from tests.backends.hopper.test_schedules import label
+from tests.ops.test_moe import exact_moe, layer
+from tests.support import assert_close_with_gradients, assert_same, ends, exact, exact_groups, meta, relative_error
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def operand(backend, format, *shape, dtype=E4M3):
+    """With None for a format, a plain tensor."""
+    if format is None:
+        return backend.integers(*shape)
+    own = FORMATS[format]
+    exponents = torch.randint(-1, 2, own.scales_shape(shape), device=backend.device)
+    scales = (exponents + 127).to(torch.uint8) if own.is_mx else 2.0**exponents
+    if format == "mxfp4":
+        codes = torch.randint(0, 256, (*shape[:-1], shape[-1] // 2), device=backend.device).to(torch.uint8)
+    else:
+        codes = backend.integers(*shape, dtype=torch.float32).to(dtype)
+    return gs.QuantizedTensor.from_parts(codes, scales, format)
+
+
+def values(tensor):
+    return tensor.double() if isinstance(tensor, torch.Tensor) else tensor.dequantize(torch.float64)
+
+
+def assert_exact_linear(x, weight, **options):
+    assert_same(gs.linear(x, weight, out_dtype=torch.float32, **options), exact(values(x), values(weight).mT))
+
+
+def launches(report):
+    return [launch.name for plan in report.plans for launch in plan.launches]
+
+
+DIRECT = [
+    ("fp8", "fp8"),
+    ("fp8_row", "fp8_row"),
+    ("fp8_group", "fp8_block"),
+    ("fp8_group", "fp8_group"),
+    ("fp8_block", "fp8_row"),
+    (None, "fp8_row"),
+    (None, "fp8_block"),
+    (None, "mxfp8"),
+    (None, "mxfp4"),
+    ("mxfp4", None),
+]
+
+
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4"), ("fp8_group", "mxfp8")])
+def test_every_pairing_with_partial_blocks(backend, first, second):
+    x, weight = operand(backend, first, 2, 70, 352), operand(backend, second, 200, 352, dtype=E5M2)
+    assert_exact_linear(x, weight)
+
+
+@pytest.mark.parametrize(("first", "second"), DIRECT)
+@pytest.mark.parametrize("m", [1, 4096])
+def test_these_pairings_need_no_copy(first, second, m):
+    x, weight = (
+        gs.quantize(meta(rows, 2880), name) if name else meta(rows, 2880) for rows, name in ((m, first), (4096, second))
+    )
+    assert set(launches(gs.explain(gs.linear, x, weight, gpu="h100"))) <= {"gemm", "finish"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "second"), DIRECT)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 4104, 2880), (64, 2112, 1024), (2100, 4100, 1056)])
+def test_the_planners_tiles(hopper, first, second, m, n, k):
+    assert_exact_linear(operand(hopper, first, m, k), operand(hopper, second, n, k))
+
+
+SHARINGS = [
+    *({"reduction": name, "split_k": 3} for name in SPLIT_REDUCTIONS),
+    *({"reduction": name, "blocks": 5} for name in STREAM_REDUCTIONS),
+    *({"reduction": name, "split_k": 1} for name in ("buffers", "counted", "last_arrival")),
+    {"pipeline": "pingpong", "cluster": (2, 2)},
+    {"pipeline": "unspecialized"},
+]
+
+
+@pytest.mark.parametrize("fields", SHARINGS, ids=label)
+@pytest.mark.parametrize(("first", "second"), [(None, "mxfp4"), ("fp8_group", "fp8_block")])
+def test_under_every_reduction(kernels, first, second, fields):
+    if kernels.name == "simulated" and (fields.get("reduction"), first) not in (
+        ("tree", None),
+        ("local", first),
+        (None, "fp8_group"),
+    ):
+        pytest.skip("left to the GPU")
+    schedule = gs.Schedule(**{"tile": (16, 64, 128), "cluster": (1, 1), "swap": True} | fields)
+    assert_exact_linear(operand(kernels, first, 20, 1696), operand(kernels, second, 72, 1696), schedule=schedule)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("format", "codes"), [("mxfp4", None), ("mxfp8", E4M3), ("mxfp8", E5M2)])
+def test_every_code_under_every_e8m0_scale(backend, format, codes, dtype):
+    """Each 64 rows have one scale, and each token picks one code. It is scaled so that the result is finite."""
+    exponents = (
+        torch.arange(256) if backend.name != "simulated" else torch.tensor([0, 9, 104, 113, 128, 129, 135, 254, 255])
+    )
+    scales = exponents.repeat_interleave(64)[:, None].expand(-1, 4).to(backend.device, torch.uint8)
+    raw = (torch.arange(len(scales) * 128, device=backend.device) * 7 % 256).to(torch.uint8).view(-1, 128)
+    if codes:
+        raw = torch.where(raw.view(codes).float().isfinite(), raw, 0).view(codes)
+    weight = gs.QuantizedTensor.from_parts(raw if codes else raw[:, :64], scales, format)
+    for size in (1.0, 2.0**-14):
+        assert_exact_linear(torch.eye(128, device=backend.device)[3::9].to(dtype) * size, weight)
+
+
+def test_a_nan_code_stays_nan(backend):
+    weight = operand(backend, "fp8_row", 64, 128)
+    weight._codes.view(torch.uint8)[5, 77] = 0x7F
+    assert_exact_linear(backend.integers(3, 128), weight)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_row", "fp8_block"])
+def test_a_layout_that_fp8_wgmma_cannot_take(backend, format):
+    a, b = operand(backend, "fp8", 200, 72).T, operand(backend, format, 200, 136)
+    assert_same(gs.matmul(a, b, out_dtype=torch.float32), exact(values(a), values(b)))
+    assert {"copy of a", "copy of b", "dequantisation of b"} & set(launches(gs.explain(gs.matmul, a, b, gpu="h100")))
+
+
+def test_every_term_and_slices_of_a_weight(native):
+    x, weight = native.integers(37, 160), operand(native, "mxfp4", 3, 72, 224)[1].narrow(1, 32, 160).narrow(0, 8, 40)
+    terms = {"bias": native.integers(40), "c": native.integers(37, 40), "alpha": 2, "beta": 3, "activation": "relu"}
+    out = native.poisoned((37, 40))
+    assert gs.matmul(x, weight.T, out=out, **terms) is out
+    assert_same(out, exact(x, values(weight).T, **terms))
+    for result in (x @ weight.T, F.linear(x, weight), (weight @ x.T).T):
+        assert result.dtype == x.dtype
+        assert_same(result, exact(x, values(weight).T))
+
+
+@pytest.mark.parametrize(("first", "second"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4")])
+def test_groups(backend, first, second):
+    x, weights, offsets = (
+        operand(backend, first, 140, 288),
+        operand(backend, second, 4, 136, 288),
+        ends(backend, 37, 0, 1, 99),
+    )
+    result = gs.grouped_matmul(x, weights.mT, offsets=offsets, out_dtype=torch.float32)
+    assert_same(result, exact_groups(values(x), values(weights).mT, offsets))
+
+
+def test_the_other_grouped_forms(native):
+    x, y, offsets = (
+        operand(native, "fp8_group", 40, 288),
+        operand(native, "fp8_group", 24, 288),
+        ends(native, 37, 0, 200),
+    )
+    result = gs.grouped_matmul(x, y.T, offsets=offsets, out_dtype=torch.float32)
+    assert_same(result, exact_groups(values(x), values(y).T, offsets))
+    for own, (a, b) in zip(
+        gs.grouped_matmul([x, y], [y.T, x.T], out_dtype=torch.float32), ((x, y), (y, x)), strict=True
+    ):
+        assert_same(own, exact(values(a), values(b).T))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("format", "half"), [("mxfp4", 40), ("fp8_block", 128), ("fp8_block", 72), ("fp8_row", 40)])
+def test_a_gate_over_one_weight_is_one_kernel(backend, format, half, interleaved):
+    if backend.name == "simulated" and not interleaved:
+        pytest.skip("left to the GPU")
+    x, weight = backend.integers(19, 160), operand(backend, format, 2 * half, 160)
+
+    def gate(h):
+        g, u = (h[:, ::2], h[:, 1::2]) if interleaved else h.chunk(2, -1)
+        return torch.maximum(g, 2 * u)
+
+    fused = gs.fuse(lambda x, weight: gate(x @ weight.T))
+    assert launches(gs.explain(fused, x, weight, gpu="h100")).count("gemm") == 1
+    assert_same(fused(x, weight), gate(exact(x, values(weight).T)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_gradient_flows_through_a_quantised_weight(native, format):
+    weight = gs.quantize(native.normal(200, 160) / 8, format)
+    assert_close_with_gradients(
+        lambda x, bias: gs.linear(x, weight, bias, activation="gelu"),
+        lambda x, bias: F.gelu(F.linear(x, values(weight), bias)),
+        (native.normal(3, 7, 160), native.normal(200)),
+        2**-7,
+    )
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_quantised_experts(backend, format):
+    x, gate_up, down, ids, weights = layer(backend, 30, 160, 128, 3, 2)
+    gate_up, down = gs.quantize(gate_up, format), gs.quantize(down, format)
+    ours, reference = (gs.moe, gate_up, down), (exact_moe, values(gate_up), values(down))
+    assert_close_with_gradients(
+        *(lambda x, weights, own=own: own[0](x, *own[1:], ids, weights) for own in (ours, reference)),
+        (x, weights),
+        2**-6,
+    )
+
+
+@pytest.mark.parametrize(
+    ("activations", "format"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8_row"), ("mxfp8", "mxfp4")]
+)
+def test_experts_with_quantised_activations(backend, activations, format):
+    if backend.name == "simulated" and activations != "fp8_group":
+        pytest.skip("left to the GPU")
+    x, gate_up, down, ids, weights = layer(backend, 30, 160, 128, 3, 2)
+    gate_up, down = gs.quantize(gate_up, format), gs.quantize(down, format)
+    result = gs.moe(x, gate_up, down, ids, weights, activation_format=activations)
+
+    def gate(g, u):
+        return values(gs.quantize((F.silu(g) * u).to(x.dtype), activations))
+
+    expected = exact_moe(values(gs.quantize(x, activations)), values(gate_up), values(down), ids, weights, gate)
+    assert relative_error(result, expected) < 2**-7 < relative_error(gs.moe(x, gate_up, down, ids, weights), expected)
+
+
+def test_a_gradient_passes_the_quantising_of_activations(native):
+    x, gate_up, down, ids, weights = layer(native, 30, 160, 128, 3, 2)
+    assert_close_with_gradients(
+        lambda *t: gs.moe(*t[:3], ids, t[3], activation_format="fp8_group"),
+        lambda *t: exact_moe(*t[:3], ids, t[3]),
+        (x, gate_up, down, weights),
+        2**-3,  # E4M3 keeps three bits of mantissa.
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_quantised_result(native, format):
+    x, weight = operand(native, "fp8_group", 40, 160), operand(native, "fp8_block", 288, 160)
+    result = gs.linear(x, weight, activation="relu", out_dtype=format)
+    expected = gs.quantize(exact(values(x), values(weight).T).relu().float(), format)
+    assert result.format == format and torch.equal(result.dequantize(), expected.dequantize())
+
+
+def test_it_compiles_with_dynamic_shapes(native):
+    first, second = operand(native, "fp8_block", 256, 160), operand(native, "mxfp4", 40, 256)
+
+    def model(x, weight):
+        hidden = gs.linear(gs.quantize(x, "fp8_group"), weight, activation="relu")
+        return gs.linear(hidden, second, out_dtype="fp8_row").dequantize()
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (7, 33):
+        assert torch.equal(compiled(x := native.normal(rows, 160), first), model(x, first))
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, "mxfp4"), (None, "fp8_block"), ("fp8_group", "fp8_block")])
+def test_batch_invariance(native, first, second):
+    x, weight = native.normal(700, 1024), gs.quantize(native.normal(264, 1024), second)
+    x = gs.quantize(x, first) if first else x
+    with gs.batch_invariant():
+        whole = gs.linear(x, weight, out_dtype=torch.float32)
+        for rows in (slice(5, 6), slice(100, 164)):
+            assert torch.equal(gs.linear(x[rows], weight, out_dtype=torch.float32), whole[rows])
+
+
+@pytest.mark.gpu
+def test_a_graph_sees_a_weight_reloaded_in_place(hopper):
+    x, weight = hopper.integers(4, 256), operand(hopper, "mxfp4", 128, 256)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = gs.linear(x, weight, out_dtype=torch.float32)
+    weight.copy_(operand(hopper, "mxfp4", 128, 256))
+    graph.replay()
+    assert_same(result, exact(x, values(weight).T))
+
+
+def test_bad_input(reference):
+    x, weight = reference.integers(4, 64), operand(reference, "mxfp4", 64, 64)
+    with pytest.raises(ValueError, match="b has 1x32 blocks that do not run along K"):
+        gs.matmul(x, weight)
+    with pytest.raises(ValueError, match="inner sizes, 32 and 64"):
+        gs.linear(x[:, :32], weight)
+    with pytest.raises(ValueError, match="out_dtype='fp4' is unknown"):
+        gs.linear(x, weight, out_dtype="fp4")
+    with pytest.raises(gs.ScheduleError, match="swap=False"):
+        gs.explain(gs.linear, x, weight, schedule=gs.Schedule(swap=False), gpu="h100")
