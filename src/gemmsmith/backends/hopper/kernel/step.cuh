@@ -80,13 +80,14 @@ class Step {
       pin(sums);
       if (steps == 0) return ring.pass_turn();
     }
+    Multiply multiply;
     u32 step = 0;
 #pragma unroll 1
     do {
       const u32 stage = ring.acquire();
       if constexpr (ASYNC_COPIES) fence_async_proxy();  // Orders the copies, now landed, before wgmma's reads.
       if (step % BLOCK_SPLITS == (SKIPS_STEPS ? seat.team() : 0)) {
-        Multiply::run(sums, stage, seat, SKIPS_STEPS || step > 0);
+        multiply.run(sums, stage, seat, SKIPS_STEPS || step > 0);
       } else {
         wgmma_wait<0>();
       }

@@ -16,7 +16,7 @@ class ExpandedRows {
   DEVICE ExpandedRows(u32 stage, int word, const Seat& seat)
       : seat_(seat), stage_(stage), first_row_(A::first_own_row(seat) + ROW_BLOCK * WGMMA_M), word_(word) {}
 
-  DEVICE void add_to(Accumulators& sums) const {
+  DEVICE void add_to(Accumulators& sums, Promotion& partial) const {
     const auto sum = [&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
     const auto unscaled = [&](Codes& codes, int k) { codes.expand_unscaled(stage_, first_row_, k, seat_); };
     if constexpr (OfRows::BY_BLOCKS_OF_32) {
@@ -31,9 +31,8 @@ class ExpandedRows {
       });
       wgmma_wait<0>();
     } else if constexpr (OfRows::EXIST) {
-      Promotion<PRODUCT, ROW_BLOCK> partial;
-      multiply(partial, false, unscaled);
-      partial.finish(sums, stage_, word_, seat_);
+      multiply(partial, Promotion::never(stage_), unscaled);
+      partial.finish<PRODUCT, ROW_BLOCK>(sums, stage_, word_, seat_);
     } else {
       multiply(sum, true, unscaled);
       wgmma_wait<0>();
@@ -95,11 +94,12 @@ class ExpandedRows {
 
 struct ExpandedMultiply {
   static constexpr bool OVERWRITES = false;
+  Promotion partial;
 
   template <class Totals>
-  DEVICE static void run(Totals& sums, u32 stage, const Seat& seat, bool) {
+  DEVICE void run(Totals& sums, u32 stage, const Seat& seat, bool) {
 #pragma unroll
     for (int word = 0; word < TILE_K / SCALED_K; ++word)
-      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat).add_to(sums); });
+      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat).add_to(sums, partial); });
   }
 };

@@ -6,22 +6,22 @@
 struct Fp8Multiply {
   static constexpr bool OVERWRITES = false;
   static constexpr int WGMMA_FP8_K = 32;
+  Promotion partial;
 
   template <class Totals>
-  DEVICE static void run(Totals& sums, u32 stage, const Seat& seat, bool) {
+  DEVICE void run(Totals& sums, u32 stage, const Seat& seat, bool) {
 #pragma unroll
     for (int word = 0; word < TILE_K / SCALED_K; ++word) {
       for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
         using A = Operand<A_OF<PRODUCT>>;
         using B = Operand<B_OF<PRODUCT>>;
-        Promotion<PRODUCT, ROW_BLOCK> partial;
         wgmma_fence();  // Orders the last promotion's reads before these writes.
 #pragma unroll
         for (int k = word * SCALED_K; k < (word + 1) * SCALED_K; k += WGMMA_FP8_K)
           wgmma_fp8(partial, advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k)),
-                    advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), k % SCALED_K > 0);
+                    advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), k % SCALED_K > 0 || Promotion::never(stage));
         wgmma_commit();
-        partial.finish(sums, stage, word, seat);
+        partial.finish<PRODUCT, ROW_BLOCK>(sums, stage, word, seat);
       });
     }
   }

@@ -2,17 +2,20 @@
 #pragma once
 #include "load/scales.cuh"
 
-template <int PRODUCT, int ROW_BLOCK>
 class Promotion {
-  using OfRows = Scales<A_OF<PRODUCT>>;
-  using OfColumns = Scales<B_OF<PRODUCT>>;
   static constexpr int VALUES = WARP_N / 2;
 
  public:
   DEVICE float& operator()(int value) { return partial_[value]; }
 
+  // False, for a run's first wgmma. If the assembler knew, it would give each run registers of its own, and spill.
+  DEVICE static bool never(u32 stage) { return stage == ~0u; }
+
   // After the wgmmas are committed.
+  template <int PRODUCT, int ROW_BLOCK>
   DEVICE void finish(Accumulators& sums, u32 stage, int word, const Seat& seat) {
+    using OfRows = Scales<A_OF<PRODUCT>>;
+    using OfColumns = Scales<B_OF<PRODUCT>>;
     float factors[2] = {1.0f, 1.0f};  // Of the upper row and the lower.
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -39,5 +42,5 @@ class Promotion {
   }
 
  private:
-  float partial_[VALUES];
+  float partial_[VALUES] = {};
 };
