@@ -279,3 +279,9 @@ def test_bad_input(reference):
         gs.linear(x, weight, out_dtype="fp4")
     with pytest.raises(gs.ScheduleError, match="swap=False"):
         gs.explain(gs.linear, x, weight, schedule=gs.Schedule(swap=False), gpu="h100")
+
+
+@pytest.mark.parametrize("tile", [(128, 192, 128), (256, 128, 128), (128, 40, 256)], ids=str)
+def test_fp8_tiles_that_cut_across_blocks(kernels, tile):
+    schedule = gs.Schedule(tile=tile, swap=False, blocks=2)
+    assert_exact_linear(operand(kernels, "fp8_group", 140, 288), operand(kernels, "fp8_block", 392, 288), schedule=schedule)

@@ -13,7 +13,7 @@ _E2M1_LARGEST_EXPONENT = 2
 _FP8_NAN = 0x7F
 _SCALE_WORD = 4  # Bytes of E8M0 scales that a kernel loads at once.
 
-# Where a 16-bit half keeps the bits, lowest first, of each of its four E2M1 codes. See multiply/fragments.cuh.
+# Where a 16-bit half keeps the bits, lowest first, of each of its four E2M1 codes. See kernel/formats/e2m1.cuh.
 _PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
 
 
@@ -116,8 +116,9 @@ def quantized(values: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tenso
     ratios = values / _repeated(scales, format.block, values.shape)
     stored = exponents + _E8M0_BIAS if format.is_mx else scales
     if format.codes_per_byte == 2:
-        stored = torch.where(_block_maxima((~finite).float(), format) > 0, _E8M0_NAN, stored)
-        codes = _e2m1_codes(torch.where(finite, ratios, 0))
+        spoilt = _block_maxima((~finite).float(), format) > 0
+        stored = torch.where(spoilt, _E8M0_NAN, stored)
+        codes = _e2m1_codes(torch.where(_repeated(spoilt, format.block, values.shape), 0, ratios))
     else:
         limit = torch.finfo(dtype).max
         codes = torch.where(finite, ratios.clamp(-limit, limit).to(dtype).view(torch.uint8), _FP8_NAN).view(dtype)

@@ -130,7 +130,7 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     if traffic.step != "plain":
         _check_quantized(asked)
     _check_cluster(asked)
-    warp_tile = _warp_tile(tile, teams, asked)
+    warp_tile = _warp_tile(tile, teams, traffic.step, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
         raise ScheduleError(
@@ -186,7 +186,7 @@ def _check_cluster(asked: Schedule) -> None:
         raise ScheduleError("reduction='local' needs all warpgroups on one tile, so pipeline cannot be 'pingpong'")
 
 
-def _warp_tile(tile: tuple[int, int, int], teams: int, asked: Schedule) -> tuple[int, int]:
+def _warp_tile(tile: tuple[int, int, int], teams: int, step: str, asked: Schedule) -> tuple[int, int]:
     m, n, _ = tile
     if asked.warp_tile:
         warp_m, warp_n = oriented(asked.warp_tile, asked.swap)
@@ -198,7 +198,8 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, asked: Schedule) -> tuple
         return warp_m, warp_n
     if teams > 1:
         return m, n
-    return (2 * WGMMA_M if m == _LONGEST_SIDE else WGMMA_M), n
+    latency_bound = step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
+    return (2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
 
 
 def _operands(
@@ -268,6 +269,8 @@ def _threads(
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
         kept = 24 if sums > 192 and traffic.step == "plain" else 40 if consumers == 2 else 32
+        if any(traffic.scales) and consumers == 2 and sums <= 160:
+            kept = 56
         if by_threads:
             by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in shared.tensors[:2])
             kept = 56 if consumers > 2 else 136 if by_registers and sums <= 128 else 72

@@ -16,18 +16,23 @@ from gemmsmith.planning.block import WARP
 from gemmsmith.planning.plan import Launch
 from gemmsmith.problem import VECTOR_BYTES
 
-_THREADS, _PIECE = 256, 32
+_PIECE = 32
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _ONLY_PASS, _MEASURING_PASS, _CODING_PASS = range(3)
 
 
+def _threads(format: Format) -> int:
+    """A block takes one row, which should give each thread a piece or two."""
+    return 128 if format.block == (1, WHOLE) else 256
+
+
 def _team(format: Format) -> int:
-    return min(_THREADS, math.prod(format.block) // _PIECE)
+    return min(_threads(format), math.prod(format.block) // _PIECE)
 
 
 def source_of(values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, number: int) -> Source:
     types = {"TYPE": values, "CODE": E2M1 if format.codes_per_byte == 2 else dtype, "SCALE": format.scale_dtype}
-    numbers = {"THREADS": _THREADS, "PIECE": _PIECE, "TEAM": _team(format), "ALIGNED": int(aligned), "PASS": number}
+    numbers = {"THREADS": _threads(format), "PIECE": _PIECE, "TEAM": _team(format), "ALIGNED": int(aligned), "PASS": number}
     return small_source("formats/quantize.cu", types, **numbers)
 
 
@@ -41,7 +46,8 @@ def bind(
     counts = -(-rows // region[0]), -(-columns // region[1])
     regions = matrices * math.prod(counts)
     numbers = matrices, rows, columns, *region, *counts, *(0, *strides)[-3:]
-    launch = Launch("quantize", -(-regions * _team(format) // _THREADS), _THREADS, 1, 4 * _THREADS // WARP)
+    threads = _threads(format)
+    launch = Launch("quantize", -(-regions * _team(format) // threads), threads, 1, 4 * threads // WARP)
     aligned = columns % _PIECE == 0 and tensor.data_ptr() % VECTOR_BYTES == 0
     kernels = [
         bind_small(source_of(tensor.dtype, format, dtype, aligned, number), launch, 4, numbers, device, dependent)

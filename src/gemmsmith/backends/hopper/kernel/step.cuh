@@ -81,6 +81,7 @@ class Step {
       if (steps == 0) return ring.pass_turn();
     }
     Multiply multiply;
+    if constexpr (STEP == StepKind::fp8) Fp8Multiply::begin(seat);
     u32 step = 0;
 #pragma unroll 1
     do {
@@ -95,6 +96,7 @@ class Step {
       if constexpr (STEP != StepKind::plain) sync_warp();  // Every lane has read its codes and scales.
       if (step >= PREFETCH_GAP) ring.release();
     } while (++step < steps);
+    if constexpr (STEP == StepKind::fp8) Fp8Multiply::end(seat);
     ring.pass_turn();
     wgmma_wait<0>();
     pin(sums);

@@ -11,16 +11,19 @@ DEVICE constexpr u32 e2m1_pair(u32 word, int pair) {
   return (word << 1 & SIGNS) | (word >> 3 & HIGH_BITS) | (word >> 7 & LOW_BITS);
 }
 
-// The inverse, from a code in the low bits of each half.
-DEVICE constexpr u32 packed_e2m1_pair(u32 codes, int pair) {
-  const u32 bits = (codes << 12 & SIGNS) | (codes << 6 & SIZES);
+// The inverse.
+DEVICE constexpr u32 packed_e2m1_pair(u32 bits, int pair) {
   if (pair < 3) return bits >> 3 * pair;
   return (bits & SIGNS) >> 1 | (bits & HIGH_BITS) << 3 | (bits & LOW_BITS) << 7;
 }
 
-// To nearest, with ties to the even code, and saturating. Adding 2^23 rounds to a whole number.
-DEVICE u32 e2m1_code(float value) {
-  const float size = fabsf(value), spacings = size < 2.0f ? 2.0f * size : size < 4.0f ? size : 0.5f * size;
-  const u32 steps = bits_of(fminf(spacings, 4.0f) + 8388608.0f) & 7;
-  return smaller(7, steps + (size < 2.0f ? 0 : size < 4.0f ? 2 : 4)) | bits_of(value) >> 31 << 3;
+// Two values as such a bf16 pair: rounded to nearest even, and saturated.
+DEVICE u32 rounded_e2m1_pair(float low, float high) {
+  const auto scaled_code = [](float value) {
+    constexpr u32 EXPONENT = 0x7F800000;
+    constexpr float MANTISSA_BITS_TO_DROP = 0x1p22f;  // Adding this times the power of two below rounds them away.
+    const float size = fminf(fabsf(value), 6.0f), power = fmaxf(decode<Type::fp32>(bits_of(size) & EXPONENT), 1.0f);
+    return copysignf(fmaf(power, -MANTISSA_BITS_TO_DROP, fmaf(power, MANTISSA_BITS_TO_DROP, size)) * 0x1p-126f, value);
+  };
+  return bits_of(scaled_code(low)) >> 16 | bits_of(scaled_code(high));
 }

@@ -33,11 +33,13 @@ struct Piece {
     return decode<TYPE>(vectors[word / 4].bits[word % 4] >> element % PER_WORD * 16);
   }
 
-  DEVICE float largest_finite() const {
+  // Of the finite values; E2M1 has no code for the others, so there they count.
+  DEVICE float largest() const {
     float largest = 0.0f;
 #pragma unroll
     for (int element = 0; element < PIECE; ++element)
-      if (is_finite((*this)[element])) largest = fmaxf(largest, fabsf((*this)[element]));
+      if constexpr (PACKED) largest = max_keeping_nan(largest, fabsf((*this)[element]));
+      else if (is_finite((*this)[element])) largest = fmaxf(largest, fabsf((*this)[element]));
     return largest;
   }
 };
@@ -95,41 +97,52 @@ DEVICE float largest_in_team(float value) {
 
 // As it is stored.
 DEVICE u32 scale_for(float largest) {
-  if constexpr (PACKED) return excess(bits_of(largest) >> MANTISSA_BITS, 2);
+  if constexpr (PACKED) return is_finite(largest) ? excess(bits_of(largest) >> MANTISSA_BITS, 2) : E8M0_NAN;
   const float least = fmaxf(largest / (CODE == Type::e4m3 ? 448.0f : 57344.0f), 1.17549435e-38f);
   if constexpr (SCALE == Type::fp32) return bits_of(largest == 0.0f ? 1.0f : least);
   return largest == 0.0f ? 0 : (bits_of(least) + (1 << MANTISSA_BITS) - 1) >> MANTISSA_BITS;
 }
 
-// Says whether the codes stand for the values as they are. E2M1 has no NaN, so its scale must be one.
-DEVICE bool store_codes(char* codes, const Piece& piece, u32 scale) {
+// Divides by a scale, correctly rounded. One correction of a product with the rounded reciprocal does that,
+// as long as the remainder does not underflow, so a tiny scale is first made larger.
+class Divisor {
+ public:
+  DEVICE explicit Divisor(u32 scale) {
+    const float value = decode<SCALE>(scale);
+    boost_ = value < 0x1p-60f ? 0x1p64f : 1.0f, value_ = value * boost_;
+    reciprocal_ = SCALE == Type::e8m0 && scale < E8M0_NAN ? decode<SCALE>(254 - scale) : 1.0f / value_;
+  }
+
+  DEVICE bool is_nan() const { return value_ != value_; }
+
+  DEVICE float divide(float dividend) const {
+    if constexpr (SCALE == Type::e8m0) return dividend * reciprocal_;
+    const float boosted = dividend * boost_, guess = boosted * reciprocal_;
+    return copysignf(fmaf(fmaf(-guess, value_, boosted), reciprocal_, guess), dividend);
+  }
+
+ private:
+  float boost_, value_, reciprocal_;
+};
+
+DEVICE void store_codes(char* codes, const Piece& piece, const Divisor& divisor) {
   const auto ratio = [&](int element) {
-    if constexpr (SCALE == Type::fp32) return piece[element] / decode<Type::fp32>(scale);
-    return piece[element] * decode<Type::e8m0>(254 - scale);
+    return PACKED || is_finite(piece[element]) ? divisor.divide(piece[element]) : decode<Type::fp32>(~0u >> 1);
   };
   Words vectors[PACKED ? 1 : 2] = {};
-  bool all_finite = true;
 #pragma unroll
   for (int pair = 0; pair < PIECE / 2; ++pair) {
-    const bool low = is_finite(piece[2 * pair]), high = is_finite(piece[2 * pair + 1]);
-    all_finite &= low && high;
-    if constexpr (PACKED) {
-      const u32 both = e2m1_code(low ? ratio(2 * pair) : 0.0f) | e2m1_code(high ? ratio(2 * pair + 1) : 0.0f) << 16;
-      vectors[0].bits[pair % 4] |= packed_e2m1_pair(both, pair / 4);
-    } else {
-      const float nan = decode<Type::fp32>(~0u >> 1);
-      vectors[pair / 8].bits[pair / 2 % 4] |=
-          encode_fp8_pair<CODE>(low ? ratio(2 * pair) : nan, high ? ratio(2 * pair + 1) : nan) << pair % 2 * 16;
-    }
+    const float low = ratio(2 * pair), high = ratio(2 * pair + 1);
+    if constexpr (PACKED) vectors[0].bits[pair % 4] |= packed_e2m1_pair(rounded_e2m1_pair(low, high), pair / 4);
+    else vectors[pair / 8].bits[pair / 2 % 4] |= encode_fp8_pair<CODE>(low, high) << pair % 2 * 16;
   }
-  if (piece.present == 0) return true;
+  if (PACKED && divisor.is_nan()) vectors[0] = {};
   char* target = codes + piece.first / (PACKED ? 2 : 1);
 #pragma unroll
   for (int part = 0; part < (ALIGNED || PACKED ? sizeof(vectors) / sizeof(Words) : PIECE); ++part) {
     if constexpr (ALIGNED || PACKED) store_global_words(target + part * sizeof(Words), vectors[part]);
     else store_global_if<1>(part < piece.present, target + part, vectors[part / 16].bits[part / 4 % 4] >> part % 4 * 8);
   }
-  return all_finite || !PACKED;
 }
 
 KERNEL(THREADS, 2) quantize(KERNEL_ARGUMENT Arguments arguments) {
@@ -142,7 +155,8 @@ KERNEL(THREADS, 2) quantize(KERNEL_ARGUMENT Arguments arguments) {
   for (int turn = 0; turn < HELD; ++turn) held[turn] = region.load(turn * TEAM + member);
   const auto for_each_piece = [&](auto&& visit) {
 #pragma unroll
-    for (const Piece& piece : held) visit(piece);
+    for (const Piece& piece : held)
+      if (piece.present) visit(piece);
     if constexpr (TEAM == THREADS)
       for (u32 index = HELD * TEAM + member; index < region.pieces(); index += TEAM) visit(region.load(index));
   };
@@ -153,16 +167,16 @@ KERNEL(THREADS, 2) quantize(KERNEL_ARGUMENT Arguments arguments) {
     for (u32 slab = member; slab < arguments.regions_down; slab += TEAM)
       largest = fmaxf(largest, decode<Type::fp32>(load_global_if<4>(true, maxima + 4 * slab)));
   } else {
-    for_each_piece([&](const Piece& piece) { largest = fmaxf(largest, piece.largest_finite()); });
+    for_each_piece([&](const Piece& piece) { largest = max_keeping_nan(largest, piece.largest()); });
   }
   largest = largest_in_team(largest);
   if constexpr (MEASURES_ONLY) return store_global_if<4>(member == 0, maxima + 4 * region.down, bits_of(largest));
 
   const u32 scale = scale_for(largest), down = MEASURED ? 0 : region.down;
-  bool faithful = true;
-  for_each_piece([&](const Piece& piece) { faithful &= store_codes(arguments.codes, piece, scale); });
+  const Divisor divisor(scale);
+  for_each_piece([&](const Piece& piece) { store_codes(arguments.codes, piece, divisor); });
   const u64 place = u64(region.matrix) * arguments.scale_strides[0] + u64(down) * arguments.scale_strides[1] +
                     u64(region.across) * arguments.scale_strides[2];
   store_global_if<bytes_of(SCALE)>(region.exists() && member == 0 && down == region.down,
-                                   arguments.scales + place * bytes_of(SCALE), faithful ? scale : E8M0_NAN);
+                                   arguments.scales + place * bytes_of(SCALE), scale);
 }

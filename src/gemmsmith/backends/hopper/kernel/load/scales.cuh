@@ -7,6 +7,7 @@
 template <int INDEX, bool = has_scales(INDEX)>
 struct Scales {
   static constexpr bool EXIST = false, BY_BLOCKS_OF_32 = false;
+  static constexpr int SPACING = WARP_N;
 
   DEVICE Scales(const Arguments&, const Unit&, BlockSeat) {}
   template <int THREADS>
@@ -22,9 +23,9 @@ class Scales<INDEX, true> {
  public:
   static constexpr bool EXIST = true, BY_BLOCKS_OF_32 = Source::TYPE == Type::e8m0;
   static constexpr int BLOCK_ROWS = Source::SPAN;
-  // Whether all of a warpgroup's rows have the same scale.
-  static constexpr bool UNIFORM =
-      BLOCK_ROWS % (Own::IS_A ? WARP_M : WARP_N) == 0 && GROUPING != (Own::IS_A ? Grouping::rows : Grouping::columns);
+  // Runs of this many of a warpgroup's rows have one scale, and only the first of each has a word.
+  static constexpr int SPACING = GROUPING == (Own::IS_A ? Grouping::rows : Grouping::columns)
+                                     ? 1 : common_divisor(BLOCK_ROWS, Own::IS_A ? WARP_M : WARP_N);
 
   DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockSeat block)
       : first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
@@ -35,7 +36,6 @@ class Scales<INDEX, true> {
 
   template <int THREADS>
   DEVICE void load(u32 step, u32 stage, u32 thread) const {
-    constexpr int SPACING = UNIFORM ? (Own::IS_A ? WARP_M : WARP_N) : 1;  // Only these rows' words are read.
 #pragma unroll
     for (int word = 0; word < WORDS; ++word) {
       const u32 number = step * WORDS + word;
@@ -53,7 +53,7 @@ class Scales<INDEX, true> {
 
   // Rows count from the warpgroup's first.
   DEVICE static u32 read(u32 stage, int word, const Seat& seat, u32 row) {
-    return load_shared<4>(address(stage, word, Own::first_own_row(seat) + (UNIFORM ? 0 : row)));
+    return load_shared<4>(address(stage, word, Own::first_own_row(seat) + row / SPACING * SPACING));
   }
   DEVICE static void read_pair(u32 stage, int word, const Seat& seat, u32 row, float& first, float& second) {
     load_shared_pair(address(stage, word, Own::first_own_row(seat) + row), first, second);

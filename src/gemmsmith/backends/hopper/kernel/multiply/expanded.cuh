@@ -16,34 +16,47 @@ class ExpandedRows {
   DEVICE ExpandedRows(u32 stage, int word, const Seat& seat)
       : seat_(seat), stage_(stage), first_row_(A::first_own_row(seat) + ROW_BLOCK * WGMMA_M), word_(word) {}
 
+  // Each warp looks at all 64 rows, so that the four take the same way.
+  DEVICE bool lanes_rows_fit() const {
+    if constexpr (!OfRows::BY_BLOCKS_OF_32) return true;
+    else return Codes::fit(scales_of_row(seat_.lane())) & Codes::fit(scales_of_row(WARP + seat_.lane()));
+  }
+
+  // May leave wgmmas in flight.
   DEVICE void add_to(Accumulators& sums, Promotion& partial) const {
-    const auto sum = [&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
     const auto unscaled = [&](Codes& codes, int k) { codes.expand_unscaled(stage_, first_row_, k, seat_); };
     if constexpr (OfRows::BY_BLOCKS_OF_32) {
       const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
-      // Each warp looks at all 64 rows, so that the four take the same way.
-      const bool fit = Codes::fit(scales_of_row(seat_.lane())) & Codes::fit(scales_of_row(WARP + seat_.lane()));
-      if (warp_votes(!fit) != 0) return scale_sums(sum, own);
-      multiply(sum, true, [&](Codes& codes, int k) {
+      multiply(registers_in(sums), true, [&](Codes& codes, int k) {
         codes.template expand<true>(stage_, first_row_, k, seat_, [&](int lower, int block) {
           return byte_in_both_halves(own[lower], k % SCALED_K / MX_BLOCK + block);
         });
       });
-      wgmma_wait<0>();
     } else if constexpr (OfRows::EXIST) {
       multiply(partial, Promotion::never(stage_), unscaled);
       partial.finish<PRODUCT, ROW_BLOCK>(sums, stage_, word_, seat_);
     } else {
-      multiply(sum, true, unscaled);
-      wgmma_wait<0>();
+      multiply(registers_in(sums), true, unscaled);
     }
   }
 
- private:
-  DEVICE u32 scales_of_row(u32 row) const { return OfRows::read(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + row); }
-  DEVICE u64 columns(int column, int k) const { return advance_descriptor(B::descriptor(stage_, seat_), B::distance(column, k)); }
+  DEVICE void add_whatever_the_scales(Accumulators& sums, Promotion& partial) const {
+    if constexpr (OfRows::BY_BLOCKS_OF_32)
+      if (warp_votes(!lanes_rows_fit()) != 0) return scale_sums(registers_in(sums));
+    add_to(sums, partial);
+    wgmma_wait<0>();
+  }
 
-  // The second run is expanded while the first multiplies.
+ private:
+  DEVICE static auto registers_in(Accumulators& sums) {
+    return [&sums](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
+  }
+  DEVICE u32 scales_of_row(u32 row) const { return OfRows::read(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + row); }
+  DEVICE u64 columns(int column, int k) const {
+    return advance_descriptor(B::descriptor(stage_, seat_), B::distance(column, k));
+  }
+
+  // Each run is expanded while the one before multiplies.
   template <class Sum, class Expand>
   DEVICE void multiply(Sum&& sum, bool keep_sums, Expand&& expand) const {
 #pragma unroll
@@ -56,12 +69,14 @@ class ExpandedRows {
       for (int step = 0; step < RUN / WGMMA_K; ++step)
         wgmma_from_registers(sum, codes.steps[step], columns(0, k + step * WGMMA_K), keep_sums || run + step > 0);
       wgmma_commit();
+      wgmma_wait<1>();  // The run before is done with its registers.
     }
   }
 
   // The slow way, which takes any scale and has no registers to spare: a block and 8 columns at a time.
   template <class Sum>
-  DEVICE void scale_sums(Sum&& sum, const u32 (&own)[2]) const {
+  DEVICE void scale_sums(Sum&& sum) const {
+    const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
 #pragma unroll 1
     for (int block = 0; block < SCALED_K / MX_BLOCK; ++block) {
       const int k = word_ * SCALED_K + block * MX_BLOCK;
@@ -98,8 +113,17 @@ struct ExpandedMultiply {
 
   template <class Totals>
   DEVICE void run(Totals& sums, u32 stage, const Seat& seat, bool) {
+    const auto for_each_part = [&](auto&& visit) {
 #pragma unroll
-    for (int word = 0; word < TILE_K / SCALED_K; ++word)
-      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat).add_to(sums, partial); });
+      for (int word = 0; word < TILE_K / SCALED_K; ++word)
+        for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { visit(ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat)); });
+    };
+    // One vote for the whole stage keeps the usual way free of branches and waits.
+    bool fit = true;
+    for_each_part([&](const auto& rows) { fit &= rows.lanes_rows_fit(); });
+    if (Scales<OPERAND_A>::BY_BLOCKS_OF_32 && warp_votes(!fit) != 0)
+      return for_each_part([&](const auto& rows) { rows.add_whatever_the_scales(sums, partial); });
+    for_each_part([&](const auto& rows) { rows.add_to(sums, partial); });
+    wgmma_wait<0>();
   }
 };

@@ -8,6 +8,19 @@ struct Fp8Multiply {
   static constexpr int WGMMA_FP8_K = 32;
   Promotion partial;
 
+  // Two warpgroups that issued together would finish together, and leave the tensor cores idle while both
+  // promote. So they take turns. Among groups, one of the two may have nothing to multiply.
+  static constexpr bool TAKES_TURNS = TURNS && TEAM_WARPGROUPS == 2 && CONSUMERS == 2 && !GROUPED &&
+                                      PIPELINE == Pipeline::cooperative;
+  static constexpr u32 FIRST_TURN = 2 + CONSUMERS;  // Among the named barriers.
+
+  DEVICE static void begin(const Seat& seat) {
+    if (TAKES_TURNS && seat.member == 1) arrive_at(FIRST_TURN, CONSUMER_THREADS);
+  }
+  DEVICE static void end(const Seat& seat) {
+    if (TAKES_TURNS && seat.member == 0) sync_threads(FIRST_TURN, CONSUMER_THREADS);  // Takes the last turn passed.
+  }
+
   template <class Totals>
   DEVICE void run(Totals& sums, u32 stage, const Seat& seat, bool) {
 #pragma unroll
@@ -15,12 +28,14 @@ struct Fp8Multiply {
       for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
         using A = Operand<A_OF<PRODUCT>>;
         using B = Operand<B_OF<PRODUCT>>;
+        if constexpr (TAKES_TURNS) sync_threads(FIRST_TURN + seat.member, CONSUMER_THREADS);
         wgmma_fence();  // Orders the last promotion's reads before these writes.
 #pragma unroll
         for (int k = word * SCALED_K; k < (word + 1) * SCALED_K; k += WGMMA_FP8_K)
           wgmma_fp8(partial, advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k)),
                     advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), k % SCALED_K > 0 || Promotion::never(stage));
         wgmma_commit();
+        if constexpr (TAKES_TURNS) arrive_at(FIRST_TURN + 1 - seat.member, CONSUMER_THREADS);
         partial.finish<PRODUCT, ROW_BLOCK>(sums, stage, word, seat);
       });
     }

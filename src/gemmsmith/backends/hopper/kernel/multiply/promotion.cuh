@@ -16,13 +16,16 @@ class Promotion {
   DEVICE void finish(Accumulators& sums, u32 stage, int word, const Seat& seat) {
     using OfRows = Scales<A_OF<PRODUCT>>;
     using OfColumns = Scales<B_OF<PRODUCT>>;
-    float factors[2] = {1.0f, 1.0f};  // Of the upper row and the lower.
+    constexpr bool EACH_COLUMN = OfColumns::SPACING < 8;
+    constexpr int SEGMENT = EACH_COLUMN ? WARP_N : OfColumns::SPACING;
+    float factors[WARP_N / SEGMENT][2];  // For each segment of columns: of the upper row and the lower.
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      if constexpr (OfRows::EXIST)
-        factors[lower] = decode<Type::fp32>(OfRows::read(stage, word, seat, ROW_BLOCK * WGMMA_M + Chunk::row(seat, 2 * lower)));
-      if constexpr (OfColumns::EXIST)
-        if constexpr (OfColumns::UNIFORM) factors[lower] *= decode<Type::fp32>(OfColumns::read(stage, word, seat, 0));
+    for (int index = 0; index < WARP_N / SEGMENT * 2; ++index) {
+      float& factor = factors[index / 2][index % 2] = 1.0f;
+      const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(seat, index % 2 * 2), column = index / 2 * SEGMENT;
+      if constexpr (OfRows::EXIST) factor = decode<Type::fp32>(OfRows::read(stage, word, seat, row));
+      if constexpr (OfColumns::EXIST && !EACH_COLUMN)
+        factor *= decode<Type::fp32>(OfColumns::read(stage, word, seat, column));
     }
     wgmma_wait<0>();
 #pragma unroll
@@ -30,13 +33,11 @@ class Promotion {
 #pragma unroll
     for (int quad = 0; quad < VALUES; quad += 4) {
       float columns[2] = {1.0f, 1.0f};
-      if constexpr (OfColumns::EXIST)
-        if constexpr (!OfColumns::UNIFORM)
-          OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
+      if constexpr (EACH_COLUMN) OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
 #pragma unroll
       for (int value = quad; value < quad + 4; ++value) {
         float& total = sums.of_wgmma(PRODUCT, ROW_BLOCK, value);
-        total = fmaf(partial_[value] * columns[value % 2], factors[value / 2 % 2], total);
+        total = fmaf(partial_[value] * columns[value % 2], factors[2 * quad / SEGMENT][value / 2 % 2], total);
       }
     }
   }
