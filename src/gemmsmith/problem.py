@@ -186,6 +186,7 @@ class Problem:
     members: tuple["Problem", ...] = ()  # A list of products. The other fields are then those of the largest.
     # Of a and b; a twin has its own, laid out alike. Scales that do not vary along K are left to the epilogue.
     scales: tuple[Scales | None, Scales | None] = (None, None)
+    dequantized: str = ""  # The quantised operands whose values a kernel computes as it loads them.
 
     @staticmethod
     def listing(members: Sequence["Problem"]) -> "Problem":
@@ -287,6 +288,7 @@ class Problem:
             self.ragged and self.ragged.transposed,
             tuple(member.transposed for member in self.members),
             (self.scales[1] and self.scales[1].transposed, self.scales[0] and self.scales[0].transposed),
+            self.dequantized.translate(str.maketrans("ab", "ba")),
         )
 
     def __str__(self) -> str:

@@ -60,7 +60,7 @@ def test_every_pairing_with_partial_blocks(backend, first, second):
     assert_exact_linear(x, weight)
 
 
-@pytest.mark.parametrize(("first", "second"), DIRECT)
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4")])
 @pytest.mark.parametrize("m", [1, 4096])
 def test_these_pairings_need_no_copy(first, second, m):
     x, weight = (
@@ -70,7 +70,7 @@ def test_these_pairings_need_no_copy(first, second, m):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("first", "second"), DIRECT)
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4")])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4104, 2880), (64, 2112, 1024), (2100, 4100, 1056)])
 def test_the_planners_tiles(hopper, first, second, m, n, k):
     assert_exact_linear(operand(hopper, first, m, k), operand(hopper, second, n, k))
@@ -284,4 +284,20 @@ def test_bad_input(reference):
 @pytest.mark.parametrize("tile", [(128, 192, 128), (256, 128, 128), (128, 40, 256)], ids=str)
 def test_fp8_tiles_that_cut_across_blocks(kernels, tile):
     schedule = gs.Schedule(tile=tile, swap=False, blocks=2)
-    assert_exact_linear(operand(kernels, "fp8_group", 140, 288), operand(kernels, "fp8_block", 392, 288), schedule=schedule)
+    assert_exact_linear(
+        operand(kernels, "fp8_group", 140, 288), operand(kernels, "fp8_block", 392, 288), schedule=schedule
+    )
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_group", "mxfp4"])
+def test_a_gradient_across_the_blocks_is_exact_and_copies_no_weight(backend, format, monkeypatch):
+    x, weight, grad = (
+        backend.integers(70, 288).requires_grad_(),
+        operand(backend, format, 200, 288),
+        backend.integers(70, 200),
+    )
+    expected = exact(grad, values(weight))
+    if backend.name != "reference":
+        monkeypatch.setattr("gemmsmith.formats.codec.dequantized", None)
+    gs.linear(x, weight).backward(grad)
+    assert_same(x.grad, expected)

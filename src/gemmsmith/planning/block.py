@@ -212,7 +212,7 @@ def _operands(
     for operand, axes, rows, warp_rows, sharers in sides:
         by_threads = asked.load == "threads" and (all_addressable or operand.access != "tma")
         copied = operand.access == "threads" and not by_threads
-        if operand.access != "gathered":
+        if operand.access not in ("gathered", "dequantized"):
             access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
             operand = operand._replace(access=access, vector_bytes=vector_bytes)
         if copied and traffic.grouping == "list":
@@ -221,13 +221,17 @@ def _operands(
         if copied and (traffic.grouping in axes or traffic.step != "plain"):
             operand = operand._replace(row_major=traffic.grouping != "k")
         if operand.access != "tma" and sharers > 1:
-            reason = "load='threads'" if by_threads else "a gather"
+            reason = "load='threads'" if by_threads else f"a load of {operand.access} rows"
             raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
         span = _span(operand.dtype.itemsize * (stored_length(operand, tile[2]) if operand.row_major else warp_rows))
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
         if (rows if operand.row_major else tile[2]) // sharers * span % 128:
             raise ScheduleError(f"cluster={asked.cluster} cannot share out tile={asked.tile} on 128-byte boundaries")
+        if operand.access == "dequantized" and (tile[2] if operand.row_major else rows) % 32:
+            raise ScheduleError(
+                f"tile={asked.tile} must be in multiples of 32 along the blocks of a dequantised operand"
+            )
         padded.append(copied)
         operands.append(operand._replace(span=span))
     return (operands[0], operands[1]), (padded[0], padded[1])

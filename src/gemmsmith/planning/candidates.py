@@ -115,8 +115,7 @@ EXPANDED_MENU = (
     Dish((128, 128, 128), sharing=(1, 2)),
     Dish((128, 128, 128), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
-    Dish((256, 128, 128)),
-    Dish((256, 128, 128), (2, 1)),
+    Dish((128, 192, 128)),
 )
 
 
@@ -175,6 +174,7 @@ def _would_spill(dish: Dish, traffic: Traffic) -> bool:
     sums += n // 2 * (traffic.step == "fp8")
     tensors = traffic.inputs + traffic.outputs
     crowded = sums > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
+    crowded |= m == 192 and sums >= 96 and any(operand.access == "dequantized" for operand in traffic.operands)
     return crowded or (sums > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
 
 

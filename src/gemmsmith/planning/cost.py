@@ -63,6 +63,7 @@ RATES = Rates()
 _FOLD_INSTRUCTIONS = 8
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest aligned access.
+_SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
 _EXPANSION, _WGMMA_LATENCY, _SM_PEAK_INSTRUCTIONS = 150, 0.06, 1.5e5  # Estimates, for 64 rows by 128 of K.
@@ -128,7 +129,7 @@ def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, .
             * (1 + rates.narrow_lines * (128 / operand.span - 1))
         )
         rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
-        loading += nbytes / rate
+        loading += nbytes / (_SM_DEQUANTIZED_BYTES if operand.access == "dequantized" else rate)
         l2_bytes.append(nbytes / sharers)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in block.tensors[:2])
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)

@@ -23,7 +23,7 @@ from gemmsmith.planning.grid import (
 )
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
 from gemmsmith.planning.plan import HopperDetails, Launch, Plan
-from gemmsmith.planning.quantized import must_dequantize
+from gemmsmith.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.planning.schedule import (
     ON_CHIP_REDUCTIONS,
     SECOND_KERNEL_REDUCTIONS,
@@ -126,10 +126,16 @@ def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_orde
 
 
 def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    if reasons := must_dequantize(problem):
-        return _after_dequantizing(
-            problem, reasons, _hopper_plan(problem.with_dequantized("".join(reasons)), gpu, asked, mode)
-        )
+    reasons = must_dequantize(problem)
+    if reasons and not problem.dequantized:
+        names = "".join(reasons)
+        if not loads_can_dequantize(problem, names):
+            return _after_dequantizing(
+                problem, reasons, _hopper_plan(problem.with_dequantized(names), gpu, asked, mode)
+            )
+        plan = _hopper_plan(replace(problem, dequantized=names), gpu, asked, mode)
+        notes = (f"{name} is dequantised as it is loaded, because {why}" for name, why in reasons.items())
+        return replace(plan, notes=(*notes, *plan.notes))
     designs = ranked_designs(problem, gpu, asked, mode)
     lean = (design for design in designs if workspace_bytes(*design[1:]) < WORKSPACE_LIMIT)
     return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))

@@ -3,7 +3,7 @@
 import torch
 
 from gemmsmith.formats.table import FP8_DTYPES
-from gemmsmith.problem import CODE_DTYPES, Problem
+from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Problem
 
 SCALED_K = 128  # How much of K one word of a row's scales covers.
 _MX_BLOCK = 32
@@ -17,7 +17,7 @@ def step_of(a: torch.dtype, b: torch.dtype) -> str | None:
 
 
 def must_dequantize(problem: Problem) -> dict[str, str]:
-    """The operands that need a plain copy, each with the reason."""
+    """The operands that wgmma cannot take as codes, each with the reason."""
     layouts, reasons = {"a": problem.a, "b": problem.b}, {}
     quantized = [name for name, layout in layouts.items() if layout.dtype in CODE_DTYPES]
     for name in quantized:
@@ -30,3 +30,14 @@ def must_dequantize(problem: Problem) -> dict[str, str]:
     if len(quantized) == 2 and not reasons and any(is_mx):
         reasons["a"] = "Hopper has no instruction for two such operands"
     return reasons
+
+
+def loads_can_dequantize(problem: Problem, names: str) -> bool:
+    """Otherwise they need plain copies. Lines must be aligned and whole, and K-major beside an operand of codes."""
+    beside_codes = any(getattr(problem, name).dtype in CODE_DTYPES for name in "ab" if name not in names)
+    for name in names:
+        layout = getattr(problem, name)
+        along = ("mk" if name == "a" else "kn")[layout.row_major]
+        if layout.vector_bytes < VECTOR_BYTES or along == problem.grouping or (beside_codes and along != "k"):
+            return False
+    return True

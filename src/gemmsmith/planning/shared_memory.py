@@ -103,7 +103,7 @@ def _epilogues(
         _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
         for operand, side in zip(operands, sides, strict=True)
     )
-    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traffic.scales[side])
+    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traffic.staged_scales(side))
     stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)

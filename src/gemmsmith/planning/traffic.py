@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.formats.table import E2M1
+from gemmsmith.formats.table import E2M1, WHOLE
 from gemmsmith.planning.quantized import step_of
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem, Scales
+from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Layout, Problem, Scales
 
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
@@ -24,6 +24,8 @@ class Traits(NamedTuple):
     fold: str | None = None
     clipped: bool = False
     per_group: bool = False
+    code: torch.dtype | None = None
+    block_depth: int = 0
 
 
 class Traffic(NamedTuple):
@@ -39,6 +41,9 @@ class Traffic(NamedTuple):
     twin: int | None = None  # Which operand has one.
     grouping: str | None = None
     scales: tuple[Traits | None, Traits | None] = (None, None)  # With the rows that share one as their `span`.
+
+    def staged_scales(self, side: int) -> Traits | None:
+        return None if self.operands[side].access == "dequantized" else self.scales[side]
 
     @property
     def step(self) -> str | None:
@@ -88,7 +93,10 @@ def traffic_of(problem: Problem) -> Traffic:
 
 
 def _scale_traits(scales: Scales | None, side: int) -> Traits | None:
-    return scales and Traits(scales.layout.dtype, True, "scales", 0, scales.block[side])
+    if scales is None:
+        return None
+    rows, depth = (min(scales.block[index], WHOLE - 1) for index in (side, 1 - side))
+    return Traits(scales.layout.dtype, True, "scales", 0, rows, block_depth=depth)
 
 
 def _traits(problem: Problem) -> list[Traits]:
@@ -114,9 +122,12 @@ def _traits(problem: Problem) -> list[Traits]:
         axes = "mk" if name == "a" else "nk"
         if problem.ragged and problem.ragged.gathered_from is not None and axis == axes[0]:
             return Traits(layout.dtype, True, "gathered", VECTOR_BYTES)
+        if name in problem.dequantized:
+            return Traits(problem.plain_dtype, layout.row_major, "dequantized", VECTOR_BYTES, code=layout.dtype)
         traits = moved(layout, axes, False)._replace(clipped=axis == "k")
+        has_codes = any(getattr(problem, own).dtype in CODE_DTYPES for own in "ab" if own not in problem.dequantized)
         # The quantised steps read only K-major tiles, so any other operand is turned in a copy.
-        return traits._replace(access="threads") if problem.is_quantized and not traits.row_major else traits
+        return traits._replace(access="threads") if has_codes and not traits.row_major else traits
 
     def read(layout: Layout) -> Traits:
         if layout.row_stride and layout.column_stride:

@@ -32,7 +32,13 @@ def _team(format: Format) -> int:
 
 def source_of(values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, number: int) -> Source:
     types = {"TYPE": values, "CODE": E2M1 if format.codes_per_byte == 2 else dtype, "SCALE": format.scale_dtype}
-    numbers = {"THREADS": _threads(format), "PIECE": _PIECE, "TEAM": _team(format), "ALIGNED": int(aligned), "PASS": number}
+    numbers = {
+        "THREADS": _threads(format),
+        "PIECE": _PIECE,
+        "TEAM": _team(format),
+        "ALIGNED": int(aligned),
+        "PASS": number,
+    }
     return small_source("formats/quantize.cu", types, **numbers)
 
 

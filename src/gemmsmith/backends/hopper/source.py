@@ -141,8 +141,9 @@ def _traits(tensor: Traits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
     fold = tensor.fold or "none"
     sizes = f"{tensor.vector_bytes}, {tensor.span}"
+    coded = f"Type::{_TYPES[tensor.code or tensor.dtype]}, {tensor.block_depth}"
     grouped = f"{tensor.clipped}, {tensor.per_group}".lower()
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}, {grouped}}},"
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}, {grouped}, {coded}}},"
 
 
 def _wgmma_macros(block: Block) -> list[str]:

@@ -15,6 +15,7 @@ DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWI
 
 // Scales come last, in the order of their operands.
 DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
+DEVICE constexpr bool stages_scales(int operand) { return has_scales(operand) && TRAITS[operand].access != Access::dequantized; }
 DEVICE constexpr int scales_of(int operand) {
   return operand == 0 ? TENSORS : scales_of(operand - 1) + has_scales(operand - 1);
 }
@@ -58,10 +59,10 @@ struct Arguments {
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "arguments.py disagrees");
 
 // One matrix of a tensor's batch.
-template <int INDEX>
+template <int INDEX, Type STORED = TRAITS[INDEX].type>
 class Matrix {
  public:
-  static constexpr Type TYPE = TRAITS[INDEX].type;
+  static constexpr Type TYPE = STORED;
   static constexpr Access ACCESS = TRAITS[INDEX].access;
   static constexpr bool ROW_MAJOR = TRAITS[INDEX].row_major;
   static constexpr int ELEMENT_BYTES = bytes_of(TYPE), VECTOR_BYTES = TRAITS[INDEX].vector_bytes;

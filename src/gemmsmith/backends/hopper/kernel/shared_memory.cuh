@@ -58,7 +58,7 @@ DEVICE constexpr u32 staging_bytes_before() {
 DEVICE constexpr u32 scale_bytes_before(int operand) {
   if (operand-- == 0) return 0;
   const u32 rows = side_of(operand) == OPERAND_A ? TILE_M : TILE_N;
-  return scale_bytes_before(operand) + has_scales(operand) * 4 * rows * (TILE_K / SCALED_K);
+  return scale_bytes_before(operand) + stages_scales(operand) * 4 * rows * (TILE_K / SCALED_K);
 }
 
 // The epilogue's regions come first, so a kernel with no main loop can leave the rest out.

@@ -2,6 +2,7 @@
 #pragma once
 #include "load/by_threads.cuh"
 #include "load/by_tma.cuh"
+#include "load/dequantizing.cuh"
 #include "load/gathered.cuh"
 #include "load/scales.cuh"
 #include "multiply/expanded.cuh"
@@ -9,9 +10,11 @@
 #include "multiply/plain.cuh"
 #include "ptx/barriers.cuh"
 
-template <int INDEX, Access ACCESS = Matrix<INDEX>::ACCESS>
-using LoaderOf = Conditional<ACCESS == Access::tma, TmaLoader<INDEX>,
-                             Conditional<ACCESS == Access::gathered, GatherLoader<INDEX>, ThreadLoader<INDEX>>>;
+template <int INDEX, Access = Matrix<INDEX>::ACCESS> struct Loaders { using Own = ThreadLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::tma> { using Own = TmaLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::gathered> { using Own = GatherLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::dequantized> { using Own = DequantizingLoader<INDEX>; };
+template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Own;
 
 using Multiply = Conditional<STEP == StepKind::plain, PlainMultiply,
                              Conditional<STEP == StepKind::fp8, Fp8Multiply, ExpandedMultiply>>;
@@ -20,7 +23,7 @@ class Step {
   static constexpr int TWIN = PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B;  // Unused with one product.
   using A = Operand<OPERAND_A>;
   using B = Operand<OPERAND_B>;
-  static constexpr bool SCALED = HAS_SCALES[0] || HAS_SCALES[1];
+  static constexpr bool SCALED = stages_scales(OPERAND_A) || stages_scales(OPERAND_B);
   static constexpr bool ONLY_TMA = A::Source::ACCESS == Access::tma && B::Source::ACCESS == Access::tma;
   static constexpr bool ASYNC_COPIES = LoaderOf<OPERAND_A>::BY_ASYNC_COPY || LoaderOf<OPERAND_B>::BY_ASYNC_COPY;
 
@@ -63,7 +66,7 @@ class Step {
     a_scales_.load<LOADING_THREADS>(step, stage, thread), b_scales_.load<LOADING_THREADS>(step, stage, thread);
     twin_scales_.load<LOADING_THREADS>(step, stage, thread);
     if constexpr (ASYNC_COPIES || SCALED) barrier_await_async_copies(full);  // Keeps the stage open until they land.
-    else if constexpr (!ONLY_TMA) fence_async_proxy();  // Orders this thread's stores before wgmma's reads.
+    if constexpr (!ONLY_TMA && !ASYNC_COPIES) fence_async_proxy();  // Orders its stores before wgmma's reads.
     if (!ARRIVES_AT_ONCE || thread > 0) barrier_arrive(full);
   }
 

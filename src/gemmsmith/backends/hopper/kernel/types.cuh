@@ -35,6 +35,7 @@ enum class Access {
   tma,         // By the copy engine, through shared memory.
   threads,     // Operands and outputs: by a warpgroup, through shared memory.
   gathered,    // Operands: by a warpgroup, which looks up each row in an index.
+  dequantized, // Operands: by a warpgroup, which turns codes into values.
   scales,      // An operand's: by the loading threads, with each stage.
   direct,      // Epilogue inputs and outputs: each thread moves its own elements.
   per_row,     // Epilogue inputs and folded outputs that hold one value for each row,
@@ -51,6 +52,8 @@ struct TensorTraits {
   Fold fold;
   bool clipped;    // TMA must stop at the last line of a group.
   bool per_group;  // An input that the rows past the last group do not have.
+  Type code;       // What a dequantised operand is in memory.
+  int block_depth;  // For scales, how much of K shares one.
 };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };

@@ -4,7 +4,7 @@
 #include "operand.cuh"
 #include "ptx/numbers.cuh"
 
-template <int INDEX, bool = has_scales(INDEX)>
+template <int INDEX, bool = stages_scales(INDEX)>
 struct Scales {
   static constexpr bool EXIST = false, BY_BLOCKS_OF_32 = false;
   static constexpr int SPACING = WARP_N;

@@ -79,7 +79,7 @@ class ExpandedRows {
     const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
 #pragma unroll 1
     for (int block = 0; block < SCALED_K / MX_BLOCK; ++block) {
-      const int k = word_ * SCALED_K + block * MX_BLOCK;
+      const int k = warp_uniform(word_ * SCALED_K + block * MX_BLOCK);
       Codes codes;
       codes.expand_unscaled(stage_, first_row_, k / RUN * RUN, seat_);
       const Words first = block % 2 ? codes.steps[2] : codes.steps[0], second = block % 2 ? codes.steps[3] : codes.steps[1];
