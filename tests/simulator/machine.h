@@ -84,6 +84,7 @@ inline ucontext_t scheduler;
 inline std::vector<Action> in_flight;
 inline std::string failure;
 inline Action kernel;
+inline u64 forbidden_address;
 
 inline void require(bool condition, const char* message) {
   if (condition) return;
@@ -149,6 +150,7 @@ inline void thread_main() {
 
 struct Launch {
   u32 blocks, threads, cluster_blocks, shared_bytes, resident_clusters, seed;
+  u64 forbidden_address;
 };
 
 inline void start(Cluster& cluster, u32 number, const Launch& launch) {
@@ -190,7 +192,7 @@ inline const char* run(Action entry, const Launch& launch) {
   std::shuffle(waiting.begin(), waiting.end(), random);
   std::deque<Cluster> clusters;
   std::vector<Cluster*> resident;
-  kernel = entry, failure.clear(), in_flight.clear();
+  forbidden_address = launch.forbidden_address, kernel = entry, failure.clear(), in_flight.clear();
   while (failure.empty() && (!waiting.empty() || !resident.empty() || !in_flight.empty())) {
     for (; resident.size() < launch.resident_clusters && !waiting.empty(); waiting.pop_back()) {
       resident.push_back(&clusters.emplace_back());

@@ -99,23 +99,23 @@ FP8_MENU = (
     Dish((128, 128, 128), sharing=(1, 2, 3)),
     Dish((128, 128, 128), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
-    Dish((256, 112, 128), (1, 2)),
+    Dish((192, 128, 128), (1, 2)),
     Dish((256, 128, 128)),
-    Dish((256, 128, 128), (1, 2)),
 )
 
 # The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
 EXPANDED_MENU = (
     Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), stages=6, store="direct"),
-    Dish((128, 16, 256), sharing=(1, 2, 3, 4, "buffers"), stages=4, store="direct"),
-    Dish((128, 16, 256), sharing=(1, 2, 3, 4), store="direct"),
-    Dish((128, 32, 256), sharing=(1, 2, 4), store="direct"),
-    Dish((128, 64, 256), sharing=(1, 2, 4)),
-    Dish((256, 64, 128), sharing=(1, 2, 4)),
+    Dish((128, 16, 256), sharing=(1, 2, 3, 4), stages=3, store="direct"),
+    Dish((128, 16, 256), sharing=("buffers",), stages=4, store="direct"),
+    Dish((192, 16, 256), store="direct"),
+    Dish((256, 16, 256), store="direct"),
+    Dish((128, 32, 256), sharing=(1, 2), store="direct"),
+    Dish((128, 64, 256), sharing=(1, 2, 3, 4, "buffers")),
+    Dish((256, 64, 128)),
     Dish((128, 128, 128), sharing=(1, 2)),
     Dish((128, 128, 128), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
-    Dish((128, 192, 128)),
 )
 
 

@@ -4,8 +4,10 @@ A kernel takes about as long as the slowest of its busiest SM, L2, device memory
 plus what nothing overlaps: the launch, the last epilogue and the reduction. tools/fit_costs.py fits the rates.
 """
 
+import math
 from typing import NamedTuple
 
+from gemmsmith.formats.table import E2M1
 from gemmsmith.planning.block import WARPGROUP, WGMMA_M, Block, oriented
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
@@ -37,6 +39,13 @@ class Rates(NamedTuple):
     contending_l2_bytes: float = 4.29e8  # Hits in L2 slow the misses down.
     sustained_flops: float = 1.39e9
     sustained_l2_bytes: float = 2.59e7
+    e2m1_expansion: float = 0.161  # These are for a round of 64 rows by 128 of K, and promotion for each column.
+    fp8_expansion: float = 0.139
+    promotion: float = 0.000623
+    column_scales: float = 1.28  # How much longer promotion takes with them.
+    round_latency: float = 0.0768
+    exposed_share: float = 0.632  # Of the tensor cores' time, that nothing else overlaps.
+    expanded_crowding: float = 0.591
     group_tile: float = 1.5  # Finding a tile among groups.
     ragged_reader: float = 0.0402  # Extra cost of a group's weights for each further tile of its rows.
     ragged_multicast: float = 0.0223  # Extra cost of blocks that keep in step through uneven tiles.
@@ -66,7 +75,6 @@ _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
 _HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
-_EXPANSION, _WGMMA_LATENCY, _SM_PEAK_INSTRUCTIONS = 150, 0.06, 1.5e5  # Estimates, for 64 rows by 128 of K.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
 _COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
 
@@ -141,15 +149,17 @@ def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, .
 
 
 def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
-    """Each warpgroup expands, multiplies and scales in turn, so it takes a second one to keep the tensor cores busy."""
-    (m, n, k), scales = block.tile, block.scales
+    """Each warpgroup expands, multiplies and scales in turn, and the others hide only a part of that."""
+    (m, n, k), (row_scales, column_scales) = block.tile, block.scales
+    if block.step == "fp8":
+        each_column = column_scales is not None and math.gcd(column_scales.span, block.warp_tile[1]) < 64
+        beside = rates.promotion * n * (rates.column_scales if each_column else 1)
+    else:
+        beside = rates.e2m1_expansion if block.tensors[0].dtype == E2M1 else rates.fp8_expansion
+        beside += rates.promotion * n * (row_scales is not None and row_scales.dtype.is_floating_point)
     rounds = block.products * m // WGMMA_M * k // SCALED_K
-    instructions = n * (1.5 if scales[1] and scales[1].span == 1 else 0.5) if block.step == "fp8" else _EXPANSION
-    beside = rounds * (instructions * WARPGROUP / rates.sm_instructions + _WGMMA_LATENCY)
-    workers = block.consumers * block.threads.blocks_per_sm
-    return _slowest(
-        multiplying, rounds * instructions * WARPGROUP / _SM_PEAK_INSTRUCTIONS, (multiplying + beside) / workers
-    )
+    beside = rounds * (beside + rates.round_latency / block.consumers)
+    return _slowest(multiplying, beside + rates.exposed_share * multiplying)
 
 
 def _store_us(block: Block, rates: Rates) -> float:
@@ -188,7 +198,9 @@ def estimate_us(
         units = -(-grid.likely_tiles * grid.parties // workers)
         steps = units * -(-grid.k_steps // (grid.parties if block.reduction == "local" else grid.splits))
     waves: float = -(-workers // resident)
-    if waves == 2 and block.threads.blocks_per_sm == 2:
+    if block.threads.blocks_per_sm == 2 and block.step == "expanded":  # A second block hides the first's latency.
+        waves = (waves + 1) // 2 + waves // 2 * rates.expanded_crowding
+    elif block.threads.blocks_per_sm == 2 and waves == 2:
         waves = 1 + rates.crowding + (1 - rates.crowding) * (workers - resident) / resident
     multiplying, storing = waves * steps * pace.step, max(0, waves * units - 1) * finish
     sm = multiplying + storing * (_REPEATED_DIRECT if block.store == "direct" else 1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from tests.simulator import SimulatedDevice
 from tests.support import LAYOUTS, assert_exact_product
 
 PLAIN = {
@@ -109,3 +110,10 @@ def test_the_epilogue_reads_vectors_and_matrices_of_any_stride(kernels, fields):
     bias, c = kernels.integers(2, 1, 301)[..., 1::2], kernels.integers(150, 300, dtype=torch.float32).T
     schedule = gs.Schedule(**PLAIN | {"blocks": 2} | fields)
     assert_exact_product(kernels, a, b, schedule=schedule, bias=bias, c=c, alpha=2, beta=-3, activation="relu")
+
+
+@pytest.mark.parametrize("k", [201, 207, 209])
+def test_threads_read_nothing_past_an_operand_that_ends_inside_a_word(simulated, k, monkeypatch):
+    a, b = simulated.integers(33, k), simulated.integers(24, k)
+    monkeypatch.setattr(SimulatedDevice, "forbidden_address", a.data_ptr() + a.nbytes)
+    assert_exact_product(simulated, a, b.T, schedule=gs.Schedule(**PLAIN | {"load": "threads"}))

@@ -8,6 +8,7 @@ namespace simulator {
 inline void copy_global(void* target, const void* source, const void* global, size_t bytes, size_t alignment) {
   touch_global_memory();
   require(u64(global) % alignment == 0, "misaligned global access");
+  require(forbidden_address - u64(global) >= bytes, "access to the forbidden address");
   std::memcpy(target, source, bytes);
 }
 }  // namespace simulator

@@ -17,7 +17,6 @@ from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 from gemmsmith.planning.shared_memory import MARKS
 from gemmsmith.planning.traffic import Traits
 
-TURNS = 1
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
@@ -100,7 +99,6 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": block.batch_rank,
         "TWIN_OF": -1 if block.twin is None else block.twin,
-        "TURNS": TURNS,
         "SCALED_K": SCALED_K,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),

@@ -61,32 +61,35 @@ class ThreadLoader : public Loader {
     }
   }
 
-  // Contiguous lines that may start in the middle of a word: five aligned words cover a piece.
-  // They pass through registers, so speed is a matter of how many are in flight.
+  // Contiguous lines that may start in the middle of a word. A piece is up to four aligned words and then
+  // half a word, so nothing past its end is read. Speed is a matter of how many are in flight in registers.
   DEVICE void shift_words(u32 step, u32 tile, u32 thread) const {
     constexpr int WORDS = sizeof(Words) / 4, IN_FLIGHT = ceil_div(PIECES, ceil_div(PIECES, PIECES_IN_FLIGHT));
     const u32 lead = u64(piece(step, thread, 0).source) % 4;  // All of a thread's pieces are alike in this.
+    const auto extent_of = [&](const Piece& own) { return own.length ? lead + own.length * BYTES : 0; };
 #pragma unroll 1
     for (int first = 0; first < PIECES; first += IN_FLIGHT) {
-      u32 words[IN_FLIGHT][WORDS + 1];
+      u32 words[IN_FLIGHT][WORDS], halves[IN_FLIGHT];
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
         const Piece own = piece(step, thread, first + turn);
-        const u32 bytes = own.length ? lead + own.length * BYTES : 0;
+        const bool wanted = own.in_group && first + turn < PIECES;
+        const u32 bytes = extent_of(own);
 #pragma unroll
-        for (int word = 0; word <= WORDS; ++word)
-          words[turn][word] = load_global_if<4>(own.in_group && first + turn < PIECES && 4 * word < bytes,
-                                                own.source - lead + 4 * word);
+        for (int word = 0; word < WORDS; ++word)
+          words[turn][word] = load_global_if<4>(wanted && word < bytes / 4, own.source - lead + 4 * word);
+        halves[turn] = load_global_if<2>(wanted && bytes % 4 > 0, own.source - lead + bytes / 4 * 4);
       }
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
         const Piece own = piece(step, thread, first + turn);
+        const auto word_at = [&](int word) {
+          return word == extent_of(own) / 4 ? halves[turn] : word < WORDS ? words[turn][word % WORDS] : 0;
+        };
         Words vector;
 #pragma unroll
-        for (int word = 0; word < WORDS; ++word) {
-          const u32 kept = own.length > 2 * word + 1 ? ~0u : own.length > 2 * word ? u16(~0u) : 0;
-          vector.bits[word] = funnel_right(words[turn][word], words[turn][word + 1], 8 * lead) & kept;
-        }
+        for (int word = 0; word < WORDS; ++word)
+          vector.bits[word] = funnel_right(word_at(word), word_at(word + 1), 8 * lead);
         if (own.in_tile && first + turn < PIECES) store_shared_words(tile + own.offset, vector);
       }
     }

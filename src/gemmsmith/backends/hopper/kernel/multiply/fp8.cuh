@@ -8,10 +8,10 @@ struct Fp8Multiply {
   static constexpr int WGMMA_FP8_K = 32;
   Promotion partial;
 
-  // Two warpgroups that issued together would finish together, and leave the tensor cores idle while both
-  // promote. So they take turns. Among groups, one of the two may have nothing to multiply.
-  static constexpr bool TAKES_TURNS = TURNS && TEAM_WARPGROUPS == 2 && CONSUMERS == 2 && !GROUPED &&
-                                      PIPELINE == Pipeline::cooperative;
+  // Two warpgroups that issue together finish together, and leave the tensor cores idle while both promote.
+  // Taking turns gains 3 to 7% with scales, and nothing without. Among groups, one may have nothing to multiply.
+  static constexpr bool TAKES_TURNS = (HAS_SCALES[0] || HAS_SCALES[1]) && !GROUPED && TEAM_WARPGROUPS == 2 &&
+                                      CONSUMERS == 2 && PIPELINE == Pipeline::cooperative;
   static constexpr u32 FIRST_TURN = 2 + CONSUMERS;  // Among the named barriers.
 
   DEVICE static void begin(const Seat& seat) {
