@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from gemmsmith.formats.table import E2M1
-from gemmsmith.planning.block import WARPGROUP, WGMMA_M, Block, oriented
+from gemmsmith.planning.block import WGMMA_M, Block, oriented
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Grid
