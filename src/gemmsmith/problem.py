@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.epilogue.graph import Graph
-from gemmsmith.formats.table import E2M1, FP8_DTYPES
+from gemmsmith.formats.table import E2M1, FP8_DTYPES, Format
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 _SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
@@ -145,6 +145,14 @@ class Scales(NamedTuple):
         return Scales(self.layout.transposed, (self.block[1], self.block[0]))
 
 
+class Coded(NamedTuple):
+    """How the one output that holds codes is quantised. Its lines run along the blocks."""
+
+    format: Format
+    values: torch.dtype  # What the results are rounded to first.
+    scales: Layout  # With a row for each block of lines, however the problem is turned.
+
+
 class Ragged(NamedTuple):
     """Offsets in device memory cut one dimension into a range for each index of the batch.
 
@@ -187,6 +195,7 @@ class Problem:
     # Of a and b; a twin has its own, laid out alike. Scales that do not vary along K are left to the epilogue.
     scales: tuple[Scales | None, Scales | None] = (None, None)
     dequantized: str = ""  # The quantised operands whose values a kernel computes as it loads them.
+    coded: Coded | None = None
 
     @staticmethod
     def listing(members: Sequence["Problem"]) -> "Problem":
@@ -222,6 +231,7 @@ class Problem:
     def layouts(self) -> tuple[Layout, ...]:
         """In the order in which back ends take the tensors."""
         scales = [own.layout for name in self.operand_names if (own := self.scales_of(name))]
+        scales += [self.coded.scales] if self.coded else []
         return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs, *scales)
 
     def scales_of(self, name: str) -> Scales | None:
@@ -230,7 +240,7 @@ class Problem:
     def scales_index(self, operand: int) -> int:
         """Among `layouts`."""
         later = sum(self.scales_of(name) is not None for name in self.operand_names[operand:])
-        return len(self.layouts) - later
+        return len(self.layouts) - bool(self.coded) - later
 
     @property
     def is_quantized(self) -> bool:
@@ -240,6 +250,10 @@ class Problem:
     def plain_dtype(self) -> torch.dtype:
         """That of an operand that is not quantised, or bf16."""
         return next((own.dtype for own in (self.a, self.b) if own.dtype not in CODE_DTYPES), torch.bfloat16)
+
+    def dequantizing(self, names: str) -> "Problem":
+        """With these operands dequantised as they are loaded."""
+        return replace(self, dequantized=names, members=tuple(member.dequantizing(names) for member in self.members))
 
     def with_dequantized(self, names: str) -> "Problem":
         """With plain copies of these operands, whose lines run the same way."""
@@ -289,6 +303,7 @@ class Problem:
             tuple(member.transposed for member in self.members),
             (self.scales[1] and self.scales[1].transposed, self.scales[0] and self.scales[0].transposed),
             self.dequantized.translate(str.maketrans("ab", "ba")),
+            self.coded,
         )
 
     def __str__(self) -> str:
@@ -298,7 +313,10 @@ class Problem:
             batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         operands = " by ".join(dict.fromkeys(dtype_name(own.dtype) for own in (self.a, self.b)))
-        results = ", ".join(dtype_name(output.dtype) for output in self.outputs)
+        results = ", ".join(
+            self.coded.format.name if self.coded and own.dtype in CODE_DTYPES else dtype_name(own.dtype)
+            for own in self.outputs
+        )
         batch = f"two products of {batch}" if self.twin else batch
         return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"
 

@@ -9,7 +9,16 @@ from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_moe import exact_moe, layer
-from tests.support import assert_close_with_gradients, assert_same, ends, exact, exact_groups, meta, relative_error
+from tests.support import (
+    assert_close_with_gradients,
+    assert_guards_intact,
+    assert_same,
+    ends,
+    exact,
+    exact_groups,
+    meta,
+    relative_error,
+)
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -149,18 +158,60 @@ def test_groups(backend, first, second):
     assert_same(result, exact_groups(values(x), values(weights).mT, offsets))
 
 
-def test_the_other_grouped_forms(native):
-    x, y, offsets = (
-        operand(native, "fp8_group", 40, 288),
-        operand(native, "fp8_group", 24, 288),
-        ends(native, 37, 0, 200),
-    )
+def test_groups_along_k(native):
+    x, y = operand(native, "fp8_group", 40, 288), operand(native, "fp8_group", 24, 288)
+    offsets = ends(native, 37, 0, 200)
     result = gs.grouped_matmul(x, y.T, offsets=offsets, out_dtype=torch.float32)
     assert_same(result, exact_groups(values(x), values(y).T, offsets))
-    for own, (a, b) in zip(
-        gs.grouped_matmul([x, y], [y.T, x.T], out_dtype=torch.float32), ((x, y), (y, x)), strict=True
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4"), ("mxfp4", "mxfp4")]
+)
+def test_a_list_is_one_launch(backend, first, second):
+    shapes = (70, 136, 288), (1, 200, 32), (130, 8, 160)
+    a = [operand(backend, first, m, k) for m, _, k in shapes]
+    b = [operand(backend, second, n, k).T for _, n, k in shapes]
+    out = [backend.poisoned((m, n)) for m, n, _ in shapes]
+    assert launches(gs.explain(gs.grouped_matmul, a, b, out=out, gpu="h100")) == ["gemm"]
+    gs.grouped_matmul(a, b, out=out)
+    for result, left, right in zip(out, a, b, strict=True):
+        assert_same(result, exact(values(left), values(right)))
+        assert_guards_intact(result)
+
+
+def test_a_group_that_needs_a_copy_leaves_its_list(native):
+    a, b = ([operand(native, "fp8_row", rows, k) for k in (64, 37, 160)] for rows in (9, 24))
+    b = [weight.T for weight in b]
+    assert launches(gs.explain(gs.grouped_matmul, a, b, gpu="h100")).count("gemm") == 2
+    for result, left, right in zip(gs.grouped_matmul(a, b, out_dtype=torch.float32), a, b, strict=True):
+        assert_same(result, exact(values(left), values(right)))
+
+
+def test_it_accumulates_into_out_with_no_copy(backend):
+    x, y = operand(backend, "fp8_group", 40, 288), operand(backend, "fp8_group", 24, 288)
+    out = backend.poisoned((40, 24), row_major=False).copy_(backend.integers(40, 24))
+    expected, version = exact(values(x), values(y).T, c=out), out._version
+    assert launches(gs.explain(gs.matmul, x, y.T, c=out, out=out, gpu="h100")) == ["gemm"]
+    assert gs.matmul(x, y.T, c=out, out=out) is out and out._version > version
+    assert_same(out, expected)
+    assert_guards_intact(out)
+
+
+def test_a_bad_out_is_named_and_left_alone(reference):
+    x, weight = reference.integers(64, 64), operand(reference, "mxfp4", 64, 64).T
+    before = x.clone()
+    for out, message in (
+        (x, "out overlaps a"),
+        (x[:1].clone().expand(64, 64), "out overlaps itself"),
+        (before[:8], "out has shape"),
+        (x.clone().requires_grad_(), "out cannot be differentiated"),
     ):
-        assert_same(own, exact(values(a), values(b).T))
+        with pytest.raises(ValueError, match=message):
+            gs.matmul(x, weight, out=out)
+    with pytest.raises(ValueError, match="out cannot take a 'mxfp8' result"):
+        gs.matmul(x, weight, out=before, out_dtype="mxfp8")
+    assert torch.equal(x, before)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -227,14 +278,6 @@ def test_a_gradient_passes_the_quantising_of_activations(native):
         (x, gate_up, down, weights),
         2**-3,  # E4M3 keeps three bits of mantissa.
     )
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_quantised_result(native, format):
-    x, weight = operand(native, "fp8_group", 40, 160), operand(native, "fp8_block", 288, 160)
-    result = gs.linear(x, weight, activation="relu", out_dtype=format)
-    expected = gs.quantize(exact(values(x), values(weight).T).relu().float(), format)
-    assert result.format == format and torch.equal(result.dequantize(), expected.dequantize())
 
 
 def test_it_compiles_with_dynamic_shapes(native):

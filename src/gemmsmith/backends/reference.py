@@ -73,8 +73,8 @@ def _run(
     exact = torch.float64 if any(own and own.layout.dtype == torch.uint8 for own in problem.scales) else wide
     operands = [values_of(problem, tensors, index, exact) for index in range(first_input)]
     views = [
-        view(*pair, problem.batch)
-        for pair in zip(tensors[first_input:], problem.inputs + problem.outputs, strict=False)
+        view(tensor, layout.stored, problem.batch)
+        for tensor, layout in zip(tensors[first_input:], problem.inputs + problem.outputs, strict=False)
     ]
     outputs = views[len(problem.inputs) :]
     inputs = [tensor.to(wide) for tensor in views[: len(problem.inputs)]]
@@ -92,6 +92,10 @@ def _run(
     results = problem.epilogue.evaluate(products, inputs, [products[0].new_full((), scalar) for scalar in scalars])
     for output, layout, result in zip(outputs, problem.outputs, results, strict=True):
         whole = result.expand(*output.shape[:-2], problem.m, problem.n)
+        if problem.coded and layout.dtype in CODE_DTYPES:
+            format, dtype, scales = problem.coded
+            whole, factors = codec.quantized(whole.to(dtype), format, output.dtype)
+            view(tensors[count - 1], scales, problem.batch).copy_(factors)
         output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
 
 

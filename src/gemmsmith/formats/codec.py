@@ -1,5 +1,6 @@
 """Quantising and dequantising in plain PyTorch. Codes and scales here are as a `QuantizedTensor` holds them."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gemmsmith.formats.table import WHOLE, Format
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 _E2M1_LARGEST_EXPONENT = 2
 _FP8_NAN = 0x7F
-_SCALE_WORD = 4  # Bytes of E8M0 scales that a kernel loads at once.
+SCALE_WORD = 4  # Bytes of E8M0 scales that a kernel loads at once.
 
 # Where a 16-bit half keeps the bits, lowest first, of each of its four E2M1 codes. See kernel/formats/e2m1.cuh.
 _PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
@@ -46,9 +47,10 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     """The layout in which kernels read scales fastest."""
     sizes: list[Any] = [torch.sym_max(1, size) for size in shape]
     *batch, rows, columns = sizes
-    pitch = (columns + _SCALE_WORD - 1) // _SCALE_WORD * _SCALE_WORD if format.is_mx else columns
-    strides = [1, rows] if format.name == "fp8_group" else [pitch, 1]
-    layer = rows * pitch
+    pitch = (columns + SCALE_WORD - 1) // SCALE_WORD * SCALE_WORD if format.is_mx else columns
+    # Either way the rows of a whole batch follow each other, so that a product can take them as one matrix.
+    strides = [1, math.prod(sizes[:-1])] if format.name == "fp8_group" else [pitch, 1]
+    layer = rows * strides[0]
     for size in reversed(batch):
         strides.insert(0, layer)
         layer = layer * size

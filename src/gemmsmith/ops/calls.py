@@ -113,15 +113,6 @@ def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
             check_disjoint(out, name, tensor)
 
 
-def check_out(terms: Terms, out: Tensor, options: Options) -> None:
-    """All the checks of `out`, for a call that does not come through `run_product`."""
-    checked_result(terms, out, options)
-    check_no_self_overlap(out)
-    for name, tensor in zip((*options.names, "bias", "c", "offsets"), terms[:5], strict=True):
-        if tensor is not None and not out.is_meta:
-            check_disjoint(out, name, tensor)
-
-
 def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Problem:
     shape, dtype = checked_result(terms, out, options)
     if out is not None:

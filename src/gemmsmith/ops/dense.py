@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from gemmsmith.formats.tensor import PRODUCTS, QuantizedTensor
-from gemmsmith.ops import routes
+from gemmsmith.ops import activated, routes
 from gemmsmith.ops.admission import admit
-from gemmsmith.ops.fuse import activated_product, function_for
-from gemmsmith.ops.quantize import with_quantized_result
+from gemmsmith.ops.quantize import dtype_and_format
 from gemmsmith.planning.schedule import Schedule
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -76,12 +75,12 @@ def any_product(
     out_dtype: Any, schedule: Any, offsets: Any = None,
 ) -> Any:  # fmt: skip
     """Dense or ragged, from arguments that are not yet checked."""
-    if isinstance(out_dtype, str):
-        given = is_linear, a, b, bias, activation, alpha, beta, c, None
-        return with_quantized_result(lambda dtype: any_product(*given, dtype, schedule, offsets), out_dtype, out)
-    function, named = function_for(activation, a, b), None if callable(activation) else activation
-    admitted = admit(is_linear, a, b, bias, named, alpha, beta, c, out, out_dtype, schedule, offsets=offsets)
-    return activated_product(function, *admitted) if function else routes.product(*admitted)
+    dtype, format = dtype_and_format(out_dtype, out)
+    function, named = activated.function_for(activation, a, b, format), None if callable(activation) else activation
+    terms, out, options = admit(is_linear, a, b, bias, named, alpha, beta, c, out, dtype, schedule, offsets=offsets)
+    if function:
+        return activated.product(function, terms, () if out is None else (out,), options, format)
+    return routes.product(terms, out, options)
 
 
 PRODUCTS.update(dict.fromkeys((torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__), matmul))

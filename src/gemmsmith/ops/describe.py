@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.graph import Graph
-from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold, Layout, Problem, Ragged, Scales
+from gemmsmith.formats.table import E2M1, Format
+from gemmsmith.problem import FOLD, VECTOR_BYTES, Coded, Fold, Layout, Problem, Ragged, Scales
 
 _LARGEST_DIMENSION = 2**31 - 1
 
@@ -23,8 +24,9 @@ class Strided(NamedTuple):
     alignment: int
     fold: Fold | None = None  # Then `shape` is the product's, and `strides` those of the folded tensor.
     per_group: bool = False  # Then it broadcasts to [G, N].
-    scales: "Strided | None" = None  # Of a quantised operand, whose `shape` counts codes.
-    block: tuple[int, int] = (1, 1)  # Of scales: the rows and columns of the operand that share one.
+    scales: "Strided | None" = None  # Of a quantised tensor, whose `shape` counts codes.
+    block: tuple[int, int] = (1, 1)  # Of scales: the rows and columns that share one.
+    coded_from: tuple[Format, torch.dtype] | None = None  # Of a quantised output: `Coded` but for its scales.
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
@@ -44,6 +46,18 @@ class Strided(NamedTuple):
     @property
     def reversed(self) -> "Strided":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
+    def transposed(self) -> "Strided":
+        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
+        scales, block = self.scales and self.scales.transposed, (self.block[1], self.block[0])
+        return self._replace(shape=shape, strides=strides, scales=scales, block=block)
+
+    @property
+    def as_codes(self) -> "Strided":
+        """Bytes are pairs of E2M1 codes."""
+        packed = self.dtype == torch.uint8
+        return self._replace(shape=(*self.shape[:-1], 2 * self.shape[-1]), dtype=E2M1) if packed else self
 
     def steps(self, rank: int) -> list[int]:
         """Strides once broadcast to `rank` dimensions: 0 wherever the size is 1."""
@@ -73,9 +87,10 @@ def describe(
     strides += [with_matrix_dimensions(tensor, has_m, has_n) for tensor in (*inputs, *outputs)]
 
     scaled = [operand.scales for operand in (a, b) if operand.scales]
-    strides += [with_matrix_dimensions(tensor, True, True) for tensor in scaled]
+    coded = [output.scales for output in outputs if output.scales]
+    strides += [with_matrix_dimensions(tensor, True, True) for tensor in (*coded, *scaled)]
 
-    tensors = (a, b, *inputs, *outputs, *scaled)
+    tensors = (a, b, *inputs, *outputs, *coded, *scaled)
     of_b = {1, len(tensors) - 1} if b.scales else {1}
     # Where one row stands for several, count a batch as if it did not, so that it merges into M only at whole ones.
     spans = [
@@ -107,10 +122,11 @@ def describe(
         row_stride = own[-2] if index in of_b else steps[-1][index]
         batch_strides = tuple(step[index] // spans[index] for step in steps[:-1]) or (0,)
         layout = Layout.of(tensor.dtype, (rows, columns), (row_stride, own[-1]), batch_strides, tensor.alignment)
-        layouts.append(replace(layout, fold=tensor.fold) if tensor.fold else layout)
+        layouts.append(_finished(layout, tensor))
     first_output = 2 + len(inputs)
     b_scales = b.scales and Scales(layouts.pop(), b.scales.block)
     a_scales = a.scales and Scales(layouts.pop(), a.scales.block)
+    output_scales = layouts.pop() if coded else None
     return Problem(
         tuple(batch) or (1,),
         layouts[0],
@@ -120,7 +136,18 @@ def describe(
         epilogue,
         twin,
         scales=(a_scales, b_scales),
+        coded=_coded(outputs, output_scales),
     )
+
+
+def _finished(layout: Layout, tensor: Strided) -> Layout:
+    if tensor.coded_from:
+        return replace(layout, row_major=True)  # As its blocks run, even in a single column.
+    return replace(layout, fold=tensor.fold) if tensor.fold else layout
+
+
+def _coded(outputs: Sequence[Strided], scales: Layout | None) -> Coded | None:
+    return next((Coded(*output.coded_from, scales) for output in outputs if output.coded_from and scales), None)
 
 
 def describe_ragged(
@@ -144,7 +171,7 @@ def describe_ragged(
         if tensor.fold:
             rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
         plain = Layout.of(tensor.dtype, (rows, columns), (row, column), (group,), tensor.alignment)
-        return replace(plain, fold=tensor.fold, per_group=tensor.per_group and axis == "m")
+        return replace(_finished(plain, tensor), per_group=tensor.per_group and axis == "m")
 
     def scales(operand: Strided) -> Scales | None:
         return (own := operand.scales) and Scales(layout(own, *own.shape[-2:]), own.block)
@@ -159,4 +186,5 @@ def describe_ragged(
         twin,
         Ragged(axis, offsets.dtype, offsets.steps(1)[0], a.shape[0] if gathered else None),
         scales=(scales(a), scales(b)),
+        coded=_coded(outputs, next((own.layout for own in map(scales, outputs) if own), None)),
     )

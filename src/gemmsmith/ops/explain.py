@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from gemmsmith import backends
-from gemmsmith.formats.table import format_named
 from gemmsmith.ops import lists, routes
+from gemmsmith.ops.activated import as_activated, function_for
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.calls import plan_problem, problem_of
 from gemmsmith.ops.dense import linear, matmul
-from gemmsmith.ops.fuse import Fused, as_activated, as_fused, function_for
+from gemmsmith.ops.fuse import Fused, as_fused
 from gemmsmith.ops.fusion import calls
 from gemmsmith.ops.fusion.steps import TorchStep
 from gemmsmith.ops.grouped import grouped_matmul, is_list
 from gemmsmith.ops.moe import as_experts, moe
+from gemmsmith.ops.quantize import dtype_and_format
 from gemmsmith.planning.gpus import Gpu, gpu_named
 from gemmsmith.planning.plan import Launch, Plan
 
@@ -65,12 +66,6 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
         )
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    if isinstance(format := bound.arguments["out_dtype"], str):
-        format_named(format, "out_dtype")
-        plans = explain(op, *args, gpu=gpu, **kwargs | {"out_dtype": torch.float32}).plans
-        return Report(
-            (*plans[:-1], *(replace(last, launches=(*last.launches, Launch("quantize"))) for last in plans[-1:]))
-        )
     if op is not moe:
         return _explain_product(op, bound.arguments, target)
     first, *others = _explain_fused(as_experts(**bound.arguments), target).plans
@@ -79,7 +74,8 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
 
 def _explain_product(op: Any, given: dict[str, Any], gpu: Gpu | None) -> Report:
     (a, b), offsets = list(given.values())[:2], given.get("offsets")
-    function = function_for(given["activation"], a, b)
+    given["out_dtype"], format = dtype_and_format(given["out_dtype"], given.get("out"))
+    function = function_for(given["activation"], a, b, format)
     given["activation"] = None if callable(given["activation"]) else given["activation"]
     rest = [given.get(name, 1.0 if name == "alpha" else None) for name in _ADMITTED]
     if op is grouped_matmul and is_list(a, offsets):
@@ -87,13 +83,13 @@ def _explain_product(op: Any, given: dict[str, Any], gpu: Gpu | None) -> Report:
         if not a:
             return Report(())
         if function:
-            return _explain_fused(as_activated(function, members, outs[0] if outs else None, options), gpu)
+            return _explain_fused(as_activated(function, members, outs, options, format), gpu)
         options = routes.with_preactivation(options, routes.route_of(members.tensors)[1])
         problem, device = lists.problem_of(members, outs, options), a[0].device
     else:
         terms, out, options = admit(op is linear, a, b, *rest, offsets=offsets)
         if function:
-            return _explain_fused(as_activated(function, terms, out, options), gpu)
+            return _explain_fused(as_activated(function, terms, () if out is None else (out,), options, format), gpu)
         options = routes.with_preactivation(options, routes.route_of(terms[:4])[1])
         problem, device = problem_of(terms, out, options), a.device
     return Report((plan_problem(problem, options, gpu or backends.gpu_of(device)),))

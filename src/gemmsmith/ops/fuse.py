@@ -1,22 +1,21 @@
-"""`fuse`, and products whose activation is a function."""
+"""`fuse`, and the same for code of ours around a function of the user's."""
 
 import functools
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from gemmsmith.ops import lists, routes
-from gemmsmith.ops.calls import check_out, remember
-from gemmsmith.ops.checks import Options, Terms, schedule_text
+from gemmsmith.ops import routes
+from gemmsmith.ops.calls import remember
+from gemmsmith.ops.checks import schedule_text
 from gemmsmith.ops.fusion import names, operators
 from gemmsmith.ops.fusion.fusion import Adapter, Function, Fusion, Invocation
 from gemmsmith.ops.fusion.state import tracing
-from gemmsmith.ops.quantize import is_quantized, traced
 from gemmsmith.planning.schedule import Schedule
 
 Parameters = ParamSpec("Parameters")
@@ -99,21 +98,6 @@ def as_fused(op: Any, args: Any, kwargs: Any) -> Fused | None:
     return Fused(fusion, fusion.invocation(function, args, kwargs))
 
 
-def _applied(activation: Function, z: Tensor) -> Tensor:
-    result = activation(z)
-    if not isinstance(result, Tensor) or result.shape != z.shape:
-        raise ValueError("activation must be pointwise: it must return one tensor of its argument's shape")
-    return result.to(z.dtype)
-
-
-def _activated(activation: Function, args: Any, kwargs: Any) -> Tensor | list[Tensor]:
-    a, b, *rest, linear, named, out_dtype, schedule = args
-    terms, options = (traced(a, b), traced(b, a), *rest), Options(linear, named, out_dtype, schedule, False)
-    if isinstance(terms[0], Tensor):
-        return _applied(activation, routes.product(Terms(*terms), None, options))
-    return [_applied(activation, z) for z in lists.product(lists.Lists(*terms), (), options)]
-
-
 def _fusion_around(adapter: Adapter, function: Function) -> Fusion:
     """A lambda that is written inside a loop is a new function each time, with the same code."""
     code = (function.__code__, id(function.__globals__)) if isinstance(function, types.FunctionType) else function
@@ -145,49 +129,3 @@ def run_adapted(adapter: Adapter, function: Function, args: tuple[Any, ...]) -> 
             return fused.fusion.run(fused.call)
     named = names.read(function, _names_around(adapter, function))
     return operators.run(lambda *pictures: _token_around(adapter, function, *pictures), named, args, {})
-
-
-def _activation_args(terms: Terms | lists.Lists, out: Tensor | None, options: Options) -> tuple[Any, ...]:
-    return *terms, options.linear, options.activation, options.out_dtype if out is None else out.dtype, options.schedule
-
-
-def as_activated(activation: Function, terms: Terms | lists.Lists, out: Tensor | None, options: Options) -> Fused:
-    return as_adapted(_activated, activation, _activation_args(terms, out, options))
-
-
-def _into(out: Tensor, result: Tensor) -> Tensor:
-    if out.shape != result.shape or out.device != result.device:
-        raise ValueError(
-            f"out is {tuple(out.shape)} on {out.device}, and the result {tuple(result.shape)} on {result.device}"
-        )
-    if result.requires_grad:
-        raise ValueError(routes.OUT_WITH_GRADIENT)
-    return out.copy_(result)
-
-
-def unchanged(z: Tensor) -> Tensor:
-    """The activation of a product that is fused only because an operand is quantised."""
-    return z
-
-
-def activated_product(activation: Function, terms: Terms, out: Tensor | None, options: Options) -> Tensor:
-    if out is not None and options.out_dtype not in (None, out.dtype):
-        raise TypeError(f"out is {out.dtype} and out_dtype is {options.out_dtype}; they must agree")
-    if out is not None and not is_quantized(terms[:2]) and routes.route_of((*terms[:5], out))[0] == "launch":
-        check_out(terms, out, options)
-    result: Tensor = run_adapted(_activated, activation, _activation_args(terms, out, options))
-    return result if out is None else _into(out, result)
-
-
-def activated_list(activation: Function, terms: lists.Lists, out: Sequence[Tensor], options: Options) -> list[Tensor]:
-    if out and not is_quantized([*terms.a, *terms.b]) and routes.route_of([*terms.tensors, *out])[0] == "launch":
-        lists.check_out(terms, out, options)
-    results: list[Tensor] = run_adapted(
-        _activated, activation, _activation_args(terms, out[0] if out else None, options)
-    )
-    return [_into(own, result) for own, result in zip(out, results, strict=True)] if out else results
-
-
-def function_for(activation: Any, a: Any, b: Any) -> Function | None:
-    """The activation to fuse a product with, if it must be fused."""
-    return activation if callable(activation) else unchanged if is_quantized(a) or is_quantized(b) else None

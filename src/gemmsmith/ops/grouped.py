@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.ops import lists
+from gemmsmith.ops import activated, lists
 from gemmsmith.ops.dense import Activation, Operand, any_product
-from gemmsmith.ops.fuse import activated_list, function_for
-from gemmsmith.ops.quantize import with_quantized_result
+from gemmsmith.ops.quantize import dtype_and_format
 from gemmsmith.planning.schedule import Schedule
 
 
@@ -45,16 +44,10 @@ def grouped_matmul(
     """
     if not is_list(a, offsets):
         return any_product(False, a, b, bias, activation, alpha, beta, c, out, out_dtype, schedule, offsets)
-
-    def listed(dtype: Any) -> list[Tensor]:
-        named = None if callable(activation) else activation
-        admitted, function = (
-            lists.admit_lists(a, b, bias, named, alpha, beta, c, out, dtype, schedule),
-            function_for(activation, a, b),
-        )
-        return [] if not a else activated_list(function, *admitted) if function else lists.product(*admitted)
-
-    return with_quantized_result(listed, out_dtype, out) if isinstance(out_dtype, str) else listed(out_dtype)
+    dtype, format = dtype_and_format(out_dtype, out)
+    function, named = activated.function_for(activation, a, b, format), None if callable(activation) else activation
+    admitted = lists.admit_lists(a, b, bias, named, alpha, beta, c, out, dtype, schedule)
+    return [] if not a else activated.product(function, *admitted, format) if function else lists.product(*admitted)
 
 
 def is_list(a: Any, offsets: Any) -> bool:

@@ -118,12 +118,6 @@ def problem_of(lists: Lists, out: Tensors, options: Options) -> Problem:
     return Problem.listing(members)
 
 
-def check_out(lists: Lists, out: Tensors, options: Options) -> None:
-    """All the checks of `out`, for a call that does not come through `run_list`."""
-    problem_of(lists, out, options)
-    check_lists_disjoint(out, lists.read)
-
-
 def _bind(lists: Lists, out: Tensors, options: Options) -> _Call:
     problem, device = problem_of(lists, out, options), lists.a[0].device
     run = backends.bind(calls.plan_problem(problem, options, backends.gpu_of(device)), device)

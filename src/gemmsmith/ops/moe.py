@@ -23,7 +23,7 @@ from gemmsmith.ops.checks import (
 )
 from gemmsmith.ops.dense import Operand
 from gemmsmith.ops.fuse import Fused, as_adapted, run_adapted
-from gemmsmith.ops.quantize import is_quantized, traced, with_quantized_result
+from gemmsmith.ops.quantize import dtype_and_format, is_quantized, quantize, traced
 from gemmsmith.ops.routing import Routing, route, unfilled_routing
 from gemmsmith.planning.schedule import Schedule
 
@@ -43,6 +43,7 @@ class Layer(NamedTuple):
     interleaved: bool
     activation_format: str | None
     out_dtype: torch.dtype
+    out_format: str | None
     schedule: str
 
 
@@ -75,14 +76,10 @@ def moe(
     """
     if routes.route_of(())[0] == "transform":
         raise ValueError("moe has no rule for torch.func or forward mode; use torch.autograd")
-
-    def experts(dtype: Any) -> Any:
-        given = x, gate_up, down, expert_ids, expert_weights, gate, interleaved, gate_up_bias, down_bias
-        layer = _admit(*given, activation_format, dtype, schedule)
-        routing = route(expert_ids, expert_weights, gate_up.shape[0], schedule.backend if schedule else None)
-        return run_adapted(_experts, _swiglu if gate is None else gate, (*routing, *layer))
-
-    return with_quantized_result(experts, out_dtype, None) if isinstance(out_dtype, str) else experts(out_dtype)
+    given = x, gate_up, down, expert_ids, expert_weights, gate, interleaved, gate_up_bias, down_bias
+    layer = _admit(*given, activation_format, out_dtype, schedule)
+    routing = route(expert_ids, expert_weights, gate_up.shape[0], schedule.backend if schedule else None)
+    return run_adapted(_experts, _swiglu if gate is None else gate, (*routing, *layer))
 
 
 def as_experts(**given: Any) -> Fused:
@@ -97,7 +94,7 @@ def _swiglu(g: Tensor, u: Tensor) -> Tensor:
     return F.silu(g) * u
 
 
-def _experts(gate: Gate, args: Any, kwargs: Any) -> Tensor:
+def _experts(gate: Gate, args: Any, kwargs: Any) -> Any:
     routing, layer = Routing(*args[:4]), Layer(*args[4:])
 
     def as_input(tensor: Tensor) -> Any:
@@ -121,7 +118,7 @@ def _experts(gate: Gate, args: Any, kwargs: Any) -> Tensor:
     result: Tensor = torch.ops.gemmsmith.weighted_sum.default(
         as_input(hidden.to(g.dtype)), traced(layer.down, x).mT, layer.down_bias, *routing, layer.out_dtype
     )
-    return result
+    return quantize(result, layer.out_format) if layer.out_format else result
 
 
 def _admit(
@@ -143,6 +140,7 @@ def _admit(
         raise TypeError(f"interleaved must be True or False, not {interleaved!r}")
     if activation_format is not None:
         format_named(activation_format, "activation_format")
+    out_dtype, out_format = dtype_and_format(out_dtype, None)
     check_out_dtype(out_dtype)
     _check_shapes(tensors)
     if torch._C._is_any_autocast_enabled():
@@ -150,7 +148,8 @@ def _admit(
         _, down, down_bias, _ = autocast(x, down, down_bias, None)
     text = "" if schedule is None else schedule_text(schedule)
     dtype = x.dtype if isinstance(x, Tensor) else gate_up.dtype if isinstance(gate_up, Tensor) else torch.bfloat16
-    layer = Layer(x, gate_up, down, gate_up_bias, down_bias, interleaved, activation_format, out_dtype or dtype, text)
+    formats = activation_format, out_dtype or dtype, out_format
+    layer = Layer(x, gate_up, down, gate_up_bias, down_bias, interleaved, *formats, text)
     _check_dtypes(layer, dtype, expert_ids, expert_weights)
     return layer
 

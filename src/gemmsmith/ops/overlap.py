@@ -19,6 +19,12 @@ def extent_bytes(tensor: Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
+def extents_meet(out: Tensor, tensor: Tensor) -> bool:
+    if out.is_meta or tensor.device != out.device:
+        return False
+    return -extent_bytes(tensor) < tensor.data_ptr() - out.data_ptr() < extent_bytes(out)
+
+
 def check_no_self_overlap(out: Tensor) -> None:
     covered = 1
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)) if out.numel() else ():

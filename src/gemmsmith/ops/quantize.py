@@ -91,10 +91,11 @@ torch.library.define("gemmsmith::requantized", "(Tensor tensor, str format) -> T
 torch.library.register_fake("gemmsmith::requantized", lambda tensor, format: tensor.new_empty(tensor.shape))
 
 
-def with_quantized_result(product: Callable[..., Any], format: str, out: Any) -> Any:
-    """`product(dtype)` gives the result, or a list of them."""
-    format_named(format, "out_dtype")
+def dtype_and_format(out_dtype: Any, out: Any) -> tuple[Any, str | None]:
+    """A result that is to be quantised is first fp32."""
+    if not isinstance(out_dtype, str):
+        return out_dtype, None
+    format_named(out_dtype, "out_dtype")
     if out is not None:
-        raise ValueError(f"out cannot take a result of format {format!r}; leave it out, and use QuantizedTensor.copy_")
-    result = product(torch.float32)
-    return [quantize(own, format) for own in result] if isinstance(result, list) else quantize(result, format)
+        raise ValueError(f"out cannot take a {out_dtype!r} result; leave it out, and use QuantizedTensor.copy_")
+    return torch.float32, out_dtype

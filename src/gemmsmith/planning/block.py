@@ -3,6 +3,8 @@
 A `Block` is in the kernel's coordinates. Under `swap`, its m is the caller's N.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +20,7 @@ WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 
-_FRAGMENT_REGISTERS = 32
+_FRAGMENT_REGISTERS, _CODING_REGISTERS = 32, 32
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
 
@@ -49,6 +51,7 @@ class Block:
     tensormap_update: str | None
     step: str
     scales: tuple[Traits | None, Traits | None]
+    output_scales: Traits | None
     consumers: int
     threads: Threads
     shared: SharedMemory
@@ -60,7 +63,15 @@ class Block:
     @property
     def scale_tensors(self) -> tuple[Traits, ...]:
         sides = (0, 1) if self.twin is None else (0, 1, self.twin)
-        return tuple(own for side in sides if (own := self.scales[side]))
+        return tuple(filter(None, (*(self.scales[side] for side in sides), self.output_scales)))
+
+    @property
+    def places(self) -> list[int]:
+        """Among `tensors` and `scale_tensors`, of each of the caller's tensors."""
+        places, first_scales = list(range(len(self.tensors + self.scale_tensors))), len(self.tensors)
+        for first in (0, first_scales) if all(self.scales) else (0,):
+            places[first : first + 2] = oriented((first, first + 1), self.swap)
+        return places
 
     @property
     def products(self) -> int:
@@ -94,6 +105,10 @@ class Block:
         return self.warp_tile[0] // WGMMA_M * self.warp_tile[1] // self.shared.chunk_n
 
     @property
+    def bundles(self) -> int:
+        return math.prod(self.warp_tile) // math.prod(self.shared.bundle)
+
+    @property
     def load(self) -> str:
         return "threads" if any(operand.access == "threads" for operand in self.tensors[:2]) else "tma"
 
@@ -112,7 +127,7 @@ class Block:
         return layout if k_major == self.tensors[self.side_of(name)].row_major else layout.turned
 
 
-def oriented(pair: tuple[int, ...], swap: bool | None) -> tuple[int, int]:
+def oriented(pair: Sequence[int], swap: bool | None) -> tuple[int, int]:
     """Between the caller's (m, n) and the kernel's, either way."""
     return (pair[1], pair[0]) if swap else (pair[0], pair[1])
 
@@ -130,7 +145,9 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     if traffic.step != "plain":
         _check_quantized(asked)
     _check_cluster(asked)
-    warp_tile = _warp_tile(tile, teams, traffic.step, asked)
+    warp_tile = _warp_tile(tile, teams, traffic, asked)
+    if any(side % block for side, block in zip(warp_tile, traffic.output_block, strict=True)):
+        raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
         raise ScheduleError(
@@ -147,7 +164,7 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
     return Block(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
         traffic.batch_rank, traffic.twin, traffic.grouping, update, traffic.step, traffic.scales,
-        consumers, threads, shared,
+        traffic.output_scales, consumers, threads, shared,
     )  # fmt: skip
 
 
@@ -186,7 +203,7 @@ def _check_cluster(asked: Schedule) -> None:
         raise ScheduleError("reduction='local' needs all warpgroups on one tile, so pipeline cannot be 'pingpong'")
 
 
-def _warp_tile(tile: tuple[int, int, int], teams: int, step: str, asked: Schedule) -> tuple[int, int]:
+def _warp_tile(tile: tuple[int, int, int], teams: int, traffic: Traffic, asked: Schedule) -> tuple[int, int]:
     m, n, _ = tile
     if asked.warp_tile:
         warp_m, warp_n = oriented(asked.warp_tile, asked.swap)
@@ -198,8 +215,8 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, step: str, asked: Schedul
         return warp_m, warp_n
     if teams > 1:
         return m, n
-    latency_bound = step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
-    return (2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
+    latency_bound = traffic.step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
+    return max(traffic.output_block[0], 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
 
 
 def _operands(
@@ -265,6 +282,7 @@ def _threads(
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
     wanted = sums + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
+    wanted += _CODING_REGISTERS * bool(traffic.output_scales)
 
     two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
     if two_fit and wanted <= _register_limit(count, 2):

@@ -160,7 +160,7 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
             "cluster": asked.cluster or oriented(dish.cluster, swap),
             "stages": asked.stages or (None if asked.tile or asked.prefetch_gap else dish.stages),
             "load": load,
-            "store": asked.store or (None if asked.tile else dish.store),
+            "store": asked.store or (None if asked.tile or traffics[0].output_scales else dish.store),
         }
         for reduction, on_chip_splits in _sharings(dish, asked, in_order):
             fields.update(reduction=reduction, on_chip_splits=on_chip_splits)
@@ -190,7 +190,8 @@ def _swaps(asked: Schedule, traffics: tuple[Traffic, Traffic]) -> tuple[bool, ..
 def _tile(dish: Dish, swap: bool, traffic: Traffic, asked: Schedule) -> tuple[int, int, int]:
     (m, n, _), twin = dish.tile, traffic.twin
     # Two products share the dish between them, where it is wide enough.
-    m, n = oriented((m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n), swap)
+    m, n = m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n
+    m, n = oriented([-(-side // block) * block for side, block in zip((m, n), traffic.output_block, strict=True)], swap)
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
     # A ring that the user wants deep must have shallow stages.

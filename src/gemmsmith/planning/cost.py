@@ -70,6 +70,7 @@ RATES = Rates()
 
 # From a few measurements each, not from the fit.
 _FOLD_INSTRUCTIONS = 8
+_CODING_INSTRUCTIONS = 12  # Counted, not timed.
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest aligned access.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
@@ -91,9 +92,10 @@ class Load(NamedTuple):
     def of(problem: Problem) -> "Load":
         tensors, ragged = problem.tensor_bytes, problem.ragged
         a, b = (nbytes * problem.operand_names.count(name) for name, nbytes in zip("ab", tensors, strict=False))
-        folds = sum(bool(output.fold) for output in problem.outputs)
+        instructions = problem.epilogue.instructions + _CODING_INSTRUCTIONS * bool(problem.coded)
+        instructions += _FOLD_INSTRUCTIONS * sum(bool(output.fold) for output in problem.outputs)
         groups = likely_groups(problem.batches, getattr(problem, ragged.axis)) if ragged else 0
-        return Load(sum(tensors), (a, b), problem.epilogue.instructions + folds * _FOLD_INSTRUCTIONS, groups)
+        return Load(sum(tensors), (a, b), instructions, groups)
 
 
 class Pace(NamedTuple):
@@ -121,8 +123,13 @@ def pace_of(block: Block, rates: Rates = RATES) -> Pace:
         exchanged = sum_bytes * (splits - 1) / splits
         fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
     step, l2_bytes = _step(block, flops, rates)
-    instruction = m * n / splits / rates.sm_instructions
+    instruction = m * n / _finishers(block) / rates.sm_instructions
     return Pace(step, flops, l2_bytes, _store_us(block, rates), instruction, fixed, sum_bytes)
+
+
+def _finishers(block: Block) -> int:
+    """How many splits share the epilogue of a tile."""
+    return min(block.on_chip_splits, block.bundles) if block.output_scales else block.on_chip_splits
 
 
 def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
@@ -164,10 +171,12 @@ def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
 
 def _store_us(block: Block, rates: Rates) -> float:
     """Moving the epilogue's matrices, for one block's share of a tile."""
-    tensors, splits, moved = block.tensors[1 + block.products :], block.on_chip_splits, 0.0
+    tensors, splits, moved = block.tensors[1 + block.products :], _finishers(block), 0.0
     for tensor in tensors:
         if tensor.access == "direct":
             moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
+        elif tensor.access == "coded":
+            moved += rates.direct_store
         elif tensor.access in ("tma", "threads"):
             slowdown = rates.thread_store if tensor.access == "threads" else 1
             moved += tensor.dtype.itemsize * slowdown * (128 / tensor.span) ** rates.narrow_store
@@ -218,6 +227,8 @@ def estimate_us(
     )
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
         total += finish
+    elif block.output_scales:  # A block takes its bundle's chunks one after another.
+        total += rates.load_latency * (block.chunks // block.bundles - 1)
     if block.grouping in ("m", "n") and block.multicast_blocks > 1:
         total *= 1 + rates.ragged_multicast
     if block.reduction:

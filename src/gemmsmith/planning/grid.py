@@ -67,7 +67,7 @@ def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved
         if (
             reserved_sms
             and block.reduction in SECOND_KERNEL_REDUCTIONS
-            and tiles * block.slices * block.chunks > resident
+            and tiles * block.slices * block.bundles > resident
         ):
             raise ScheduleError(
                 f"the second kernel of reduction={block.reduction!r} would take SMs from reserve_sms({reserved_sms})"

@@ -32,7 +32,7 @@ from gemmsmith.planning.schedule import (
     with_implications,
 )
 from gemmsmith.planning.traffic import Traffic, aligned_traffic, traffic_of
-from gemmsmith.problem import Problem, dtype_name
+from gemmsmith.problem import CODE_DTYPES, Problem, dtype_name
 
 WORKSPACE_LIMIT = 64 * MIB
 
@@ -41,7 +41,7 @@ _PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two ker
 _HOPELESS = 1.1  # A design whose lower bound is this many times the best estimate gets none of its own.
 
 _OPERAND_DTYPES = (torch.bfloat16, torch.float16)
-_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32, torch.bool)
+_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32, torch.bool, *CODE_DTYPES)
 
 
 class Mode(NamedTuple):
@@ -133,7 +133,7 @@ def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Pla
             return _after_dequantizing(
                 problem, reasons, _hopper_plan(problem.with_dequantized(names), gpu, asked, mode)
             )
-        plan = _hopper_plan(replace(problem, dequantized=names), gpu, asked, mode)
+        plan = _hopper_plan(problem.dequantizing(names), gpu, asked, mode)
         notes = (f"{name} is dequantised as it is loaded, because {why}" for name, why in reasons.items())
         return replace(plan, notes=(*notes, *plan.notes))
     designs = ranked_designs(problem, gpu, asked, mode)
@@ -186,7 +186,8 @@ def _launches(block: Block, grid: Grid, padded: list[str]) -> tuple[Launch, ...]
     size, shared = block.cluster_blocks, block.shared
     launches.append(Launch("gemm", grid.workers * size, block.threads.count, size, shared.bytes))
     if block.reduction in SECOND_KERNEL_REDUCTIONS:
-        launches.append(Launch("finish", grid.tiles * block.slices * block.chunks, WARPGROUP, 1, shared.epilogue_bytes))
+        blocks = grid.tiles * block.slices * block.bundles
+        launches.append(Launch("finish", blocks, WARPGROUP, 1, shared.epilogue_bytes))
     return tuple(launches)
 
 

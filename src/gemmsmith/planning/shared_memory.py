@@ -4,6 +4,7 @@ shared_memory.cuh lays it out, and asserts when it is compiled that the totals h
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ MAP_BYTES = 128
 
 _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = 64
+_MAXIMA_BYTES = 16  # A float for each warp.
 _STAGED = ("tma", "threads")
 _MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
 _ENOUGH_STAGES = 5
@@ -29,9 +31,11 @@ class SharedMemory(NamedTuple):
     stages: int
     stage_bytes: int
     chunk_n: int
+    bundle: tuple[int, int]
     staging_buffers: int
     consumers: int
-    staging_bytes: int  # These three are for each consumer; this one is for each buffer too.
+    staging_bytes: int  # These four are for each consumer; this one is for each buffer too.
+    bundle_bytes: int
     vector_bytes: int
     inbox_bytes: int
     group_bytes: int
@@ -39,7 +43,8 @@ class SharedMemory(NamedTuple):
     @property
     def epilogue_bytes(self) -> int:
         buffer_bytes = self.staging_bytes + 8  # With its barrier.
-        return self.group_bytes + self.consumers * (self.staging_buffers * buffer_bytes + self.vector_bytes)
+        own_bytes = self.staging_buffers * buffer_bytes + self.bundle_bytes + self.vector_bytes
+        return self.group_bytes + self.consumers * own_bytes
 
     @property
     def bytes(self) -> int:
@@ -61,9 +66,8 @@ def fit_shared_memory(
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     modest = None
     for modest in _epilogues(traffic, tile, warp_tile, consumers, least_stages, asked):
-        small = (
-            modest.epilogue_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
-        )
+        optional_bytes = modest.epilogue_bytes - consumers * modest.bundle_bytes
+        small = optional_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
         if modest.chunk_n <= 32 and small:
             break
     assert modest
@@ -80,7 +84,8 @@ def fit_shared_memory(
     # Further buffers let the next tile start sooner, but must not cost room for a second block.
     half = (gpu.shared_bytes + KIB) // 2 - KIB
     room = half if fitting.bytes <= half else gpu.shared_bytes
-    while fitting.staging_bytes and fitting.staging_buffers < _chunks_stored(warp_tile, fitting.chunk_n, asked):
+    most_buffers = _chunks_stored(traffic, warp_tile, fitting.chunk_n, asked)
+    while fitting.staging_bytes and fitting.staging_buffers < most_buffers:
         roomier = fitting._replace(staging_buffers=fitting.staging_buffers + 1)
         if roomier.bytes > room:
             break
@@ -107,6 +112,7 @@ def _epilogues(
     stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
+    vector_bytes += _MAXIMA_BYTES * bool(traffic.output_scales)
     group_bytes = (
         (1 + consumers) * MAP_BYTES if traffic.grouping == "list" else 8 * (MARKS + 1) * bool(traffic.grouping)
     )
@@ -115,19 +121,24 @@ def _epilogues(
             tensors = [_chunked(tensor, read, chunk_n) for tensor in traffic.inputs]
             tensors += [_chunked(tensor, store, chunk_n) for tensor in traffic.outputs]
             staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
+            bundle, stored = _bundle(traffic, chunk_n), _chunks_stored(traffic, warp_tile, chunk_n, asked)
+            coded = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "coded")
             inbox = 0
             if asked.reduction in ON_CHIP_REDUCTIONS:
-                parts = _round_up(_chunks(warp_tile, chunk_n), asked.on_chip_splits or 1)
-                inbox = parts * traffic.products * _CHUNK_ROWS * chunk_n * 4
+                inbox = stored * (asked.on_chip_splits or 1) * traffic.products * _CHUNK_ROWS * chunk_n * 4
             yield SharedMemory(
-                (*operands, *tensors), store, stages, stage_bytes, chunk_n,
-                min(buffers, _chunks_stored(warp_tile, chunk_n, asked)) if staging else 1,
-                consumers, staging, vector_bytes, inbox, group_bytes,
+                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle,
+                min(buffers, stored) if staging else 1, consumers, staging, coded * _chunks(bundle, chunk_n),
+                vector_bytes, inbox, group_bytes,
             )  # fmt: skip
 
 
 def _stores(traffic: Traffic, asked: Schedule) -> list[tuple[str, str, int]]:
     """Each store that may be used, with the way to read input matrices, and the number of staging buffers."""
+    if all(output.access == "coded" for output in traffic.outputs):
+        if asked.store not in (None, "threads"):
+            raise ScheduleError(f"store={asked.store!r} cannot store a quantised result; use store='threads'")
+        asked = replace(asked, store="threads")
     addressable = all(output.access != "threads" for output in traffic.outputs)
     if asked.store == "tma" and not addressable:
         raise ScheduleError(
@@ -153,13 +164,14 @@ def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule)
     widest = max(16, min(64, 2 * spare // (len(matrices) + 1)))
     if asked.reduction:
         widest = min(widest, 32 // traffic.products)  # So that several partial sums can be in flight.
-    if any(tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in _STAGED for tensor in tensors):
+    if any(own.dtype.itemsize == 4 and own.row_major and own.access in (*_STAGED, "coded") for own in tensors):
         widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
-        widest = 8  # The second kernel has a block for each chunk.
+        widest = min(widest, max(8, traffic.output_block[1]))  # The second kernel has a block for each bundle.
     widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
-    splits = asked.on_chip_splits or 1
-    return sorted(widths, key=lambda width: width * _round_up(_chunks(warp_tile, width), splits))
+    if asked.reduction not in ON_CHIP_REDUCTIONS:
+        return widths
+    return sorted(widths, key=lambda width: width * _chunks_stored(traffic, warp_tile, width, asked))
 
 
 def _chunked(tensor: Traits, way: str, chunk_n: int) -> Traits:
@@ -173,11 +185,17 @@ def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:
     return warp_tile[0] // _CHUNK_ROWS * warp_tile[1] // chunk_n
 
 
-def _chunks_stored(warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
-    """By one warpgroup, for one tile."""
+def _bundle(traffic: Traffic, chunk_n: int) -> tuple[int, int]:
+    rows, columns = traffic.output_block
+    return max(rows, _CHUNK_ROWS), max(columns, chunk_n)
+
+
+def _chunks_stored(traffic: Traffic, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
+    """The most by one warpgroup, for one tile."""
+    bundled = _chunks(_bundle(traffic, chunk_n), chunk_n)
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
-        return 1
-    return -(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1))
+        return bundled
+    return _round_up(-(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1)), bundled)
 
 
 def _tile_bytes(tensor: Traits, rows: int, columns: int) -> int:

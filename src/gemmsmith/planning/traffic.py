@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.formats.table import E2M1, WHOLE
-from gemmsmith.planning.quantized import step_of
+from gemmsmith.planning.quantized import loads_can_dequantize, must_dequantize, step_of
 from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Layout, Problem, Scales
 
+_CODED_PIECE = 32
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
 
@@ -41,6 +42,16 @@ class Traffic(NamedTuple):
     twin: int | None = None  # Which operand has one.
     grouping: str | None = None
     scales: tuple[Traits | None, Traits | None] = (None, None)  # With the rows that share one as their `span`.
+    output_scales: Traits | None = None
+
+    @property
+    def output_block(self) -> tuple[int, int]:
+        """The rows and columns of the result that share a scale."""
+        if self.output_scales is None:
+            return 1, 1
+        lines, length = self.output_scales.span, self.output_scales.block_depth
+        row_major = next(output.row_major for output in self.outputs if output.access == "coded")
+        return (lines, length) if row_major else (length, lines)
 
     def staged_scales(self, side: int) -> Traits | None:
         return None if self.operands[side].access == "dequantized" else self.scales[side]
@@ -61,7 +72,7 @@ def stored_length(operand: Traits, k: int) -> int:
 def kernel_layouts(problem: Problem) -> tuple[Layout, ...]:
     """As `Problem.layouts`, where b and its scales have a row for each column of the result."""
     sides = [*problem.operand_names, *[""] * len(problem.inputs + problem.outputs)]
-    sides += [name for name in problem.operand_names if problem.scales_of(name)]
+    sides += [name for name in problem.operand_names if problem.scales_of(name)] + [""] * bool(problem.coded)
     return tuple(
         (own.transposed if side == "b" else own).stored for own, side in zip(problem.layouts, sides, strict=True)
     )
@@ -89,7 +100,16 @@ def traffic_of(problem: Problem) -> Traffic:
         "ab".index(problem.twin) if problem.twin else None,
         problem.grouping,
         (_scale_traits(problem.scales[0], 0), _scale_traits(problem.scales[1], 1)),
+        problem.coded and _scale_traits(Scales(problem.coded.scales, problem.coded.format.block), 0),
     )
+
+
+def needs_a_copy(problem: Problem) -> bool:
+    """Of an operand, in a quantised product."""
+    names = "".join(must_dequantize(problem))
+    if not loads_can_dequantize(problem, names):
+        return True
+    return any(operand.access == "threads" for operand in _traits(problem.dequantizing(names))[:2])
 
 
 def _scale_traits(scales: Scales | None, side: int) -> Traits | None:
@@ -138,10 +158,17 @@ def _traits(problem: Problem) -> list[Traits]:
             layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0, per_group=layout.per_group
         )
 
+    def written(layout: Layout) -> Traits:
+        if not problem.coded or layout.dtype not in CODE_DTYPES:
+            return moved(layout, "mn", True)
+        whole_pieces = layout.by_lines.columns % _CODED_PIECE == 0 and layout.vector_bytes == VECTOR_BYTES
+        vector_bytes = VECTOR_BYTES if whole_pieces else 1
+        return Traits(problem.coded.values, layout.row_major, "coded", vector_bytes, code=layout.dtype)
+
     return [
         *map(operand, kernel_layouts(problem), problem.operand_names),
         *map(read, problem.inputs),
-        *(moved(layout, "mn", True) for layout in problem.outputs),
+        *map(written, problem.outputs),
     ]
 
 
@@ -154,6 +181,9 @@ def _list_traits(members: Sequence[Problem]) -> list[Traits]:
         used = [pair for pair in zip(ways, layouts, strict=True) if pair[1].rows * pair[1].columns]
         if len({way for way, _ in used}) <= 1:
             result.append(used[0][0] if used else ways[0])
+            continue
+        if ways[0].access == "coded":
+            result.append(ways[0]._replace(vector_bytes=1))
             continue
         # Where a matrix has a single row or column, its lines may run either way.
         options = [

@@ -88,11 +88,7 @@ class Launcher:
             maps = [device.tensor_map(shape, ctypes.addressof(own[index])) for shape, own in places if shape]
             self._tensors.append((arguments.tensors[index], maps))
         self._tensors += [(scales, []) for scales in arguments.tensors[len(self._tensors) :]]
-        if block.swap:
-            self._tensors[:2] = reversed(self._tensors[:2])
-            if all(block.scales):
-                first = len(block.tensors)
-                self._tensors[first : first + 2] = reversed(self._tensors[first : first + 2])
+        self._tensors = [self._tensors[place] for place in block.places]
         if problem.ragged:
             self._tensors += [(arguments.grid.groups, []), (arguments.sources, [])]
         source, address = source_of(plan), ctypes.addressof(arguments)
@@ -155,8 +151,7 @@ class ListLauncher(Launcher):
         assert plan.hopper
         block, count = plan.hopper.block, len(problem.members)
         self._table = ListTable(problem.transposed if block.swap else problem, block)
-        places = [block.side_of("a"), block.side_of("b"), *range(2, len(block.tensors))]
-        self._runs = [(place, slice(index * count, (index + 1) * count)) for index, place in enumerate(places)]
+        self._runs = [(place, slice(index * count, (index + 1) * count)) for index, place in enumerate(block.places)]
         nbytes = map_slot_bytes(block, plan.hopper.grid)
         self._new_slots = allocator((nbytes,), (1,), torch.uint8, device.torch_device)
 

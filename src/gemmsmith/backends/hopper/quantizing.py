@@ -16,7 +16,7 @@ from gemmsmith.planning.block import WARP
 from gemmsmith.planning.plan import Launch
 from gemmsmith.problem import VECTOR_BYTES
 
-_PIECE = 32
+_PIECE = 32  # As in formats/coder.cuh.
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _ONLY_PASS, _MEASURING_PASS, _CODING_PASS = range(3)
 
@@ -34,7 +34,6 @@ def source_of(values: torch.dtype, format: Format, dtype: torch.dtype, aligned: 
     types = {"TYPE": values, "CODE": E2M1 if format.codes_per_byte == 2 else dtype, "SCALE": format.scale_dtype}
     numbers = {
         "THREADS": _threads(format),
-        "PIECE": _PIECE,
         "TEAM": _team(format),
         "ALIGNED": int(aligned),
         "PASS": number,

@@ -21,6 +21,7 @@ KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
 _INSTRUCTIONS_TO_MOVE = 70  # One chunk of one matrix.
+_INSTRUCTIONS_TO_CODE = 450  # One bundle.
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -89,6 +90,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "STAGES": shared.stages,
         "PREFETCH_GAP": block.prefetch_gap,
         "CHUNK_N": shared.chunk_n,
+        **dict(zip(("BUNDLE_M", "BUNDLE_N"), shared.bundle, strict=True)),
         "STAGING_BUFFERS": shared.staging_buffers,
         "THREADS": threads.count,
         "BLOCKS_PER_SM": threads.blocks_per_sm,
@@ -132,7 +134,10 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
 def _is_long(block: Block, epilogue: Graph) -> bool:
     matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in block.tensors[1 + block.products :])
     per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions
-    return block.chunks * per_chunk > _CACHED_INSTRUCTIONS
+    return (
+        block.chunks * per_chunk + block.bundles * _INSTRUCTIONS_TO_CODE * bool(block.output_scales)
+        > _CACHED_INSTRUCTIONS
+    )
 
 
 def _traits(tensor: Traits) -> str:

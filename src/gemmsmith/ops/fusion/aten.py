@@ -15,7 +15,7 @@ from gemmsmith.ops.fusion.rewrites import Builder
 from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Coding, Cut, Value, ancestors, unfusable
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
-_OWN_OPERATORS = ("matmul", "list_matmul", "gather", "weighted_sum", "quantize", "dequantized", "requantized")
+_OWN_OPERATORS = ("matmul", "list_matmul", "stored", "gather", "weighted_sum", "quantize", "dequantized", "requantized")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
                       operator.neg: "neg", operator.pow: "pow", operator.abs: "abs"}  # fmt: skip
@@ -168,6 +168,9 @@ class Translator:
         if bias is not None:
             value = apply("add", value, bias)
         return [apply(options.activation, value) if options.activation else value, value]
+
+    def _stored(self, result: Tensor, value: Value, out: Value) -> Value:
+        return self.builder.value("stored", (value, out), out.shape, out.dtype)
 
     def _quantize(self, results: Any, value: Value, format: str, dtype: torch.dtype) -> list[Value]:
         return self.builder.quantized(value, FORMATS[format], dtype)

@@ -13,12 +13,12 @@ from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.fusion.derive import Backward, derive, differentiable, with_saved_values
 from gemmsmith.ops.fusion.lower import Lowered, Manner, lower
 from gemmsmith.ops.fusion.steps import KernelStep
-from gemmsmith.ops.fusion.values import Program
+from gemmsmith.ops.fusion.values import Program, Value
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.planner import Mode, best_plan
-from gemmsmith.planning.schedule import Schedule
+from gemmsmith.planning.schedule import Schedule, ScheduleError
 
 Values = Sequence[Any]  # Tensors and Python numbers.
 Run = Callable[[Values], Sequence[Tensor]]
@@ -40,10 +40,22 @@ def planned(
     """The steps, and by its index the plan of each that is a kernel."""
     device = device_of(values)
     layouts = [Strided.of(value) if isinstance(value, Tensor) and value.device == device else None for value in values]
-    lowered = lower(program, layouts, device, manner)
     mode, gpu = Mode(manner.batch_invariant, settings.reserved_sms), gpu or backends.gpu_of(device)
-    kernels = {index: step for index, step in enumerate(lowered.steps) if isinstance(step, KernelStep)}
-    return lowered, {index: best_plan(step.problem, gpu, manner.schedule, mode) for index, step in kernels.items()}
+    apart: set[Value] = set()
+    while True:
+        lowered, plans = lower(program, layouts, device, manner, apart), {}
+        for index, step in enumerate(lowered.steps):
+            if not isinstance(step, KernelStep):
+                continue
+            try:
+                plans[index] = best_plan(step.problem, gpu, manner.schedule, mode)
+            except ScheduleError:
+                if not step.coded:
+                    raise
+                apart.update(step.coded)  # No tile that the schedule allows holds a whole block.
+                break
+        else:
+            return lowered, plans
 
 
 def bind(program: Program, values: Values, manner: Manner) -> Run:

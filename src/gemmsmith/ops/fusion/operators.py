@@ -7,15 +7,18 @@ import types
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import Format
 from gemmsmith.formats.tensor import Form, QuantizedTensor
 from gemmsmith.ops.fusion import calls, names
 from gemmsmith.ops.fusion.fusion import Function, Fusion, Invocation, autocast_dtype
 from gemmsmith.ops.fusion.lower import Manner
+from gemmsmith.ops.fusion.values import Value
 from gemmsmith.ops.settings import settings
 
 _CALL = "str token, Tensor[] tensors, Scalar[] numbers, bool[] needs, bool batch_invariant, ScalarType? autocast"
@@ -128,54 +131,66 @@ def _invocation(
     return call, tuple(isinstance(value, Tensor) and next(wanted) for value in call.values)
 
 
-def _training(traced: Any, manner: Manner, needs: tuple[bool, ...]) -> tuple[calls.Training, Any, int]:
+class _Described(NamedTuple):
+    training: calls.Training
+    result: Any  # A picture.
+    returned: int
+    scale_formats: dict[int, Format]
+
+
+def _described(traced: Any, manner: Manner, needs: tuple[bool, ...]) -> _Described:
     returned = len(traced.program.outputs)
     result = _picture(traced.rebuild([torch.empty(0)] * returned), [], [])
-    return calls.Training(traced.program, needs, manner), result, returned
+    return _Described(calls.Training(traced.program, needs, manner), result, returned, traced.scale_formats)
 
 
-def _note(token: str, training: calls.Training, result: Any, returned: int) -> None:
-    site, sources = _sites[token], len(training.forward.sources)
-    site.result, site.returned, site.kept = (
-        result,
-        returned,
-        [index - sources for index in training.kept if index >= sources],
-    )
+def _note(token: str, described: _Described) -> None:
+    site, sources = _sites[token], len(described.training.forward.sources)
+    site.result, site.returned = described.result, described.returned
+    site.kept = [index - sources for index in described.training.kept if index >= sources]
 
 
-def _bound(token: str, *rest: Any) -> tuple[Invocation, Any, calls.Run]:
+def _bound(token: str, *rest: Any) -> tuple[Invocation, _Described, calls.Run]:
     call, needs = _invocation(token, *rest)
 
-    def make(traced: Any, manner: Manner) -> tuple[Any, calls.Run]:
-        described = _training(traced, manner, needs)
-        return described, described[0].bind_forward(call.values)
+    def make(traced: Any, manner: Manner) -> tuple[_Described, calls.Run]:
+        described = _described(traced, manner, needs)
+        return described, described.training.bind_forward(call.values)
 
     described, run_forward = _sites[token].fusion.remembered(call, needs, make)
     return call, described, run_forward
 
 
-def _apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """Contiguous, and sharing no memory with the inputs or each other, as the fake results are."""
+def _new_like(output: Tensor | Value, device: torch.device, scale_format: Format | None) -> Tensor:
+    if scale_format:
+        return codec.empty_scales(output.shape, scale_format, device)
+    return torch.empty(output.shape, dtype=output.dtype, device=device)
+
+
+def _apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor | None], formats: dict[int, Format]) -> list[Tensor]:
+    """As the fake results are: laid out by `_new_like`, and sharing no memory with the inputs or each other."""
     seen, results = {tensor.untyped_storage()._cdata for tensor in inputs if tensor is not None}, []
-    for output in outputs:
-        own = output.untyped_storage()._cdata not in seen and output.is_contiguous() and not output.storage_offset()
+    for index, output in enumerate(outputs):
+        format = formats.get(index)
+        laid_out = output.stride() == codec.scale_strides(output.shape, format) if format else output.is_contiguous()
+        own = output.untyped_storage()._cdata not in seen and laid_out and not output.storage_offset()
         seen.add(output.untyped_storage()._cdata)
-        results.append(output if own else output.clone(memory_format=torch.contiguous_format))
+        results.append(output if own else _new_like(output, output.device, format).copy_(output))
     return results
 
 
 def _fused(token: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
     call, described, run_forward = _bound(token, tensors, *rest)
-    _note(token, *described)
-    return _apart(run_forward(call.values), tensors)
+    _note(token, described)
+    return _apart(run_forward(call.values), tensors, described.scale_formats)
 
 
 def _fake_fused(token: str, *rest: Any) -> list[Tensor]:
     call, needs = _invocation(token, *rest)
-    described = _training(*_sites[token].fusion.trace(call), needs)
-    _note(token, *described)
-    device = calls.device_of(call.values)
-    return [torch.empty(output.shape, dtype=output.dtype, device=device) for output in described[0].forward.outputs]
+    described = _described(*_sites[token].fusion.trace(call), needs)
+    _note(token, described)
+    device, outputs = calls.device_of(call.values), described.training.forward.outputs
+    return [_new_like(output, device, described.scale_formats.get(index)) for index, output in enumerate(outputs)]
 
 
 def _fused_backward(
@@ -190,7 +205,7 @@ def _fused_backward(
         pair for pair, needed in zip(zip(results, call.values, strict=True), training.needs, strict=True) if needed
     ]
     return _apart(
-        [torch.zeros_like(value) if grad is None else grad for grad, value in pairs], [*kept, *grads, *tensors]
+        [torch.zeros_like(value) if grad is None else grad for grad, value in pairs], [*kept, *grads, *tensors], {}
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats.table import WHOLE, Format
+from gemmsmith.formats.table import FORMATS, WHOLE, Format
 from gemmsmith.ops.checks import broadcast_shape, product_shape, ragged_shape
 from gemmsmith.ops.fusion.values import VIEWS, Coding, Cut, Program, Shape, Value, ancestors
 
@@ -71,9 +71,18 @@ class Builder:
 
     def quantized(self, value: Value, format: Format, dtype: torch.dtype) -> list[Value]:
         """Codes and scales."""
-        both = self.value("quantized", (value,), (), torch.uint8, (format.name, dtype))
-        codes = self.value("codes", (both,), (*value.shape[:-1], value.shape[-1] // format.codes_per_byte), dtype)
-        return [codes, self.value("scales", (both,), format.scales_shape(value.shape), format.scale_dtype)]
+        base = value.arguments[0] if value.kind == "reshape" and value.anchor >= 0 else value
+        if base is value or format.block[0] > 1 or len(base.shape) < 2 or base.shape[-1] != value.shape[-1]:
+            return self.parts_of(self.value("quantized", (value,), (), torch.uint8, (format.name, dtype)))
+        parts = self.quantized(base, format, dtype)  # The same rows, where an epilogue has them.
+        return [self.reshape(part, (*value.shape[:-1], part.shape[-1])) for part in parts]
+
+    def parts_of(self, quantized: Value) -> list[Value]:
+        shape, format = quantized.arguments[0].shape, FORMATS[quantized.detail[0]]
+        return [
+            self.value("codes", (quantized,), (*shape[:-1], shape[-1] // format.codes_per_byte), quantized.detail[1]),
+            self.value("scales", (quantized,), format.scales_shape(shape), format.scale_dtype),
+        ]
 
     def _rows_of_codes(self, value: Value, cut: Cut) -> Value | None:
         """A slice that leaves every row whole, as of its codes and scales."""

@@ -6,6 +6,8 @@ A step reads and writes numbered slots, of which the first are the program's sou
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gemmsmith.ops.fusion.values import Value
+from gemmsmith.planning.traffic import needs_a_copy
 from gemmsmith.problem import Problem
 
 
@@ -20,6 +22,8 @@ class KernelStep(NamedTuple):
     problem: Problem
     tensors: tuple[int, ...]
     scalars: tuple[int, ...]
+    written: tuple[int, ...]
+    coded: tuple[Value, ...]  # The "quantized" values that its epilogue makes.
     list_key: Any = None  # Steps that share one can be members of one list.
 
 
@@ -34,6 +38,16 @@ def without_unused_views(steps: list[Step], outputs: list[int]) -> list[Step]:
             used.update(step.tensors if isinstance(step, KernelStep) else step.arguments)
             kept.append(step)
     return kept[::-1]
+
+
+def list_kind(problem: Problem) -> Any:
+    """What the members of one list must have in common. None for a problem that must run alone."""
+    kind = problem.epilogue, problem.twin, tuple((layout.dtype, layout.fold) for layout in problem.layouts)
+    coded = problem.coded and problem.coded[:2]
+    if not problem.is_quantized:
+        return kind, coded
+    blocks = tuple(own and own.block for own in problem.scales)
+    return None if needs_a_copy(problem) else (kind, coded, blocks, problem.a.row_major, problem.b.row_major)
 
 
 def with_lists_joined(steps: list[Step]) -> list[Step]:
@@ -55,7 +69,7 @@ def with_lists_joined(steps: list[Step]) -> list[Step]:
         if isinstance(step, KernelStep) and step.list_key:
             members, written = held.setdefault(step.list_key, ([], set()))
             members.append(step)
-            written |= memory(step.tensors[-len(step.problem.outputs) :])
+            written |= memory(step.written)
         else:
             result.append(step)
     return result + [_joined(members) for members, _ in held.values()]
@@ -63,4 +77,7 @@ def with_lists_joined(steps: list[Step]) -> list[Step]:
 
 def _joined(members: list[KernelStep]) -> KernelStep:
     tensors = [slot for slots in zip(*(member.tensors for member in members), strict=True) for slot in slots]
-    return KernelStep(Problem.listing([member.problem for member in members]), tuple(tensors), members[0].scalars)
+    written = tuple(slot for member in members for slot in member.written)
+    coded = tuple(value for member in members for value in member.coded)
+    problem = Problem.listing([member.problem for member in members])
+    return KernelStep(problem, tuple(tensors), members[0].scalars, written, coded)

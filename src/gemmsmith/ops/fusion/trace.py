@@ -3,10 +3,11 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils import _pytree as pytree
 
+from gemmsmith.formats.table import FORMATS, Format
+from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.fusion.aten import Translator
@@ -48,6 +51,7 @@ class Trace(NamedTuple):
     program: Program
     rebuild: Callable[[Sequence[Tensor]], Any]  # The function's result, from the program's outputs.
     schedules: set[str]  # That the function's own products ask for.
+    scale_formats: dict[int, Format]  # For each output that is the scales of a QuantizedTensor.
     serves_all_numbers: bool  # Otherwise it holds for the numbers that it was given, and no others.
 
 
@@ -174,31 +178,46 @@ def _trace(
         given = [fake if isinstance(value, Tensor) else fake.item() if numbers_vary else value for fake, value in pairs]
         with _Watcher(), torch.autocast(device, autocast) if autocast else nullcontext():
             leaves, spec = pytree.tree_flatten(function(*given))
-        if not any(isinstance(leaf, Tensor) for leaf in leaves) or not all(
-            isinstance(leaf, fake_tensor.FakeTensor | None) for leaf in leaves
-        ):
+        results = [part for leaf in leaves for part in _tensors_of(leaf)]
+        if not results or not all(isinstance(result, fake_tensor.FakeTensor) for result in results):
             raise ValueError(
                 "a fused function must return tensors that it has computed, alone or in a tuple, list or dict"
             )
-        structure[:] = spec, [leaf is None for leaf in leaves]
-        return [leaf for leaf in leaves if leaf is not None]
+        structure[:] = spec, leaves
+        return results
 
     tracing.active = True
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
         module = proxy_tensor.make_fx(recorded)(*fakes)
     program, schedules = _translate(module, values)
-    return Trace(program, _rebuilder(*structure), schedules, numbers_vary or len(tensors) == len(values))
+    spec, leaves = structure
+    ends = accumulate(len(_tensors_of(leaf)) for leaf in leaves)
+    formats = {
+        end - 1: FORMATS[leaf.format] for leaf, end in zip(leaves, ends, strict=True) if type(leaf) is QuantizedTensor
+    }
+    return Trace(program, _rebuilder(spec, leaves), schedules, formats, numbers_vary or len(tensors) == len(values))
 
 
-def _rebuilder(spec: Any, absent: list[bool]) -> Callable[[Sequence[Tensor]], Any]:
+def _tensors_of(leaf: Any) -> tuple[Any, ...]:
+    return () if leaf is None else (leaf._codes, leaf._scales) if type(leaf) is QuantizedTensor else (leaf,)
+
+
+def _rebuilder(spec: Any, leaves: list[Any]) -> Callable[[Sequence[Tensor]], Any]:
+    def maker(leaf: Any) -> Callable[[Iterator[Tensor]], Any]:
+        if type(leaf) is not QuantizedTensor:
+            return (lambda _: None) if leaf is None else next
+        form = leaf._form
+        return lambda outputs: QuantizedTensor(next(outputs), next(outputs), form)
+
+    makers = [maker(leaf) for leaf in leaves]
     if spec.is_leaf():
-        return lambda outputs: outputs[0]
-    if spec == pytree.tree_structure((0,) * absent.count(False)):
+        return lambda outputs: makers[0](iter(outputs))
+    if spec == pytree.tree_structure((0,) * makers.count(next)):
         return tuple
 
     def rebuild(outputs: Sequence[Tensor]) -> Any:
         remaining = iter(outputs)
-        return pytree.tree_unflatten([None if none else next(remaining) for none in absent], spec)
+        return pytree.tree_unflatten([make(remaining) for make in makers], spec)
 
     return rebuild
 

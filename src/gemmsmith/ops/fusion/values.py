@@ -54,6 +54,7 @@ class Value:
     "dequantized"       of (codes, scales), with a Coding as `detail`. A third argument takes its gradient
     "quantized"         both tensors that `detail`, a format and a dtype, makes of its argument
     "codes", "scales"   one of those two
+    "stored"            its first argument, written into its second
     "ones"              a row of ones, in memory
     "reduce"            `detail` is ("sum", "mean" or "amax", dimensions), which keep size 1
     "assemble"          zeros, with each argument in its Cut of `detail`

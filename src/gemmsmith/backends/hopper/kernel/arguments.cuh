@@ -13,12 +13,15 @@ constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTP
 
 DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWIN_OF : operand; }
 
-// Scales come last, in the order of their operands.
+// Scales come last: in the order of their operands, and then those of a coded output.
 DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
-DEVICE constexpr bool stages_scales(int operand) { return has_scales(operand) && TRAITS[operand].access != Access::dequantized; }
+DEVICE constexpr bool stages_scales(int operand) {
+  return has_scales(operand) && TRAITS[operand].access != Access::dequantized;
+}
 DEVICE constexpr int scales_of(int operand) {
   return operand == 0 ? TENSORS : scales_of(operand - 1) + has_scales(operand - 1);
 }
+constexpr int OUTPUT_SCALES = scales_of(FIRST_INPUT), TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
 
 // A matrix in memory. Strides count elements.
 struct View {
@@ -38,7 +41,7 @@ struct Tensor {
 struct ListEntry {
   u32 group, first_tile;  // Of the turn with this entry's number.
   u32 m, n, k;            // The rest is of the group with this entry's number.
-  View views[TENSORS];
+  View views[TENSORS_AND_SCALES];
 };
 DEVICE const ListEntry* list_entries(const WorkGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
 
@@ -51,7 +54,7 @@ struct Arguments {
   u32* counters;         // Zero at launch, and zero again at the end.
   const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
   TensorMap* map_slots;  // For a list.
-  Tensor tensors[scales_of(FIRST_INPUT)];
+  Tensor tensors[TENSORS_AND_SCALES];
   float scalars[larger(SCALARS, 1)];
   TensorMap maps[TENSORS];
   TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.

@@ -22,7 +22,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
       ring.let_pass(unit.steps());  // Most groups end in a tile that is partly empty.
       continue;
     }
-    epilogue.load_ahead(unit, seat.on_chip_split(), CHUNKS);
+    epilogue.load_ahead(unit, Chunk::first_owned(seat.on_chip_split()), CHUNKS);
     ring.await_turn();
     Accumulators sums;
     Step::accumulate(sums, ring, unit.steps(), seat);
@@ -101,9 +101,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
 }
 
 #if SECOND_KERNEL
-// The epilogue with no main loop: each block sums and stores one chunk.
+// The epilogue with no main loop: each block sums and stores one bundle.
 KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
-  const u32 chunk = block_index() % CHUNKS, slice = block_index() / CHUNKS % SLICES;
+  const u32 first = block_index() % BUNDLES * BUNDLE_CHUNKS, slice = block_index() / BUNDLES % SLICES;
   const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
   const Workspace workspace(arguments, seat);
   Epilogue epilogue(arguments, seat);
@@ -114,13 +114,16 @@ KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
   sync_block();  // No thread may use a barrier before it is set up, or the survey before it is done.
   let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
   Unit unit;
-  if (!Tiles::find(arguments.grid, block_index() / (CHUNKS * SLICES), unit)) return;
+  if (!Tiles::find(arguments.grid, block_index() / (BUNDLES * SLICES), unit)) return;
   unit.meeting.count = arguments.grid.parties;
   Reduction::await_partial_sums(workspace, unit.meeting);
-  epilogue.load_ahead(unit, chunk, chunk + 1);
-  const Sums total = sum_slots<Work, 96>(workspace, unit.meeting, chunk);
-  epilogue.begin();
-  epilogue.store(chunk, total);
+  epilogue.load_ahead(unit, first, first + BUNDLE_CHUNKS);
+#pragma unroll 1
+  for (u32 place = 0; place < BUNDLE_CHUNKS; ++place) {
+    const Sums total = sum_slots<Work, BUNDLE_CHUNKS == 1 ? 96 : 48>(workspace, unit.meeting, first + place);
+    if (place == 0) epilogue.begin();  // By now the inputs have come.
+    epilogue.store(first + place, total);
+  }
   epilogue.drain();
   await_previous_kernel();
 }

@@ -69,11 +69,29 @@ struct Seat {
 constexpr int CHUNKS_N = WARP_N / CHUNK_N, CHUNKS = WARP_M / WGMMA_M * CHUNKS_N;
 constexpr int CHUNK_QUADS = CHUNK_N / 8, CHUNK_VALUES = 4 * CHUNK_QUADS;
 
+// A *bundle* is the chunks that one warpgroup must finish in a row, and they are numbered in a row.
+// It is one chunk, unless a quantised output's blocks need more.
+constexpr int BUNDLE_HEIGHT = BUNDLE_M / WGMMA_M, BUNDLE_CHUNKS = BUNDLE_HEIGHT * BUNDLE_N / CHUNK_N;
+constexpr int BUNDLES = CHUNKS / BUNDLE_CHUNKS;
+
 struct Chunk {
   float values[CHUNK_VALUES];
 
-  DEVICE static u32 first_row(u32 chunk) { return chunk / CHUNKS_N * WGMMA_M; }
-  DEVICE static u32 first_column(u32 chunk) { return chunk % CHUNKS_N * CHUNK_N; }
+  DEVICE static constexpr u32 at(u32 down, u32 across) {
+    return (down / BUNDLE_HEIGHT * CHUNKS_N + across) * BUNDLE_HEIGHT + down % BUNDLE_HEIGHT;
+  }
+  DEVICE static u32 first_row(u32 chunk) {
+    return (chunk / (BUNDLE_HEIGHT * CHUNKS_N) * BUNDLE_HEIGHT + chunk % BUNDLE_HEIGHT) * WGMMA_M;
+  }
+  DEVICE static u32 first_column(u32 chunk) { return chunk / BUNDLE_HEIGHT % CHUNKS_N * CHUNK_N; }
+
+  // Splits that sum on chip take turns to finish a bundle.
+  DEVICE static u32 owner(u32 chunk) { return chunk / BUNDLE_CHUNKS % ON_CHIP_SPLITS; }
+  DEVICE static u32 first_owned(u32 split) { return split * BUNDLE_CHUNKS; }
+  DEVICE static u32 next_owned(u32 chunk) {
+    return chunk + 1 + ((chunk + 1) % BUNDLE_CHUNKS ? 0 : (ON_CHIP_SPLITS - 1) * BUNDLE_CHUNKS);
+  }
+
   DEVICE static u32 row(const Seat& seat, int value) { return seat.warp() * 16 + seat.lane() / 4 + value / 2 % 2 * 8; }
   DEVICE static u32 column(const Seat& seat, int value) { return value / 4 * 8 + seat.lane() % 4 * 2 + value % 2; }
 };
@@ -104,7 +122,7 @@ struct Accumulators {
 
   // The registers of one wgmma: 64 rows by WARP_N columns.
   DEVICE float& of_wgmma(int product, int row_block, int value) {
-    return chunks[row_block * CHUNKS_N + value / CHUNK_VALUES].values[product * CHUNK_VALUES + value % CHUNK_VALUES];
+    return chunks[Chunk::at(row_block, value / CHUNK_VALUES)].values[product * CHUNK_VALUES + value % CHUNK_VALUES];
   }
 
   template <class Visit>

@@ -52,7 +52,7 @@ class Maps {
     const Source source(arguments_, unit.batch);
     u32 rows = unit.rows.end, columns = unit.columns.end, box_lines = ChunkTile<INDEX>::LINES;
     if constexpr (INDEX < FIRST_INPUT) {
-      rows = Operand<INDEX>::IS_A ? rows : columns, columns = unit.depth.end;
+      rows = Operand<INDEX>::IS_A ? rows : columns, columns = unit.depth.end / (TILE_K / STEP_LENGTH<INDEX>);
       box_lines = larger(1, Operand<INDEX>::own_lines(unit, BlockSeat::mine()));
     }
     return {source.along(0, 0), Source::position(rows, columns), Source::line(rows, columns), box_lines,

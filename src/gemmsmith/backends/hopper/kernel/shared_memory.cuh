@@ -41,6 +41,7 @@ DEVICE constexpr u32 vector_bytes_before() {
   for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
     if (Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
     if (Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
+    if (Matrix<INDEX>::ACCESS == Access::coded) values += WARPGROUP / WARP;  // Each warp's maximum.
   });
   return values * sizeof(float);
 }
@@ -50,6 +51,14 @@ DEVICE constexpr u32 staging_bytes_before() {
   u32 bytes = 0;
   for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
     if constexpr (Matrix<INDEX>::STAGED) bytes += ChunkTile<INDEX>::BYTES;
+  });
+  return bytes;
+}
+
+DEVICE constexpr u32 bundle_bytes() {
+  u32 bytes = 0;
+  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+    if constexpr (Matrix<INDEX>::ACCESS == Access::coded) bytes = BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
   });
   return bytes;
 }
@@ -64,16 +73,17 @@ DEVICE constexpr u32 scale_bytes_before(int operand) {
 // The epilogue's regions come first, so a kernel with no main loop can leave the rest out.
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
-  static constexpr u32 VECTOR_BYTES = vector_bytes_before<FIRST_OUTPUT>();
+  static constexpr u32 VECTOR_BYTES = vector_bytes_before<TENSORS>(), BUNDLE_BYTES = bundle_bytes();
   static constexpr u32 TWIN_BYTES = TWIN_OF == OPERAND_A ? TileA::BYTES : TWIN_OF == OPERAND_B ? TileB::BYTES : 0;
   static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
   static constexpr u32 STAGE_BYTES = TILE_BYTES + round_up(scale_bytes_before(FIRST_INPUT), SWIZZLE_PERIOD);
   static constexpr u32 SUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
-  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, ON_CHIP_SPLITS) * SUM_BYTES : 0;
+  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, BUNDLE_CHUNKS * ON_CHIP_SPLITS) * SUM_BYTES : 0;
   static constexpr u32 GROUP_BYTES = LISTED ? (1 + CONSUMERS) * sizeof(TensorMap) : GROUPED ? 8 * (MARKS + 1) : 0;
 
-  static constexpr u32 GROUPS = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 CODED_BUNDLES = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 GROUPS = CODED_BUNDLES + CONSUMERS * BUNDLE_BYTES;
   static constexpr u32 VECTORS = GROUPS + GROUP_BYTES;
   static constexpr u32 INPUT_BARRIERS = VECTORS + CONSUMERS * VECTOR_BYTES;
   static constexpr u32 FULL = INPUT_BARRIERS + 8 * CONSUMERS * STAGING_BUFFERS;
@@ -92,6 +102,7 @@ struct Shared {
   DEVICE static u32 vector(u32 consumer) {
     return shared_base() + VECTORS + consumer * VECTOR_BYTES + vector_bytes_before<INDEX>();
   }
+  DEVICE static u32 bundle(u32 consumer) { return shared_base() + CODED_BUNDLES + consumer * BUNDLE_BYTES; }
   DEVICE static u32 mark(u32 index) { return shared_base() + GROUPS + 8 * index; }
   DEVICE static u32 draft_map(u32 owner) { return shared_base() + GROUPS + sizeof(TensorMap) * owner; }
   DEVICE static u32 input_barrier(u32 consumer, u32 buffer) {

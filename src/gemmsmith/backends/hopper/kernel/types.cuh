@@ -20,6 +20,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 constexpr int WARP = 32, WARPGROUP = 128;
+constexpr u32 E8M0_ONE = 127, E8M0_NAN = 255;
 
 enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
 enum class Fold { none, sum, amax };
@@ -32,14 +33,15 @@ enum class MemoryOrder { relaxed, release, acquire, acq_rel };
 
 // How a tensor travels between global memory and the block.
 enum class Access {
-  tma,         // By the copy engine, through shared memory.
-  threads,     // Operands and outputs: by a warpgroup, through shared memory.
-  gathered,    // Operands: by a warpgroup, which looks up each row in an index.
-  dequantized, // Operands: by a warpgroup, which turns codes into values.
-  scales,      // An operand's: by the loading threads, with each stage.
-  direct,      // Epilogue inputs and outputs: each thread moves its own elements.
-  per_row,     // Epilogue inputs and folded outputs that hold one value for each row,
-  per_column,  // or for each column.
+  tma,          // By the copy engine, through shared memory.
+  threads,      // Operands and outputs: by a warpgroup, through shared memory.
+  gathered,     // Operands: by a warpgroup, which looks up each row in an index.
+  dequantized,  // Operands: by a warpgroup, which turns codes into values.
+  coded,        // Outputs: by a warpgroup, which turns values into codes.
+  scales,       // With the codes that they belong to.
+  direct,       // Epilogue inputs and outputs: each thread moves its own elements.
+  per_row,      // Epilogue inputs and folded outputs that hold one value for each row,
+  per_column,   // or for each column.
 };
 
 // What is known of a tensor at compile time. A "line" is a row if `row_major`, else a column.
@@ -50,10 +52,10 @@ struct TensorTraits {
   int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
   int span;          // Bytes of a line in one swizzled panel of shared memory. For scales, the rows that share one.
   Fold fold;
-  bool clipped;    // TMA must stop at the last line of a group.
-  bool per_group;  // An input that the rows past the last group do not have.
-  Type code;       // What a dequantised operand is in memory.
-  int block_depth;  // For scales, how much of K shares one.
+  bool clipped;     // TMA must stop at the last line of a group.
+  bool per_group;   // An input that the rows past the last group do not have.
+  Type code;        // What a dequantised operand or a coded output is in memory.
+  int block_depth;  // For scales, the columns that share one.
 };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };

@@ -1,6 +1,7 @@
 // The epilogue part: runs the printed graph on a chunk of finished sums, and stores its outputs.
 // Each consumer warpgroup has its own, and needs no other warpgroup.
 #pragma once
+#include "epilogue/coded_output.cuh"
 #include "epilogue/functions.cuh"
 #include "epilogue/input_stream.cuh"
 #include "epilogue/inputs.cuh"
@@ -26,7 +27,7 @@ class Epilogue {
   }
 
   // Before the main loop: starts the loads of the inputs. If this warpgroup stores at all, it will
-  // store every ON_CHIP_SPLITS-th chunk from `first` up to `end`, in that order.
+  // store the chunks that it owns from `first` up to `end`, in that order.
   DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
     const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
     slice_ = output.shifted(seat_.first_row(unit), seat_.first_column(unit)).uniform();
@@ -38,7 +39,7 @@ class Epilogue {
 
   // After the main loop, before the first `store`.
   DEVICE void begin() {
-    if constexpr (Shared::VECTOR_BYTES > 0) {
+    if constexpr (vector_bytes_before<FIRST_OUTPUT>() > 0) {
       seat_.sync_warpgroup();  // The previous tile's vectors have been read.
       inputs_.for_each([&](auto& input, int) { input.begin(seat_); });
       seat_.sync_warpgroup();  // Orders the new ones' stores before their reads.
@@ -57,7 +58,8 @@ class Epilogue {
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       const Chunk& output = outputs[INDEX - FIRST_OUTPUT];
       if constexpr (TRAITS[INDEX].fold != Fold::none) Output<INDEX>::store_folded(arguments_, seat_, region, output);
-      else if constexpr (!Matrix<INDEX>::STAGED) Output<INDEX>::store_directly(arguments_, seat_, region, output);
+      else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
+        Output<INDEX>::store_directly(arguments_, seat_, region, output);
     });
     if constexpr (Shared::STAGING_BYTES > 0) {
       if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
@@ -65,6 +67,10 @@ class Epilogue {
       stream_.request(arguments_, maps_.current(), seat_, slice_);
     }
     if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
+    for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+      if constexpr (Matrix<INDEX>::ACCESS == Access::coded)
+        CodedOutput<INDEX>::take(arguments_, seat_, slice_, chunk, outputs[INDEX - FIRST_OUTPUT]);
+    });
   }
 
   // After the last `store` of a unit, if there was any.

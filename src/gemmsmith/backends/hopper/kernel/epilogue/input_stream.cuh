@@ -34,7 +34,7 @@ class InputStream {
               [&](u32 target, Box box) { tma_load(target, maps[INDEX], box, barrier); });
       });
     }
-    ++requested_, next_ += ON_CHIP_SPLITS;
+    ++requested_, next_ = Chunk::next_owned(next_);
   }
 
   // The buffer of the oldest chunk requested, once it has landed.

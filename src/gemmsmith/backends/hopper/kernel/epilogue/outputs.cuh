@@ -1,5 +1,5 @@
 // One chunk's way into one output: straight from registers, or staged in shared memory and then
-// sent on by TMA or by the warpgroup. This is the only place where a result is rounded.
+// sent on by TMA or by the warpgroup.
 #pragma once
 #include "epilogue/staging.cuh"
 
@@ -48,7 +48,7 @@ class Output {
   // For one thread. TMA clips the box at the edges, but its corner must not pass 2^31.
   DEVICE static void send_by_tma(const Arguments& arguments, const TensorMap& map, u32 tile, const Region& region) {
     if (!region.contains(0, 0)) return;
-    StagedChunk<INDEX>::for_each_box(arguments, tile, region, [&](u32 source, Box box) { tma_store(map, box, source); });
+    StagedChunk<INDEX>::for_each_box(arguments, tile, region, [&](u32 from, Box box) { tma_store(map, box, from); });
   }
 
   // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.

@@ -4,7 +4,6 @@
 #include "operand.cuh"
 
 constexpr int MX_BLOCK = 32, RUN = 64;  // Codes are expanded a run of K at a time.
-constexpr u32 E8M0_ONE = 127;
 
 template <int INDEX>
 struct Fragments {

@@ -105,6 +105,14 @@ DEVICE Quad load_shared_quad(u32 address) {
   return quad;
 }
 
+DEVICE Words load_shared_words(u32 address) {
+  Words words;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.bits[0]), "=r"(words.bits[1]), "=r"(words.bits[2]), "=r"(words.bits[3])
+               : "r"(address) : "memory");
+  return words;
+}
+
 DEVICE void store_shared(u32 address, u32 bits) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }

@@ -1,5 +1,5 @@
 // `cluster` and `local`: the splits of one worker sum in shared memory. Each owns every
-// ON_CHIP_SPLITS-th chunk and is sent the others' parts of it. Inboxes overwrite the ring, so a
+// ON_CHIP_SPLITS-th bundle and is sent the others' parts of it. Inboxes overwrite the ring, so a
 // worker has one unit only. If several workers share the tile, the last to arrive sums a second level.
 #pragma once
 #include "reduction/workspace.cuh"
@@ -45,30 +45,31 @@ struct OnChip : NoReduction {
   DEVICE static void combine(Accumulators& sums, const Workspace& workspace, const Meeting& meeting, Finish&& finish) {
     const Seat& seat = workspace.seat;
     const u32 split = seat.on_chip_split();
-    Exchange::open(seat, (CHUNKS + ON_CHIP_SPLITS - 1 - split) / ON_CHIP_SPLITS);
+    Exchange::open(seat, (BUNDLES + ON_CHIP_SPLITS - 1 - split) / ON_CHIP_SPLITS * BUNDLE_CHUNKS);
     sums.for_each_chunk([&](u32 chunk, const Sums& part) {
 #pragma unroll
       for (int index = 0; index < SUM_QUADS; ++index)
-        Exchange::send(seat, chunk % ON_CHIP_SPLITS, offset(seat, chunk, split, index), part.quad(index));
+        Exchange::send(seat, Chunk::owner(chunk), offset(seat, chunk, split, index), part.quad(index));
     });
     Exchange::receive(seat);
-    if (split >= CHUNKS) return;
+    if (split >= BUNDLES) return;
 
     const bool second_level = meeting.count > 1;
     if (second_level) {
 #pragma unroll 1
-      for (u32 chunk = split; chunk < CHUNKS; chunk += ON_CHIP_SPLITS)
+      for (u32 chunk = Chunk::first_owned(split); chunk < CHUNKS; chunk = Chunk::next_owned(chunk))
         workspace.write(Work::slot(meeting, meeting.index), chunk, sum_inbox(seat, chunk));
       if (!workspace.arrive_last(meeting.place, meeting.count)) return;
     }
 #pragma unroll 1
-    for (u32 chunk = split; chunk < CHUNKS; chunk += ON_CHIP_SPLITS)
+    for (u32 chunk = Chunk::first_owned(split); chunk < CHUNKS; chunk = Chunk::next_owned(chunk))
       finish(chunk, second_level ? sum_slots<Work>(workspace, meeting, chunk) : sum_inbox(seat, chunk));
   }
 
  private:
   DEVICE static u32 offset(const Seat& seat, u32 chunk, u32 sender, int index) {
-    const u32 part = chunk / ON_CHIP_SPLITS * ON_CHIP_SPLITS + sender;
+    const u32 among_owned = chunk / (BUNDLE_CHUNKS * ON_CHIP_SPLITS) * BUNDLE_CHUNKS + chunk % BUNDLE_CHUNKS;
+    const u32 part = among_owned * ON_CHIP_SPLITS + sender;
     return part * Shared::SUM_BYTES + (index * WARPGROUP + seat.thread) * sizeof(Quad);
   }
 

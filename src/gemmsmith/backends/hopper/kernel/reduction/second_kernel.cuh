@@ -21,12 +21,12 @@ struct CountedBuffers : NoReduction {
   DEVICE static void combine(Accumulators& sums, const Workspace& workspace, const Meeting& meeting, Finish&&) {
     workspace.write(Work::slot(meeting, meeting.index), sums);
     workspace.seat.sync_warpgroup();  // Orders every thread's writes before the release.
-    if (workspace.seat.thread == 0) count_up(workspace.counter(meeting.place), meeting.count + CHUNKS);
+    if (workspace.seat.thread == 0) count_up(workspace.counter(meeting.place), meeting.count + BUNDLES);
   }
 
   // Readers are counted too, so the counter wraps to zero only when all have seen it.
   DEVICE static void await_partial_sums(const Workspace& workspace, const Meeting& meeting) {
     workspace.await_count(meeting.place, meeting.count);
-    if (workspace.seat.thread == 0) count_up_relaxed(workspace.counter(meeting.place), meeting.count + CHUNKS);
+    if (workspace.seat.thread == 0) count_up_relaxed(workspace.counter(meeting.place), meeting.count + BUNDLES);
   }
 };

@@ -1,0 +1,114 @@
+// A quantised output. A scale needs a whole block, so a bundle of chunks waits in shared memory,
+// with its lines along the blocks. Each thread then codes pieces of those lines.
+#pragma once
+#include "epilogue/staging.cuh"
+#include "formats/coder.cuh"
+
+template <int INDEX>
+class CodedOutput {
+  using Values = Matrix<INDEX>;
+  using Tile = ChunkTile<INDEX>;
+  using Codes = Matrix<INDEX, TRAITS[INDEX].code>;
+  static constexpr int SCALES = Values::ACCESS == Access::coded ? OUTPUT_SCALES : INDEX;  // So that it always exists.
+  using Scales = Matrix<SCALES>;  // With a row for each block of lines.
+  using BlockCoder = Coder<Codes::TYPE, Scales::TYPE>;
+  using OwnPiece = Piece<Values::TYPE>;
+
+  static constexpr int BLOCK_LINES = TRAITS[SCALES].span, BLOCK_LENGTH = TRAITS[SCALES].block_depth;
+  static constexpr int LINES = Values::line(BUNDLE_M, BUNDLE_N), LENGTH = Values::position(BUNDLE_M, BUNDLE_N);
+  static constexpr int PER_LINE = LENGTH / PIECE, TURNS = ceil_div(LINES * PER_LINE, WARPGROUP);
+  static constexpr bool ALIGNED = Values::VECTOR_BYTES == sizeof(Words);
+
+ public:
+  // For a whole warpgroup, which passes the chunks of a bundle in order.
+  DEVICE static void take(const Arguments& arguments, const Seat& seat, const Region& slice, u32 chunk,
+                          const Chunk& values) {
+    const u32 place = chunk % BUNDLE_CHUNKS;
+    if (place == 0) seat.sync_warpgroup();  // The previous bundle has been read.
+    StagedChunk<INDEX>::write(Shared::bundle(seat.consumer) + place * Tile::BYTES, seat, values);
+    if (place < BUNDLE_CHUNKS - 1) return;
+    seat.sync_warpgroup();  // The whole bundle is staged.
+    CodedOutput(seat, slice.chunk(chunk - place)).send(arguments);
+  }
+
+ private:
+  // Eight neighbouring lanes take eight lines, which the swizzle spreads over all banks.
+  struct Spot {
+    u32 line, position;
+
+    DEVICE Spot(u32 turn, u32 thread) {
+      const u32 index = turn * WARPGROUP + thread;
+      line = index / (8 * PER_LINE) * 8 + index % 8, position = index / 8 % PER_LINE * PIECE;
+    }
+  };
+
+  DEVICE CodedOutput(const Seat& seat, const Region& bundle) : seat_(seat), bundle_(bundle) {}
+
+  DEVICE void send(const Arguments& arguments) const {
+    const Codes codes(arguments, bundle_.batch);
+    const Scales scales(arguments, bundle_.batch);
+    const float shared_largest = BLOCK_LINES > 1 ? largest_in_bundle() : 0.0f;
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; ++turn) {
+      const Spot spot(turn, seat_.thread);
+      const OwnPiece piece = read(spot);
+      const BlockCoder coder(BLOCK_LINES > 1 ? shared_largest : largest_in_line(piece));
+      if (piece.present == 0) continue;
+      const u32 line = Values::line(bundle_.row, bundle_.column) + spot.line;
+      const u32 position = Values::position(bundle_.row, bundle_.column) + spot.position;
+      coder.template store<ALIGNED>(codes.along(line, position / BlockCoder::CODES_PER_BYTE), piece);
+      store_global_if<Scales::ELEMENT_BYTES>(line % BLOCK_LINES == 0 && position % BLOCK_LENGTH == 0,
+                                             scales.at(line / BLOCK_LINES, position / BLOCK_LENGTH), coder.scale);
+    }
+  }
+
+  // What lies past the output's edges may be anything, so it is cleared.
+  DEVICE OwnPiece read(Spot spot) const {
+    const int lines = Values::line(bundle_.rows, bundle_.columns);
+    const int left = int(Values::position(bundle_.rows, bundle_.columns)) - int(spot.position);
+    OwnPiece piece{spot.line < LINES && int(spot.line) < lines && left > 0 ? smaller(PIECE, left) : 0, {}};
+    if (piece.present == 0) return piece;
+#pragma unroll
+    for (int part = 0; part < OwnPiece::VECTORS; ++part)
+      piece.vectors[part] = load_shared_words(address(spot.line, spot.position + part * OwnPiece::PER_VECTOR));
+#pragma unroll
+    for (int element = 0; !ALIGNED && element < PIECE; ++element)
+      if (element >= piece.present) piece.word_of(element) &= element % OwnPiece::PER_WORD ? 0xFFFF : 0;
+    return piece;
+  }
+
+  DEVICE u32 address(u32 line, u32 position) const {
+    const u32 chunk = Chunk::at(Values::line(line, position) / WGMMA_M, Values::position(line, position) / CHUNK_N);
+    return Shared::bundle(seat_.consumer) + chunk * Tile::BYTES +
+           Tile::offset(line % Tile::LINES, position % Tile::LENGTH);
+  }
+
+  // Of the lanes whose numbers differ in the bits from `first` up to `end`.
+  DEVICE static float largest_in_lanes(float value, int first, int end) {
+#pragma unroll
+    for (int bit = first; bit < end; bit *= 2) value = fmaxf(value, from_lane_xor(value, bit));
+    return value;
+  }
+
+  DEVICE static float largest_in_line(const OwnPiece& piece) {
+    return largest_in_lanes(BlockCoder::largest_in(piece), 8, 8 * BLOCK_LENGTH / PIECE);
+  }
+
+  DEVICE float largest_in_bundle() const {
+    float largest = 0.0f;
+#pragma unroll 1
+    for (int turn = 0; turn < TURNS; ++turn)
+      largest = fmaxf(largest, BlockCoder::largest_in(read(Spot(turn, seat_.thread))));
+    largest = largest_in_lanes(largest, 1, WARP);
+    const u32 of_warps = Shared::vector<INDEX>(seat_.consumer);
+    if (seat_.lane() == 0) store_shared(of_warps + 4 * seat_.warp(), bits_of(largest));
+    seat_.sync_warpgroup();  // Orders every warp's store before the loads.
+#pragma unroll
+    for (int warp = 0; warp < WARPGROUP / WARP; ++warp)
+      largest = fmaxf(largest, decode<Type::fp32>(load_shared<4>(of_warps + 4 * warp)));
+    return largest;
+  }
+
+  const Seat& seat_;
+  Region bundle_;
+};

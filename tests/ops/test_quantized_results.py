@@ -1,0 +1,178 @@
+"""Results that an epilogue quantises. They must have the bits of `quantize` on the exact result."""
+
+import math
+
+import pytest
+import torch
+
+import gemmsmith as gs
+from gemmsmith.formats.table import FORMATS
+from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from tests.backends.hopper.test_schedules import label
+from tests.ops.test_quantized import launches, operand, values
+from tests.support import assert_same, ends, exact, exact_groups, meta
+
+IN_THE_EPILOGUE = ("fp8_group", "fp8_block", "mxfp8", "mxfp4")
+
+
+def assert_coded(result, expected, format, dtype=None):
+    wanted = gs.quantize(expected.cpu(), format, dtype=dtype)
+    assert (result.format, result.shape, result.codes.dtype) == (format, wanted.shape, wanted.codes.dtype)
+    assert torch.equal(result.scales.cpu(), wanted.scales)
+    assert_same(result.dequantize(torch.float64).cpu(), wanted.dequantize(torch.float64))  # A zero may have any sign.
+
+
+def marked(z):
+    """No result is zero, so a block would have a huge scale if a sum past its edge counted."""
+    return torch.where(z == 0, 1e9, z)
+
+
+def uneven_bias(backend, n):
+    return (backend.integers(n, dtype=torch.float32) * 8) ** 3 + 0.5
+
+
+def assert_coded_linear(backend, x, weight, format, **options):
+    bias = uneven_bias(backend, weight.shape[0])
+    options = {"activation": marked, "out_dtype": format, **options}
+    assert "quantize" not in launches(gs.explain(gs.linear, x, weight, bias, gpu="h100", **options))
+    assert_coded(gs.linear(x, weight, bias, **options), exact(values(x), values(weight).mT, bias=bias).float(), format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format(native, format):
+    x, weight = operand(native, "fp8_group", 2, 40, 160), operand(native, "fp8_block", 288, 160)
+    result = gs.linear(x, weight, activation="relu", out_dtype=format)
+    assert_coded(result, exact(values(x), values(weight).T).relu().float(), format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("m", [1, 64, 4096])
+@pytest.mark.parametrize(("first", "second"), [(None, None), ("fp8_group", "fp8_block"), (None, "mxfp4")])
+def test_only_a_scale_for_a_whole_row_needs_a_second_pass(first, second, m, format):
+    x, weight = (
+        gs.quantize(meta(rows, 4096), name) if name else meta(rows, 4096) for rows, name in ((m, first), (4096, second))
+    )
+    names = launches(gs.explain(gs.linear, x, weight, out_dtype=format, gpu="h100"))
+    assert ("quantize" in names) == (format not in IN_THE_EPILOGUE)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize(("format", "n"), [("fp8_group", 203), ("fp8_block", 288), ("mxfp8", 177), ("mxfp4", 160)])
+def test_partial_blocks_either_way_round(kernels, format, n, swap):
+    schedule = gs.Schedule(tile=(128, 128, 64), swap=swap, blocks=2)
+    assert_coded_linear(kernels, kernels.integers(2, 139, 72), kernels.integers(n, 72), format, schedule=schedule)
+
+
+SHARINGS = [
+    *({"reduction": name, "split_k": 3} for name in SPLIT_REDUCTIONS),
+    *({"reduction": name, "blocks": 5} for name in STREAM_REDUCTIONS),
+    {"reduction": "cluster", "split_k": 4, "on_chip_splits": 2},
+    {"pipeline": "pingpong", "cluster": (2, 1), "blocks": 2},
+]
+
+
+@pytest.mark.parametrize("fields", SHARINGS, ids=label)
+def test_under_every_reduction_beside_other_tensors(kernels, fields):
+    if kernels.name == "simulated" and fields.get("reduction") not in ("counted", "cluster", "tree"):
+        pytest.skip("left to the GPU")
+    x, weight, c = kernels.integers(40, 520), kernels.integers(296, 520), kernels.integers(40, 296)
+
+    @gs.fuse(schedule=gs.Schedule(**{"tile": (24, 128, 64), "swap": True, "cluster": (1, 1)} | fields))
+    def fused(x, weight, c):
+        h = x @ weight.T + c
+        return h, gs.quantize(h * c, "fp8_group", dtype=torch.float8_e5m2)
+
+    assert "quantize" not in launches(gs.explain(fused, x, weight, c, gpu="h100"))
+    (h, coded), expected = fused(x, weight, c), exact(x, weight.T, c=c)
+    assert_same(h, expected)
+    assert_coded(coded, (expected * c).bfloat16(), "fp8_group", torch.float8_e5m2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", IN_THE_EPILOGUE)
+@pytest.mark.parametrize(("first", "second"), [(None, None), ("fp8_group", "fp8_block"), (None, "mxfp4")])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 4128, 2880), (64, 2112, 8192), (2100, 4128, 1056)])
+def test_the_planners_tiles(hopper, first, second, format, m, n, k):
+    assert_coded_linear(hopper, operand(hopper, first, m, k), operand(hopper, second, n, k), format)
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "mxfp4"])
+def test_nan_infinity_and_blocks_of_zeros(backend, format):
+    x, weight, bias = backend.integers(9, 16), backend.integers(384, 16), backend.integers(384, dtype=torch.float32)
+    weight[256:], bias[256:], bias[3], bias[140], bias[200] = 0, 0, math.nan, math.inf, 2.0**-140
+    assert_coded(gs.linear(x, weight, bias, out_dtype=format), exact(x, weight.T, bias=bias).float(), format)
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "fp8_block"])
+def test_groups(backend, format):
+    x, weights, offsets = backend.integers(150, 72), backend.integers(4, 72, 136), ends(backend, 37, 0, 1, 99)
+    result = gs.grouped_matmul(x, weights, offsets=offsets, out_dtype=format)
+    assert_coded(result, exact_groups(x, weights, offsets).float(), format)
+    result = gs.grouped_matmul(x.T, other := backend.integers(150, 136), offsets=offsets, out_dtype=format)
+    assert_coded(result, exact_groups(x.T, other, offsets).float(), format)
+
+
+def test_a_list(backend):
+    shapes = (70, 160, 256), (1, 45, 128), (0, 8, 128), (9, 1, 384)
+    a = [operand(backend, "fp8_group", m, k) for m, _, k in shapes]
+    b = [operand(backend, "fp8_block", n, k).T for _, n, k in shapes]
+    assert launches(gs.explain(gs.grouped_matmul, a, b, out_dtype="mxfp8", gpu="h100")) == ["gemm"]
+    for result, left, right in zip(gs.grouped_matmul(a, b, out_dtype="mxfp8"), a, b, strict=True):
+        assert_coded(result, exact(values(left), values(right)).float(), "mxfp8")
+
+
+@pytest.mark.parametrize("fields", [{"tile": (64, 48, 64), "swap": False}, {"store": "tma"}], ids=label)
+def test_a_schedule_that_holds_no_whole_block_gets_a_second_pass(native, fields):
+    x, weight, options = native.integers(9, 64), native.integers(160, 64), {"schedule": gs.Schedule(**fields)}
+    assert launches(gs.explain(gs.linear, x, weight, out_dtype="fp8_group", gpu="h100", **options))[-1] == "quantize"
+    assert_coded(gs.linear(x, weight, out_dtype="fp8_group", **options), exact(x, weight.T).float(), "fp8_group")
+
+
+@gs.fuse
+def mlp(x, gate_up, down):
+    g, u = (x @ gate_up.T).chunk(2, -1)
+    return gs.quantize((g.relu() * u).flatten(0, 1), "fp8_group") @ down.T
+
+
+def test_an_fp8_mlp_has_no_pass_between_its_products(backend):
+    x, gate_up = operand(backend, "fp8_group", 2, 9, 160), operand(backend, "fp8_block", 512, 160)
+    down = gs.QuantizedTensor.from_parts(*parts_of_identity(backend, 256), "fp8_block")
+    assert set(launches(gs.explain(mlp, x, gate_up, down, gpu="h100"))) <= {"gemm", "finish"}
+    g, u = exact(values(x), values(gate_up).T).flatten(0, 1).chunk(2, -1)
+    assert_same(mlp(x, gate_up, down), gs.quantize((g.relu() * u).bfloat16(), "fp8_group").dequantize())
+
+
+def parts_of_identity(backend, size):
+    return torch.eye(size, device=backend.device).to(torch.float8_e4m3fn), torch.ones(2, 2, device=backend.device)
+
+
+@pytest.mark.parametrize("tokens", [1, 4096])
+def test_nor_has_an_fp8_layer_of_experts(tokens):
+    gate_up, down = (gs.quantize(meta(16, *shape), "fp8_block") for shape in ((1536, 2048), (2048, 768)))
+    choices = meta(tokens, 4, dtype=torch.int32), meta(tokens, 4)
+    report = gs.explain(gs.moe, meta(tokens, 2048), gate_up, down, *choices, activation_format="fp8_group", gpu="h100")
+    assert launches(report).count("quantize") == 1  # Of x.
+    assert [len(plan.problem.outputs) for plan in report.plans] == [1, 1]
+
+
+def test_a_batch_of_quantised_rows_is_one_matrix():
+    x, weight = gs.quantize(meta(8, 4, 512), "fp8_group"), gs.quantize(meta(256, 512), "fp8_block")
+    assert gs.explain(gs.linear, x, weight, out_dtype="fp8_group", gpu="h100").plans[0].problem.m == 32
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "mxfp4"])
+def test_it_compiles_with_dynamic_shapes(native, format):
+    def model(x, weight):
+        return gs.linear(x, weight, out_dtype=format)
+
+    compiled, weight = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"), native.integers(160, 24)
+    for rows in (7, 33):
+        assert_coded(compiled(x := native.integers(3, rows, 24), weight), exact(x, weight.T).float(), format)
+
+
+def test_batch_invariance(native):
+    x, weight = native.normal(700, 2048), native.normal(256, 2048)
+    with gs.batch_invariant():
+        whole = gs.linear(x, weight, out_dtype=torch.float32)
+        for rows in (slice(5, 6), slice(0, 700)):
+            assert_coded(gs.linear(x[rows], weight, out_dtype="fp8_group"), whole[rows], "fp8_group")
