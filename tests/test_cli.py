@@ -6,6 +6,7 @@ import torch
 from gemmsmith import doctor
 from gemmsmith.bench import measure
 from gemmsmith.bench.cases import Case
+from gemmsmith.bench.reductions import SWEEPS
 from gemmsmith.cli import main
 
 
@@ -33,6 +34,15 @@ def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_pa
 def test_the_reductions_suite_draws_a_line_for_each(no_gpu, tmp_path):
     assert main(["bench", "reductions", "--plot", str(tmp_path / "r.svg")]) == 0
     assert all(name in (tmp_path / "r.svg").read_text() for name in ("last_arrival", "tree", "atomic, acq_rel"))
+
+
+def test_the_mxfp4_sweep_has_plans_with_the_splits_that_it_names(no_gpu, tmp_path):
+    assert main(["bench", "mxfp4-reductions", "--json", str(tmp_path / "r.json")]) == 0
+    assert {"1", "3", "14"} <= set(json.loads((tmp_path / "r.json").read_text())["mxfp4-reductions"])
+    for splits, case, schedules in SWEEPS["mxfp4-reductions"](False).points:
+        for name in ("buffers", "counted", "last_arrival", "tree"):
+            block, grid, *_ = case.explained(case.operands("meta"), schedules[name], "h100").plans[0].hopper
+            assert (block.reduction, grid.workers // grid.tiles if name == "tree" else grid.splits) == (name, splits)
 
 
 @pytest.mark.gpu

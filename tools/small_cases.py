@@ -2,7 +2,7 @@
 
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
     --kernel-name kne=gemm --kernel-name kne=finish --kernel-name kne=route --kernel-name kne=combine \\
-    python tools/small_cases.py
+    --kernel-name kne=quantize python tools/small_cases.py
 ncu --clock-control none -k gemm --metrics memory_l1_wavefronts_shared,memory_l1_wavefronts_shared_ideal \\
     python tools/small_cases.py stores
 """
@@ -39,6 +39,21 @@ def check_groups():
         assert torch.equal(result.cpu(), expected)
 
 
+def check_quantized():
+    """Likewise. All values have one size, so every scale is a power of two and every sum is exact."""
+    x, weight = (torch.randint(0, 2, (rows, 288)).bfloat16() * 2 - 1 for rows in (70, 160))
+
+    def products(x, weight):
+        fp8 = gs.quantize(x * 448, "fp8_group"), gs.quantize(weight * 448, "fp8_block")
+        for a, b in (fp8, (x, gs.quantize(weight, "mxfp4")), (gs.quantize(x, "mxfp8"), gs.quantize(weight, "mxfp4"))):
+            yield from gs.grouped_matmul([a, a[:7]], [b.T, b.T], out_dtype=torch.float32)
+            for format in ("fp8_group", "fp8_block", "mxfp4"):
+                yield gs.linear(a, b, out_dtype=format).dequantize()
+
+    for result, expected in zip(products(x.cuda(), weight.cuda()), products(x, weight), strict=True):
+        assert torch.equal(result.cpu(), expected)
+
+
 for dtype in (torch.bfloat16, torch.float32):
     for swap in (False, True):
         check(256, 256, 64, dtype, tile=(128, 128, 64), swap=swap, store="tma", split_k=1, cluster=(1, 1))
@@ -53,4 +68,5 @@ if sys.argv[1:] != ["stores"]:
     for reduction in STREAM_REDUCTIONS:
         check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, blocks=11, cluster=(1, 1))
     check_groups()
+    check_quantized()
 print("all exact")

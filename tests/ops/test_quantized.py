@@ -89,6 +89,7 @@ SHARINGS = [
     *({"reduction": name, "split_k": 3} for name in SPLIT_REDUCTIONS),
     *({"reduction": name, "blocks": 5} for name in STREAM_REDUCTIONS),
     *({"reduction": name, "split_k": 1} for name in ("buffers", "counted", "last_arrival")),
+    {"reduction": "tree", "blocks": 1},
     {"pipeline": "pingpong", "cluster": (2, 2)},
     {"pipeline": "unspecialized"},
 ]

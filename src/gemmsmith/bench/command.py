@@ -14,7 +14,6 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith.bench import fused, grouped, moe, quantized, reductions, report
-from gemmsmith.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
@@ -28,7 +27,7 @@ SUITES: dict[str, Sequence[Workload]] = {
     "fp8": quantized.FP8_SUITE,
     "mxfp4": quantized.MXFP4_SUITE,
 }
-SUITE_NAMES = (*SUITES, "reductions")
+SUITE_NAMES = (*SUITES, *reductions.SWEEPS)
 
 _CPU_SIZE = 128
 _RIVALS = {
@@ -65,8 +64,8 @@ def run(request: Request) -> None:
         )
     torch.manual_seed(0)
     results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
-    if "reductions" in groups:
-        results["reductions"] = _run_sweep(request, device, machine, console)
+    if (name := next(iter(groups))) in reductions.SWEEPS:
+        results[name] = _run_sweep(request, name, device, machine, console)
     else:
         results["suites"] = _run_ratios(request, groups, device, machine, console)
     if request.json:
@@ -76,10 +75,10 @@ def run(request: Request) -> None:
 
 
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
-    if "reductions" in request.targets:
+    for name in reductions.SWEEPS.keys() & set(request.targets):
         if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
-            raise ValueError("the reductions suite runs by itself, with its own shapes and schedules")
-        return {"reductions": DEEP_SWEEP}
+            raise ValueError(f"the {name} suite runs by itself, with its own shapes and schedules")
+        return {name: list(dict.fromkeys(point.case for point in reductions.SWEEPS[name](False).points))}
     groups: dict[str, Sequence[Workload]] = {}
     for target in request.targets:
         if target in SUITES:
@@ -135,14 +134,15 @@ def _run_ratios(
     return results
 
 
-def _run_sweep(request: Request, device: str, machine: str, console: Console) -> dict[int, dict[str, float]]:
-    cases = DEEP_SWEEP if device == "cuda" else [Case(32, 32, case.k) for case in DEEP_SWEEP[:3]]
-    sweep = {case.k: reductions.tflops(case, device, request.seconds) for case in _progress(cases, "reductions")}
-    title = f"{cases[0].m}x{cases[0].n}xK on {machine}"
-    _print(console, report.sweep_table(title, sweep))
+def _run_sweep(request: Request, name: str, device: str, machine: str, console: Console) -> report.Rates:
+    title, axis, rival, points = reductions.SWEEPS[name](device == "cpu")
+    rates = {
+        point.position: reductions.tflops(point, rival, device, request.seconds) for point in _progress(points, name)
+    }
+    _print(console, report.sweep_table(f"{title} on {machine}", axis, rates))
     if request.plot:
-        report.plot_sweep(request.plot, title, sweep)
-    return sweep
+        report.plot_sweep(request.plot, f"{title} on {machine}", axis, rates)
+    return rates
 
 
 def _print_plans(cases: Iterable[Workload], request: Request) -> None:

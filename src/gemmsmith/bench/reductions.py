@@ -1,36 +1,65 @@
-"""The `reductions` suite: every way of sharing K, over the deep sweep."""
+"""The sweeps: every way of sharing K over the deep sweep, and four of them over split counts on MXFP4."""
 
-from functools import partial
-
-import torch
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import gemmsmith as gs
 from gemmsmith.bench import measure, timing
-from gemmsmith.bench.cases import Case
-from gemmsmith.bench.workload import Product
-
-RIVAL = "cuBLAS"
-
-SCHEDULES = {
-    "planner": None,
-    **{
-        name: gs.Schedule(reduction=name)
-        for name in ("buffers", "counted", "last_arrival", "serial", "cluster", "local", "linear", "tree")
-    },
-    **{
-        f"atomic, {order}": gs.Schedule(reduction="atomic", memory_order=order)
-        for order in ("relaxed", "release", "acquire", "acq_rel")
-    },
-}
+from gemmsmith.bench.cases import DEEP_SWEEP, Case
+from gemmsmith.bench.quantized import QuantizedCase
+from gemmsmith.bench.workload import Workload
 
 
-def tflops(case: Case, device: str, seconds: float) -> dict[str, float]:
-    """Of each reduction, with the planner's choice of everything else."""
-    products: dict[str, Product] = {"rival": torch.matmul}
-    products |= {name: partial(gs.matmul, schedule=schedule) for name, schedule in SCHEDULES.items()}
+class Point(NamedTuple):
+    position: int
+    case: Workload
+    schedules: Mapping[str, gs.Schedule | None]  # The planner chooses all else.
+
+
+class Sweep(NamedTuple):
+    title: str
+    axis: str
+    rival: str
+    points: Sequence[Point]
+
+
+def _over_k(small: bool) -> Sweep:
+    names = ("buffers", "counted", "last_arrival", "serial", "cluster", "local", "linear", "tree")
+    orders = ("relaxed", "release", "acquire", "acq_rel")
+    schedules = {
+        "planner": None,
+        **{name: gs.Schedule(reduction=name) for name in names},
+        **{f"atomic, {order}": gs.Schedule(reduction="atomic", memory_order=order) for order in orders},
+    }
+    cases = [Case(32, 32, case.k) for case in DEEP_SWEEP[:3]] if small else DEEP_SWEEP
+    points = [Point(case.k, case, schedules) for case in cases]
+    return Sweep(f"{cases[0].m}x{cases[0].n}xK", "K", "PyTorch" if small else "cuBLAS", points)
+
+
+def _over_splits(small: bool) -> Sweep:
+    case, tile = QuantizedCase(16, 128 if small else 4096, 1024 if small else 14336, None, "mxfp4"), (16, 128, 256)
+
+    def schedules(splits: int) -> dict[str, gs.Schedule | None]:
+        names, sharers = ("buffers", "counted", "last_arrival"), case.n // tile[1] * splits
+        return {
+            "planner": None,
+            **{name: gs.Schedule(reduction=name, tile=tile, split_k=splits) for name in names},
+            "tree": gs.Schedule(reduction="tree", tile=tile, cluster=(1, 1), blocks=sharers, whole_waves=0),
+        }
+
+    points = [Point(splits, case, schedules(splits)) for splits in (1, 2, 3, 4, 5, 7, 8, 14)]
+    return Sweep(str(case), "splits", "bf16", points)
+
+
+SWEEPS: dict[str, Callable[[bool], Sweep]] = {"reductions": _over_k, "mxfp4-reductions": _over_splits}
+
+
+def tflops(point: Point, rival: str, device: str, seconds: float) -> dict[str, float]:
+    case = point.case
+    products = {"rival": case.contenders(device, None)["rival"]}
+    products |= {name: case.contenders(device, schedule)["gemmsmith"] for name, schedule in point.schedules.items()}
     sets = measure.input_sets(case, device)
     measure.errors(case, products, *sets[0])
     calls = measure.calls_over(products, sets)
     times = timing.race(calls, seconds) if device == "cuda" else timing.host_us(calls, count=1, rounds=1)
-    rival = RIVAL if device == "cuda" else "PyTorch"
     return {rival if name == "rival" else name: case.flops / us / 1e6 for name, us in times.items()}

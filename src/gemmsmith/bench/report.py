@@ -10,6 +10,8 @@ from rich.table import Table
 
 from gemmsmith.bench.measure import Measurement
 
+Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
+
 
 def _table(title: str, headers: Sequence[str]) -> Table:
     table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -49,11 +51,11 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
     return table
 
 
-def sweep_table(title: str, sweep: Mapping[int, Mapping[str, float]]) -> Table:
+def sweep_table(title: str, axis: str, sweep: Rates) -> Table:
     names = list(next(iter(sweep.values())))
-    table = _table(f"{title}: TFLOP/s", ("K", *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
-    for k, rates in sweep.items():
-        table.add_row(str(k), *(f"{rates[name]:.3g}" for name in names))
+    table = _table(f"{title}: TFLOP/s", (axis, *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
+    for position, rates in sweep.items():
+        table.add_row(str(position), *(f"{rates[name]:.3g}" for name in names))
     return table
 
 
@@ -82,13 +84,13 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement]) -> None:
     figure.savefig(path, dpi=110)
 
 
-def plot_sweep(path: Path, title: str, sweep: Mapping[int, Mapping[str, float]]) -> None:
+def plot_sweep(path: Path, title: str, axis: str, sweep: Rates) -> None:
     figure = _figure(5.5)
     axes = figure.subplots()
     for index, name in enumerate(next(iter(sweep.values()))):
         style = {"color": "black", "linewidth": 2.5} if index == 0 else {"linestyle": "--" if "atomic" in name else "-"}
         axes.plot(list(sweep), [rates[name] for rates in sweep.values()], label=name, **style)
-    axes.set(title=title, xlabel="K", ylabel="TFLOP/s")
+    axes.set(title=title, xlabel=axis, ylabel="TFLOP/s")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", fontsize=9)
     figure.savefig(path, dpi=110)

@@ -295,7 +295,13 @@ def _threads(
             kept = 56
         if by_threads:
             by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in shared.tensors[:2])
-            kept = 56 if consumers > 2 else 136 if by_registers and sums <= 128 else 72
+            kept = (
+                56
+                if consumers > 2 or (sums > 184 and traffic.step == "fp8")
+                else 136
+                if by_registers and sums <= 128
+                else 72
+            )
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
     if sums + _SPARE_REGISTERS > threads.consumer_registers:

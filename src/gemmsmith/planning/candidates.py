@@ -8,7 +8,7 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
-from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, oriented
+from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, held_registers, oriented
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.quantized import SCALED_K
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
@@ -141,7 +141,18 @@ def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gp
             errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
     if not blocks:
         raise errors[0]  # From the plainest design, so it speaks of what the user set.
-    return tuple(blocks)
+    roomy = [block for block in blocks if not _is_cramped(block, traffics[block.swap])]
+    return tuple(roomy or blocks)
+
+
+def _is_cramped(block: Block, traffic: Traffic) -> bool:
+    """A dish that has grown to hold a quantised result's blocks may leave too short a ring, or too few registers."""
+    if not block.output_scales:
+        return False
+    spare = 72 if block.step == "expanded" and block.warp_tile[0] > 64 else 32 if block.step == "fp8" else 56
+    return (
+        block.shared.stages < 3 or held_registers(block.warp_tile, traffic) + spare > block.threads.consumer_registers
+    )
 
 
 def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:

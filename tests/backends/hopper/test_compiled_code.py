@@ -37,6 +37,19 @@ def test_nor_do_they_with_the_heaviest_epilogue(size, dtype):
     compiled_cleanly(h100_plan(size, size + 4096, 4096, out_dtype=dtype, **terms))
 
 
+@pytest.mark.parametrize("format", ["fp8_group", "mxfp4"])
+@pytest.mark.parametrize("m", [16, 4096])
+def test_nor_with_a_quantised_result(format, m):
+    @gs.fuse
+    def swiglu(x, weight):
+        g, u = (x @ weight.T).chunk(2, -1)
+        return gs.quantize(torch.nn.functional.silu(g) * u, format)
+
+    x, weight = gs.quantize(meta(m, 4096), "fp8_group"), gs.quantize(meta(8192, 4096), "fp8_block")
+    compiled_cleanly(gs.explain(swiglu, x, weight, gpu="h100").plans[0])
+    compiled_cleanly(h100_plan(m, 4096, 4096, bias=meta(4096), activation="gelu", out_dtype=format))
+
+
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)
 def test_a_field_reaches_the_instructions(fields):
     plan = h100_plan(4096, 4096, 4096, schedule=gs.Schedule(**PLAIN | fields))
