@@ -32,7 +32,8 @@ void issue(Sum&& sum, Rows own_rows, u64 b, bool keep_sums) {
   current->wgmmas.open.push_back([=] {
     const std::array<Row, 2> rows = own_rows();
     for (u32 index = 0; index < COLUMNS / 4; ++index) {
-      const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, index / 2 * 8 + thread_index() % 4 * 2 + index % 2);
+      const u32 number = index / 2 * 8 + thread_index() % 4 * 2 + index % 2;
+      const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, number);
       for (int lower = 0; lower < 2; ++lower) {
         float& total = *sums[index / 2 * 4 + lower * 2 + index % 2];
         double products = 0;
@@ -49,7 +50,8 @@ void issue_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
   for (int index = 0; index < 4; ++index)
     exchange_in_warp(a.bits[index], [&](const u32* words) {
       for (int k = 0; k < 8; ++k)
-        rows[index % 2][index / 2 * 8 + k] = decode<TRAITS[1].type>(words[thread_index() % WARP / 4 * 4 + k / 2] >> k % 2 * 16);
+        rows[index % 2][index / 2 * 8 + k] =
+            decode<TRAITS[1].type>(words[thread_index() % WARP / 4 * 4 + k / 2] >> k % 2 * 16);
       return 0;
     });
   issue<false, COLUMNS>(sum, [=] { return rows; }, b, keep_sums);

@@ -81,7 +81,8 @@ class RaggedTiles {
     const u32 total = GROUPING == Grouping::rows ? grid.m : GROUPING == Grouping::columns ? grid.n : grid.k;
     const bool given = group < grid.group_count;
     const char* address = grid.groups + group * grid.offset_stride;
-    const u32 low = load_global_if<4>(given, address), high = load_global_if<4>(given && grid.wide_offsets, address + 4);
+    const u32 low = load_global_if<4>(given, address);
+    const u32 high = load_global_if<4>(given && grid.wide_offsets, address + 4);
     if (int(grid.wide_offsets ? high : low) < 0) return 0;
     return !given || high > 0 ? total : smaller(low, total);
   }

@@ -25,7 +25,8 @@ class DequantizingLoader : public Loader {
     for (u32 first = thread; first < PIECES; first += IN_FLIGHT * WARPGROUP) {
       Piece pieces[IN_FLIGHT];
 #pragma unroll
-      for (int turn = 0; turn < IN_FLIGHT; ++turn) pieces[turn] = load(step, smaller(first + turn * WARPGROUP, PIECES - 1));
+      for (int turn = 0; turn < IN_FLIGHT; ++turn)
+        pieces[turn] = load(step, smaller(first + turn * WARPGROUP, PIECES - 1));
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn)
         if (first + turn * WARPGROUP < PIECES) store(stage, first + turn * WARPGROUP, pieces[turn]);
@@ -42,14 +43,16 @@ class DequantizingLoader : public Loader {
     const u32 k = depth_.begin + step * TILE_K, line = Source::line(rows_.begin, k) + index / PER_LINE;
     const u32 position = Source::position(rows_.begin, k) + index % PER_LINE * WIDTH;
     Piece piece;
-    piece.present = line < Source::line(rows_.end, depth_.end) ? excess(Source::position(rows_.end, depth_.end), position) : 0;
+    const u32 lines = Source::line(rows_.end, depth_.end), length = Source::position(rows_.end, depth_.end);
+    piece.present = line < lines ? excess(length, position) : 0;
     const char* codes = source_.along(line, position / PER_BYTE);
 #pragma unroll
     for (int part = 0; part < VECTORS; ++part)
       piece.codes[part] = load_global_words_if(part * sizeof(Words) < piece.present, codes + part * sizeof(Words));
     if constexpr (has_scales(INDEX)) {
       constexpr u32 BLOCK_ROWS = TRAITS[SCALES].span, BLOCK_DEPTH = TRAITS[SCALES].block_depth;
-      const char* scale = scales_.at(Source::line(line, position) / BLOCK_ROWS, Source::position(line, position) / BLOCK_DEPTH);
+      const u32 row = Source::line(line, position), column = Source::position(line, position);
+      const char* scale = scales_.at(row / BLOCK_ROWS, column / BLOCK_DEPTH);
       piece.scale = load_global_if<Matrix<SCALES>::ELEMENT_BYTES>(piece.present, scale);
     }
     return piece;
@@ -63,19 +66,24 @@ class DequantizingLoader : public Loader {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         const int element = 8 * part + 2 * pair;
-        const auto value = [&](int half) { return element + half < piece.present ? code_at(piece, element, half) * scale : 0.0f; };
+        const auto value = [&](int half) {
+          return element + half < piece.present ? code_at(piece, element, half) * scale : 0.0f;
+        };
         values.bits[pair] = encode_pair<Own::Source::TYPE>(value(0), value(1));
       }
-      store_shared_words(Shared::operand(INDEX, stage) + Tile::offset(index / PER_LINE, index % PER_LINE * WIDTH + 8 * part), values);
+      const u32 offset = Tile::offset(index / PER_LINE, index % PER_LINE * WIDTH + 8 * part);
+      store_shared_words(Shared::operand(INDEX, stage) + offset, values);
     }
   }
 
   // One half of the pair that starts at `element`.
   DEVICE static float code_at(const Piece& piece, int element, int half) {
-    if constexpr (PER_BYTE == 2)
+    if constexpr (PER_BYTE == 2) {
       return decode<Type::bf16>(e2m1_pair(piece.codes[0].bits[element / 2 % 4], element / 8) >> 16 * half) * 0x1p126f;
-    else
-      return decode<Type::fp16>(widen_fp8_pair<CODE>(u16(piece.codes[element / 16].bits[element / 4 % 4] >> element % 4 * 8)) >> 16 * half);
+    } else {
+      const u16 pair = piece.codes[element / 16].bits[element / 4 % 4] >> element % 4 * 8;
+      return decode<Type::fp16>(widen_fp8_pair<CODE>(pair) >> 16 * half);
+    }
   }
 
   Source source_;

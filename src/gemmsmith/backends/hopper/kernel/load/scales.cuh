@@ -44,9 +44,8 @@ class Scales<INDEX, true> {
 #pragma unroll
       for (int first = 0; first < Own::ROWS; first += THREADS * SPACING) {
         const u32 row = first + thread * SPACING;
-        if (row < Own::ROWS)
-          async_copy<4>(address(stage, word, row), column + (row < rows_ ? (first_row_ + row) / BLOCK_ROWS : 0) * row_bytes_,
-                        row < rows_ ? bytes : 0);
+        const char* source = column + (row < rows_ ? (first_row_ + row) / BLOCK_ROWS : 0) * row_bytes_;
+        if (row < Own::ROWS) async_copy<4>(address(stage, word, row), source, row < rows_ ? bytes : 0);
       }
     }
   }
@@ -60,7 +59,9 @@ class Scales<INDEX, true> {
   }
 
  private:
-  DEVICE static u32 address(u32 stage, int word, u32 row) { return Shared::scales<INDEX>(stage) + 4 * (word * Own::ROWS + row); }
+  DEVICE static u32 address(u32 stage, int word, u32 row) {
+    return Shared::scales<INDEX>(stage) + 4 * (word * Own::ROWS + row);
+  }
 
   const char* corner_;
   i64 row_bytes_, word_bytes_;

@@ -82,8 +82,10 @@ class ExpandedRows {
       const int k = warp_uniform(word_ * SCALED_K + block * MX_BLOCK);
       Codes codes;
       codes.expand_unscaled(stage_, first_row_, k / RUN * RUN, seat_);
-      const Words first = block % 2 ? codes.steps[2] : codes.steps[0], second = block % 2 ? codes.steps[3] : codes.steps[1];
-      const float factors[] = {decode<Type::e8m0>(own[0] >> 8 * block & 255), decode<Type::e8m0>(own[1] >> 8 * block & 255)};
+      const Words first = block % 2 ? codes.steps[2] : codes.steps[0];
+      const Words second = block % 2 ? codes.steps[3] : codes.steps[1];
+      const float factors[] = {decode<Type::e8m0>(own[0] >> 8 * block & 255),
+                               decode<Type::e8m0>(own[1] >> 8 * block & 255)};
 #pragma unroll
       for (int column = 0; column < WARP_N; column += 8) {
         Quad partial = {};
@@ -116,7 +118,9 @@ struct ExpandedMultiply {
     const auto for_each_part = [&](auto&& visit) {
 #pragma unroll
       for (int word = 0; word < TILE_K / SCALED_K; ++word)
-        for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() { visit(ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat)); });
+        for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
+          visit(ExpandedRows<PRODUCT, ROW_BLOCK>(stage, word, seat));
+        });
     };
     // One vote for the whole stage keeps the usual way free of branches and waits.
     bool fit = true;

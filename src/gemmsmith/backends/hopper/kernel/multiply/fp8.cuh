@@ -33,7 +33,8 @@ struct Fp8Multiply {
 #pragma unroll
         for (int k = word * SCALED_K; k < (word + 1) * SCALED_K; k += WGMMA_FP8_K)
           wgmma_fp8(partial, advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k)),
-                    advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), k % SCALED_K > 0 || Promotion::never(stage));
+                    advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)),
+                    k % SCALED_K > 0 || Promotion::never(stage));
         wgmma_commit();
         if constexpr (TAKES_TURNS) arrive_at(FIRST_TURN + 1 - seat.member, CONSUMER_THREADS);
         partial.finish<PRODUCT, ROW_BLOCK>(sums, stage, word, seat);

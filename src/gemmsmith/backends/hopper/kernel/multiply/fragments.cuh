@@ -31,8 +31,10 @@ struct Fragments {
   DEVICE void expand(u32 stage, u32 first_row, int k, const Seat& seat, Scale&& scale) {
     const u32 tile = Shared::operand(INDEX, stage);
     u32 words[4];  // Of the first block's upper and lower row, and then the second's.
-    if constexpr (PACKED)
-      load_matrices<false>(tile + Tile::offset(first_row + seat.warp() * 16 + seat.lane() % 16, k / 2 + seat.lane() / 16 * 16), words);
+    if constexpr (PACKED) {
+      const u32 row = first_row + seat.warp() * 16 + seat.lane() % 16;
+      load_matrices<false>(tile + Tile::offset(row, k / 2 + seat.lane() / 16 * 16), words);
+    }
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int block = part / 2, lower = part % 2;
@@ -46,7 +48,8 @@ struct Fragments {
           const u32 position = k + block * MX_BLOCK + Chunk::column(seat, 4 * pair);
           bits = from_fp8(load_shared<2>(tile + Tile::offset(first_row + Chunk::row(seat, 2 * lower), position)));
         }
-        steps[2 * block + pair / 2].bits[pair % 2 * 2 + lower] = SCALED || PACKED ? multiply_pairs<TYPE>(bits, factor) : bits;
+        if constexpr (SCALED || PACKED) bits = multiply_pairs<TYPE>(bits, factor);
+        steps[2 * block + pair / 2].bits[pair % 2 * 2 + lower] = bits;
       }
     }
   }

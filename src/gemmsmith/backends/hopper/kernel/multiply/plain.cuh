@@ -13,9 +13,10 @@ struct PlainMultiply {
       for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
         using A = Operand<A_OF<PRODUCT>>;
         using B = Operand<B_OF<PRODUCT>>;
-        wgmma<!A::K_MAJOR, !B::K_MAJOR>([&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); },
-                                        advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k)),
-                                        advance_descriptor(B::descriptor(stage, seat), B::distance(0, k)), keep_sums || k > 0);
+        const u64 a = advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k));
+        const u64 b = advance_descriptor(B::descriptor(stage, seat), B::distance(0, k));
+        const auto sum = [&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
+        wgmma<!A::K_MAJOR, !B::K_MAJOR>(sum, a, b, keep_sums || k > 0);
       });
     }
     wgmma_commit();

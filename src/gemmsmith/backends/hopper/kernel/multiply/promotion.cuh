@@ -33,7 +33,8 @@ class Promotion {
 #pragma unroll
     for (int quad = 0; quad < VALUES; quad += 4) {
       float columns[2] = {1.0f, 1.0f};
-      if constexpr (EACH_COLUMN) OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
+      if constexpr (EACH_COLUMN)
+        OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
 #pragma unroll
       for (int value = quad; value < quad + 4; ++value) {
         float& total = sums.of_wgmma(PRODUCT, ROW_BLOCK, value);

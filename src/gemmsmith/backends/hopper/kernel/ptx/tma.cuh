@@ -22,8 +22,8 @@ DEVICE void tma_prefetch(const TensorMap& map, Box box) {
 }
 
 DEVICE void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
-  asm volatile("cp.async.bulk." TENSOR ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], " BOX_IN_MAP ", [%6];"
-               ::BOX_OPERANDS, "r"(target), "r"(barrier) : "memory");
+  asm volatile("cp.async.bulk." TENSOR ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], "
+               BOX_IN_MAP ", [%6];" ::BOX_OPERANDS, "r"(target), "r"(barrier) : "memory");
 }
 
 // Writes the same place, and counts on the same barrier, in each block whose rank is a bit of `blocks`.

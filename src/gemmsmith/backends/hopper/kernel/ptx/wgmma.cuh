@@ -40,7 +40,8 @@ template <class Sum>
 DEVICE void wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
                "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, {"
-               WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "}, " WGMMA_INPUT_5 ", keep, 1, 1, 0; }"
+               WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "}, "
+               WGMMA_INPUT_5 ", keep, 1, 1, 0; }"
                : WGMMA_SUM_OPERANDS(sum)
                : "r"(u32(keep_sums)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
 }
