@@ -9,6 +9,7 @@ from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_moe import exact_moe, layer
+from tests.simulator import SimulatedDevice
 from tests.support import (
     assert_close_with_gradients,
     assert_guards_intact,
@@ -345,3 +346,30 @@ def test_a_gradient_across_the_blocks_is_exact_and_copies_no_weight(backend, for
         monkeypatch.setattr("gemmsmith.formats.codec.dequantized", None)
     gs.linear(x, weight).backward(grad)
     assert_same(x.grad, expected)
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_group", "mxfp8"])
+def test_codes_whose_lines_run_across_their_blocks(backend, format):
+    weight = operand(backend, format, 64, 160)
+    weight = gs.QuantizedTensor.from_parts(weight.codes.T.contiguous().T, weight.scales, format)
+    x, grad = backend.integers(8, 160).requires_grad_(), backend.integers(8, 64)
+    (result := gs.linear(x, weight)).backward(grad)
+    assert_same(result, exact(x.detach(), values(weight).T))
+    assert_same(x.grad, exact(grad, values(weight)))
+
+
+def test_a_single_column_has_a_scale_for_each_row(backend):
+    assert_exact_linear(backend.integers(8, 64), operand(backend, "fp8_row", 64, 1).T)
+
+
+def test_no_code_past_a_single_row_is_read(simulated, monkeypatch):
+    x, weight = operand(simulated, "mxfp8", 1, 40), operand(simulated, "mxfp8", 64, 40)
+    monkeypatch.setattr(SimulatedDevice, "forbidden_address", x.codes.data_ptr() + 40)
+    assert_exact_linear(x, weight)
+
+
+def test_warpgroups_that_take_turns_may_lag_by_any_time(simulated, monkeypatch):
+    x, weight = operand(simulated, "fp8_group", 130, 256), operand(simulated, "fp8_block", 136, 256)
+    for warpgroup in range(3):
+        monkeypatch.setattr(SimulatedDevice, "laggards", 1 << warpgroup)
+        assert_exact_linear(x, weight, schedule=gs.Schedule(tile=(128, 32, 128), swap=False, cluster=(1, 1), blocks=1))

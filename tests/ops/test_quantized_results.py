@@ -176,3 +176,17 @@ def test_batch_invariance(native):
         whole = gs.linear(x, weight, out_dtype=torch.float32)
         for rows in (slice(5, 6), slice(0, 700)):
             assert_coded(gs.linear(x[rows], weight, out_dtype="fp8_group"), whole[rows], "fp8_group")
+
+
+def test_beside_a_sum(backend):
+    x, weight = backend.integers(140, 64), backend.integers(136, 64)
+    total, coded = gs.fuse(lambda x, w: ((h := x @ w.T).float().sum(0), gs.quantize(h, "fp8_block")))(x, weight)
+    expected = exact(x, weight.T).bfloat16()
+    assert_same(total, expected.double().sum(0))
+    assert_coded(coded, expected, "fp8_block")
+
+
+def test_of_float64(backend):
+    x, weight = backend.integers(8, 64), backend.integers(128, 64)
+    result = gs.fuse(lambda x, weight: gs.quantize((x @ weight.T).double(), "fp8_group"))(x, weight)
+    assert_coded(result, exact(x, weight.T), "fp8_group")

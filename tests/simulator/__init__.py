@@ -67,6 +67,7 @@ class SimulatedDevice:
 
     torch_device = torch.device("cpu")
     forbidden_address = 0  # No thread may load or store this byte.
+    laggards = 0  # As in machine.h.
 
     def __init__(self):
         self.lock = threading.Lock()
@@ -94,7 +95,8 @@ class SimulatedDevice:
         def run(stream):
             seed = next(self._launches)
             resident = (3, 1, 8)[seed % 3]  # Another kernel may hold the other SMs.
-            shape = (ctypes.c_uint32 * 8)(*launch[1:], resident, seed, *divmod(self.forbidden_address, 2**32)[::-1])
+            address = divmod(self.forbidden_address, 2**32)[::-1]
+            shape = (ctypes.c_uint32 * 10)(*launch[1:], resident, seed, *address, self.laggards)
             if failure := library.simulate(launch.name.encode(), ctypes.c_void_p(arguments), shape):
                 raise RuntimeError(f"simulated {launch.name}: {failure.decode()}")
 

@@ -151,6 +151,7 @@ inline void thread_main() {
 struct Launch {
   u32 blocks, threads, cluster_blocks, shared_bytes, resident_clusters, seed;
   u64 forbidden_address;
+  u32 laggards;  // A bit for each warpgroup of a block that runs only when nothing else can happen.
 };
 
 inline void start(Cluster& cluster, u32 number, const Launch& launch) {
@@ -170,10 +171,11 @@ inline void start(Cluster& cluster, u32 number, const Launch& launch) {
 }
 
 // Gives each thread that can run one turn, but lets a random part of the warps sit out.
-inline bool take_turns(Cluster& cluster, std::mt19937& random) {
+inline bool take_turns(Cluster& cluster, std::mt19937& random, u32 held_back) {
   bool could_run = false, sits_out = false;
   for (Thread& thread : cluster.threads) {
     if (thread.index % WARP == 0) sits_out = random() % 3 == 0;
+    if (held_back >> thread.index / WARPGROUP & 1) continue;
     if (thread.done || (thread.may_run && !thread.may_run())) continue;
     could_run = true;
     if (sits_out || !failure.empty()) continue;
@@ -199,7 +201,9 @@ inline const char* run(Action entry, const Launch& launch) {
       start(clusters.back(), waiting.back(), launch);
     }
     bool alive = false;
-    for (Cluster* cluster : resident) alive |= take_turns(*cluster, random);
+    for (Cluster* cluster : resident) alive |= take_turns(*cluster, random, launch.laggards);
+    if (!alive && in_flight.empty())
+      for (Cluster* cluster : resident) alive |= take_turns(*cluster, random, ~launch.laggards);
     require(alive || !in_flight.empty(), "deadlock");
     std::vector<Action> copies = std::move(in_flight);
     in_flight.clear();

@@ -6,6 +6,7 @@ from gemmsmith.formats.table import FP8_DTYPES
 from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Problem
 
 SCALED_K = 128  # How much of K one word of a row's scales covers.
+PIECE = 32  # The neighbours on a line that a thread codes or dequantises at once.
 _MX_BLOCK = 32
 
 
@@ -33,11 +34,18 @@ def must_dequantize(problem: Problem) -> dict[str, str]:
 
 
 def loads_can_dequantize(problem: Problem, names: str) -> bool:
-    """Otherwise they need plain copies. Lines must be aligned and whole, and K-major beside an operand of codes."""
+    """Otherwise they need plain copies. Beside an operand of codes, they must be K-major."""
     beside_codes = any(getattr(problem, name).dtype in CODE_DTYPES for name in "ab" if name not in names)
     for name in names:
-        layout = getattr(problem, name)
+        layout, scales = getattr(problem, name), problem.scales_of(name)
         along = ("mk" if name == "a" else "kn")[layout.row_major]
-        if layout.vector_bytes < VECTOR_BYTES or along == problem.grouping or (beside_codes and along != "k"):
+        whole_vectors = layout.vector_bytes == VECTOR_BYTES and layout.by_lines.columns % VECTOR_BYTES == 0
+        pieces_share_a_scale = scales is None or scales.block[layout.row_major] % PIECE == 0
+        if (
+            not whole_vectors
+            or not pieces_share_a_scale
+            or along == problem.grouping
+            or (beside_codes and along != "k")
+        ):
             return False
     return True

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.formats.table import E2M1, WHOLE
-from gemmsmith.planning.quantized import loads_can_dequantize, must_dequantize, step_of
+from gemmsmith.planning.quantized import PIECE, loads_can_dequantize, must_dequantize, step_of
 from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Layout, Problem, Scales
 
-_CODED_PIECE = 32
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
 
@@ -161,7 +160,7 @@ def _traits(problem: Problem) -> list[Traits]:
     def written(layout: Layout) -> Traits:
         if not problem.coded or layout.dtype not in CODE_DTYPES:
             return moved(layout, "mn", True)
-        whole_pieces = layout.by_lines.columns % _CODED_PIECE == 0 and layout.vector_bytes == VECTOR_BYTES
+        whole_pieces = layout.by_lines.columns % PIECE == 0 and layout.vector_bytes == VECTOR_BYTES
         vector_bytes = VECTOR_BYTES if whole_pieces else 1
         return Traits(problem.coded.values, layout.row_major, "coded", vector_bytes, code=layout.dtype)
 

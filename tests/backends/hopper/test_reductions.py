@@ -5,6 +5,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from tests.simulator import SimulatedDevice
 from tests.support import assert_exact_product, exact, relative_error
 
 SMALL = {"tile": (64, 64, 64), "swap": False, "pipeline": "cooperative", "cluster": (1, 1), "stages": 3}
@@ -74,3 +75,12 @@ def test_the_bits_do_not_depend_on_who_arrives_first(kernels, reduction):
     first, *others = (gs.matmul(a, b, out_dtype=torch.float32, schedule=schedule) for _ in range(runs))
     assert relative_error(first, exact(a, b)) < 1e-5
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("reduction", SPLIT_REDUCTIONS + STREAM_REDUCTIONS)
+def test_any_warpgroup_may_lag_by_any_time(simulated, reduction, monkeypatch):
+    a, b = simulated.operands(260, 50, 151, "NT")
+    schedule = sharing(reduction, 5, tile=(128, 48, 32), cluster=(2, 1))
+    for warpgroup in range(3):
+        monkeypatch.setattr(SimulatedDevice, "laggards", 1 << warpgroup)
+        assert_exact_product(simulated, a, b, schedule=schedule, dtype=torch.bfloat16, bias=simulated.integers(50))

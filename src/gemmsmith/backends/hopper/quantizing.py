@@ -14,9 +14,9 @@ from gemmsmith.formats.codec import scale_strides
 from gemmsmith.formats.table import E2M1, WHOLE, Format
 from gemmsmith.planning.block import WARP
 from gemmsmith.planning.plan import Launch
+from gemmsmith.planning.quantized import PIECE
 from gemmsmith.problem import VECTOR_BYTES
 
-_PIECE = 32  # As in formats/coder.cuh.
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _ONLY_PASS, _MEASURING_PASS, _CODING_PASS = range(3)
 
@@ -27,7 +27,7 @@ def _threads(format: Format) -> int:
 
 
 def _team(format: Format) -> int:
-    return min(_threads(format), math.prod(format.block) // _PIECE)
+    return min(_threads(format), math.prod(format.block) // PIECE)
 
 
 def source_of(values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, number: int) -> Source:
@@ -53,7 +53,7 @@ def bind(
     numbers = matrices, rows, columns, *region, *counts, *(0, *strides)[-3:]
     threads = _threads(format)
     launch = Launch("quantize", -(-regions * _team(format) // threads), threads, 1, 4 * threads // WARP)
-    aligned = columns % _PIECE == 0 and tensor.data_ptr() % VECTOR_BYTES == 0
+    aligned = columns % PIECE == 0 and tensor.data_ptr() % VECTOR_BYTES == 0
     kernels = [
         bind_small(source_of(tensor.dtype, format, dtype, aligned, number), launch, 4, numbers, device, dependent)
         for number in ((_MEASURING_PASS, _CODING_PASS) if two_passes else (_ONLY_PASS,))

@@ -58,8 +58,8 @@ def _fold_of(reduced: Value, kernel: Kernel) -> Fold | None:
 
 def _can_code(quantized: Value, kernel: Kernel) -> bool:
     """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
-    block = FORMATS[quantized.detail[0]].block
-    return WHOLE not in block and not (kernel.row_offsets and block[0] > 1)
+    block, wide = FORMATS[quantized.detail[0]].block, quantized.arguments[0].dtype == torch.float64
+    return not wide and WHOLE not in block and not (kernel.row_offsets and block[0] > 1)
 
 
 class _Lowering:

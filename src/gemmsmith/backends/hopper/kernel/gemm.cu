@@ -15,6 +15,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   const Seat seat{BlockSeat::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
   RingReader ring(seat, refill);
   Epilogue epilogue(arguments, seat);
+  Step::begin_multiplying(seat);
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
@@ -32,6 +33,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
                        [&](u32 chunk, const Sums& total) { epilogue.store(chunk, total); });
     epilogue.end();
   }
+  Step::finish_multiplying(seat);
   epilogue.drain();
 }
 

@@ -39,8 +39,8 @@ template <int END>
 DEVICE constexpr u32 vector_bytes_before() {
   u32 values = 0;
   for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
-    if (Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
-    if (Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
+    if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
+    if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
     if (Matrix<INDEX>::ACCESS == Access::coded) values += WARPGROUP / WARP;  // Each warp's maximum.
   });
   return values * sizeof(float);

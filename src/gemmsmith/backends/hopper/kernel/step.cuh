@@ -74,6 +74,14 @@ class Step {
     if constexpr (ASYNC_COPIES || SCALED) wait_async_copies();  // A thread must outlive its copies.
   }
 
+  // Around all of a consumer's units.
+  DEVICE static void begin_multiplying(const Seat& seat) {
+    if constexpr (STEP == StepKind::fp8) Fp8Multiply::give_first_turn(seat);
+  }
+  DEVICE static void finish_multiplying(const Seat& seat) {
+    if constexpr (STEP == StepKind::fp8) Fp8Multiply::take_last_turn(seat);
+  }
+
   // A stage goes back PREFETCH_GAP steps late, when the wait has shown that its wgmmas are done.
   template <class Reader>
   DEVICE static void accumulate(Accumulators& sums, Reader& ring, u32 steps, const Seat& seat) {
@@ -84,7 +92,6 @@ class Step {
       if (steps == 0) return ring.pass_turn();
     }
     Multiply multiply;
-    if constexpr (STEP == StepKind::fp8) Fp8Multiply::begin(seat);
     u32 step = 0;
 #pragma unroll 1
     do {
@@ -99,7 +106,6 @@ class Step {
       if constexpr (STEP != StepKind::plain) sync_warp();  // Every lane has read its codes and scales.
       if (step >= PREFETCH_GAP) ring.release();
     } while (++step < steps);
-    if constexpr (STEP == StepKind::fp8) Fp8Multiply::end(seat);
     ring.pass_turn();
     wgmma_wait<0>();
     pin(sums);

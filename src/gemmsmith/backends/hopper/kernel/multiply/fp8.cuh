@@ -14,11 +14,12 @@ struct Fp8Multiply {
                                       CONSUMERS == 2 && PIPELINE == Pipeline::cooperative;
   static constexpr u32 FIRST_TURN = 2 + CONSUMERS;  // Among the named barriers.
 
-  DEVICE static void begin(const Seat& seat) {
+  // Turns run on from tile to tile, so that no warpgroup can arrive twice before the other has waited.
+  DEVICE static void give_first_turn(const Seat& seat) {
     if (TAKES_TURNS && seat.member == 1) arrive_at(FIRST_TURN, CONSUMER_THREADS);
   }
-  DEVICE static void end(const Seat& seat) {
-    if (TAKES_TURNS && seat.member == 0) sync_threads(FIRST_TURN, CONSUMER_THREADS);  // Takes the last turn passed.
+  DEVICE static void take_last_turn(const Seat& seat) {
+    if (TAKES_TURNS && seat.member == 0) sync_threads(FIRST_TURN, CONSUMER_THREADS);
   }
 
   template <class Totals>
