@@ -19,6 +19,7 @@ using BlockCoder = Coder<CODE, SCALE>;
 constexpr bool MEASURES_ONLY = PASS == 1, MEASURED = PASS == 2;
 constexpr int BYTES = bytes_of(TYPE);
 constexpr int HELD = TEAM == THREADS ? 2 : 1;  // Pieces that stay in registers. Further ones are read twice.
+constexpr int BLOCKS_PER_SM = 4 / HELD;        // Each thread loads just once, so it takes many to keep memory busy.
 
 struct PlacedPiece : Piece<TYPE> {
   u64 first;  // Among all elements.
@@ -75,7 +76,7 @@ DEVICE float largest_in_team(float value) {
   return value;
 }
 
-KERNEL(THREADS, 2) quantize(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, BLOCKS_PER_SM) quantize(KERNEL_ARGUMENT Arguments arguments) {
   const Region region(arguments);
   const u32 member = thread_index() % TEAM;
   follow_previous_kernel();
