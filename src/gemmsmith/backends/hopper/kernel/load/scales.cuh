@@ -1,5 +1,5 @@
 // Takes an operand's scales into a stage and out again. A stage has a word for each row and SCALED_K of K:
-// an fp32 scale, or four in E8M0. Words past the edges are zero.
+// an fp32 scale, or four in E8M0. Scales past the end of K are zero, and rows past the last repeat it.
 #pragma once
 #include "operand.cuh"
 #include "ptx/numbers.cuh"
@@ -28,25 +28,25 @@ class Scales<INDEX, true> {
                                      ? 1 : common_divisor(BLOCK_ROWS, Own::IS_A ? WARP_M : WARP_N);
 
   DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockSeat block)
-      : first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
+      : first_row_(Own::first_row(unit, block)), last_row_((Own::IS_A ? unit.rows : unit.columns).end - 1),
         count_(ceil_div(unit.depth.end, SCALED_K / PER_WORD)) {
     const Source source(arguments, unit.batch);
     corner_ = source.at(0, 0), row_bytes_ = source.line_bytes(), word_bytes_ = 4 * source.step();
   }
 
+  // A thread keeps to one word of each row. E8M0 words of a row are neighbours, so neighbouring threads take them.
   template <int THREADS>
   DEVICE void load(u32 step, u32 stage, u32 thread) const {
+    constexpr u32 ROWS_AT_ONCE = THREADS / WORDS * SPACING;
+    const u32 word = thread % WORDS, number = step * WORDS + word;
+    const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
+    const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
+    const u32 own_row = thread / WORDS * SPACING, target = address(stage, word, own_row);
 #pragma unroll
-    for (int word = 0; word < WORDS; ++word) {
-      const u32 number = step * WORDS + word;
-      const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
-      const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
-#pragma unroll
-      for (int first = 0; first < Own::ROWS; first += THREADS * SPACING) {
-        const u32 row = first + thread * SPACING;
-        const char* source = column + (row < rows_ ? (first_row_ + row) / BLOCK_ROWS : 0) * row_bytes_;
-        if (row < Own::ROWS) async_copy<4>(address(stage, word, row), source, row < rows_ ? bytes : 0);
-      }
+    for (u32 first = 0; first < Own::ROWS; first += ROWS_AT_ONCE) {
+      const u32 row = first + own_row;
+      const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
+      if (Own::ROWS % ROWS_AT_ONCE == 0 || row < Own::ROWS) async_copy<4>(target + 4 * first, source, bytes);
     }
   }
 
@@ -65,5 +65,5 @@ class Scales<INDEX, true> {
 
   const char* corner_;
   i64 row_bytes_, word_bytes_;
-  u32 first_row_, rows_, count_;
+  u32 first_row_, last_row_, count_;
 };
