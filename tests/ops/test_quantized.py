@@ -30,6 +30,8 @@ def operand(backend, format, *shape, dtype=E4M3):
         return backend.integers(*shape)
     own = FORMATS[format]
     exponents = torch.randint(-1, 2, own.scales_shape(shape), device=backend.device)
+    if own.is_mx:
+        exponents[..., :8] -= 1  # A stage with no scale above 1 takes a shorter way.
     scales = (exponents + 127).to(torch.uint8) if own.is_mx else 2.0**exponents
     if format == "mxfp4":
         codes = torch.randint(0, 256, (*shape[:-1], shape[-1] // 2), device=backend.device).to(torch.uint8)
@@ -113,9 +115,8 @@ def test_under_every_reduction(kernels, first, second, fields):
 @pytest.mark.parametrize(("format", "codes"), [("mxfp4", None), ("mxfp8", E4M3), ("mxfp8", E5M2)])
 def test_every_code_under_every_e8m0_scale(backend, format, codes, dtype):
     """Each 64 rows have one scale, and each token picks one code. It is scaled so that the result is finite."""
-    exponents = (
-        torch.arange(256) if backend.name != "simulated" else torch.tensor([0, 9, 104, 113, 128, 129, 135, 254, 255])
-    )
+    limits = [0, 9, 10, 103, 104, 112, 113, 127, 128, 134, 135, 140, 141, 239, 240, 252, 253, 255]
+    exponents = torch.tensor(limits) if backend.name == "simulated" else torch.arange(256)
     scales = exponents.repeat_interleave(64)[:, None].expand(-1, 4).to(backend.device, torch.uint8)
     raw = (torch.arange(len(scales) * 128, device=backend.device) * 7 % 256).to(torch.uint8).view(-1, 128)
     if codes:
@@ -123,6 +124,17 @@ def test_every_code_under_every_e8m0_scale(backend, format, codes, dtype):
     weight = gs.QuantizedTensor.from_parts(raw if codes else raw[:, :64], scales, format)
     for size in (1.0, 2.0**-14):
         assert_exact_linear(torch.eye(128, device=backend.device)[3::9].to(dtype) * size, weight)
+
+
+@pytest.mark.parametrize(("dtype", "least", "greatest"), [(torch.bfloat16, 0, 252), (torch.float16, 104, 140)])
+def test_one_block_may_have_a_scale_unlike_its_neighbours(backend, dtype, least, greatest):
+    odd = torch.tensor([least, 128, greatest, greatest + 1, 255], dtype=torch.uint8).repeat(3)
+    scales = torch.randint(110, 128, (64 * len(odd), 8), dtype=torch.uint8)
+    scales[torch.arange(len(odd)) * 64 + torch.randint(64, odd.shape), torch.randint(8, odd.shape)] = odd
+    codes = torch.randint(256, (len(scales), 128), dtype=torch.uint8)
+    weight = gs.QuantizedTensor.from_parts(codes, scales, "mxfp4").to(backend.device)
+    tokens = torch.eye(256, device=backend.device)[3::17].to(dtype) * 2.0**-4
+    assert_exact_linear(tokens, weight, schedule=gs.Schedule(tile=(16, 128, 256), split_k=1, cluster=(1, 1)))
 
 
 def test_a_nan_code_stays_nan(backend):

@@ -14,31 +14,28 @@ _E2M1_LARGEST_EXPONENT = 2
 _FP8_NAN = 0x7F
 SCALE_WORD = 4  # Bytes of E8M0 scales that a kernel loads at once.
 
-# Where a 16-bit half keeps the bits, lowest first, of each of its four E2M1 codes. See kernel/formats/e2m1.cuh.
-_PLACES = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
+# Where a word keeps the bits, lowest first, of the first code of each of its pairs. See kernel/formats/e2m1.cuh.
+_PLACES = ((6, 7, 8, 15), (0, 1, 2, 9), (26, 27, 28, 3), (4, 5, 14, 13))
+_PLACES_OF_BYTES = [(*places, *(place ^ 16 for place in places)) for places in _PLACES]
 
 
 def pack(codes: Tensor) -> Tensor:
     """Permutes the bits of each block of E2M1 codes, so that a thread's word is its own part of wgmma's operand."""
-    quarters = codes.unflatten(-1, (-1, 4, 4)).to(torch.int16).unbind(-2)
-    halves = []
-    for nibble in (0, 4):
-        half = torch.zeros_like(quarters[0])
-        for quarter, places in zip(quarters, _PLACES, strict=True):
-            for bit, place in enumerate(places):
-                half |= (quarter >> (nibble + bit) & 1) << place
-        halves.append(half)
-    return torch.stack(halves, -1).view(torch.uint8).flatten(-3)
+    quarters = codes.unflatten(-1, (-1, 4, 4)).unbind(-2)
+    words = quarters[0].new_zeros(quarters[0].shape, dtype=torch.int32)
+    for quarter, places in zip(quarters, _PLACES_OF_BYTES, strict=True):
+        for bit, place in enumerate(places):
+            words |= (quarter >> bit & 1).int() << place
+    return words.view(torch.uint8).flatten(-2)
 
 
 def unpack(packed: Tensor) -> Tensor:
-    halves = packed.contiguous().unflatten(-1, (-1, 4, 4)).view(torch.int16).unbind(-1)
+    words = packed.contiguous().unflatten(-1, (-1, 16)).view(torch.int32)
     quarters = []
-    for places in _PLACES:
-        quarter = torch.zeros_like(halves[0])
-        for half, nibble in zip(halves, (0, 4), strict=True):
-            for bit, place in enumerate(places):
-                quarter |= (half >> place & 1) << (nibble + bit)
+    for places in _PLACES_OF_BYTES:
+        quarter = torch.zeros_like(words)
+        for bit, place in enumerate(places):
+            quarter |= (words >> place & 1) << bit
         quarters.append(quarter.to(torch.uint8))
     return torch.stack(quarters, -2).flatten(-3)
 

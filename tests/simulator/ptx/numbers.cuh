@@ -46,11 +46,12 @@ template <Type TYPE>
 u32 widen_fp8_pair(u32 codes) { return encode_pair<Type::fp16>(decode<TYPE>(codes & 255), decode<TYPE>(codes >> 8)); }
 
 template <Type TYPE>
-u32 multiply_pairs(u32 a, u32 b) {
-  return encode_pair<TYPE>(decode<TYPE>(a) * decode<TYPE>(b), decode<TYPE>(a >> 16) * decode<TYPE>(b >> 16));
+u32 multiply_pair(u32 pair, u32 factors, int half) {
+  const float factor = decode<TYPE>(factors >> 16 * half);
+  return encode_pair<TYPE>(decode<TYPE>(pair) * factor, decode<TYPE>(pair >> 16) * factor);
 }
 
-inline u32 byte_in_both_halves(u32 word, int byte) { return (word >> 8 * byte & 255) * 0x10001; }
+inline u32 spread_bytes(u32 word, int half) { return (word >> 16 * half & 255) | (word >> 16 * half & 0xFF00) << 8; }
 
 inline float max_keeping_nan(float a, float b) { return std::isnan(a) || std::isnan(b) ? NAN : std::max(a, b); }
 inline float min_keeping_nan(float a, float b) { return -max_keeping_nan(-a, -b); }

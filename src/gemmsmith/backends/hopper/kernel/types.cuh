@@ -70,6 +70,7 @@ DEVICE constexpr u32 larger(u32 a, u32 b) { return a > b ? a : b; }
 DEVICE constexpr u32 excess(u32 a, u32 b) { return a > b ? a - b : 0; }
 DEVICE constexpr u32 common_divisor(u32 a, u32 b) { return b == 0 ? a : common_divisor(b, a % b); }
 DEVICE constexpr u32 funnel_right(u32 low, u32 high, u32 bits) { return (u64(high) << 32 | low) >> bits; }
+DEVICE constexpr u32 rotate_left(u32 word, u32 bits) { return word << bits % 32 | word >> (32 - bits) % 32; }
 
 // Calls `body.operator()<i>()` for each i in [BEGIN, END), so that i can select a type.
 template <int BEGIN, int END, class Body>

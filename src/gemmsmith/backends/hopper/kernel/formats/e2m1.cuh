@@ -1,20 +1,22 @@
 // How we keep E2M1 codes. Each word of a block of 32 is one thread's part of wgmma's operand: four pairs of
-// neighbours, 8 apart. A pair has one code in each half, laid so that a shift and a mask make it a bf16 pair
-// of 2^-126 times its values. `formats/codec.py` has the same places.
+// neighbours, 8 apart. A pair is laid so that a rotation and a mask make it a bf16 pair of 2^-126 times its values.
+// Only three such pairs fit, so the fourth takes the bits that are left, in two moves.
+// `formats/codec.py` has the same places.
 #pragma once
 #include "ptx/numbers.cuh"
 
-constexpr u32 SIGNS = 0x80008000, HIGH_BITS = 0x01800180, LOW_BITS = 0x00400040, SIZES = HIGH_BITS | LOW_BITS;
+constexpr u32 SIGNS = 0x80008000, SIZES = 0x01C001C0, TOP_OF_SIZES = 0x01000100;
+constexpr int PAIR_ROTATION = 6;
 
 DEVICE constexpr u32 e2m1_pair(u32 word, int pair) {
-  if (pair < 3) return word << 3 * pair & (SIGNS | SIZES);
-  return (word << 1 & SIGNS) | (word >> 3 & HIGH_BITS) | (word >> 7 & LOW_BITS);
+  if (pair < 3) return rotate_left(word, PAIR_ROTATION * pair) & (SIGNS | SIZES);
+  return (word << 2 & (SIGNS | SIZES) & ~TOP_OF_SIZES) | (word >> 6 & TOP_OF_SIZES);
 }
 
 // The inverse.
 DEVICE constexpr u32 packed_e2m1_pair(u32 bits, int pair) {
-  if (pair < 3) return bits >> 3 * pair;
-  return (bits & SIGNS) >> 1 | (bits & HIGH_BITS) << 3 | (bits & LOW_BITS) << 7;
+  if (pair < 3) return rotate_left(bits, 32 - PAIR_ROTATION * pair);
+  return (bits & ~TOP_OF_SIZES) >> 2 | (bits & TOP_OF_SIZES) << 6;
 }
 
 // Two values as such a bf16 pair: rounded to nearest even, and saturated.

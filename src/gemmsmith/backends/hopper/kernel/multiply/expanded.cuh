@@ -17,33 +17,33 @@ class ExpandedRows {
       : seat_(seat), stage_(stage), first_row_(A::first_own_row(seat) + ROW_BLOCK * WGMMA_M), word_(word) {}
 
   // Each warp looks at all 64 rows, so that the four take the same way.
-  DEVICE bool lanes_rows_fit() const {
-    if constexpr (!OfRows::BY_BLOCKS_OF_32) return true;
-    else return Codes::fit(scales_of_row(seat_.lane())) & Codes::fit(scales_of_row(WARP + seat_.lane()));
+  template <Scaling WAY>
+  DEVICE u32 misfits_in_lane() const {
+    if constexpr (OfRows::BY_BLOCKS_OF_32) {
+      float first, second;
+      OfRows::read_pair(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + 2 * seat_.lane(), first, second);
+      return Codes::template misfits<WAY>(bits_of(first)) | Codes::template misfits<WAY>(bits_of(second));
+    }
+    return 0;
   }
 
   // May leave wgmmas in flight.
+  template <Scaling WAY>
   DEVICE void add_to(Accumulators& sums, Promotion& partial) const {
-    const auto unscaled = [&](Codes& codes, int k) { codes.expand_unscaled(stage_, first_row_, k, seat_); };
     if constexpr (OfRows::BY_BLOCKS_OF_32) {
-      const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
-      multiply(registers_in(sums), true, [&](Codes& codes, int k) {
-        codes.template expand<true>(stage_, first_row_, k, seat_, [&](int lower, int block) {
-          return byte_in_both_halves(own[lower], k % SCALED_K / MX_BLOCK + block);
-        });
-      });
+      multiply<WAY>(registers_in(sums), true, {own_scales(0), own_scales(1)});
     } else if constexpr (OfRows::EXIST) {
-      multiply(partial, Promotion::never(stage_), unscaled);
+      multiply<Scaling::none>(partial, Promotion::never(stage_));
       partial.finish<PRODUCT, ROW_BLOCK>(sums, stage_, word_, seat_);
     } else {
-      multiply(registers_in(sums), true, unscaled);
+      multiply<Scaling::none>(registers_in(sums), true);
     }
   }
 
   DEVICE void add_whatever_the_scales(Accumulators& sums, Promotion& partial) const {
     if constexpr (OfRows::BY_BLOCKS_OF_32)
-      if (warp_votes(!lanes_rows_fit()) != 0) return scale_sums(registers_in(sums));
-    add_to(sums, partial);
+      if (warp_votes(misfits_in_lane<Codes::WIDEST>()) != 0) return scale_sums(registers_in(sums));
+    add_to<Codes::WIDEST>(sums, partial);
     wgmma_wait<0>();
   }
 
@@ -51,19 +51,21 @@ class ExpandedRows {
   DEVICE static auto registers_in(Accumulators& sums) {
     return [&sums](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
   }
-  DEVICE u32 scales_of_row(u32 row) const { return OfRows::read(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + row); }
+  DEVICE u32 own_scales(int lower) const {
+    return OfRows::read(stage_, word_, seat_, ROW_BLOCK * WGMMA_M + Chunk::row(seat_, 2 * lower));
+  }
   DEVICE u64 columns(int column, int k) const {
     return advance_descriptor(B::descriptor(stage_, seat_), B::distance(column, k));
   }
 
   // Each run is expanded while the one before multiplies.
-  template <class Sum, class Expand>
-  DEVICE void multiply(Sum&& sum, bool keep_sums, Expand&& expand) const {
+  template <Scaling WAY, class Sum>
+  DEVICE void multiply(Sum&& sum, bool keep_sums, const u32 (&scales)[2] = {}) const {
 #pragma unroll
     for (int run = 0; run < SCALED_K; run += RUN) {
       const int k = word_ * SCALED_K + run;
       Codes codes;
-      expand(codes, k);
+      codes.template expand<WAY>(stage_, first_row_, k, seat_, scales);
       wgmma_fence();  // Orders the writes of the codes, and earlier accesses to the sums, before the wgmmas.
 #pragma unroll
       for (int step = 0; step < RUN / WGMMA_K; ++step)
@@ -76,22 +78,22 @@ class ExpandedRows {
   // The slow way, which takes any scale and has no registers to spare: a block and 8 columns at a time.
   template <class Sum>
   DEVICE void scale_sums(Sum&& sum) const {
-    const u32 own[] = {scales_of_row(Chunk::row(seat_, 0)), scales_of_row(Chunk::row(seat_, 2))};
+    const u32 own[] = {own_scales(0), own_scales(1)};
+    Quad partial = {};
+    const auto part = [&](int value) -> float& { return partial.values[value]; };
 #pragma unroll 1
     for (int block = 0; block < SCALED_K / MX_BLOCK; ++block) {
       const int k = warp_uniform(word_ * SCALED_K + block * MX_BLOCK);
       Codes codes;
-      codes.expand_unscaled(stage_, first_row_, k / RUN * RUN, seat_);
+      codes.template expand<Scaling::none>(stage_, first_row_, k / RUN * RUN, seat_);
       const Words first = block % 2 ? codes.steps[2] : codes.steps[0];
       const Words second = block % 2 ? codes.steps[3] : codes.steps[1];
       const float factors[] = {decode<Type::e8m0>(own[0] >> 8 * block & 255),
                                decode<Type::e8m0>(own[1] >> 8 * block & 255)};
 #pragma unroll
       for (int column = 0; column < WARP_N; column += 8) {
-        Quad partial = {};
-        const auto part = [&](int value) -> float& { return partial.values[value]; };
-        wgmma_fence();  // Orders the writes of the codes and the zeros before the wgmmas.
-        narrow_wgmma_from_registers(part, first, columns(column, k), true);
+        wgmma_fence();  // Orders the writes of the codes, and the reads of the last part, before the wgmmas.
+        narrow_wgmma_from_registers(part, first, columns(column, k), Promotion::never(stage_));
         narrow_wgmma_from_registers(part, second, columns(column, k + WGMMA_K), true);
         wgmma_commit();
         wgmma_wait<0>();
@@ -123,11 +125,11 @@ struct ExpandedMultiply {
         });
     };
     // One vote for the whole stage keeps the usual way free of branches and waits.
-    bool fit = true;
-    for_each_part([&](const auto& rows) { fit &= rows.lanes_rows_fit(); });
-    if (Scales<OPERAND_A>::BY_BLOCKS_OF_32 && warp_votes(!fit) != 0)
+    u32 misfits = 0;
+    for_each_part([&](const auto& rows) { misfits |= rows.template misfits_in_lane<Scaling::at_once>(); });
+    if (Scales<OPERAND_A>::BY_BLOCKS_OF_32 && warp_votes(misfits) != 0)
       return for_each_part([&](const auto& rows) { rows.add_whatever_the_scales(sums, partial); });
-    for_each_part([&](const auto& rows) { rows.add_to(sums, partial); });
+    for_each_part([&](const auto& rows) { rows.template add_to<Scaling::at_once>(sums, partial); });
     wgmma_wait<0>();
   }
 };

@@ -49,16 +49,19 @@ DEVICE u32 widen_fp8_pair(u32 codes) {
   return pair;
 }
 
-// Keeps subnormals.
+// Both halves of `pair` by one half of `factors`. Keeps subnormals.
 template <Type TYPE>
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
-  if constexpr (TYPE == Type::bf16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
+DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(factors));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(factors) : "h"(half ? high : low));  // Which the multiplication does for nothing.
+  if constexpr (TYPE == Type::bf16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
 }
 
-// One byte of a word, in the low byte of both halves.
-DEVICE u32 byte_in_both_halves(u32 word, int byte) { return __byte_perm(word, 0, 0x4040 + byte * 0x0101); }
+// The bytes of one half of a word, each in a half of its own.
+DEVICE u32 spread_bytes(u32 word, int half) { return __byte_perm(word, 0, 0x4140 + half * 0x0202); }
 
 DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 
