@@ -1,6 +1,8 @@
 """What NVRTC makes of the kernel. Compiling also runs the source's own assertions on sizes."""
 
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,6 +29,21 @@ def test_the_planners_kernels_neither_spill_nor_serialise(suite):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
     for plan in {plan.hopper.block: plan for plan in plans}.values():
         compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("formats", [(None, None), ("fp8", "fp8"), (None, "mxfp4")], ids=str)
+@pytest.mark.parametrize("m", [16, 4096])
+def test_descriptors_stay_in_uniform_registers(m, formats, tmp_path):
+    """Otherwise each wgmma waits for up to four moves."""
+    disassembler = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/nvdisasm"
+    x, weight = (
+        gs.quantize(meta(rows, 4096), name) if name else meta(rows, 4096)
+        for rows, name in zip((m, 4096), formats, strict=True)
+    )
+    (plan,) = gs.explain(gs.linear, x, weight, gpu="h100").plans
+    (tmp_path / "k").write_bytes(compiler.cubin_of(gemm_source(plan.hopper.block, plan.problem.epilogue)))
+    code = subprocess.run([disassembler, tmp_path / "k"], capture_output=True, text=True, check=True).stdout
+    assert "R2UR" not in code[code.index("GMMA.64x") : code.rindex("GMMA.64x")]
 
 
 @pytest.mark.parametrize("size", [16, 600, 4096, 4099])

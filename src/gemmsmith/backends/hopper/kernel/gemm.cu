@@ -32,6 +32,8 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
     Reduction::combine(sums, Workspace(arguments, seat), unit.meeting,
                        [&](u32 chunk, const Sums& total) { epilogue.store(chunk, total); });
     epilogue.end();
+    if constexpr (SUMS_ON_CHIP) break;  // The ring is overwritten, so there is no other unit.
+    sync_warp();  // Shows the assembler that the warp stays together, so descriptors can be in uniform registers.
   }
   Step::finish_multiplying(seat);
   epilogue.drain();

@@ -95,8 +95,7 @@ class Step {
     u32 step = 0;
 #pragma unroll 1
     do {
-      u32 stage = ring.acquire();
-      if constexpr (STEP == StepKind::expanded) stage = warp_uniform(stage);  // Or descriptors are made in each lane.
+      const u32 stage = ring.acquire();
       if constexpr (ASYNC_COPIES) fence_async_proxy();  // Orders the copies, now landed, before wgmma's reads.
       if (step % BLOCK_SPLITS == (SKIPS_STEPS ? seat.team() : 0)) {
         multiply.run(sums, stage, seat, SKIPS_STEPS || step > 0);
