@@ -11,6 +11,7 @@ from tests.support import Backend
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
+torch.set_num_threads(1)  # Tests run side by side, and idle threads spin.
 
 
 def pytest_collection_modifyitems(items):

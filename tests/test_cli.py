@@ -45,6 +45,22 @@ def test_the_mxfp4_sweep_has_plans_with_the_splits_that_it_names(no_gpu, tmp_pat
             assert (block.reduction, grid.workers // grid.tiles if name == "tree" else grid.splits) == (name, splits)
 
 
+def test_quantised_experts_are_summed_up_for_each_format(no_gpu, tmp_path):
+    assert main(["bench", "quantized-moe", "--json", str(tmp_path / "r.json")]) == 0
+    suite = json.loads((tmp_path / "r.json").read_text())["suites"]["quantized-moe"]
+    for format in ("fp8_block", "mxfp4"):
+        cases = [case for case in suite["cases"] if case["case"].endswith(format)]
+        assert suite["families"][format]["worst"] == min(case["ratio"] for case in cases)
+        assert all(case["error"] < 0.01 for case in cases)
+
+
+def test_the_quantize_suite_counts_every_pass(no_gpu, tmp_path):
+    assert main(["bench", "quantize", "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]) == 0
+    moved = {row["format"]: row["bytes"] for row in json.loads((tmp_path / "r.json").read_text())["quantize"]}
+    assert (moved["fp8"], moved["mxfp4"]) == (128 * 128 * 5 + 4, 128 * (256 + 64 + 4))
+    assert "fp8_block" in (tmp_path / "r.svg").read_text()
+
+
 @pytest.mark.gpu
 def test_bench_on_a_gpu(tmp_path):
     assert main(["bench", "16x1024x1024", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0

@@ -13,7 +13,7 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import fused, grouped, moe, quantized, reductions, report
+from gemmsmith.bench import fused, grouped, moe, quantized, quantizing, reductions, report
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
@@ -26,13 +26,16 @@ SUITES: dict[str, Sequence[Workload]] = {
     "moe": moe.SUITE,
     "fp8": quantized.FP8_SUITE,
     "mxfp4": quantized.MXFP4_SUITE,
+    "quantized-moe": moe.QUANTIZED_SUITE,
 }
-SUITE_NAMES = (*SUITES, *reductions.SWEEPS)
+_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize")
+SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
 _CPU_SIZE = 128
 _RIVALS = {
     "fp8": "torch._scaled_mm",
     "mxfp4": "bf16 weights in PyTorch",
+    "quantized-moe": "gs.moe with bf16 experts",
     "fused": "the faster of eager and compiled PyTorch",
     "grouped": "F.grouped_mm, or a loop of torch.matmul",
     "moe": "a layer of F.grouped_mm, the faster of eager and compiled",
@@ -66,19 +69,22 @@ def run(request: Request) -> None:
     results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
     if (name := next(iter(groups))) in reductions.SWEEPS:
         results[name] = _run_sweep(request, name, device, machine, console)
+    elif name == "quantize":
+        results[name] = _run_quantize(request, device, machine, console)
     else:
         results["suites"] = _run_ratios(request, groups, device, machine, console)
     if request.json:
         request.json.write_text(json.dumps(results, indent=1) + "\n")
-    if device == "cpu":
+    if device == "cpu" and any(groups.values()):
         _print_plans((case for cases in groups.values() for case in cases), request)
 
 
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
-    for name in reductions.SWEEPS.keys() & set(request.targets):
+    for name in set(_SOLITARY_SUITES) & set(request.targets):
         if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
             raise ValueError(f"the {name} suite runs by itself, with its own shapes and schedules")
-        return {name: list(dict.fromkeys(point.case for point in reductions.SWEEPS[name](False).points))}
+        points = reductions.SWEEPS[name](False).points if name in reductions.SWEEPS else ()
+        return {name: list(dict.fromkeys(point.case for point in points))}
     groups: dict[str, Sequence[Workload]] = {}
     for target in request.targets:
         if target in SUITES:
@@ -127,7 +133,7 @@ def _run_ratios(
         mode = ", batch-invariant" if request.batch_invariant else ""
         _print(console, report.ratio_table(f"{name}{mode} against {rival}, on {machine}", rows))
         listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
-        results[name] = {"summary": report.summary(rows), "cases": listed}
+        results[name] = {"summary": report.summary(rows), "families": report.families(rows), "cases": listed}
         everything += rows
     if request.plot:
         report.plot_ratios(request.plot, f"{', '.join(groups)} on {machine}", everything)
@@ -143,6 +149,19 @@ def _run_sweep(request: Request, name: str, device: str, machine: str, console: 
     if request.plot:
         report.plot_sweep(request.plot, f"{title} on {machine}", axis, rates)
     return rates
+
+
+def _run_quantize(request: Request, device: str, machine: str, console: Console) -> Any:
+    size = quantizing.SIZE if device == "cuda" else _CPU_SIZE
+    rows = [
+        quantizing.measure(format, size, device, request.seconds)
+        for format in _progress(quantizing.FORMATS, "quantize")
+    ]
+    title = f"quantize of {size}x{size} bf16 values, on {machine}"
+    _print(console, report.bandwidth_table(title, rows))
+    if request.plot:
+        report.plot_bandwidths(request.plot, title, rows)
+    return [row._asdict() for row in rows]
 
 
 def _print_plans(cases: Iterable[Workload], request: Request) -> None:

@@ -22,6 +22,7 @@ class Measurement:
     """Times are microseconds for one call; errors are relative, in the Frobenius norm, against float64."""
 
     case: str
+    family: str
     flops: int
     us: float
     rival_us: float
@@ -107,8 +108,9 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
             host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
     floor = max(sum(plan.floor_us for plan in plans), plans[0].gpu.floor_us(case.flops, 0))
     return Measurement(
-        str(case), case.flops, times["gemmsmith"], times[rival], spaced["gemmsmith"] if spaced else None,
-        spaced[rival] if spaced else None, times.get("plain"), host["gemmsmith"], host["rival"],
+        str(case), case.family, case.flops, times["gemmsmith"], times[rival],
+        spaced["gemmsmith"] if spaced else None, spaced[rival] if spaced else None,
+        times.get("plain"), host["gemmsmith"], host["rival"],
         floor if device == "cuda" else None, error["gemmsmith"], error["rival"],
         "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""The `moe` suite: `gs.moe` against a layer made of `F.grouped_mm`, eager or compiled."""
+"""The `moe` suite: `gs.moe` against a layer made of `F.grouped_mm`, eager or compiled.
+
+And the `quantized-moe` suite, against itself in bf16.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.bench.grouped import uneven_choices
-from gemmsmith.bench.workload import Exact, Product, Workload, normal
+from gemmsmith.bench.workload import Exact, Product, Workload, in_float64, normal
 
 
 def sorted_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -77,12 +80,13 @@ class MoeCase(Workload):
         result = torch.zeros_like(x)
         for expert in range(self.experts):
             tokens, places = torch.where(ids == expert)
-            first, second = (tensor[expert].double().requires_grad_(self.backward) for tensor in (gate_up, down))
+            first, second = (in_float64(tensor[expert]).requires_grad_(self.backward) for tensor in (gate_up, down))
             g, u = (x[tokens] @ first.T).chunk(2, -1)
             own = F.silu(g) * u @ second.T * weights[tokens, places, None]
             result.index_add_(0, tokens, own.detach())
             if self.backward:
                 own.backward(grad[0][tokens].double())
+                assert first.grad is not None and second.grad is not None
                 yield from ((2, expert, first.grad), (3, expert, second.grad))
         yield 0, ..., result
         if self.backward:
@@ -92,8 +96,55 @@ class MoeCase(Workload):
         return replace(self, experts=4, top_k=2, width=limit, inner=limit, tokens=min(self.tokens, limit))
 
 
+@dataclass(frozen=True, slots=True)
+class QuantizedMoeCase(MoeCase):
+    """Our quantised experts follow the rival's operands."""
+
+    format: str = "mxfp4"
+
+    def __str__(self) -> str:
+        return f"{MoeCase.__str__(self)}, {self.format}"
+
+    @property
+    def family(self) -> str:
+        return self.format
+
+    def operands(self, device: str) -> tuple[Any, ...]:
+        x, gate_up, down, *choices = MoeCase.operands(self, device)
+        codes = gs.quantize(gate_up, self.format), gs.quantize(down, self.format)
+        for values, own in zip((gate_up, down), codes, strict=True):
+            for expert in range(self.experts * (device != "meta")):  # One at a time, to save memory.
+                values[expert] = own[expert].dequantize(values.dtype)
+        return x, gate_up, down, *choices, *codes
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        return {
+            "rival": lambda *inputs: gs.moe(*inputs[:5]),
+            "gemmsmith": lambda *inputs: gs.moe(*_with_codes(inputs), schedule=schedule),
+        }
+
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+        return MoeCase.explained(self, _with_codes(inputs), schedule, gpu)
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        return MoeCase.exact(self, _with_codes(inputs))
+
+
+def _with_codes(inputs: Sequence[Any]) -> tuple[Any, ...]:
+    return inputs[0], *inputs[5:], *inputs[3:5]
+
+
+_LAYERS = (128, 8, 2048, 768), (8, 2, 4096, 14336)
+
+QUANTIZED_SUITE = tuple(
+    QuantizedMoeCase(*layer, tokens, format=format)
+    for format in ("fp8_block", "mxfp4")
+    for layer in _LAYERS
+    for tokens in (1, 64)
+)
+
 SUITE = tuple(
     MoeCase(*layer, tokens, backward)
-    for layer in ((128, 8, 2048, 768), (8, 2, 4096, 14336))
+    for layer in _LAYERS
     for tokens, backward in ((1, False), (64, False), (4096, False), (4096, True))
 )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.bench.grouped import RaggedCase
-from gemmsmith.bench.workload import Exact, Product, Workload, normal, row_blocks
+from gemmsmith.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,11 @@ class QuantizedCase(Workload):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k} {self.x_format or 'bf16'} by {self.weight_format}"
+
+    @property
+    def family(self) -> str:
+        rows = "M ≤ 16" if self.m <= 16 else f"M = {self.m}"
+        return f"{self.x_format} by {self.weight_format}" if self.x_format else f"{self.weight_format}, {rows}"
 
     @property
     def flops(self) -> int:
@@ -55,8 +60,7 @@ class QuantizedCase(Workload):
         return gs.explain(gs.linear, *inputs[:2], schedule=schedule, gpu=gpu)
 
     def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
-        x = inputs[0].dequantize(torch.float64) if self.x_format else inputs[0].double()
-        weight = inputs[1].dequantize(torch.float64)
+        x, weight = map(in_float64, inputs[:2])
         return ((0, rows, x[rows] @ weight.T) for rows in row_blocks(self.m, max(self.n, self.k)))
 
     def shrunk(self, limit: int) -> "QuantizedCase":

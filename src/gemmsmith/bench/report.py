@@ -9,6 +9,7 @@ from rich import box
 from rich.table import Table
 
 from gemmsmith.bench.measure import Measurement
+from gemmsmith.bench.quantizing import Pass
 
 Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
 
@@ -24,6 +25,11 @@ def summary(rows: Sequence[Measurement]) -> dict[str, float]:
     ratios, spaced = [row.ratio for row in rows], [row.spaced_ratio for row in rows if row.spaced_ratio]
     result = {"geometric mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
     return result | ({"geometric mean, spaced": statistics.geometric_mean(spaced)} if spaced else {})
+
+
+def families(rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
+    names = dict.fromkeys(row.family for row in rows if row.family)
+    return {name: summary([row for row in rows if row.family == name]) for name in names}
 
 
 def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
@@ -45,9 +51,18 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
             f"{row.rival_host_us:.1f}",
             *[f"{row.us / row.plain_us:.3f}" if row.plain_us else "-"] * fused,
         )
-    table.caption = "ratio is the rival's time over ours: " + "; ".join(
-        f"{k} {v:.3f}" for k, v in summary(rows).items()
+    lines = {"ratio is the rival's time over ours": summary(rows), **families(rows)}
+    table.caption = "\n".join(
+        f"{name}: " + "; ".join(f"{k} {v:.3f}" for k, v in figures.items()) for name, figures in lines.items()
     )
+    return table
+
+
+def bandwidth_table(title: str, rows: Sequence[Pass]) -> Table:
+    table = _table(title, ("format", "µs", "GB/s", "of floor", "error"))
+    for format, us, nbytes, floor_us, error in rows:
+        share = f"{floor_us / us:.0%}" if floor_us else "-"
+        table.add_row(format, f"{us:.1f}", f"{nbytes / us / 1e3:.0f}", share, f"{error:.2%}")
     return table
 
 
@@ -81,6 +96,14 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement]) -> None:
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
     axes.set(title=title, xlabel="PyTorch's time over gemmsmith's")
+    figure.savefig(path, dpi=110)
+
+
+def plot_bandwidths(path: Path, title: str, rows: Sequence[Pass]) -> None:
+    figure = _figure(3)
+    axes = figure.subplots()
+    axes.barh([row.format for row in rows], [row.bytes / row.us / 1e3 for row in rows])
+    axes.set(title=title, xlabel="GB/s")
     figure.savefig(path, dpi=110)
 
 

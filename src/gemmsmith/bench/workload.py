@@ -20,6 +20,11 @@ class Workload(ABC):
     roundings = 1  # On the way from the operands to a result.
 
     @property
+    def family(self) -> str:
+        """Any part of its suite that is also summed up by itself."""
+        return ""
+
+    @property
     @abstractmethod
     def flops(self) -> int: ...
 
@@ -43,6 +48,10 @@ class Workload(ABC):
 def normal(shape: tuple[int, ...], device: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Not zeros, which draw less power and run faster."""
     return (torch.empty if device == "meta" else torch.randn)(shape, dtype=dtype, device=device)
+
+
+def in_float64(operand: Tensor | gs.QuantizedTensor) -> Tensor:
+    return operand.double() if isinstance(operand, Tensor) else operand.dequantize(torch.float64)
 
 
 def row_blocks(rows: int, row_elements: int) -> Iterator[tuple[Any, ...]]:

@@ -22,7 +22,7 @@ _PLACES_OF_BYTES = [(*places, *(place ^ 16 for place in places)) for places in _
 def pack(codes: Tensor) -> Tensor:
     """Permutes the bits of each block of E2M1 codes, so that a thread's word is its own part of wgmma's operand."""
     quarters = codes.unflatten(-1, (-1, 4, 4)).unbind(-2)
-    words = quarters[0].new_zeros(quarters[0].shape, dtype=torch.int32)
+    words: Tensor = quarters[0].new_zeros(quarters[0].shape, dtype=torch.int32)
     for quarter, places in zip(quarters, _PLACES_OF_BYTES, strict=True):
         for bit, place in enumerate(places):
             words |= (quarter >> bit & 1).int() << place
