@@ -273,6 +273,19 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
     return min(255, 512 // warps // 8 * 8)
 
 
+def _producer_registers(sums: int, traffic: Traffic, consumers: int, shared: SharedMemory) -> int:
+    """What a producer warpgroup keeps when it gives the rest to the consumers."""
+    operands = shared.tensors[:2]
+    if any(operand.access != "tma" for operand in operands):
+        if consumers > 2 or (sums > 184 and traffic.step == "fp8"):
+            return 56
+        by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
+        return 136 if by_registers and sums <= 128 else 72
+    if any(traffic.scales) and consumers == 2 and sums <= 160:
+        return 56
+    return 24 if sums > 192 and traffic.step == "plain" else 40 if consumers == 2 else 32
+
+
 def _threads(
     warp_tile: tuple[int, int], traffic: Traffic, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
 ) -> Threads:
@@ -290,18 +303,7 @@ def _threads(
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = 24 if sums > 192 and traffic.step == "plain" else 40 if consumers == 2 else 32
-        if any(traffic.scales) and consumers == 2 and sums <= 160:
-            kept = 56
-        if by_threads:
-            by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in shared.tensors[:2])
-            kept = (
-                56
-                if consumers > 2 or (sums > 184 and traffic.step == "fp8")
-                else 136
-                if by_registers and sums <= 128
-                else 72
-            )
+        kept = _producer_registers(sums, traffic, consumers, shared)
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
     if sums + _SPARE_REGISTERS > threads.consumer_registers:
