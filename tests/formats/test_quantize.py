@@ -148,6 +148,42 @@ def test_slicing_and_joining_never_requantise(format):
     assert tensor.to("meta").shape == tensor.shape and tensor.to("cpu") is tensor
 
 
+def test_a_tensor_of_no_dimensions_picks_a_view():
+    experts, new = gs.quantize(torch.randn(3, 8, 128), "fp8_group"), gs.quantize(100 * torch.randn(8, 128), "fp8_group")
+    experts[torch.tensor(1)].copy_(new)
+    assert_same_parts(experts[1], new)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_row"])
+def test_a_shard_keeps_the_scales_that_it_shares(format):
+    old, new = (gs.quantize(size * torch.randn(8, 8), format) for size in (1, 100))
+    before = copy.deepcopy(old)
+    with pytest.raises(ValueError, match="shares its own with codes outside"):
+        old.narrow(1, 0, 4).copy_(gs.quantize(torch.randn(8, 4), format))
+    assert_same_parts(old, before)
+    old.narrow(1, 0, 4).copy_(new.narrow(1, 0, 4))
+    old.T.narrow(0, 4, 4).copy_(copy.deepcopy(new.T.narrow(0, 4, 4)))
+    assert_same_parts(old, new)
+
+
+def test_a_copy_rounds_no_scale():
+    codes = torch.randn(256, 128).to(E4M3)
+    narrow, tensor = (QuantizedTensor.from_parts(codes, torch.ones(2, 1).bfloat16(), "fp8_block") for _ in range(2))
+    sibling, new = tensor.T, gs.quantize(torch.randn(128, 128), "fp8_block")
+    tensor[:128].copy_(new)
+    assert tensor.scales[0, 0] == sibling.scales[0, 0] == new.scales != new.scales.bfloat16().float()
+    tensor[128:].copy_(narrow[128:])
+    assert tensor.scales[0, 0] == new.scales
+    assert_same_parts(tensor.copy_(narrow), narrow)
+
+
+def test_a_part_of_joined_matrices_reloads():
+    q, k = (gs.quantize(size * torch.randn(4, 8), "fp8") for size in (1, 100))
+    joined = QuantizedTensor.cat([q, q])
+    joined[4:].copy_(k)
+    assert_same_parts(joined, QuantizedTensor.cat([q, k]))
+
+
 def test_it_compiles():
     compiled = torch.compile(gs.quantize, fullgraph=True, dynamic=True, backend="aot_eager")
     for format in ("fp8_group", "mxfp4"):
@@ -180,6 +216,10 @@ BLOCKS, ROWS = (gs.quantize(torch.ones(200, 256), format) for format in ("fp8_bl
         (lambda: BLOCKS.narrow(0, 128, 128), ValueError, "within the size"),
         (lambda: QuantizedTensor.cat([BLOCKS, BLOCKS]), ValueError, r"tensors\[0\] ends inside a block"),
         (lambda: QuantizedTensor.cat([ROWS, ROWS], 1), ValueError, "inside a block"),
+        (lambda: QuantizedTensor.cat([ROWS.narrow(1, 0, 0), ROWS], 1), ValueError, "inside a block"),
+        (lambda: QuantizedTensor.stack([ROWS, ROWS])[[[0], [1]]], TypeError, "leading dimension"),
+        (lambda: QuantizedTensor.stack([ROWS, ROWS])[torch.ones(2, 200).bool()], TypeError, "leading dimension"),
+        (lambda: BLOCKS.to(torch.ones(1)), TypeError, "device"),
         (lambda: QuantizedTensor.stack([BLOCKS, ROWS]), ValueError, r"tensors\[1\] has fp8_row"),
         (lambda: BLOCKS.copy_(BLOCKS[:128]), ValueError, "other has shape"),
         (lambda: BLOCKS.to(torch.float16), TypeError, "dequantize"),

@@ -1,5 +1,7 @@
 """Products of quantised operands. Codes are small integers and scales powers of two, so every sum is exact."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,7 +158,13 @@ def test_every_term_and_slices_of_a_weight(native):
     out = native.poisoned((37, 40))
     assert gs.matmul(x, weight.T, out=out, **terms) is out
     assert_same(out, exact(x, values(weight).T, **terms))
-    for result in (x @ weight.T, F.linear(x, weight), (weight @ x.T).T):
+    for result in (
+        x @ weight.T,
+        F.linear(x, weight),
+        (weight @ x.T).T,
+        x.mm(weight.T),
+        torch.matmul(x, other=weight.T),
+    ):
         assert result.dtype == x.dtype
         assert_same(result, exact(x, values(weight).T))
 
@@ -334,6 +342,13 @@ def test_bad_input(reference):
         gs.linear(x[:, :32], weight)
     with pytest.raises(ValueError, match="out_dtype='fp4' is unknown"):
         gs.linear(x, weight, out_dtype="fp4")
+    with pytest.raises(ValueError, match=r"out_dtype='mxfp4', the result has shape \(4, 8\)"):
+        gs.linear(x, weight[:8], out_dtype="mxfp4")
+    with pytest.raises(TypeError, match=r"x is torch\.float8_e4m3fn; beside a quantised"):
+        gs.linear(x.to(E4M3), weight)
+    experts, choices = gs.QuantizedTensor.stack([weight]), (torch.zeros(4, 1).long(), torch.ones(4, 1))
+    with pytest.raises(ValueError, match="down has 1x32 blocks"):
+        gs.moe(x, experts, experts.narrow(1, 0, 32).mT, *choices)
     with pytest.raises(gs.ScheduleError, match="swap=False"):
         gs.explain(gs.linear, x, weight, schedule=gs.Schedule(swap=False), gpu="h100")
 
@@ -385,3 +400,63 @@ def test_warpgroups_that_take_turns_may_lag_by_any_time(simulated, monkeypatch):
     for warpgroup in range(3):
         monkeypatch.setattr(SimulatedDevice, "laggards", 1 << warpgroup)
         assert_exact_linear(x, weight, schedule=gs.Schedule(tile=(128, 32, 128), swap=False, cluster=(1, 1), blocks=1))
+
+
+def test_a_bad_term_logs_nothing(reference, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handle", (records := []).append)
+    with pytest.raises(TypeError, match="bias"):
+        gs.linear(reference.integers(2, 64), operand(reference, "mxfp4", 8, 64), reference.integers(8).half())
+    assert records == []
+
+
+def test_compiled_operands_keep_their_order(native):
+    weight, x = operand(native, "fp8_block", 64, 64), native.integers(64, 64)
+    results = torch.compile(lambda x: (weight @ x, x @ weight, weight.T @ x), fullgraph=True, backend="aot_eager")
+    for result, pair in zip(results(x), ((weight, x), (x, weight), (weight.T, x)), strict=True):
+        assert_same(result, exact(*map(values, pair)))
+
+
+def test_swap_changes_no_bit(kernels):
+    x, weight = gs.quantize(kernels.normal(64, 256), "fp8_group"), gs.quantize(kernels.normal(64, 256), "fp8_block")
+    schedules = (gs.Schedule(tile=(64, 64, 128), split_k=1, cluster=(1, 1), swap=swap) for swap in (False, True))
+    assert torch.equal(*(gs.linear(x, weight, out_dtype=torch.float32, schedule=own) for own in schedules))
+
+
+def test_the_scales_of_one_token_change_no_bit_of_another(backend):
+    x, weight = backend.normal(64, 256), backend.normal(24, 256)
+    x[9] *= 2.0**-120
+    x = gs.quantize(x, "mxfp8")
+    with gs.batch_invariant():
+        alone, among_others = (gs.linear(own, weight, out_dtype=torch.float32) for own in (x[5:6], x))
+    assert torch.equal(alone, among_others[5:6])
+
+
+def test_an_invariant_split_has_one_depth():
+    weight, schedule = gs.quantize(meta(64, 1024), "mxfp4"), gs.Schedule(split_k=2)
+    with gs.batch_invariant():
+        plans = [gs.explain(gs.linear, meta(m, 1024), weight, schedule=schedule, gpu="h100").plans[0] for m in (1, 999)]
+    assert [(plan.schedule.split_k, plan.schedule.tile[2]) for plan in plans] == [(2, 128)] * 2
+
+
+def test_autocast_leaves_the_codes_alone(native):
+    x, weight, bias = native.integers(16, 256), operand(native, "mxfp4", 64, 256), native.integers(64)
+    fused, codes = gs.fuse(lambda x, weight: x @ weight.T), operand(native, "fp8_row", 16, 256)
+    with torch.autocast(native.device, torch.float16):
+        assert "dequantisation" not in launches(gs.explain(fused, x.float(), weight, gpu="h100"))
+        results = fused(x.float(), weight), gs.linear(codes, weight, bias)
+    assert [result.dtype for result in results] == [torch.float16, torch.bfloat16]
+    assert_same(results[0], exact(x, values(weight).T))
+    assert_same(results[1], exact(values(codes), values(weight).T, bias=bias))
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp4"])
+def test_views_inside_a_fused_function(native, format):
+    x, experts = native.integers(2, 32), operand(native, format, 3, 8, 64)
+    result = gs.fuse(lambda x, experts: x @ experts[1][:4].narrow(1, 32, 32).T)(x, experts)
+    assert_same(result, exact(x, values(experts)[1, :4, 32:].T))
+
+
+@pytest.mark.parametrize(("first", "second"), [("mxfp4", "fp8_group"), (None, "mxfp4")])
+def test_no_k(native, first, second):
+    for n in (1, 5):
+        assert_exact_linear(operand(native, first, 2, 0), operand(native, second, n, 0))

@@ -121,7 +121,15 @@ def test_a_list(backend):
         assert_coded(result, exact(values(left), values(right)).float(), "mxfp8")
 
 
-@pytest.mark.parametrize("fields", [{"tile": (64, 48, 64), "swap": False}, {"store": "tma"}], ids=label)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tile": (64, 48, 64), "swap": False},
+        {"store": "tma"},
+        *({"tile": (16, n, 64), "swap": True} for n in (64, 192)),
+    ],
+    ids=label,
+)
 def test_a_schedule_that_holds_no_whole_block_gets_a_second_pass(native, fields):
     x, weight, options = native.integers(9, 64), native.integers(160, 64), {"schedule": gs.Schedule(**fields)}
     assert launches(gs.explain(gs.linear, x, weight, out_dtype="fp8_group", gpu="h100", **options))[-1] == "quantize"

@@ -52,6 +52,8 @@ def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
 def values_of(problem: Problem, tensors: Sequence[Tensor], index: int, dtype: torch.dtype) -> Tensor:
     """Of one operand, dequantised if it is quantised, and gathered if it is that."""
     name, layout = problem.operand_names[index], problem.layouts[index]
+    if problem.k == 0:  # Its strides then say nothing of which way codes are packed.
+        return tensors[index].new_empty((*(1 for _ in problem.batch), layout.rows, layout.columns), dtype=dtype)
     if index == 0 and problem.ragged and problem.ragged.gathered_from is not None:
         source = view(tensors[0], replace(layout, rows=problem.ragged.gathered_from), problem.batch)
         operand = (source.to(dtype) if layout.dtype in CODE_DTYPES else source)[:, tensors[len(problem.layouts) + 1]]

@@ -30,6 +30,8 @@ def pack(codes: Tensor) -> Tensor:
 
 
 def unpack(packed: Tensor) -> Tensor:
+    if packed.numel() == 0:  # It may start at an odd byte.
+        return packed.clone()
     words = packed.contiguous().unflatten(-1, (-1, 16)).view(torch.int32)
     quarters = []
     for places in _PLACES_OF_BYTES:

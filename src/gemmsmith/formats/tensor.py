@@ -1,27 +1,31 @@
 """`QuantizedTensor`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from gemmsmith.formats import codec
+from gemmsmith.formats.spellings import PRODUCTS, keep_order_when_compiled
 from gemmsmith.formats.table import FORMATS, WHOLE, Format, format_named
 
 STATE_VERSION = 1
 
-# PyTorch's spellings of a product, and ours for each. `ops` fills it in.
-PRODUCTS: dict[Any, Callable[..., Any]] = {}
-
 
 class Form(NamedTuple):
-    """All of a `QuantizedTensor` but its two tensors."""
+    """What a product needs to know of a `QuantizedTensor`, besides its two tensors."""
 
     format: str
     transposed: bool = False
-    # How the scales were given, and so come back.
-    scale_dtype: torch.dtype | None = None
+
+
+@dataclass
+class Given:
+    """How the scales were given, and so come back. Views share it, since a copy into one may change the dtype."""
+
+    dtype: torch.dtype | None = None
     dropped_dimensions: int = 0
 
 
@@ -36,9 +40,12 @@ class QuantizedTensor:
 
     __module__ = "gemmsmith"  # Which saved files name.
 
-    def __init__(self, held_codes: Tensor, held_scales: Tensor, form: Form) -> None:
+    def __init__(self, held_codes: Tensor, held_scales: Tensor, form: Form, given: Given | None = None) -> None:
         """Not for users: the tensors are in the kernels' layout, and never transposed."""
         self._codes, self._scales, self._form = held_codes, held_scales, form
+        self._given = Given() if given is None else given
+        self._shares_scales = False  # With codes outside this view.
+        keep_order_when_compiled()
 
     @staticmethod
     def from_parts(codes: Tensor, scales: Tensor, format: str) -> "QuantizedTensor":
@@ -63,7 +70,7 @@ class QuantizedTensor:
         raw = scales.detach().view(torch.uint8) if own.is_mx else scales.detach()
         held = codec.empty_scales(wanted, own, codes.device).copy_(raw.reshape(wanted))
         codes = codec.pack(codes) if own.codes_per_byte == 2 else codes.detach()
-        return QuantizedTensor(codes, held, Form(format, False, scales.dtype, dropped))
+        return QuantizedTensor(codes, held, Form(format), Given(scales.dtype, dropped))
 
     @property
     def format(self) -> str:
@@ -91,18 +98,19 @@ class QuantizedTensor:
     @property
     def scales(self) -> Tensor:
         """As a checkpoint stores them; transposed if this is."""
-        scales, form = self._scales.clone(memory_format=torch.contiguous_format), self._form
-        if form.scale_dtype:
-            scales = scales.view(form.scale_dtype) if FORMATS[self.format].is_mx else scales.to(form.scale_dtype)
-        if form.dropped_dimensions:
-            return scales.reshape(scales.shape[: -form.dropped_dimensions])
+        scales, given = self._scales.clone(memory_format=torch.contiguous_format), self._given
+        if given.dtype:
+            scales = scales.view(given.dtype) if FORMATS[self.format].is_mx else scales.to(given.dtype)
+        if given.dropped_dimensions:
+            return scales.reshape(scales.shape[: -given.dropped_dimensions])
         return self._oriented(scales)
 
     @property
     def mT(self) -> "QuantizedTensor":
         """A view, whose blocks keep their axis."""
-        format, transposed, scale_dtype, dropped = self._form
-        return QuantizedTensor(self._codes, self._scales, Form(format, not transposed, scale_dtype, dropped))
+        view = self._view(self._codes, self._scales)
+        view._form = Form(self.format, not self._form.transposed)
+        return view
 
     @property
     def T(self) -> "QuantizedTensor":
@@ -118,17 +126,26 @@ class QuantizedTensor:
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         if isinstance(device, torch.dtype):
             raise TypeError(f"device is {device}; to change the dtype, use .dequantize({device})")
-        codes = self._codes.to(device)
+        codes = self._codes.to(torch.device(device))
         return self if codes is self._codes else self._with(codes, self._scales)
 
     def copy_(self, other: "QuantizedTensor") -> Self:
         """In place, so that views and captured graphs see it."""
+        if self.format == "fp8_row" and isinstance(other, QuantizedTensor) and other.format == "fp8":
+            other = other._by_rows()  # As `cat` made it.
         self._check_alike("other", other)
         if other.shape != self.shape:
             raise ValueError(f"other has shape {tuple(other.shape)} and must have {tuple(self.shape)}")
+        if self._shares_scales and not (other._shares_scales or torch.equal(self._scales.cpu(), other._scales.cpu())):
+            raise ValueError(
+                f"other has new {self.format!r} scales, and this view shares its own with codes outside it; "
+                "copy into the whole, or from the same slice of a new whole"
+            )
         self._codes.copy_(other._codes)
         self._scales.copy_(other._scales)
-        self._form = self._form._replace(scale_dtype=other._form.scale_dtype)
+        if not FORMATS[self.format].is_mx and self._given.dtype != other._given.dtype:
+            whole = not self._shares_scales and self._scales.nbytes == self._scales.untyped_storage().nbytes()
+            self._given.dtype = other._given.dtype if whole else None
         return self
 
     def __len__(self) -> int:
@@ -139,12 +156,11 @@ class QuantizedTensor:
         if self.ndim == 2 and isinstance(index, slice) and index.step in (None, 1):
             start, stop, _ = index.indices(len(self))
             return self.narrow(0, start, max(0, stop - start))
-        if self.ndim == 2 or not isinstance(index, int | slice | Tensor | list):
+        if self.ndim == 2 or not _picks_along_one_dimension(index):
             raise TypeError(f"index {index!r} must pick along a leading dimension; use .narrow inside a matrix")
-        codes = self._codes.view(torch.uint8)[index].view(self._codes.dtype)
-        if isinstance(index, int | slice):
-            return QuantizedTensor(codes, self._scales[index], self._form)
-        return self._with(codes, self._scales[index])
+        if isinstance(index, int | slice) or (isinstance(index, Tensor) and index.ndim == 0):  # PyTorch's views.
+            return self._view(self._codes[index], self._scales[index])
+        return self._with(self._codes.view(torch.uint8)[index].view(self._codes.dtype), self._scales[index])
 
     def narrow(self, dim: int, start: int, length: int) -> "QuantizedTensor":
         """A view. Both cuts must lie between blocks."""
@@ -156,7 +172,10 @@ class QuantizedTensor:
         if side != WHOLE and any(cut % side and cut != size for cut in (start, start + length)):
             raise ValueError(f"start={start} and length={length} cut a block of {self.format!r}, which is {side} long")
         scales = self._scales if side == WHOLE else self._scales.narrow(held, -(-start // side), -(-length // side))
-        return QuantizedTensor(self._codes.narrow(held, start // per_byte, length // per_byte), scales, self._form)
+        view = self._view(self._codes.narrow(held, start // per_byte, length // per_byte), scales)
+        if side == WHOLE and length < size:
+            view._shares_scales = True
+        return view
 
     @staticmethod
     def cat(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
@@ -174,7 +193,7 @@ class QuantizedTensor:
                 raise ValueError(
                     f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
                 )
-            if index < len(tensors) - 1 and tensor.shape[dim] % side:
+            if index < len(tensors) - 1 and (side == WHOLE or tensor.shape[dim] % side):
                 raise ValueError(f"tensors[{index}] ends inside a block of {first.format!r} along dim={dim}")
         return first._joined(tensors, lambda parts: torch.cat(parts, held))
 
@@ -199,6 +218,8 @@ class QuantizedTensor:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", None) == "__rmatmul__":
+            return PRODUCTS[torch.matmul](args[1], args[0])
         return PRODUCTS[func](*args, **(kwargs or {})) if func in PRODUCTS else NotImplemented
 
     def __repr__(self) -> str:
@@ -229,21 +250,29 @@ class QuantizedTensor:
         along = (dim % self.ndim - first) ^ self._form.transposed
         return first + along, format.block[along], format.codes_per_byte if along else 1
 
+    def _view(self, codes: Tensor, scales: Tensor) -> "QuantizedTensor":
+        view = QuantizedTensor(codes, scales, self._form, self._given)
+        view._shares_scales = self._shares_scales
+        return view
+
     def _with(self, codes: Tensor, scales: Tensor) -> "QuantizedTensor":
+        """With a copy of these scales."""
         held = codec.empty_scales(scales.shape, FORMATS[self.format], codes.device)
-        return QuantizedTensor(codes, held if scales.is_meta else held.copy_(scales), self._form)
+        given = Given(self._given.dtype, self._given.dropped_dimensions)
+        return QuantizedTensor(codes, held if scales.is_meta else held.copy_(scales), self._form, given)
 
     def _by_rows(self) -> "QuantizedTensor":
+        """Of "fp8", as "fp8_row"."""
         scales = self._scales.expand(*self._codes.shape[:-1], 1)
-        return QuantizedTensor(self._codes, scales, self._form._replace(format="fp8_row", dropped_dimensions=0))
+        return QuantizedTensor(self._codes, scales, Form("fp8_row", self._form.transposed), Given(self._given.dtype))
 
     def _joined(
         self, tensors: Sequence["QuantizedTensor"], join: Callable[[list[Tensor]], Tensor]
     ) -> "QuantizedTensor":
         codes = join([tensor._codes.view(torch.uint8) for tensor in tensors]).view(self._codes.dtype)
         result = self._with(codes, join([tensor._scales for tensor in tensors]))
-        if any(tensor._form.scale_dtype != self._form.scale_dtype for tensor in tensors):
-            result._form = result._form._replace(scale_dtype=None)
+        if any(tensor._given.dtype != self._given.dtype for tensor in tensors):
+            result._given.dtype = None
         return result
 
     def _check_alike(self, name: str, other: Any) -> None:
@@ -257,6 +286,12 @@ class QuantizedTensor:
         ):
             if given != wanted:
                 raise ValueError(f"{name} has {given} as its {what}, and must have {wanted}")
+
+
+def _picks_along_one_dimension(index: Any) -> bool:
+    if isinstance(index, Tensor):
+        return index.ndim < 2 or index.dtype not in (torch.bool, torch.uint8)
+    return all(isinstance(own, int) for own in index) if isinstance(index, list) else isinstance(index, int | slice)
 
 
 def _first_of(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:

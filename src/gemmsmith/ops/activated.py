@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.tensor import QuantizedTensor, check_shape
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.checks import Options, Terms, checked_result, naming_group
 from gemmsmith.ops.fuse import Fused, as_adapted, run_adapted
@@ -73,7 +74,10 @@ def _activated(activation: Function, args: Any, kwargs: Any) -> Any:
         result = result.to(z.dtype)
         if outs:
             return torch.ops.gemmsmith.stored.default(result, outs[group])
-        return quantize(result, format) if format else result
+        if not format:
+            return result
+        check_shape(f"with out_dtype={format!r}, the result", result.shape, FORMATS[format])
+        return quantize(result, format)
 
     if isinstance(given[0], Tensor):
         for out in outs:

@@ -9,7 +9,7 @@ from gemmsmith.ops.checks import (
     Options,
     Terms,
     check_activation,
-    check_operand,
+    check_operands,
     check_out_dtype,
     check_tensor,
     checked_number,
@@ -37,8 +37,7 @@ def admit(
 ) -> Admitted:
     """Every call pays for this, so the common cases are tested inline."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        check_operand("x" if is_linear else "a", a)
-        check_operand("weight" if is_linear else "b", b)
+        check_operands(("x", "weight") if is_linear else ("a", "b"), (a, b))
     if bias is not None:
         check_tensor("bias", bias)
     if c is not None:
@@ -78,7 +77,7 @@ def autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, A
     device = a.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return a, b, bias, c
-    dtype = torch.get_autocast_dtype(device)
+    dtype = torch.get_autocast_dtype(device) if isinstance(a, Tensor) or isinstance(b, Tensor) else torch.bfloat16
 
     def cast(tensor: Any, eligible: tuple[torch.dtype, ...]) -> Any:
         return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in eligible else tensor

@@ -59,9 +59,25 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def check_operand(name: str, value: Any) -> None:
-    if not isinstance(value, QuantizedTensor):
+def check_operands(names: tuple[str, str], values: tuple[Any, Any]) -> None:
+    """Of which at least one is not a plain tensor."""
+    plain = {name: value for name, value in zip(names, values, strict=True) if not isinstance(value, QuantizedTensor)}
+    for name, value in plain.items():
         check_tensor(name, value)
+    for name, value in plain.items():
+        if value.dtype not in FLOATS:
+            raise TypeError(
+                f"{name} is {value.dtype}; beside a quantised operand it must be a float of 16 bits or more, "
+                "or a QuantizedTensor"
+            )
+
+
+def check_blocks(name: str, block: tuple[int, int], along_k: bool) -> None:
+    if block in ((1, 32), (1, 128)) and not along_k:
+        raise ValueError(
+            f"{name} has 1x{block[1]} blocks that do not run along K; quantise it with K as its last "
+            "dimension, and then transpose it if need be"
+        )
 
 
 def check_dense(name: str, tensor: Tensor) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.tensor import PRODUCTS, QuantizedTensor
+from gemmsmith.formats.spellings import PRODUCTS
+from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops import activated, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.quantize import dtype_and_format
@@ -83,5 +84,10 @@ def any_product(
     return routes.product(terms, out, options)
 
 
-PRODUCTS.update(dict.fromkeys((torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__), matmul))
+def _as_matmul(input: Operand, other: Any = None, *, mat2: Any = None, out: Tensor | None = None) -> Any:
+    return matmul(input, other if mat2 is None else mat2, out=out)
+
+
+PRODUCTS.update({getattr(owner, name): _as_matmul for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")})
+PRODUCTS[Tensor.__matmul__] = _as_matmul
 PRODUCTS[torch.nn.functional.linear] = lambda input, weight, bias=None: linear(input, weight, bias)

@@ -13,6 +13,7 @@ from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops import calls, gradients, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.checks import Options, Terms, checked_result, naming_group
+from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.ops.overlap import check_lists_disjoint
 from gemmsmith.ops.settings import settings
 from gemmsmith.problem import VECTOR_BYTES, Problem
@@ -153,8 +154,9 @@ def product(lists: Lists, out: Tensors, options: Options) -> list[Tensor]:
         return list(run_list(lists, out, options))
     if out and differentiable:
         raise ValueError(routes.OUT_WITH_GRADIENT)
-    if route == "transform":
+    if route == "transform" or tracing.active:  # As in `routes.product`.
         checked_results(lists, out, options)
+    if route == "transform":
         return [routes.product(lists.member(group), None, options) for group in range(len(lists.a))]
     flat = *map(list, lists[:4]), lists.alpha, lists.beta
     if out:

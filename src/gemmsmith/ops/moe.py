@@ -16,6 +16,7 @@ from gemmsmith.ops.checks import (
     INDEX_DTYPES,
     Options,
     Terms,
+    check_blocks,
     check_dense,
     check_out_dtype,
     check_tensor,
@@ -132,6 +133,8 @@ def _admit(
         if name not in ("x", "gate_up", "down") or not is_quantized(tensor) or isinstance(tensor, list | tuple):
             check_tensor(name, tensor)
             check_dense(name, tensor)
+        else:
+            check_blocks(name, FORMATS[tensor.format].block, not tensor._form.transposed)
         if tensor.device != x.device:
             raise ValueError(f"{name} is on {tensor.device} and x on {x.device}; all must be on one device")
     if not (gate is None or callable(gate)):

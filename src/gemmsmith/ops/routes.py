@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from gemmsmith.ops import gradients
 from gemmsmith.ops.calls import run_again, run_product
 from gemmsmith.ops.checks import Options, Terms, checked_result, schedule_text
+from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.ops.settings import settings
 
 OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
@@ -74,6 +75,8 @@ def product(terms: Terms, out: Tensor | None, options: Options) -> Tensor:
         others = terms._replace(c=None) if terms.c is out else terms
         torch.ops.gemmsmith.matmul_into.default(out, terms.c is out, *others, *options)
         return out
+    if tracing.active:  # PyTorch logs a traceback for a TypeError that comes from inside an operator.
+        checked_result(terms, None, options)
     options = with_preactivation(options, differentiable)
     if route == "transform":
         results = _Transformed.apply(*terms, *options)

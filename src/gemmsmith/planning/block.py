@@ -146,7 +146,7 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
         _check_quantized(asked)
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, traffic, asked)
-    if any(side % block for side, block in zip(warp_tile, traffic.output_block, strict=True)):
+    if any(side % block for side, block in zip((*tile[:2], *warp_tile), traffic.output_block * 2, strict=True)):
         raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:

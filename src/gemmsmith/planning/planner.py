@@ -23,7 +23,7 @@ from gemmsmith.planning.grid import (
 )
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
 from gemmsmith.planning.plan import HopperDetails, Launch, Plan
-from gemmsmith.planning.quantized import loads_can_dequantize, must_dequantize
+from gemmsmith.planning.quantized import SCALED_K, loads_can_dequantize, must_dequantize
 from gemmsmith.planning.schedule import (
     ON_CHIP_REDUCTIONS,
     SECOND_KERNEL_REDUCTIONS,
@@ -98,11 +98,11 @@ def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> l
         raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
     transposed = problem.transposed
     traffics, extents = (traffic_of(problem), traffic_of(transposed)), (Extent.of(problem), Extent.of(transposed))
-    fixed_k = INVARIANT_TILE_K if mode.batch_invariant and asked.split_k != 1 and not asked.tile else None
+    fixes_k = mode.batch_invariant and asked.split_k != 1 and not asked.tile
     designs: list[tuple[float, Block, Grid]] = []
     errors, load, best = [], Load.of(problem), math.inf
     for block, pace in _paced(traffics, asked, gpu, mode.batch_invariant):
-        if fixed_k and block.tile[2] != fixed_k:
+        if fixes_k and block.tile[2] != (INVARIANT_TILE_K if block.step == "plain" else SCALED_K):
             continue
         resident = resident_workers(block, gpu, mode.reserved_sms)
         if designs and least_us(extents[block.swap], block, pace, resident) > _HOPELESS * best:
@@ -114,6 +114,8 @@ def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> l
                     best = designs[-1][0]
         except ScheduleError as error:
             errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
+    if not designs and not errors:
+        raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
     if not designs:
         raise errors[-1]  # From the plainest design.
     return sorted(designs, key=lambda design: design[0])
@@ -126,7 +128,7 @@ def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_orde
 
 
 def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    reasons = must_dequantize(problem)
+    reasons = must_dequantize(problem, mode.batch_invariant)
     if reasons and not problem.dequantized:
         names = "".join(reasons)
         if not loads_can_dequantize(problem, names):

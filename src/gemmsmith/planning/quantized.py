@@ -17,7 +17,7 @@ def step_of(a: torch.dtype, b: torch.dtype) -> str | None:
     return None if b in CODE_DTYPES else "expanded" if a in CODE_DTYPES else "plain"
 
 
-def must_dequantize(problem: Problem) -> dict[str, str]:
+def must_dequantize(problem: Problem, batch_invariant: bool) -> dict[str, str]:
     """The operands that wgmma cannot take as codes, each with the reason."""
     layouts, reasons = {"a": problem.a, "b": problem.b}, {}
     quantized = [name for name, layout in layouts.items() if layout.dtype in CODE_DTYPES]
@@ -30,6 +30,8 @@ def must_dequantize(problem: Problem) -> dict[str, str]:
     is_mx = [own is not None and own.layout.dtype == torch.uint8 for own in problem.scales]
     if len(quantized) == 2 and not reasons and any(is_mx):
         reasons["a"] = "Hopper has no instruction for two such operands"
+    elif batch_invariant and is_mx[0] and "a" not in reasons:
+        reasons["a"] = "otherwise the scales of one row would decide how its neighbours are summed"
     return reasons
 
 

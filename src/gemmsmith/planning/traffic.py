@@ -103,9 +103,9 @@ def traffic_of(problem: Problem) -> Traffic:
     )
 
 
-def needs_a_copy(problem: Problem) -> bool:
+def needs_a_copy(problem: Problem, batch_invariant: bool) -> bool:
     """Of an operand, in a quantised product."""
-    names = "".join(must_dequantize(problem))
+    names = "".join(must_dequantize(problem, batch_invariant))
     if not loads_can_dequantize(problem, names):
         return True
     return any(operand.access == "threads" for operand in _traits(problem.dequantizing(names))[:2])

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from gemmsmith.epilogue.operations import OPERATIONS
-from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.table import FORMATS, FP8_DTYPES
 from gemmsmith.ops import lists, routes
-from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options
+from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options, check_blocks
 from gemmsmith.ops.fusion.rewrites import Builder
 from gemmsmith.ops.fusion.values import ROW_WEIGHTS, VIEWS, Coding, Cut, Value, ancestors, unfusable
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "lift_fresh", "lift_fresh_copy")
+_VIEWED_DTYPES = (*INDEX_DTYPES, *FP8_DTYPES, torch.uint8)  # Offsets, as in `ends[1:]`, codes and E8M0 scales.
 _OWN_OPERATORS = ("matmul", "list_matmul", "stored", "gather", "weighted_sum", "quantize", "dequantized", "requantized")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _NUMBER_OPERATIONS = {operator.add: "add", operator.sub: "sub", operator.mul: "mul", operator.truediv: "div",
@@ -93,7 +94,7 @@ class Translator:
             if name not in _OWN_OPERATORS:
                 raise self.refuse("it writes to out, or routes tokens; do that outside the function")
             tensors = []
-        elif name in ("slice", "select", *_RESHAPES) and result.dtype in INDEX_DTYPES:  # Offsets, as `ends[1:]`.
+        elif name in ("slice", "select", *_RESHAPES) and result.dtype in _VIEWED_DTYPES:
             tensors = []
         if target is torch.ops.aten.view.dtype or name in ("mm", "bmm"):
             raise self.refuse("it reinterprets bits" if name == "view" else "write the product with @ or torch.matmul")
@@ -150,12 +151,8 @@ class Translator:
 
         b = builder.transpose(b) if options.linear else b
         for name, operand, along_k in zip(options.names, (a, b), (False, True), strict=True):
-            coding = operand.detail if operand.kind == "dequantized" else None
-            if coding and coding.block in ((1, 32), (1, 128)) and coding.transposed != along_k:
-                raise ValueError(
-                    f"{name} has 1x{coding.block[1]} blocks that do not run along K; quantise it with K as its last "
-                    "dimension, and then transpose it if need be"
-                )
+            if operand.kind == "dequantized":
+                check_blocks(name, operand.detail.block, operand.detail.transposed == along_k)
         if offsets is None:
             product = builder.product(a, b, dtype, of_list=of_list)
         else:

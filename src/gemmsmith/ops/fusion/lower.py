@@ -248,7 +248,7 @@ class _Lowering:
         else:
             problem = describe(*described)
         lists, list_key, slots = [product.detail for product in kernel.products], None, self._script.slots
-        if lists and all(lists) and (kind := list_kind(problem)):
+        if lists and all(lists) and (kind := list_kind(problem, self._manner.batch_invariant)):
             list_key = repr(lists), kind, tuple(slot if slots[slot] is None else repr(slots[slot]) for slot in scalars)
         tensors = tuple(place.start for place in (*matrices, *inputs, *targets, *scales, *new_scales, *indices))
         written = tuple(place.start for place in (*targets, *new_scales))

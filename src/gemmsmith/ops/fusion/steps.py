@@ -40,14 +40,16 @@ def without_unused_views(steps: list[Step], outputs: list[int]) -> list[Step]:
     return kept[::-1]
 
 
-def list_kind(problem: Problem) -> Any:
+def list_kind(problem: Problem, batch_invariant: bool) -> Any:
     """What the members of one list must have in common. None for a problem that must run alone."""
     kind = problem.epilogue, problem.twin, tuple((layout.dtype, layout.fold) for layout in problem.layouts)
     coded = problem.coded and problem.coded[:2]
     if not problem.is_quantized:
         return kind, coded
     blocks = tuple(own and own.block for own in problem.scales)
-    return None if needs_a_copy(problem) else (kind, coded, blocks, problem.a.row_major, problem.b.row_major)
+    if needs_a_copy(problem, batch_invariant):
+        return None
+    return kind, coded, blocks, problem.a.row_major, problem.b.row_major
 
 
 def with_lists_joined(steps: list[Step]) -> list[Step]:

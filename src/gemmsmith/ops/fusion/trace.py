@@ -65,9 +65,9 @@ def _product(
     beta: Any = None,
     out_dtype: Any = None,
 ) -> Tensor:
-    return routes.product(
-        *admit(is_linear, traced(a, b), traced(b, a), bias, None, alpha, beta, c, None, out_dtype, None)
-    )
+    terms, _, options = admit(is_linear, a, b, bias, None, alpha, beta, c, None, out_dtype, None)
+    a, b = terms[:2]  # Autocast comes first, or it would cast a dequantised copy.
+    return routes.product(terms._replace(a=traced(a, b), b=traced(b, a)), None, options)
 
 
 def _plain(input: Any, other: Any = None, out_dtype: Any = None, *, mat2: Any = None, vec: Any = None) -> Tensor:

@@ -38,7 +38,8 @@ class Promotion {
 #pragma unroll
       for (int value = quad; value < quad + 4; ++value) {
         float& total = sums.of_wgmma(PRODUCT, ROW_BLOCK, value);
-        total = fmaf(partial_[value] * columns[value % 2], factors[2 * quad / SEGMENT][value / 2 % 2], total);
+        // The scales meet first, so that `swap` changes no bit.
+        total = fmaf(partial_[value], factors[2 * quad / SEGMENT][value / 2 % 2] * columns[value % 2], total);
       }
     }
   }
