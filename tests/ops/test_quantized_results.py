@@ -23,8 +23,8 @@ def assert_coded(result, expected, format, dtype=None):
 
 
 def marked(z):
-    """No result is zero, so a block would have a huge scale if a sum past its edge counted."""
-    return torch.where(z == 0, 1e9, z)
+    """No result is zero or NaN, so a block would have a huge scale if a sum past its edge counted."""
+    return torch.where(z.abs() > 0, z, 1e9)
 
 
 def uneven_bias(backend, n):
