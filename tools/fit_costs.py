@@ -1,10 +1,11 @@
 """Fits the cost model's rates to the times from race_designs.py, and prints them for planning/cost.py.
 
 python tools/fit_costs.py times.json
+python tools/fit_costs.py quantized.json --only e2m1_expansion promotion
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,6 @@ from gemmsmith.planning.schedule import from_text
 
 # Races of plain products say little of the epilogue, and those long enough to reach the power limit are noisy.
 STIFF = ("launch", "sm_instructions", "unhidden_share", "sustained_flops", "sustained_l2_bytes")
-STIFFNESS = np.array([1.0 if name in STIFF else 0.01 for name in Rates._fields])
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
 
@@ -38,9 +38,15 @@ def estimates(plans, load, rates):
     )
 
 
-def residuals(logarithms, races):
+def changed(names, logarithms):
+    return RATES._replace(
+        **{name: getattr(RATES, name) * float(np.exp(own)) for name, own in zip(names, logarithms, strict=True)}
+    )
+
+
+def residuals(logarithms, names, races):
     """Above all, a case's fastest designs must be in the right order. Rates stay near the old ones unless it pays."""
-    rates, parts = Rates(*np.exp(logarithms)), [STIFFNESS * (logarithms - np.log(RATES))]
+    rates, parts = changed(names, logarithms), [logarithms * [1.0 if name in STIFF else 0.01 for name in names]]
     for plans, load, times in races:
         errors, weights = np.log(estimates(plans, load, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
@@ -51,10 +57,10 @@ def regrets(races, rates):
     return [times[estimates(plans, load, rates).argmin()] / times.min() for plans, load, times in races]
 
 
-def polished(races, rates):
+def polished(races, names, rates):
     """Least squares is blind to which of two near-equal designs wins, so each rate is then nudged if that pays."""
     best = np.mean(np.square(np.log(regrets(races, rates)) + 0.03))
-    for name in [name for name in Rates._fields if name not in STIFF] * 2:
+    for name in [name for name in names if name not in STIFF] * 2:
         for factor in (0.97, 1.03, 0.85, 1.15, 0.5, 2):
             trial = rates._replace(**{name: getattr(rates, name) * factor})
             if (loss := np.mean(np.square(np.log(regrets(races, trial)) + 0.03))) < 0.97 * best:
@@ -62,15 +68,20 @@ def polished(races, rates):
     return rates
 
 
-def fit(races):
-    found = least_squares(residuals, np.log(RATES), args=(races,), loss="soft_l1", f_scale=0.02, max_nfev=30)
-    return polished(races, Rates(*np.exp(found.x).tolist()))
+def fit(races, names):
+    start = np.zeros(len(names))
+    found = least_squares(residuals, start, args=(names, races), loss="soft_l1", f_scale=0.02, max_nfev=30)
+    return polished(races, names, changed(names, found.x))
 
 
 if __name__ == "__main__":
-    races = [read_race(race) for path in sys.argv[1:] for race in json.loads(Path(path).read_text())]
-    rates = fit(races)
-    for name, value in rates._asdict().items():
-        print(f"    {name}: float = {value:.3g}")
-    over = regrets(races, rates)
-    print(f"the choice over the best, on the cases fitted: mean {np.mean(over):.3f}, worst {max(over):.3f}")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--only", nargs="+", choices=Rates._fields, default=Rates._fields, metavar="RATE")
+    given = parser.parse_args()
+    races = [read_race(race) for path in given.files for race in json.loads(path.read_text())]
+    rates = fit(races, given.only)
+    for name in given.only:
+        print(f"    {name}: float = {getattr(rates, name):.3g}")
+    for label, over in (("before", regrets(races, RATES)), ("after", regrets(races, rates))):
+        print(f"the choice over the best {label}, on the cases fitted: mean {np.mean(over):.3f}, worst {max(over):.3f}")

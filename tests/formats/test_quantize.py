@@ -229,3 +229,11 @@ BLOCKS, ROWS = (gs.quantize(torch.ones(200, 256), format) for format in ("fp8_bl
 def test_bad_input_says_what_was_expected(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_last_row_of_mx_scales_ends_on_a_whole_word(backend):
+    x = backend.integers(5, 96)
+    made = gs.quantize(x, "mxfp4")
+    loaded = gs.QuantizedTensor.from_parts(made.codes, made.scales, "mxfp4")
+    for tensor in (made, loaded, gs.linear(x, backend.integers(96, 96), out_dtype="mxfp4")):
+        assert tensor._scales.untyped_storage().nbytes() == 5 * 4

@@ -28,7 +28,8 @@ def marked(z):
 
 
 def uneven_bias(backend, n):
-    return (backend.integers(n, dtype=torch.float32) * 8) ** 3 + 0.5
+    """Its fraction is finer than any product's, so that no result is zero."""
+    return (backend.integers(n, dtype=torch.float32) * 8) ** 3 + 2**-5
 
 
 def assert_coded_linear(backend, x, weight, format, **options):

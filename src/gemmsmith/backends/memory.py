@@ -6,6 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import Format
+
 # What torch.compile's own code allocates with. It skips the dispatcher, and knows only the current GPU.
 _on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
@@ -18,3 +21,9 @@ def allocator(
         return anywhere
     here, index, current_index = partial(_on_current_gpu, shape, strides, dtype), device.index, torch._C._cuda_getDevice
     return lambda: here() if current_index() == index else anywhere()
+
+
+def scales_allocator(shape: tuple[int, ...], format: Format, device: torch.device) -> Callable[[], Tensor]:
+    if format.is_mx and shape[-1] % codec.SCALE_WORD:
+        return partial(codec.empty_scales, shape, format, device)
+    return allocator(shape, codec.scale_strides(shape, format), format.scale_dtype, device)

@@ -57,7 +57,11 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
 
 
 def empty_scales(shape: tuple[int, ...], format: Format, device: torch.device) -> Tensor:
-    return torch.empty_strided(shape, scale_strides(shape, format), dtype=format.scale_dtype, device=device)
+    """The last row of E8M0 scales also ends on a whole word."""
+    strides = scale_strides(shape, format)
+    whole = (*shape[:-1], strides[-2]) if format.is_mx else shape
+    memory = torch.empty_strided(whole, strides, dtype=format.scale_dtype, device=device)
+    return memory[..., : shape[-1]].detach() if format.is_mx else memory
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:

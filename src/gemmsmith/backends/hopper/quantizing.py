@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.small import bind_small
 from gemmsmith.backends.hopper.source import Source, small_source
-from gemmsmith.backends.memory import allocator
+from gemmsmith.backends.memory import allocator, scales_allocator
 from gemmsmith.formats.codec import scale_strides
 from gemmsmith.formats.table import E2M1, WHOLE, Format
 from gemmsmith.planning.block import WARP
@@ -60,7 +60,7 @@ def bind(
     ]
     like = torch.empty((*batch, rows, columns // format.codes_per_byte), device="meta")
     new_codes = allocator(tuple(like.shape), like.stride(), dtype, tensor.device)
-    new_scales = allocator(shape, strides, format.scale_dtype, tensor.device)
+    new_scales = scales_allocator(shape, format, tensor.device)
     new_maxima = allocator((regions,), (1,), torch.float32, tensor.device)
 
     def run(values: Tensor) -> tuple[Tensor, Tensor]:

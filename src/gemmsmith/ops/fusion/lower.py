@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.backends.memory import scales_allocator
 from gemmsmith.epilogue.graph import Graph, GraphBuilder
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS, WHOLE
@@ -182,9 +183,10 @@ class _Lowering:
         if target.kind == "stored":
             return self._place(target.arguments[1])
         if target.kind == "quantized":
-            codes, scales = parts = value.builder.parts_of(target)
-            self._places.update((part, self._script.allocate(self._layout(part))) for part in parts)
-            format = FORMATS[target.detail[0]]
+            (codes, scales), format = value.builder.parts_of(target), FORMATS[target.detail[0]]
+            self._places[codes] = self._script.allocate(self._layout(codes))
+            slot = self._script.call(scales_allocator(scales.shape, format, self._script.device), ())
+            self._places[scales] = Place(slot, self._layout(scales), slot)
             coded = self._layout(codes).as_codes._replace(scales=self._layout(scales)._replace(block=format.block))
             return self._places[codes]._replace(layout=coded._replace(coded_from=(format, value.dtype)))
         fold, shape = _fold_of(target, kernel), list(value.shape)
