@@ -1,23 +1,71 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
+import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.ops import calls, fuse, lists, quantize, routing
-from tests import simulator
+from gemmsmith.planning.gpus import GPUS, HOST
+from gemmsmith.planning.triton import candidates
+from tests import interpreter, simulator
 from tests.support import Backend
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+HAS_GPU = torch.cuda.is_available()
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # A process can only do one or the other.
 torch.set_num_threads(1)  # Tests run side by side, and idle threads spin.
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--triton",
+        choices=["descriptors", "pointers"],
+        help="on a Hopper GPU, use the Triton back end: with descriptors wherever they can be, or as on Ampere",
+    )
+
+
+def pytest_configure(config):
+    if not (loads := config.getoption("--triton")):
+        return
+    own = backends.gpu_of(torch.device("cuda", 0))
+    forced = replace(own, backends=("triton",), features=GPUS["a100"].features if loads == "pointers" else own.features)
+    backends.gpu_of = lambda device: forced if device.type == "cuda" else HOST
+    candidates.descriptor_choices = lambda *_: [True]
+
+
+def _gpu_backend():
+    return backends.gpu_of(torch.device("cuda", 0)).backends[0]
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not HAS_HOPPER:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Tests name their schedules for Hopper. tests/backends/triton checks which fields Triton refuses."""
+    try:
+        return (yield)
+    except gs.ScheduleError as error:
+        if "Triton back end" in str(error) and "triton" not in item.path.parts:
+            pytest.skip(str(error))
+        raise
+
+
+def _forget_calls(monkeypatch):
+    for module, cache in (
+        (calls, "_calls"),
+        (fuse, "_adapted"),
+        (lists, "_calls"),
+        (quantize, "_calls"),
+        (routing, "_calls"),
+    ):
+        monkeypatch.setattr(module, cache, {})
 
 
 @pytest.fixture(autouse=True)
@@ -34,18 +82,32 @@ def simulated(monkeypatch):
     device = simulator.SimulatedDevice()
     monkeypatch.setattr(backends, "gpu_of", lambda _: simulator.GPU)
     monkeypatch.setattr(driver, "open_device", lambda _: device)
-    monkeypatch.setattr(calls, "_calls", {})
-    monkeypatch.setattr(fuse, "_adapted", {})
-    monkeypatch.setattr(lists, "_calls", {})
-    monkeypatch.setattr(quantize, "_calls", {})
-    monkeypatch.setattr(routing, "_calls", {})
+    _forget_calls(monkeypatch)
     yield Backend("simulated", "cpu")
     assert device.pool is None or not device.pool.any(), "a kernel left a counter raised"
 
 
 @pytest.fixture
-def hopper():
-    return Backend("hopper", "cuda")
+def interpreted(request, monkeypatch):
+    """Sends products of CPU tensors to the Triton back end, in its interpreter, as for a chip that a test may name."""
+    device = interpreter.open_interpreter()
+    chip = interpreter.like(getattr(request, "param", "a100"))
+    monkeypatch.setattr(backends, "gpu_of", lambda _: chip)
+    _forget_calls(monkeypatch)
+    yield Backend("interpreted", "cpu")
+    assert not any(pool.any() for pool in device._kept), "a kernel left a counter raised"
+
+
+@pytest.fixture
+def gpu():
+    return Backend(_gpu_backend(), "cuda")
+
+
+@pytest.fixture
+def hopper(gpu):
+    if gpu.name != "hopper":
+        pytest.skip("needs the Hopper back end")
+    return gpu
 
 
 @pytest.fixture
@@ -53,16 +115,16 @@ def reference():
     return Backend("reference", "cpu")
 
 
-ON_GPU = pytest.param("hopper", marks=pytest.mark.gpu)
+ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["reference", "simulated", ON_GPU])
+@pytest.fixture(params=["reference", "simulated", "interpreted", ON_GPU])
 def backend(request):
     """Every back end."""
     return request.getfixturevalue(request.param)
 
 
-@pytest.fixture(params=["simulated", ON_GPU])
+@pytest.fixture(params=["simulated", "interpreted", ON_GPU])
 def kernels(request):
     """The back ends that follow a schedule."""
     return request.getfixturevalue(request.param)

@@ -24,7 +24,7 @@ def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_pa
     assert main(["bench", "medium", "fused", "16x32x64:NT", *files]) == 0
     printed = capsys.readouterr().out
     assert "No GPU found" in printed
-    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, hopper back end" in printed
+    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, gpu back end" in printed
     cases = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
     assert [case["case"] for case in cases] == ["16x32x64 NT", "24x16x8 TN"]
     assert all(case["ratio"] == case["rival_us"] / case["us"] and 0 < case["error"] < 4e-3 for case in cases)

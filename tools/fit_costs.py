@@ -1,4 +1,4 @@
-"""Fits the cost model's rates to the times from race_designs.py, and prints them for planning/cost.py.
+"""Fits the cost model's rates to the times from race_designs.py, and prints them for planning/hopper/cost.py.
 
 python tools/fit_costs.py times.json
 python tools/fit_costs.py quantized.json --only e2m1_expansion promotion
@@ -12,8 +12,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from gemmsmith.bench.command import SUITES
-from gemmsmith.planning.cost import RATES, Load, Rates, estimate_us, pace_of
-from gemmsmith.planning.grid import resident_workers
+from gemmsmith.planning.hopper.cost import RATES, Load, Rates, estimate_us, pace_of
+from gemmsmith.planning.hopper.grid import resident_workers
 from gemmsmith.planning.schedule import from_text
 
 # Races of plain products say little of the epilogue, and those long enough to reach the power limit are noisy.

@@ -34,8 +34,8 @@ def test_a_row_has_the_same_bits_at_every_m(native):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2112, 7168), (1000, 1001)])
-def test_so_does_a_row_of_a_large_layer(hopper, n, k):
-    assert_rows_keep_their_bits(hopper, n, k, [*range(1, 300, 7), *range(300, 4097, 211)])
+def test_so_does_a_row_of_a_large_layer(gpu, n, k):
+    assert_rows_keep_their_bits(gpu, n, k, [*range(1, 300, 7), *range(300, 4097, 211)])
 
 
 def test_so_does_a_row_whose_k_is_split(backend):

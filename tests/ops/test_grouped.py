@@ -220,16 +220,16 @@ def test_a_tokens_bits_depend_on_no_other_token(native):
 
 
 @pytest.mark.gpu
-def test_one_graph_serves_any_routing_and_outlives_the_call(hopper):
-    x, weights, *_ = ragged_operands(hopper, "rows", "integers")
-    offsets, graph = ends(hopper, *COUNTS), torch.cuda.CUDAGraph()
+def test_one_graph_serves_any_routing_and_outlives_the_call(gpu):
+    x, weights, *_ = ragged_operands(gpu, "rows", "integers")
+    offsets, graph = ends(gpu, *COUNTS), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = gs.grouped_matmul(x, weights, offsets=offsets)
         outer = gs.grouped_matmul(x.T, x, offsets=offsets)
         listed = gs.grouped_matmul([x, x[:7]], [weights[0], weights[1]])
     for counts in ((TOKENS, 0, 0, 0, 0), (1, 2, 3, 4, 5), (0,) * 5):
         gs.grouped_matmul([x.clone(), x[:7].clone()], [weights[2], weights[3]])  # The same bound call, elsewhere.
-        offsets.copy_(ends(hopper, *counts)), x.copy_(hopper.integers(*x.shape)), torch.cuda.empty_cache()
+        offsets.copy_(ends(gpu, *counts)), x.copy_(gpu.integers(*x.shape)), torch.cuda.empty_cache()
         graph.replay()
         assert_same(y, exact_groups(x, weights, offsets))
         assert_same(outer, exact_groups(x.T, x, offsets))

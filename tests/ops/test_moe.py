@@ -192,8 +192,8 @@ def test_autocast(native):
 
 
 @pytest.mark.gpu
-def test_one_graph_serves_any_routing(hopper):
-    inputs, graph = layer(hopper, 200), torch.cuda.CUDAGraph()
+def test_one_graph_serves_any_routing(gpu):
+    inputs, graph = layer(gpu, 200), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = gs.moe(*inputs)
     for highest in (5, 1, 3):

@@ -86,8 +86,8 @@ def test_these_pairings_need_no_copy(first, second, m):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4")])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4104, 2880), (64, 2112, 1024), (2100, 4100, 1056)])
-def test_the_planners_tiles(hopper, first, second, m, n, k):
-    assert_exact_linear(operand(hopper, first, m, k), operand(hopper, second, n, k))
+def test_the_planners_tiles(gpu, first, second, m, n, k):
+    assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
 
 
 SHARINGS = [
@@ -325,11 +325,11 @@ def test_batch_invariance(native, first, second):
 
 
 @pytest.mark.gpu
-def test_a_graph_sees_a_weight_reloaded_in_place(hopper):
-    x, weight = hopper.integers(4, 256), operand(hopper, "mxfp4", 128, 256)
+def test_a_graph_sees_a_weight_reloaded_in_place(gpu):
+    x, weight = gpu.integers(4, 256), operand(gpu, "mxfp4", 128, 256)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = gs.linear(x, weight, out_dtype=torch.float32)
-    weight.copy_(operand(hopper, "mxfp4", 128, 256))
+    weight.copy_(operand(gpu, "mxfp4", 128, 256))
     graph.replay()
     assert_same(result, exact(x, values(weight).T))
 

@@ -93,8 +93,8 @@ def test_under_every_reduction_beside_other_tensors(kernels, fields):
 @pytest.mark.parametrize("format", IN_THE_EPILOGUE)
 @pytest.mark.parametrize(("first", "second"), [(None, None), ("fp8_group", "fp8_block"), (None, "mxfp4")])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4128, 2880), (64, 2112, 8192), (2100, 4128, 1056)])
-def test_the_planners_tiles(hopper, first, second, format, m, n, k):
-    assert_coded_linear(hopper, operand(hopper, first, m, k), operand(hopper, second, n, k), format)
+def test_the_planners_tiles(gpu, first, second, format, m, n, k):
+    assert_coded_linear(gpu, operand(gpu, first, m, k), operand(gpu, second, n, k), format)
 
 
 @pytest.mark.parametrize("format", ["fp8_group", "mxfp4"])

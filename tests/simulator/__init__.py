@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from gemmsmith.backends.hopper.counters import CounterPool
+from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.source import kernel_files
 from gemmsmith.planning.gpus import GPUS
 

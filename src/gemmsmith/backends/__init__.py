@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
 from gemmsmith.backends import reference
-from gemmsmith.planning.gpus import GPUS, HOST, Gpu
+from gemmsmith.planning.gpus import HOST, INTERPRETER, Gpu, model_for
 from gemmsmith.planning.plan import Plan
+from gemmsmith.planning.planner import available
 
 # Takes the tensors in the order that `Problem` gives, and the epilogue's scalars.
 Runner = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
@@ -24,24 +26,36 @@ def gpu_of(device: torch.device) -> Gpu:
     architecture = (
         properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
     )
-    relatives = [gpu for gpu in GPUS.values() if gpu.architecture == architecture] or [GPUS["a100"]]
-    model = next((gpu for gpu in relatives if gpu.name in properties.name), relatives[0])
+    model = model_for(architecture, properties.name)
     gpu = replace(
         model,
         name=model.name if model.name in properties.name else properties.name,
         architecture=architecture,
         sm_count=properties.multi_processor_count,
+        shared_bytes=min(model.shared_bytes, getattr(properties, "shared_memory_per_block_optin", model.shared_bytes)),
         l2_bytes=properties.L2_cache_size,
         flops_per_us=model.flops_per_us * properties.multi_processor_count / model.sm_count,
+        backends=tuple(name for name in model.backends if name != "triton" or find_spec("triton")),
     )
-    if not gpu.is_hopper:
+    if "hopper" not in gpu.backends:
         return gpu
     from gemmsmith.backends.hopper.driver import open_device  # Loads cuda-bindings, which a CPU does not need.
 
     return replace(gpu, resident_clusters=open_device(device).resident_clusters(gpu.shared_bytes))
 
 
+def backend_for(device: torch.device, asked: str | None) -> tuple[str, Gpu]:
+    """For the kernels that are no product. If the one asked for cannot run, the products say so."""
+    gpu = HOST if device.type == "meta" else available(gpu_of(device), asked)
+    choices = (*gpu.backends, "reference") if device.type != "meta" else ("reference",)
+    return str(asked) if asked in choices else choices[0], gpu
+
+
 def source_text(plan: Plan) -> str:
+    if plan.triton:
+        from gemmsmith.backends.triton.source import epilogue_text
+
+        return f"# {plan.triton.design}\n{epilogue_text(plan.problem.epilogue)}"
     if plan.hopper is None:
         return f"// The reference back end evaluates: {plan.problem.epilogue}\n"
     from gemmsmith.backends.hopper.source import gemm_source
@@ -54,15 +68,42 @@ def source_text(plan: Plan) -> str:
 def bind(plan: Plan, device: torch.device) -> Runner:
     if device.type == "meta":
         return _do_nothing
+    run = _bind_kernels(plan, device)
+    return _checking_offsets(run, plan) if plan.problem.ragged else run
+
+
+def _bind_kernels(plan: Plan, device: torch.device) -> Runner:
     if not plan.launches:
-        run: Runner = _do_nothing
-    elif plan.hopper is None:
-        run = reference.bind(plan)
-    else:
+        return _do_nothing
+    if plan.dequantized:
+        return _bind_dequantizing(plan, device)
+    if plan.hopper:
         from gemmsmith.backends.hopper import driver, launcher
 
-        run = launcher.bind(plan, driver.open_device(device))
-    return _checking_offsets(run, plan) if plan.problem.ragged else run
+        return launcher.bind(plan, driver.open_device(device))
+    if plan.triton:
+        from gemmsmith.backends.triton.launcher import Launcher
+
+        return Launcher(plan, device).launch
+    return reference.bind(plan)
+
+
+def _bind_dequantizing(plan: Plan, device: torch.device) -> Runner:
+    problem, names = plan.problem, plan.dequantized
+    plain = problem.with_dequantized(names)
+    launch = _bind_kernels(replace(plan, problem=plain, dequantized=""), device)
+    copied = [index for index, name in enumerate(problem.operand_names) if name in names]
+    dropped = {problem.scales_index(index) for index in copied if problem.scales_of(problem.operand_names[index])}
+
+    def dequantize_and_launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        kept = [tensor for index, tensor in enumerate(tensors) if index not in dropped]
+        for index in copied:
+            layout, values = plain.layouts[index], reference.values_of(problem, tensors, index, problem.plain_dtype)
+            kept[index] = values.new_empty(layout.padded_bytes(problem.batch) // layout.dtype.itemsize)
+            reference.view(kept[index], layout, problem.batch).copy_(values)
+        launch(kept, scalars)
+
+    return dequantize_and_launch
 
 
 def _do_nothing(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
@@ -78,7 +119,9 @@ def _checking_offsets(run: Runner, plan: Plan) -> Runner:
     def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         offsets = tensors[index]
         debug = os.environ.get("GEMMSMITH_DEBUG") == "1"
-        if plan.gpu is HOST or (debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())):
+        if plan.gpu in (HOST, INTERPRETER) or (
+            debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())
+        ):
             ends = reference.offsets_of(offsets, problem).tolist()
             for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
                 if not begin <= end <= size:

@@ -14,13 +14,13 @@ from gemmsmith.formats.table import Format
 def bind(
     tensor: Tensor, format: Format, dtype: torch.dtype, dependent: bool
 ) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    if (
-        tensor.dtype == torch.float64
-        or tensor.numel() == 0
-        or tensor.is_meta
-        or not backends.gpu_of(tensor.device).is_hopper
-    ):
+    backend, gpu = backends.backend_for(tensor.device, None)
+    if tensor.dtype == torch.float64 or tensor.numel() == 0 or backend == "reference":
         return partial(codec.quantized, format=format, dtype=dtype)
+    if backend == "triton":
+        from gemmsmith.backends.triton import small
+
+        return small.bind_quantize(tensor, format, dtype, gpu)
     from gemmsmith.backends.hopper import driver, quantizing
 
     return quantizing.bind(tensor, format, dtype, driver.open_device(tensor.device), dependent)

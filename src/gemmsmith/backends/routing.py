@@ -10,22 +10,29 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
+from gemmsmith.planning.gpus import Gpu
 
 Run = Callable[[Sequence[Tensor]], None]
 
 _KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _has_kernel(tensor: Tensor, backend: str | None) -> bool:
-    return backend != "reference" and tensor.dtype in _KERNEL_DTYPES and backends.gpu_of(tensor.device).is_hopper
+def _backend(tensor: Tensor, asked: str | None) -> tuple[str, Gpu]:
+    backend, gpu = backends.backend_for(tensor.device, asked)
+    return backend if tensor.dtype in _KERNEL_DTYPES else "reference", gpu
 
 
 def bind_route(ids: Tensor, weights: Tensor, experts: int, backend: str | None, dependent: bool) -> Run:
     """Takes ids and weights, and fills the experts' offsets, the token of each row, the row of each choice, and the
     weight of each row. A choice of no expert has row -1, and leaves a row of weight zero past the last offset.
     """
-    if not _has_kernel(weights, backend):
+    backend, gpu = _backend(weights, backend)
+    if backend == "reference":
         return partial(_route, experts)
+    if backend == "triton":
+        from gemmsmith.backends.triton import small
+
+        return small.bind_route(ids, weights, experts, gpu)
     from gemmsmith.backends.hopper import driver, routing
 
     return routing.bind_route(ids, weights, experts, driver.open_device(ids.device), dependent)
@@ -33,8 +40,13 @@ def bind_route(ids: Tensor, weights: Tensor, experts: int, backend: str | None, 
 
 def bind_combine(values: Tensor, rows: Tensor, backend: str | None, dependent: bool) -> Run:
     """Takes values and the rows of each token, and fills each token's sum."""
-    if not _has_kernel(values, backend) or values.numel() == 0:
+    backend, gpu = _backend(values, backend)
+    if backend == "reference" or values.numel() == 0:
         return _combine
+    if backend == "triton":
+        from gemmsmith.backends.triton import small
+
+        return small.bind_combine(values, rows, gpu)
     from gemmsmith.backends.hopper import driver, routing
 
     return routing.bind_combine(values, rows, driver.open_device(values.device), dependent)

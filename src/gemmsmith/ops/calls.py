@@ -15,8 +15,8 @@ from gemmsmith.ops.describe import Strided, describe, describe_ragged
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.plan import Plan
-from gemmsmith.planning.planner import Mode, best_plan
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.planner import best_plan
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.problem import VECTOR_BYTES, Problem
 

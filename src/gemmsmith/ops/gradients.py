@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.ops.checks import Options, Terms
+from gemmsmith.planning.schedule import for_gradients, from_text, to_text
 from gemmsmith.problem import VECTOR_BYTES
 
 Multiply = Callable[[Terms, Options], Tensor]  # Differentiable.
@@ -42,10 +43,8 @@ def activation_backward(grad: Tensor | None, grad_z: Tensor | None, z: Tensor, o
 
 
 def backward_options(options: Options) -> Options:
-    """A schedule is for the forward product, except that it may keep all off the GPU's kernels."""
-    return Options(
-        False, None, None, "backend='reference'" * ("'reference'" in options.schedule), options.batch_invariant
-    )
+    """A schedule is for the forward product, but for its choice of back end."""
+    return Options(False, None, None, to_text(for_gradients(from_text(options.schedule))), options.batch_invariant)
 
 
 def is_column_major(tensor: Tensor) -> bool:

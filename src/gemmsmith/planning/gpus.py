@@ -1,8 +1,21 @@
 """Descriptions of GPUs. Rates are what a large product sustains, not the data sheet's."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
+
+
+class Features(NamedTuple):
+    """What a chip offers a Triton kernel."""
+
+    fp8: str | None = None  # The encoding that its matrix instruction takes: "ocp" or "fnuz".
+    tf32: bool = False
+    descriptors: bool = False  # TMA, with descriptors made on the device.
+    dependent_launch: bool = False
+    specializes_warps: bool = False
+    block_scaled_rows: int = 0  # The least tile for which it multiplies MX operands as they are, or 0 if it never does.
+    warp_size: int = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,32 +27,49 @@ class Gpu:
     l2_bytes: int
     bytes_per_us: float
     flops_per_us: float  # Dense, with 16-bit operands.
+    features: Features = Features()  # noqa: RUF009
+    backends: tuple[str, ...] = ("triton",)  # Those with kernels for it, in the order of preference.
     # How many clusters of 1, 2, ... blocks run at once, a block to an SM. SMs come in uneven groups.
     resident_clusters: tuple[int, ...] = ()
-
-    @property
-    def is_hopper(self) -> bool:
-        return self.architecture == "sm_90"
 
     def floor_us(self, flops: int, nbytes: int) -> float:
         return max(flops / self.flops_per_us, nbytes / self.bytes_per_us)
 
 
-_H100 = Gpu("H100", "sm_90", 132, 227 * KIB, 50 * MIB, 3.07e6, 8.0e8, (132, 66, 39, 30, 22, 17, 15, 15))
+_AMPERE = Features(tf32=True)
+_ADA = _AMPERE._replace(fp8="ocp")
+_HOPPER = _ADA._replace(descriptors=True, dependent_launch=True)
+_BLACKWELL = _HOPPER._replace(specializes_warps=True, block_scaled_rows=128)
+_CDNA3 = Features(fp8="fnuz", tf32=True, warp_size=64)
+_CDNA4 = Features(fp8="ocp", block_scaled_rows=32, warp_size=64)
+
+_H100 = Gpu("H100", "sm_90", 132, 227 * KIB, 50 * MIB, 3.07e6, 8.0e8, _HOPPER, ("hopper", "triton"))
+_H100 = replace(_H100, resident_clusters=(132, 66, 39, 30, 22, 17, 15, 15))
 
 # Only the H100's rates are measured. The others are about nine tenths of the data sheet's.
 GPUS = {
     "h100": _H100,
     "h200": replace(_H100, name="H200", l2_bytes=60 * MIB, bytes_per_us=4.3e6),
-    "a100": Gpu("A100", "sm_80", 108, 163 * KIB, 40 * MIB, 1.8e6, 2.8e8),
-    "l40s": Gpu("L40S", "sm_89", 142, 99 * KIB, 96 * MIB, 0.78e6, 3.2e8),
-    "b200": Gpu("B200", "sm_100", 148, 227 * KIB, 126 * MIB, 7.0e6, 2.0e9),
-    "mi300": Gpu("MI300X", "gfx942", 304, 64 * KIB, 32 * MIB, 4.8e6, 1.2e9),
-    "mi355": Gpu("MI355X", "gfx950", 256, 160 * KIB, 32 * MIB, 7.2e6, 2.2e9),
+    "a100": Gpu("A100", "sm_80", 108, 163 * KIB, 40 * MIB, 1.8e6, 2.8e8, _AMPERE),
+    "l40s": Gpu("L40S", "sm_89", 142, 99 * KIB, 96 * MIB, 0.78e6, 3.2e8, _ADA),
+    "b200": Gpu("B200", "sm_100", 148, 227 * KIB, 126 * MIB, 7.0e6, 2.0e9, _BLACKWELL),
+    "mi300": Gpu("MI300X", "gfx942", 304, 64 * KIB, 32 * MIB, 4.8e6, 1.2e9, _CDNA3),
+    "mi355": Gpu("MI355X", "gfx950", 256, 160 * KIB, 32 * MIB, 7.2e6, 2.2e9, _CDNA4),
 }
 
+# Architectures that take the kernels of one above.
+_RELATIVES = {"sm_86": "sm_80", "sm_87": "sm_80", "sm_103": "sm_100", "sm_120": "sm_89", "sm_121": "sm_89"}
+
 # Stands for any device that is not a GPU, so that a plan always has an order of magnitude.
-HOST = Gpu("CPU", "host", 1, 0, 0, 2e4, 1e5)
+HOST = Gpu("CPU", "host", 1, 0, 0, 2e4, 1e5, backends=())
+INTERPRETER = replace(GPUS["a100"], name="Triton's interpreter", architecture="host", sm_count=4)
+
+
+def model_for(architecture: str, name: str) -> Gpu:
+    """The nearest description. An architecture that we do not know has no kernels."""
+    known = _RELATIVES.get(architecture, architecture)
+    models = [gpu for gpu in GPUS.values() if gpu.architecture == known] or [replace(GPUS["a100"], backends=())]
+    return next((gpu for gpu in models if gpu.name in name), models[0])
 
 
 def gpu_named(name: str) -> Gpu:

@@ -1,7 +1,8 @@
 """Batch invariance: an order of summation that depends on N and K alone.
 
-wgmma adds an element's K steps in order, whatever the tile's shape and whichever operand is which. So
-the order is fixed once the splits of K are, and the planner stays free to choose all the rest by M.
+On Hopper, wgmma adds an element's K steps in order, whatever the tile's shape and whichever operand is
+which. So the order is fixed once the splits of K are, and the planner stays free to choose all the rest by M.
+Triton picks its matrix instruction by the tile, so there the tile is fixed as well.
 """
 
 from dataclasses import replace

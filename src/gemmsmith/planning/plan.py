@@ -1,14 +1,25 @@
 """A problem together with every choice needed to run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith.formats.table import FP8_DTYPES
-from gemmsmith.planning.block import Block
-from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.grid import Grid, Raster
+from gemmsmith.planning.gpus import KIB, MIB, Gpu
+from gemmsmith.planning.hopper.block import Block
+from gemmsmith.planning.hopper.grid import Grid, Raster
 from gemmsmith.planning.schedule import Schedule
+from gemmsmith.planning.triton.design import Design
+from gemmsmith.planning.triton.grid import Grid as TritonGrid
 from gemmsmith.problem import Problem
+
+WORKSPACE_LIMIT = 64 * MIB
+
+
+class Mode(NamedTuple):
+    """The process-wide settings that a plan depends on."""
+
+    batch_invariant: bool = False
+    reserved_sms: int = 0
 
 
 class Launch(NamedTuple):
@@ -38,7 +49,12 @@ class HopperDetails(NamedTuple):
     raster: Raster
     dependent_launch: bool
     prefetch_steps: int
-    dequantized: str = ""  # The operands that the kernel takes as plain copies.
+
+
+class TritonDetails(NamedTuple):
+    design: Design
+    grid: TritonGrid
+    least_stages: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +68,8 @@ class Plan:
     batch_invariant: bool = False
     notes: tuple[str, ...] = ()
     hopper: HopperDetails | None = None
+    triton: TritonDetails | None = None
+    dequantized: str = ""  # The operands that the kernel takes as plain copies.
 
     @property
     def floor_us(self) -> float:
@@ -70,3 +88,18 @@ class Plan:
         ]
         title = f"{self.problem} on {self.gpu.name}, {self.schedule.backend} back end"
         return "\n".join([title, *(f"  {name:<10}{value}" for name, value in rows)])
+
+
+def after_dequantizing(problem: Problem, reasons: dict[str, str], plan: Plan) -> Plan:
+    """`plan` is for plain copies of the operands that `reasons` names."""
+    names = [name for name in problem.operand_names if name in reasons]
+    copy_bytes = sum(getattr(plan.problem, name).padded_bytes(problem.batch) for name in names)
+    notes = (f"{name} is first dequantised into a copy, because {why}" for name, why in reasons.items())
+    return replace(
+        plan,
+        problem=problem,
+        launches=(*(Launch(f"dequantisation of {name}") for name in names if plan.launches), *plan.launches),
+        workspace_bytes=plan.workspace_bytes + copy_bytes,
+        notes=(*notes, *plan.notes),
+        dequantized="".join(reasons),
+    )

@@ -1,86 +1,67 @@
-"""Chooses the back end, and on Hopper the cheapest plan that keeps every field the user set."""
+"""Chooses the back end, which then plans."""
 
-import math
+import os
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
-from gemmsmith.planning.block import WARPGROUP, Block, oriented
-from gemmsmith.planning.candidates import candidate_blocks
-from gemmsmith.planning.cost import Load, Pace, estimate_us, least_us, pace_of
-from gemmsmith.planning.extent import Extent
-from gemmsmith.planning.gpus import GPUS, HOST, MIB, Gpu
-from gemmsmith.planning.grid import (
-    Grid,
-    Raster,
-    choose_raster,
-    grids,
-    map_slot_bytes,
-    resident_workers,
-    workspace_bytes,
-)
-from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
-from gemmsmith.planning.plan import HopperDetails, Launch, Plan
-from gemmsmith.planning.quantized import SCALED_K, loads_can_dequantize, must_dequantize
-from gemmsmith.planning.schedule import (
-    ON_CHIP_REDUCTIONS,
-    SECOND_KERNEL_REDUCTIONS,
-    Schedule,
-    ScheduleError,
-    with_implications,
-)
-from gemmsmith.planning.traffic import Traffic, aligned_traffic, traffic_of
+from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu
+from gemmsmith.planning.hopper import choice as hopper
+from gemmsmith.planning.invariance import with_fixed_order
+from gemmsmith.planning.plan import Launch, Mode, Plan
+from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
+from gemmsmith.planning.triton import choice as triton
 from gemmsmith.problem import CODE_DTYPES, Problem, dtype_name
 
-WORKSPACE_LIMIT = 64 * MIB
+PLANNERS: dict[str, Any] = {"hopper": hopper, "triton": triton}
 
-_PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two kernels.
-
-_HOPELESS = 1.1  # A design whose lower bound is this many times the best estimate gets none of its own.
-
-_OPERAND_DTYPES = (torch.bfloat16, torch.float16)
-_EPILOGUE_DTYPES = (*_OPERAND_DTYPES, torch.float32, torch.bool, *CODE_DTYPES)
-
-
-class Mode(NamedTuple):
-    """The process-wide settings that a plan depends on."""
-
-    batch_invariant: bool = False
-    reserved_sms: int = 0
+_EPILOGUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool, *CODE_DTYPES)
 
 
 def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    asked = with_implications(asked, problem.grouping)
-    if mode.batch_invariant:
-        asked = with_fixed_order(asked, problem)
-    if asked.backend == "triton":
-        raise ScheduleError("backend='triton' is not in this version; use 'hopper' or 'reference'")
-    obstacle = "the schedule asks for it" if asked.backend == "reference" else _hopper_obstacle(problem, gpu)
-    if obstacle is None:
-        return _hopper_plan(problem, gpu, asked, mode)
-    if asked.backend == "hopper":
-        raise ScheduleError(f"backend='hopper' cannot run this product: {obstacle}")
-    return _reference_plan(problem, gpu, asked, mode, obstacle)
+    asked, gpu = with_implications(asked, problem.grouping), available(gpu, asked.backend)
+    if asked.backend == "reference":
+        return _reference_plan(problem, gpu, asked, mode, "the schedule asks for it")
+    for backend in (asked.backend,) if asked.backend else gpu.backends or ("triton",):
+        if (obstacle := _obstacle(problem, gpu, backend, bool(asked.backend))) is None:
+            if mode.reserved_sms >= gpu.sm_count:
+                raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
+            plan: Plan = PLANNERS[backend].best_plan(problem, gpu, asked, mode)
+            return plan
+    if asked.backend:
+        raise ScheduleError(f"backend={asked.backend!r} cannot run this product: {obstacle}")
+    return _reference_plan(problem, gpu, asked, mode, str(obstacle))
 
 
-def _hopper_obstacle(problem: Problem, gpu: Gpu) -> str | None:
-    if not gpu.is_hopper:
-        return "the tensors are not on a GPU" if gpu is HOST else f"the {gpu.name} is not a Hopper GPU"
-    if problem.plain_dtype not in _OPERAND_DTYPES:
-        return f"there is no kernel for {dtype_name(problem.plain_dtype)} operands"
+def available(gpu: Gpu, backend: str | None) -> Gpu:
+    """`gpu`, or the interpreter where it is switched on and asked for."""
+    interprets = gpu is HOST and backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return INTERPRETER if interprets and find_spec("triton") else gpu
+
+
+def _obstacle(problem: Problem, gpu: Gpu, backend: str, named: bool) -> str | None:
+    if gpu is HOST:
+        hint = ", and Triton's interpreter needs TRITON_INTERPRET=1" * (named and backend == "triton")
+        return f"the tensors are not on a GPU{hint}"
+    if backend not in gpu.backends:
+        if backend == "hopper":
+            return f"the {gpu.name} is not a Hopper GPU"
+        return f"there are no kernels for {gpu.architecture}" if find_spec("triton") else "Triton is not installed"
     for layout in problem.inputs + problem.outputs:
-        if layout.dtype not in _EPILOGUE_DTYPES:
+        if layout.dtype not in _EPILOGUE_DTYPES and not PLANNERS[backend].obstacle(problem):
             return f"there is no kernel with {dtype_name(layout.dtype)} in its epilogue"
-    return None
+    obstacle: str | None = PLANNERS[backend].obstacle(problem)
+    return obstacle
 
 
 def _reference_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, reason: str) -> Plan:
+    if mode.batch_invariant:
+        asked = with_fixed_order(asked, problem)
     if replace(asked, backend=None, split_k=None) != Schedule():
-        # No field is used, but a schedule that no Hopper could run should fail on a laptop too.
-        traffic = aligned_traffic(problem.grouping)
-        candidate_blocks((traffic, traffic), asked, GPUS["h100"], mode.batch_invariant)
+        # No field is used, but a schedule that no GPU could run should fail on a laptop too.
+        (triton if asked.warps else hopper).check_fields(problem, GPUS["h100"], asked, mode)
     return Plan(
         problem,
         gpu,
@@ -89,132 +70,4 @@ def _reference_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, rea
         gpu.floor_us(problem.flops, problem.bytes),
         batch_invariant=mode.batch_invariant,
         notes=(f"runs in plain PyTorch because {reason}",),
-    )
-
-
-def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> list[tuple[float, Block, Grid]]:
-    """The promising ways to run the problem on Hopper, with their estimates, cheapest first."""
-    if mode.reserved_sms >= gpu.sm_count:
-        raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
-    transposed = problem.transposed
-    traffics, extents = (traffic_of(problem), traffic_of(transposed)), (Extent.of(problem), Extent.of(transposed))
-    fixes_k = mode.batch_invariant and asked.split_k != 1 and not asked.tile
-    designs: list[tuple[float, Block, Grid]] = []
-    errors, load, best = [], Load.of(problem), math.inf
-    for block, pace in _paced(traffics, asked, gpu, mode.batch_invariant):
-        if fixes_k and block.tile[2] != (INVARIANT_TILE_K if block.step == "plain" else SCALED_K):
-            continue
-        resident = resident_workers(block, gpu, mode.reserved_sms)
-        if designs and least_us(extents[block.swap], block, pace, resident) > _HOPELESS * best:
-            continue
-        try:
-            for grid in grids(extents[block.swap], block, asked, resident, mode.reserved_sms):
-                designs.append((estimate_us(load, block, pace, grid, resident, gpu), block, grid))
-                if designs[-1][0] < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
-                    best = designs[-1][0]
-        except ScheduleError as error:
-            errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
-    if not designs and not errors:
-        raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
-    if not designs:
-        raise errors[-1]  # From the plainest design.
-    return sorted(designs, key=lambda design: design[0])
-
-
-@lru_cache(maxsize=512)
-def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> list[tuple[Block, Pace]]:
-    """Large tiles first: where they win, they rule out the others soonest."""
-    return [(block, pace_of(block)) for block in reversed(candidate_blocks(traffics, asked, gpu, in_order))]
-
-
-def _hopper_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    reasons = must_dequantize(problem, mode.batch_invariant)
-    if reasons and not problem.dequantized:
-        names = "".join(reasons)
-        if not loads_can_dequantize(problem, names):
-            return _after_dequantizing(
-                problem, reasons, _hopper_plan(problem.with_dequantized(names), gpu, asked, mode)
-            )
-        plan = _hopper_plan(problem.dequantizing(names), gpu, asked, mode)
-        notes = (f"{name} is dequantised as it is loaded, because {why}" for name, why in reasons.items())
-        return replace(plan, notes=(*notes, *plan.notes))
-    designs = ranked_designs(problem, gpu, asked, mode)
-    lean = (design for design in designs if workspace_bytes(*design[1:]) < WORKSPACE_LIMIT)
-    return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))
-
-
-def _after_dequantizing(problem: Problem, reasons: dict[str, str], plan: Plan) -> Plan:
-    assert plan.hopper
-    names = [name for name in problem.operand_names if name in reasons]
-    copy_bytes = sum(getattr(plan.problem, name).padded_bytes(problem.batch) for name in names)
-    return replace(
-        plan,
-        problem=problem,
-        launches=(*(Launch(f"dequantisation of {name}") for name in names if plan.launches), *plan.launches),
-        workspace_bytes=plan.workspace_bytes + copy_bytes,
-        notes=(
-            *(f"{name} is first dequantised into a copy, because {why}" for name, why in reasons.items()),
-            *plan.notes,
-        ),
-        hopper=plan.hopper._replace(dequantized="".join(reasons)),
-    )
-
-
-def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
-    raster = choose_raster(block, grid, asked)
-    padded = [name for name in problem.operand_names if block.padded[block.side_of(name)]]
-    copy_bytes = sum(block.copy_layout(problem, name).padded_bytes(problem.batch) for name in padded)
-    why = "{} is not aligned and K-major" if problem.is_quantized else "TMA cannot address {}"
-    notes = [f"{why.format(name)}, so it is first copied into padded lines" for name in padded]
-    # A kernel that started early would wait on the SMs that are to be left free.
-    details = HopperDetails(block, grid, raster, not mode.reserved_sms, -(-_PREFETCH_DEPTH // block.tile[2]))
-    return Plan(
-        problem,
-        gpu,
-        _complete_schedule(block, grid, raster, asked),
-        () if problem.is_empty else _launches(block, grid, padded),
-        estimate,
-        0 if problem.is_empty else workspace_bytes(block, grid) + map_slot_bytes(block, grid) + copy_bytes,
-        mode.batch_invariant,
-        tuple(notes),
-        details,
-    )
-
-
-def _launches(block: Block, grid: Grid, padded: list[str]) -> tuple[Launch, ...]:
-    launches = [Launch(f"copy of {name}") for name in padded]
-    if block.reduction == "atomic":
-        launches.append(Launch("zeroing of the workspace"))
-    size, shared = block.cluster_blocks, block.shared
-    launches.append(Launch("gemm", grid.workers * size, block.threads.count, size, shared.bytes))
-    if block.reduction in SECOND_KERNEL_REDUCTIONS:
-        blocks = grid.tiles * block.slices * block.bundles
-        launches.append(Launch("finish", blocks, WARPGROUP, 1, shared.epilogue_bytes))
-    return tuple(launches)
-
-
-def _complete_schedule(block: Block, grid: Grid, raster: Raster, asked: Schedule) -> Schedule:
-    streams = grid.distribution == "stream_k"
-    whole_waves = -(-grid.whole_tiles // grid.workers) if streams else None
-    return Schedule(
-        backend="hopper",
-        tile=(*oriented(block.tile, block.swap), block.tile[2]),
-        warp_tile=oriented(block.warp_tile, block.swap),
-        pipeline=block.pipeline,
-        stages=block.shared.stages,
-        prefetch_gap=block.prefetch_gap,
-        cluster=oriented(block.cluster, block.swap),
-        swap=block.swap,
-        distribution=grid.distribution,
-        blocks=grid.workers * block.cluster_blocks or None,
-        raster="column" if raster.bands_of_columns != block.swap else "row",
-        swizzle=asked.swizzle or raster.band * block.cluster[raster.bands_of_columns],
-        split_k=grid.splits,
-        reduction=block.reduction,
-        memory_order=block.memory_order,
-        on_chip_splits=block.on_chip_splits if block.reduction in ON_CHIP_REDUCTIONS else None,
-        whole_waves=whole_waves if asked.whole_waves is None else asked.whole_waves,
-        load=block.load,
-        store=block.store,
-        tensormap_update=block.tensormap_update,
     )

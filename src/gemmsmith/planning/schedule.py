@@ -22,6 +22,7 @@ _NAMES = {
     "tensormap_update": ("shared", "global"),
 }
 _LEAST = {
+    "warps": 1,
     "stages": 1,
     "prefetch_gap": 0,
     "blocks": 1,
@@ -69,6 +70,7 @@ class Schedule:
     load: str | None = None
     store: str | None = None
     tensormap_update: str | None = None
+    warps: int | None = None
 
     def __post_init__(self) -> None:
         parts = []
@@ -131,6 +133,11 @@ def from_text(text: str) -> Schedule:
     for name in fields.keys() - set(_FIELDS):
         raise ScheduleError(f"schedule has no field {name!r}; it has {', '.join(_FIELDS)}")
     return Schedule(**fields)
+
+
+def for_gradients(schedule: Schedule) -> Schedule:
+    """Gradients stay on a back end that was named. Hopper's is the default where it can run, and may not for them."""
+    return Schedule(backend=None if schedule.backend == "hopper" else schedule.backend)
 
 
 def with_implications(asked: Schedule, grouping: str | None) -> Schedule:

@@ -140,11 +140,11 @@ def test_a_list_with_one_unaligned_group(kernels):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("update", ["shared", "global"])
-def test_a_list_of_4096_groups_again_and_again(hopper, update):
+def test_a_list_of_4096_groups_again_and_again(gpu, update):
     """Every tile is in another group, and each call's maps take the place of the last call's."""
     sizes = [(8 * (1 + group % 7), 8 * (1 + group % 5), 8 * (1 + group % 23)) for group in range(4096)]
     for _ in range(3):
-        a, b = hopper.integers(4096, 56, 184), hopper.integers(4096, 184, 40)
+        a, b = gpu.integers(4096, 56, 184), gpu.integers(4096, 184, 40)
         pairs = [(a[group, :m, :k], b[group, :k, :n]) for group, (m, n, k) in enumerate(sizes)]
         schedule = gs.Schedule(tensormap_update=update, store="tma")
         results = gs.grouped_matmul(*zip(*pairs, strict=True), out_dtype=torch.float32, schedule=schedule)
@@ -155,12 +155,12 @@ def test_a_list_of_4096_groups_again_and_again(hopper, update):
 @pytest.mark.gpu
 @pytest.mark.parametrize("at_end", [False, True])
 @pytest.mark.parametrize("fields", FEW[:2] + MORE[:2], ids=label)
-def test_nothing_is_touched_beside_a_tensor(hopper, fields, at_end):
+def test_nothing_is_touched_beside_a_tensor(gpu, fields, at_end):
     """TMA reads real addresses even for what it fills with zeros, so the neighbouring pages are unmapped here."""
-    offsets, schedule = ends(hopper, *COUNTS), schedule_of(fields)
-    with fenced(hopper.integers(sum(COUNTS), 1032), at_end) as x, fenced(torch.empty_like(x), at_end) as out:
-        assert_exact_groups(hopper, x.T, x, offsets, schedule=schedule)
-        weights = hopper.integers(len(COUNTS), 1032, 1032)
+    offsets, schedule = ends(gpu, *COUNTS), schedule_of(fields)
+    with fenced(gpu.integers(sum(COUNTS), 1032), at_end) as x, fenced(torch.empty_like(x), at_end) as out:
+        assert_exact_groups(gpu, x.T, x, offsets, schedule=schedule)
+        weights = gpu.integers(len(COUNTS), 1032, 1032)
         gs.grouped_matmul(x, weights, offsets=offsets, out=out, schedule=schedule)
         assert_same(out, exact_groups(x, weights, offsets))
         assert_same(gs.grouped_matmul([x], [x.T], schedule=schedule)[0], exact(x, x.T))

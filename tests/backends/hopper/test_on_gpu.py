@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper import counters, driver
+from gemmsmith.backends import counters
+from gemmsmith.backends.hopper import driver
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.support import LAYOUTS, assert_exact_product, assert_same, exact, relative_error
 
@@ -22,31 +23,31 @@ def sharing(reduction):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_shapes_strides_and_offsets(hopper, seed):
+def test_random_shapes_strides_and_offsets(gpu, seed):
     draw = random.Random(seed)
     layout, dtype = LAYOUTS[seed % 4], (torch.bfloat16, torch.float16)[seed // 4 % 2]
     for _ in range(6):
         m, n, k = (int(2 ** draw.uniform(0, 12)) for _ in range(3))
         placed = [draw.choice([{}, {}, {"multiple": 1}, {"offset": draw.randrange(8)}]) for _ in range(2)]
-        a, b = hopper.operands(m, n, k, layout, dtype, draw.choice([(), (), (3,)]), **placed[0])
+        a, b = gpu.operands(m, n, k, layout, dtype, draw.choice([(), (), (3,)]), **placed[0])
         assert_exact_product(
-            hopper, a, b, dtype=draw.choice([dtype, torch.float32]), row_major=draw.random() < 0.7, **placed[1]
+            gpu, a, b, dtype=draw.choice([dtype, torch.float32]), row_major=draw.random() < 0.7, **placed[1]
         )
 
 
 @pytest.mark.parametrize("shape", [(2048, 2048, 4096), (16, 4096, 14336), (256, 256, 24576)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_error_is_no_worse_than_cublas(hopper, shape, dtype):
+def test_the_error_is_no_worse_than_cublas(gpu, shape, dtype):
     m, n, k = shape
-    a, b = hopper.normal(m, k, dtype=dtype), hopper.normal(n, k, dtype=dtype).T
+    a, b = gpu.normal(m, k, dtype=dtype), gpu.normal(n, k, dtype=dtype).T
     expected = exact(a, b)
     assert relative_error(gs.matmul(a, b), expected) <= 1.25 * relative_error(a @ b, expected)
 
 
 @pytest.mark.parametrize("shape", [(2048, 2304, 512), (16, 4096, 4096), (256, 256, 8192), (1152, 4096, 2048)])
-def test_a_thousand_repeats_give_the_same_bits(hopper, shape):
+def test_a_thousand_repeats_give_the_same_bits(gpu, shape):
     m, n, k = shape
-    a, b = hopper.normal(m, k), hopper.normal(n, k).T
+    a, b = gpu.normal(m, k), gpu.normal(n, k).T
     first, changed = gs.matmul(a, b, out_dtype=torch.float32), torch.zeros((), dtype=torch.bool, device="cuda")
     for _ in range(250):
         for result in [gs.matmul(a, b, out_dtype=torch.float32) for _ in range(4)]:
@@ -56,11 +57,11 @@ def test_a_thousand_repeats_give_the_same_bits(hopper, shape):
 
 
 @pytest.mark.parametrize("fields", [{}, {"load": "threads", "store": "direct"}], ids=["tma", "threads"])
-def test_tensors_past_two_to_the_32_elements(hopper, fields):
+def test_tensors_past_two_to_the_32_elements(gpu, fields):
     rows, schedule = 2**26 + 200, gs.Schedule(**fields)
-    a, b = torch.zeros(rows, 64, dtype=torch.bfloat16, device="cuda"), hopper.integers(64, 64)
+    a, b = torch.zeros(rows, 64, dtype=torch.bfloat16, device="cuda"), gpu.integers(64, 64)
     probes = torch.tensor([0, 2**25 - 1, 2**25, 2**26 - 1, 2**26, rows - 1], device="cuda")
-    a[probes] = hopper.integers(len(probes), 64)
+    a[probes] = gpu.integers(len(probes), 64)
     out = torch.full_like(a, torch.nan)
     gs.matmul(a, b, out=out, schedule=schedule)
     assert_same(out[probes], exact(a[probes], b))
@@ -73,13 +74,13 @@ def test_tensors_past_two_to_the_32_elements(hopper, fields):
     torch.cuda.empty_cache()
 
 
-def test_more_batches_than_a_grid_dimension_holds(hopper):
-    a, b = hopper.integers(70_000, 8, 16), hopper.integers(70_000, 16, 8)
+def test_more_batches_than_a_grid_dimension_holds(gpu):
+    a, b = gpu.integers(70_000, 8, 16), gpu.integers(70_000, 16, 8)
     assert_same(gs.matmul(a, b, schedule=gs.Schedule(distribution="tile")), exact(a, b))
 
 
-def test_a_plain_product_allocates_only_its_output(hopper):
-    a, b = hopper.normal(4096, 1024), hopper.normal(4096, 1024).T
+def test_a_plain_product_allocates_only_its_output(gpu):
+    a, b = gpu.normal(4096, 1024), gpu.normal(4096, 1024).T
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = gs.matmul(a, b)
@@ -87,11 +88,11 @@ def test_a_plain_product_allocates_only_its_output(hopper):
 
 
 @pytest.mark.parametrize("reduction", [None, *REDUCTIONS])
-def test_dependent_launch_waits_for_the_product_before(hopper, reduction):
+def test_dependent_launch_waits_for_the_product_before(gpu, reduction):
     """Each product reads the last one's result as its weights, in memory that the allocator keeps reusing."""
     permutation = torch.eye(768, device="cuda", dtype=torch.bfloat16)[torch.randperm(768)]
     schedule = sharing(reduction) if reduction else None
-    start = expected = hopper.integers(768, 128)
+    start = expected = gpu.integers(768, 128)
 
     def chain(x):
         for _ in range(40):
@@ -108,38 +109,38 @@ def test_dependent_launch_waits_for_the_product_before(hopper, reduction):
 
 
 @pytest.mark.parametrize("reduction", [None, "counted", "linear"])
-def test_everything_may_be_first_needed_during_capture(hopper, reduction, monkeypatch, tmp_path):
+def test_everything_may_be_first_needed_during_capture(gpu, reduction, monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(driver, "_devices", {})
     monkeypatch.setattr("gemmsmith.ops.calls._calls", {})
     gs.backends.gpu_of.cache_clear()
-    a, b = hopper.operands(100, 200, 3000)
+    a, b = gpu.operands(100, 200, 3000)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = gs.matmul(a, b, schedule=sharing(reduction) if reduction else None)
     for _ in range(2):
-        a.copy_(hopper.integers(100, 3000))
+        a.copy_(gpu.integers(100, 3000))
         graph.replay()
         assert_same(result, exact(a, b))
 
 
-def test_captured_launches_outlast_the_counter_pool(hopper, monkeypatch):
+def test_captured_launches_outlast_the_counter_pool(gpu, monkeypatch):
     monkeypatch.setattr(counters, "POOL_COUNTERS", 0)
-    a, b = hopper.operands(100, 200, 3000)
+    a, b = gpu.operands(100, 200, 3000)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         results = [gs.matmul(a, b, schedule=sharing(name)) for name in ("serial", "tree", "counted")]
     for _ in range(3):
-        a.copy_(hopper.integers(100, 3000))
+        a.copy_(gpu.integers(100, 3000))
         graph.replay()
         for result in results:
             assert_same(result, exact(a, b))
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_threads_streams_and_a_graph_run_at_once_beside_a_hog(hopper, reduction):
+def test_threads_streams_and_a_graph_run_at_once_beside_a_hog(gpu, reduction):
     schedule = sharing(reduction)
-    operands = [hopper.operands(300, 320, 2000) for _ in range(4)]
+    operands = [gpu.operands(300, 320, 2000) for _ in range(4)]
     big, hog = (
-        hopper.normal(4096, 4096),
+        gpu.normal(4096, 4096),
         gs.Schedule(tile=(128, 256, 64), cluster=(1, 1), blocks=66, distribution="persistent"),
     )
     gs.matmul(big, big, schedule=hog), gs.matmul(*operands[0], schedule=schedule)
@@ -166,16 +167,16 @@ def test_threads_streams_and_a_graph_run_at_once_beside_a_hog(hopper, reduction)
         assert_same(torch.stack(kept), exact(*pair).expand(60, -1, -1))
 
 
-def test_a_thread_that_has_never_used_cuda_can_launch(hopper):
-    a, b = hopper.operands(64, 64, 64)
-    out = hopper.poisoned((64, 64))
+def test_a_thread_that_has_never_used_cuda_can_launch(gpu):
+    a, b = gpu.operands(64, 64, 64)
+    out = gpu.poisoned((64, 64))
     thread = threading.Thread(target=lambda: gs.matmul(a, b, out=out))
     thread.start(), thread.join()
     assert_same(out, exact(a, b))
 
 
-def test_a_call_never_synchronises(hopper):
-    a, b = hopper.operands(16, 512, 4096)
+def test_a_call_never_synchronises(gpu):
+    a, b = gpu.operands(16, 512, 4096)
     gs.matmul(a, b)
     torch.cuda._sleep(200_000_000)
     gs.matmul(a, b)

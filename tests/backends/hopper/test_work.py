@@ -12,7 +12,7 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.backends.hopper.arguments import new_arguments
 from gemmsmith.backends.hopper.source import KERNEL_FOLDER
-from gemmsmith.planning.grid import slots_and_places
+from gemmsmith.planning.hopper.grid import slots_and_places
 from tests.simulator import COMPILER
 from tests.support import meta
 

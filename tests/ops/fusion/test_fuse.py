@@ -211,12 +211,12 @@ def test_autocast(native):
 
 
 @pytest.mark.gpu
-def test_a_training_step_is_captured_in_a_graph(hopper):
+def test_a_training_step_is_captured_in_a_graph(gpu):
     function, shapes, _ = CASES["gated_sequence"]
-    fused, inputs = gs.fuse(function), [hopper.integers(*shape).requires_grad_() for shape in shapes]
+    fused, inputs = gs.fuse(function), [gpu.integers(*shape).requires_grad_() for shape in shapes]
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         captured = torch.autograd.grad(fused(*inputs).sum(), inputs)
-    inputs[0].detach().copy_(hopper.integers(*X))
+    inputs[0].detach().copy_(gpu.integers(*X))
     graph.replay()
     assert all(map(torch.equal, captured, torch.autograd.grad(fused(*inputs).sum(), inputs)))
 

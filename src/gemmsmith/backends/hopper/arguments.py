@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.planning.block import WGMMA_M, Block
+from gemmsmith.planning.hopper.block import WGMMA_M, Block
+from gemmsmith.planning.hopper.traffic import Traits, kernel_layouts
 from gemmsmith.planning.plan import HopperDetails
-from gemmsmith.planning.traffic import Traits, kernel_layouts
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 FAR_LINE = 2**30

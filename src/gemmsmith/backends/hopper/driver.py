@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
 from gemmsmith.backends.hopper.compiler import cubin_of
-from gemmsmith.backends.hopper.counters import CounterPool
 from gemmsmith.backends.hopper.source import Source
-from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, WARPGROUP
 from gemmsmith.planning.gpus import KIB
+from gemmsmith.planning.hopper.block import MOST_CLUSTER_BLOCKS, WARPGROUP
+from gemmsmith.planning.hopper.shared_memory import MAP_BYTES
 from gemmsmith.planning.plan import Launch
-from gemmsmith.planning.shared_memory import MAP_BYTES
 from gemmsmith.problem import CODE_DTYPES
 
 _MAP_TYPES = {

@@ -13,8 +13,8 @@ from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_argum
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.memory import allocator
-from gemmsmith.backends.reference import values_of, view
-from gemmsmith.planning.grid import counter_count, map_slot_bytes, workspace_bytes
+from gemmsmith.backends.reference import view
+from gemmsmith.planning.hopper.grid import counter_count, map_slot_bytes, workspace_bytes
 from gemmsmith.planning.plan import Plan
 from gemmsmith.problem import Layout, Problem
 
@@ -27,8 +27,6 @@ def source_of(plan: Plan) -> Source:
 def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     assert plan.hopper
     problem, block = plan.problem, plan.hopper.block
-    if plan.hopper.dequantized:
-        return _bind_dequantizing(plan, device)
     if problem.members:
         return ListLauncher(plan, problem, device).launch
     names = [name for name in "ab" if block.padded[block.side_of(name)]]
@@ -46,25 +44,6 @@ def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[flo
         launcher.launch(tensors, scalars)
 
     return copy_and_launch
-
-
-def _bind_dequantizing(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
-    assert plan.hopper
-    problem, names = plan.problem, plan.hopper.dequantized
-    plain = problem.with_dequantized(names)
-    launch = bind(replace(plan, problem=plain, hopper=plan.hopper._replace(dequantized="")), device)
-    copied = [index for index, name in enumerate(problem.operand_names) if name in names]
-    dropped = {problem.scales_index(index) for index in copied if problem.scales_of(problem.operand_names[index])}
-
-    def dequantize_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        kept = [tensor for index, tensor in enumerate(tensors) if index not in dropped]
-        for index in copied:
-            layout, values = plain.layouts[index], values_of(problem, tensors, index, problem.plain_dtype)
-            kept[index] = values.new_empty(layout.padded_bytes(problem.batch) // layout.dtype.itemsize)
-            view(kept[index], layout, problem.batch).copy_(values)
-        launch(kept, scalars)
-
-    return dequantize_and_launch
 
 
 def _padded_copy(tensor: Tensor, layout: Layout, padded: Layout, batch: tuple[int, ...]) -> Tensor:

@@ -12,9 +12,9 @@ from gemmsmith.backends.hopper.source import Source, small_source
 from gemmsmith.backends.memory import allocator, scales_allocator
 from gemmsmith.formats.codec import scale_strides
 from gemmsmith.formats.table import E2M1, WHOLE, Format
-from gemmsmith.planning.block import WARP
+from gemmsmith.planning.hopper.block import WARP
+from gemmsmith.planning.hopper.quantized import PIECE
 from gemmsmith.planning.plan import Launch
-from gemmsmith.planning.quantized import PIECE
 from gemmsmith.problem import VECTOR_BYTES
 
 _MOST_SLABS = 1024  # Of a matrix that has one scale.

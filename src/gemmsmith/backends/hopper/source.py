@@ -11,11 +11,11 @@ from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
 from gemmsmith.epilogue.graph import Graph
 from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.formats.table import E2M1
-from gemmsmith.planning.block import Block
-from gemmsmith.planning.quantized import SCALED_K
+from gemmsmith.planning.hopper.block import Block
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.shared_memory import MARKS
+from gemmsmith.planning.hopper.traffic import Traits
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
-from gemmsmith.planning.shared_memory import MARKS
-from gemmsmith.planning.traffic import Traits
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 

@@ -16,9 +16,9 @@ from gemmsmith.ops.fusion.steps import KernelStep
 from gemmsmith.ops.fusion.values import Program, Value
 from gemmsmith.ops.settings import settings
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.plan import Plan
-from gemmsmith.planning.planner import Mode, best_plan
-from gemmsmith.planning.schedule import Schedule, ScheduleError
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.planner import best_plan
+from gemmsmith.planning.schedule import ScheduleError, for_gradients
 
 Values = Sequence[Any]  # Tensors and Python numbers.
 Run = Callable[[Values], Sequence[Tensor]]
@@ -144,8 +144,7 @@ class Training:
         ]
         key = present, key_of(values), settings.reserved_sms
         if (run := self._runs.get(key)) is None:
-            backend = "reference" if self._manner.schedule.backend == "reference" else None
-            manner = Manner(Schedule(backend=backend), self._manner.batch_invariant, False)
+            manner = Manner(for_gradients(self._manner.schedule), self._manner.batch_invariant, False)
             run = remember(self._runs, key, bind_with_gradients(backward.program, values, manner))
         results: list[Tensor | None] = [None] * len(self.needs)
         for index, grad in zip(backward.reached, run(values), strict=True):

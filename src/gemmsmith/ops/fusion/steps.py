@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.planning.traffic import needs_a_copy
+from gemmsmith.planning.hopper.traffic import needs_a_copy
 from gemmsmith.problem import Problem
 
 

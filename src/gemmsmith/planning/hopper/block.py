@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.quantized import SCALED_K
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.shared_memory import SharedMemory, fit_shared_memory
+from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.shared_memory import SharedMemory, fit_shared_memory
-from gemmsmith.planning.traffic import Traffic, Traits, stored_length
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 WARP, WARPGROUP = 32, 128

@@ -9,9 +9,9 @@ from functools import partial
 from typing import NamedTuple
 
 from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.quantized import SCALED_K
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.traffic import Traffic, Traits, stored_length
 
 MARKS = 128  # Of where ragged groups start.
 MAP_BYTES = 128

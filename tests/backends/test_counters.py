@@ -1,4 +1,4 @@
-from gemmsmith.backends.hopper.counters import POOL_COUNTERS, STREAM_COUNTERS, CounterPool
+from gemmsmith.backends.counters import POOL_COUNTERS, STREAM_COUNTERS, CounterPool
 
 CAPTURING = 99
 

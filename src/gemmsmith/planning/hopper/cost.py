@@ -8,13 +8,13 @@ import math
 from typing import NamedTuple
 
 from gemmsmith.formats.table import E2M1
-from gemmsmith.planning.block import WGMMA_M, Block, oriented
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import Grid
-from gemmsmith.planning.quantized import SCALED_K
+from gemmsmith.planning.hopper.block import WGMMA_M, Block, oriented
+from gemmsmith.planning.hopper.grid import Grid
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.traffic import stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
-from gemmsmith.planning.traffic import stored_length
 from gemmsmith.problem import Problem, likely_groups
 
 
@@ -39,13 +39,13 @@ class Rates(NamedTuple):
     contending_l2_bytes: float = 4.29e8  # Hits in L2 slow the misses down.
     sustained_flops: float = 1.39e9
     sustained_l2_bytes: float = 2.59e7
-    e2m1_expansion: float = 0.161  # These are for a round of 64 rows by 128 of K, and promotion for each column.
-    fp8_expansion: float = 0.139
-    promotion: float = 0.000623
-    column_scales: float = 1.28  # How much longer promotion takes with them.
-    round_latency: float = 0.0768
-    exposed_share: float = 0.632  # Of the tensor cores' time, that nothing else overlaps.
-    expanded_crowding: float = 0.591
+    e2m1_expansion: float = 0.168  # These are for a round of 64 rows by 128 of K, and promotion for each column.
+    fp8_expansion: float = 0.136
+    promotion: float = 0.000505
+    column_scales: float = 2.02  # How much longer promotion takes with them.
+    round_latency: float = 0.0872
+    exposed_share: float = 0.508  # Of the tensor cores' time, that nothing else overlaps.
+    expanded_crowding: float = 0.651
     group_tile: float = 1.5  # Finding a tile among groups.
     ragged_reader: float = 0.0402  # Extra cost of a group's weights for each further tile of its rows.
     ragged_multicast: float = 0.0223  # Extra cost of blocks that keep in step through uneven tiles.

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmsmith.planning.block import Block
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.hopper.block import Block
+from gemmsmith.planning.hopper.shared_memory import MAP_BYTES
 from gemmsmith.planning.schedule import (
     ON_CHIP_REDUCTIONS,
     SECOND_KERNEL_REDUCTIONS,
@@ -14,7 +15,6 @@ from gemmsmith.planning.schedule import (
     Schedule,
     ScheduleError,
 )
-from gemmsmith.planning.shared_memory import MAP_BYTES
 
 _INDEX_LIMIT = 2**31
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.formats.table import E2M1, WHOLE
-from gemmsmith.planning.quantized import PIECE, loads_can_dequantize, must_dequantize, step_of
+from gemmsmith.planning.hopper.quantized import PIECE, loads_can_dequantize, must_dequantize, step_of
 from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Layout, Problem, Scales
 
 _TMA_STRIDE_LIMIT = 2**40

@@ -8,11 +8,18 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any, NamedTuple
 
-from gemmsmith.planning.block import MOST_CLUSTER_BLOCKS, MOST_CONSUMERS, Block, design_block, held_registers, oriented
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.quantized import SCALED_K
+from gemmsmith.planning.hopper.block import (
+    MOST_CLUSTER_BLOCKS,
+    MOST_CONSUMERS,
+    Block,
+    design_block,
+    held_registers,
+    oriented,
+)
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.traffic import Traffic
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.traffic import Traffic
 
 
 class Dish(NamedTuple):

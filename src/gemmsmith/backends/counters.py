@@ -15,7 +15,7 @@ class CounterPool:
     """For one device, under its lock. The pool is allocated at its first use and never moves."""
 
     def __init__(self, allocate_zeros: Callable[[int], int], identify: Callable[[int], int | None]) -> None:
-        """`identify` gives a stream's id, which unlike its handle is never reused, or None while it captures."""
+        """`identify` gives a stream's id, or None while it captures. `allocate_zeros` gives 0 if it cannot now."""
         self._allocate_zeros, self._identify = allocate_zeros, identify
         self._address = self._used = 0
         self._streams: dict[int | None, int | None] = {}
@@ -39,5 +39,7 @@ class CounterPool:
         if self._used + count > POOL_COUNTERS:
             return None
         self._address = self._address or self._allocate_zeros(POOL_COUNTERS * _COUNTER_BYTES)
+        if not self._address:
+            return None
         self._used += count
         return self._address + (self._used - count) * _COUNTER_BYTES

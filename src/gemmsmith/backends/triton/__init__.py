@@ -1,0 +1,1 @@
+"""The Triton back end. Importing any module of it imports Triton."""

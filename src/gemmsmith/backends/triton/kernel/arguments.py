@@ -1,0 +1,122 @@
+"""The kernel's run-time arguments, and how it finds a tensor among them. Every address is an integer."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from gemmsmith.backends.triton.kernel.numbers import type_named
+
+# A list's table has a row of int64 for each member: the tiles up to its end, M, N and K, and then for each tensor
+# its address and two strides.
+MEMBER_WORDS = tl.constexpr(4)
+TENSOR_WORDS = tl.constexpr(3)
+
+
+class Sizes(NamedTuple):
+    m: Any
+    n: Any
+    k: Any
+    batches: Any
+    tiles: Any  # With ragged rows, the most that any offsets give.
+    splits: Any
+    whole_tiles: Any
+    band: Any
+    bands_of_columns: Any
+    gathered_from: Any
+
+
+class Places(NamedTuple):
+    """The addresses that are no matrix's."""
+
+    partial_sums: Any
+    counters: Any
+    groups: Any  # The offsets, or a list's table.
+    sources: Any  # The index that gathers a.
+
+
+class Arguments(NamedTuple):
+    addresses: Any
+    scalars: Any
+    places: Any
+    sizes: Any
+    strides: Any  # For each tensor: of rows, of columns, and along the batch. Then that of the offsets.
+    batch: Any
+
+
+class Matrix(NamedTuple):
+    data: Any
+    row_stride: Any
+    column_stride: Any
+
+
+@triton.constexpr_function
+def access_of(design: Any, index: int) -> Any:
+    return design.traffic.tensors[index]
+
+
+@triton.constexpr_function
+def member_words(design: Any) -> int:
+    return int(MEMBER_WORDS.value + TENSOR_WORDS.value * len(design.traffic.tensors))
+
+
+@triton.constexpr_function
+def _bytes_of(dtype: tl.dtype) -> int:
+    return int(dtype.primitive_bitwidth // 8)
+
+
+@triton.jit
+def known_multiple(value: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
+    """The value itself, in a form that tells the compiler, which may then use vectors."""
+    return value // MULTIPLE * MULTIPLE if MULTIPLE > 1 else value
+
+
+@triton.jit
+def pointer_to(address: tl.tensor, TYPE: tl.constexpr, ALIGNED_ELEMENTS: tl.constexpr = 1) -> tl.tensor:
+    return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(TYPE)), ALIGNED_ELEMENTS * _bytes_of(TYPE))
+
+
+@triton.jit
+def member_of(arguments: Arguments, member: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return pointer_to(arguments.places.groups, tl.int64) + member.to(tl.int64) * member_words(D)
+
+
+@triton.jit
+def locate(arguments: Arguments, batch: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> Matrix:
+    ACCESS: tl.constexpr = access_of(D, INDEX)
+    offset = tl.zeros((), tl.int64)
+    if D.traffic.grouping == "list":
+        words = member_of(arguments, batch, D) + MEMBER_WORDS + TENSOR_WORDS * INDEX
+        address, strides = tl.load(words), (tl.load(words + 1), tl.load(words + 2))
+    else:
+        address, strides = arguments.addresses[INDEX], arguments.strides[INDEX]
+        if ACCESS.batched:
+            for axis in tl.static_range(len(arguments.batch) - 1, 0, -1):
+                offset += (batch % arguments.batch[axis]).to(tl.int64) * strides[2 + axis]
+                batch //= arguments.batch[axis]
+            offset += batch.to(tl.int64) * strides[2]
+    data = pointer_to(address, type_named(ACCESS.dtype), ACCESS.line_multiple)
+    between = known_multiple(strides[0 if ACCESS.row_major else 1].to(tl.int64), ACCESS.line_multiple)
+    along = tl.full((), 1, tl.int64) if ACCESS.contiguous else strides[1 if ACCESS.row_major else 0].to(tl.int64)
+    data += known_multiple(offset, ACCESS.line_multiple)
+    return Matrix(data, between, along) if ACCESS.row_major else Matrix(data, along, between)
+
+
+@triton.jit
+def window(matrix: Matrix, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    corner = matrix.data + row * matrix.row_stride + column * matrix.column_stride
+    return (
+        corner + tl.arange(0, ROWS)[:, None] * matrix.row_stride + tl.arange(0, COLUMNS)[None, :] * matrix.column_stride
+    )
+
+
+@triton.jit
+def inside(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The mask of a window from whose corner this many rows and columns exist."""
+    return (tl.arange(0, ROWS)[:, None] < rows) & (tl.arange(0, COLUMNS)[None, :] < columns)
+
+
+@triton.jit
+def ceil_div(count: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Also for counts just under 2^31."""
+    return tl.where(count > 0, (count - 1) // divisor + 1, 0)

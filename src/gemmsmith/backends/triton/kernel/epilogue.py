@@ -1,0 +1,81 @@
+"""The epilogue part: reads the inputs, applies the printed graph, and writes the outputs."""
+
+import triton
+import triton.language as tl
+
+from gemmsmith.backends.triton.kernel.arguments import Arguments, Matrix, access_of, ceil_div, inside, locate, window
+from gemmsmith.backends.triton.kernel.coder import coded
+from gemmsmith.backends.triton.kernel.functions import maximum
+from gemmsmith.backends.triton.kernel.numbers import INFINITY, narrowed, rounded, type_named, widened
+from gemmsmith.backends.triton.kernel.work import Unit
+
+
+@triton.jit
+def _read(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, ROWS: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """With a size of one where it is broadcast."""
+    ACCESS: tl.constexpr = access_of(D, INDEX)
+    HEIGHT: tl.constexpr = ROWS if ACCESS.row_varies else 1
+    WIDTH: tl.constexpr = D.tile[1] if ACCESS.column_varies else 1
+    row, column = unit.row if ACCESS.row_varies else 0, unit.column if ACCESS.column_varies else 0
+    exists = inside(unit.rows - unit.row, unit.columns - unit.column, HEIGHT, WIDTH)
+    if ACCESS.per_group:
+        exists &= unit.batch < arguments.sizes.batches
+    return widened(
+        tl.load(window(locate(arguments, unit.batch, INDEX, D), row, column, HEIGHT, WIDTH), exists, other=0)
+    )
+
+
+@triton.jit
+def store_blocks(
+    matrix: Matrix, values: tl.tensor, corner: tl.tuple, ends: tl.tuple, DOWN: tl.constexpr, ACROSS: tl.constexpr
+) -> None:
+    """Each value stands for DOWN rows and ACROSS columns of the matrix whose `corner` and `ends` these are."""
+    rows, columns = ends[0] - corner[0], ends[1] - corner[1]
+    rows, columns = ceil_div(rows, DOWN) if DOWN > 1 else rows, ceil_div(columns, ACROSS) if ACROSS > 1 else columns
+    pointers = window(matrix, corner[0] // DOWN, corner[1] // ACROSS, values.shape[0], values.shape[1])
+    tl.store(pointers, values, inside(rows, columns, values.shape[0], values.shape[1]))
+
+
+@triton.jit
+def _folded(values: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
+    """Every eight columns, pair by pair, so that the order depends on no layout."""
+    for _ in tl.static_range(3):
+        even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
+        values = even + odd if OPERATION == "sum" else maximum(even, odd)
+    return values
+
+
+@triton.jit
+def _write(values: tl.tensor, arguments: Arguments, unit: Unit, INDEX: tl.constexpr, D: tl.constexpr) -> None:
+    ACCESS: tl.constexpr = access_of(D, INDEX)
+    matrix, corner, ends = locate(arguments, unit.batch, INDEX, D), (unit.row, unit.column), (unit.rows, unit.columns)
+    exists = inside(unit.rows - unit.row, unit.columns - unit.column, values.shape[0], values.shape[1])
+    if ACCESS.fold is not None:
+        FOLD: tl.constexpr = ACCESS.fold
+        values = tl.where(exists, values, 0.0 if FOLD == "sum" else -INFINITY)
+        if ACCESS.fold_over_rows:
+            store_blocks(matrix, _folded(values.T, FOLD).T, corner, ends, 8, 1)
+        else:
+            store_blocks(matrix, _folded(values, FOLD), corner, ends, 1, 8)
+    elif ACCESS.holds_codes:
+        LAST: tl.constexpr = D.traffic.tensor_count - 1
+        CODE: tl.constexpr = ACCESS.dtype
+        BLOCK: tl.constexpr = access_of(D, LAST).block
+        values = tl.where(exists, rounded(values, type_named(D.traffic.coded_from)), 0.0)
+        codes, scales = coded(values, CODE, access_of(D, LAST).dtype == "uint8", BLOCK[0], BLOCK[1])
+        store_blocks(matrix, codes, corner, ends, 1, values.shape[1] // codes.shape[1])
+        store_blocks(locate(arguments, unit.batch, LAST, D), scales, corner, ends, BLOCK[0], BLOCK[1])
+    else:
+        store_blocks(matrix, narrowed(values, type_named(ACCESS.dtype)), corner, ends, 1, 1)
+
+
+@triton.jit
+def store(sums: tl.tuple, arguments: Arguments, unit: Unit, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
+    FIRST_INPUT: tl.constexpr = D.products + 1
+    INPUTS: tl.constexpr = D.traffic.inputs
+    inputs = ()
+    for index in tl.static_range(INPUTS):
+        inputs += (_read(arguments, unit, FIRST_INPUT + index, sums[0].shape[0], D),)
+    results = GRAPH(sums, inputs, arguments.scalars)
+    for index in tl.static_range(len(results)):
+        _write(tl.broadcast_to(results[index], sums[0].shape), arguments, unit, FIRST_INPUT + INPUTS + index, D)

@@ -1,0 +1,165 @@
+"""Conversions between types, and to and from codes. Codes are handled as bits, so no chip needs a cast for them.
+
+Triton's interpreter computes bf16 wrongly, so there its values are only ever moved, and conversions are spelt out.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INFINITY = tl.constexpr(float("inf"))
+E8M0_ONE = tl.constexpr(127)
+E8M0_NAN = tl.constexpr(255)
+
+# See `formats/codec.py`: a rotation and a mask make a pair of E2M1 codes two bf16 numbers, 2^-126 times their values.
+PAIR_BITS = tl.constexpr(0x81C081C0)
+TOPS_OF_SIZES = tl.constexpr(0x01000100)
+
+
+@triton.constexpr_function
+def type_named(name: str) -> tl.dtype:
+    """As it is loaded and stored."""
+    if name in ("bfloat16", "float16", "float32", "int32", "int64"):
+        return getattr(tl, name)
+    return tl.uint32 if name == "e2m1" else tl.uint8
+
+
+@triton.constexpr_function
+def code_limits(name: str) -> tuple[float, int, int]:
+    """The largest value, the bits of the mantissa, and the least exponent of a normal number."""
+    return {"float8_e4m3fn": (448.0, 3, -6), "float8_e5m2": (57344.0, 2, -14), "e2m1": (6.0, 1, 0)}[name]
+
+
+@triton.jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widened(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        x = float_of(x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrowed(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """From fp32, to nearest even. A byte is a truth value."""
+    if tl.uint8 == TYPE:
+        x = tl.where(x == 0, 0, 1)
+    elif INTERPRETED and tl.bfloat16 == TYPE:
+        nearest = (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16
+        x = tl.where(x == x, nearest, 0x7FC0).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(TYPE)
+
+
+@triton.jit
+def rounded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return widened(narrowed(x, TYPE))
+
+
+@triton.jit
+def computable(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """In TYPE, which must hold its values exactly."""
+    return widened(x) if INTERPRETED else x.to(TYPE)
+
+
+@triton.jit
+def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The matrix instruction would cut the low bits off, and so shrink every sum."""
+    return tl.where(x == x, float_of((bits_of(x) + 0x1000) >> 13 << 13), x)
+
+
+@triton.jit
+def scale_value(scale: tl.tensor) -> tl.tensor:
+    """E8M0's byte 0 is 2^-127, which is subnormal."""
+    if scale.dtype == tl.uint8:
+        exponent = scale.to(tl.uint32)
+        scale = float_of(exponent << 23 | ((exponent == 0) | (exponent == E8M0_NAN)).to(tl.uint32) << 22)
+    return scale
+
+
+@triton.jit
+def fp8_values(codes: tl.tensor, NAME: tl.constexpr, BY_THE_CHIP: tl.constexpr) -> tl.tensor:
+    """From bytes, in fp16."""
+    if NAME == "float8_e5m2":
+        values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif BY_THE_CHIP and not INTERPRETED:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        size = codes.to(tl.uint16) & 0x7F
+        bits = (codes.to(tl.uint16) & 0x80) << 8 | tl.where(size == 0x7F, 0x7E00, size << 7).to(tl.uint16)
+        values = bits.to(tl.float16, bitcast=True) * 256.0
+    return values
+
+
+@triton.jit
+def as_fnuz(codes: tl.tensor) -> tl.tensor:
+    """CDNA3 reads E4M3's bits as half the value. It has no negative zero, whose bits are its one NaN."""
+    codes = tl.where((codes & 0x7F) == 0x7F, 0x80, tl.where(codes == 0x80, 0, codes))
+    return codes.to(tl.uint8).to(tl.float8e4b8, bitcast=True)
+
+
+@triton.jit
+def _rotated(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    return words << LEFT | words >> (32 - LEFT)
+
+
+@triton.jit
+def _e2m1_pairs(words: tl.tensor) -> tl.tensor:
+    """Four for each word, in the order of the line: a word holds every fourth pair of its block."""
+    LINES: tl.constexpr = words.shape[0]
+    WORDS: tl.constexpr = words.shape[1]
+    last = words << 2 & (PAIR_BITS ^ TOPS_OF_SIZES) | words >> 6 & TOPS_OF_SIZES
+    even, odd = (
+        tl.join(words & PAIR_BITS, _rotated(words, 12) & PAIR_BITS),
+        tl.join(_rotated(words, 6) & PAIR_BITS, last),
+    )
+    return tl.join(even, odd).reshape(LINES, WORDS // 4, 4, 4).permute(0, 1, 3, 2).reshape(LINES, WORDS * 4)
+
+
+@triton.jit
+def tiny_e2m1_values(words: tl.tensor) -> tl.tensor:
+    """Eight for each word of a line, in bf16, at 2^-126 of their size."""
+    pairs = _e2m1_pairs(words)
+    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+    return computable(halves.reshape(words.shape[0], words.shape[1] * 8).to(tl.bfloat16, bitcast=True), tl.bfloat16)
+
+
+@triton.jit
+def e2m1_bytes(words: tl.tensor) -> tl.tensor:
+    """As checkpoints and the block-scaled instructions have them."""
+    pairs = _e2m1_pairs(words)
+    nibbles = pairs >> 6 & 0x00070007 | pairs >> 12 & 0x00080008
+    return (nibbles | nibbles >> 12).to(tl.uint8)
+
+
+@triton.jit
+def packed_e2m1(codes: tl.tensor) -> tl.tensor:
+    """From a code in each element to a word for each eight."""
+    LINES: tl.constexpr = codes.shape[0]
+    WORDS: tl.constexpr = codes.shape[1] // 8
+    low, high = tl.split(((codes & 7) << 6 | (codes & 8) << 12).reshape(LINES, WORDS * 4, 2))
+    pairs = (low | high << 16).reshape(LINES, WORDS // 4, 4, 4).permute(0, 1, 3, 2)
+    even, odd = tl.split(pairs.reshape(LINES, WORDS, 2, 2))
+    first, third = tl.split(even)
+    second, last = tl.split(odd)
+    last = (last & (PAIR_BITS ^ TOPS_OF_SIZES)) >> 2 | (last & TOPS_OF_SIZES) << 6
+    return first | _rotated(second, 26) | _rotated(third, 20) | last
+
+
+@triton.jit
+def nearest_code(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """To nearest even, saturating."""
+    MANTISSA: tl.constexpr = code_limits(NAME)[1]
+    LEAST: tl.constexpr = code_limits(NAME)[2]
+    size = tl.minimum(tl.abs(x), code_limits(NAME)[0])
+    # Adding a large enough power of two rounds away the bits that the code has no room for.
+    large = tl.maximum(float_of(bits_of(size) & 0x7F800000), 2.0**LEAST) * 2.0 ** (23 - MANTISSA)
+    code = bits_of((size + large - large) * 2.0 ** (-126 - LEAST)) >> (23 - MANTISSA)
+    return code | bits_of(x) >> 31 << (3 if NAME == "e2m1" else 7)

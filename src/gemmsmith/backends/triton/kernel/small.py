@@ -1,0 +1,101 @@
+"""The kernels that are no product. `backends/routing.py` and `backends/quantizing.py` say what they do."""
+
+import triton
+import triton.language as tl
+
+from gemmsmith.backends.triton.kernel.arguments import Matrix, ceil_div, inside, known_multiple, pointer_to, window
+from gemmsmith.backends.triton.kernel.coder import coded, codes_for, scale_for, sizes_of
+from gemmsmith.backends.triton.kernel.epilogue import store_blocks
+from gemmsmith.backends.triton.kernel.numbers import narrowed, type_named, widened
+
+
+@triton.jit
+def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    """A program for each expert, and a last one for the choices of none. Each keeps its choices in their order."""
+    ids, weights, offsets, tokens, rows, sorted_weights = arguments[0]
+    choices, top_k, experts = arguments[1]
+    expert, lane, ids = tl.program_id(0), tl.arange(0, WIDTH), pointer_to(ids, type_named(ID))
+    earlier = tl.zeros((WIDTH,), tl.int32)
+    for chunk in range(ceil_div(choices, WIDTH)):
+        own = tl.load(ids + chunk * WIDTH + lane, lane < choices - chunk * WIDTH, other=-1)
+        earlier += ((own >= 0) & (own < expert)).to(tl.int32)
+    end = tl.sum(earlier)
+    for chunk in range(ceil_div(choices, WIDTH)):
+        choice, exists = chunk * WIDTH + lane, lane < choices - chunk * WIDTH
+        own = tl.load(ids + choice, exists, other=-1)
+        taken = exists & (tl.where((own >= 0) & (own < experts), own, experts) == expert)
+        row = end + tl.cumsum(taken.to(tl.int32), 0) - 1
+        weight = tl.load(pointer_to(weights, type_named(WEIGHT)) + choice, taken & (expert < experts), other=0)
+        tl.store(pointer_to(tokens, tl.int32) + row, choice // top_k, taken)
+        tl.store(pointer_to(sorted_weights, tl.float32) + row, widened(weight), taken)
+        tl.store(pointer_to(rows, tl.int32) + choice, tl.where(expert < experts, row, -1), taken)
+        end += tl.sum(taken.to(tl.int32))
+    tl.store(pointer_to(offsets, tl.int32) + expert, end, expert < experts)
+
+
+@triton.jit
+def combine(arguments: tl.tuple, NAME: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    values, rows, sums = arguments[0]
+    top_k, columns, per_token = arguments[1]
+    token, columns = (tl.program_id(0) // per_token).to(tl.int64), known_multiple(columns, VECTOR)
+    column = (tl.program_id(0) % per_token).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
+    for choice in range(top_k):
+        row = tl.load(pointer_to(rows, tl.int32) + token * top_k + choice).to(tl.int64)
+        pointers = pointer_to(values, type_named(NAME), VECTOR) + row * columns + column
+        total += widened(tl.load(pointers, (column < columns) & (row >= 0), other=0))
+    pointers = pointer_to(sums, type_named(NAME), VECTOR) + token * columns + column
+    tl.store(pointers, narrowed(total, type_named(NAME)), column < columns)
+
+
+@triton.jit
+def _tile(values: Matrix, corner: tl.tuple, ends: tl.tuple, Q: tl.constexpr) -> tl.tensor:
+    exists = inside(ends[0] - corner[0], ends[1] - corner[1], Q.tile[0], Q.tile[1])
+    return widened(tl.load(window(values, corner[0], corner[1], Q.tile[0], Q.tile[1]), exists, other=0))
+
+
+@triton.jit
+def quantize(arguments: tl.tuple, Q: tl.constexpr) -> None:
+    """A program takes a tile of whole blocks, or whole rows. `Q` is a `Quantizing`."""
+    CODE: tl.constexpr = Q.code
+    rows, columns, down, across, scales_layer, scales_row, scales_column = arguments[1]
+    columns, one = known_multiple(columns, Q.vector), tl.full((), 1, tl.int64)
+    matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
+    row, ends, width = number // across * Q.tile[0], (rows, columns), columns.to(tl.int64) // Q.codes_per_element
+    values = pointer_to(arguments[0][0], type_named(Q.dtype), Q.vector) + matrix * rows * columns
+    values = Matrix(values, columns.to(tl.int64), one)
+    codes = Matrix(pointer_to(arguments[0][1], type_named(CODE), 4) + matrix * rows * width, width, one)
+    scales = pointer_to(arguments[0][2], tl.uint8 if Q.is_mx else tl.float32) + matrix * scales_layer
+    scales = Matrix(scales, scales_row.to(tl.int64), scales_column.to(tl.int64))
+    if Q.stage == "blocks":
+        corner = row, number % across * Q.tile[1]
+        tile_codes, tile_scales = coded(_tile(values, corner, ends, Q), CODE, Q.is_mx, Q.block[0], Q.block[1])
+        store_blocks(codes, tile_codes, corner, ends, 1, Q.codes_per_element)
+        store_blocks(scales, tile_scales, corner, ends, Q.block[0], Q.block[1])
+    else:
+        _quantize_rows(values, codes, scales, pointer_to(arguments[0][3], tl.int32) + matrix, row, ends, Q)
+
+
+@triton.jit
+def _quantize_rows(
+    values: Matrix, codes: Matrix, scales: Matrix, maximum: tl.tensor, row: tl.tensor, ends: tl.tuple, Q: tl.constexpr
+) -> None:
+    """A matrix's `maximum` starts as zero, and sizes are ordered as their bits are."""
+    CODE: tl.constexpr = Q.code
+    ROWS: tl.constexpr = Q.tile[0]
+    largest = tl.zeros((ROWS, 1), tl.float32)
+    if Q.stage == "coding":
+        largest += tl.load(maximum).to(tl.float32, bitcast=True)
+    else:
+        for chunk in range(ceil_div(ends[1], Q.tile[1])):
+            sizes = sizes_of(_tile(values, (row, chunk * Q.tile[1]), ends, Q), CODE)
+            largest = tl.maximum(largest, tl.max(sizes, 1, keep_dims=True))
+    if Q.stage == "measuring":
+        tl.atomic_max(maximum, tl.max(largest).to(tl.int32, bitcast=True), sem="relaxed")
+    else:
+        scale = scale_for(largest, CODE, False)
+        for chunk in range(ceil_div(ends[1], Q.tile[1])):
+            corner = row, row * 0 + chunk * Q.tile[1]
+            store_blocks(codes, codes_for(_tile(values, corner, ends, Q), scale, CODE).to(tl.uint8), corner, ends, 1, 1)
+        if Q.stage == "rows" or row == 0:
+            store_blocks(scales, scale, (row, row * 0), (ends[0] if Q.stage == "rows" else 1, 1), 1, 1)

@@ -1,0 +1,76 @@
+"""The step part: the one main loop, and how a step multiplies."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from gemmsmith.backends.triton.kernel.arguments import Arguments
+from gemmsmith.backends.triton.kernel.numbers import scale_value
+from gemmsmith.backends.triton.kernel.operand import FOLDED_GAIN, Loaded, load, open_source, operand_of
+from gemmsmith.backends.triton.kernel.work import Unit
+
+
+@triton.constexpr_function
+def _gain(design: Any) -> float:
+    """What makes up for operands that were multiplied at a fraction of their size."""
+    folded = sum(own.scaling == "folded" for own in design.traffic.operands[:2])
+    return float(4.0 if design.traffic.dtype == "fnuz" else FOLDED_GAIN.value**folded)
+
+
+@triton.constexpr_function
+def _mx_format(design: Any, side: int) -> str:
+    return {"e2m1": "e2m1", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}[design.traffic.tensors[side].dtype]
+
+
+@triton.jit
+def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """`sums + left @ right.T`, where `left` is from side LEFT."""
+    SCALES_LEFT: tl.constexpr = operand_of(D, LEFT).scaling == "promoted"
+    SCALES_RIGHT: tl.constexpr = operand_of(D, 1 - LEFT).scaling == "promoted"
+    PRECISION: tl.constexpr = "tf32" if D.tf32 else "ieee"
+    if D.traffic.dtype == "mx":
+        sums = tl.dot_scaled(
+            left.tile, left.scales, _mx_format(D, LEFT), right.tile.T, right.scales, _mx_format(D, 1 - LEFT), sums
+        )
+    elif SCALES_LEFT or SCALES_RIGHT:
+        factors = scale_value(left.scales) if SCALES_LEFT else 1.0
+        factors *= scale_value(right.scales).T if SCALES_RIGHT else 1.0
+        sums += tl.dot(left.tile, right.tile.T, input_precision=PRECISION) * factors
+    elif D.traffic.dtype == "ocp":  # Tensor cores keep too few bits of FP8 sums, so each step's are added in fp32.
+        sums += tl.dot(left.tile, right.tile.T, max_num_imprecise_acc=D.tile[2])
+    else:
+        sums = tl.dot(left.tile, right.tile.T, sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
+def _multiply(sums: tl.tensor, a: Loaded, b: Loaded, D: tl.constexpr) -> tl.tensor:
+    return _multiply_in_order(sums, b, a, 1, D) if D.swap else _multiply_in_order(sums, a, b, 0, D)
+
+
+@triton.jit
+def _finished(sums: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    if _gain(D) != 1:
+        sums *= _gain(D)
+    return sums.T if D.swap else sums
+
+
+@triton.jit
+def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
+    """The unit's sums, for each product."""
+    a_source, b_source = open_source(arguments, unit, 0, D), open_source(arguments, unit, 1, D)
+    if D.products == 2:
+        twin_source = open_source(arguments, unit, 2, D)
+    ROWS: tl.constexpr = D.tile[1 if D.swap else 0]
+    COLUMNS: tl.constexpr = D.tile[0 if D.swap else 1]
+    first = tl.zeros((ROWS, COLUMNS), tl.float32)
+    second = first
+    for step in range(unit.steps):
+        k = unit.k + step * D.tile[2]
+        a, b = load(a_source, k, unit.depth, 0, D), load(b_source, k, unit.depth, 1, D)
+        first = _multiply(first, a, b, D)
+        if D.products == 2:
+            twin = load(twin_source, k, unit.depth, 2, D)
+            second = _multiply(second, twin, b, D) if operand_of(D, 2).side == 0 else _multiply(second, a, twin, D)
+    return (_finished(first, D), _finished(second, D)) if D.products == 2 else (_finished(first, D),)

@@ -1,0 +1,198 @@
+"""The work part: which tile and K range next? A worker is one program, and takes its units in turns."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from gemmsmith.backends.triton.kernel.arguments import Arguments, ceil_div, known_multiple, member_of, pointer_to
+from gemmsmith.backends.triton.kernel.numbers import type_named
+
+
+class Groups(NamedTuple):
+    """A vector each. With ragged rows, those past the last offset are one more group, which has no depth."""
+
+    ends: Any
+    tile_ends: Any
+    tiles: Any  # Of all of them.
+
+
+class Unit(NamedTuple):
+    """A tile and a range of its K steps, which may be empty. `rows`, `columns` and `depth` are its group's ends."""
+
+    tile: Any
+    batch: Any
+    row: Any
+    rows: Any
+    column: Any
+    columns: Any
+    k: Any
+    depth: Any
+    steps: Any
+    index: Any  # Among the `count` units that share the tile, in the order of K.
+    count: Any
+
+
+@triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def _pick(vector: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Zero for an index of -1."""
+    return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0))
+
+
+@triton.jit
+def read_groups(arguments: Arguments, D: tl.constexpr) -> Groups:
+    sizes, ends, tile_ends, tiles = arguments.sizes, 0, 0, arguments.sizes.tiles
+    if D.traffic.grouping == "list":
+        group = tl.arange(0, D.traffic.group_slots)
+        tile_ends = tl.load(member_of(arguments, tl.minimum(group, sizes.batches - 1), D)).to(tl.int32)
+    elif D.traffic.grouping is not None:
+        group, size = tl.arange(0, D.traffic.group_slots), sizes.m if D.traffic.grouping == "m" else sizes.k
+        offsets = pointer_to(arguments.places.groups, type_named(D.traffic.offsets_dtype))
+        offsets += group.to(tl.int64) * arguments.strides[len(arguments.strides) - 1][0]
+        ends = _clamped_ends(offsets, group, sizes.batches, size)
+        if D.traffic.grouping == "m":
+            step = arguments.strides[len(arguments.strides) - 1][0]
+            begins = tl.where(group > 0, _clamped_ends(offsets - step, group - 1, sizes.batches, size), 0)
+            counts = ceil_div(ends - begins, D.tile[0]) * ceil_div(sizes.n, D.tile[1])
+            tile_ends, tiles = tl.cumsum(counts, 0), tl.sum(counts)
+    return Groups(ends, tile_ends, tiles)
+
+
+@triton.jit
+def _clamped_ends(offsets: tl.tensor, group: tl.tensor, groups: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Whatever the offsets hold, these never decrease and stay within the size."""
+    given = tl.where(group < groups, tl.load(offsets, (group >= 0) & (group < groups), other=0), size)
+    return tl.associative_scan(tl.minimum(tl.maximum(given, 0), size).to(tl.int32), 0, _larger)
+
+
+@triton.jit
+def tile_at(arguments: Arguments, groups: Groups, tile: tl.tensor, D: tl.constexpr) -> Unit:
+    """With all of its K."""
+    sizes, zero = arguments.sizes, tl.zeros((), tl.int32)
+    m, n, depth, first_row, first_k = sizes.m, sizes.n, sizes.k, zero, zero
+    if D.traffic.grouping == "list" or D.traffic.grouping == "m":
+        batch = tl.sum((groups.tile_ends <= tile).to(tl.int32))
+        number = tile - _pick(groups.tile_ends, batch - 1)
+    else:
+        each = ceil_div(m, D.tile[0]) * ceil_div(n, D.tile[1])
+        batch, number = tile // each, tile % each
+    if D.traffic.grouping == "list":
+        member = member_of(arguments, batch, D)
+        m, n, depth = (
+            tl.load(member + 1).to(tl.int32),
+            tl.load(member + 2).to(tl.int32),
+            tl.load(member + 3).to(tl.int32),
+        )
+    m, n = known_multiple(m, D.traffic.size_multiples[0]), known_multiple(n, D.traffic.size_multiples[1])
+    depth = known_multiple(depth, D.traffic.size_multiples[2])
+    if D.traffic.grouping == "m":
+        first_row, m = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
+    elif D.traffic.grouping == "k":
+        first_k, depth = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
+    steps = ceil_div(depth - first_k, D.tile[2])
+    if D.traffic.grouping == "m":
+        steps = tl.where(batch < sizes.batches, steps, 0)
+    down, across = _rastered(arguments, number, ceil_div(m - first_row, D.tile[0]), ceil_div(n, D.tile[1]))
+    return Unit(
+        tile, batch, first_row + down * D.tile[0], m, across * D.tile[1], n, first_k, depth, steps, zero, zero + 1
+    )
+
+
+@triton.jit
+def _rastered(arguments: Arguments, number: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """Tiles go in bands, so that those which run together share operands in L2."""
+    turned = arguments.sizes.bands_of_columns != 0
+    lines, length = tl.where(turned, columns, rows), tl.where(turned, rows, columns)
+    band = tl.minimum(arguments.sizes.band, lines)
+    first, within = number // (band * length) * band, number % (band * length)
+    width = tl.minimum(band, lines - first)
+    line, position = first + within % width, within // width
+    return tl.where(turned, position, line), tl.where(turned, line, position)
+
+
+@triton.jit
+def _part_of(
+    whole: Unit, begin: tl.tensor, end: tl.tensor, index: tl.tensor, count: tl.tensor, D: tl.constexpr
+) -> Unit:
+    k = whole.k + begin * D.tile[2]
+    return Unit(
+        whole.tile, whole.batch, whole.row, whole.rows, whole.column, whole.columns, k, whole.depth, end - begin, index, count
+    )  # fmt: skip
+
+
+@triton.jit
+def _stream(arguments: Arguments, worker: tl.tensor, D: tl.constexpr) -> tl.tuple:
+    """The steps of a tile, all that are shared, the workers that have any, and this one's range of them."""
+    steps = tl.maximum(ceil_div(arguments.sizes.k, D.tile[2]), 1)
+    total = ((arguments.sizes.tiles - arguments.sizes.whole_tiles) * steps).to(tl.int64)
+    sharers = tl.maximum(tl.minimum(tl.num_programs(0), total), 1)
+    begin, end = tl.minimum(worker * total // sharers, total), tl.minimum((worker + 1) * total // sharers, total)
+    return steps, tl.maximum(total, 1), sharers, begin.to(tl.int32), end.to(tl.int32)
+
+
+@triton.jit
+def _shared_turns(arguments: Arguments, worker: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    steps, _, _, begin, end = _stream(arguments, worker, D)
+    return tl.where(end > begin, ceil_div(end, steps) - begin // steps, 0)
+
+
+@triton.jit
+def turns_of(arguments: Arguments, groups: Groups, worker: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    if D.streams:
+        turns = _shared_turns(arguments, worker, D) + ceil_div(arguments.sizes.whole_tiles - worker, tl.num_programs(0))
+    elif D.loops:
+        turns = ceil_div(groups.tiles * arguments.sizes.splits - worker, tl.num_programs(0))
+    elif D.traffic.grouping == "m":
+        turns = (worker < groups.tiles * arguments.sizes.splits).to(tl.int32)
+    else:
+        turns = 1
+    return turns
+
+
+@triton.jit
+def unit_at(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, D: tl.constexpr) -> Unit:
+    if D.streams:
+        unit = _stream_unit(arguments, groups, worker, turn, D)
+    elif D.reduction is None:
+        unit = tile_at(arguments, groups, worker + turn * tl.num_programs(0), D)
+    else:
+        job, splits = worker + turn * tl.num_programs(0), arguments.sizes.splits
+        whole, split = tile_at(arguments, groups, job // splits, D), job % splits
+        begin, end = whole.steps.to(tl.int64) * split // splits, whole.steps.to(tl.int64) * (split + 1) // splits
+        unit = _part_of(whole, begin.to(tl.int32), end.to(tl.int32), split, splits, D)
+    return unit
+
+
+@triton.jit
+def _stream_unit(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, D: tl.constexpr) -> Unit:
+    """A share is taken from its end: the next worker may wait for the last tile, which itself waits for nobody."""
+    steps, total, sharers, begin, end = _stream(arguments, worker, D)
+    later = turn - _shared_turns(arguments, worker, D)
+    shared, number = later < 0, tl.maximum(ceil_div(end, steps) - 1 - turn, 0)
+    tile = tl.where(shared, arguments.sizes.whole_tiles + number, worker + later * tl.num_programs(0))
+    whole, start = tile_at(arguments, groups, tile, D), number * steps
+    first, last = (
+        (((start + 1) * sharers - 1) // total).to(tl.int32),
+        (((start + steps) * sharers - 1) // total).to(tl.int32),
+    )
+    return _part_of(
+        whole,
+        tl.where(shared, tl.maximum(begin - start, 0), 0),
+        tl.where(shared, tl.minimum(end - start, steps), whole.steps),
+        tl.where(shared, worker - first, 0),
+        tl.where(shared, last - first + 1, 1),
+        D,
+    )
+
+
+@triton.jit
+def without_first_rows(unit: Unit, count: tl.tensor) -> Unit:
+    return Unit(
+        unit.tile, unit.batch, unit.row + count, unit.rows, unit.column, unit.columns, unit.k, unit.depth, unit.steps,
+        unit.index, unit.count,
+    )  # fmt: skip

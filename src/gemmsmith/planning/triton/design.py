@@ -1,0 +1,111 @@
+"""All that a Triton kernel is compiled for, and the limits that it must keep."""
+
+from dataclasses import dataclass
+
+from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
+from gemmsmith.planning.triton.access import MX_BLOCK, Traffic
+from gemmsmith.problem import FOLD
+
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5}  # The rest take one.
+_MOST_SUMS = 256 * 256
+_MOST_THREADS = 1024
+_BARRIER_BYTES = 2 * KIB  # With reductions' scratch, and descriptors as they are made.
+
+
+@dataclass(frozen=True, slots=True)
+class Design:
+    traffic: Traffic
+    tile: tuple[int, int, int]  # In the caller's M and N.
+    warps: int
+    stages: int
+    swap: bool = False  # The step multiplies the transposes, and turns the sums back.
+    descriptors: bool = False  # For the operands that TMA can address.
+    specialized: bool = False
+    loops: bool = False  # Whether a worker may have more than one unit.
+    reduction: str | None = None
+    memory_order: str | None = None
+    dependent_launch: bool = False
+    has_fp8: bool = False  # Whether the chip converts FP8 codes itself.
+    tf32: bool = False
+
+    @property
+    def products(self) -> int:
+        return len(self.traffic.operands) - 1
+
+    @property
+    def streams(self) -> bool:
+        return self.reduction in STREAM_REDUCTIONS
+
+    @property
+    def flattens(self) -> bool:
+        """Whether the next tile's loads run beside this one's epilogue."""
+        plain = not (self.reduction or self.traffic.grouping or self.traffic.step_depth)
+        return self.loops and self.descriptors and plain
+
+    @property
+    def finish_rows(self) -> int:
+        """What one block of the second kernel takes of a tile."""
+        return min(self.tile[0], max(FOLD, 512 // self.tile[1], self.traffic.output_block[0]))
+
+    @property
+    def operand_bytes(self) -> int:
+        """Of one step."""
+        traffic = self.traffic
+        sizes = (element_bytes(traffic.tensors[own.index].dtype) * self.tile[own.side] for own in traffic.operands)
+        return int(sum(sizes) * self.tile[2])
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound on what Triton allocates."""
+        (m, n, k), traffic = self.tile, self.traffic
+        stage, staged = self.operand_bytes, 0.0
+        for own in traffic.operands:
+            rows, dtype = self.tile[own.side], traffic.tensors[own.index].dtype
+            if own.scaling:
+                scales = traffic.tensors[own.scales]
+                count = k if own.scaling == "loaded" else -(-k // scales.block[1])
+                stage += rows * count * int(element_bytes(scales.dtype))
+            as_it_is = dtype == traffic.dtype != "float32" or (
+                traffic.dtype == "ocp" and traffic.tensors[own.index].row_major
+            )
+            staged += 0 if as_it_is else rows * k * element_bytes(traffic.dtype)
+        widest = max(element_bytes(own.dtype) for own in traffic.tensors[len(traffic.operands) :])
+        turning = min(m * n * (4 if self.reduction or traffic.coded_from else widest), 64 * KIB)
+        ring = self.stages * stage + staged
+        return int(ring + turning if self.flattens else max(ring, turning)) + _BARRIER_BYTES
+
+
+def element_bytes(dtype: str) -> float:
+    return _ELEMENT_BYTES.get(dtype, 1)
+
+
+def least_tile(traffic: Traffic, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
+    sides = [max(16, side) for side in (*traffic.output_block, 16 if traffic.dtype in _ELEMENT_BYTES else 32)]
+    for own in traffic.operands:
+        if (access := traffic.tensors[own.index]).dtype == "e2m1":
+            axis = 2 if access.row_major else own.side
+            sides[axis] = max(sides[axis], MX_BLOCK)
+    if traffic.dtype == "mx":
+        sides[swap], sides[1 - swap] = max(sides[swap], gpu.features.block_scaled_rows), max(sides[1 - swap], 32)
+        sides[2] = 128
+    return sides[0], sides[1], sides[2]
+
+
+def check_tile(design: Design, gpu: Gpu) -> None:
+    tile, least, deepest = design.tile, least_tile(design.traffic, gpu, design.swap), design.traffic.step_depth or 512
+    most = 256, 256, min(deepest, 256) if design.descriptors else deepest
+    if any(side & (side - 1) or not low <= side <= high for side, low, high in zip(tile, least, most, strict=True)):
+        raise ScheduleError(f"tile={tile} must be powers of two from {least} to {most} on the Triton back end")
+    most_warps = _MOST_THREADS // gpu.features.warp_size
+    if design.warps & (design.warps - 1) or design.warps > most_warps:
+        raise ScheduleError(f"warps={design.warps} must be a power of two up to {most_warps}")
+    if design.products * tile[0] * tile[1] > _MOST_SUMS:
+        raise ScheduleError(
+            f"tile={tile} for two products passes the {_MOST_SUMS} sums of a block of the Triton back end"
+        )
+    if design.shared_bytes > gpu.shared_bytes:
+        raise ScheduleError(
+            f"tile={tile} with stages={design.stages} needs {design.shared_bytes // KIB} KiB of shared memory on the "
+            f"Triton back end and the {gpu.name} has {gpu.shared_bytes // KIB}; use fewer stages or a smaller tile"
+        )
