@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def pytest_configure(config):
         return
     own = backends.gpu_of(torch.device("cuda", 0))
     forced = replace(own, backends=("triton",), features=GPUS["a100"].features if loads == "pointers" else own.features)
-    backends.gpu_of = lambda device: forced if device.type == "cuda" else HOST
+    backends.gpu_of = cache(lambda device: forced if device.type == "cuda" else HOST)
     candidates.descriptor_choices = lambda *_: [True]
 
 
@@ -58,14 +59,14 @@ def pytest_runtest_call(item):
 
 
 def _forget_calls(monkeypatch):
-    for module, cache in (
+    for module, name in (
         (calls, "_calls"),
         (fuse, "_adapted"),
         (lists, "_calls"),
         (quantize, "_calls"),
         (routing, "_calls"),
     ):
-        monkeypatch.setattr(module, cache, {})
+        monkeypatch.setattr(module, name, {})
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,10 @@ class Backend(NamedTuple):
     name: str
     device: str
 
+    @property
+    def is_emulated(self):
+        return self.name in ("simulated", "interpreted")
+
     def integers(self, *shape, dtype=torch.bfloat16):
         """Small enough that fp32 sums of their products are exact in any order."""
         return torch.randint(-3, 4, shape, device=self.device).to(dtype)

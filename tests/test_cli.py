@@ -24,7 +24,7 @@ def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_pa
     assert main(["bench", "medium", "fused", "16x32x64:NT", *files]) == 0
     printed = capsys.readouterr().out
     assert "No GPU found" in printed
-    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, gpu back end" in printed
+    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, hopper back end" in printed
     cases = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
     assert [case["case"] for case in cases] == ["16x32x64 NT", "24x16x8 TN"]
     assert all(case["ratio"] == case["rival_us"] / case["us"] and 0 < case["error"] < 4e-3 for case in cases)
@@ -62,10 +62,10 @@ def test_the_quantize_suite_counts_every_pass(no_gpu, tmp_path):
 
 
 @pytest.mark.gpu
-def test_bench_on_a_gpu(tmp_path):
+def test_bench_on_a_gpu(gpu, tmp_path):
     assert main(["bench", "16x1024x1024", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0
     (case,) = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
-    assert "backend='hopper'" in case["schedule"]
+    assert f"backend='{gpu.name}'" in case["schedule"]
     assert 0 < case["floor_us"] < case["us"]
 
 
@@ -110,6 +110,23 @@ def test_bad_arguments_get_one_line(arguments, message, capsys):
 def test_doctor_passes(no_gpu, capsys):
     assert main(["doctor"]) == 0
     assert "self-test  passed" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+def test_doctor_passes_on_a_gpu(gpu, capsys):
+    assert main(["doctor"]) == 0
+    assert f"on the {gpu.name} back end" in capsys.readouterr().out
+
+
+def test_doctor_names_a_feature_that_fails(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr("gemmsmith.moe", lambda x, *args, **kwargs: x.float())
+    assert main(["doctor"]) == 1
+    assert "self-test  FAILED: moe on" in capsys.readouterr().out
+
+
+def test_bench_takes_a_back_end(no_gpu, capsys):
+    assert main(["bench", "16x32x64", "--backend", "triton"]) == 0
+    assert "on H100, triton back end" in capsys.readouterr().out
 
 
 def test_doctor_says_what_to_install(no_gpu, monkeypatch, capsys):

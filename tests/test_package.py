@@ -16,7 +16,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
-LAYERS = ["formats", "epilogue", "problem", "planning", "backends", "ops", "bench", "doctor", "cli"]
+LAYERS = ["formats", "epilogue", "problem", "planning", "backends", "ops", "bench", "selftest", "doctor", "cli"]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 

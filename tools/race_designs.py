@@ -1,39 +1,58 @@
-"""On a Hopper GPU, times the planner's best few designs for each case of the suites, for fit_costs.py.
+"""On a GPU, times the planner's best few designs for each case of the suites, for fit_costs.py.
 
-python tools/race_designs.py times.json medium decode deep grouped
+python tools/race_designs.py times.json medium decode deep grouped [--backend triton]
 """
 
+import argparse
 import json
-import sys
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
 from pathlib import Path
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper import compiler, launcher
+from gemmsmith import backends
 from gemmsmith.bench import measure, timing
 from gemmsmith.bench.command import SUITES
-from gemmsmith.planning.planner import Mode, plan_of, ranked_designs
+from gemmsmith.planning.plan import Mode
+from gemmsmith.planning.planner import candidate_plans
 from gemmsmith.planning.schedule import to_text
 
-DESIGNS = 12
+
+def candidates(case, asked, count):
+    (plan,) = case.explained(case.operands("meta"), asked, "cuda").plans
+    return candidate_plans(plan, asked, Mode(), count)
 
 
-def race(case):
+def compile_all(plans):
+    kernels = {(plan.problem.epilogue, (plan.hopper or plan.triton)[0]): plan for plan in plans}
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(backends.compile_ahead, kernels.values(), chunksize=1)
+
+
+def race(case, plans):
     sets = measure.input_sets(case, "cuda")
-    (plan,) = case.explained(sets[0], None).plans
-    terms = plan.problem, plan.gpu, gs.Schedule(), Mode()
-    plans = [plan_of(*terms, *design) for design in ranked_designs(*terms)[:DESIGNS]]
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(compiler.cubin_of, map(launcher.source_of, plans)))
     products = {to_text(own.schedule): case.contenders("cuda", own.schedule)["gemmsmith"] for own in plans}
     measure.errors(case, products, *sets[0])
     products["rival"] = case.contenders("cuda", None)["rival"]
-    times = timing.race(measure.calls_over(products, sets), seconds=0.2, rounds=5)
+    times = timing.race(measure.calls_over(products, sets), seconds=0.15, rounds=3)
     rival, chosen = times.pop("rival"), next(iter(times.values()))
     print(f"{case}: ratio {rival / chosen:.3f}, best {rival / min(times.values()):.3f}", flush=True)
-    return {"gpu": plan.gpu.name.lower(), "case": str(case), "rival": rival, "times": times}
+    return {"gpu": plans[0].gpu.name.lower(), "case": str(case), "rival": rival, "times": times}
+
+
+def main(path, cases, backend, count):
+    plans = [candidates(case, gs.Schedule(backend=backend), count) for case in cases]
+    compile_all([plan for own in plans for plan in own])
+    races = []
+    for case, own in zip(cases, plans, strict=True):
+        races.append(race(case, own))
+        path.write_text(json.dumps(races))
 
 
 if __name__ == "__main__":
-    path, *suites = sys.argv[1:]
-    Path(path).write_text(json.dumps([race(case) for suite in suites for case in SUITES[suite]]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("file", type=Path)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--backend")
+    parser.add_argument("--designs", type=int, default=12)
+    given = parser.parse_args()
+    main(given.file, [case for suite in given.suites for case in SUITES[suite]], given.backend, given.designs)

@@ -44,13 +44,19 @@ def _parser() -> argparse.ArgumentParser:
         planning.add_argument("--schedule", metavar="FIELDS", help="such as \"tile=(128, 128, 64), store='tma'\"")
         planning.add_argument("--batch-invariant", action="store_true", help="plan under gs.batch_invariant()")
 
-    check = commands.add_parser("doctor", help="check this installation")
-    check.set_defaults(run=lambda _: doctor.run())
+    check = commands.add_parser("doctor", help="check this installation, and each feature on this machine")
+    check.set_defaults(run=lambda given: doctor.run(given.backend))
+
+    for own in (bench, explain, check):
+        own.add_argument("--backend", choices=("hopper", "triton", "reference"), help="default: the best for the GPU")
     return parser
 
 
 def _schedule(given: argparse.Namespace) -> gs.Schedule | None:
-    return from_text(given.schedule) if given.schedule else None
+    schedule = from_text(given.schedule or "")
+    if given.backend and schedule.backend not in (None, given.backend):
+        raise ValueError(f"--backend {given.backend} contradicts backend={schedule.backend!r} in --schedule")
+    return replace(schedule, backend=given.backend or schedule.backend) if given.schedule or given.backend else None
 
 
 def _bench(given: argparse.Namespace) -> int:

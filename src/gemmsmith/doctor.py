@@ -4,44 +4,51 @@ import os
 import platform
 import time
 from collections.abc import Callable
-from importlib import metadata
+from importlib import import_module, metadata
 
 import torch
 
 import gemmsmith as gs
+from gemmsmith.backends import gpu_of
 from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.selftest import Checks, verify
 
 
-def run() -> int:
+def run(backend: str | None = None) -> int:
     """Returns 1 if a check fails that this machine's products depend on."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     on_hopper = device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
-    checks: list[tuple[str, Callable[[], str], bool]] = [
-        ("gemmsmith", lambda: f"{gs.__version__} on Python {platform.python_version()}", True),
-        ("torch", lambda: f"{torch.__version__}, built for CUDA {torch.version.cuda or '(none)'}", True),
-        ("GPU", _gpu, True),
-        ("bindings", _bindings, on_hopper),
-        ("NVRTC", _nvrtc, on_hopper),
-        ("back end", lambda: _backend(device), True),
-        ("cache", _cache, True),
-        ("self-test", lambda: _self_test(device, on_hopper), True),
+    checks: list[tuple[str, Callable[[], str], str | None]] = [
+        ("gemmsmith", lambda: f"{gs.__version__} on Python {platform.python_version()}", None),
+        ("torch", lambda: f"{torch.__version__}, built for {_toolkit()}", None),
+        ("GPU", _gpu, None),
+        ("bindings", _bindings, None if on_hopper else "on Hopper"),
+        ("NVRTC", _nvrtc, None if on_hopper else "on Hopper"),
+        ("Triton", _triton, None if device == "cuda" and not on_hopper else "on other GPUs, and for fp32 on Hopper"),
+        ("back end", lambda: _backend(device), None),
+        ("cache", _cache, None),
+        ("self-test", lambda: _self_test(device, backend), None),
     ]
     failed = False
-    for name, check, needed in checks:
+    for name, check, only in checks:
         try:
             outcome = check()
         except Exception as error:  # Whatever went wrong, the other checks still say something.
-            outcome = f"{'FAILED' if needed else 'unavailable, and needed only on Hopper'}: {error}"
-            failed |= needed
-        print(f"{name:<11}{outcome}")
+            outcome = f"{f'unavailable, and needed only {only}' if only else 'FAILED'}: {error}"
+            failed |= not only
+        print(f"{name:<11}{outcome}", flush=True)
     return int(failed)
+
+
+def _toolkit() -> str:
+    return f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda or '(none)'}"
 
 
 def _gpu() -> str:
     if torch.cuda.is_available():
         properties = torch.cuda.get_device_properties()
-        return f"{properties.name}, sm_{properties.major}{properties.minor}, {properties.multi_processor_count} SMs"
+        architecture = properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+        return f"{properties.name}, {architecture}, {properties.multi_processor_count} SMs"
     if torch.version.cuda or torch.version.hip:
         return "none found; if there is one, check its driver and CUDA_VISIBLE_DEVICES"
     return "none: this PyTorch is for CPUs alone; to use a GPU, install a CUDA build of torch"
@@ -70,10 +77,20 @@ def _nvrtc() -> str:
     return f"{major}.{minor}, compiled a kernel in {time.perf_counter() - started:.1f} s"
 
 
+def _triton() -> str:
+    try:
+        return str(import_module("triton").__version__)
+    except ImportError:
+        raise RuntimeError("Triton is not installed; it comes with PyTorch's CUDA and ROCm builds for Linux") from None
+
+
 def _backend(device: str) -> str:
-    a = torch.empty(256, 256, dtype=torch.bfloat16, device=device)
-    plan = gs.explain(gs.matmul, a, a).plans[0]
-    return "; ".join((f"{plan.schedule.backend} for bf16 and fp16", *plan.notes))
+    parts = []
+    for dtype, name in ((torch.bfloat16, "16 bits and less"), (torch.float32, "fp32")):
+        a = torch.empty(256, 256, dtype=dtype, device=device)
+        plan = gs.explain(gs.matmul, a, a).plans[0]
+        parts.append(f"{plan.schedule.backend} for {name}" + "".join(f" ({note})" for note in plan.notes))
+    return "; ".join(parts)
 
 
 def _cache() -> str:
@@ -87,15 +104,18 @@ def _cache() -> str:
     return f"{folder}, {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB"
 
 
-def _self_test(device: str, on_hopper: bool) -> str:
-    """Small integers, whose products are exact."""
-    reductions = SPLIT_REDUCTIONS + STREAM_REDUCTIONS if on_hopper else ()
-    schedules = [None, *(gs.Schedule(reduction=name) for name in reductions)]
-    a, b, bias = (torch.randint(-3, 4, shape).to(torch.bfloat16) for shape in ((200, 1000), (1000, 136), (136,)))
-    expected = (a.double() @ b.double() + bias.double()).relu()
-    a, b, bias = (tensor.to(device) for tensor in (a, b, bias))
-    for schedule in schedules:
-        result = gs.matmul(a, b, bias=bias, activation="relu", out_dtype=torch.float32, schedule=schedule)
-        if not torch.equal(result.cpu().double(), expected):
-            raise RuntimeError(f"a wrong result with {schedule or 'the default schedule'}")
-    return f"passed: {len(schedules)} exact product(s) on {device}"
+def _self_test(device: str, backend: str | None) -> str:
+    backend = backend or (*gpu_of(torch.empty(0, device=device).device).backends, "reference")[0]
+    features, failures = Checks(device, backend).features(), []
+    for name, feature in features.items():
+        started = time.perf_counter()
+        try:
+            verify(feature)
+            outcome = "exact"
+        except Exception as error:
+            outcome = f"FAILED: {error}"
+            failures.append(name)
+        print(f"  {name:<24}{outcome}, {time.perf_counter() - started:.1f} s", flush=True)
+    if failures:
+        raise RuntimeError(f"{', '.join(failures)} on the {backend} back end")
+    return f"passed: {len(features)} features on the {backend} back end"

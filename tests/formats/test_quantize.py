@@ -39,7 +39,7 @@ def awkward(*shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("format", "dtype"), VARIANTS)
 def test_the_kernel_gives_the_references_bits(kernels, format, dtype):
     sizes = [((2, 130, 288), torch.bfloat16), ((9, 96 if format == "mxfp4" else 131), torch.float32)]
-    if kernels.name == "hopper":
+    if kernels.device == "cuda":
         sizes += [((2100, 1024), torch.float16), ((7, 40000 // 32 * 32), torch.bfloat16)]
     for shape, given in sizes:
         values = awkward(*shape, dtype=given)

@@ -28,7 +28,7 @@ def assert_rows_keep_their_bits(backend, n, k, counts):
 
 
 def test_a_row_has_the_same_bits_at_every_m(native):
-    n, k = (256, 4096) if native.name == "hopper" else (9, 24)
+    n, k = (256, 4096) if native.device == "cuda" else (9, 24)
     assert_rows_keep_their_bits(native, n, k, range(1, 4097))
 
 

@@ -118,7 +118,7 @@ def test_under_every_reduction(kernels, first, second, fields):
 def test_every_code_under_every_e8m0_scale(backend, format, codes, dtype):
     """Each 64 rows have one scale, and each token picks one code. It is scaled so that the result is finite."""
     limits = [0, 9, 10, 103, 104, 112, 113, 127, 128, 134, 135, 140, 141, 239, 240, 252, 253, 255]
-    exponents = torch.tensor(limits) if backend.name == "simulated" else torch.arange(256)
+    exponents = torch.tensor(limits) if backend.is_emulated else torch.arange(256)
     scales = exponents.repeat_interleave(64)[:, None].expand(-1, 4).to(backend.device, torch.uint8)
     raw = (torch.arange(len(scales) * 128, device=backend.device) * 7 % 256).to(torch.uint8).view(-1, 128)
     if codes:

@@ -65,6 +65,22 @@ def source_text(plan: Plan) -> str:
     )
 
 
+def compile_ahead(plan: Plan) -> None:
+    """Into the caches, from any thread."""
+    if plan.dequantized:
+        plan = replace(plan, problem=plan.problem.with_dequantized(plan.dequantized))
+    if plan.hopper and plan.launches:
+        from gemmsmith.backends.hopper import compiler, launcher
+
+        compiler.cubin_of(launcher.source_of(plan))
+    elif plan.triton and plan.launches and plan.gpu is not INTERPRETER:
+        from gemmsmith.backends.triton.compiler import compiled
+        from gemmsmith.backends.triton.launcher import kernels_of
+
+        for kernel, _ in kernels_of(plan):
+            compiled(kernel, plan.gpu)
+
+
 def bind(plan: Plan, device: torch.device) -> Runner:
     if device.type == "meta":
         return _do_nothing

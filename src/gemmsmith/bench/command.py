@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,7 +81,9 @@ def run(request: Request) -> None:
 
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
     for name in set(_SOLITARY_SUITES) & set(request.targets):
-        if len(request.targets) > 1 or request.shapes or request.schedule or request.batch_invariant:
+        fields = request.schedule and replace(request.schedule, backend=None) != gs.Schedule()
+        backend = request.schedule and name == "quantize"
+        if len(request.targets) > 1 or request.shapes or fields or backend or request.batch_invariant:
             raise ValueError(f"the {name} suite runs by itself, with its own shapes and schedules")
         points = reductions.SWEEPS[name](False).points if name in reductions.SWEEPS else ()
         return {name: list(dict.fromkeys(point.case for point in points))}
@@ -109,6 +111,10 @@ def _check_outputs(request: Request) -> None:
         raise ValueError(f"--plot {request.plot} must end in one of .{', .'.join(report.plot_formats())}")
 
 
+def _on_the_host(schedule: gs.Schedule | None) -> gs.Schedule | None:
+    return schedule and replace(schedule, backend=None)
+
+
 def _progress(cases: Sequence[Item], name: str) -> Iterable[Item]:
     return track(cases, name, console=Console(stderr=True), transient=True)
 
@@ -126,7 +132,13 @@ def _run_ratios(
     for name, cases in groups.items():
         cases = cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
         rows = [
-            measure(case, device, request.schedule, request.batch_invariant, request.seconds)
+            measure(
+                case,
+                device,
+                request.schedule if device == "cuda" else _on_the_host(request.schedule),
+                request.batch_invariant,
+                request.seconds,
+            )
             for case in _progress(cases, name)
         ]
         rival = _RIVALS.get(name, "torch.matmul")
@@ -142,6 +154,8 @@ def _run_ratios(
 
 def _run_sweep(request: Request, name: str, device: str, machine: str, console: Console) -> report.Rates:
     title, axis, rival, points = reductions.SWEEPS[name](device == "cpu")
+    if request.schedule and device == "cuda":
+        points = [reductions.on_backend(point, request.schedule.backend) for point in points]
     rates = {
         point.position: reductions.tflops(point, rival, device, request.seconds) for point in _progress(points, name)
     }

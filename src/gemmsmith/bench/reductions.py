@@ -1,6 +1,7 @@
 """The sweeps: every way of sharing K over the deep sweep, and four of them over split counts on MXFP4."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import gemmsmith as gs
@@ -8,6 +9,7 @@ from gemmsmith.bench import measure, timing
 from gemmsmith.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.bench.quantized import QuantizedCase
 from gemmsmith.bench.workload import Workload
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
 
 
 class Point(NamedTuple):
@@ -52,6 +54,16 @@ def _over_splits(small: bool) -> Sweep:
 
 
 SWEEPS: dict[str, Callable[[bool], Sweep]] = {"reductions": _over_k, "mxfp4-reductions": _over_splits}
+
+
+def on_backend(point: Point, backend: str | None) -> Point:
+    """Without the reductions that it lacks."""
+    schedules = {
+        name: replace(own or gs.Schedule(), backend=backend)
+        for name, own in point.schedules.items()
+        if backend != "triton" or name not in ON_CHIP_REDUCTIONS
+    }
+    return point._replace(schedules=schedules)
 
 
 def tflops(point: Point, rival: str, device: str, seconds: float) -> dict[str, float]:

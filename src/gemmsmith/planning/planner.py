@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,13 +11,14 @@ import torch
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu
 from gemmsmith.planning.hopper import choice as hopper
 from gemmsmith.planning.invariance import with_fixed_order
-from gemmsmith.planning.plan import Launch, Mode, Plan
+from gemmsmith.planning.plan import WORKSPACE_LIMIT, Launch, Mode, Plan
 from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
 from gemmsmith.planning.triton import choice as triton
 from gemmsmith.problem import CODE_DTYPES, Problem, dtype_name
 
 PLANNERS: dict[str, Any] = {"hopper": hopper, "triton": triton}
 
+_HOPELESS = 2  # Times the best estimate.
 _EPILOGUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool, *CODE_DTYPES)
 
 
@@ -33,6 +35,22 @@ def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     if asked.backend:
         raise ScheduleError(f"backend={asked.backend!r} cannot run this product: {obstacle}")
     return _reference_plan(problem, gpu, asked, mode, str(obstacle))
+
+
+def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list[Plan]:
+    """The planner's own choice, and then its next best on that back end: with a taste for different kernels."""
+    if plan.schedule.backend not in PLANNERS or plan.dequantized or mode.batch_invariant:
+        return [plan]
+    planner = PLANNERS[str(plan.schedule.backend)]
+    terms = plan.problem, plan.gpu, with_implications(asked, plan.problem.grouping), mode
+    designs = [design for design in planner.ranked_designs(*terms) if design[0] < _HOPELESS * plan.estimated_us]
+    kernels = [design[1] for design in designs]
+    order = sorted(
+        range(len(designs)), key=lambda index: designs[index][0] * 1.15 ** kernels[:index].count(kernels[index])
+    )
+    others = (planner.plan_of(*terms, *designs[index]) for index in order)
+    lean = (own for own in others if own.schedule != plan.schedule and own.workspace_bytes < WORKSPACE_LIMIT)
+    return [plan, *islice(lean, count - 1)]
 
 
 def available(gpu: Gpu, backend: str | None) -> Gpu:

@@ -141,11 +141,16 @@ def traffic_of(problem: Problem, features: Features, native: bool) -> Traffic:
         "mx" if native else _instruction_dtype(problem, operands, features),
         _size_multiples(members, tensors, operands, first_output + len(problem.outputs)),
         problem.grouping,
-        4 ** max(2, -(-problem.batches.bit_length() // 2)) if problem.grouping else 0,
+        _group_slots(problem.batches) if problem.grouping else 0,
         ragged is not None and ragged.gathered_from is not None,
         ragged and dtype_name(ragged.offsets_dtype),
         problem.coded and dtype_name(problem.coded.values),
     )
+
+
+def _group_slots(groups: int) -> int:
+    """Few sizes, and so few kernels, while they cost few registers."""
+    return next((slots for slots in (16, 256) if groups < slots), 1 << groups.bit_length())
 
 
 def can_be_native(problem: Problem, features: Features) -> bool:

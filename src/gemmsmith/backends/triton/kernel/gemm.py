@@ -14,7 +14,7 @@ def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
     let_next_kernel_start(D.dependent_launch)  # After the wait, which "counted" relies on.
     worker, groups = reduction.worker_number(arguments, D), work.read_groups(arguments, D)
     turns = work.turns_of(arguments, groups, worker, D)
-    for turn in tl.range(turns, flatten=D.flattens, warp_specialize=D.specialized):
+    for turn in tl.range(turns, flatten=D.flattens, warp_specialize=D.specialized and D.flattens):
         unit = work.unit_at(arguments, groups, worker, turn, D)
         sums = step.accumulate(arguments, unit, D)
         if D.reduction is None:

@@ -66,7 +66,7 @@ def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
     COLUMNS: tl.constexpr = D.tile[0 if D.swap else 1]
     first = tl.zeros((ROWS, COLUMNS), tl.float32)
     second = first
-    for step in range(unit.steps):
+    for step in tl.range(unit.steps, warp_specialize=D.specialized and not D.flattens):
         k = unit.k + step * D.tile[2]
         a, b = load(a_source, k, unit.depth, 0, D), load(b_source, k, unit.depth, 1, D)
         first = _multiply(first, a, b, D)

@@ -8,7 +8,7 @@ from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.simulator import SimulatedDevice
 from tests.support import assert_exact_product, exact, relative_error
 
-SMALL = {"tile": (64, 64, 64), "swap": False, "pipeline": "cooperative", "cluster": (1, 1), "stages": 3}
+SMALL = {"tile": (64, 64, 64), "swap": False, "cluster": (1, 1), "stages": 3}
 DETERMINISTIC = [name for name in SPLIT_REDUCTIONS + STREAM_REDUCTIONS if name != "atomic"]
 
 
@@ -71,7 +71,7 @@ def test_atomics_sum_in_every_memory_order(kernels, order):
 def test_the_bits_do_not_depend_on_who_arrives_first(kernels, reduction):
     a, b = kernels.normal(60, 2000), kernels.normal(50, 2000).T
     schedule = sharing(reduction, 19)
-    runs = 200 if kernels.name == "hopper" else 4
+    runs = 200 if kernels.device == "cuda" else 4
     first, *others = (gs.matmul(a, b, out_dtype=torch.float32, schedule=schedule) for _ in range(runs))
     assert relative_error(first, exact(a, b)) < 1e-5
     assert all(torch.equal(first, other) for other in others)

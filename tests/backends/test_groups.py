@@ -7,11 +7,11 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS
-from tests.backends.hopper.fences import fenced
+from tests.backends.fences import fenced
 from tests.backends.hopper.test_schedules import label
 from tests.support import LAYOUTS, assert_exact_groups, assert_guards_intact, assert_same, ends, exact, exact_groups
 
-PLAIN = {"tile": (64, 64, 64), "cluster": (1, 1), "swap": False, "pipeline": "cooperative", "stages": 2}
+PLAIN = {"tile": (64, 64, 64), "cluster": (1, 1), "swap": False, "stages": 2}
 COUNTS = (0, 1, 37, 0, 150, 64, 0)
 FEW = [
     {},
@@ -24,6 +24,7 @@ MORE = [
     {"tile": (16, 128, 128), "swap": True, "store": "direct"},
     {"pipeline": "unspecialized", "distribution": "tile"},
     {"load": "threads", "store": "threads"},
+    {"tile": (128, 128, 64), "distribution": "persistent", "blocks": 2, "raster": "column", "swizzle": 2},
     *({"split_k": 3, "reduction": name} for name in SPLIT_REDUCTIONS if name != "buffers"),
 ]
 
@@ -76,14 +77,16 @@ def test_every_layout_of_both_ragged_forms(kernels, layout, load):
     assert_exact_groups(kernels, a, b, ends(kernels, *COUNTS), schedule=schedule, row_major=row_major)
 
 
-@pytest.mark.parametrize("groups", [1, 127, 128, 129, 4096])
+@pytest.mark.parametrize("groups", [1, 15, 16, 127, 128, 129, 4096])
 def test_any_number_of_groups(kernels, groups):
+    if kernels.name == "interpreted" and groups > 16:
+        pytest.skip("the interpreter scans one element at a time")
     draw = random.Random(groups)
-    share = min(1, (40 if kernels.name == "simulated" else 2000) / groups)
+    share = min(1, (40 if kernels.is_emulated else 2000) / groups)
     counts = [draw.choice([1, 3, 70]) if draw.random() < share else 0 for _ in range(groups)]
     a, b, offsets = rows_form(kernels, counts, 8, 16, tail=1)
     assert_exact_groups(kernels, a, b, offsets.long().repeat_interleave(2)[::2], schedule=schedule_of({}))
-    if groups < 200 or kernels.name != "simulated":
+    if groups < 200 or not kernels.is_emulated:
         assert_exact_groups(kernels, *kernels.operands(8, 8, len(a), "NT"), offsets, schedule=schedule_of({}))
 
 
@@ -123,8 +126,9 @@ def assert_exact_list(backend, pairs, schedule):
 @with_schedules
 def test_a_list(kernels, fields, update):
     skip_if_slow(kernels, fields, [MORE[3], MORE[-2]] if update == "shared" else [])
-    pairs = [kernels.operands(*sizes) for sizes in SIZES]
-    assert_exact_list(kernels, pairs, schedule_of(fields | {"tensormap_update": update}))
+    pairs = [kernels.operands(*sizes) for sizes in SIZES[: 8 if kernels.name == "interpreted" else None]]
+    plainly = update == "shared" and kernels.name in ("triton", "interpreted")  # Which have no such field.
+    assert_exact_list(kernels, pairs, schedule_of(fields | ({} if plainly else {"tensormap_update": update})))
 
 
 @pytest.mark.parametrize("layouts", [["TT"], ["NN"], ["NT"], LAYOUTS], ids="+".join)

@@ -8,7 +8,6 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.backends import counters
-from gemmsmith.backends.hopper import driver
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.support import LAYOUTS, assert_exact_product, assert_same, exact, relative_error
 
@@ -56,7 +55,7 @@ def test_a_thousand_repeats_give_the_same_bits(gpu, shape):
     assert relative_error(first, exact(a, b)) < 1e-4
 
 
-@pytest.mark.parametrize("fields", [{}, {"load": "threads", "store": "direct"}], ids=["tma", "threads"])
+@pytest.mark.parametrize("fields", [{}, {"load": "threads", "store": "direct"}, {"load": "threads"}], ids=str)
 def test_tensors_past_two_to_the_32_elements(gpu, fields):
     rows, schedule = 2**26 + 200, gs.Schedule(**fields)
     a, b = torch.zeros(rows, 64, dtype=torch.bfloat16, device="cuda"), gpu.integers(64, 64)
@@ -84,7 +83,7 @@ def test_a_plain_product_allocates_only_its_output(gpu):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = gs.matmul(a, b)
-    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+    assert torch.cuda.max_memory_allocated() - before <= result.nbytes + (gpu.name == "triton") * 2**16  # Descriptors.
 
 
 @pytest.mark.parametrize("reduction", [None, *REDUCTIONS])
@@ -111,7 +110,9 @@ def test_dependent_launch_waits_for_the_product_before(gpu, reduction):
 @pytest.mark.parametrize("reduction", [None, "counted", "linear"])
 def test_everything_may_be_first_needed_during_capture(gpu, reduction, monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(driver, "_devices", {})
+    monkeypatch.setattr(
+        f"gemmsmith.backends.{'hopper.driver' if gpu.name == 'hopper' else 'triton.device'}._devices", {}
+    )
     monkeypatch.setattr("gemmsmith.ops.calls._calls", {})
     gs.backends.gpu_of.cache_clear()
     a, b = gpu.operands(100, 200, 3000)

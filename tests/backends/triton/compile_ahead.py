@@ -1,0 +1,74 @@
+"""Compiles a covering set of kernels for the chips named, with no GPU, and prints what each holds as JSON.
+
+It is a process of its own, because one that has imported Triton for its interpreter cannot compile.
+"""
+
+import json
+import re
+import sys
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith.backends.triton import compiler, launcher, small
+from gemmsmith.formats.table import FORMATS
+from gemmsmith.planning.gpus import GPUS
+from tests.support import meta
+
+ORDERS = ("relaxed", "release", "acquire", "acq_rel")
+
+
+def quantized(format, *shape):
+    return gs.quantize(meta(*shape), format)
+
+
+def cases(name):
+    """Each is an operation, its arguments, its keywords and fields of its schedule."""
+    big, few, tile = meta(4096, 4096), meta(256, 4096), {"tile": (64, 64, 64), "stages": 2}
+    fp4, offsets = quantized("mxfp4", 4096, 4096), {"offsets": meta(8, dtype=torch.int32)}
+    found = {
+        "dense": (gs.linear, (big, big, meta(4096)), {}, {}),
+        "grouped": (gs.grouped_matmul, (meta(16384, 4096), meta(8, 4096, 4096).mT), offsets, {}),
+        "fp32": (gs.linear, (few.float(), few.float()), {}, {}),
+        "fp8": (gs.linear, (quantized("fp8_group", 64, 4096), quantized("fp8_block", 4096, 4096)), {}, {"split_k": 1}),
+        "mxfp4 weights": (gs.linear, (meta(16, 4096), fp4), {"out_dtype": "mxfp8"}, {"split_k": 1}),
+    }
+    found |= {
+        order: (gs.linear, (few, few), {}, tile | {"reduction": "atomic", "memory_order": order}) for order in ORDERS
+    }
+    for reduction in ("counted", "serial", "tree"):
+        found[reduction] = gs.linear, (few, few), {}, tile | {"reduction": reduction}
+    if name in ("b200", "mi355"):
+        found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
+        found["mxfp8"] = gs.linear, (quantized("mxfp8", 4096, 4096),) * 2, {}, {}
+        found["list"] = gs.grouped_matmul, ([big] * 3, [big] * 3), {}, {}
+    for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():
+        found[f"mxfp4 {reduction}"] = gs.linear, (quantized("mxfp4", 32, 4096), fp4), {}, {"reduction": reduction}
+    return found
+
+
+def facts(kernel, gpu):
+    binary = compiler.compiled(kernel._replace(least_stages=kernel.stages), gpu)
+    text = binary.asm.get("ptx") or binary.asm["amdgcn"]
+    words = set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z][\w.:]+)", text, re.MULTILINE))
+    orders = re.findall(r"atomicrmw fadd .* (\w+), align", binary.asm["llir"])
+    return {
+        "instructions": " ".join(sorted(words)),
+        "llvm_orders": sorted(set(orders)),
+        "shared": binary.metadata.shared,
+        "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],
+    }
+
+
+def chip_facts(name):
+    found = {}
+    for case, (op, args, keywords, fields) in cases(name).items():
+        (plan,) = gs.explain(op, *args, gpu=name, schedule=gs.Schedule(backend="triton", **fields), **keywords).plans
+        found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan)]
+    others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
+    others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
+    return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: chip_facts(name) for name in sys.argv[1:]}))
