@@ -20,36 +20,34 @@ class Dish(NamedTuple):
     warps: int
     stages: int  # Or as many as fit.
     swap: bool = False
-    shares: bool = True  # Whether it is also offered with K split.
+    sharing: tuple[str | None, ...] = (None, "buffers", "last_arrival")
 
 
 MENU = (
-    Dish((64, 64, 64), 4, 4),
+    Dish((64, 64, 64), 4, 7),
     Dish((64, 16, 128), 4, 5, swap=True),
     Dish((64, 32, 128), 4, 4, swap=True),
-    Dish((64, 32, 128), 4, 4),
+    Dish((64, 32, 256), 4, 4),
     Dish((64, 64, 128), 4, 5),
-    Dish((64, 128, 64), 4, 4),
-    Dish((128, 64, 64), 4, 4),
-    Dish((128, 128, 64), 4, 3, shares=False),
-    Dish((128, 128, 64), 8, 5),
-    Dish((128, 256, 64), 8, 4),
+    Dish((64, 128, 128), 8, 4),
+    Dish((128, 64, 128), 8, 4),
+    Dish((128, 128, 64), 4, 3, sharing=(None,)),
+    Dish((128, 128, 64), 8, 5, sharing=(None, "buffers", "last_arrival", "linear", "tree")),
+    Dish((128, 256, 64), 8, 4, sharing=(None, "buffers", "linear")),
 )
 
 # Codes that are expanded in registers are best the instruction's first operand.
 EXPANDED_MENU = (
     Dish((64, 16, 256), 4, 3, swap=True),
-    Dish((128, 16, 128), 4, 4, swap=True),
-    Dish((128, 16, 256), 8, 3, swap=True),
     Dish((128, 64, 128), 8, 3, swap=True),
-    Dish((128, 128, 128), 8, 3, swap=True, shares=False),
-    Dish((64, 64, 64), 4, 3),
+    Dish((128, 128, 128), 8, 3, swap=True, sharing=(None,)),
+    Dish((64, 64, 64), 4, 3, swap=True),
 )
 
 FP32_MENU = (
     Dish((64, 64, 32), 4, 3),
     Dish((16, 64, 64), 4, 3),
-    Dish((128, 128, 16), 8, 3, shares=False),
+    Dish((128, 128, 16), 8, 3, sharing=(None,)),
 )
 
 INVARIANT_DISH = Dish((128, 128, 64), 8, 4)
@@ -137,7 +135,7 @@ def _variants(dish: Dish, traffic: Traffic, asked: Schedule, gpu: Gpu, mode: Mod
 
 def descriptor_choices(traffic: Traffic, sums: int, gpu: Gpu) -> list[bool]:
     """A small tile does not pay for making descriptors, and fp32 spills with them."""
-    if sums < 128 * 128 or traffic.dtype == "float32":
+    if sums < 64 * 128 or traffic.dtype == "float32":
         return [False]
     return [True] if gpu.features.specializes_warps else [False, True]
 
@@ -170,10 +168,12 @@ def _reductions(dish: Dish, traffic: Traffic, asked: Schedule) -> tuple[str | No
     if asked.distribution == "stream_k":
         return ("tree",)
     one_launch = traffic.grouping or traffic.coded_from
-    sharing = ("last_arrival",) if one_launch else ("buffers", "last_arrival")
     if asked.split_k:
-        return sharing if asked.split_k > 1 else (None,)
-    return (None, *sharing) if dish.shares else (None,)
+        return (None,) if asked.split_k == 1 else ("last_arrival",) if one_launch else ("buffers", "last_arrival")
+    streams = not (traffic.grouping or asked.distribution)
+    return tuple(
+        way for way in dish.sharing if (streams if way in STREAM_REDUCTIONS else way != "buffers" or not one_launch)
+    )
 
 
 def _fitted(design: Design, asked: Schedule, gpu: Gpu) -> Design:

@@ -1,4 +1,4 @@
-"""Estimates how long a Triton design takes on a grid. The rates are an H100's, scaled by the chip's own peaks."""
+"""Estimates how long a Triton design takes on a grid. The rates are Hopper's, scaled by the chip's own peaks."""
 
 from typing import NamedTuple
 
@@ -11,23 +11,27 @@ from gemmsmith.planning.triton.grid import Grid, blocks_per_sm
 class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them. tools/fit_costs.py fits them."""
 
-    launch: float = 1.5
-    peak_share: float = 0.95
-    sm_load_bytes: float = 8e4
-    pointer_bytes: float = 6e5  # What addressing loads adds to the time of a step.
-    expanded_codes: float = 3e4
-    load_latency: float = 1.0
-    step: float = 0.02
-    l2_over_memory: float = 1.9
+    start: float = 1.43
+    late_start: float = 0.0817  # With no room to start beside the kernel before.
+    peak_share: float = 1.45
+    sm_load_bytes: float = 1.84e5
+    pointer_bytes: float = 6.82e5  # What addressing loads adds to the time of a step.
+    expanded_codes: float = 3.25e4
+    overlap: float = 0.585  # How much of a step's other work further blocks on the SM can hide.
+    sustained_l2_bytes: float = 3.08e7  # Loads take power from the tensor cores.
+    load_latency: float = 0.556
+    step: float = 0.000662
+    l2_over_memory: float = 7.4
     memory_share: float = 0.95
-    tile: float = 1.2  # Filling and draining the ring.
-    descriptor: float = 1.0
-    sm_store_bytes: float = 4e4
-    flattened_share: float = 0.6  # Of a tile's own costs.
-    second_kernel: float = 1.5
-    counter: float = 1.5
-    workspace_bytes: float = 1.5e6
-    sm_workspace_bytes: float = 3e4
+    tile: float = 1.22  # Filling and draining the ring.
+    descriptor: float = 1.02
+    sm_store_bytes: float = 3.12e4
+    flattened_share: float = 0.691  # Of a tile's own costs.
+    second_kernel: float = 0.773
+    slot: float = 0.0589  # For each split that the second kernel reads.
+    counter: float = 0.406
+    workspace_bytes: float = 1.79e6
+    sm_workspace_bytes: float = 5.07e4
 
 
 RATES = Rates()
@@ -42,39 +46,49 @@ def _slowest(*times: float) -> float:
 
 
 def estimate_us(design: Design, grid: Grid, nbytes: int, gpu: Gpu, rates: Rates = RATES) -> float:
-    tiling, sms = grid.tiling, gpu.sm_count
-    (m, n, _), jobs = design.tile, tiling.likely_tiles * grid.splits
+    tiling, sms, room = grid.tiling, gpu.sm_count, blocks_per_sm(design, gpu)
+    jobs = tiling.likely_tiles * grid.splits
     if design.streams:
-        units, steps = tiling.tiles / grid.workers + 1, tiling.tiles * tiling.k_steps / grid.workers
-        together = 1
+        units, steps, together = tiling.tiles / grid.workers + 1, tiling.tiles * tiling.k_steps / grid.workers, 1
     else:
-        units = -(-jobs // min(sms, max(1, grid.workers)))
-        steps, together = units * -(-tiling.k_steps // grid.splits), max(1, min(units, blocks_per_sm(design, gpu)))
-    own = rates.tile + design.products * m * n * 2 / rates.sm_store_bytes
-    own += rates.descriptor * (design.descriptors and not design.flattens)
-    # Blocks that share an SM hide each other's waits.
-    waiting = (rates.step + rates.load_latency / max(1, design.stages - 1)) / together
-    sm = steps * _slowest(_step_us(design, gpu, rates) + rates.step / together, waiting)
-    sm += own * (1 + max(0, units / together - 1) * (rates.flattened_share if design.flattens else 1))
-    l2 = tiling.likely_tiles * tiling.k_steps * design.operand_bytes / (rates.l2_over_memory * gpu.bytes_per_us)
-    total = rates.launch + rates.descriptor * design.flattens
-    total += _slowest(sm, l2, nbytes / (gpu.bytes_per_us * rates.memory_share))
+        workers = max(1, min(grid.workers, jobs))
+        units = -(-jobs // workers) * -(-workers // sms)
+        steps, together = units * -(-tiling.k_steps // grid.splits), min(-(-workers // sms), room)
+    l2_bytes = tiling.likely_tiles * tiling.k_steps * design.operand_bytes
+    exposed_tiles = 1 + max(0, units / together - 1) * (rates.flattened_share if design.flattens else 1)
+    sm = steps * _step_us(design, together, gpu, rates) + exposed_tiles * _tile_us(design, rates)
+    total = rates.start + rates.descriptor * design.flattens + rates.late_start * (room * sms < 2 * min(jobs, sms))
+    total += _slowest(
+        sm + l2_bytes / rates.sustained_l2_bytes,
+        l2_bytes / (rates.l2_over_memory * gpu.bytes_per_us),
+        nbytes / (rates.memory_share * gpu.bytes_per_us),
+    )
     return total + _meeting_us(design, grid, rates) if design.reduction else total
 
 
-def _step_us(design: Design, gpu: Gpu, rates: Rates) -> float:
+def _step_us(design: Design, together: int, gpu: Gpu, rates: Rates) -> float:
+    """With `together` blocks on the SM, which hide each other's waits."""
     (m, n, k), traffic = design.tile, design.traffic
     rows = n if design.swap else m
     flops = 2 * design.products * m * n * k * _SLOWDOWNS.get(traffic.dtype, 1) * (2 if rows < 64 else 1)
-    multiplying = flops * gpu.sm_count / (gpu.flops_per_us * rates.peak_share)
     loading = design.operand_bytes / rates.sm_load_bytes
+    beside = rates.step + (not design.descriptors) * design.operand_bytes / rates.pointer_bytes
     for own in traffic.operands:
         access, count = traffic.tensors[own.index], design.tile[own.side] * k
         if access.line_multiple == 1:
             loading += _UNALIGNED_SLOWDOWN * count / rates.sm_load_bytes
         if access.dtype != traffic.dtype and traffic.dtype not in ("ocp", "mx"):
-            multiplying += count / rates.expanded_codes * (1 if own.side == design.swap else 2)
-    return _slowest(multiplying + (not design.descriptors) * design.operand_bytes / rates.pointer_bytes, loading)
+            beside += count / rates.expanded_codes * (1 if own.side == design.swap else 2)
+    beside *= 1 - min(1.0, rates.overlap) * (1 - 1 / together)
+    multiplying = flops * gpu.sm_count / (gpu.flops_per_us * rates.peak_share)
+    return _slowest(multiplying + beside, loading, rates.load_latency / max(1, design.stages - 1) / together)
+
+
+def _tile_us(design: Design, rates: Rates) -> float:
+    output = design.traffic.tensors[len(design.traffic.operands) + design.traffic.inputs]
+    stored = 2 * design.products * design.tile[0] * design.tile[1]
+    storing = stored / rates.sm_store_bytes * (_UNALIGNED_SLOWDOWN if output.line_multiple == 1 else 1)
+    return rates.tile + storing + rates.descriptor * (design.descriptors and not design.flattens)
 
 
 def _meeting_us(design: Design, grid: Grid, rates: Rates) -> float:
@@ -82,11 +96,12 @@ def _meeting_us(design: Design, grid: Grid, rates: Rates) -> float:
     hop = sum_bytes / rates.sm_workspace_bytes
     if design.streams:
         sharers = -(-grid.workers // max(1, grid.tiling.tiles - grid.whole_tiles))
-        return max(1, sharers - 1 if design.reduction == "linear" else (sharers - 1).bit_length()) * (
-            rates.counter + 2 * hop
-        )
+        hops = max(1, sharers - 1 if design.reduction == "linear" else (sharers - 1).bit_length())
+        return rates.counter + hops * (rates.counter + 2 * hop) + grid.workers * sum_bytes / rates.workspace_bytes / 2
     traffic = grid.tiling.likely_tiles * grid.splits * sum_bytes / rates.workspace_bytes
     if design.reduction in SECOND_KERNEL_REDUCTIONS:
-        return rates.second_kernel + traffic + (design.reduction == "counted") * rates.counter
+        return (
+            rates.second_kernel + grid.splits * rates.slot + traffic + (design.reduction == "counted") * rates.counter
+        )
     turns = grid.splits - 1 if design.reduction == "serial" else 1
     return turns * rates.counter + grid.splits * hop + traffic

@@ -69,7 +69,8 @@ class Design:
             as_it_is = dtype == traffic.dtype != "float32" or (
                 traffic.dtype == "ocp" and traffic.tensors[own.index].row_major
             )
-            staged += 0 if as_it_is else rows * k * element_bytes(traffic.dtype)
+            from_registers = own.side == self.swap and traffic.tensors[own.index].row_major and not traffic.coded_from
+            staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traffic.dtype)
         widest = max(element_bytes(own.dtype) for own in traffic.tensors[len(traffic.operands) :])
         turning = min(m * n * (4 if self.reduction or traffic.coded_from else widest), 64 * KIB)
         ring = self.stages * stage + staged

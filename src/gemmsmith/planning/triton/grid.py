@@ -27,7 +27,7 @@ def blocks_per_sm(design: Design, gpu: Gpu) -> int:
     threads = design.warps * gpu.features.warp_size
     sums = design.products * design.tile[0] * design.tile[1]
     registers = min(255, sums // threads + (64 if design.traffic.dtype in ("bfloat16", "float16") else 96)) * threads
-    return max(1, min(gpu.shared_bytes // design.shared_bytes, _REGISTERS // registers, 4))
+    return max(1, min(gpu.shared_bytes // design.shared_bytes, _REGISTERS // registers, 5))
 
 
 def grids(extent: Extent, design: Design, gpu: Gpu, asked: Schedule, reserved_sms: int) -> Iterator[Grid]:
@@ -55,7 +55,7 @@ def grids(extent: Extent, design: Design, gpu: Gpu, asked: Schedule, reserved_sm
 def _split_counts(design: Design, tiling: Tiling, asked: Schedule, resident: int, sms: int) -> set[int]:
     if asked.split_k or not design.reduction:
         return {asked.split_k or 1}
-    fillings = (blocks // max(1, tiling.likely_tiles) for blocks in (sms // 2, sms, 2 * sms, resident))
+    fillings = (blocks // max(1, tiling.likely_tiles) for blocks in (sms // 2, sms, 2 * sms, resident, 2 * resident))
     return {max(2, min(filling, tiling.k_steps // 2, 64)) for filling in fillings}
 
 
