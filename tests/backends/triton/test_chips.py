@@ -45,6 +45,8 @@ def chip(request, monkeypatch):
 
 
 FIELDS = [
+    {"tile": (128, 144, 64), "load": "tma"},
+    {"tile": (64, 96, 64), "load": "threads"},
     {"tile": (16, 32, 16), "warps": 2, "stages": 1},
     {"tile": (256, 128, 32), "load": "tma", "distribution": "persistent", "blocks": 2},
     {"tile": (64, 64, 128), "load": "tma", "distribution": "tile", "swap": True},
@@ -91,7 +93,7 @@ def test_descriptors_read_every_layout_of_batches_and_groups(chip, layout):
         {"store": "tma"},
         {"reduction": "cluster"},
         {"reduction": "local"},
-        {"tile": (64, 48, 64)},
+        {"tile": (64, 112, 64)},
         {"warps": 3},
         {"stages": 99},
     ],

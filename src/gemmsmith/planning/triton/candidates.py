@@ -31,9 +31,13 @@ MENU = (
     Dish((64, 64, 128), 4, 5),
     Dish((64, 128, 128), 8, 4),
     Dish((128, 64, 128), 8, 4),
+    Dish((64, 96, 128), 4, 5, sharing=(None,)),
     Dish((128, 128, 64), 4, 3, sharing=(None,)),
-    Dish((128, 128, 64), 8, 5, sharing=(None, "buffers", "last_arrival", "linear", "tree")),
-    Dish((128, 256, 64), 8, 4, sharing=(None, "buffers", "linear")),
+    Dish((128, 128, 64), 8, 5),
+    Dish((128, 144, 64), 8, 5, sharing=(None,)),
+    Dish((128, 160, 64), 8, 5, sharing=(None,)),
+    Dish((128, 192, 64), 8, 5, sharing=(None,)),
+    Dish((128, 256, 64), 8, 4, sharing=(None, "buffers")),
 )
 
 # Codes that are expanded in registers are best the instruction's first operand.
@@ -120,10 +124,13 @@ def _variants(dish: Dish, traffic: Traffic, asked: Schedule, gpu: Gpu, mode: Mod
             traffic.dtype in ("bfloat16", "float16")
             and traffic.tensors[0].dtype == traffic.tensors[1].dtype == traffic.dtype
         )
+        can_specialize &= (
+            not _is_heavy(traffic) and len(traffic.operands) == 2 and (not asked.tile or tile[1].bit_count() == 1)
+        )
         if asked.pipeline == "cooperative" and not can_specialize:
             raise ScheduleError(
-                "pipeline='cooperative' on the Triton back end needs aligned 16-bit operands, load='tma', "
-                "distribution='persistent' and no reduction"
+                "pipeline='cooperative' on the Triton back end needs one product of aligned 16-bit operands, load='tma', "
+                "distribution='persistent', no reduction, and no matrix in the epilogue but one result"
             )
         yield Design(
             traffic, tile, asked.warps or warps, asked.stages or dish.stages, swap, descriptors,
@@ -135,7 +142,7 @@ def _variants(dish: Dish, traffic: Traffic, asked: Schedule, gpu: Gpu, mode: Mod
 
 def descriptor_choices(traffic: Traffic, sums: int, gpu: Gpu) -> list[bool]:
     """A small tile does not pay for making descriptors, and fp32 spills with them."""
-    if sums < 64 * 128 or traffic.dtype == "float32":
+    if sums < 128 * 128 or traffic.dtype == "float32":
         return [False]
     return [True] if gpu.features.specializes_warps else [False, True]
 
@@ -170,10 +177,7 @@ def _reductions(dish: Dish, traffic: Traffic, asked: Schedule) -> tuple[str | No
     one_launch = traffic.grouping or traffic.coded_from
     if asked.split_k:
         return (None,) if asked.split_k == 1 else ("last_arrival",) if one_launch else ("buffers", "last_arrival")
-    streams = not (traffic.grouping or asked.distribution)
-    return tuple(
-        way for way in dish.sharing if (streams if way in STREAM_REDUCTIONS else way != "buffers" or not one_launch)
-    )
+    return tuple(way for way in dish.sharing if way != "buffers" or not one_launch)
 
 
 def _fitted(design: Design, asked: Schedule, gpu: Gpu) -> Design:

@@ -17,6 +17,7 @@ class Rates(NamedTuple):
     sm_load_bytes: float = 1.84e5
     pointer_bytes: float = 6.82e5  # What addressing loads adds to the time of a step.
     expanded_codes: float = 3.25e4
+    second_panel: float = 3e5  # Elements of a that the tensor cores read again.
     overlap: float = 0.585  # How much of a step's other work further blocks on the SM can hide.
     sustained_l2_bytes: float = 3.08e7  # Loads take power from the tensor cores.
     load_latency: float = 0.556
@@ -73,6 +74,7 @@ def _step_us(design: Design, together: int, gpu: Gpu, rates: Rates) -> float:
     flops = 2 * design.products * m * n * k * _SLOWDOWNS.get(traffic.dtype, 1) * (2 if rows < 64 else 1)
     loading = design.operand_bytes / rates.sm_load_bytes
     beside = rates.step + (not design.descriptors) * design.operand_bytes / rates.pointer_bytes
+    beside += design.is_wide * m * k / rates.second_panel
     for own in traffic.operands:
         access, count = traffic.tensors[own.index], design.tile[own.side] * k
         if access.line_multiple == 1:

@@ -1,6 +1,6 @@
 """All that a Triton kernel is compiled for, and the limits that it must keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
@@ -34,6 +34,20 @@ class Design:
         return len(self.traffic.operands) - 1
 
     @property
+    def is_wide(self) -> bool:
+        """Triton's shapes are powers of two, so a width such as 192 is multiplied as two panels, of 128 and 64."""
+        return self.tile[1].bit_count() > 1
+
+    @property
+    def left(self) -> "Design":
+        """For the first panel, or the only one."""
+        return replace(self, tile=(self.tile[0], 1 << self.tile[1].bit_length() - 1, self.tile[2]))
+
+    @property
+    def right(self) -> "Design":
+        return replace(self, tile=(self.tile[0], self.tile[1] - self.left.tile[1], self.tile[2]))
+
+    @property
     def streams(self) -> bool:
         return self.reduction in STREAM_REDUCTIONS
 
@@ -47,6 +61,11 @@ class Design:
     def finish_rows(self) -> int:
         """What one block of the second kernel takes of a tile."""
         return min(self.tile[0], max(FOLD, 512 // self.tile[1], self.traffic.output_block[0]))
+
+    @property
+    def cache_key(self) -> str:
+        """For Triton's cache, which sees the kernel's source and not that of these properties."""
+        return f"{self!r} {self.flattens} {self.finish_rows} {self.left.tile}"
 
     @property
     def operand_bytes(self) -> int:
@@ -93,11 +112,24 @@ def least_tile(traffic: Traffic, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
     return sides[0], sides[1], sides[2]
 
 
+def can_be_wide(design: Design) -> bool:
+    plain = all(own.dtype in ("bfloat16", "float16") for own in design.traffic.tensors[:2])
+    return plain and design.products == 1 and not (design.swap or design.reduction or design.specialized)
+
+
 def check_tile(design: Design, gpu: Gpu) -> None:
     tile, least, deepest = design.tile, least_tile(design.traffic, gpu, design.swap), design.traffic.step_depth or 512
     most = 256, 256, min(deepest, 256) if design.descriptors else deepest
-    if any(side & (side - 1) or not low <= side <= high for side, low, high in zip(tile, least, most, strict=True)):
-        raise ScheduleError(f"tile={tile} must be powers of two from {least} to {most} on the Triton back end")
+    panels = (design.left, design.right) if design.is_wide and can_be_wide(design) else (design,)
+    for panel in panels:
+        if any(
+            side & (side - 1) or not low <= side <= high
+            for side, low, high in zip(panel.tile, least, most, strict=True)
+        ):
+            raise ScheduleError(
+                f"tile={tile} must be powers of two from {least} to {most} on the Triton back end; "
+                "for one 16-bit product with no swap or reduction, n may be a sum of two"
+            )
     most_warps = _MOST_THREADS // gpu.features.warp_size
     if design.warps & (design.warps - 1) or design.warps > most_warps:
         raise ScheduleError(f"warps={design.warps} must be a power of two up to {most_warps}")

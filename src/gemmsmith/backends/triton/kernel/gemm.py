@@ -10,6 +10,8 @@ from gemmsmith.backends.triton.kernel.launching import let_next_kernel_start, wa
 
 @triton.jit
 def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
+    LEFT: tl.constexpr = D.left
+    RIGHT: tl.constexpr = D.right if D.is_wide else D
     wait_for_previous_kernel(D.dependent_launch)
     let_next_kernel_start(D.dependent_launch)  # After the wait, which "counted" relies on.
     worker, groups = reduction.worker_number(arguments, D), work.read_groups(arguments, D)
@@ -17,7 +19,10 @@ def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
     for turn in tl.range(turns, flatten=D.flattens, warp_specialize=D.specialized and D.flattens):
         unit = work.unit_at(arguments, groups, worker, turn, D)
         sums = step.accumulate(arguments, unit, D)
-        if D.reduction is None:
+        if D.is_wide:
+            epilogue.store((sums[0],), arguments, unit, GRAPH, LEFT)
+            epilogue.store((sums[1],), arguments, work.right_panel(unit, D), GRAPH, RIGHT)
+        elif D.reduction is None:
             epilogue.store(sums, arguments, unit, GRAPH, D)
         elif D.reduction == "buffers" or D.reduction == "counted":
             reduction.leave_for_second_kernel(sums, arguments, unit, D)
@@ -36,6 +41,6 @@ def finish(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
     groups = work.read_groups(arguments, D)
     tile, skipped = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * D.finish_rows
     if tile < groups.tiles:
-        part = work.without_first_rows(work.tile_at(arguments, groups, tile, D), skipped)
+        part = work.moved(work.tile_at(arguments, groups, tile, D), skipped, 0)
         epilogue.store(reduction.collect(arguments, part, skipped, D), arguments, part, GRAPH, D)
     wait_for_previous_kernel(D.dependent_launch and D.reduction == "counted")

@@ -8,7 +8,7 @@ import triton.language as tl
 from gemmsmith.backends.triton.kernel.arguments import Arguments
 from gemmsmith.backends.triton.kernel.numbers import scale_value
 from gemmsmith.backends.triton.kernel.operand import FOLDED_GAIN, Loaded, load, open_source, operand_of
-from gemmsmith.backends.triton.kernel.work import Unit
+from gemmsmith.backends.triton.kernel.work import Unit, right_panel
 
 
 @triton.constexpr_function
@@ -50,6 +50,13 @@ def _multiply(sums: tl.tensor, a: Loaded, b: Loaded, D: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _zeros(D: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = D.tile[1 if D.swap else 0]
+    COLUMNS: tl.constexpr = D.tile[0 if D.swap else 1]
+    return tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
 def _finished(sums: tl.tensor, D: tl.constexpr) -> tl.tensor:
     if _gain(D) != 1:
         sums *= _gain(D)
@@ -58,19 +65,19 @@ def _finished(sums: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
-    """The unit's sums, for each product."""
-    a_source, b_source = open_source(arguments, unit, 0, D), open_source(arguments, unit, 1, D)
-    if D.products == 2:
-        twin_source = open_source(arguments, unit, 2, D)
-    ROWS: tl.constexpr = D.tile[1 if D.swap else 0]
-    COLUMNS: tl.constexpr = D.tile[0 if D.swap else 1]
-    first = tl.zeros((ROWS, COLUMNS), tl.float32)
-    second = first
+    """The unit's sums, for each product or panel. A second one has an operand of its own and shares the other."""
+    FIRST: tl.constexpr = D.left
+    SECOND: tl.constexpr = D.right if D.is_wide else D
+    OWN: tl.constexpr = D.products  # The twin, or b again.
+    a_source, b_source = open_source(arguments, unit, 0, FIRST), open_source(arguments, unit, 1, FIRST)
+    first, second = _zeros(FIRST), _zeros(SECOND)
+    if D.products == 2 or D.is_wide:
+        source = open_source(arguments, right_panel(unit, D) if D.is_wide else unit, OWN, SECOND)
     for step in tl.range(unit.steps, warp_specialize=D.specialized and not D.flattens):
         k = unit.k + step * D.tile[2]
-        a, b = load(a_source, k, unit.depth, 0, D), load(b_source, k, unit.depth, 1, D)
+        a, b = load(a_source, k, unit.depth, 0, FIRST), load(b_source, k, unit.depth, 1, FIRST)
         first = _multiply(first, a, b, D)
-        if D.products == 2:
-            twin = load(twin_source, k, unit.depth, 2, D)
-            second = _multiply(second, twin, b, D) if operand_of(D, 2).side == 0 else _multiply(second, a, twin, D)
-    return (_finished(first, D), _finished(second, D)) if D.products == 2 else (_finished(first, D),)
+        if D.products == 2 or D.is_wide:
+            own = load(source, k, unit.depth, OWN, SECOND)
+            second = _multiply(second, own, b, D) if operand_of(D, OWN).side == 0 else _multiply(second, a, own, D)
+    return (_finished(first, D), _finished(second, D)) if D.products == 2 or D.is_wide else (_finished(first, D),)

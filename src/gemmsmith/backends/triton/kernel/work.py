@@ -191,8 +191,13 @@ def _stream_unit(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: 
 
 
 @triton.jit
-def without_first_rows(unit: Unit, count: tl.tensor) -> Unit:
+def moved(unit: Unit, down: tl.tensor, across: tl.tensor) -> Unit:
     return Unit(
-        unit.tile, unit.batch, unit.row + count, unit.rows, unit.column, unit.columns, unit.k, unit.depth, unit.steps,
-        unit.index, unit.count,
+        unit.tile, unit.batch, unit.row + down, unit.rows, unit.column + across, unit.columns, unit.k, unit.depth,
+        unit.steps, unit.index, unit.count,
     )  # fmt: skip
+
+
+@triton.jit
+def right_panel(unit: Unit, D: tl.constexpr) -> Unit:
+    return moved(unit, 0, D.left.tile[1])
