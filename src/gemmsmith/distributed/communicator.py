@@ -1,0 +1,194 @@
+"""`Communicator`: the door of every call."""
+
+import enum
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gemmsmith import Schedule, matmul
+from gemmsmith.distributed import checks, pipelines
+from gemmsmith.distributed.agreement import agreement
+from gemmsmith.distributed.epilogue import Epilogue
+from gemmsmith.distributed.gradients import Gathering, Scattering, Transfer, needs_gradient, product
+from gemmsmith.distributed.pipelines import Link
+from gemmsmith.distributed.rows import Operand, Rows, as_rows
+from gemmsmith.distributed.symmetric import SymmetricMemory
+from gemmsmith.distributed.transfers import Collectives
+
+Activation = str | Callable[[Tensor], Tensor]
+
+_SMS_PER_RESERVED = 8
+_SMS_FOR_BARRIERS = 2
+
+
+class CommOverlapType(enum.Enum):
+    """The transfer that a product overlaps with, numbered as in TransformerEngine."""
+
+    RS = 0
+    AG = 1
+
+
+class Communicator:
+    """A process group, and how products overlap with its transfers. Every rank must make the same calls, in order.
+
+    `chunks` is how many pieces a shard travels in: by default up to 4, of 256 rows or more. `reserved_sms` stay free
+    while a transfer runs: by default an eighth, or 2 with `symmetric_memory`, which copies between the GPUs of one
+    node. With `check`, the ranks first compare their arguments, which synchronises with the host, and all raise if
+    one must. Partial sums travel in fp32, or in `partial_dtype`.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        chunks: int | None = None,
+        reserved_sms: int | None = None,
+        check: bool = True,
+        symmetric_memory: bool = False,
+        partial_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.group = checks.checked_group(group)
+        self.rank, self.size = self.group.rank(), self.group.size()
+        for name, count, least in (("chunks", chunks, 1), ("reserved_sms", reserved_sms, 0)):
+            if count is not None:
+                checks.check_count(name, count, least)
+        checks.check_flag("check", check)
+        checks.check_flag("symmetric_memory", symmetric_memory)
+        if partial_dtype not in (None, *checks.FLOATS[:3]):
+            raise TypeError(f"partial_dtype must be torch.bfloat16, float16 or float32, not {partial_dtype!r}")
+        self._chunks, self._reserved_sms, self._check = chunks, reserved_sms, check
+        self._symmetric_memory, self._partial_dtype = symmetric_memory, partial_dtype
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """A process group cannot be copied, and the copy of a model wants the same one."""
+        return self
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def all_gather_matmul(
+        self,
+        a_shard: Operand,
+        b: Operand,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        alpha: float = 1.0,
+        out_dtype: torch.dtype | str | None = None,
+        schedule: Schedule | None = None,
+        return_gathered: bool = False,
+    ) -> Any:
+        """As the function `all_gather_matmul`."""
+        with self._agreement("all_gather_matmul", a_shard) as facts:
+            terms = bias, activation, alpha, out_dtype, schedule
+            a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, self.group, *terms)
+            checks.check_flag("return_gathered", return_gathered)
+            link, rows = self._link("a_shard", a_shard), _as_matrix("a_shard", a_shard)
+            if self._check:
+                _rehearse(a_shard, b, epilogue)
+                facts |= {"a_shard's shape": tuple(a_shard.shape), "a_shard's type": rows, "schedule": schedule}
+                facts |= _trained(a_shard=a_shard, b=b)
+        result, gathered = product(Gathering, link, rows, b, epilogue, return_gathered)
+        leading = (self.size * len(a_shard), *a_shard.shape[1:-1])
+        return (_shaped(result, leading), _shaped(gathered, leading)) if return_gathered else _shaped(result, leading)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def matmul_reduce_scatter(
+        self,
+        a: Operand,
+        b_shard: Operand,
+        *,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        alpha: float = 1.0,
+        out_dtype: torch.dtype | str | None = None,
+        schedule: Schedule | None = None,
+    ) -> Any:
+        """As the function `matmul_reduce_scatter`."""
+        with self._agreement("matmul_reduce_scatter", a) as facts:
+            terms = bias, activation, alpha, out_dtype, schedule
+            a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, self.group, *terms)
+            checks.check_divides("a", a, self.size)
+            link, rows = self._link("a", a), _as_matrix("a", a)
+            if self._check:
+                _rehearse(a, b_shard, epilogue)
+                facts |= {
+                    "a's shape before K": tuple(a.shape[:-1]),
+                    "b_shard's number of columns": b_shard.shape[1],
+                    "the dtype of a and b_shard": epilogue.dtype,
+                    "bias": None if bias is None else "given",
+                    "activation": "a function" if callable(activation) else activation,
+                    "alpha": epilogue.alpha,
+                    "out_dtype": epilogue.out_dtype,
+                    "schedule": schedule,
+                } | _trained(a=a, b_shard=b_shard, bias=bias)
+        result, _ = product(Scattering, link, rows, b_shard, epilogue)
+        return _shaped(result, (len(a) // self.size, *a.shape[1:-1]))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def all_gather(self, tensor: Operand) -> Callable[[], Any]:
+        """Starts to join the ranks' tensors along their first dimension. The function returned waits for the result."""
+        with self._agreement("all_gather", tensor) as facts:
+            checks.check_tensor("tensor", tensor, self.group)
+            link, rows = self._link("tensor", tensor), as_rows("tensor", tensor)
+            facts |= {"tensor's shape": tuple(tensor.shape), "tensor's type": rows} | _trained(tensor=tensor)
+        wait = pipelines.gather(link, rows)
+        return _awaited(tensor, lambda: wait().operand(), lambda grad: pipelines.scatter(link, link.by_rank(grad))())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def reduce_scatter(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts to sum the ranks' tensors. The function returned waits for this rank's share of the rows."""
+        with self._agreement("reduce_scatter", tensor) as facts:
+            checks.check_tensor("tensor", tensor, self.group, quantized=False)
+            checks.check_float("tensor", tensor)
+            checks.check_divides("tensor", tensor, self.size)
+            link = self._link("tensor", tensor)
+            facts |= {"tensor's shape": tuple(tensor.shape), "tensor's type": tensor.dtype} | _trained(tensor=tensor)
+        wait = pipelines.scatter(link, link.by_rank(tensor))
+        return _awaited(
+            tensor, lambda: wait().to(tensor.dtype), lambda grad: link.transfers.all_gather(grad)().flatten(0, 1)
+        )
+
+    def _agreement(self, call: str, operand: Any) -> AbstractContextManager[dict[str, Any]]:
+        settings = {
+            "chunks": self._chunks,
+            "symmetric_memory": self._symmetric_memory,
+            "partial_dtype": self._partial_dtype,
+        }
+        return agreement(self.group, self._check, call, operand, settings)
+
+    def _link(self, name: str, operand: Operand) -> Link:
+        device, reserved = operand.device, self._reserved_sms
+        if self._symmetric_memory and device.type != "cuda":
+            raise ValueError(f"symmetric_memory=True needs a GPU, and {name} is on {device}")
+        if reserved is None and device.type == "cuda" and self.size > 1:
+            share = torch.cuda.get_device_properties(device).multi_processor_count // _SMS_PER_RESERVED
+            reserved = _SMS_FOR_BARRIERS if self._symmetric_memory else share
+        transfers = SymmetricMemory(self.group) if self._symmetric_memory else Collectives(self.group)
+        return Link(transfers, self.size, self._chunks, reserved or 0, self._partial_dtype)
+
+
+def _as_matrix(name: str, operand: Operand) -> Rows:
+    return as_rows(name, operand.flatten(0, -2) if isinstance(operand, Tensor) else operand)
+
+
+def _shaped(matrix: Any, leading: tuple[int, ...]) -> Any:
+    return matrix if len(leading) == 1 else matrix.unflatten(0, leading)
+
+
+def _trained(**tensors: Any) -> dict[str, bool]:
+    """These decide the backward pass's transfers."""
+    return {f"{name}.requires_grad": needs_gradient(tensor) for name, tensor in tensors.items()}
+
+
+def _rehearse(a: Operand, b: Operand, epilogue: Epilogue) -> None:
+    """With no rows, to raise what `matmul` would while the other ranks can still be told."""
+    with torch.no_grad():
+        matmul(a[:0], b, **epilogue._replace(schedule=None).keywords())
+
+
+def _awaited(tensor: Operand, wait: Callable[[], Any], adjoint: Callable[[Tensor], Tensor]) -> Callable[[], Any]:
+    return functools.cache((lambda: Transfer.apply(tensor, wait, adjoint)) if needs_gradient(tensor) else wait)

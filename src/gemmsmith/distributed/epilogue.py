@@ -1,0 +1,38 @@
+"""What follows a product, and how to apply it to sums that are already made."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith import Schedule, matmul
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Epilogue(NamedTuple):
+    dtype: torch.dtype  # The operands'.
+    out_dtype: Any  # A dtype, or a format's name.
+    bias: Tensor | None = None
+    activation: Any = None
+    alpha: float = 1.0
+    schedule: Schedule | None = None
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields[1:]}
+
+    def for_gradients(self) -> "Epilogue":
+        """As in `matmul`, gradients stay on a back end that was named, unless it is the default."""
+        backend = self.schedule.backend if self.schedule else None
+        schedule = None if backend in (None, "hopper") else Schedule(backend=backend)
+        return Epilogue(self.dtype, self.dtype, alpha=self.alpha, schedule=schedule)
+
+    def finish(self, sums: Tensor, out: Tensor | None = None) -> Any:
+        """All but `alpha`. A product with no K is one pass, with the rules and gradients of any other epilogue."""
+        if self.bias is None and self.activation is None and not isinstance(self.out_dtype, str):
+            return sums.to(self.out_dtype) if out is None else out.copy_(sums)
+        a, b = (sums.new_empty(shape, dtype=self.dtype) for shape in ((len(sums), 0), (0, sums.shape[1])))
+        terms = self._replace(alpha=1.0, schedule=self.for_gradients().schedule)
+        return matmul(a, b, c=sums, out=out, **terms.keywords())
