@@ -22,8 +22,18 @@ def quantized(format, *shape):
     return gs.quantize(meta(*shape), format)
 
 
+@gs.fuse
+def gated(x, weight):
+    return torch.mul(*(x @ weight.T).chunk(2, -1))
+
+
+@gs.fuse
+def paired(x, y, weight):
+    return (x @ weight.T) * (y @ weight.T)
+
+
 def cases(name):
-    """Each is an operation, its arguments, its keywords and fields of its schedule."""
+    """Each is an operation, its arguments, its keywords and fields of its schedule, if it takes one."""
     big, few, tile = meta(4096, 4096), meta(256, 4096), {"tile": (64, 64, 64), "stages": 2}
     fp4, offsets = quantized("mxfp4", 4096, 4096), {"offsets": meta(8, dtype=torch.int32)}
     found = {
@@ -42,6 +52,11 @@ def cases(name):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
         found["mxfp8"] = gs.linear, (quantized("mxfp8", 4096, 4096),) * 2, {}, {}
         found["list"] = gs.grouped_matmul, ([big] * 3, [big] * 3), {}, {}
+    if name == "b200":
+        found["mxfp4 paired"] = paired, (fp4, quantized("mxfp4", 4096, 4096), quantized("mxfp4", 4096, 4096)), {}, None
+        found["expanded gated"] = gated, (quantized("fp8_row", 4096, 4096), fp4), {}, None
+    if name == "mi355":
+        found["mxfp4 gated"] = gated, (fp4, fp4), {}, None
     for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():
         found[f"mxfp4 {reduction}"] = gs.linear, (quantized("mxfp4", 32, 4096), fp4), {}, {"reduction": reduction}
     return found
@@ -56,6 +71,7 @@ def facts(kernel, gpu):
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),
         "shared": binary.metadata.shared,
+        "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],
     }
 
@@ -63,7 +79,8 @@ def facts(kernel, gpu):
 def chip_facts(name):
     found = {}
     for case, (op, args, keywords, fields) in cases(name).items():
-        (plan,) = gs.explain(op, *args, gpu=name, schedule=gs.Schedule(backend="triton", **fields), **keywords).plans
+        schedule = {} if fields is None else {"schedule": gs.Schedule(backend="triton", **fields)}
+        (plan,) = gs.explain(op, *args, gpu=name, **schedule, **keywords).plans
         found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan)]
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))

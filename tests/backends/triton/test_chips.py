@@ -33,6 +33,10 @@ def triton(**fields):
     return gs.Schedule(backend="triton", **fields)
 
 
+def gated(x, first, second):
+    return (x @ first) * (x @ second)
+
+
 @pytest.fixture(params=["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 def chip(request, monkeypatch):
     """One that has descriptors."""
@@ -131,6 +135,27 @@ def test_reserved_sms_stay_free():
             assert max(launch.blocks for launch in plan.launches) <= 88
 
 
+@pytest.mark.parametrize("name", GPUS)
+def test_the_invariant_tile_fits_every_chip_with_fp32_sums(name):
+    with gs.batch_invariant():
+        report = gs.explain(gs.matmul, meta(300, 8192), meta(8192, 128), gpu=name, schedule=triton())
+    assert report.plans[0].schedule.split_k > 1
+
+
+def test_cdna4_never_gets_four_stages_for_two_fp8_products():
+    operands = gs.quantize(meta(4096, 1024), "fp8_row"), *(gs.quantize(meta(4096, 1024), "fp8_block").T for _ in "ab")
+    assert gs.explain(gs.fuse(gated), *operands, gpu="mi355").plans[0].schedule.stages < 4
+    with pytest.raises(gs.ScheduleError, match="stages=4"):
+        gs.explain(gs.fuse(gated, schedule=triton(stages=4)), *operands, gpu="mi355")
+
+
+def test_the_scales_of_a_second_product_are_not_taken_to_be_aligned_as_the_first_s():
+    weight = gs.quantize(torch.ones(260, 64, dtype=torch.bfloat16), "fp8_row")
+    operands = torch.ones(8, 128, dtype=torch.bfloat16), weight.narrow(0, 0, 128), weight.narrow(0, 129, 128)
+    traffic = gs.explain(gs.fuse(gated), *operands, gpu="a100").plans[0].triton.design.traffic
+    assert [traffic.tensors[own.scales].line_multiple for own in traffic.operands[1:]] == [4, 1]
+
+
 def test_a_schedule_sends_cpu_tensors_to_the_interpreter_backward_too(monkeypatch):
     device, kernels = interpreter.open_interpreter(), []
     bind = device.kernel
@@ -158,6 +183,19 @@ def test_block_scaled_instructions_take_mx_operands(interpreted, first, second):
     x, weight = operand(interpreted, first, 70, 352), operand(interpreted, second, 200, 352, dtype=E5M2)
     assert gs.explain(gs.linear, x, weight).plans[0].triton.design.traffic.dtype == "mx"
     assert_exact_linear(x, weight)
+
+
+@pytest.mark.parametrize("interpreted", ["b200"], indirect=True)
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_row"])
+def test_two_products_share_a_quantised_operand_on_blackwell(interpreted, format):
+    x, weight = operand(interpreted, format, 20, 160), operand(interpreted, "mxfp4", 64, 160)
+
+    @gs.fuse
+    def larger(x, weight):
+        return torch.maximum(*gs.linear(x, weight, out_dtype=torch.float32).chunk(2, -1))
+
+    both = exact(x.dequantize(torch.float32), weight.dequantize(torch.float32).T)
+    assert_same(larger(x, weight), torch.maximum(*both.chunk(2, -1)))
 
 
 @pytest.mark.parametrize("interpreted", ["mi355"], indirect=True)

@@ -26,7 +26,7 @@ EXPECTED = {
         BLACKWELL,
         {
             "fp8": r"tcgen05\.mma\S*kind::f8f6f4",
-            "mxfp4": r"tcgen05\.mma\S*kind::mxf4\S*block_scale",
+            **dict.fromkeys(("mxfp4", "mxfp4 paired"), r"tcgen05\.mma\S*kind::mxf4\S*block_scale"),
             "mxfp8": r"tcgen05\.mma\S*kind::mxf8f6f4\S*block_scale",
             **dict.fromkeys(("dense", "grouped", "list"), DESCRIBED),
         },
@@ -35,7 +35,7 @@ EXPECTED = {
     "mi355": (
         CDNA,
         {"fp8": r"v_mfma\S*(f8f6f4|fp8_fp8)", "mxfp4": SCALED_CDNA, "mxfp8": SCALED_CDNA}
-        | {f"mxfp4 {name}": SCALED_CDNA for name in ("buffers", "last_arrival", "counted", "tree")},
+        | {f"mxfp4 {name}": SCALED_CDNA for name in ("buffers", "last_arrival", "counted", "tree", "gated")},
     ),
 }
 
@@ -55,6 +55,7 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
     assert special.keys() <= found.keys()
     for case, kernels in found.items():
         assert all(kernel["shared"] <= GPUS[name].shared_bytes for kernel in kernels), case
+        assert all(kernel["tensor_columns"] <= 512 for kernel in kernels), case
         if case not in ("fp32", "small"):
             assert re.search(special.get(case, usual), kernels[0]["instructions"]), case
     assert not re.search("tf32|xf32", found["fp32"][0]["instructions"])

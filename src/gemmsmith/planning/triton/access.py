@@ -129,6 +129,9 @@ def traffic_of(problem: Problem, features: Features, native: bool) -> Traffic:
             place, block = problem.scales_index(index), scales.block[:: -1 if side else 1]
             rows, depth = (1 if own == WHOLE else own for own in block)
             tensors[place] = replace(tensors[place], block=(rows, depth))
+            if index == 2:  # A twin's scales have the strides of the first's, but may start at any word.
+                multiple = min(tensors[place].line_multiple, WORD_BYTES // scales.layout.dtype.itemsize)
+                tensors[place] = replace(tensors[place], line_multiple=multiple)
             operands[-1] = Operand(index, side, "native" if native else _scaling(problem, name), place)
     if problem.coded:
         tensors[-1] = replace(tensors[-1], block=problem.coded.format.block)

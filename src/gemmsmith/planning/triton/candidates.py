@@ -129,14 +129,14 @@ def _variants(dish: Dish, traffic: Traffic, asked: Schedule, gpu: Gpu, mode: Mod
         )
         if asked.pipeline == "cooperative" and not can_specialize:
             raise ScheduleError(
-                "pipeline='cooperative' on the Triton back end needs one product of aligned 16-bit operands, load='tma', "
-                "distribution='persistent', no reduction, and no matrix in the epilogue but one result"
+                "pipeline='cooperative' on the Triton back end needs one product of aligned 16-bit operands, "
+                "load='tma', distribution='persistent', no reduction, and no matrix in the epilogue but one result"
             )
         yield Design(
             traffic, tile, asked.warps or warps, asked.stages or dish.stages, swap, descriptors,
             can_specialize and asked.pipeline != "unspecialized", loops, reduction,
             (asked.memory_order or "relaxed") if reduction == "atomic" else None,
-            features.dependent_launch and not mode.reserved_sms, features.fp8 == "ocp",
+            features.dependent_launch and not mode.reserved_sms, features.fp8 == "ocp", features.specializes_warps,
         )  # fmt: skip
 
 
@@ -182,6 +182,13 @@ def _reductions(dish: Dish, traffic: Traffic, asked: Schedule) -> tuple[str | No
 
 def _fitted(design: Design, asked: Schedule, gpu: Gpu) -> Design:
     """With as many of its stages as fit, and then with a shallower tile."""
+    # Triton 3.8 takes a CDNA4 loop of four stages and two products for attention's, and fails on FP8 and MX operands.
+    if gpu.architecture == "gfx950" and design.products == 2 and design.traffic.dtype in ("ocp", "mx"):
+        if asked.stages == 4:
+            raise ScheduleError(
+                f"the Triton back end cannot honour stages=4 for these products on the {gpu.name}; use 3"
+            )
+        design = replace(design, stages=asked.stages or min(design.stages, 3))
     while design.shared_bytes > gpu.shared_bytes:
         m, n, k = design.tile
         if design.stages > 3 and not asked.stages:

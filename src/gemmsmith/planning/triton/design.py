@@ -27,6 +27,7 @@ class Design:
     memory_order: str | None = None
     dependent_launch: bool = False
     has_fp8: bool = False  # Whether the chip converts FP8 codes itself.
+    has_tensor_memory: bool = False
     tf32: bool = False
 
     @property
@@ -92,8 +93,8 @@ class Design:
             staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traffic.dtype)
         widest = max(element_bytes(own.dtype) for own in traffic.tensors[len(traffic.operands) :])
         turning = min(m * n * (4 if self.reduction or traffic.coded_from else widest), 64 * KIB)
-        ring = self.stages * stage + staged
-        return int(ring + turning if self.flattens else max(ring, turning)) + _BARRIER_BYTES
+        ring = self.stages * stage + staged + _BARRIER_BYTES
+        return int(ring + turning if self.flattens else max(ring, turning))
 
 
 def element_bytes(dtype: str) -> float:
@@ -133,10 +134,10 @@ def check_tile(design: Design, gpu: Gpu) -> None:
     most_warps = _MOST_THREADS // gpu.features.warp_size
     if design.warps & (design.warps - 1) or design.warps > most_warps:
         raise ScheduleError(f"warps={design.warps} must be a power of two up to {most_warps}")
-    if design.products * tile[0] * tile[1] > _MOST_SUMS:
-        raise ScheduleError(
-            f"tile={tile} for two products passes the {_MOST_SUMS} sums of a block of the Triton back end"
-        )
+    # Blackwell keeps MX scales beside the sums, in its tensor memory.
+    most_sums = _MOST_SUMS // 2 if design.traffic.dtype == "mx" and design.has_tensor_memory else _MOST_SUMS
+    if (sums := design.products * tile[0] * tile[1]) > most_sums:
+        raise ScheduleError(f"tile={tile} makes {sums} sums, and a block of the Triton back end holds {most_sums}")
     if design.shared_bytes > gpu.shared_bytes:
         raise ScheduleError(
             f"tile={tile} with stages={design.stages} needs {design.shared_bytes // KIB} KiB of shared memory on the "

@@ -23,6 +23,11 @@ def _mx_format(design: Any, side: int) -> str:
     return {"e2m1": "e2m1", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}[design.traffic.tensors[side].dtype]
 
 
+@triton.constexpr_function
+def _is_converted(design: Any, side: int) -> bool:
+    return bool(design.tf32 or design.traffic.dtype not in ("ocp", design.traffic.tensors[side].dtype))
+
+
 @triton.jit
 def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.constexpr, D: tl.constexpr) -> tl.tensor:
     """`sums + left @ right.T`, where `left` is from side LEFT."""
@@ -47,6 +52,16 @@ def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.co
 @triton.jit
 def _multiply(sums: tl.tensor, a: Loaded, b: Loaded, D: tl.constexpr) -> tl.tensor:
     return _multiply_in_order(sums, b, a, 1, D) if D.swap else _multiply_in_order(sums, a, b, 0, D)
+
+
+@triton.jit
+def _anew(shared: Loaded, true: tl.tensor, SIDE: tl.constexpr, D: tl.constexpr) -> Loaded:
+    """Triton 3.6 fails on two of Blackwell's instructions that share scales, or a second operand made in registers."""
+    if D.traffic.dtype == "mx":
+        shared = Loaded(shared.tile, tl.where(true, shared.scales, 0).to(tl.uint8))
+    elif _is_converted(D, SIDE) and D.swap != SIDE:
+        shared = Loaded(tl.where(true, shared.tile, 0).to(shared.tile.dtype), shared.scales)
+    return shared
 
 
 @triton.jit
@@ -79,5 +94,7 @@ def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
         first = _multiply(first, a, b, D)
         if D.products == 2 or D.is_wide:
             own = load(source, k, unit.depth, OWN, SECOND)
+            if D.has_tensor_memory:
+                a, b = _anew(a, k < unit.depth, 0, D), _anew(b, k < unit.depth, 1, D)
             second = _multiply(second, own, b, D) if operand_of(D, OWN).side == 0 else _multiply(second, a, own, D)
     return (_finished(first, D), _finished(second, D)) if D.products == 2 or D.is_wide else (_finished(first, D),)

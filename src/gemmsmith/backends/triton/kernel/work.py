@@ -121,7 +121,8 @@ def _part_of(
 ) -> Unit:
     k = whole.k + begin * D.tile[2]
     return Unit(
-        whole.tile, whole.batch, whole.row, whole.rows, whole.column, whole.columns, k, whole.depth, end - begin, index, count
+        whole.tile, whole.batch, whole.row, whole.rows, whole.column, whole.columns, k, whole.depth,
+        end - begin, index, count,
     )  # fmt: skip
 
 
