@@ -44,7 +44,7 @@ class Link(NamedTuple):
         return reserve_sms(self.reserved_sms) if needed else nullcontext()
 
     def by_rank(self, tensor: Tensor) -> Tensor:
-        return tensor.unflatten(0, (self.size, len(tensor) // self.size))
+        return torch.unflatten(tensor, 0, (self.size, len(tensor) // self.size))
 
     def chunk(self, tensor: Tensor, cut: slice) -> Tensor:
         """Of all the ranks' rows. A lone chunk stays a matrix, which small shards need to fill a tile."""
