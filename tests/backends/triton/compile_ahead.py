@@ -4,10 +4,13 @@ It is a process of its own, because one that has imported Triton for its interpr
 """
 
 import json
+import os
 import re
+import subprocess
 import sys
 
 import torch
+import triton
 
 import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
@@ -48,6 +51,9 @@ def cases(name):
     }
     for reduction in ("counted", "serial", "tree"):
         found[reduction] = gs.linear, (few, few), {}, tile | {"reduction": reduction}
+    if name == "h100":
+        found["two panels"] = gs.linear, (big, big), {}, {"tile": (128, 144, 64), "load": "tma"}
+        found["pointers"] = gs.linear, (big, big), {}, {"tile": (128, 256, 64), "load": "threads"}
     if name in ("b200", "mi355"):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
         found["mxfp8"] = gs.linear, (quantized("mxfp8", 4096, 4096),) * 2, {}, {}
@@ -62,6 +68,12 @@ def cases(name):
     return found
 
 
+def is_serialized(ptx):
+    """Whether the assembler waits for each wgmma, which halves the speed."""
+    command = [triton.knobs.nvidia.ptxas.path, "-arch=sm_90a", "-o", os.devnull, "-"]
+    return "serialized" in subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
+
+
 def facts(kernel, gpu):
     binary = compiler.compiled(kernel._replace(least_stages=kernel.stages), gpu)
     text = binary.asm.get("ptx") or binary.asm["amdgcn"]
@@ -70,6 +82,7 @@ def facts(kernel, gpu):
     return {
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),
+        "serialized": gpu.architecture == "sm_90" and is_serialized(text),
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],

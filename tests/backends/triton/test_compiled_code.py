@@ -58,6 +58,7 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
         assert all(kernel["tensor_columns"] <= 512 for kernel in kernels), case
         if case not in ("fp32", "small"):
             assert re.search(special.get(case, usual), kernels[0]["instructions"]), case
+    assert not any(found[case][0]["serialized"] for case in {"dense", "grouped", "two panels", "pointers"} & set(found))
     assert not re.search("tf32|xf32", found["fp32"][0]["instructions"])
     assert all(found[case][0]["specialized"] == (name == "b200") for case in ("dense", "grouped"))
     for order in ("relaxed", "release", "acquire", "acq_rel"):

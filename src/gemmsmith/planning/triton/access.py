@@ -60,6 +60,7 @@ class Traffic:
     outputs: int
     dtype: str  # What the matrix instruction takes: a float's name, or the encoding of FP8 codes.
     size_multiples: tuple[int, int, int]  # Of M, N and K, where lines run along them.
+    has_depth: bool  # Whether every tile has some of K.
     grouping: str | None
     group_slots: int  # A power of two above the count of groups.
     gathered: bool
@@ -143,6 +144,7 @@ def traffic_of(problem: Problem, features: Features, native: bool) -> Traffic:
         len(problem.outputs),
         "mx" if native else _instruction_dtype(problem, operands, features),
         _size_multiples(members, tensors, operands, first_output + len(problem.outputs)),
+        problem.k > 0 and not problem.grouping,
         problem.grouping,
         _group_slots(problem.batches) if problem.grouping else 0,
         ragged is not None and ragged.gathered_from is not None,

@@ -55,8 +55,14 @@ class Design:
     @property
     def flattens(self) -> bool:
         """Whether the next tile's loads run beside this one's epilogue."""
-        plain = not (self.reduction or self.traffic.grouping or self.traffic.step_depth)
+        # With two sets of sums, the flattened loop makes the assembler wait for each wgmma.
+        one_set = self.products == 1 and not (self.is_wide or self.traffic.step_depth)
+        plain = one_set and not (self.reduction or self.traffic.grouping)
         return self.loops and self.descriptors and plain
+
+    @property
+    def always_steps(self) -> bool:
+        return self.traffic.has_depth and not self.reduction
 
     @property
     def finish_rows(self) -> int:
@@ -77,7 +83,7 @@ class Design:
 
     @property
     def shared_bytes(self) -> int:
-        """An upper bound on what Triton allocates."""
+        """An estimate of what Triton allocates, which is seldom too low."""
         (m, n, k), traffic = self.tile, self.traffic
         stage, staged = self.operand_bytes, 0.0
         for own in traffic.operands:

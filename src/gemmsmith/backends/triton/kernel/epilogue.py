@@ -75,7 +75,7 @@ def store(sums: tl.tuple, arguments: Arguments, unit: Unit, GRAPH: tl.constexpr,
     INPUTS: tl.constexpr = D.traffic.inputs
     inputs = ()
     for index in tl.static_range(INPUTS):
-        inputs += (_read(arguments, unit, FIRST_INPUT + index, sums[0].shape[0], D),)
+        inputs += (_read(arguments, unit, FIRST_INPUT + index, sums[0].shape[0], D),)  # type: ignore[assignment]
     results = GRAPH(sums, inputs, arguments.scalars)
     for index in tl.static_range(len(results)):
         _write(tl.broadcast_to(results[index], sums[0].shape), arguments, unit, FIRST_INPUT + INPUTS + index, D)

@@ -138,7 +138,7 @@ def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, D:
         elif ACCESS.dtype != D.traffic.dtype:
             values = numbers.fp8_values(values, tl.constexpr(ACCESS.dtype), D.has_fp8)
         if SCALING == "folded":
-            blocks = values.reshape(scales.shape[0], scales.shape[1], 32)
+            blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
             values = (blocks * numbers.computable(numbers.scale_value(scales), TYPE)[:, :, None]).reshape(values.shape)
         elif SCALING == "loaded":
             values = numbers.narrowed(numbers.widened(values) * numbers.scale_value(scales), TYPE)

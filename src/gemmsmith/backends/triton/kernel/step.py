@@ -88,7 +88,9 @@ def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
     first, second = _zeros(FIRST), _zeros(SECOND)
     if D.products == 2 or D.is_wide:
         source = open_source(arguments, right_panel(unit, D) if D.is_wide else unit, OWN, SECOND)
-    for step in tl.range(unit.steps, warp_specialize=D.specialized and not D.flattens):
+    # Where the loop might be skipped, the assembler may wait for each wgmma.
+    steps = tl.maximum(unit.steps, 1) if D.always_steps else unit.steps
+    for step in tl.range(steps, warp_specialize=D.specialized and not D.flattens):
         k = unit.k + step * D.tile[2]
         a, b = load(a_source, k, unit.depth, 0, FIRST), load(b_source, k, unit.depth, 1, FIRST)
         first = _multiply(first, a, b, D)
