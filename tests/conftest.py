@@ -1,4 +1,7 @@
+import math
 import os
+import random
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 
@@ -13,6 +16,7 @@ from gemmsmith.planning.triton import candidates
 from tests import interpreter, simulator
 from tests.support import Backend
 
+SHARES = {"simulated": 0.4, "interpreted": 0.5}
 HAS_GPU = torch.cuda.is_available()
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
@@ -26,6 +30,7 @@ def pytest_addoption(parser):
         choices=["descriptors", "pointers"],
         help="on a Hopper GPU, use the Triton back end: with descriptors wherever they can be, or as on Ampere",
     )
+    parser.addoption("--every-case", action="store_true", help="run every case on the simulator and the interpreter")
 
 
 def pytest_configure(config):
@@ -41,7 +46,21 @@ def _gpu_backend():
     return backends.gpu_of(torch.device("cuda", 0)).backends[0]
 
 
-def pytest_collection_modifyitems(items):
+def _left_out(items):
+    """The simulator and the interpreter take seconds for a case, so each test gives them a fixed sample of its cases."""
+    cases = defaultdict(list)
+    for item in items:
+        values = getattr(item, "callspec", None) and map(str, item.callspec.params.values())
+        for emulator in SHARES.keys() & set(values or ()) if "triton" not in item.path.parts else ():
+            cases[item.path.name, item.originalname, emulator].append(item)
+    for key, own in cases.items():
+        kept = max(2, math.ceil(SHARES[key[2]] * len(own)))
+        yield from random.Random(str(key)).sample(own, max(0, len(own) - kept))
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("--every-case") else _left_out(items):
+        item.add_marker(pytest.mark.skip(reason="runs with --every-case"))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
