@@ -61,6 +61,14 @@ def test_the_quantize_suite_counts_every_pass(no_gpu, tmp_path):
     assert "fp8_block" in (tmp_path / "r.svg").read_text()
 
 
+def test_the_model_suite_has_times_and_memory(no_gpu, tmp_path):
+    pytest.importorskip("transformers")
+    assert main(["bench", "model", "--json", str(tmp_path / "r.json")]) == 0
+    rows = {row["case"]: row for row in json.loads((tmp_path / "r.json").read_text())["model"]}
+    assert 0.26 < rows["Llama-3-8B: weights in mxfp4"]["ratio"] < 0.28
+    assert rows["Qwen3-30B-A3B: training, 2x2048 tokens, eager"]["setting"] == "grouped_mm"
+
+
 @pytest.mark.gpu
 def test_bench_on_a_gpu(gpu, tmp_path):
     assert main(["bench", "16x1024x1024", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0

@@ -16,7 +16,21 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
-LAYERS = ["formats", "epilogue", "problem", "planning", "backends", "ops", "bench", "selftest", "doctor", "cli"]
+LAYERS = [
+    "formats",
+    "epilogue",
+    "problem",
+    "planning",
+    "backends",
+    "ops",
+    "nn",
+    "distributed",
+    "compat",
+    "bench",
+    "selftest",
+    "doctor",
+    "cli",
+]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
@@ -47,7 +61,7 @@ def test_importing_is_light_and_leaves_cuda_alone():
     loaded = subprocess.check_output(
         [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "src")}, text=True
     )
-    assert not re.findall(r"\b(?:cuda\.bindings|triton|rich|matplotlib|sympy|torch\._dynamo)\b", loaded)
+    assert not re.findall(r"(?<![\w.])(?:cuda\.bindings|triton|rich|matplotlib|sympy|torch\._dynamo)\b", loaded)
 
 
 def test_imports_point_one_way():
@@ -56,12 +70,15 @@ def test_imports_point_one_way():
         for node in ast.walk(ast.parse(path.read_text())) if layer in LAYERS else ():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("gemmsmith"):
                 imported = f"{node.module}.{node.names[0].name}".split(".")[1]
+                imported = imported if imported in LAYERS else "ops"  # A public name.
                 assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
 
 
 @pytest.mark.parametrize(
     "name",
     [
+        "nn.conversion",
+        "nn",
         "ops.dense",
         "ops.grouped",
         "ops.moe",
@@ -73,7 +90,7 @@ def test_imports_point_one_way():
     ],
 )
 def test_docstring_examples(name):
-    results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"))
+    results = doctest.testmod(importlib.import_module(f"gemmsmith.{name}"), extraglobs={"torch": torch})
     assert results.attempted and not results.failed
 
 

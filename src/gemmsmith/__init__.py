@@ -1,5 +1,8 @@
 """Matrix products for PyTorch, on GPU kernels compiled at run time."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from gemmsmith.formats.tensor import QuantizedTensor
 from gemmsmith.ops.dense import linear, matmul
 from gemmsmith.ops.explain import explain
@@ -9,6 +12,10 @@ from gemmsmith.ops.moe import moe
 from gemmsmith.ops.quantize import quantize
 from gemmsmith.ops.settings import batch_invariant, reserve_sms
 from gemmsmith.planning.schedule import Schedule, ScheduleError
+
+if TYPE_CHECKING:
+    from gemmsmith import distributed as distributed
+    from gemmsmith import nn as nn
 
 __all__ = [
     "QuantizedTensor",
@@ -25,3 +32,10 @@ __all__ = [
     "reserve_sms",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """These load at their first use."""
+    if name in ("nn", "distributed"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

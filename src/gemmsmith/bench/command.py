@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import fused, grouped, moe, quantized, quantizing, reductions, report
+from gemmsmith.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
@@ -28,7 +29,7 @@ SUITES: dict[str, Sequence[Workload]] = {
     "mxfp4": quantized.MXFP4_SUITE,
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
-_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize")
+_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "model")
 SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
 _CPU_SIZE = 128
@@ -71,6 +72,8 @@ def run(request: Request) -> None:
         results[name] = _run_sweep(request, name, device, machine, console)
     elif name == "quantize":
         results[name] = _run_quantize(request, device, machine, console)
+    elif name == "model":
+        results[name] = _run_model(request, device, machine, console)
     else:
         results["suites"] = _run_ratios(request, groups, device, machine, console)
     if request.json:
@@ -82,7 +85,7 @@ def run(request: Request) -> None:
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
     for name in set(_SOLITARY_SUITES) & set(request.targets):
         fields = request.schedule and replace(request.schedule, backend=None) != gs.Schedule()
-        backend = request.schedule and name == "quantize"
+        backend = request.schedule and name not in reductions.SWEEPS
         if len(request.targets) > 1 or request.shapes or fields or backend or request.batch_invariant:
             raise ValueError(f"the {name} suite runs by itself, with its own shapes and schedules")
         points = reductions.SWEEPS[name](False).points if name in reductions.SWEEPS else ()
@@ -175,6 +178,17 @@ def _run_quantize(request: Request, device: str, machine: str, console: Console)
     _print(console, report.bandwidth_table(title, rows))
     if request.plot:
         report.plot_bandwidths(request.plot, title, rows)
+    return [row._asdict() for row in rows]
+
+
+def _run_model(request: Request, device: str, machine: str, console: Console) -> Any:
+    if not find_spec("transformers"):
+        raise ValueError('the model suite needs Transformers; run: pip install "gemmsmith[transformers]"')
+    rows = [row for name in _progress(list(model.MODELS), "model") for row in model.rows(name, device, request.seconds)]
+    title = f"model against stock Transformers, on {machine}"
+    _print(console, report.model_table(title, rows))
+    if request.plot:
+        report.plot_ratios(request.plot, title, [row for row in rows if "weights" not in row.case])
     return [row._asdict() for row in rows]
 
 

@@ -9,6 +9,7 @@ from rich import box
 from rich.table import Table
 
 from gemmsmith.bench.measure import Measurement
+from gemmsmith.bench.model import Row
 from gemmsmith.bench.quantizing import Pass
 
 Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
@@ -66,6 +67,15 @@ def bandwidth_table(title: str, rows: Sequence[Pass]) -> Table:
     return table
 
 
+def model_table(title: str, rows: Sequence[Row]) -> Table:
+    table = _table(title, ("case", "converted", "stock", "ratio", "stock's experts"))
+    for row in rows:
+        figures = (f"{own / 2**20:.0f} MiB" if "weights" in row.case else f"{own:.0f} µs" for own in row[1:3])
+        table.add_row(row.case, *figures, f"{row.ratio:.3f}", row.setting)
+    table.caption = "a ratio is the stock model's time over ours, or our memory over its"
+    return table
+
+
 def sweep_table(title: str, axis: str, sweep: Rates) -> Table:
     names = list(next(iter(sweep.values())))
     table = _table(f"{title}: TFLOP/s", (axis, *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
@@ -84,7 +94,7 @@ def plot_formats() -> list[str]:
     return sorted(_figure(1).canvas.get_supported_filetypes())
 
 
-def plot_ratios(path: Path, title: str, rows: Sequence[Measurement]) -> None:
+def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> None:
     figure = _figure(min(60, 1.5 + 0.22 * len(rows)))
     axes = figure.subplots()
     colours = ["tab:blue" if row.ratio >= 1 else "tab:red" for row in rows]

@@ -81,7 +81,8 @@ def check_blocks(name: str, block: tuple[int, int], along_k: bool) -> None:
 
 
 def check_dense(name: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    # Dynamo takes no sparse tensor, and forbids asking for the layout in a backward pass.
+    if not torch.compiler.is_dynamo_compiling() and (tensor.layout != torch.strided or tensor.is_nested):
         raise TypeError(f"{name} must be a dense tensor, not a {'nested' if tensor.is_nested else tensor.layout} one")
 
 

@@ -1,0 +1,167 @@
+"""The `model` suite: a few layers of Transformers' models with random weights, converted and stock."""
+
+import copy
+import gc
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import gemmsmith as gs
+from gemmsmith.bench import timing
+from gemmsmith.bench.measure import WrongResultError
+
+_ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}
+_SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 8}
+_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 1}
+
+# Each with its model type, its sizes, and the experts implementations that stock Transformers may take.
+MODELS: dict[str, tuple[str, dict[str, int], tuple[str, ...]]] = {
+    "Llama-3-8B": ("llama", {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}, ("eager",)),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        {
+            "hidden_size": 2048,
+            "moe_intermediate_size": 768,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "num_key_value_heads": 4,
+        },
+        ("grouped_mm", "batched_mm"),
+    ),
+}
+_CONTEXT = 256  # Tokens in the cache of a decode step.
+_MOST_BATCHED_TOKENS = 64  # "batched_mm" copies an expert for each choice.
+
+
+class Step(NamedTuple):
+    kind: str  # "decode", "prefill" or "training".
+    batch: int
+    tokens: int = 1
+    graph: bool = False
+
+    def __str__(self) -> str:
+        size = f"batch {self.batch}" if self.kind == "decode" else f"{self.batch}x{self.tokens} tokens"
+        return f"{self.kind}, {size}, {'graph' if self.graph else 'eager'}"
+
+
+STEPS = (
+    *(Step("decode", batch, graph=graph) for graph in (True, False) for batch in (1, 16)),
+    Step("prefill", 1, 4096),
+    Step("training", 2, 2048),
+)
+
+
+class Row(NamedTuple):
+    """Microseconds for a step, or bytes of weights."""
+
+    case: str
+    ours: float
+    stock: float
+    ratio: float  # The stock model's time over ours, or our bytes over its.
+    setting: str = ""
+
+
+def _build(name: str, device: str) -> Any:
+    from transformers import AutoConfig, AutoModel
+
+    kind, sizes, _ = MODELS[name]
+    config = AutoConfig.for_model(kind, **_ATTENTION | sizes | (_SMALL if device == "cpu" else {}))
+    with torch.device(device):
+        return AutoModel.from_config(config, dtype=torch.bfloat16)
+
+
+def _runner(model: Any, step: Step, x: torch.Tensor) -> Callable[[], torch.Tensor]:
+    from transformers import DynamicCache
+
+    config, decodes = model.config, step.kind == "decode"
+    positions = model.rotary_emb(x, torch.arange(x.shape[1], device=x.device)[None] + _CONTEXT * decodes)
+    past = x.new_full((step.batch, config.num_key_value_heads, _CONTEXT, config.head_dim), 0.125)
+    cache = DynamicCache() if decodes else None
+    for index in range(config.num_hidden_layers if cache is not None else 0):
+        cache.update(past, past, index)  # type: ignore[union-attr]
+
+    # Later versions of Transformers call it "cache".
+    kept = {"cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values": cache}
+
+    def run() -> torch.Tensor:
+        hidden = x
+        for own in cache.layers if cache is not None else ():  # Every step is the same one.
+            own.keys = own.values = past
+        with torch.set_grad_enabled(step.kind == "training"):
+            for layer in model.layers:
+                hidden = layer(hidden, attention_mask=None, position_embeddings=positions, **kept)
+        if step.kind == "training":
+            hidden.backward(x)
+            model.zero_grad()
+        return hidden.detach()
+
+    return run
+
+
+def _under(model: Any, setting: str, run: Callable[[], torch.Tensor]) -> torch.Tensor:
+    model.config._experts_implementation_internal = setting
+    return run()
+
+
+def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: float) -> Row:
+    tokens = step.tokens if device == "cuda" else min(step.tokens, 16)
+    x = torch.randn(step.batch, tokens, stock.config.hidden_size, dtype=torch.bfloat16, device=device)
+    settings = [
+        own for own in MODELS[name][2] if own != "batched_mm" or step.batch * step.tokens <= _MOST_BATCHED_TOKENS
+    ]
+    calls: dict[str, list[Callable[[], Any]]] = {
+        own: [partial(_under, stock, own, _runner(stock, step, x))] for own in settings
+    }
+    calls["gemmsmith"] = [_runner(ours, step, x)]
+    result, expected = (calls[own][0]().float() for own in ("gemmsmith", settings[0]))
+    # A rounding can send a token to another expert, so this takes the median token.
+    if not (error := float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())) < 0.1:
+        raise WrongResultError(f"{name}, {step}: the converted model is off by {error:.2g}")
+    if device == "cpu":
+        times = timing.host_us(calls, count=1, rounds=1)
+    elif step.graph:
+        times = timing.race(calls, seconds)
+    else:
+        times = timing.host_us(
+            calls, count=4 if step.kind == "decode" else 1, rounds=max(3, round(40 * seconds)), until_done=True
+        )
+    best = min(settings, key=times.__getitem__)
+    return Row(
+        f"{name}: {step}",
+        times["gemmsmith"],
+        times[best],
+        times[best] / times["gemmsmith"],
+        best * (len(MODELS[name][2]) > 1),
+    )
+
+
+def _weight_bytes(model: Any) -> int:
+    held = [own for module in model.modules() for own in vars(module).values() if isinstance(own, gs.QuantizedTensor)]
+    return int(
+        sum(own.nbytes for own in (*model.parameters(), *(part for own in held for part in (own.codes, own.scales))))
+    )
+
+
+def _memory(name: str, stock: Any, format: str, device: str) -> Row:
+    from gemmsmith.compat.transformers import convert
+
+    def held(model: Any) -> int:
+        gc.collect()
+        return torch.cuda.memory_allocated() if device == "cuda" else 0 if model is None else _weight_bytes(model)
+
+    before, layers = held(None), copy.deepcopy(stock.layers)
+    plain = held(layers) - before
+    converted = held(convert(layers, format)) - before
+    return Row(f"{name}: weights in {format}", converted, plain, converted / plain)
+
+
+def rows(name: str, device: str, seconds: float) -> Iterator[Row]:
+    from gemmsmith.compat.transformers import convert
+
+    stock = _build(name, device)
+    yield from (_memory(name, stock, format, device) for format in ("fp8_block", "mxfp4"))
+    ours = convert(copy.deepcopy(stock))
+    yield from (_time(name, stock, ours, step, device, seconds) for step in STEPS)

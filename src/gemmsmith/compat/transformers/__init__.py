@@ -1,0 +1,13 @@
+"""Hugging Face Transformers 5 on gemmsmith. It needs `pip install gemmsmith[transformers]`."""
+
+from importlib.util import find_spec
+
+if not find_spec("transformers"):
+    raise ModuleNotFoundError(
+        'this module needs Transformers; run: pip install "gemmsmith[transformers]"', name="transformers"
+    )
+
+from gemmsmith.compat.transformers.conversion import convert, load_gpt_oss
+from gemmsmith.compat.transformers.experts import register
+
+__all__ = ["convert", "load_gpt_oss", "register"]

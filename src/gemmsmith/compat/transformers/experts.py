@@ -1,0 +1,91 @@
+"""The experts implementation "gemmsmith"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+import gemmsmith as gs
+from gemmsmith.compat.transformers.gates import Gate, gate_of, is_swiglu
+
+NAME = "gemmsmith"
+
+
+def register() -> None:
+    """Makes `experts_implementation="gemmsmith"` known to Transformers, for plain experts and FP8 ones."""
+    for registry in (ALL_EXPERTS_FUNCTIONS, ALL_FP8_EXPERTS_FUNCTIONS):
+        registry.register(NAME, experts_forward)
+
+
+def weight_of(module: Any, name: str) -> Any:
+    """`[..., N, K]`, of experts or of an FP8 linear layer. FP8 codes are not copied."""
+    weight, scales = getattr(module, name), module._parameters.get(f"{name}_scale_inv")
+    if scales is None or weight.element_size() > 1:
+        return weight.mT if getattr(module, "is_transposed", False) else weight
+    if weight.dtype == torch.int8:
+        exponents = scales if scales.element_size() == 1 else scales.to(torch.float8_e8m0fnu)
+        return gs.QuantizedTensor.from_parts(weight.view(torch.uint8), exponents, "mxfp4")
+    if module.block_size is None:  # A scale for the matrix, or for each half of its rows.
+        rows = scales.float().reshape(*weight.shape[:-2], -1, 1)
+        return gs.QuantizedTensor.from_parts(
+            weight, rows.repeat_interleave(weight.shape[-2] // rows.shape[-2], -2), "fp8_row"
+        )
+    if tuple(module.block_size) != (128, 128):
+        raise ValueError(f"weight_block_size is {tuple(module.block_size)}, and gemmsmith takes (128, 128) or None")
+    return gs.QuantizedTensor.from_parts(weight, scales.float()[..., : -(-weight.shape[-2] // 128), :], "fp8_block")
+
+
+def activation_format_of(module: Any) -> str | None:
+    """As the checkpoint asks. Where it has fixed scales for activations, they stay in 16 bits."""
+    dynamic = getattr(module, "activation_scheme", None) == "dynamic" and module.block_size is not None
+    return "fp8_group" if dynamic and next(module.parameters()).dtype == torch.float8_e4m3fn else None
+
+
+def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if self.down_proj.dtype == torch.int8:
+        raise ValueError("FP4 experts must be packed once: call gemmsmith.compat.transformers.convert(model)")
+    if is_swiglu(self):
+        return _as_moe(self, hidden_states, top_k_index, top_k_weights, None)
+    result: Tensor = _with_its_own_gate(self, hidden_states, top_k_index, top_k_weights)
+    return result
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, misc]
+def _with_its_own_gate(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    gate = gate_of(experts)
+    return _as_moe(experts, x, ids, weights, gate) if gate else _in_steps(experts, x, ids, weights)
+
+
+def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
+    """Each weight with its bias."""
+    names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return [
+        (weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None) for name in names
+    ]
+
+
+def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Gate | None) -> Tensor:
+    (up, up_bias), (down, down_bias) = _projections(experts)
+    result: Tensor = gs.moe(
+        x, up, down, ids, weights, gate=gate, interleaved=gate is not None and gate.interleaved,
+        gate_up_bias=up_bias, down_bias=down_bias, activation_format=activation_format_of(experts),
+    )  # fmt: skip
+    return result.to(x.dtype)
+
+
+def _in_steps(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """Two grouped products, with whatever the model puts around them in PyTorch."""
+    up, down = _projections(experts)
+    count = down[0].shape[0]
+    sorted_ids, order = ids.flatten().sort(stable=True)
+    offsets = torch.searchsorted(sorted_ids, torch.arange(count, device=ids.device), right=True)
+    hidden = gs.grouped_matmul(x[order // ids.shape[1]], up[0].mT, offsets=offsets, bias=up[1])
+    hidden = experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+    rows = gs.grouped_matmul(hidden, down[0].mT, offsets=offsets, bias=down[1])
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, sorted_ids.clamp(max=count - 1))
+    choices = rows[order.argsort()].unflatten(0, ids.shape) * weights.where(ids < count, 0)[..., None]
+    result: Tensor = choices.sum(1, dtype=torch.float32).to(x.dtype)
+    return result

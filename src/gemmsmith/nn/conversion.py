@@ -1,0 +1,76 @@
+"""`convert`."""
+
+from collections import Counter
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+import gemmsmith as gs
+from gemmsmith.nn.experts import Experts
+from gemmsmith.nn.linear import Linear
+from gemmsmith.nn.weights import check_format
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_WEIGHTS = {nn.Linear: Linear.weight_names, Linear: Linear.weight_names, Experts: Experts.weight_names}
+
+
+def convert(model: Model, format: str | None = None, activation_format: str | None = None) -> Model:
+    """Makes each `nn.Linear` of `model` a `gs.nn.Linear`, in place, and returns `model`. Subclasses are left alone.
+
+    The modules stay the same objects, so hooks, ties and an optimiser's references hold. The formats apply to these
+    layers and to `gs.nn`'s own, except where a weight is tied to another kind of module, such as an embedding.
+
+    >>> type(convert(nn.Sequential(nn.Linear(64, 8)), "fp8_row")[0].weight).__name__
+    'QuantizedTensor'
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    check_format("format", format, 128)
+    check_format("activation_format", activation_format, 128)
+    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if type(module) in _WEIGHTS}
+    chosen = _to_quantize(model, layers) if format or activation_format else {}
+    for name, layer in chosen.items():  # Before anything changes.
+        _check_layer(f"model.{name}".rstrip("."), layer, format, activation_format)
+    for layer in layers.values():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+            vars(layer)["activation"] = None
+    quantized: dict[int, gs.QuantizedTensor] = {}  # By the id of a plain weight, which lives until its last use.
+    for layer in chosen.values():
+        layer.activation_format = activation_format or layer.activation_format
+        for name in layer.weight_names if format and not layer.format else ():
+            weight = getattr(layer, name)
+            if id(weight) not in quantized:
+                quantized[id(weight)] = gs.quantize(weight, str(format))
+            layer._hold(name, quantized[id(weight)])
+    return model
+
+
+def _to_quantize(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
+    """Not those whose weight other modules use too, or whose weight a hook computes."""
+    everywhere = Counter(id(own) for module in model.modules() for own in module._parameters.values())
+    here = Counter(id(layer._parameters.get(name)) for layer in layers.values() for name in _WEIGHTS[type(layer)])
+
+    def is_free(weight: Any) -> bool:
+        return not isinstance(weight, Tensor) or everywhere[id(weight)] == here[id(weight)] > 0
+
+    return {
+        name: layer
+        for name, layer in layers.items()
+        if all(is_free(getattr(layer, own)) for own in _WEIGHTS[type(layer)])
+    }
+
+
+def _check_layer(name: str, layer: Any, format: str | None, activation_format: str | None) -> None:
+    if getattr(layer, "recipe", None):
+        raise ValueError(f"{name} has recipe={layer.recipe!r}, which chooses its own formats")
+    if format and (present := getattr(layer, "format", None)) not in (None, format):
+        raise ValueError(f"{name} is in {present!r} already, and format={format!r} would round it twice")
+    for weight in (getattr(layer, own) for own in _WEIGHTS[type(layer)]):
+        if type(weight) not in (nn.Parameter, gs.QuantizedTensor):
+            raise TypeError(f"{name} has a {type(weight).__name__} as its weight; quantise a model before sharding it")
+        if isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() < 2):
+            raise TypeError(f"{name} has a {weight.dtype} weight, and only floats of 16 bits or more are quantised")
+        check_format(f"for {name}, format", format, weight.shape[-1])
+        check_format(f"for {name}, activation_format", activation_format, weight.shape[-1])

@@ -1,0 +1,95 @@
+"""`Experts`."""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
+
+import gemmsmith as gs
+from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
+
+_uncompiled_moe: Any = _disable_dynamo(lambda *args, **kwargs: gs.moe(*args, **kwargs))
+
+
+class Experts(QuantizableModule):
+    """The weights of `gs.moe`: `gate_up_proj` is `[E, 2I, H]` and `down_proj` `[E, H, I]`, each with any `_bias`.
+
+    `gate`, `interleaved` and `activation_format` are as there, and `format` as in `Linear`. The router is the caller's.
+
+    >>> weights, ids = torch.rand(2, 5, 4).softmax(-1).topk(2)
+    >>> Experts(4, 8, 16)(torch.ones(2, 5, 8), ids, weights).shape
+    torch.Size([2, 5, 8])
+    """
+
+    __module__ = "gemmsmith.nn"
+
+    weight_names = ("gate_up_proj", "down_proj")
+    gate_up_proj: Any
+    down_proj: Any
+    gate_up_proj_bias: Any
+    down_proj_bias: Any
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        gate: Callable[[Tensor, Tensor], Tensor] | None = None,
+        interleaved: bool = False,
+        format: str | None = None,
+        activation_format: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not (gate is None or callable(gate)):
+            raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
+        for width in (hidden_size, intermediate_size):
+            check_format("format", format, width)
+            check_format("activation_format", activation_format, width)
+        self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
+        self.gate, self.interleaved, self.activation_format = gate, interleaved, activation_format
+        shapes = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
+        for name, shape in zip(self.weight_names, shapes, strict=True):
+            self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+            biases = nn.Parameter(torch.empty(shape[:2], device=device, dtype=dtype)) if bias else None
+            self.register_parameter(f"{name}_bias", biases)
+        self.reset_parameters()
+        for name in self.weight_names if format else ():
+            self._hold(name, gs.quantize(getattr(self, name), str(format)))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Each expert as an `nn.Linear`."""
+        for name in self.weight_names:
+            weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
+            bound = max(1, weight.shape[-1]) ** -0.5
+            if self.format:
+                weight.copy_(gs.quantize(initial_values(weight.shape, weight.device), self.format))
+            else:
+                weight.uniform_(-bound, bound)
+            if bias is not None:
+                bias.uniform_(-bound, bound)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        """`x` is `[..., H]`, and the ids and weights are `[..., top_k]`."""
+        rows, ids, weights = (torch.atleast_2d(own).flatten(0, -2) for own in (x, expert_ids, expert_weights))
+        traceable = self.gate is None or isinstance(self.gate, FunctionType | BuiltinFunctionType)
+        moe = gs.moe if traceable or not torch.compiler.is_dynamo_compiling() else _uncompiled_moe
+        result: Tensor = moe(
+            rows, self.gate_up_proj, self.down_proj, ids, weights, gate=self.gate, interleaved=self.interleaved,
+            gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
+            activation_format=self.activation_format,
+        )  # fmt: skip
+        return result.view(x.shape)
+
+    def extra_repr(self) -> str:
+        sizes = ", ".join(
+            f"{name}={getattr(self, name)}" for name in ("num_experts", "hidden_size", "intermediate_size")
+        )
+        return f"{sizes}, bias={self.down_proj_bias is not None}{self._formats_repr()}"

@@ -1,0 +1,159 @@
+"""Against stock Transformers, on small random models."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import gemmsmith as gs
+from tests.support import relative_error
+
+transformers = pytest.importorskip("transformers")
+from gemmsmith.compat import transformers as compat  # noqa: E402
+
+SIZES = {"vocab_size": 50, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.1}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "mlp_only_layers": [0]},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "llama": {},
+}
+
+
+def build(family, device="cpu", implementation="eager"):
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(0, 0.3)
+    return model.to(device)
+
+
+def logits(model):
+    return model(torch.arange(22, device=model.device).view(2, 11) * 7 % 50).logits
+
+
+def assert_same_logits_and_gradients(ours, stock):
+    results = [logits(model) for model in (ours, stock)]
+    assert relative_error(results[0], results[1].detach().double()) < 1e-5
+    for result in results:
+        result.square().mean().backward()
+    for (name, own), other in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert (own.grad - other.grad).norm() <= 1e-4 * other.grad.norm() + 1e-7, name
+
+
+def experts_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+@pytest.fixture
+def moe_calls(monkeypatch):
+    calls, moe = [], gs.moe
+    monkeypatch.setattr(gs, "moe", lambda *args, **kwargs: calls.append(args) or moe(*args, **kwargs))
+    monkeypatch.setattr(gs, "explain", lambda _, *args, explain=gs.explain, **kwargs: explain(moe, *args, **kwargs))
+    return calls
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_registered_experts_give_the_same_logits_and_gradients(native, family, moe_calls):
+    compat.register()
+    ours = build(family, native.device, "gemmsmith")
+    assert_same_logits_and_gradients(ours, build(family, native.device))
+    assert len(moe_calls) == len(experts_of(ours))
+
+
+def test_a_gate_that_cannot_fuse_runs_between_two_grouped_products(moe_calls):
+    stock = build("mixtral")
+    for experts in experts_of(stock):
+        experts.act_fn = torch.nn.Softmax(-1)
+    assert_same_logits_and_gradients(compat.convert(copy.deepcopy(stock)), stock)
+    assert not moe_calls
+    with pytest.raises(ValueError, match="cannot be quantised"):
+        compat.convert(stock, "fp8")
+    assert type(stock.lm_head) is torch.nn.Linear
+
+
+def test_a_gate_follows_its_module_s_settings():
+    stock = build("gpt_oss")
+    ours = compat.convert(copy.deepcopy(stock))
+    logits(ours)
+    for experts in experts_of(stock) + experts_of(ours):
+        experts.limit = 0.25
+    assert_same_logits_and_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_converted_model_keeps_its_state_logits_and_gradients(family):
+    stock, ours = build(family), compat.convert(build(family))
+    assert type(ours.model.layers[0].mlp) is gs.nn.GatedMLP and list(ours.state_dict()) == list(stock.state_dict())
+    assert_same_logits_and_gradients(ours, stock)
+
+
+@pytest.mark.parametrize(("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", "mxfp4")])
+def test_a_converted_model_compiles_and_breaks_the_graph_only_at_a_gate_of_its_own(family, format):
+    ours, x = compat.convert(build(family), format), torch.randn(1, 5, 128)
+    torch.compiler.reset()
+    with torch.no_grad():
+        for layer in ours.model.layers:
+            compiled = torch.compile(layer.mlp, backend="aot_eager", fullgraph=family == "qwen3_moe")
+            torch.testing.assert_close(compiled(x), layer.mlp(x))
+
+
+def round_experts(model, format):
+    """To what the format holds. Returns the codes and scales by name."""
+    coded = {}
+    for name, parameter in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            weight = parameter.data.mT if model.config.model_type == "gpt_oss" else parameter.data
+            coded[name] = gs.quantize(weight, format)
+            weight.copy_(coded[name].dequantize())
+    return coded
+
+
+@pytest.mark.parametrize(("family", "format"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8_block")])
+def test_convert_quantises_experts_and_layers(family, format):
+    stock, ours = build(family), compat.convert(build(family), format)
+    round_experts(stock, format)
+    for layer in (module for module in stock.modules() if type(module) is torch.nn.Linear):
+        layer.weight.data = gs.quantize(layer.weight, format).dequantize()
+    assert all(experts.down_proj.format == format for experts in experts_of(ours))
+    assert relative_error(logits(ours), logits(stock).detach().double()) < 1e-5
+
+
+def test_a_gpt_oss_checkpoint_loads_with_its_mxfp4_experts(native, tmp_path):
+    stock = build("gpt_oss")
+    coded, state = round_experts(stock, "mxfp4"), stock.state_dict()
+    for name, weight in coded.items():
+        del state[name]
+        state[f"{name}_blocks"], state[f"{name}_scales"] = weight.codes.unflatten(-1, (-1, 16)), weight.scales
+    save_file(state, tmp_path / "model.safetensors")
+    stock.config.quantization_config = {"quant_method": "mxfp4"}
+    stock.config.save_pretrained(tmp_path)
+    ours = compat.load_gpt_oss(tmp_path, native.device, torch.float32)
+    assert torch.equal(ours.model.layers[1].mlp.experts.down_proj.codes.cpu(), weight.codes)
+    assert relative_error(logits(ours).cpu(), logits(stock).detach().double()) < 1e-5
+
+
+@pytest.mark.parametrize(("scheme", "limit"), [("static", 1e-5), ("dynamic", 0.1)])
+def test_an_fp8_checkpoint_s_modules_run_on_their_codes(scheme, limit, moe_calls):
+    from transformers.integrations.finegrained_fp8 import FP8Linear, replace_with_fp8_linear
+
+    stock, ours = build("qwen3_moe"), build("qwen3_moe")
+    config = transformers.FineGrainedFP8Config()
+    config.activation_scheme = scheme
+    replace_with_fp8_linear(ours, ["lm_head"], config, pre_quantized=True)
+    coded = round_experts(stock, "fp8_block")
+    for name in (name for name, module in ours.named_modules() if type(module) is FP8Linear):
+        weight = stock.get_parameter(f"{name}.weight").data
+        coded[f"{name}.weight"] = gs.quantize(weight, "fp8_block")
+        weight.copy_(coded[f"{name}.weight"].dequantize())
+    state = {name: own.codes for name, own in coded.items()} | {
+        f"{name}_scale_inv": own.scales for name, own in coded.items()
+    }
+    ours.requires_grad_(False).load_state_dict(state, strict=False, assign=True)
+    assert relative_error(logits(compat.convert(ours)), logits(stock).detach().double()) < limit
+    assert moe_calls[-1][1].codes.data_ptr() == experts_of(ours)[0].gate_up_proj.data_ptr()
