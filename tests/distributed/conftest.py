@@ -21,7 +21,7 @@ def gpu_ranks(tmp_path_factory):
 
 @pytest.fixture
 def world(request):
-    """A number of ranks on the CPU, or how two that share the GPU are joined. See `ranks.worlds`."""
+    """`ranks.worlds` gives a number of ranks on the CPU, or "gloo" or "symmetric" for two that share the GPU."""
     kind = getattr(request, "param", 2)
     if isinstance(kind, int):
         return request.getfixturevalue("cpu_ranks"), kind, False

@@ -8,6 +8,7 @@ import time
 import traceback
 from datetime import timedelta
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ class Ranks:
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank, self.count, path, self._device), daemon=True)
-            process.start()
+            with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if self._device == "cpu" else {}):
+                process.start()
             theirs.close()
             self._processes.append(process)
             self._pipes.append(ours)

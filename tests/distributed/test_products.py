@@ -49,6 +49,12 @@ def test_the_functions_take_the_group_and_the_epilogue(world):
         assert getattr(gathering, "format", torch.float32) == out_dtype
 
 
+def test_a_bias_may_have_the_results_dtype_in_training(world):
+    a, bias = world.integers(4, 4), leaf(world.integers(4, dtype=torch.float16))
+    terms = {"bias": bias, "activation": "relu", "out_dtype": torch.float16}
+    assert_same(world.communicator().all_gather_matmul(world.share(a), a, **terms), gs.matmul(a, a, **terms))
+
+
 def test_ranks_may_have_different_shares_of_the_weight(world):
     a, b = world.integers(6, 16), world.integers(16, 16)
     own, communicator = slice(0, 5) if world.rank else slice(5, 16), world.communicator(chunks=2)

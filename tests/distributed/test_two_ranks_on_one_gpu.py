@@ -20,7 +20,7 @@ EITHER = worlds("gloo", "symmetric")
 @EITHER
 def test_results_and_gradients_are_those_of_one_process(world):
     claims.assert_gather_is_exact(world, world.communicator(chunks=2), **SHAPE)
-    claims.assert_scatter_is_exact(world, world.communicator(chunks=2), activation=claims.clamped, **SHAPE)
+    claims.assert_scatter_is_exact(world, world.communicator(chunks=2), activation="relu", **SHAPE)
 
 
 @EITHER

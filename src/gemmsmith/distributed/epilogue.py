@@ -23,6 +23,11 @@ class Epilogue(NamedTuple):
     def keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._fields[1:]}
 
+    def before_activation(self) -> "Epilogue":
+        """With no rounding."""
+        wide = widened(self.dtype)
+        return self._replace(out_dtype=wide, bias=None if self.bias is None else self.bias.to(wide), activation=None)
+
     def for_gradients(self) -> "Epilogue":
         """As in `matmul`, gradients stay on a back end that was named, unless it is the default."""
         backend = self.schedule.backend if self.schedule else None

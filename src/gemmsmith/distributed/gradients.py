@@ -24,9 +24,9 @@ def product(function: Any, link: Link, a: Rows, b: Operand, epilogue: Epilogue, 
     # A function may close over tensors that need gradients.
     trained = any(map(needs_gradient, (first, b, epilogue.bias))) or (callable(activation) and torch.is_grad_enabled())
     apart = isinstance(epilogue.out_dtype, str) or (activation is not None and trained)
-    linear = epilogue._replace(activation=None, out_dtype=widened(epilogue.dtype)) if apart else epilogue
+    linear = epilogue.before_activation() if apart else epilogue
     with torch.autocast(first.device.type, enabled=False):
-        result, gathered = function.apply(first, b, epilogue.bias, a, link, linear, keep)
+        result, gathered = function.apply(first, b, linear.bias, a, link, linear, keep)
         return epilogue._replace(bias=None).finish(result) if apart else result, gathered
 
 
