@@ -1,0 +1,21 @@
+"""TransformerEngine's GEMM functions, on gemmsmith's kernels. docs/transformer-engine.md is the manual."""
+
+from gemmsmith.compat.transformer_engine.checks import validate_gemm_scale
+from gemmsmith.compat.transformer_engine.dense import general_gemm
+from gemmsmith.compat.transformer_engine.devices import (
+    get_cublas_workspace,
+    get_cublas_workspace_size_bytes,
+    get_tensor_device,
+)
+from gemmsmith.compat.transformer_engine.grouped import general_grouped_gemm
+from gemmsmith.distributed import CommOverlapType
+
+__all__ = [
+    "CommOverlapType",
+    "general_gemm",
+    "general_grouped_gemm",
+    "get_cublas_workspace",
+    "get_cublas_workspace_size_bytes",
+    "get_tensor_device",
+    "validate_gemm_scale",
+]

@@ -1,0 +1,97 @@
+"""Checks arguments under the caller's names, which are not `matmul`'s: `B` is its `a`."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def validate_gemm_scale(scale: float | None, required: bool) -> float:
+    """When `required`, the scale, or 1.0 for None. Otherwise 0.0, and a ValueError for any scale but 0 or None."""
+    return checked_scale("scale", scale, required, "it is not required")
+
+
+def checked_scale(name: str, scale: Any, required: bool = True, reason: str = "") -> float:
+    if scale is None:
+        return 1.0 if required else 0.0
+    if not isinstance(scale, numbers.Real):
+        raise TypeError(f"{name} must be a real number or None, not {type(scale).__name__}")
+    if not required and scale != 0:
+        raise ValueError(f"{name} must be zero or None when {reason}, not {scale}")
+    return float(scale)
+
+
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not (flag is None or (isinstance(flag, int) and flag in (0, 1))):
+            raise TypeError(f"{name} must be True or False, not {type(flag).__name__}")
+
+
+def either(name: str, value: Any, alias: str, other: Any) -> Any:
+    """Of an argument that has two names."""
+    if value is not None and other is not None and value is not other:
+        raise TypeError(f"{name} and {alias} are the same argument; give one")
+    return other if value is None else value
+
+
+def check_dtype(name: str, dtype: Any) -> None:
+    if dtype is not None and dtype not in FLOATS:
+        raise TypeError(
+            f"{name} is {dtype!r} and must be torch.bfloat16, float16 or float32; "
+            "for a quantised result, name a format in quantization_params"
+        )
+
+
+def check_workspace(name: str, workspace: Any) -> None:
+    """It is never used, but something else in its place is a misplaced argument."""
+    for part in workspace if isinstance(workspace, list | tuple) else [workspace]:
+        if not (part is None or isinstance(part, Tensor)):
+            raise TypeError(f"{name} must be None or come from get_cublas_workspace, not {type(part).__name__}")
+
+
+def has_own_dequantize(value: Any) -> bool:
+    """Every tensor inherits one, which a quantised subclass overrides."""
+    if isinstance(value, Tensor):
+        return type(value).dequantize is not Tensor.dequantize
+    return callable(getattr(value, "dequantize", None))
+
+
+def check_plain(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor) or has_own_dequantize(tensor):
+        raise TypeError(f"{name} must be a plain tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor")
+    if tensor.dtype not in FLOATS:
+        raise TypeError(f"{name} is {tensor.dtype} and must be torch.bfloat16, float16 or float32")
+
+
+def check_tensor(name: str, tensor: Any, shape: Sequence[int], device: torch.device) -> None:
+    check_plain(name, tensor)
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)} and must have {tuple(shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} and the operands on {device}; all must be on one device")
+
+
+def checked_matrix(name: str, tensor: Any, shape: Sequence[int], device: torch.device, *, written: bool) -> Tensor:
+    """With its leading dimensions flattened. One that is `written` may have any strides that allow a view."""
+    check_tensor(name, tensor, shape, device)
+    matrix: Tensor = tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), shape[-1])
+    if not written or not matrix.numel():
+        return matrix
+    if matrix is not tensor and matrix.data_ptr() != tensor.data_ptr():
+        raise ValueError(f"{name} has strides {tensor.stride()}, which do not flatten to a matrix; make it contiguous")
+    if any(stride == 0 and size > 1 for stride, size in zip(matrix.stride(), matrix.shape, strict=True)):
+        raise ValueError(f"{name} overlaps itself, with strides {tensor.stride()}; give it memory of its own")
+    return matrix
+
+
+def check_gelu_input(gelu_input: Any, gelu: bool, grad: bool) -> None:
+    if gelu_input is not None and not gelu:
+        raise ValueError("gelu_input is GELU's pre-activation, and needs gelu=True")
+    if gelu_input is None and gelu and grad:
+        raise ValueError("gelu with grad needs gelu_input, the pre-activation that the forward call returned")

@@ -1,0 +1,74 @@
+"""A `QuantizedTensor` with its leading dimensions flattened, and back. No value changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gemmsmith as gs
+
+_STRIPS = ("fp8_group", "mxfp8", "mxfp4")  # Blocks of one row, which a product needs to run along K.
+_FORMATS = ("fp8", "fp8_row", "fp8_block", *_STRIPS)
+_BLOCK_ROWS = 128
+
+
+def check_format(name: str, format: Any, shape: Sequence[int]) -> None:
+    """For a result of this shape."""
+    if not isinstance(format, str) or format not in _FORMATS:
+        error, given = (ValueError, repr(format)) if isinstance(format, str) else (TypeError, type(format).__name__)
+        raise error(f"{name} must be None or one of {', '.join(map(repr, _FORMATS))}, not {given}")
+    if (
+        len(shape) < 2
+        or (format == "mxfp4" and shape[-1] % 32)
+        or (format == "fp8_block" and len(shape) > 2 and shape[-2] % _BLOCK_ROWS)
+    ):
+        raise ValueError(
+            f"{name}={format!r} cannot hold a result of shape {tuple(shape)}; make B a matrix, "
+            "and for 'mxfp4' the result's width a multiple of 32"
+        )
+
+
+def has_strips_along(tensor: gs.QuantizedTensor, dim: int) -> bool:
+    """Reading `scales` would launch a copy. A view launches nothing, and refuses to cut a block."""
+    if tensor.format in _STRIPS and tensor.shape[dim] > 1:
+        try:
+            tensor.narrow(dim, 0, 1)
+        except ValueError:
+            return True
+    return False
+
+
+def _scales(tensor: gs.QuantizedTensor) -> Tensor:
+    """With the dimensions of 1 that a checkpoint may lack."""
+    scales = tensor.scales
+    return scales.reshape(*scales.shape, *[1] * (tensor.ndim - scales.ndim))
+
+
+def flattened(name: str, tensor: gs.QuantizedTensor) -> gs.QuantizedTensor:
+    """A scale that the rows of one matrix share is repeated for each."""
+    if tensor.ndim == 2:
+        return tensor
+    format, scales, rows = tensor.format, _scales(tensor), tensor.shape[-2]
+    if has_strips_along(tensor, -2) or (format == "fp8_row" and scales.shape[-2:] != (rows, 1)):
+        raise ValueError(f"{name} has blocks that run down its columns, so it must be a matrix; flatten it first")
+    if format == "fp8":
+        format, scales = "fp8_row", scales.expand(*tensor.shape[:-1], 1)
+    elif format == "fp8_block" and rows % _BLOCK_ROWS:
+        format, scales = "fp8_group", scales.repeat_interleave(_BLOCK_ROWS, -2)[..., :rows, :]
+    return gs.QuantizedTensor.from_parts(tensor.codes.flatten(0, -2), scales.flatten(0, -2), format)
+
+
+def shaped(matrix: Any, shape: Sequence[int]) -> Any:
+    """A result, plain or quantised, with its leading dimensions back."""
+    if len(shape) == 2 or matrix is None:
+        return matrix
+    if isinstance(matrix, Tensor):
+        return matrix.reshape(shape)
+    *batch, rows, _ = shape
+    scales = _scales(matrix)
+    if matrix.format == "fp8":
+        scales = scales.expand(*batch, 1, 1)
+    else:
+        scales = torch.unflatten(scales, 0, (*batch, rows // _BLOCK_ROWS if matrix.format == "fp8_block" else rows))
+    return gs.QuantizedTensor.from_parts(matrix.codes.unflatten(0, shape[:-1]), scales, matrix.format)
