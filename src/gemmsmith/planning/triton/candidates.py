@@ -31,11 +31,8 @@ MENU = (
     Dish((64, 64, 128), 4, 5),
     Dish((64, 128, 128), 8, 4),
     Dish((128, 64, 128), 8, 4),
-    Dish((64, 96, 128), 4, 5, sharing=(None,)),
     Dish((128, 128, 64), 4, 3, sharing=(None,)),
     Dish((128, 128, 64), 8, 5),
-    Dish((128, 144, 64), 8, 5, sharing=(None,)),
-    Dish((128, 160, 64), 8, 5, sharing=(None,)),
     Dish((128, 192, 64), 8, 5, sharing=(None,)),
     Dish((128, 256, 64), 8, 4, sharing=(None, "buffers")),
 )

@@ -11,28 +11,28 @@ from gemmsmith.planning.triton.grid import Grid, blocks_per_sm
 class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them. tools/fit_costs.py fits them."""
 
-    start: float = 1.43
-    late_start: float = 0.0817  # With no room to start beside the kernel before.
-    peak_share: float = 1.45
-    sm_load_bytes: float = 1.84e5
-    pointer_bytes: float = 6.82e5  # What addressing loads adds to the time of a step.
-    expanded_codes: float = 3.25e4
-    second_panel: float = 3e5  # Elements of a that the tensor cores read again.
-    overlap: float = 0.585  # How much of a step's other work further blocks on the SM can hide.
-    sustained_l2_bytes: float = 3.08e7  # Loads take power from the tensor cores.
-    load_latency: float = 0.556
-    step: float = 0.000662
-    l2_over_memory: float = 7.4
-    memory_share: float = 0.95
-    tile: float = 1.22  # Filling and draining the ring.
-    descriptor: float = 1.02
-    sm_store_bytes: float = 3.12e4
-    flattened_share: float = 0.691  # Of a tile's own costs.
-    second_kernel: float = 0.773
-    slot: float = 0.0589  # For each split that the second kernel reads.
-    counter: float = 0.406
-    workspace_bytes: float = 1.79e6
-    sm_workspace_bytes: float = 5.07e4
+    start: float = 1.5
+    late_start: float = 0.0733  # With no room to start beside the kernel before.
+    peak_share: float = 1.47
+    sm_load_bytes: float = 1.79e5
+    pointer_bytes: float = 8.84e5  # What addressing loads adds to the time of a step.
+    expanded_codes: float = 3.3e4
+    second_panel: float = 1.12e5  # Elements of a that the tensor cores read again.
+    overlap: float = 0.576  # How much of a step's other work further blocks on the SM can hide.
+    sustained_l2_bytes: float = 3.12e7  # Loads take power from the tensor cores.
+    load_latency: float = 0.566
+    step: float = 0.000447
+    l2_over_memory: float = 11.3
+    memory_share: float = 0.942
+    tile: float = 2.43  # Filling and draining the ring.
+    descriptor: float = 2.05
+    sm_store_bytes: float = 3.52e4
+    flattened_share: float = 0.821  # Of a tile's own costs.
+    second_kernel: float = 0.714
+    slot: float = 0.0564  # For each split that the second kernel reads.
+    counter: float = 0.373
+    workspace_bytes: float = 1.65e6
+    sm_workspace_bytes: float = 5.3e4
 
 
 RATES = Rates()
