@@ -14,7 +14,7 @@ from tests.distributed.ranks import Ranks
 from tests.support import Backend, assert_guards_intact, assert_same
 
 IN, OUT = 64, 32
-SPLITS = [5, 0, 19]
+SPLITS = [1, 0, 19]
 BF16, FP32 = torch.bfloat16, torch.float32
 CPU = Backend("reference", "cpu")
 
@@ -218,6 +218,20 @@ def test_gelu_is_quantised_and_its_preactivation_is_not(native):
     y, _, preactivation, _ = general_gemm(weight, x, gelu=True, quantization_params="fp8_group")
     assert_same(preactivation, exact(weight, x))
     torch.testing.assert_close(wide(y), gelu(exact(weight, x)), rtol=2**-4, atol=5e-3)
+
+
+def test_a_layer_compiles_whole():
+    def layer(weight, x, total):
+        y, _, saved, _ = general_gemm(weight, x, gelu=True)
+        general_gemm(weight, x, out=total, gelu=True, gelu_in=saved, grad=True)
+        return y, general_grouped_gemm([weight], [x])[0][0]
+
+    (weight, x), total = operands(CPU, "TN"), torch.full((6, 4, OUT), torch.nan)
+    y, grouped = torch.compile(layer, fullgraph=True, backend="aot_eager")(weight, x, total)
+    z = exact(weight, x)
+    assert_near(y, gelu(z))
+    assert_near(total, through_gelu(z, z))
+    assert_same(grouped, z)
 
 
 class Foreign:

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -83,7 +84,8 @@ def checked_matrix(name: str, tensor: Any, shape: Sequence[int], device: torch.d
     matrix: Tensor = tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), shape[-1])
     if not written or not matrix.numel():
         return matrix
-    if matrix is not tensor and matrix.data_ptr() != tensor.data_ptr():
+    steps = [(size, stride) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in pairwise(steps)):
         raise ValueError(f"{name} has strides {tensor.stride()}, which do not flatten to a matrix; make it contiguous")
     if any(stride == 0 and size > 1 for stride, size in zip(matrix.stride(), matrix.shape, strict=True)):
         raise ValueError(f"{name} overlaps itself, with strides {tensor.stride()}; give it memory of its own")

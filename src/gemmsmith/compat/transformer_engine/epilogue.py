@@ -71,9 +71,10 @@ def bias_gradient(b: Matrix, dtype: torch.dtype) -> Tensor:
 def multiply(terms: Terms, epilogue: Epilogue) -> tuple[Any, Tensor | None]:
     """The result, and the pre-activation if one is made."""
     left, right, bias, c, out, saved = terms
-    if epilogue.gelu and not epilogue.grad:
-        (result,), (preactivation,) = _with_gelu([terms], epilogue, False)
-        return result, preactivation
+    # An activation stores straight into `out`, but has one result, and torch.compile takes no closure made inside it.
+    if epilogue.gelu and (not epilogue.grad or torch.compiler.is_compiling()):
+        (result,), made = _with_gelu([terms], epilogue, False)
+        return result, made[0] if made else None
     result = gs.matmul(
         left, right, bias=bias, activation=None if saved is None else lambda z: z * _gelu_derivative(saved),
         alpha=epilogue.alpha, beta=None if c is None else epilogue.beta, c=c, out=out, out_dtype=epilogue.out_dtype,
@@ -85,8 +86,8 @@ def multiply_groups(groups: Sequence[Terms], epilogue: Epilogue) -> tuple[list[A
     """As `multiply`, in one launch."""
     if epilogue.gelu:
         return _with_gelu(groups, epilogue, True)
-    left, right, bias, c, out, _ = (None if own[0] is None else list(own) for own in zip(*groups, strict=True))
-    assert left and right
+    left, right, *rest = map(list, zip(*groups, strict=True))
+    bias, c, out, _ = (None if own[0] is None else own for own in rest)
     return gs.grouped_matmul(left, right, bias=bias, c=c, out=out, out_dtype=epilogue.out_dtype), []
 
 
@@ -109,6 +110,7 @@ def _with_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tu
 
 @gs.fuse
 def fused_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tuple[list[Any], list[Tensor]]:
+    groups, epilogue = [Terms(*own) for own in groups], Epilogue(*epilogue)  # torch.compile passes plain tuples.
     left, right = [terms.left for terms in groups], [terms.right for terms in groups]
     if grouped:
         sums = gs.grouped_matmul(left, right, out_dtype=torch.float32)

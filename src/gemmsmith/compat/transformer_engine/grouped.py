@@ -19,7 +19,7 @@ from gemmsmith.compat.transformer_engine.epilogue import (
 from gemmsmith.compat.transformer_engine.operands import Product, product_of
 from gemmsmith.compat.transformer_engine.orders import in_any_order
 
-_ALIGNED = 8  # Elements, so that rows of 16-bit values stay 16 bytes apart.
+_ROWS_OF_ONES = 8  # Fewer are not aligned for TMA, and a lone one has no layout beside a lone token.
 
 
 @in_any_order
@@ -192,11 +192,11 @@ def _matrices(
 def _summing_groups(groups: Sequence[Terms], dtype: torch.dtype) -> list[Terms]:
     """A row of ones times B is its bias gradient. In "NT" it has the others' layouts, so it joins their launch."""
     rows: list[Any] = [terms.left.T for terms in groups]
-    ones = rows[0].new_ones(max(map(len, rows)), _ALIGNED)
+    ones = rows[0].new_ones(max(map(len, rows)), _ROWS_OF_ONES)
     widths = [b.shape[1] for b in rows]
-    sums = ones.new_zeros((1, sum(widths)), dtype=dtype).split(widths, 1)
+    sums = ones.new_zeros((_ROWS_OF_ONES, sum(widths)), dtype=dtype).split(widths, 1)
     c, out = groups[0].c, groups[0].out
     return [
-        Terms(ones[: len(b), :1].T, b, None, None if c is None else total, None if out is None else total)
+        Terms(ones[: len(b)].T, b, None, None if c is None else total, None if out is None else total)
         for b, total in zip(rows, sums, strict=True)
     ]
