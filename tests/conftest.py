@@ -1,6 +1,7 @@
 import math
 import os
 import random
+import uuid
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache
@@ -47,7 +48,7 @@ def _gpu_backend():
 
 
 def _left_out(items):
-    """The simulator and the interpreter take seconds for a case, so each test gives them a fixed sample of its cases."""
+    """The simulator and the interpreter are slow, so each test gives them a fixed sample of its cases."""
     cases = defaultdict(list)
     for item in items:
         values = getattr(item, "callspec", None) and map(str, item.callspec.params.values())
@@ -86,6 +87,12 @@ def _forget_calls(monkeypatch):
         (routing, "_calls"),
     ):
         monkeypatch.setattr(module, name, {})
+
+
+@pytest.fixture(autouse=True)
+def _untuned(tmp_path_factory, monkeypatch):
+    """A test sees no winners of this machine's, or of another test's."""
+    monkeypatch.setenv("GEMMSMITH_TUNING_FILE", str(tmp_path_factory.getbasetemp() / "tuning" / uuid.uuid4().hex))
 
 
 @pytest.fixture(autouse=True)

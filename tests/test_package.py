@@ -17,6 +17,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
 LAYERS = [
+    "timing",
     "formats",
     "epilogue",
     "problem",
@@ -86,6 +87,7 @@ def test_imports_point_one_way():
         "ops.fuse",
         "ops.explain",
         "ops.settings",
+        "ops.tuning.tune",
         "planning.schedule",
     ],
 )

@@ -9,8 +9,8 @@ import multiprocessing
 from pathlib import Path
 
 import gemmsmith as gs
-from gemmsmith import backends
-from gemmsmith.bench import measure, timing
+from gemmsmith import backends, timing
+from gemmsmith.bench import measure
 from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.planner import candidate_plans

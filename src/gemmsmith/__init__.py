@@ -11,6 +11,7 @@ from gemmsmith.ops.grouped import grouped_matmul
 from gemmsmith.ops.moe import moe
 from gemmsmith.ops.quantize import quantize
 from gemmsmith.ops.settings import batch_invariant, reserve_sms
+from gemmsmith.ops.tuning.tune import tune
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "moe",
     "quantize",
     "reserve_sms",
+    "tune",
 ]
 __version__ = "0.1.0"
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 import gemmsmith as gs
-from gemmsmith import doctor
+from gemmsmith import backends, doctor
 from gemmsmith.bench import command
 from gemmsmith.bench.measure import WrongResultError
-from gemmsmith.bench.shapes import parse_shape
+from gemmsmith.bench.shapes import parse_shape, read_shapes
+from gemmsmith.ops.tuning import store
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
 
@@ -40,14 +41,20 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--dtype", choices=_DTYPES, default="bf16")
     explain.set_defaults(run=_explain)
 
-    for planning in (bench, explain):
+    tune = commands.add_parser("tune", help="time schedules, keep the winners, and leave their kernels in the cache")
+    tune.add_argument("targets", nargs="*", metavar="MxNxK", help=_SHAPE_HELP)
+    tune.add_argument("--shapes", type=Path, metavar="FILE", help="a CSV file of M, N, K and optionally layout")
+    tune.add_argument("--dtype", choices=_DTYPES, default="bf16")
+    tune.set_defaults(run=_tune)
+
+    for planning in (bench, explain, tune):
         planning.add_argument("--schedule", metavar="FIELDS", help="such as \"tile=(128, 128, 64), store='tma'\"")
         planning.add_argument("--batch-invariant", action="store_true", help="plan under gs.batch_invariant()")
 
     check = commands.add_parser("doctor", help="check this installation, and each feature on this machine")
     check.set_defaults(run=lambda given: doctor.run(given.backend))
 
-    for own in (bench, explain, check):
+    for own in (bench, explain, tune, check):
         own.add_argument("--backend", choices=("hopper", "triton", "reference"), help="default: the best for the GPU")
     return parser
 
@@ -78,6 +85,27 @@ def _explain(given: argparse.Namespace) -> int:
         gpu = "h100"
     with gs.batch_invariant(given.batch_invariant):
         print(gs.explain(gs.matmul, *case.operands("meta"), gpu=gpu or "cuda", schedule=_schedule(given)))
+    return 0
+
+
+def _tune(given: argparse.Namespace) -> int:
+    cases = [*map(parse_shape, given.targets), *(read_shapes(given.shapes) if given.shapes else ())]
+    if not cases:
+        raise ValueError("there is nothing to tune; give shapes such as 16x4096x4096, or --shapes FILE")
+    schedule, on_gpu = _schedule(given), torch.cuda.is_available()
+    if not on_gpu:
+        print("No GPU found: nothing is timed, and the kernels that an H100 would take are compiled into the cache.")
+    with gs.batch_invariant(given.batch_invariant):
+        for case in dict.fromkeys(replace(case, dtype=_DTYPES[given.dtype]) for case in cases):
+            if on_gpu:
+                chosen = gs.tune(gs.matmul, *case.operands("cuda"), schedule=schedule)
+            else:
+                (plan,) = case.explained(case.operands("meta"), schedule, "h100").plans
+                backends.compile_ahead(plan)
+                chosen = plan.schedule
+            print(f"{case}: {chosen}", flush=True)
+    if on_gpu and store.path().exists():
+        print(f"The winners are in {store.path()}.")
     return 0
 
 

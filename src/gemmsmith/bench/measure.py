@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.bench import timing
+from gemmsmith import timing
 from gemmsmith.bench.workload import Product, Workload
 
 

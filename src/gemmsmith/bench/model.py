@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gemmsmith as gs
-from gemmsmith.bench import timing
+from gemmsmith import timing
 from gemmsmith.bench.measure import WrongResultError
 
 _ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 import gemmsmith as gs
-from gemmsmith.bench import timing
+from gemmsmith import timing
 from gemmsmith.bench.measure import WrongResultError
 from gemmsmith.bench.workload import normal
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import gemmsmith as gs
-from gemmsmith.bench import measure, timing
+from gemmsmith import timing
+from gemmsmith.bench import measure
 from gemmsmith.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.bench.quantized import QuantizedCase
 from gemmsmith.bench.workload import Workload

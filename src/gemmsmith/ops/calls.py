@@ -14,9 +14,9 @@ from gemmsmith.ops.checks import Options, Terms, checked_result
 from gemmsmith.ops.describe import Strided, describe, describe_ragged
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
 from gemmsmith.ops.settings import settings
+from gemmsmith.ops.tuning.store import plan_for
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.planning.planner import best_plan
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.problem import VECTOR_BYTES, Problem
 
@@ -91,7 +91,15 @@ def run_again(a: Tensor, b: Tensor, bias: Tensor | None, options: tuple[Any, ...
 
 
 def _key(a: Tensor, b: Tensor, bias: Tensor | None, options: Any, rest: Any = (True,) * 4) -> tuple[Any, ...]:
-    return signature(a), signature(b), bias is None or signature(bias), rest, options, settings.reserved_sms
+    return (
+        signature(a),
+        signature(b),
+        bias is None or signature(bias),
+        rest,
+        options,
+        settings.reserved_sms,
+        settings.tunings,
+    )
 
 
 def epilogue_inputs(terms: Terms) -> dict[str, Tensor]:
@@ -136,7 +144,7 @@ def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Problem:
 
 
 def plan_problem(problem: Problem, options: Options, gpu: Gpu) -> Plan:
-    return best_plan(problem, gpu, from_text(options.schedule), Mode(options.batch_invariant, settings.reserved_sms))
+    return plan_for(problem, gpu, from_text(options.schedule), Mode(options.batch_invariant, settings.reserved_sms))
 
 
 def result_allocator(terms: Terms, out: Tensor | None, options: Options) -> Callable[[], Tensor]:

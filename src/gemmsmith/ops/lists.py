@@ -136,7 +136,7 @@ def run_list(lists: Lists, out: Tensors, options: Options) -> Tensors:
         checked_results(lists, out, options)
         raise
     form = len(lists.bias), len(lists.c), len(out), lists.alpha == 1, lists.beta == 0, lists.beta == 1
-    key = layouts, alignments, form, options, settings.reserved_sms
+    key = layouts, alignments, form, options, settings.reserved_sms, settings.tunings
     call = _calls.get(key) or calls.remember(_calls, key, _bind(lists, out, options), weight=len(lists.a))
     inputs = lists.read
     if out:

@@ -6,6 +6,7 @@ from typing import Any
 class _Settings:
     batch_invariant = False
     reserved_sms = 0
+    tunings = 0  # A call that was bound before the last one is planned again.
 
 
 settings = _Settings()

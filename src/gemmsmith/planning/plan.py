@@ -70,6 +70,7 @@ class Plan:
     hopper: HopperDetails | None = None
     triton: TritonDetails | None = None
     dequantized: str = ""  # The operands that the kernel takes as plain copies.
+    asked: Schedule = Schedule()  # noqa: RUF009  # The fields that the caller set.
 
     @property
     def floor_us(self) -> float:

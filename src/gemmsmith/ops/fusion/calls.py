@@ -15,9 +15,9 @@ from gemmsmith.ops.fusion.lower import Lowered, Manner, lower
 from gemmsmith.ops.fusion.steps import KernelStep
 from gemmsmith.ops.fusion.values import Program, Value
 from gemmsmith.ops.settings import settings
+from gemmsmith.ops.tuning.store import plan_for
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.planning.planner import best_plan
 from gemmsmith.planning.schedule import ScheduleError, for_gradients
 
 Values = Sequence[Any]  # Tensors and Python numbers.
@@ -48,7 +48,7 @@ def planned(
             if not isinstance(step, KernelStep):
                 continue
             try:
-                plans[index] = best_plan(step.problem, gpu, manner.schedule, mode)
+                plans[index] = plan_for(step.problem, gpu, manner.schedule, mode)
             except ScheduleError:
                 if not step.coded:
                     raise
@@ -142,7 +142,7 @@ class Training:
         values = [kept[self._recalled.index(value)] for value in backward.recalled] + [
             g for g in grads if g is not None
         ]
-        key = present, key_of(values), settings.reserved_sms
+        key = present, key_of(values), settings.reserved_sms, settings.tunings
         if (run := self._runs.get(key)) is None:
             manner = Manner(for_gradients(self._manner.schedule), self._manner.batch_invariant, False)
             run = remember(self._runs, key, bind_with_gradients(backward.program, values, manner))

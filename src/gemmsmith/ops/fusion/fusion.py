@@ -130,7 +130,7 @@ class Fusion:
     def remembered(self, call: Invocation, purpose: Any, make: Callable[[Any, Manner], Any]) -> Any:
         """What `make` makes of the call's trace, made once for all calls that trace alike."""
         try:
-            key = purpose, calls.key_of(call.values), *call[2:], settings.reserved_sms
+            key = purpose, calls.key_of(call.values), *call[2:], settings.reserved_sms, settings.tunings
         except RuntimeError:  # A sparse or nested tensor has no strides.
             for value in call.values:
                 if isinstance(value, Tensor):

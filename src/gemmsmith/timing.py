@@ -23,16 +23,16 @@ def input_sets(nbytes: int) -> int:
 
 
 @cache
-def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+def _capture_context(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
     """A stream, and a graph that keeps one memory pool alive. Graphs replay one at a time, so they can share it."""
     anchor = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(anchor):
+    with torch.cuda.graph(anchor, stream=torch.cuda.Stream()):
         torch.zeros(1, device="cuda")
     return torch.cuda.Stream(), anchor
 
 
 def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
-    stream, anchor = _capture_context()
+    stream, anchor = _capture_context(torch.cuda.current_device())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         calls[0]()

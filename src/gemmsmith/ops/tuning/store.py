@@ -1,0 +1,124 @@
+"""The winners of tuning, in memory and in a JSON file. docs/tuning.md gives the file's format."""
+
+import hashlib
+import json
+import logging
+import os
+import uuid
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gemmsmith.backends.hopper.disk_cache import folder
+from gemmsmith.planning.gpus import HOST, Gpu
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.planner import best_plan
+from gemmsmith.planning.schedule import Schedule, ScheduleError, from_text, to_text
+from gemmsmith.problem import Layout, Problem, dtype_name
+
+VERSION = 1
+
+Table = dict[str, dict[str, dict[str, Any]]]  # By GPU and then by problem.
+
+_LOCK_SECONDS = 30
+
+_log = logging.getLogger("gemmsmith")
+_tables: dict[Path, Table] = {}
+_warned: set[Path] = set()
+
+
+def path() -> Path:
+    named = os.environ.get("GEMMSMITH_TUNING_FILE")
+    return Path(os.path.expanduser(named)) if named else folder() / "tuning.json"
+
+
+def plan_for(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    """By a tuned schedule if there is one, and it still runs. Nothing tuned applies under batch invariance."""
+    winners = None if mode.batch_invariant or gpu is HOST else _table().get(_gpu_key(gpu))
+    if winners and (winner := winners.get(_problem_key(problem, asked, mode))):
+        try:
+            plan = best_plan(problem, gpu, from_text(winner["schedule"]), mode)
+            return replace(plan, asked=asked, notes=(*plan.notes, f"the schedule is tuned, from {path()}"))
+        except ScheduleError as error:
+            _log.info("the tuned schedule of %s no longer runs: %s", problem, error)
+    return replace(best_plan(problem, gpu, asked, mode), asked=asked)
+
+
+def record(plan: Plan, asked: Schedule, mode: Mode, us: float, untuned_us: float) -> None:
+    """This process uses the winner even if the file cannot take it."""
+    from filelock import FileLock
+
+    gpu, key, file = _gpu_key(plan.gpu), _problem_key(plan.problem, asked, mode), path()
+    winner = {"schedule": to_text(plan.schedule), "us": round(us, 2), "untuned_us": round(untuned_us, 2)}
+    _table().setdefault(gpu, {})[key] = winner
+    target = file.resolve()
+    draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):  # Others may have written since we read.
+            if (contents := _read(file)) is not None:
+                contents["gpus"].setdefault(gpu, {})[key] = winner
+                draft.write_text(json.dumps(contents, indent=1, sort_keys=True) + "\n")
+                draft.replace(target)
+    except OSError as error:
+        _warn(file, f"cannot be written ({error})")
+        if draft.parent.is_dir():
+            draft.unlink(missing_ok=True)
+
+
+def _table() -> Table:
+    if (file := path()) not in _tables:
+        _tables.setdefault(file, (_read(file) or {"gpus": {}})["gpus"])
+    return _tables[file]
+
+
+def _read(file: Path) -> dict[str, Any] | None:
+    """None for a file that must be left alone."""
+    try:
+        contents: dict[str, Any] = json.loads(file.read_bytes())
+        if (version := contents["version"]) != VERSION:
+            _warn(file, f"has format version {version!r}, and this gemmsmith reads {VERSION}")
+            return None
+        if not all(type(own["schedule"]) is str for winners in contents["gpus"].values() for own in winners.values()):
+            raise ValueError("a schedule is no string")
+        return contents
+    except (FileNotFoundError, NotADirectoryError):
+        return {"version": VERSION, "gpus": {}}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        _warn(file, f"is damaged or unreadable ({type(error).__name__}: {error})")
+        return None
+
+
+def _warn(file: Path, trouble: str) -> None:
+    if file not in _warned:
+        _warned.add(file)
+        warnings.warn(
+            f"the tuning file {file} {trouble}; it is left as it is, and new winners are not saved", stacklevel=2
+        )
+
+
+def _gpu_key(gpu: Gpu) -> str:
+    return f"{gpu.name}, {gpu.sm_count} SMs"
+
+
+def _problem_key(problem: Problem, asked: Schedule, mode: Mode) -> str:
+    """Files outlive releases, so a change here needs a new version and a migration."""
+    sizes = f"{problem.batches}x{problem.m}x{problem.n}x{problem.k}"
+    if problem.members:
+        members = "; ".join(_problem_key(member, Schedule(), Mode()) for member in problem.members)
+        sizes = f"list of {problem.batches} {hashlib.sha256(members.encode()).hexdigest()[:16]}"
+    parts = [sizes, " ".join(map(_layout_key, problem.layouts)), str(problem.epilogue)]
+    if problem.ragged:
+        parts.append(f"ragged {problem.ragged.axis}{' gathered' * (problem.ragged.gathered_from is not None)}")
+    parts += [f"twin {problem.twin}"] * bool(problem.twin)
+    parts += [f"{mode.reserved_sms} SMs reserved"] * bool(mode.reserved_sms)
+    return " | ".join(filter(None, [*parts, to_text(asked)]))
+
+
+def _layout_key(layout: Layout) -> str:
+    shape = "x".join(
+        str(size if stride else 1)
+        for size, stride in ((layout.rows, layout.row_stride), (layout.columns, layout.column_stride))
+    )
+    return f"{dtype_name(layout.dtype)}[{shape}{'T' if layout.row_major else 'N'}{layout.vector_bytes}]"

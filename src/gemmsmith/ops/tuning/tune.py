@@ -1,0 +1,72 @@
+"""`tune`."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from gemmsmith import backends
+from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.ops.explain import explain
+from gemmsmith.ops.fusion.calls import device_of
+from gemmsmith.ops.settings import settings
+from gemmsmith.ops.tuning import store
+from gemmsmith.ops.tuning.trial import Trial
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.planner import best_plan, candidate_plans
+from gemmsmith.planning.schedule import Schedule
+
+CANDIDATES = 12
+_NOISE = 1.01  # The planner's choice stays unless another is faster by more.
+
+
+def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
+    """Times the best few schedules for `op(*args, **kwargs)`, remembers the winner and returns it.
+
+    `op` is as for `explain`, and is not called: the trials have tensors of their own. Later calls with these shapes,
+    layouts and dtypes use the winner, in this process and in those that start later. Where a call has several
+    kernels, each is tuned, and the result is the schedule of the slowest. Under `batch_invariant()`, and where the
+    reference back end runs, there is nothing to choose. docs/tuning.md has the rest.
+
+    >>> from gemmsmith import matmul
+    >>> tune(matmul, torch.ones(8, 8), torch.ones(8, 8))
+    Schedule(backend='reference')
+    """
+    operands = [own._codes if isinstance(own, QuantizedTensor) else own for own in tree_leaves((args, kwargs))]
+    if "gpu" in kwargs or (device := device_of(operands)).type == "meta":
+        raise ValueError("tune times the GPU that the tensors are on; for meta tensors or gpu=, use explain")
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise ValueError("tune waits for the GPU, which a capture forbids; call it before")
+    plans = [plan for plan in explain(op, *args, **kwargs).plans if plan.launches]
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        winners = [_tuned(plan, device, kwargs.get("offsets")) for plan in plans]
+    return max(winners, key=lambda winner: winner[0], default=(0, Schedule()))[1]
+
+
+def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
+    """With its microseconds."""
+    mode, asked = Mode(plan.batch_invariant, settings.reserved_sms), plan.asked
+    plans = candidate_plans(best_plan(plan.problem, plan.gpu, asked, mode), asked, mode, CANDIDATES)
+    if len(plans) == 1:
+        backends.compile_ahead(plan)
+        return plan.estimated_us, plan.schedule
+    from rich.console import Console  # `import gemmsmith` stays light.
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as progress, ThreadPoolExecutor() as pool:
+        task = progress.add_task(str(plan.problem), total=len(plans) + 2)
+        kernels = {(own.hopper or own.triton or (None,))[0]: own for own in plans}
+        for _ in pool.map(backends.compile_ahead, kernels.values()):
+            progress.advance(task, len(plans) / len(kernels))
+        trial = Trial(plan.problem, device, offsets)
+        plans = trial.right_ones(plans)
+        progress.advance(task)
+        times = trial.times(plans)
+    best = min(range(len(plans)), key=lambda index: times[index] * (_NOISE if index else 1))
+    store.record(plans[best], asked, mode, times[best], times[0])
+    settings.tunings += 1
+    return times[best], plans[best].schedule
