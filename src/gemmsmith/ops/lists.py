@@ -152,6 +152,8 @@ def product(lists: Lists, out: Tensors, options: Options) -> list[Tensor]:
     route, differentiable = routes.route_of([*lists.tensors, *out])
     if route == "launch" and not differentiable:
         return list(run_list(lists, out, options))
+    if out and tracing.active:
+        raise ValueError(routes.OUT_WHILE_FUSING)
     if out and differentiable:
         raise ValueError(routes.OUT_WITH_GRADIENT)
     if route == "transform" or tracing.active:  # As in `routes.product`.

@@ -20,6 +20,7 @@ from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.ops.settings import settings
 
 OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
+OUT_WHILE_FUSING = "out= cannot be fused, since a fused function changes no argument; return the value"
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Tensor? offsets, Scalar alpha, Scalar beta"
@@ -70,6 +71,8 @@ def product(terms: Terms, out: Tensor | None, options: Options) -> Tensor:
     if route == "launch" and not differentiable:
         return run_product(terms, out, options)[0]
     if out is not None:
+        if tracing.active:
+            raise ValueError(OUT_WHILE_FUSING)
         if differentiable:
             raise ValueError(OUT_WITH_GRADIENT)
         others = terms._replace(c=None) if terms.c is out else terms

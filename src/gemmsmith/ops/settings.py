@@ -4,9 +4,10 @@ from typing import Any
 
 
 class _Settings:
-    batch_invariant = False
-    reserved_sms = 0
-    tunings = 0  # A call that was bound before the last one is planned again.
+    def __init__(self) -> None:
+        self.batch_invariant = False
+        self.reserved_sms = 0
+        self.tunings = 0  # A call that was bound before the last one is planned again.
 
 
 settings = _Settings()

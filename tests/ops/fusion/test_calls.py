@@ -1,6 +1,7 @@
 """What a fused function may read, what it refuses, and how it composes with torch.compile."""
 
 import types
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -191,3 +192,22 @@ def test_it_composes_with_torch_compile(native, compiler, dynamic):
         assert all(map(torch.equal, found, expected))
         assert all(map(torch.equal, *(torch.autograd.grad(result[0].sum(), inputs) for result in (found, expected))))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "function", [lambda a, out: gs.matmul(a, a, out=out), lambda a, out: gs.grouped_matmul([a], [a], out=[out])]
+)
+def test_out_inside_a_fused_function_raises(function):
+    with pytest.raises(ValueError, match="out= cannot be fused"):
+        gs.fuse(function)(torch.ones(4, 4), torch.ones(4, 4))
+
+
+class Pair(NamedTuple):
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+def test_named_tuples_keep_their_names_under_torch_compile():
+    fused = gs.fuse(lambda pair: Pair(pair.first @ pair.second, -(pair.first @ pair.second)))
+    compiled = torch.compile(lambda a: fused(Pair(a, a)).second, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(torch.ones(4, 4)), torch.full((4, 4), -4.0))

@@ -110,7 +110,6 @@ def _with_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tu
 
 @gs.fuse
 def fused_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tuple[list[Any], list[Tensor]]:
-    groups, epilogue = [Terms(*own) for own in groups], Epilogue(*epilogue)  # torch.compile passes plain tuples.
     left, right = [terms.left for terms in groups], [terms.right for terms in groups]
     if grouped:
         sums = gs.grouped_matmul(left, right, out_dtype=torch.float32)

@@ -74,6 +74,8 @@ def _picture(item: Any, tensors: list[Tensor], numbers: list[Any], nested: bool 
             return ("named", id(item) if callable(item) else None)
         if names.is_users(item):
             return ("named", id(item))
+    if isinstance(item, tuple) and type(item) is not tuple and hasattr(item, "_fields"):
+        return ("record", type(item), *[_picture(part, tensors, numbers) for part in item])
     if isinstance(item, tuple | list):
         return ("list" if isinstance(item, list) else "tuple", *[_picture(part, tensors, numbers) for part in item])
     if isinstance(item, dict):
@@ -88,6 +90,8 @@ def _filled(picture: Any, tensors: Iterator[Tensor], numbers: Iterator[Any]) -> 
         return picture[1]
     if picture[0] == "quantized":
         return QuantizedTensor(next(tensors), next(tensors), Form(*picture[1:]))
+    if picture[0] == "record":
+        return picture[1](*[_filled(part, tensors, numbers) for part in picture[2:]])
     if picture[0] == "dict":
         return {key: _filled(part, tensors, numbers) for key, part in picture[1:]}
     parts = [_filled(part, tensors, numbers) for part in picture[1:]]
