@@ -31,7 +31,7 @@ class Report:
 
     @property
     def source(self) -> str:
-        """The CUDA C++ that is generated for each kernel: its constants and its epilogue."""
+        """The source that is generated for each kernel: its constants and its epilogue."""
         return "\n".join(backends.source_text(plan) for plan in self.plans)
 
     def __repr__(self) -> str:
