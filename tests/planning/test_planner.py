@@ -13,7 +13,7 @@ from gemmsmith.planning.gpus import GPUS
 from tests.support import h100_plan, meta
 
 CASES = [case for suite in SUITES.values() for case in suite]
-ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update"}
+ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update", "warps"}
 
 
 def random_cases(count):
@@ -140,7 +140,7 @@ def test_the_planner_fills_in_around_any_field(shape, fields):
         ({"memory_order": "release"}, "needs reduction='atomic'"),
         ({"tensormap_update": "shared"}, "grouped"),
         ({"store": "tma"}, "multiples of 16 bytes"),
-        ({"backend": "triton"}, "not in this version"),
+        ({"warps": 4}, "warps is for backend='triton'"),
     ],
     ids=str,
 )
@@ -158,12 +158,19 @@ def test_a_schedule_is_a_frozen_value():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "dtype", "reason"), [("a100", torch.bfloat16, "not a Hopper GPU"), ("h100", torch.float32, "float32")]
+    ("gpu", "dtype", "backend"),
+    [("h100", torch.float16, "hopper"), ("a100", torch.bfloat16, "triton"), ("h100", torch.float32, "triton")],
 )
-def test_explain_says_why_the_reference_runs(gpu, dtype, reason):
+def test_the_back_end_follows_the_gpu_and_the_dtype(gpu, dtype, backend):
     report = gs.explain(gs.linear, meta(8, 8, dtype=dtype), weight=meta(8, 8, dtype=dtype), gpu=gpu)
+    assert report.plans[0].schedule.backend == backend
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_explain_says_why_the_reference_runs(gpu):
+    report = gs.explain(gs.linear, meta(8, 8, dtype=torch.float64), meta(8, 8, dtype=torch.float64), gpu=gpu)
     assert report.plans[0].schedule.backend == "reference"
-    assert reason in str(report)
+    assert "float64" in str(report)
 
 
 def test_explain_refuses_what_it_does_not_know():
