@@ -81,6 +81,7 @@ def assert_exact_product(
 
 
 def relative_error(result, expected):
+    expected = expected.detach()
     return float((result.detach().double() - expected).norm() / expected.norm())
 
 
