@@ -34,8 +34,6 @@ from gemmsmith.problem import Problem, dtype_name
 
 _PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two kernels.
 
-_HOPELESS = 1.1  # A design whose lower bound is this many times the best estimate gets none of its own.
-
 
 def obstacle(problem: Problem) -> str | None:
     if problem.plain_dtype not in (torch.bfloat16, torch.float16):
@@ -49,37 +47,48 @@ def check_fields(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Non
     candidate_blocks((traffic, traffic), asked, gpu, mode.batch_invariant)
 
 
-def ranked_designs(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> list[tuple[float, Block, Grid]]:
-    """The promising ways to run the problem on Hopper, with their estimates, cheapest first."""
-    transposed = problem.transposed
-    traffics, extents = (traffic_of(problem), traffic_of(transposed)), (Extent.of(problem), Extent.of(transposed))
-    fixes_k = mode.batch_invariant and asked.split_k != 1 and not asked.tile
-    designs: list[tuple[float, Block, Grid]] = []
-    errors, load, best = [], Load.of(problem), math.inf
-    for block, pace in _paced(traffics, asked, gpu, mode.batch_invariant):
-        if fixes_k and block.tile[2] != (INVARIANT_TILE_K if block.step == "plain" else SCALED_K):
-            continue
-        resident = resident_workers(block, gpu, mode.reserved_sms)
-        if designs and least_us(extents[block.swap], block, pace, resident) > _HOPELESS * best:
-            continue
+def ranked_designs(
+    problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, margin: float = math.inf
+) -> list[tuple[float, Block, Grid]]:
+    """Ways to run the problem with their estimates, cheapest first: at least all within `margin` times the best."""
+    transposed, load = problem.transposed, Load.of(problem)
+    menu = _menu((traffic_of(problem), traffic_of(transposed)), asked, gpu, mode)
+    extents = Extent.of(problem), Extent.of(transposed)
+    tilings = [extents[block.swap].tiling(*block.cluster_tile) for block, _, _ in menu]
+    bounds = [
+        least_us(load, tiling, block, pace, resident or 1, gpu)
+        for tiling, (block, pace, resident) in zip(tilings, menu, strict=True)
+    ]
+    designs, errors, best = [], {}, math.inf
+    for index in sorted(range(len(menu)), key=bounds.__getitem__):
+        if bounds[index] > margin * best:
+            break
+        block, pace, resident = menu[index]
         try:
-            for grid in grids(extents[block.swap], block, asked, resident, mode.reserved_sms):
-                designs.append((estimate_us(load, block, pace, grid, resident, gpu), block, grid))
-                if designs[-1][0] < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
-                    best = designs[-1][0]
+            for grid in grids(tilings[index], block, asked, resident, mode.reserved_sms):
+                sparse = 0 < grid.workers < resident and block.reduction
+                if sparse and least_us(load, tilings[index], block, pace, grid.workers, gpu) > margin * best:
+                    continue
+                estimate = estimate_us(load, block, pace, grid, resident, gpu)
+                designs.append((estimate, -index, block, grid))
+                if estimate < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
+                    best = estimate
         except ScheduleError as error:
-            errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
-    if not designs and not errors:
-        raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
+            errors[index] = error.with_traceback(None)  # Its frames would keep the caller's tensors alive.
     if not designs:
-        raise errors[-1]  # From the plainest design.
-    return sorted(designs, key=lambda design: design[0])
+        raise errors[0]  # From the plainest design.
+    return [(estimate, block, grid) for estimate, _, block, grid in sorted(designs, key=lambda design: design[:2])]
 
 
 @lru_cache(maxsize=512)
-def _paced(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> list[tuple[Block, Pace]]:
-    """Large tiles first: where they win, they rule out the others soonest."""
-    return [(block, pace_of(block)) for block in reversed(candidate_blocks(traffics, asked, gpu, in_order))]
+def _menu(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, mode: Mode) -> list[tuple[Block, Pace, int]]:
+    """The candidate blocks, each with its pace and its resident workers."""
+    blocks = candidate_blocks(traffics, asked, gpu, mode.batch_invariant)
+    if mode.batch_invariant and asked.split_k != 1 and not asked.tile:
+        blocks = tuple(own for own in blocks if own.tile[2] == (INVARIANT_TILE_K if own.step == "plain" else SCALED_K))
+    if not blocks:
+        raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
+    return [(block, pace_of(block), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
 
 
 def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
@@ -95,7 +104,7 @@ def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
         plan = best_plan(problem.dequantizing(names), gpu, asked, mode)
         notes = (f"{name} is dequantised as it is loaded, because {why}" for name, why in reasons.items())
         return replace(plan, notes=(*notes, *plan.notes))
-    designs = ranked_designs(problem, gpu, asked, mode)
+    designs = ranked_designs(problem, gpu, asked, mode, margin=1)
     lean = (design for design in designs if workspace_bytes(*design[1:]) < WORKSPACE_LIMIT)
     return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))
 

@@ -5,10 +5,11 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction. too
 """
 
 import math
+from itertools import compress
 from typing import NamedTuple
 
 from gemmsmith.formats.table import E2M1
-from gemmsmith.planning.extent import Extent
+from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import WGMMA_M, Block, oriented
 from gemmsmith.planning.hopper.grid import Grid
@@ -187,10 +188,23 @@ def _store_us(block: Block, rates: Rates) -> float:
     return store
 
 
-def least_us(extent: Extent, block: Block, pace: Pace, resident: int) -> float:
-    """A quick lower bound: every SM equally busy, with nothing but K steps."""
-    tiling = extent.tiling(*block.cluster_tile)
-    return pace.fixed + tiling.likely_tiles * tiling.k_steps * pace.step / (max(1, resident) * block.on_chip_splits)
+def least_us(
+    load: Load, tiling: Tiling, block: Block, pace: Pace, resident: int, gpu: Gpu, rates: Rates = RATES
+) -> float:
+    """A quick lower bound of `estimate_us`, on any grid of these tiles that runs at most `resident` workers at once."""
+    tiles, ends = tiling.likely_tiles, pace.fixed
+    if block.reduction is None and block.threads.blocks_per_sm == 1:
+        steps: float = -(-tiles // resident) * tiling.k_steps
+    else:
+        steps = tiles * tiling.k_steps / (resident * block.on_chip_splits)
+        steps *= min(1, (1 + rates.expanded_crowding) / 2) if block.step == "expanded" else 1
+    if block.reduction in SECOND_KERNEL_REDUCTIONS:
+        ends += rates.second_kernel
+    else:
+        ends += pace.store + pace.instruction * load.instructions
+    if True in block.padded:
+        ends += _copies_us(load, block, gpu)
+    return ends + _slowest(steps * pace.step, load.bytes / (gpu.bytes_per_us * rates.memory_share))
 
 
 def estimate_us(
@@ -233,14 +247,12 @@ def estimate_us(
         total *= 1 + rates.ragged_multicast
     if block.reduction:
         total += _meeting_us(block, pace, grid, waves * units, rates)
-    if True in block.padded:
-        copied = [
-            nbytes
-            for nbytes, padded in zip(load.operand_bytes, block.padded[:: -1 if block.swap else 1], strict=True)
-            if padded
-        ]
-        total += sum(_COPY_LAUNCH + 2 * nbytes / (gpu.bytes_per_us * _COPY_SHARE) for nbytes in copied)
-    return total
+    return total + _copies_us(load, block, gpu) if True in block.padded else total
+
+
+def _copies_us(load: Load, block: Block, gpu: Gpu) -> float:
+    copied = compress(load.operand_bytes, oriented(block.padded, block.swap))
+    return sum(_COPY_LAUNCH + 2 * nbytes / (gpu.bytes_per_us * _COPY_SHARE) for nbytes in copied)
 
 
 def _shared_limits_us(

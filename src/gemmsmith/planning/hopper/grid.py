@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemmsmith.planning.extent import Extent
+from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import Block
 from gemmsmith.planning.hopper.shared_memory import MAP_BYTES
@@ -45,9 +45,8 @@ def resident_workers(block: Block, gpu: Gpu, reserved_sms: int) -> int:
     return min(gpu.resident_clusters[size - 1], (gpu.sm_count - reserved_sms) // size)
 
 
-def grids(extent: Extent, block: Block, asked: Schedule, resident: int, reserved_sms: int) -> Iterator[Grid]:
+def grids(tiling: Tiling, block: Block, asked: Schedule, resident: int, reserved_sms: int) -> Iterator[Grid]:
     """The grids worth considering for a block. Raises if there is none."""
-    tiling = extent.tiling(*block.cluster_tile)
     tiles = tiling.tiles
     workers = _asked_workers(block, asked, resident, reserved_sms)
     if block.reduction in STREAM_REDUCTIONS:
