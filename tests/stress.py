@@ -6,7 +6,6 @@ PYTHONPATH=src python -m tests.stress --calls 100000 --seed 0
 import argparse
 import contextlib
 import random
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -100,8 +99,7 @@ def stress(device, calls, seed, largest=400):
     for expected, op, args, kwargs in recipes(backend, draw, largest):
         with contextlib.suppress(gs.ScheduleError):  # Not every back end has every reduction.
             cases.append(Case(backend, expected + 0, op, *args, **kwargs))
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(backends.compile_ahead, [plan for case in cases for plan in case.plans]))
+    backends.compile_all(plan for case in cases for plan in case.plans)
     module, launches = torch.get_device_module(device), 0
     hog_stream, *streams = (module.Stream() for _ in range(5))
     big = backend.normal(*[4096 if device == "cuda" else 8] * 2)

@@ -3,8 +3,9 @@ import json
 import pytest
 import torch
 
+import gemmsmith as gs
 from gemmsmith import doctor
-from gemmsmith.bench import measure
+from gemmsmith.bench import measure, reserved
 from gemmsmith.bench.cases import Case
 from gemmsmith.bench.reductions import SWEEPS
 from gemmsmith.cli import main
@@ -59,6 +60,27 @@ def test_the_quantize_suite_counts_every_pass(no_gpu, tmp_path):
     moved = {row["format"]: row["bytes"] for row in json.loads((tmp_path / "r.json").read_text())["quantize"]}
     assert (moved["fp8"], moved["mxfp4"]) == (128 * 128 * 5 + 4, 128 * (256 + 64 + 4))
     assert "fp8_block" in (tmp_path / "r.svg").read_text()
+
+
+def test_a_long_list_is_summed_up_by_its_fifth_percentile(no_gpu, tmp_path):
+    assert main(["bench", *(f"{m}x8x8" for m in range(1, 22)), "--json", str(tmp_path / "r.json")]) == 0
+    suite = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]
+    assert suite["summary"]["5th percentile"] == pytest.approx(sorted(case["ratio"] for case in suite["cases"])[1])
+    assert all(case["planning_us"] > 0 for case in suite["cases"])
+
+
+def test_the_reserved_suite_compares_two_times(no_gpu, tmp_path):
+    assert main(["bench", "reserved", "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["reserved"]
+    assert rows and all(row["ratio"] == row["held_us"] / row["alone_us"] for row in rows)
+    assert rows[0]["case"] in (tmp_path / "r.svg").read_text()
+
+
+def test_the_kernel_that_holds_sms_leaves_no_room_on_them():
+    (plan,) = gs.explain(gs.matmul, *reserved.holding_operands("meta"), schedule=reserved.HOLDING, gpu="h100").plans
+    (launch,) = plan.launches
+    assert launch.blocks == 16 and launch.shared_bytes > 0.9 * plan.gpu.shared_bytes
+    assert plan.estimated_us > 50_000
 
 
 def test_the_model_suite_has_times_and_memory(no_gpu, tmp_path):

@@ -1,16 +1,19 @@
 """Fits the cost model's rates to the times from race_designs.py, and prints them for its cost.py.
 
-python tools/fit_costs.py times.json
-python tools/fit_costs.py quantized.json --only e2m1_expansion promotion
+python tools/fit_costs.py times.jsonl --hold-out
+python tools/fit_costs.py quantized.jsonl --only e2m1_expansion promotion
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.optimize import least_squares
 
+from gemmsmith.bench.cases import Case
 from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.hopper import cost as hopper
 from gemmsmith.planning.hopper.grid import resident_workers
@@ -22,11 +25,22 @@ STIFF = ("launch", "memory_share", "sm_instructions", "unhidden_share", "sustain
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
 
-def read_race(race):
-    case = CASES[race["case"]]
+class Race(NamedTuple):
+    plans: list
+    load: hopper.Load
+    times: np.ndarray
+    rival: float
+
+
+def read_race(line):
+    race = json.loads(line)
+    if fields := race["fields"]:
+        case = Case(**fields | {"dtype": getattr(torch, fields["dtype"].removeprefix("torch."))})
+    else:
+        case = CASES[race["case"]]
     operands = case.operands("meta")
     plans = [case.explained(operands, from_text(text), race["gpu"]).plans[0] for text in race["times"]]
-    return plans, hopper.Load.of(plans[0].problem), np.array(list(race["times"].values()))
+    return Race(plans, hopper.Load.of(plans[0].problem), np.array(list(race["times"].values())), race["rival"])
 
 
 def estimate(plan, load, rates):
@@ -43,7 +57,7 @@ def estimates(plans, load, rates):
 
 
 def present_rates(races):
-    return triton.RATES if races[0][0][0].triton else hopper.RATES
+    return triton.RATES if races[0].plans[0].triton else hopper.RATES
 
 
 def changed(rates, names, logarithms):
@@ -58,14 +72,26 @@ def residuals(logarithms, names, races):
         changed(present_rates(races), names, logarithms),
         [logarithms * [1.0 if name in STIFF else 0.01 for name in names]],
     )
-    for plans, load, times in races:
+    for plans, load, times, _ in races:
         errors, weights = np.log(estimates(plans, load, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
     return np.concatenate(parts)
 
 
+def chosen_times(races, rates):
+    return np.array([race.times[estimates(race.plans, race.load, rates).argmin()] for race in races])
+
+
 def regrets(races, rates):
-    return [times[estimates(plans, load, rates).argmin()] / times.min() for plans, load, times in races]
+    return chosen_times(races, rates) / [race.times.min() for race in races]
+
+
+def verdict(races, rates):
+    over, ratios = regrets(races, rates), [race.rival for race in races] / chosen_times(races, rates)
+    return (
+        f"the choice over the best: mean {over.mean():.3f}, 95th percentile {np.percentile(over, 95):.3f}; against the "
+        f"rival: geometric mean {np.exp(np.log(ratios).mean()):.3f}, 5th percentile {np.percentile(ratios, 5):.3f}"
+    )
 
 
 def polished(races, names, rates):
@@ -89,11 +115,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", metavar="RATE")
+    parser.add_argument("--hold-out", action="store_true", help="fit every other case, and judge on the rest too")
     given = parser.parse_args()
-    races = [read_race(race) for path in given.files for race in json.loads(path.read_text())]
+    races = [read_race(line) for path in given.files for line in path.read_text().splitlines()]
+    parts = {"fitted": races[::2], "not fitted": races[1::2]} if given.hold_out else {"fitted": races}
     names = given.only or present_rates(races)._fields
-    rates = fit(races, names)
+    rates = fit(parts["fitted"], names)
     for name in names:
         print(f"    {name}: float = {getattr(rates, name):.3g}")
-    for label, over in (("before", regrets(races, present_rates(races))), ("after", regrets(races, rates))):
-        print(f"the choice over the best {label}, on the cases fitted: mean {np.mean(over):.3f}, worst {max(over):.3f}")
+    for label, part in parts.items():
+        print(f"{label}, before: {verdict(part, present_rates(races))}\n{label}, after: {verdict(part, rates)}")

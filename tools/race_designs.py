@@ -1,58 +1,66 @@
-"""On a GPU, times the planner's best few designs for each case of the suites, for fit_costs.py.
+"""On a GPU, times the planner's best few designs for each case, for fit_costs.py.
 
-python tools/race_designs.py times.json medium decode deep grouped [--backend triton]
+python tools/race_designs.py times.jsonl medium decode deep grouped [--backend triton]
+python tools/race_designs.py times.jsonl edges --shapes shapes.csv --random 200
 """
 
 import argparse
 import json
-import multiprocessing
+from dataclasses import asdict
 from pathlib import Path
 
 import gemmsmith as gs
 from gemmsmith import backends, timing
 from gemmsmith.bench import measure
+from gemmsmith.bench.cases import Case, random_cases
 from gemmsmith.bench.command import SUITES
+from gemmsmith.bench.shapes import read_shapes
 from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.planner import candidate_plans
 from gemmsmith.planning.schedule import to_text
 
+MOST_BYTES = 2 * 10**9
+SEED = 2  # Not that of the `random` suite, which is then never fitted.
 
-def candidates(case, asked, count):
-    (plan,) = case.explained(case.operands("meta"), asked, "cuda").plans
+
+def candidates(case, asked, count, gpu):
+    (plan,) = case.explained(case.operands("meta"), asked, gpu).plans
     return candidate_plans(plan, asked, Mode(), count)
 
 
-def compile_all(plans):
-    kernels = {(plan.problem.epilogue, (plan.hopper or plan.triton)[0]): plan for plan in plans}
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        pool.map(backends.compile_ahead, kernels.values(), chunksize=1)
-
-
-def race(case, plans):
+def race(case, plans, seconds):
     sets = measure.input_sets(case, "cuda")
     products = {to_text(own.schedule): case.contenders("cuda", own.schedule)["gemmsmith"] for own in plans}
     measure.errors(case, products, *sets[0])
     products["rival"] = case.contenders("cuda", None)["rival"]
-    times = timing.race(measure.calls_over(products, sets), seconds=0.15, rounds=3)
-    rival, chosen = times.pop("rival"), next(iter(times.values()))
-    print(f"{case}: ratio {rival / chosen:.3f}, best {rival / min(times.values()):.3f}", flush=True)
-    return {"gpu": plans[0].gpu.name.lower(), "case": str(case), "rival": rival, "times": times}
+    return timing.race(measure.calls_over(products, sets), seconds, rounds=3)
 
 
-def main(path, cases, backend, count):
-    plans = [candidates(case, gs.Schedule(backend=backend), count) for case in cases]
-    compile_all([plan for own in plans for plan in own])
-    races = []
-    for case, own in zip(cases, plans, strict=True):
-        races.append(race(case, own))
-        path.write_text(json.dumps(races))
+def record(case, gpu, times):
+    """A case of a suite is known by its name, and any dense one by its fields."""
+    rival, fields = times.pop("rival"), asdict(case) | {"dtype": str(case.dtype)} if type(case) is Case else None
+    print(f"{case}: ratio {rival / next(iter(times.values())):.3f}, best {rival / min(times.values()):.3f}", flush=True)
+    return {"gpu": gpu.name.lower(), "case": str(case), "fields": fields, "rival": rival, "times": times}
+
+
+def main(path, cases, backend, count, seconds):
+    plans = [candidates(case, gs.Schedule(backend=backend), count, "cuda") for case in cases]
+    backends.compile_all(plan for own in plans for plan in own)
+    with path.open("w") as file:  # A line for each case, so that a run that is cut short is still of use.
+        for case, own in zip(cases, plans, strict=True):
+            print(json.dumps(record(case, own[0].gpu, race(case, own, seconds))), file=file, flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("file", type=Path)
-    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
+    parser.add_argument("--shapes", type=Path, help="a file as for gemmsmith bench; rows over 2 GB are skipped")
+    parser.add_argument("--random", type=int, default=0, metavar="COUNT")
     parser.add_argument("--backend")
     parser.add_argument("--designs", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each case; 0 gives each design three samples")
     given = parser.parse_args()
-    main(given.file, [case for suite in given.suites for case in SUITES[suite]], given.backend, given.designs)
+    cases = [case for suite in given.suites for case in SUITES[suite]] + random_cases(given.random, SEED)
+    cases += [case for case in (read_shapes(given.shapes) if given.shapes else ()) if case.bytes <= MOST_BYTES]
+    main(given.file, cases, given.backend, given.designs, given.seconds)

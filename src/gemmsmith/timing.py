@@ -31,7 +31,7 @@ def _capture_context(device: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGra
     return torch.cuda.Stream(), anchor
 
 
-def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
+def capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     stream, anchor = _capture_context(torch.cuda.current_device())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
@@ -44,7 +44,8 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def _replay_us(graph: torch.cuda.CUDAGraph) -> float:
+def replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    """Waits for the current stream alone."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     graph.replay()  # Keeps the GPU busy while the timed replay is enqueued.
     start.record()
@@ -58,14 +59,14 @@ def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds
     """Median microseconds of a call on the GPU. Each contender gives one call for each set of inputs."""
     torch.cuda.synchronize()
     first = next(iter(contenders.values()))
-    repeats = max(1, min(_MOST_CALLS // len(first), round(_SAMPLE_US / _replay_us(_capture(first)))))
-    graphs = {name: _capture(list(calls) * repeats) for name, calls in contenders.items()}
+    repeats = max(1, min(_MOST_CALLS // len(first), round(_SAMPLE_US / replay_us(capture(first)))))
+    graphs = {name: capture(list(calls) * repeats) for name, calls in contenders.items()}
     samples: dict[Name, list[float]] = {name: [] for name in graphs}
     order, shuffler, deadline = list(graphs), random.Random(0), time.perf_counter() + seconds
     while len(samples[order[0]]) < rounds or time.perf_counter() < deadline:
         shuffler.shuffle(order)  # The card slows as it heats, so nobody may always go first.
         for name in order:
-            samples[name].append(_replay_us(graphs[name]) / (repeats * len(contenders[name])))
+            samples[name].append(replay_us(graphs[name]) / (repeats * len(contenders[name])))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

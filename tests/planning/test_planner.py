@@ -1,27 +1,22 @@
 import dataclasses
 import gc
 import pickle
-import random
 import weakref
 
 import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.bench.cases import LAYOUTS, SUITES, Case
+from gemmsmith.bench.cases import SUITES, random_cases
+from gemmsmith.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.gpus import GPUS
+from gemmsmith.planning.hopper.choice import ranked_designs
+from gemmsmith.planning.hopper.quantized import must_dequantize
+from gemmsmith.planning.plan import Mode
 from tests.support import h100_plan, meta
 
 CASES = [case for suite in SUITES.values() for case in suite]
 ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update", "warps"}
-
-
-def random_cases(count):
-    draw = random.Random(0)
-    for _ in range(count):
-        multiple = draw.choice([1, 8, 8, 64])
-        sizes = (multiple * int(2 ** draw.uniform(0, limit) / multiple + 1) for limit in (15, 15, 18))
-        yield Case(*sizes, draw.choice(LAYOUTS), batches=draw.choice([1, 1, 1, 7, 300]))
 
 
 def plan_of(case, **options):
@@ -29,7 +24,7 @@ def plan_of(case, **options):
 
 
 def test_a_plans_schedule_is_complete_and_gives_the_same_plan():
-    for case in [*CASES, *random_cases(150)]:
+    for case in CASES:
         plan = plan_of(case)
         assert {
             name for name, value in dataclasses.asdict(plan.schedule).items() if value is None
@@ -41,12 +36,22 @@ def test_a_plans_schedule_is_complete_and_gives_the_same_plan():
 @pytest.mark.parametrize("invariant", [False, True])
 def test_the_planner_keeps_to_its_limits(invariant):
     with gs.batch_invariant(invariant):
-        for case in [*CASES, *random_cases(400)]:
+        for case in [*CASES, *random_cases(400, seed=1, most_bytes=2**50)]:
             plan = plan_of(case)
             assert plan.schedule.reduction != "atomic"
             assert all(launch.shared_bytes <= GPUS["h100"].shared_bytes for launch in plan.launches)
             assert plan.workspace_bytes < 64 * 2**20 or any(plan.hopper.block.padded)
             assert plan.estimated_us >= 0.9 * plan.floor_us
+
+
+@pytest.mark.parametrize("mode", [Mode(), Mode(reserved_sms=16)], ids=str)
+def test_pruning_loses_no_design_within_the_margin(mode):
+    for case in (case for suite in ALL_SUITES.values() for case in suite):
+        for plan in case.explained(case.operands("meta"), None, "h100").plans:
+            problem = plan.problem.dequantizing("".join(must_dequantize(plan.problem, False)))
+            every = ranked_designs(problem, plan.gpu, gs.Schedule(), mode)
+            near = [design for design in every if design[0] <= 1.2 * every[0][0]]
+            assert ranked_designs(problem, plan.gpu, gs.Schedule(), mode, margin=1.2)[: len(near)] == near
 
 
 def test_large_aligned_products_need_no_workspace():

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -79,6 +80,14 @@ def compile_ahead(plan: Plan) -> None:
 
         for kernel, _ in kernels_of(plan):
             compiled(kernel, plan.gpu)
+
+
+def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lambda share: None) -> None:
+    """Each kernel once, side by side. `advance` is told the share of the work that each one was."""
+    kernels = {(plan.problem.epilogue, (plan.hopper or plan.triton or (None,))[0]): plan for plan in plans}
+    with ThreadPoolExecutor() as pool:
+        for _ in pool.map(compile_ahead, kernels.values()):
+            advance(1 / len(kernels))
 
 
 def bind(plan: Plan, device: torch.device) -> Runner:

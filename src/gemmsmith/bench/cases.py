@@ -1,5 +1,6 @@
 """The dense products that are timed."""
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,10 +25,19 @@ class Case(Workload):
     layout: str = "TN"
     dtype: torch.dtype = torch.bfloat16
     batches: int = 1
+    kind: str = ""
 
     def __str__(self) -> str:
         batches = f"{self.batches} of " if self.batches > 1 else ""
         return f"{batches}{self.m}x{self.n}x{self.k} {self.layout}" + (" fp16" if self.dtype == torch.float16 else "")
+
+    @property
+    def family(self) -> str:
+        return self.kind
+
+    @property
+    def bytes(self) -> int:
+        return self.dtype.itemsize * self.batches * (self.m * self.k + self.k * self.n + self.m * self.n)
 
     @property
     def flops(self) -> int:
@@ -57,6 +67,34 @@ class Case(Workload):
         return replace(self, m=m, n=n, k=k, batches=min(self.batches, 2))
 
 
+def random_cases(count: int, seed: int, most_bytes: int = 2**29) -> list[Case]:
+    """Log-uniform sizes in any layout. A quarter are drawn with no alignment, and some are batches."""
+    draw = random.Random(seed)
+    cases: list[Case] = []
+    while len(cases) < count:
+        multiple = draw.choice([1, 8, 8, 64])
+        m, n, k = (multiple * int(2 ** draw.uniform(0, limit) / multiple + 1) for limit in (15, 15, 18))
+        kind = "unaligned" if multiple == 1 else "aligned"
+        case = Case(m, n, k, draw.choice(LAYOUTS), batches=draw.choice([1, 1, 1, 1, 7, 300]), kind=kind)
+        cases += [case] * (case.bytes <= most_bytes)
+    return cases
+
+
+_EDGES = {
+    "odd alignment": (
+        *(Case(m, 4096, 4095) for m in (16, 128, 4096)),
+        *(Case(1001, 1001, 1001, layout) for layout in ("TN", "NT")),
+        Case(2048, 768, 50257, "TT"),
+        Case(2048, 2050, 2052, "NN"),
+    ),
+    "tiny K": (Case(4096, 4096, 8), Case(4096, 4096, 16, "NT"), Case(8192, 14336, 64), Case(65536, 256, 32, "TT")),
+    "tiny N": (Case(65536, 8, 4096), Case(8192, 16, 4096, "TT"), Case(16384, 1, 1024), Case(4096, 8, 16384, "NT")),
+    "a single row": (Case(1, 128256, 4096), Case(1, 4096, 4096, "TT"), Case(1, 512, 512), Case(1, 1, 1 << 20)),
+    "huge batches": (
+        *(Case(size, size, size, "TT", batches=(1 << 25) // size**2) for size in (16, 32, 64, 128)),
+        Case(1, 256, 128, batches=4096),
+    ),
+}
 _DECODE_WEIGHTS = [(4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (2112, 7168), (7168, 2048), (256, 7168)]
 
 DEEP_SWEEP = tuple(Case(256, 256, 128 * depth, "TT", torch.float16) for depth in range(2, 193, 10))
@@ -86,4 +124,6 @@ SUITES = {
     ),
     "decode": tuple(Case(m, n, k) for n, k in _DECODE_WEIGHTS for m in (1, 16, 64, 128)),
     "deep": (*DEEP_SWEEP, Case(64, 64, 65536), Case(512, 512, 32768, "NT"), Case(1024, 128, 131072, "NT")),
+    "edges": tuple(replace(case, kind=kind) for kind, cases in _EDGES.items() for case in cases),
+    "random": tuple(random_cases(100, seed=0)),
 }

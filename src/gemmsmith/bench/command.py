@@ -14,7 +14,8 @@ from rich.progress import track
 from rich.table import Table
 
 import gemmsmith as gs
-from gemmsmith.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report
+from gemmsmith import backends
+from gemmsmith.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report, reserved
 from gemmsmith.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.bench.measure import measure
 from gemmsmith.bench.shapes import parse_shape, read_shapes
@@ -29,7 +30,7 @@ SUITES: dict[str, Sequence[Workload]] = {
     "mxfp4": quantized.MXFP4_SUITE,
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
-_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "model")
+_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "reserved", "model")
 SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
 _CPU_SIZE = 128
@@ -72,6 +73,8 @@ def run(request: Request) -> None:
         results[name] = _run_sweep(request, name, device, machine, console)
     elif name == "quantize":
         results[name] = _run_quantize(request, device, machine, console)
+    elif name == "reserved":
+        results[name] = _run_reserved(request, device, machine, console)
     elif name == "model":
         results[name] = _run_model(request, device, machine, console)
     else:
@@ -114,6 +117,15 @@ def _check_outputs(request: Request) -> None:
         raise ValueError(f"--plot {request.plot} must end in one of .{', .'.join(report.plot_formats())}")
 
 
+def _sized_for(device: str, cases: Sequence[Workload]) -> Sequence[Workload]:
+    return cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
+
+
+def _explained(cases: Iterable[Workload], request: Request, gpu: str) -> list[Any]:
+    with gs.batch_invariant(request.batch_invariant):
+        return [case.explained(case.operands("meta"), request.schedule, gpu) for case in cases]
+
+
 def _on_the_host(schedule: gs.Schedule | None) -> gs.Schedule | None:
     return schedule and replace(schedule, backend=None)
 
@@ -133,7 +145,9 @@ def _run_ratios(
 ) -> Any:
     results, everything = {}, []
     for name, cases in groups.items():
-        cases = cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
+        cases = _sized_for(device, cases)
+        if device == "cuda":
+            backends.compile_all(plan for own in _explained(cases, request, "cuda") for plan in own.plans)
         rows = [
             measure(
                 case,
@@ -181,6 +195,16 @@ def _run_quantize(request: Request, device: str, machine: str, console: Console)
     return [row._asdict() for row in rows]
 
 
+def _run_reserved(request: Request, device: str, machine: str, console: Console) -> Any:
+    cases = _sized_for(device, SUITES["large"])
+    rows = [reserved.measure(case, device, request.seconds) for case in _progress(cases, "reserved")]
+    title = f"large with {reserved.HELD_SMS} SMs reserved and held, on {machine}"
+    _print(console, report.slowdown_table(title, rows))
+    if request.plot:
+        report.plot_slowdowns(request.plot, title, rows)
+    return [row._asdict() | {"ratio": row.ratio} for row in rows]
+
+
 def _run_model(request: Request, device: str, machine: str, console: Console) -> Any:
     if not find_spec("transformers"):
         raise ValueError('the model suite needs Transformers; run: pip install "gemmsmith[transformers]"')
@@ -194,6 +218,4 @@ def _run_model(request: Request, device: str, machine: str, console: Console) ->
 
 def _print_plans(cases: Iterable[Workload], request: Request) -> None:
     print("The plans at full size, for an H100:")
-    with gs.batch_invariant(request.batch_invariant):
-        for case in cases:
-            print(case.explained(case.operands("meta"), request.schedule, "h100"), end="\n\n")
+    print(*_explained(cases, request, "h100"), sep="\n\n")

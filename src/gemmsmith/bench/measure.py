@@ -11,6 +11,8 @@ from torch import Tensor
 import gemmsmith as gs
 from gemmsmith import timing
 from gemmsmith.bench.workload import Product, Workload
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.planner import best_plan
 
 
 class WrongResultError(RuntimeError):
@@ -31,6 +33,7 @@ class Measurement:
     plain_us: float | None  # For a fused case with one product: ours with no epilogue.
     host_us: float
     rival_host_us: float
+    planning_us: float  # Paid once for each new shape.
     floor_us: float | None
     error: float
     rival_error: float
@@ -110,10 +113,19 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
     return Measurement(
         str(case), case.family, case.flops, times["gemmsmith"], times[rival],
         spaced["gemmsmith"] if spaced else None, spaced[rival] if spaced else None,
-        times.get("plain"), host["gemmsmith"], host["rival"],
+        times.get("plain"), host["gemmsmith"], host["rival"], _planning_us(plans),
         floor if device == "cuda" else None, error["gemmsmith"], error["rival"],
         "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip
+
+
+def _planning_us(plans: Sequence[Plan]) -> float:
+    """The planner remembers its menus, but nothing about a size."""
+    calls = {
+        index: [partial(best_plan, plan.problem, plan.gpu, plan.asked, Mode(plan.batch_invariant))]
+        for index, plan in enumerate(plans)
+    }
+    return sum(timing.host_us(calls, count=1, rounds=3).values())
 
 
 def _with_kernels_between(calls: Mapping[str, Sequence[timing.Call]]) -> dict[str, list[timing.Call]]:

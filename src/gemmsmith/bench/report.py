@@ -11,6 +11,7 @@ from rich.table import Table
 from gemmsmith.bench.measure import Measurement
 from gemmsmith.bench.model import Row
 from gemmsmith.bench.quantizing import Pass
+from gemmsmith.bench.reserved import Slowdown
 
 Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
 
@@ -25,6 +26,8 @@ def _table(title: str, headers: Sequence[str]) -> Table:
 def summary(rows: Sequence[Measurement]) -> dict[str, float]:
     ratios, spaced = [row.ratio for row in rows], [row.spaced_ratio for row in rows if row.spaced_ratio]
     result = {"geometric mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
+    if len(ratios) >= 20:
+        result["5th percentile"] = statistics.quantiles(ratios, n=20, method="inclusive")[0]
     return result | ({"geometric mean, spaced": statistics.geometric_mean(spaced)} if spaced else {})
 
 
@@ -36,7 +39,7 @@ def families(rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
 def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
     headers = ("case", "µs", "rival\nµs", "ratio", "ratio,\nspaced", "TFLOP/s", "of\nfloor", "error", "rival\nerror")
     fused = any(row.plain_us for row in rows)
-    table = _table(title, (*headers, "host\nµs", "rival\nhost", *["over\nplain"] * fused))
+    table = _table(title, (*headers, "host\nµs", "rival\nhost", "plan\nµs", *["over\nplain"] * fused))
     for row in rows:
         table.add_row(
             row.case,
@@ -50,6 +53,7 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
             f"{row.rival_error:.1e}",
             f"{row.host_us:.1f}",
             f"{row.rival_host_us:.1f}",
+            f"{row.planning_us:.0f}",
             *[f"{row.us / row.plain_us:.3f}" if row.plain_us else "-"] * fused,
         )
     lines = {"ratio is the rival's time over ours": summary(rows), **families(rows)}
@@ -64,6 +68,15 @@ def bandwidth_table(title: str, rows: Sequence[Pass]) -> Table:
     for format, us, nbytes, floor_us, error in rows:
         share = f"{floor_us / us:.0%}" if floor_us else "-"
         table.add_row(format, f"{us:.1f}", f"{nbytes / us / 1e3:.0f}", share, f"{error:.2%}")
+    return table
+
+
+def slowdown_table(title: str, rows: Sequence[Slowdown]) -> Table:
+    table = _table(title, ("case", "alone, µs", "held, µs", "ratio"))
+    for row in rows:
+        table.add_row(row.case, f"{row.alone_us:.1f}", f"{row.held_us:.1f}", f"{row.ratio:.3f}")
+    ratios = [row.ratio for row in rows]
+    table.caption = f"held over alone: geometric mean {statistics.geometric_mean(ratios):.3f}; worst {max(ratios):.3f}"
     return table
 
 
@@ -110,10 +123,18 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> No
 
 
 def plot_bandwidths(path: Path, title: str, rows: Sequence[Pass]) -> None:
+    _plot_bars(path, title, "GB/s", {row.format: row.bytes / row.us / 1e3 for row in rows})
+
+
+def plot_slowdowns(path: Path, title: str, rows: Sequence[Slowdown]) -> None:
+    _plot_bars(path, title, "time when held, over time alone", {row.case: row.ratio for row in rows})
+
+
+def _plot_bars(path: Path, title: str, unit: str, values: Mapping[str, float]) -> None:
     figure = _figure(3)
     axes = figure.subplots()
-    axes.barh([row.format for row in rows], [row.bytes / row.us / 1e3 for row in rows])
-    axes.set(title=title, xlabel="GB/s")
+    axes.barh(list(values), list(values.values()))
+    axes.set(title=title, xlabel=unit)
     figure.savefig(path, dpi=110)
 
 

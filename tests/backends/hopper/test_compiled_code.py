@@ -24,7 +24,7 @@ def compiled_cleanly(plan):
     return compiled.ptx
 
 
-@pytest.mark.parametrize("suite", [name for name in SUITES if name != "fused"])
+@pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
 def test_the_planners_kernels_neither_spill_nor_serialise(suite):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
     for plan in {plan.hopper.block: plan for plan in plans}.values():

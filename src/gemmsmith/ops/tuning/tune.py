@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,11 +57,9 @@ def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[fl
     from rich.console import Console  # `import gemmsmith` stays light.
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as progress, ThreadPoolExecutor() as pool:
-        task = progress.add_task(str(plan.problem), total=len(plans) + 2)
-        kernels = {(own.hopper or own.triton or (None,))[0]: own for own in plans}
-        for _ in pool.map(backends.compile_ahead, kernels.values()):
-            progress.advance(task, len(plans) / len(kernels))
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(str(plan.problem), total=3)
+        backends.compile_all(plans, partial(progress.advance, task))
         trial = Trial(plan.problem, device, offsets)
         plans = trial.right_ones(plans)
         progress.advance(task)
