@@ -1,6 +1,7 @@
-"""The scripts that fit the cost model, on times that other rates predict."""
+"""The maintainers' scripts."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from gemmsmith.bench.cases import SUITES
 from gemmsmith.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.hopper.cost import RATES, Load
 from gemmsmith.planning.schedule import to_text
-from tools import fit_costs, race_designs
+from tools import fit_costs, plot_headlines, race_designs
 
 
 def test_a_fit_finds_the_rate_that_made_the_times():
@@ -25,3 +26,10 @@ def test_a_fit_finds_the_rate_that_made_the_times():
     assert rates.second_kernel == pytest.approx(true_rates.second_kernel, rel=0.01)
     assert np.all(fit_costs.regrets(races, rates) == 1)
     assert "mean 1.000" in fit_costs.verdict(races, rates)
+
+
+def test_the_readmes_figures_are_those_of_the_tables():
+    readme = (plot_headlines.DOCS.parent / "README.md").read_text()
+    quoted = re.findall(r"([\d.]+)×", readme.split("## Speed")[1].split("##")[0])
+    means = [plot_headlines.figures(start)[0] for start in plot_headlines.HEADLINES]
+    assert quoted and all(float(figure) in means for figure in quoted)
