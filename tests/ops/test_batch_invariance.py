@@ -38,6 +38,13 @@ def test_so_does_a_row_of_a_large_layer(gpu, n, k):
     assert_rows_keep_their_bits(gpu, n, k, [*range(1, 300, 7), *range(300, 4097, 211)])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_so_does_a_row_anywhere_in_a_tile_of_the_interpreter(interpreted, dtype):
+    x, weight = torch.randn(128, dtype=dtype).expand(64, -1), torch.randn(64, 128, dtype=dtype)
+    result = gs.linear(x, weight, out_dtype=torch.float32)
+    assert torch.equal(result, result[:1].expand_as(result))
+
+
 def test_so_does_a_row_whose_k_is_split(backend):
     assert_rows_keep_their_bits(backend, 24, 2100, [1, 40, 600])
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Arguments
-from gemmsmith.backends.triton.kernel.numbers import scale_value
+from gemmsmith.backends.triton.kernel.numbers import INTERPRETED, scale_value
 from gemmsmith.backends.triton.kernel.operand import FOLDED_GAIN, Loaded, load, open_source, operand_of
 from gemmsmith.backends.triton.kernel.work import Unit, right_panel
 
@@ -29,11 +29,21 @@ def _is_converted(design: Any, side: int) -> bool:
 
 
 @triton.jit
+def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor | None, D: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # NumPy's order of summation changes with an element's position. In float64 that is rounded away.
+        left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
+        product = tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
+        sums = product if sums is None else sums + product
+    else:
+        sums = tl.dot(left, right, sums, input_precision="tf32" if D.tf32 else "ieee")
+    return sums
+
+
+@triton.jit
 def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.constexpr, D: tl.constexpr) -> tl.tensor:
     """`sums + left @ right.T`, where `left` is from side LEFT."""
     SCALES_LEFT: tl.constexpr = operand_of(D, LEFT).scaling == "promoted"
     SCALES_RIGHT: tl.constexpr = operand_of(D, 1 - LEFT).scaling == "promoted"
-    PRECISION: tl.constexpr = "tf32" if D.tf32 else "ieee"
     if D.traffic.dtype == "mx":
         sums = tl.dot_scaled(
             left.tile, left.scales, _mx_format(D, LEFT), right.tile.T, right.scales, _mx_format(D, 1 - LEFT), sums
@@ -41,11 +51,11 @@ def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.co
     elif SCALES_LEFT or SCALES_RIGHT:
         factors = scale_value(left.scales) if SCALES_LEFT else 1.0
         factors *= scale_value(right.scales).T if SCALES_RIGHT else 1.0
-        sums += tl.dot(left.tile, right.tile.T, input_precision=PRECISION) * factors
+        sums += _dot(left.tile, right.tile.T, None, D) * factors
     elif D.traffic.dtype == "ocp":  # Tensor cores keep too few bits of FP8 sums, so each step's are added in fp32.
         sums += tl.dot(left.tile, right.tile.T, max_num_imprecise_acc=D.tile[2])
     else:
-        sums = tl.dot(left.tile, right.tile.T, sums, input_precision=PRECISION)
+        sums = _dot(left.tile, right.tile.T, sums, D)
     return sums
 
 
