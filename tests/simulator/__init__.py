@@ -24,7 +24,7 @@ from gemmsmith.planning.gpus import GPUS
 FOLDER = Path(__file__).parent
 BUILDS = FOLDER.parents[1] / "build" / "simulator"
 COMPILER = shutil.which("g++")
-FLAGS = ["-std=c++20", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"]
+FLAGS = ["-std=c++20", "-Og", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden", "-w"]
 
 # Few SMs, so that small products take several waves.
 GPU = replace(GPUS["h100"], name="simulated H100", sm_count=8, resident_clusters=(8, 4, 2, 2, 1, 1, 1, 1))
