@@ -28,6 +28,11 @@ def open_interpreter():
     return open_device(torch.device("cpu"))
 
 
+def skip_if_old():
+    if Version(pytest.importorskip("triton").__version__) < Version("3.8"):
+        pytest.skip("this Triton's interpreter may lack dot_scaled and CDNA3's FP8")
+
+
 @cache
 def _patch_once_for_each_launch():
     """The interpreter patches all of triton.language again at every call of a function, which is most of its time."""

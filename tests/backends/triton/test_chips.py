@@ -180,6 +180,7 @@ def test_without_triton_the_others_run():
 @pytest.mark.parametrize("interpreted", ["b200", "mi355"], indirect=True)
 @pytest.mark.parametrize(("first", "second"), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp8", "mxfp4")])
 def test_block_scaled_instructions_take_mx_operands(interpreted, first, second):
+    interpreter.skip_if_old()
     x, weight = operand(interpreted, first, 70, 352), operand(interpreted, second, 200, 352, dtype=E5M2)
     assert gs.explain(gs.linear, x, weight).plans[0].triton.design.traffic.dtype == "mx"
     assert_exact_linear(x, weight)
@@ -188,6 +189,8 @@ def test_block_scaled_instructions_take_mx_operands(interpreted, first, second):
 @pytest.mark.parametrize("interpreted", ["b200"], indirect=True)
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_row"])
 def test_two_products_share_a_quantised_operand_on_blackwell(interpreted, format):
+    if format == "mxfp8":
+        interpreter.skip_if_old()
     x, weight = operand(interpreted, format, 20, 160), operand(interpreted, "mxfp4", 64, 160)
 
     @gs.fuse
@@ -201,6 +204,7 @@ def test_two_products_share_a_quantised_operand_on_blackwell(interpreted, format
 @pytest.mark.parametrize("interpreted", ["mi355"], indirect=True)
 @pytest.mark.parametrize("reduction", ["buffers", "last_arrival", "counted", "tree"])
 def test_cdna4_shares_k_of_mxfp4_in_four_ways(interpreted, reduction):
+    interpreter.skip_if_old()
     x, weight = operand(interpreted, "mxfp4", 20, 1696), operand(interpreted, "mxfp4", 72, 1696)
     count = {"blocks": 5} if reduction == "tree" else {"split_k": 3}
     assert_exact_linear(x, weight, schedule=gs.Schedule(tile=(32, 64, 128), reduction=reduction, **count))
@@ -208,6 +212,8 @@ def test_cdna4_shares_k_of_mxfp4_in_four_ways(interpreted, reduction):
 
 @pytest.mark.parametrize("interpreted", ["a100", "l40s", "mi300"], indirect=True)
 def test_every_fp8_code_keeps_its_value_in_every_encoding(interpreted):
+    if gs.backends.gpu_of(None).architecture == "gfx942":
+        interpreter.skip_if_old()
     codes = torch.zeros(256, 32, dtype=torch.uint8)
     codes[:, 5] = torch.arange(256)
     if gs.backends.gpu_of(None).features.fp8:
@@ -218,6 +224,7 @@ def test_every_fp8_code_keeps_its_value_in_every_encoding(interpreted):
 
 
 def test_cdna3_gets_its_own_nan_and_no_negative_zero():
+    interpreter.skip_if_old()
     interpreter.open_interpreter()
     import triton as compiler
     import triton.language as tl
