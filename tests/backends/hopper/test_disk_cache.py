@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -98,3 +99,14 @@ def test_a_kill_in_mid_write_leaves_no_kernel(folder):
     assert finished.returncode == -signal.SIGKILL
     assert [path.suffix for path in folder.iterdir()] == [".draft"]
     assert compiler.cubin_of(PROBE) == disk_cache.read(compiler.cache_key(PROBE))
+
+
+def test_an_edit_of_any_source_file_changes_the_key(tmp_path, monkeypatch):
+    digests = {compiler._files_digest()}
+    folder = shutil.copytree(compiler.KERNEL_FOLDER, tmp_path / "kernel")
+    monkeypatch.setattr(compiler, "KERNEL_FOLDER", folder)
+    assert compiler._files_digest.__wrapped__() in digests
+    for name, text in compiler.kernel_files().items():
+        (folder / name).write_text(text + "\n", encoding="utf-8")
+        digests.add(compiler._files_digest.__wrapped__())
+    assert len(digests) == 1 + len(compiler.kernel_files())

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.backends.hopper.source import Source, kernel_files
+from gemmsmith.backends.hopper.source import KERNEL_FOLDER, Source, kernel_files
 
 # Without contraction into FMAs, an epilogue gives the same bits in every kernel that it is part of.
 # The diagnostics are of code that a constant of this kernel makes unreachable or pointless.
@@ -74,7 +74,13 @@ def cache_key(source: Source) -> str:
 
 @cache
 def _files_digest() -> str:
-    return hashlib.sha256(repr(kernel_files()).encode()).hexdigest()
+    """Through `kernel_files` it would cost a process's first call 3 ms more."""
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(KERNEL_FOLDER)):
+        for name in sorted(names):
+            with open(os.path.join(folder, name), "rb") as file:
+                digest.update(name.encode() + hashlib.sha256(file.read()).digest())
+    return digest.hexdigest()
 
 
 def compile_source(source: Source) -> Compiled:
