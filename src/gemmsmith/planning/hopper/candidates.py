@@ -1,12 +1,9 @@
-"""The block designs that the planner weighs: a short menu, overlaid with whatever the user asked for.
-
-The menu is short so that few kernels serve all sizes. It depends on layouts and dtypes, never on sizes.
-"""
+"""The block designs that the planner weighs: a short menu, overlaid with whatever the user asked for."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import (
@@ -17,121 +14,10 @@ from gemmsmith.planning.hopper.block import (
     held_registers,
     oriented,
 )
+from gemmsmith.planning.hopper.menus import Dish, menu_for
 from gemmsmith.planning.hopper.quantized import SCALED_K
 from gemmsmith.planning.hopper.traffic import Traffic
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
-
-
-class Dish(NamedTuple):
-    """One row of the menu, in the kernel's coordinates."""
-
-    tile: tuple[int, int, int]
-    cluster: tuple[int, int] = (1, 1)
-    pipeline: str = "cooperative"
-    sharing: tuple[int | str, ...] = (1,)  # Ways to share K: a count of splits over a cluster, or a reduction.
-    stages: int | None = None
-    store: str | None = None
-
-
-MENU = (
-    Dish((64, 64, 64), stages=6, store="direct"),
-    Dish((64, 16, 128), stages=5, store="direct"),
-    Dish((64, 16, 256), sharing=(2, "buffers"), store="direct"),
-    Dish((64, 32, 128), stages=4, store="direct"),
-    Dish((64, 32, 128), (1, 4), sharing=("buffers",), store="direct"),
-    Dish((64, 32, 128), (1, 2), store="direct"),
-    Dish((64, 32, 256), sharing=(6,), store="direct"),
-    Dish((64, 32, 256), (1, 2), sharing=("buffers",), store="direct"),
-    Dish((64, 48, 128)),
-    Dish((64, 48, 128), (1, 2)),
-    Dish((64, 48, 128), (1, 4)),
-    Dish((64, 64, 128), (1, 2), sharing=(4,), stages=3, store="direct"),
-    Dish((64, 64, 128), (1, 2), sharing=(3,), store="direct"),
-    Dish((64, 64, 128), (1, 4)),
-    Dish((64, 64, 64), (2, 2), sharing=("buffers",), stages=6, store="direct"),
-    Dish((64, 80, 128), (1, 2), sharing=(4,), store="direct"),
-    Dish((64, 80, 128), (2, 2)),
-    Dish((64, 96, 64), (2, 1)),
-    Dish((64, 96, 128), (1, 2)),
-    Dish((128, 64, 128), (4, 1)),
-    Dish((64, 128, 64), (2, 1)),
-    Dish((128, 64, 64), (1, 4), sharing=("buffers",), store="direct"),
-    Dish((64, 128, 64), (4, 1), sharing=("buffers",), store="direct"),
-    Dish((128, 80, 64), (1, 2)),
-    Dish((64, 176, 64), (2, 1), sharing=(4,)),
-    Dish((128, 128, 64), (2, 1), sharing=(3, "tree")),
-    Dish((128, 128, 64), (2, 2), sharing=("buffers",), store="direct"),
-    Dish((64, 256, 64), (2, 1), sharing=("buffers",), store="direct"),
-    Dish((128, 160, 64), (2, 1)),
-    Dish((192, 112, 64), sharing=(3,)),
-    Dish((192, 112, 64), (1, 2)),
-    Dish((128, 192, 64), (2, 1)),
-    Dish((128, 192, 64), (2, 1), "pingpong"),
-    Dish((128, 208, 64), (2, 1), "pingpong"),
-    Dish((128, 224, 64), (1, 2)),
-    Dish((192, 160, 64), (2, 1)),
-    Dish((128, 256, 64)),
-    Dish((128, 256, 64), (2, 1)),
-    Dish((192, 192, 64)),
-)
-
-# Groups are mostly many tiles of which few are full, so these are persistent and seldom share rows.
-# Every one is a single launch.
-GROUPED_MENU = (
-    Dish((64, 64, 64), sharing=(1, "last_arrival"), stages=6, store="direct"),
-    Dish((64, 16, 256), sharing=(1, "last_arrival"), store="direct"),
-    Dish((128, 16, 128), sharing=(1, "last_arrival"), store="direct"),
-    Dish((128, 32, 128), store="direct"),
-    Dish((128, 64, 64)),
-    Dish((128, 128, 64), sharing=(1, "last_arrival")),
-    Dish((128, 128, 64), (2, 1)),
-    Dish((128, 128, 64), (1, 1), "pingpong"),
-    Dish((128, 192, 64), (1, 1), "pingpong"),
-    Dish((128, 192, 64), (2, 1), "pingpong"),
-    Dish((256, 128, 64)),
-    Dish((128, 256, 64), (2, 1)),
-)
-
-FP8_MENU = (
-    Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), store="direct"),
-    Dish((64, 32, 256), sharing=(1, 2), store="direct"),
-    Dish((64, 32, 256), (1, 2), store="direct"),
-    Dish((64, 64, 256), sharing=(1, 2, 3, "buffers"), store="direct"),
-    Dish((64, 64, 256), (1, 2), store="direct"),
-    Dish((64, 64, 256), (2, 1), sharing=(1, 2), store="direct"),
-    Dish((64, 96, 128), (2, 1)),
-    Dish((128, 64, 128), sharing=(1, 2)),
-    Dish((64, 128, 128), sharing=(1, 2)),
-    Dish((128, 96, 128), (1, 2)),
-    Dish((128, 128, 128), sharing=(1, 2, 3)),
-    Dish((128, 128, 128), (2, 1)),
-    Dish((128, 192, 128), (2, 1)),
-    Dish((192, 128, 128), (1, 2)),
-    Dish((256, 128, 128)),
-)
-
-# The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
-EXPANDED_MENU = (
-    Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), stages=6, store="direct"),
-    Dish((128, 16, 256), sharing=(1, 2, 3, 4), stages=3, store="direct"),
-    Dish((128, 16, 256), sharing=("buffers",), stages=4, store="direct"),
-    Dish((192, 16, 256), store="direct"),
-    Dish((256, 16, 256), store="direct"),
-    Dish((128, 32, 256), sharing=(1, 2), store="direct"),
-    Dish((128, 64, 256), sharing=(1, 2, 3, 4, "buffers")),
-    Dish((256, 64, 128)),
-    Dish((128, 128, 128), sharing=(1, 2)),
-    Dish((128, 128, 128), (2, 1)),
-    Dish((128, 192, 128), (2, 1)),
-)
-
-
-def _menu(traffics: tuple[Traffic, Traffic]) -> tuple[Dish, ...]:
-    step, grouped = traffics[0].step or traffics[1].step, traffics[0].grouping
-    if step == "plain":
-        return GROUPED_MENU if grouped else MENU
-    menu = FP8_MENU if step == "fp8" else EXPANDED_MENU
-    return tuple(dish._replace(sharing=(1,)) for dish in menu) if grouped else menu
 
 
 def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
@@ -168,7 +54,7 @@ def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: boo
         [asked.load] if asked.load else ["tma"] if addressable or traffics[0].step != "plain" else ["tma", "threads"]
     )
     given = asdict(asked)
-    for dish, swap, load in product(_menu(traffics), _swaps(asked, traffics), loads):
+    for dish, swap, load in product(menu_for(traffics), _swaps(asked, traffics), loads):
         if not asked.tile and _would_spill(dish, traffics[swap]):
             continue
         fields: dict[str, Any] = given | {
