@@ -22,6 +22,15 @@ def test_a_stream_keeps_its_slice_and_each_captured_launch_gets_its_own():
     assert allocations == [4 * POOL_COUNTERS]
 
 
+def test_a_stream_shares_a_slice_within_one_capture_and_never_between_two():
+    capture = [1]
+    pool = CounterPool(lambda nbytes: 4096, lambda stream: None, lambda stream: capture[0])
+    first, smaller, beside, larger = pool.take(5, 10), pool.take(5, 4), pool.take(6, 4), pool.take(5, 11)
+    assert [smaller, beside, larger, pool.take(5, 10)] == [first, first + 40, first + 56, first + 56]
+    capture[0] = 2
+    assert pool.take(5, 1) == larger + 44
+
+
 def test_a_slice_that_may_be_dirty_is_not_used_again():
     pool = new_pool([])
     dirty = pool.take(0, 10)

@@ -73,7 +73,8 @@ def compile_ahead(plan: Plan) -> None:
     if plan.hopper and plan.launches:
         from gemmsmith.backends.hopper import compiler, launcher
 
-        compiler.cubin_of(launcher.source_of(plan))
+        for source in launcher.sources_of(plan):
+            compiler.cubin_of(source)
     elif plan.triton and plan.launches and plan.gpu is not INTERPRETER:
         from gemmsmith.backends.triton.compiler import compiled
         from gemmsmith.backends.triton.launcher import kernels_of

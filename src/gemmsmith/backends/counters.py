@@ -1,7 +1,7 @@
 """The counters of reductions. Kernels leave them at zero, so a slice can serve launch after launch.
 
 Launches that may run at once need different slices. A stream's launches never do, so it keeps one.
-A captured launch may be replayed on any stream at any time, so it gets its own for good.
+A graph may be replayed on any stream at any time, so each stream of a capture gets its own for good.
 """
 
 from collections.abc import Callable
@@ -14,11 +14,20 @@ _COUNTER_BYTES = 4
 class CounterPool:
     """For one device, under its lock. The pool is allocated at its first use and never moves."""
 
-    def __init__(self, allocate_zeros: Callable[[int], int], identify: Callable[[int], int | None]) -> None:
-        """`identify` gives a stream's id, or None while it captures. `allocate_zeros` gives 0 if it cannot now."""
-        self._allocate_zeros, self._identify = allocate_zeros, identify
+    def __init__(
+        self,
+        allocate_zeros: Callable[[int], int],
+        identify: Callable[[int], int | None],
+        identify_capture: Callable[[int], object] = lambda stream: object(),
+    ) -> None:
+        """`identify` gives a stream's id, or None while it captures. `allocate_zeros` gives 0 if it cannot now.
+
+        Without `identify_capture`, every captured launch counts as a capture of its own.
+        """
+        self._allocate_zeros, self._identify, self._identify_capture = allocate_zeros, identify, identify_capture
         self._address = self._used = 0
         self._streams: dict[int | None, int | None] = {}
+        self._captures: dict[int, tuple[object, int, int | None]] = {}  # A stream's latest, with a count and a slice.
 
     def take(self, stream: int, count: int) -> int | None:
         """The address of `count` zeros, or None if the caller must zero memory of its own."""
@@ -26,7 +35,7 @@ class CounterPool:
             return None
         identity = self._identify(stream)
         if identity is None:
-            return self._slice(count)
+            return self._captured_slice(stream, count)
         if identity not in self._streams and self._used + STREAM_COUNTERS <= POOL_COUNTERS:
             self._streams[identity] = self._slice(STREAM_COUNTERS)
         return self._streams.get(identity)
@@ -34,6 +43,15 @@ class CounterPool:
     def abandon(self, stream: int) -> None:
         """For a call that was cut short between its kernels, and may have left counters raised."""
         self._streams.pop(self._identify(stream), None)
+        self._captures.pop(stream, None)
+
+    def _captured_slice(self, stream: int, count: int) -> int | None:
+        capture = self._identify_capture(stream)
+        latest, room, address = self._captures.get(stream, (None, 0, None))
+        if latest != capture or room < count:
+            address = self._slice(count)
+            self._captures[stream] = capture, count if address else 0, address
+        return address
 
     def _slice(self, count: int) -> int | None:
         if self._used + count > POOL_COUNTERS:

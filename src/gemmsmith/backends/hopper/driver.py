@@ -61,7 +61,9 @@ class Device:
         self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
         # Guards argument buffers and counters, and keeps the kernels of one call together in their stream.
         self.lock = threading.Lock()
-        self.counters = CounterPool(lambda nbytes: self._permanent_copy(array("B", bytes(nbytes))), self._identify)
+        self.counters = CounterPool(
+            lambda nbytes: self._permanent_copy(array("B", bytes(nbytes))), self._identify, self._identify_capture
+        )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._context_handle = int(self._context)
         self._modules: dict[Source, Any] = {}
@@ -162,6 +164,12 @@ class Device:
         if stream == 0:
             return -1  # The default stream is unique, and cannot be captured.
         return None if _checked(driver.cuStreamIsCapturing(stream)) else int(_checked(driver.cuStreamGetId(stream)))
+
+    @staticmethod
+    def _identify_capture(stream: int) -> int:
+        result = driver.cuStreamGetCaptureInfo(stream)
+        _checked(result)
+        return int(result[2])
 
 
 def _encode(shape: MapShape, address: int) -> Any:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.backends.hopper import padding
 from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.memory import allocator
-from gemmsmith.backends.reference import view
 from gemmsmith.planning.hopper.grid import counter_count, map_slot_bytes, workspace_bytes
 from gemmsmith.planning.plan import Plan
 from gemmsmith.problem import Layout, Problem
@@ -24,32 +24,38 @@ def source_of(plan: Plan) -> Source:
     return gemm_source(plan.hopper.block, plan.problem.epilogue, os.environ.get("GEMMSMITH_DEBUG") == "1")
 
 
+def sources_of(plan: Plan) -> list[Source]:
+    return [*map(padding.source_of, _copied(plan).values()), source_of(plan)]
+
+
+def _copied(plan: Plan) -> dict[str, Layout]:
+    assert plan.hopper
+    block = plan.hopper.block
+    return {name: block.copy_layout(plan.problem, name) for name in "ab" if block.padded[block.side_of(name)]}
+
+
 def bind(plan: Plan, device: Device) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
     assert plan.hopper
-    problem, block = plan.problem, plan.hopper.block
+    problem, layouts = plan.problem, _copied(plan)
     if problem.members:
         return ListLauncher(plan, problem, device).launch
-    names = [name for name in "ab" if block.padded[block.side_of(name)]]
-    if not names:
-        return Launcher(plan, problem, device).launch
-    layouts = {name: block.copy_layout(problem, name) for name in names}
     padded: dict[str, Any] = {name: layout.padded(problem.batch) for name, layout in layouts.items()}
+    if not padded:
+        return Launcher(plan, problem, device).launch
     launcher = Launcher(plan, replace(problem, **padded), device)
+    copiers = {
+        index: padding.bind(layouts[name], problem.batch, device, plan.hopper.dependent_launch)
+        for index, name in enumerate(problem.operand_names)
+        if name in layouts
+    }
 
     def copy_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
         tensors = list(tensors)
-        for index, name in enumerate(problem.operand_names):
-            if name in layouts:
-                tensors[index] = _padded_copy(tensors[index], layouts[name], padded[name], problem.batch)
+        for index, copy in copiers.items():
+            tensors[index] = copy(tensors[index])
         launcher.launch(tensors, scalars)
 
     return copy_and_launch
-
-
-def _padded_copy(tensor: Tensor, layout: Layout, padded: Layout, batch: tuple[int, ...]) -> Tensor:
-    copy = tensor.new_empty(layout.padded_bytes(batch) // layout.dtype.itemsize)
-    view(copy, padded, batch).copy_(view(tensor.detach(), layout, batch))
-    return copy
 
 
 class Launcher:

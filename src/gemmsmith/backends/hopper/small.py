@@ -14,10 +14,16 @@ Run = Callable[[Sequence[Tensor]], None]
 
 
 def bind_small(
-    source: Source, launch: Launch, tensors: int, numbers: tuple[int, ...], device: Device, dependent: bool
+    source: Source,
+    launch: Launch,
+    tensors: int,
+    numbers: tuple[int, ...],
+    device: Device,
+    dependent: bool,
+    number_type: type[c_uint32 | c_uint64] = c_uint32,
 ) -> Run:
     """For a kernel whose argument is some addresses and then some numbers."""
-    fields = [("addresses", c_uint64 * tensors), ("numbers", c_uint32 * len(numbers))]
+    fields = [("addresses", c_uint64 * tensors), ("numbers", number_type * len(numbers))]
     arguments = type("Arguments", (ctypes.Structure,), {"_fields_": fields})()
     arguments.numbers[:] = numbers
     addresses, kernel = arguments.addresses, device.kernel(source, launch, ctypes.addressof(arguments), dependent)
