@@ -23,7 +23,7 @@ class Mode(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One kernel. Those that PyTorch launches for us have only a name."""
+    """One kernel. Those that only prepare an operand or the workspace have only a name."""
 
     name: str
     blocks: int = 0
