@@ -5,8 +5,10 @@ template <class Work>
 static int list(const WorkGrid& grid, u32 worker, u32 split_in_cluster, u32* rows) {
   int count = 0;
   Unit unit;
-  for (Work work(grid, worker, split_in_cluster); work.next(unit); ++count, rows += 8)
+  for (Work work(grid, worker, split_in_cluster); work.next(unit); ++count, rows += 9) {
     __builtin_memcpy(rows, &unit, 8 * sizeof(u32));
+    rows[8] = unit.deferred;
+  }
   return count;
 }
 

@@ -18,7 +18,7 @@ from tests.support import meta
 
 pytestmark = pytest.mark.skipif(not COMPILER, reason="needs g++")
 
-Unit = collections.namedtuple("Unit", "batch row column begin end place index count worker")
+Unit = collections.namedtuple("Unit", "batch row column begin end place index count deferred worker")
 KINDS = {None: 0, "last_arrival": 1, "serial": 1, "cluster": 2, "local": 3, "linear": 4, "tree": 4}
 
 
@@ -56,7 +56,7 @@ def random_plans(reduction):
 
 def units_of(library, plan):
     """In the order in which each worker takes them."""
-    grid, rows = new_arguments(plan.problem, plan.hopper).grid, (ctypes.c_uint32 * 8 * 4096)()
+    grid, rows = new_arguments(plan.problem, plan.hopper).grid, (ctypes.c_uint32 * 9 * 4096)()
     for worker, split in itertools.product(range(grid.workers), range(plan.hopper.block.cluster_blocks)):
         count = library.units(KINDS[plan.schedule.reduction], ctypes.byref(grid), worker, split, rows)
         yield from (Unit(*row, worker) for row in rows[:count])
@@ -78,6 +78,7 @@ def test_every_k_step_of_every_tile_is_covered_once_and_in_order(library, reduct
         )
         for parts in tiles.values():
             assert [step for part in parts for step in range(part.begin, part.end)] == list(range(grid.k_steps))
+            assert all(part.deferred < max(1, part.end - part.begin) for part in parts)
             assert len({(part.place, part.count) for part in parts}) == 1
             blocks = plan.hopper.block.cluster_blocks
             assert [part.index for part in parts] == sorted(list(range(parts[0].count)) * blocks)
@@ -112,6 +113,20 @@ def test_stream_k_shares_differ_by_at_most_one_step(library):
             for unit in units_of(library, plan):
                 steps[unit.worker] += unit.end - unit.begin
             assert max(steps.values()) - min(steps.values()) <= 1
+
+
+@pytest.mark.parametrize("tiles", [50, 100, 150, 250])
+def test_stream_k_workers_keep_to_a_few_depths_at_a_time(library, tiles):
+    schedule = gs.Schedule(tile=(64, 64, 64), cluster=(1, 1), reduction="tree", blocks=132, whole_waves=0)
+    (plan,) = gs.explain(
+        gs.matmul, meta(640, 64000), meta(64000, tiles // 10 * 64), schedule=schedule, gpu="h100"
+    ).plans
+    walks = collections.defaultdict(list)
+    for unit in units_of(library, plan):
+        first = unit.begin + unit.deferred
+        walks[unit.worker] += [*range(first, unit.end), *range(unit.begin, first)]
+    assert len(walks) == 132
+    assert max(len(set(depths)) for depths in zip(*walks.values(), strict=False)) <= 8
 
 
 @pytest.mark.parametrize("count", range(1, 34))

@@ -38,12 +38,14 @@ class RingWriter {
 
   // Finds a step to load, and says whether there is one. In a dense product it touches no global memory.
   DEVICE bool seek() {
+    if (step_ == end_ && deferred_ > 0) step_ = first_, end_ = first_ + deferred_, deferred_ = 0;
     while (step_ == end_) {
       Unit unit;
       if (!work_.next(unit)) return false;
       if (unit.steps() > 0) maps_.move_to(unit, thread_);
       source_ = Step(arguments_, unit, block_, thread_);
-      step_ = unit.k_begin, end_ = unit.k_end;
+      first_ = unit.k_begin, deferred_ = unit.deferred;
+      step_ = first_ + deferred_, end_ = unit.k_end;
     }
     return true;
   }
@@ -70,7 +72,7 @@ class RingWriter {
   Work work_;
   OperandMaps maps_;
   Step source_;
-  u32 thread_, step_ = 0, end_ = 0;
+  u32 thread_, step_ = 0, end_ = 0, first_ = 0, deferred_ = 0;
   RingCursor cursor_;
 };
 
@@ -82,7 +84,7 @@ DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
   if (arguments.prefetch_steps == 0 || !Work(arguments.grid, worker, block.split).next(unit)) return;
   const Step source(arguments, unit, block, 0);
 #pragma unroll 1
-  for (u32 step = 0; step < smaller(unit.steps(), arguments.prefetch_steps); ++step)
+  for (u32 step = unit.deferred; step < smaller(unit.steps(), unit.deferred + arguments.prefetch_steps); ++step)
     source.prefetch(unit, unit.k_begin + step);
 }
 

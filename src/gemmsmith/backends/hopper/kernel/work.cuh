@@ -38,6 +38,7 @@ struct Unit {
   u32 k_begin, k_end;                // In steps. May be empty.
   Meeting meeting;
   Range rows, columns, depth;  // Of the whole group, in elements.
+  u32 deferred = 0;            // This many of the first steps are taken last.
 
   DEVICE u32 steps() const { return k_end - k_begin; }
 
@@ -136,6 +137,9 @@ class SplitWork {
 // Stream-K: whole tiles first, then an equal share of the K steps of all other tiles.
 // A share is walked from its last tile to its first. The part that the next worker needs is thus
 // done first, and the part that needs the previous worker last, when that one has long been ready.
+//
+// Workers share operands in L2 only while they are at the same depth. Those on a tile's head are, since they
+// start together, and so are those on a tail, since they end together. Any other unit is rotated to join the heads.
 class StreamWork {
  public:
   DEVICE StreamWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/)
@@ -156,6 +160,9 @@ class StreamWork {
     unit.k_begin = larger(begin, tile_begin) - tile_begin;
     unit.k_end = end_ - tile_begin;
     unit.meeting = {first, worker_ - first, last - first + 1};
+    const bool tail = unit.k_begin > 0 && unit.k_end == grid_.k_steps;
+    const u32 steps = unit.steps(), steps_done = all.begin(worker_ + 1) - end_;
+    if (!tail) unit.deferred = (steps_done + steps - unit.k_begin % steps) % steps;
     end_ = tile_begin + unit.k_begin;
     return true;
   }
