@@ -240,7 +240,10 @@ def _operands(
         if operand.access != "tma" and sharers > 1:
             reason = "load='threads'" if by_threads else f"a load of {operand.access} rows"
             raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
-        span = _span(operand.dtype.itemsize * (stored_length(operand, tile[2]) if operand.row_major else warp_rows))
+        line_bytes = operand.dtype.itemsize * (stored_length(operand, tile[2]) if operand.row_major else warp_rows)
+        span = _span(line_bytes)
+        if not operand.row_major and operand.access == "tma" and warp_rows == rows:
+            span = _covering_span(line_bytes)
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
         if (rows if operand.row_major else tile[2]) // sharers * span % 128:
@@ -257,6 +260,11 @@ def _operands(
 def _span(line_bytes: int) -> int:
     """The widest swizzle that cuts a line evenly; the narrowest pads it."""
     return next((span for span in (128, 64) if line_bytes % span == 0), 32)
+
+
+def _covering_span(line_bytes: int) -> int:
+    """TMA's time goes by lines more than by bytes, so a few wide panels that overshoot beat many that fit."""
+    return next((span for span in (32, 64) if line_bytes <= span), 128)
 
 
 def held_registers(warp_tile: tuple[int, int], traffic: Traffic) -> int:
