@@ -146,7 +146,7 @@ class Scales(NamedTuple):
 
 
 class Coded(NamedTuple):
-    """How the one output that holds codes is quantised. Its lines run along the blocks."""
+    """How an output that holds codes is quantised. Its lines run along the blocks."""
 
     format: Format
     values: torch.dtype  # What the results are rounded to first.
@@ -195,7 +195,7 @@ class Problem:
     # Of a and b; a twin has its own, laid out alike. Scales that do not vary along K are left to the epilogue.
     scales: tuple[Scales | None, Scales | None] = (None, None)
     dequantized: str = ""  # The quantised operands whose values a kernel computes as it loads them.
-    coded: Coded | None = None
+    coded: tuple[Coded, ...] = ()  # For each output that holds codes, in their order.
 
     @staticmethod
     def listing(members: Sequence["Problem"]) -> "Problem":
@@ -231,7 +231,7 @@ class Problem:
     def layouts(self) -> tuple[Layout, ...]:
         """In the order in which back ends take the tensors."""
         scales = [own.layout for name in self.operand_names if (own := self.scales_of(name))]
-        scales += [self.coded.scales] if self.coded else []
+        scales += [own.scales for own in self.coded]
         return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs, *scales)
 
     def scales_of(self, name: str) -> Scales | None:
@@ -240,7 +240,18 @@ class Problem:
     def scales_index(self, operand: int) -> int:
         """Among `layouts`."""
         later = sum(self.scales_of(name) is not None for name in self.operand_names[operand:])
-        return len(self.layouts) - bool(self.coded) - later
+        return len(self.layouts) - len(self.coded) - later
+
+    @property
+    def coded_outputs(self) -> dict[int, Coded]:
+        """By their numbers among `outputs`."""
+        numbers = (number for number, own in enumerate(self.outputs) if own.dtype in CODE_DTYPES)
+        return dict(zip(numbers, self.coded, strict=False))
+
+    @property
+    def coded_blocks(self) -> list[tuple[int, int]]:
+        """For each of `coded`, the rows and columns of the result that share a scale."""
+        return [own.format.block_of(self.outputs[number].row_major) for number, own in self.coded_outputs.items()]
 
     @property
     def is_quantized(self) -> bool:
@@ -313,10 +324,8 @@ class Problem:
             batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         operands = " by ".join(dict.fromkeys(dtype_name(own.dtype) for own in (self.a, self.b)))
-        results = ", ".join(
-            self.coded.format.name if self.coded and own.dtype in CODE_DTYPES else dtype_name(own.dtype)
-            for own in self.outputs
-        )
+        formats = {number: own.format.name for number, own in self.coded_outputs.items()}
+        results = ", ".join(formats.get(number, dtype_name(own.dtype)) for number, own in enumerate(self.outputs))
         batch = f"two products of {batch}" if self.twin else batch
         return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"
 

@@ -137,6 +137,68 @@ def test_a_schedule_that_holds_no_whole_block_gets_a_second_pass(native, fields)
     assert_coded(gs.linear(x, weight, out_dtype="fp8_group", **options), exact(x, weight.T).float(), "fp8_group")
 
 
+def shifted(x, weight, bias):
+    return marked(gs.linear(x, weight, bias))
+
+
+def assert_several(function, tensors, expected, ways, schedule=None, passes=0):
+    """Each way is a format, after "T " if it is for the transpose. Every other one is of the negated values."""
+
+    def forms(h):
+        for number, way in enumerate(ways):
+            own = -h if number % 2 else h
+            yield own.mT if way.startswith("T ") else own, way.removeprefix("T ")
+
+    fused = gs.fuse(lambda *tensors: [gs.quantize(*form) for form in forms(function(*tensors))], schedule=schedule)
+    report = gs.explain(fused, *tensors, gpu="h100")
+    assert (launches(report).count("quantize"), len(report.plans[0].problem.coded)) == (passes, len(ways) - passes)
+    for result, form in zip(fused(*tensors), forms(expected.bfloat16()), strict=True):
+        assert_coded(result, *form)
+
+
+@pytest.mark.parametrize(
+    ("ways", "m", "n", "fields"),
+    [
+        (("fp8_group", "T fp8_group"), 139, 203, {"tile": (128, 128, 64), "swap": False, "blocks": 2}),
+        (("T mxfp4", "mxfp8", "T mxfp8"), 96, 41, {"tile": (32, 64, 64), "split_k": 2, "reduction": "buffers"}),
+    ],
+    ids=["both ways", "three"],
+)
+def test_several_results_of_one_kernel(backend, ways, m, n, fields):
+    x, weight, bias = backend.integers(2, m, 72), backend.integers(n, 72), uneven_bias(backend, n)
+    assert_several(shifted, (x, weight, bias), exact(x, weight.T, bias=bias), ways, gs.Schedule(**fields))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "ways", [("fp8_group", "T fp8_group"), ("mxfp8", "T mxfp8"), ("T fp8_block", "mxfp4")], ids=str
+)
+@pytest.mark.parametrize(("first", "second"), [(None, None), ("fp8_group", "fp8_block"), (None, "mxfp4")])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 4128, 2880), (2100, 4128, 1056)])
+def test_the_planners_tiles_for_several(gpu, first, second, ways, m, n, k):
+    x, weight, bias = operand(gpu, first, m, k), operand(gpu, second, n, k), uneven_bias(gpu, n)
+    assert_several(shifted, (x, weight, bias), exact(values(x), values(weight).T, bias=bias), ways)
+
+
+def test_only_the_result_whose_blocks_are_cut_gets_a_second_pass(native):
+    x, weight, offsets = native.integers(150, 72), native.integers(2, 72, 136), ends(native, 37, 113)
+    ways, schedule = ("T fp8_group", "fp8_group"), gs.Schedule(tile=(64, 128, 64), swap=False)
+    assert_several(torch.matmul, (x, weight[0]), exact(x, weight[0]), ways, schedule, passes=1)
+
+    def ragged(x, weight, offsets):
+        return gs.grouped_matmul(x, weight, offsets=offsets)
+
+    assert_several(ragged, (x, weight, offsets), exact_groups(x, weight, offsets), ways, passes=1)
+
+
+def test_a_list_with_several_results(native):
+    a, b = [native.integers(m, 64) for m in (70, 1)], [native.integers(64, n) for n in (1, 45)]
+    fused = gs.fuse(lambda a, b: [gs.quantize(own, "mxfp8") for h in gs.grouped_matmul(a, b) for own in (h, h.T)])
+    assert launches(gs.explain(fused, a, b, gpu="h100")) == ["gemm"]
+    for result, expected in zip(fused(a, b), (own for h in map(exact, a, b) for own in (h, h.T)), strict=True):
+        assert_coded(result, expected.bfloat16(), "mxfp8")
+
+
 @gs.fuse
 def mlp(x, gate_up, down):
     g, u = (x @ gate_up.T).chunk(2, -1)

@@ -92,12 +92,14 @@ def _run(
     else:
         products = [multiply(a.to(exact), b.to(exact)).to(wide) for a, b in pairs]
     results = problem.epilogue.evaluate(products, inputs, [products[0].new_full((), scalar) for scalar in scalars])
-    for output, layout, result in zip(outputs, problem.outputs, results, strict=True):
+    coded, new_scales = problem.coded_outputs, iter(tensors[count - len(problem.coded) :])
+    for number, (output, layout, result) in enumerate(zip(outputs, problem.outputs, results, strict=True)):
         whole = result.expand(*output.shape[:-2], problem.m, problem.n)
-        if problem.coded and layout.dtype in CODE_DTYPES:
-            format, dtype, scales = problem.coded
-            whole, factors = codec.quantized(whole.to(dtype), format, output.dtype)
-            view(tensors[count - 1], scales, problem.batch).copy_(factors)
+        if number in coded:
+            format, dtype, scales = coded[number]
+            codes, factors = codec.quantized((whole if layout.row_major else whole.mT).to(dtype), format, output.dtype)
+            whole = codes if layout.row_major else codes.mT
+            view(next(new_scales), scales, problem.batch).copy_(factors)
         output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
 
 

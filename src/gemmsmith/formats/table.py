@@ -25,6 +25,10 @@ class Format(NamedTuple):
         """The first is the default."""
         return (torch.uint8,) if self.codes_per_byte == 2 else FP8_DTYPES
 
+    def block_of(self, row_major: bool) -> tuple[int, int]:
+        """The rows and columns that share a scale, in a matrix whose rows or whose columns were quantised."""
+        return self.block if row_major else (self.block[1], self.block[0])
+
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         counts = (1 if side == WHOLE else (size + side - 1) // side for size, side in zip(shape[-2:], self.block))  # noqa: B905
         return (*shape[:-2], *counts)

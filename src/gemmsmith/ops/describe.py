@@ -15,6 +15,14 @@ from gemmsmith.problem import FOLD, VECTOR_BYTES, Coded, Fold, Layout, Problem, 
 _LARGEST_DIMENSION = 2**31 - 1
 
 
+class CodedFrom(NamedTuple):
+    """Of a quantised output: `Coded` but for its scales, and which way its blocks run."""
+
+    format: Format
+    values: torch.dtype
+    row_major: bool
+
+
 class Strided(NamedTuple):
     """A tensor but for its address."""
 
@@ -26,7 +34,7 @@ class Strided(NamedTuple):
     per_group: bool = False  # Then it broadcasts to [G, N].
     scales: "Strided | None" = None  # Of a quantised tensor, whose `shape` counts codes.
     block: tuple[int, int] = (1, 1)  # Of scales: the rows and columns that share one.
-    coded_from: tuple[Format, torch.dtype] | None = None  # Of a quantised output: `Coded` but for its scales.
+    coded_from: CodedFrom | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
@@ -124,30 +132,34 @@ def describe(
         layout = Layout.of(tensor.dtype, (rows, columns), (row_stride, own[-1]), batch_strides, tensor.alignment)
         layouts.append(_finished(layout, tensor))
     first_output = 2 + len(inputs)
+    first_scales = first_output + len(outputs)
     b_scales = b.scales and Scales(layouts.pop(), b.scales.block)
     a_scales = a.scales and Scales(layouts.pop(), a.scales.block)
-    output_scales = layouts.pop() if coded else None
     return Problem(
         tuple(batch) or (1,),
         layouts[0],
         layouts[1],
         tuple(layouts[2:first_output]),
-        tuple(layouts[first_output:]),
+        tuple(layouts[first_output:first_scales]),
         epilogue,
         twin,
         scales=(a_scales, b_scales),
-        coded=_coded(outputs, output_scales),
+        coded=_coded(outputs, layouts[first_scales:]),
     )
 
 
 def _finished(layout: Layout, tensor: Strided) -> Layout:
     if tensor.coded_from:
-        return replace(layout, row_major=True)  # As its blocks run, even in a single column.
+        return replace(layout, row_major=tensor.coded_from.row_major)  # Even where a line has one element.
     return replace(layout, fold=tensor.fold) if tensor.fold else layout
 
 
-def _coded(outputs: Sequence[Strided], scales: Layout | None) -> Coded | None:
-    return next((Coded(*output.coded_from, scales) for output in outputs if output.coded_from and scales), None)
+def _coded(outputs: Sequence[Strided], scales: Sequence[Layout]) -> tuple[Coded, ...]:
+    ways = (output.coded_from for output in outputs if output.coded_from)
+    return tuple(
+        Coded(way.format, way.values, own if way.row_major else own.transposed)
+        for way, own in zip(ways, scales, strict=True)
+    )
 
 
 def describe_ragged(
@@ -186,5 +198,5 @@ def describe_ragged(
         twin,
         Ragged(axis, offsets.dtype, offsets.steps(1)[0], a.shape[0] if gathered else None),
         scales=(scales(a), scales(b)),
-        coded=_coded(outputs, next((own.layout for own in map(scales, outputs) if own), None)),
+        coded=_coded(outputs, [own.layout for own in map(scales, outputs) if own]),
     )

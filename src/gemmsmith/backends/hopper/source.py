@@ -21,7 +21,7 @@ KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
 _INSTRUCTIONS_TO_MOVE = 70  # One chunk of one matrix.
-_INSTRUCTIONS_TO_CODE = 450  # One bundle.
+_INSTRUCTIONS_TO_CODE = 450  # One bundle of one output.
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -135,7 +135,7 @@ def _is_long(block: Block, epilogue: Graph) -> bool:
     matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in block.tensors[1 + block.products :])
     per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions
     return (
-        block.chunks * per_chunk + block.bundles * _INSTRUCTIONS_TO_CODE * bool(block.output_scales)
+        block.chunks * per_chunk + block.bundles * _INSTRUCTIONS_TO_CODE * len(block.output_scales)
         > _CACHED_INSTRUCTIONS
     )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from gemmsmith.backends import reference
 from gemmsmith.formats import codec
 from gemmsmith.ops import routing
-from gemmsmith.ops.fusion.values import Coding, Value
+from gemmsmith.ops.fusion.values import Coding, Quantizing, Value
 from gemmsmith.ops.gradients import ones_for_sums
 from gemmsmith.ops.quantize import held_parts
 
@@ -35,7 +35,7 @@ def call_for(value: Value, device: torch.device, backend: str | None) -> Call:
         case "ones":
             return Call(partial(ones_for_sums, value.shape[1], value.dtype, device), (), "ones")
         case "quantized":
-            return Call(partial(held_parts, format=value.detail[0], dtype=value.detail[1]), arguments, "quantize")
+            return Call(partial(_quantized, how=value.detail), arguments, "quantize")
         case "dequantized":
             return Call(partial(_dequantized, coding=value.detail, dtype=value.dtype), arguments[:2], "dequantisation")
     return Call(itemgetter(("codes", "scales").index(value.kind)), arguments, None)
@@ -65,6 +65,10 @@ def _spread(values: Tensor, offsets: Tensor, rows: int) -> Tensor:
 def _gathered(values: Tensor, tokens: Tensor) -> Tensor:
     raw = values.view(torch.uint8) if values.element_size() == 1 else values
     return raw.index_select(0, tokens).view(values.dtype)
+
+
+def _quantized(values: Tensor, how: Quantizing) -> tuple[Tensor, Tensor]:
+    return held_parts(values.mT if how.transposed else values, how.format.name, how.dtype)
 
 
 def _dequantized(codes: Tensor, scales: Tensor, coding: Coding, dtype: torch.dtype) -> Tensor:

@@ -52,7 +52,7 @@ def planned(
             except ScheduleError:
                 if not step.coded:
                     raise
-                apart.update(step.coded)  # No tile that the schedule allows holds a whole block.
+                apart.update(step.hardest_to_code)  # No tile that the schedule allows holds whole blocks of them all.
                 break
         else:
             return lowered, plans

@@ -9,8 +9,8 @@ from torch import Tensor
 from gemmsmith.backends.memory import scales_allocator
 from gemmsmith.epilogue.graph import Graph, GraphBuilder
 from gemmsmith.formats import codec
-from gemmsmith.formats.table import FORMATS, WHOLE
-from gemmsmith.ops.describe import Strided, describe, describe_ragged
+from gemmsmith.formats.table import WHOLE
+from gemmsmith.ops.describe import CodedFrom, Strided, describe, describe_ragged
 from gemmsmith.ops.fusion import between
 from gemmsmith.ops.fusion.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
 from gemmsmith.ops.fusion.partition import Kernel, Partition
@@ -59,7 +59,8 @@ def _fold_of(reduced: Value, kernel: Kernel) -> Fold | None:
 
 def _can_code(quantized: Value, kernel: Kernel) -> bool:
     """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
-    block, wide = FORMATS[quantized.detail[0]].block, quantized.arguments[0].dtype == torch.float64
+    format, _, transposed = quantized.detail
+    block, wide = format.block_of(not transposed), quantized.arguments[0].dtype == torch.float64
     return not wide and WHOLE not in block and not (kernel.row_offsets and block[0] > 1)
 
 
@@ -83,7 +84,6 @@ class _Lowering:
         self._live = ancestors(program.outputs)
         self._partition = Partition(program, self._alike, manner.strict)
         self._outputs: dict[Kernel, dict[_Output, None]] = {kernel: {} for kernel in self._partition.kernels}
-        self._coded: dict[Kernel, Value] = {}  # What each quantises in its epilogue.
         self._find_outputs(program, apart)
         for kernel in self._partition.kernels:
             self._emit(kernel)
@@ -97,7 +97,7 @@ class _Lowering:
         if value.kind in VIEWS:
             return viewed_layout(self._layout(value.arguments[0]), view_function(value))[0]
         if value.kind == "scales":
-            strides = codec.scale_strides(value.shape, FORMATS[value.arguments[0].detail[0]])
+            strides = codec.scale_strides(value.shape, value.arguments[0].detail.format)
             return Strided(value.shape, strides, value.dtype, VECTOR_BYTES)
         if value.kind == "ones":
             return Strided.of(ones_for_sums(value.shape[1], value.dtype, torch.device("meta")))
@@ -118,9 +118,8 @@ class _Lowering:
         for value in self._live:
             for argument in value.arguments[:2] if value.kind == "dequantized" else value.arguments:
                 kernel = writer.get(argument)
-                if kernel and value.kind == "quantized" and value not in apart and _can_code(value, kernel):
-                    self._coded.setdefault(kernel, value)
-                if value.kind in ("reduce", "assemble", "stored") or (kernel and self._coded.get(kernel) is value):
+                coded = kernel and value.kind == "quantized" and value not in apart and _can_code(value, kernel)
+                if coded or value.kind in ("reduce", "assemble", "stored"):
                     wanted.append(_Output(argument, value))
                 elif not value.is_pointwise or (argument in home and home[argument] is not home.get(value)):
                     wanted.append(_Output(argument, argument))
@@ -183,12 +182,13 @@ class _Lowering:
         if target.kind == "stored":
             return self._place(target.arguments[1])
         if target.kind == "quantized":
-            (codes, scales), format = value.builder.parts_of(target), FORMATS[target.detail[0]]
+            (codes, scales), (format, _, transposed) = value.builder.parts_of(target), target.detail
             self._places[codes] = self._script.allocate(self._layout(codes))
             slot = self._script.call(scales_allocator(scales.shape, format, self._script.device), ())
             self._places[scales] = Place(slot, self._layout(scales), slot)
             coded = self._layout(codes).as_codes._replace(scales=self._layout(scales)._replace(block=format.block))
-            return self._places[codes]._replace(layout=coded._replace(coded_from=(format, value.dtype)))
+            coded = coded._replace(coded_from=CodedFrom(format, value.dtype, not transposed))
+            return self._places[codes]._replace(layout=coded.transposed if transposed else coded)
         fold, shape = _fold_of(target, kernel), list(value.shape)
         if fold:
             shape[-1 - fold.over_rows] = -(-shape[-1 - fold.over_rows] // FOLD)
@@ -241,7 +241,7 @@ class _Lowering:
         epilogue, inputs, scalars = self._epilogue(kernel)
         matrices, scales, indices = operands = self._operands(kernel)
         targets = [self._written.setdefault(output, self._target(output, kernel)) for output in self._outputs[kernel]]
-        coded = (self._coded[kernel],) if kernel in self._coded else ()
+        coded = tuple(output.target for output in self._outputs[kernel] if output.target.kind == "quantized")
         new_scales = [self._places[value.builder.parts_of(value)[1]] for value in coded]
         layouts = *operands.layouts(kernel.twin), [own.layout for own in inputs], [own.layout for own in targets]
         described: Any = *layouts, epilogue, kernel.twin

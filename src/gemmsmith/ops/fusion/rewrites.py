@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats.table import FORMATS, WHOLE, Format
+from gemmsmith.formats.table import WHOLE, Format
 from gemmsmith.ops.checks import broadcast_shape, product_shape, ragged_shape
-from gemmsmith.ops.fusion.values import VIEWS, Coding, Cut, Program, Shape, Value, ancestors
+from gemmsmith.ops.fusion.values import VIEWS, Coding, Cut, Program, Quantizing, Shape, Value, ancestors
 
 
 class Builder:
@@ -71,16 +71,20 @@ class Builder:
 
     def quantized(self, value: Value, format: Format, dtype: torch.dtype) -> list[Value]:
         """Codes and scales."""
+        if value.kind == "permute" and value.anchor >= 0 and _is_transposition(value.detail):
+            how = Quantizing(format, dtype, transposed=True)  # An epilogue can code columns too.
+            return self.parts_of(self.value("quantized", value.arguments, (), torch.uint8, how))
         base = value.arguments[0] if value.kind == "reshape" and value.anchor >= 0 else value
         if base is value or format.block[0] > 1 or len(base.shape) < 2 or base.shape[-1] != value.shape[-1]:
-            return self.parts_of(self.value("quantized", (value,), (), torch.uint8, (format.name, dtype)))
+            return self.parts_of(self.value("quantized", (value,), (), torch.uint8, Quantizing(format, dtype)))
         parts = self.quantized(base, format, dtype)  # The same rows, where an epilogue has them.
         return [self.reshape(part, (*value.shape[:-1], part.shape[-1])) for part in parts]
 
     def parts_of(self, quantized: Value) -> list[Value]:
-        shape, format = quantized.arguments[0].shape, FORMATS[quantized.detail[0]]
+        shape, (format, dtype, transposed) = quantized.arguments[0].shape, quantized.detail
+        shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
         return [
-            self.value("codes", (quantized,), (*shape[:-1], shape[-1] // format.codes_per_byte), quantized.detail[1]),
+            self.value("codes", (quantized,), (*shape[:-1], shape[-1] // format.codes_per_byte), dtype),
             self.value("scales", (quantized,), format.scales_shape(shape), format.scale_dtype),
         ]
 
@@ -170,7 +174,7 @@ class Builder:
             value, order = value.arguments[0], [value.detail[index] for index in order]
         if list(order) == sorted(order):
             return value
-        if value.kind == "dequantized" and list(order) == [*range(len(order) - 2), len(order) - 1, len(order) - 2]:
+        if value.kind == "dequantized" and _is_transposition(order):
             coding = value.detail._replace(transposed=not value.detail.transposed)
             return self.dequantized(value.arguments[:2], coding, value.dtype, *map(self.transpose, value.arguments[2:]))
         return self.value(
@@ -290,6 +294,10 @@ class Builder:
         if value.kind == "reshape" and value.anchor == anchor and value.arguments[0].shape[-1:] == value.shape[-1:]:
             return self.reshape(self._sliced(value.arguments[0], cut, anchor), view.shape)
         return view
+
+
+def _is_transposition(order: Sequence[int]) -> bool:
+    return list(order) == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
 def _same_size(shape: Shape, other: Shape) -> bool:

@@ -26,6 +26,13 @@ class KernelStep(NamedTuple):
     coded: tuple[Value, ...]  # The "quantized" values that its epilogue makes.
     list_key: Any = None  # Steps that share one can be members of one list.
 
+    @property
+    def hardest_to_code(self) -> tuple[Value, ...]:
+        """Of each member, the last of `coded` with the tallest block, and then the widest."""
+        blocks = self.problem.coded_blocks
+        _, first = max((block, number) for number, block in enumerate(blocks))
+        return self.coded[first :: len(blocks)]
+
 
 Step = TorchStep | KernelStep
 
@@ -43,7 +50,7 @@ def without_unused_views(steps: list[Step], outputs: list[int]) -> list[Step]:
 def list_kind(problem: Problem, batch_invariant: bool) -> Any:
     """What the members of one list must have in common. None for a problem that must run alone."""
     kind = problem.epilogue, problem.twin, tuple((layout.dtype, layout.fold) for layout in problem.layouts)
-    coded = problem.coded and problem.coded[:2]
+    coded = tuple((own.format, own.values, problem.outputs[at].row_major) for at, own in problem.coded_outputs.items())
     if not problem.is_quantized:
         return kind, coded
     blocks = tuple(own and own.block for own in problem.scales)

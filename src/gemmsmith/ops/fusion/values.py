@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.formats.table import Format
 
 Shape = tuple[int, ...]
 
@@ -41,6 +42,12 @@ class Coding(NamedTuple):
     transposed: bool = False
 
 
+class Quantizing(NamedTuple):
+    format: Format
+    dtype: torch.dtype  # Of the codes.
+    transposed: bool = False  # Whether the codes are those of the argument's transpose.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """`kind` is a row of OPERATIONS, one of VIEWS, or:
@@ -52,7 +59,7 @@ class Value:
     "spread"            of (values, offsets): each group's row of values, for each of its rows, and then zeros
     "gather", "combine" of (values, tokens, rows): each row's token, and each token's sum of rows
     "dequantized"       of (codes, scales), with a Coding as `detail`. A third argument takes its gradient
-    "quantized"         both tensors that `detail`, a format and a dtype, makes of its argument
+    "quantized"         both tensors that `detail`, a Quantizing, makes of its argument
     "codes", "scales"   one of those two
     "stored"            its first argument, written into its second
     "ones"              a row of ones, in memory

@@ -27,9 +27,8 @@ class Trial:
         members = problem.members or (problem,)
         operands, inputs = len(problem.operand_names), len(problem.inputs)
         roles = ["operand"] * operands + ["input"] * inputs + ["output"] * len(problem.outputs)
-        roles += ["scales"] * (len(problem.layouts) - len(roles) - bool(problem.coded)) + ["output"] * bool(
-            problem.coded
-        )
+        roles += ["scales"] * (len(problem.layouts) - len(roles) - len(problem.coded))
+        roles += ["output"] * len(problem.coded)
         self._places = [(role, member, index) for index, role in enumerate(roles) for member in members]
         self._indices = self._indices_like(offsets)
         self._scalars = [0.5] * problem.epilogue.count("scalar")

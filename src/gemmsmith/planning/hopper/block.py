@@ -51,7 +51,7 @@ class Block:
     tensormap_update: str | None
     step: str
     scales: tuple[Traits | None, Traits | None]
-    output_scales: Traits | None
+    output_scales: tuple[Traits, ...]
     consumers: int
     threads: Threads
     shared: SharedMemory
@@ -63,7 +63,7 @@ class Block:
     @property
     def scale_tensors(self) -> tuple[Traits, ...]:
         sides = (0, 1) if self.twin is None else (0, 1, self.twin)
-        return tuple(filter(None, (*(self.scales[side] for side in sides), self.output_scales)))
+        return (*filter(None, (self.scales[side] for side in sides)), *self.output_scales)
 
     @property
     def places(self) -> list[int]:

@@ -112,7 +112,7 @@ def _epilogues(
     stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
-    vector_bytes += _MAXIMA_BYTES * bool(traffic.output_scales)
+    vector_bytes += _MAXIMA_BYTES * len(traffic.output_scales)
     group_bytes = (
         (1 + consumers) * MAP_BYTES if traffic.grouping == "list" else 8 * (MARKS + 1) * bool(traffic.grouping)
     )

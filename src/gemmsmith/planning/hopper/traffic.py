@@ -7,7 +7,7 @@ import torch
 
 from gemmsmith.formats.table import E2M1, WHOLE
 from gemmsmith.planning.hopper.quantized import PIECE, loads_can_dequantize, must_dequantize, step_of
-from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Layout, Problem, Scales
+from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Coded, Layout, Problem, Scales
 
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
@@ -41,16 +41,17 @@ class Traffic(NamedTuple):
     twin: int | None = None  # Which operand has one.
     grouping: str | None = None
     scales: tuple[Traits | None, Traits | None] = (None, None)  # With the rows that share one as their `span`.
-    output_scales: Traits | None = None
+    output_scales: tuple[Traits, ...] = ()  # Of each coded output.
 
     @property
     def output_block(self) -> tuple[int, int]:
-        """The rows and columns of the result that share a scale."""
-        if self.output_scales is None:
-            return 1, 1
-        lines, length = self.output_scales.span, self.output_scales.block_depth
-        row_major = next(output.row_major for output in self.outputs if output.access == "coded")
-        return (lines, length) if row_major else (length, lines)
+        """The fewest rows and columns of the result that hold whole blocks of every coded output."""
+        rows = columns = 1
+        coded = (output for output in self.outputs if output.access == "coded")
+        for output, scales in zip(coded, self.output_scales, strict=True):
+            down, across = (scales.span, scales.block_depth)[:: 1 if output.row_major else -1]
+            rows, columns = max(rows, down), max(columns, across)
+        return rows, columns
 
     def staged_scales(self, side: int) -> Traits | None:
         return None if self.operands[side].access == "dequantized" else self.scales[side]
@@ -71,7 +72,7 @@ def stored_length(operand: Traits, k: int) -> int:
 def kernel_layouts(problem: Problem) -> tuple[Layout, ...]:
     """As `Problem.layouts`, where b and its scales have a row for each column of the result."""
     sides = [*problem.operand_names, *[""] * len(problem.inputs + problem.outputs)]
-    sides += [name for name in problem.operand_names if problem.scales_of(name)] + [""] * bool(problem.coded)
+    sides += [name for name in problem.operand_names if problem.scales_of(name)] + [""] * len(problem.coded)
     return tuple(
         (own.transposed if side == "b" else own).stored for own, side in zip(problem.layouts, sides, strict=True)
     )
@@ -90,7 +91,7 @@ def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
 def traffic_of(problem: Problem) -> Traffic:
     tensors = _list_traits(problem.members) if problem.members else _traits(problem)
     first_input = len(problem.operand_names)
-    first_output = first_input + len(problem.inputs)
+    first_output, (a_scales, b_scales) = first_input + len(problem.inputs), problem.scales
     return Traffic(
         (tensors[0], tensors[1]),
         tuple(tensors[first_input:first_output]),
@@ -98,8 +99,8 @@ def traffic_of(problem: Problem) -> Traffic:
         len(problem.batch),
         "ab".index(problem.twin) if problem.twin else None,
         problem.grouping,
-        (_scale_traits(problem.scales[0], 0), _scale_traits(problem.scales[1], 1)),
-        problem.coded and _scale_traits(Scales(problem.coded.scales, problem.coded.format.block), 0),
+        (a_scales and _scale_traits(a_scales, 0), b_scales and _scale_traits(b_scales, 1)),
+        tuple(_scale_traits(Scales(own.scales, own.format.block), 0) for own in problem.coded),
     )
 
 
@@ -111,9 +112,7 @@ def needs_a_copy(problem: Problem, batch_invariant: bool) -> bool:
     return any(operand.access == "threads" for operand in _traits(problem.dequantizing(names))[:2])
 
 
-def _scale_traits(scales: Scales | None, side: int) -> Traits | None:
-    if scales is None:
-        return None
+def _scale_traits(scales: Scales, side: int) -> Traits:
     rows, depth = (min(scales.block[index], WHOLE - 1) for index in (side, 1 - side))
     return Traits(scales.layout.dtype, True, "scales", 0, rows, block_depth=depth)
 
@@ -157,17 +156,17 @@ def _traits(problem: Problem) -> list[Traits]:
             layout.dtype, True, "per_row" if layout.row_stride else "per_column", 0, per_group=layout.per_group
         )
 
-    def written(layout: Layout) -> Traits:
-        if not problem.coded or layout.dtype not in CODE_DTYPES:
+    def written(layout: Layout, coded: Coded | None) -> Traits:
+        if coded is None:
             return moved(layout, "mn", True)
         whole_pieces = layout.by_lines.columns % PIECE == 0 and layout.vector_bytes == VECTOR_BYTES
         vector_bytes = VECTOR_BYTES if whole_pieces else 1
-        return Traits(problem.coded.values, layout.row_major, "coded", vector_bytes, code=layout.dtype)
+        return Traits(coded.values, layout.row_major, "coded", vector_bytes, code=layout.dtype)
 
     return [
         *map(operand, kernel_layouts(problem), problem.operand_names),
         *map(read, problem.inputs),
-        *map(written, problem.outputs),
+        *map(written, problem.outputs, map(problem.coded_outputs.get, range(len(problem.outputs)))),
     ]
 
 

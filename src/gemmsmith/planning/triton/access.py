@@ -32,10 +32,8 @@ class Access:
     fold: str | None = None
     fold_over_rows: bool = False
     per_group: bool = False
-
-    @property
-    def holds_codes(self) -> bool:
-        return self.dtype == "e2m1" or self.dtype.startswith("float8")
+    coded_from: str | None = None  # Of a quantised output: what its values are rounded to first,
+    scales: int = 0  # and the index of its scales.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,21 +63,17 @@ class Traffic:
     group_slots: int  # A power of two above the count of groups.
     gathered: bool
     offsets_dtype: str | None
-    coded_from: str | None  # What a quantised output's values are rounded to first.
+    output_block: tuple[int, int]  # The fewest rows and columns that hold whole blocks of every quantised output.
 
     @property
-    def tensor_count(self) -> int:
-        return len(self.tensors)
+    def has_coded_output(self) -> bool:
+        return self.output_block != (1, 1)
 
     @property
     def step_depth(self) -> int | None:
         """The most of K that one step may take, where scales or FP8's short sums limit it."""
         depths = [self.tensors[own.scales].block[1] for own in self.operands if own.scaling == "promoted"]
         return min(depths + [128] * (self.dtype in ("ocp", "fnuz")), default=None)
-
-    @property
-    def output_block(self) -> tuple[int, int]:
-        return self.tensors[-1].block if self.coded_from else (1, 1)
 
 
 def oriented_layouts(problem: Problem) -> list[Layout]:
@@ -134,8 +128,11 @@ def traffic_of(problem: Problem, features: Features, native: bool) -> Traffic:
                 multiple = min(tensors[place].line_multiple, WORD_BYTES // scales.layout.dtype.itemsize)
                 tensors[place] = replace(tensors[place], line_multiple=multiple)
             operands[-1] = Operand(index, side, "native" if native else _scaling(problem, name), place)
-    if problem.coded:
-        tensors[-1] = replace(tensors[-1], block=problem.coded.format.block)
+    for place, (number, coded) in enumerate(problem.coded_outputs.items(), len(tensors) - len(problem.coded)):
+        index = first_output + number
+        tensors[index] = replace(tensors[index], coded_from=dtype_name(coded.values), scales=place)
+        tensors[place] = replace(tensors[place], block=coded.format.block)
+    block_rows, block_columns = map(max, zip((1, 1), *problem.coded_blocks, strict=True))
     ragged = problem.ragged
     return Traffic(
         tuple(tensors),
@@ -149,7 +146,7 @@ def traffic_of(problem: Problem, features: Features, native: bool) -> Traffic:
         _group_slots(problem.batches) if problem.grouping else 0,
         ragged is not None and ragged.gathered_from is not None,
         ragged and dtype_name(ragged.offsets_dtype),
-        problem.coded and dtype_name(problem.coded.values),
+        (block_rows, block_columns),
     )
 
 

@@ -148,7 +148,7 @@ def _is_heavy(traffic: Traffic) -> bool:
     """Whether a thread holds a second set of sums, inputs or results."""
     matrices = traffic.tensors[len(traffic.operands) :][: traffic.inputs + traffic.outputs]
     return (
-        bool(traffic.step_depth or traffic.coded_from)
+        bool(traffic.step_depth or traffic.has_coded_output)
         or sum(own.row_varies and own.column_varies for own in matrices) > 1
     )
 
@@ -171,7 +171,7 @@ def _reductions(dish: Dish, traffic: Traffic, asked: Schedule) -> tuple[str | No
         return (asked.reduction,)
     if asked.distribution == "stream_k":
         return ("tree",)
-    one_launch = traffic.grouping or traffic.coded_from
+    one_launch = traffic.grouping or traffic.has_coded_output
     if asked.split_k:
         return (None,) if asked.split_k == 1 else ("last_arrival",) if one_launch else ("buffers", "last_arrival")
     return tuple(way for way in dish.sharing if way != "buffers" or not one_launch)

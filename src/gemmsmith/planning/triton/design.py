@@ -85,7 +85,7 @@ class Design:
     def shared_bytes(self) -> int:
         """An estimate of what Triton allocates, which is seldom too low."""
         (m, n, k), traffic = self.tile, self.traffic
-        stage, staged = self.operand_bytes, 0.0
+        stage, staged, coded = self.operand_bytes, 0.0, traffic.has_coded_output
         for own in traffic.operands:
             rows, dtype = self.tile[own.side], traffic.tensors[own.index].dtype
             if own.scaling:
@@ -95,10 +95,10 @@ class Design:
             as_it_is = dtype == traffic.dtype != "float32" or (
                 traffic.dtype == "ocp" and traffic.tensors[own.index].row_major
             )
-            from_registers = own.side == self.swap and traffic.tensors[own.index].row_major and not traffic.coded_from
+            from_registers = own.side == self.swap and traffic.tensors[own.index].row_major and not coded
             staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traffic.dtype)
         widest = max(element_bytes(own.dtype) for own in traffic.tensors[len(traffic.operands) :])
-        turning = min(m * n * (4 if self.reduction or traffic.coded_from else widest), 64 * KIB)
+        turning = min(m * n * (4 if self.reduction or coded else widest), 64 * KIB)
         ring = self.stages * stage + staged + _BARRIER_BYTES
         return int(ring + turning if self.flattens else max(ring, turning))
 

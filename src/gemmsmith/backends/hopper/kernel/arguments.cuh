@@ -13,15 +13,16 @@ constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTP
 
 DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWIN_OF : operand; }
 
-// Scales come last: in the order of their operands, and then those of a coded output.
+// Scales come last: in the order of their operands, and then those of the coded outputs.
 DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
 DEVICE constexpr bool stages_scales(int operand) {
   return has_scales(operand) && TRAITS[operand].access != Access::dequantized;
 }
-DEVICE constexpr int scales_of(int operand) {
-  return operand == 0 ? TENSORS : scales_of(operand - 1) + has_scales(operand - 1);
+DEVICE constexpr bool is_coded(int tensor) { return TRAITS[tensor].access == Access::coded; }
+DEVICE constexpr int scales_of(int tensor) {
+  return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_coded(tensor - 1));
 }
-constexpr int OUTPUT_SCALES = scales_of(FIRST_INPUT), TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
+constexpr int TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
 
 // A matrix in memory. Strides count elements.
 struct View {

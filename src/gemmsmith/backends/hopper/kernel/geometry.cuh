@@ -70,7 +70,7 @@ constexpr int CHUNKS_N = WARP_N / CHUNK_N, CHUNKS = WARP_M / WGMMA_M * CHUNKS_N;
 constexpr int CHUNK_QUADS = CHUNK_N / 8, CHUNK_VALUES = 4 * CHUNK_QUADS;
 
 // A *bundle* is the chunks that one warpgroup must finish in a row, and they are numbered in a row.
-// It is one chunk, unless a quantised output's blocks need more.
+// It is one chunk, unless the blocks of quantised outputs need more.
 constexpr int BUNDLE_HEIGHT = BUNDLE_M / WGMMA_M, BUNDLE_CHUNKS = BUNDLE_HEIGHT * BUNDLE_N / CHUNK_N;
 constexpr int BUNDLES = CHUNKS / BUNDLE_CHUNKS;
 

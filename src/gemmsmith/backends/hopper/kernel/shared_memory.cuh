@@ -55,10 +55,11 @@ DEVICE constexpr u32 staging_bytes_before() {
   return bytes;
 }
 
-DEVICE constexpr u32 bundle_bytes() {
+template <int END>
+DEVICE constexpr u32 bundle_bytes_before() {
   u32 bytes = 0;
-  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    if constexpr (Matrix<INDEX>::ACCESS == Access::coded) bytes = BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
+  for_each_index<FIRST_OUTPUT, END>([&]<int INDEX>() {
+    if constexpr (Matrix<INDEX>::ACCESS == Access::coded) bytes += BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
   });
   return bytes;
 }
@@ -73,7 +74,7 @@ DEVICE constexpr u32 scale_bytes_before(int operand) {
 // The epilogue's regions come first, so a kernel with no main loop can leave the rest out.
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
-  static constexpr u32 VECTOR_BYTES = vector_bytes_before<TENSORS>(), BUNDLE_BYTES = bundle_bytes();
+  static constexpr u32 VECTOR_BYTES = vector_bytes_before<TENSORS>(), BUNDLE_BYTES = bundle_bytes_before<TENSORS>();
   static constexpr u32 TWIN_BYTES = TWIN_OF == OPERAND_A ? TileA::BYTES : TWIN_OF == OPERAND_B ? TileB::BYTES : 0;
   static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
   static constexpr u32 STAGE_BYTES = TILE_BYTES + round_up(scale_bytes_before(FIRST_INPUT), SWIZZLE_PERIOD);
@@ -102,7 +103,10 @@ struct Shared {
   DEVICE static u32 vector(u32 consumer) {
     return shared_base() + VECTORS + consumer * VECTOR_BYTES + vector_bytes_before<INDEX>();
   }
-  DEVICE static u32 bundle(u32 consumer) { return shared_base() + CODED_BUNDLES + consumer * BUNDLE_BYTES; }
+  template <int INDEX>
+  DEVICE static u32 bundle(u32 consumer) {
+    return shared_base() + CODED_BUNDLES + consumer * BUNDLE_BYTES + bundle_bytes_before<INDEX>();
+  }
   DEVICE static u32 mark(u32 index) { return shared_base() + GROUPS + 8 * index; }
   DEVICE static u32 draft_map(u32 owner) { return shared_base() + GROUPS + sizeof(TensorMap) * owner; }
   DEVICE static u32 input_barrier(u32 consumer, u32 buffer) {

@@ -57,14 +57,17 @@ def _write(values: tl.tensor, arguments: Arguments, unit: Unit, INDEX: tl.conste
             store_blocks(matrix, _folded(values.T, FOLD).T, corner, ends, 8, 1)
         else:
             store_blocks(matrix, _folded(values, FOLD), corner, ends, 1, 8)
-    elif ACCESS.holds_codes:
-        LAST: tl.constexpr = D.traffic.tensor_count - 1
+    elif ACCESS.coded_from is not None:
+        SCALES: tl.constexpr = ACCESS.scales
         CODE: tl.constexpr = ACCESS.dtype
-        BLOCK: tl.constexpr = access_of(D, LAST).block
-        values = tl.where(exists, rounded(values, type_named(D.traffic.coded_from)), 0.0)
-        codes, scales = coded(values, CODE, access_of(D, LAST).dtype == "uint8", BLOCK[0], BLOCK[1])
+        BLOCK: tl.constexpr = access_of(D, SCALES).block
+        values = tl.where(exists, rounded(values, type_named(ACCESS.coded_from)), 0.0)
+        if not ACCESS.row_major:  # Blocks run along lines, and scales have a row for each block of lines.
+            values, matrix = values.T, Matrix(matrix.data, matrix.column_stride, matrix.row_stride)
+            corner, ends = (unit.column, unit.row), (unit.columns, unit.rows)
+        codes, scales = coded(values, CODE, access_of(D, SCALES).dtype == "uint8", BLOCK[0], BLOCK[1])
         store_blocks(matrix, codes, corner, ends, 1, values.shape[1] // codes.shape[1])
-        store_blocks(locate(arguments, unit.batch, LAST, D), scales, corner, ends, BLOCK[0], BLOCK[1])
+        store_blocks(locate(arguments, unit.batch, SCALES, D), scales, corner, ends, BLOCK[0], BLOCK[1])
     else:
         store_blocks(matrix, narrowed(values, type_named(ACCESS.dtype)), corner, ends, 1, 1)
 

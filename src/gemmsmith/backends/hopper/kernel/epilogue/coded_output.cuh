@@ -1,4 +1,4 @@
-// A quantised output. A scale needs a whole block, so a bundle of chunks waits in shared memory,
+// Quantised outputs. A scale needs a whole block, so a bundle of each output's chunks waits in shared memory,
 // with its lines along the blocks. Each thread then codes pieces of those lines.
 #pragma once
 #include "epilogue/staging.cuh"
@@ -9,7 +9,7 @@ class CodedOutput {
   using Values = Matrix<INDEX>;
   using Tile = ChunkTile<INDEX>;
   using Codes = Matrix<INDEX, TRAITS[INDEX].code>;
-  static constexpr int SCALES = Values::ACCESS == Access::coded ? OUTPUT_SCALES : INDEX;  // So that it always exists.
+  static constexpr int SCALES = is_coded(INDEX) ? scales_of(INDEX) : INDEX;  // So that it always exists.
   using Scales = Matrix<SCALES>;  // With a row for each block of lines.
   using BlockCoder = Coder<Codes::TYPE, Scales::TYPE>;
   using OwnPiece = Piece<Values::TYPE>;
@@ -20,30 +20,9 @@ class CodedOutput {
   static constexpr bool ALIGNED = Values::VECTOR_BYTES == sizeof(Words);
 
  public:
-  // For a whole warpgroup, which passes the chunks of a bundle in order.
-  DEVICE static void take(const Arguments& arguments, const Seat& seat, const Region& slice, u32 chunk,
-                          const Chunk& values) {
-    const u32 place = chunk % BUNDLE_CHUNKS;
-    if (place == 0) seat.sync_warpgroup();  // The previous bundle has been read.
-    StagedChunk<INDEX>::write(Shared::bundle(seat.consumer) + place * Tile::BYTES, seat, values);
-    if (place < BUNDLE_CHUNKS - 1) return;
-    seat.sync_warpgroup();  // The whole bundle is staged.
-    CodedOutput(seat, slice.chunk(chunk - place)).send(arguments);
-  }
-
- private:
-  // Eight neighbouring lanes take eight lines, which the swizzle spreads over all banks.
-  struct Spot {
-    u32 line, position;
-
-    DEVICE Spot(u32 turn, u32 thread) {
-      const u32 index = turn * WARPGROUP + thread;
-      line = index / (8 * PER_LINE) * 8 + index % 8, position = index / 8 % PER_LINE * PIECE;
-    }
-  };
-
   DEVICE CodedOutput(const Seat& seat, const Region& bundle) : seat_(seat), bundle_(bundle) {}
 
+  // Once the bundle is staged.
   DEVICE void send(const Arguments& arguments) const {
     const Codes codes(arguments, bundle_.batch);
     const Scales scales(arguments, bundle_.batch);
@@ -62,6 +41,17 @@ class CodedOutput {
     }
   }
 
+ private:
+  // Eight neighbouring lanes take eight lines, which the swizzle spreads over all banks.
+  struct Spot {
+    u32 line, position;
+
+    DEVICE Spot(u32 turn, u32 thread) {
+      const u32 index = turn * WARPGROUP + thread;
+      line = index / (8 * PER_LINE) * 8 + index % 8, position = index / 8 % PER_LINE * PIECE;
+    }
+  };
+
   // What lies past the output's edges may be anything, so it is cleared.
   DEVICE OwnPiece read(Spot spot) const {
     const int lines = Values::line(bundle_.rows, bundle_.columns);
@@ -79,7 +69,7 @@ class CodedOutput {
 
   DEVICE u32 address(u32 line, u32 position) const {
     const u32 chunk = Chunk::at(Values::line(line, position) / WGMMA_M, Values::position(line, position) / CHUNK_N);
-    return Shared::bundle(seat_.consumer) + chunk * Tile::BYTES +
+    return Shared::bundle<INDEX>(seat_.consumer) + chunk * Tile::BYTES +
            Tile::offset(line % Tile::LINES, position % Tile::LENGTH);
   }
 
@@ -112,3 +102,20 @@ class CodedOutput {
   const Seat& seat_;
   Region bundle_;
 };
+
+// For a whole warpgroup, which passes the chunks of a bundle in order.
+DEVICE void store_coded(const Arguments& arguments, const Seat& seat, const Region& slice, u32 chunk,
+                        const Chunk (&outputs)[OUTPUTS]) {
+  const u32 place = chunk % BUNDLE_CHUNKS;
+  if (place == 0) seat.sync_warpgroup();  // The previous bundle has been read.
+  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+    if constexpr (is_coded(INDEX))
+      StagedChunk<INDEX>::write(Shared::bundle<INDEX>(seat.consumer) + place * ChunkTile<INDEX>::BYTES, seat,
+                                outputs[INDEX - FIRST_OUTPUT]);
+  });
+  if (place < BUNDLE_CHUNKS - 1) return;
+  seat.sync_warpgroup();  // The whole bundle is staged.
+  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+    if constexpr (is_coded(INDEX)) CodedOutput<INDEX>(seat, slice.chunk(chunk - place)).send(arguments);
+  });
+}

@@ -67,10 +67,7 @@ class Epilogue {
       stream_.request(arguments_, maps_.current(), seat_, slice_);
     }
     if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
-    for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-      if constexpr (Matrix<INDEX>::ACCESS == Access::coded)
-        CodedOutput<INDEX>::take(arguments_, seat_, slice_, chunk, outputs[INDEX - FIRST_OUTPUT]);
-    });
+    if constexpr (Shared::BUNDLE_BYTES > 0) store_coded(arguments_, seat_, slice_, chunk, outputs);
   }
 
   // After the last `store` of a unit, if there was any.
