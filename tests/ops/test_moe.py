@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.formats.table import FORMATS
 from gemmsmith.ops import routing
 from tests.support import assert_close_with_gradients, assert_same, meta
 
@@ -100,6 +101,35 @@ def test_second_derivatives_and_a_gate_that_learns(reference):
 
     assert torch.autograd.gradcheck(function, inputs)
     assert torch.autograd.gradgradcheck(function, inputs)
+
+
+def assert_same_bits(parts, wanted):
+    for own, other in zip(parts, (wanted._codes, wanted._scales), strict=True):
+        assert own.dtype == other.dtype and own.stride() == other.stride()
+        assert torch.equal(
+            *(part.cpu().view(torch.uint8) if part.itemsize == 1 else part.cpu() for part in (own, other))
+        )
+
+
+@pytest.mark.parametrize(("format", "width"), [("fp8_group", 160), ("fp8_block", 203), ("mxfp8", 45), ("mxfp4", 96)])
+def test_sums_are_coded_as_they_are_made(backend, format, width):
+    """Of values that round, so the order of the choices shows. Row 0 is NaN, and only one token has chosen it."""
+    values, rows = backend.normal(50, width, dtype=torch.float32), torch.randint(1, 50, (131, 5), dtype=torch.int32)
+    values[0], rows[::3, 1], rows[7], rows[9, 4] = torch.nan, -1, -1, 0
+    expected = gs.quantize(routing.combine(values.cpu(), rows, "reference"), format)
+    parts = routing.coded_combine(values, rows.to(backend.device), FORMATS[format], expected._codes.dtype, None)
+    assert_same_bits(parts, expected)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("tokens", "top_k"), [(131, 3), (0, 2), (3, 0)])
+def test_a_quantised_result_has_a_pass_only_for_a_scale_of_whole_rows(native, tokens, top_k, format):
+    inputs = layer(native, tokens, 160, top_k=top_k)
+    result = gs.moe(*inputs, out_dtype=format)
+    assert_same_bits((result._codes, result._scales), gs.quantize(gs.moe(*inputs, out_dtype=torch.float32), format))
+    names = [launch.name for launch in gs.explain(gs.moe, *inputs, out_dtype=format, gpu="h100").plans[1].launches]
+    last = ["combine", "quantize"] if format in ("fp8", "fp8_row") else ["coded_combine"]
+    assert names == ["gemm"] * bool(tokens * top_k) + last
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

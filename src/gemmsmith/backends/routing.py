@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
+from gemmsmith.backends.quantizing import Run as CodingRun
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import Format
 from gemmsmith.planning.gpus import Gpu
 
 Run = Callable[[Sequence[Tensor]], None]
@@ -52,6 +55,22 @@ def bind_combine(values: Tensor, rows: Tensor, backend: str | None, dependent: b
     return routing.bind_combine(values, rows, driver.open_device(values.device), dependent)
 
 
+def bind_coded_combine(
+    values: Tensor, rows: Tensor, format: Format, dtype: torch.dtype, backend: str | None, dependent: bool
+) -> CodingRun:
+    """Takes fp32 values and the rows of each token, and quantises the tokens' sums into a format with blocks."""
+    backend, gpu = _backend(values, backend)
+    if backend == "reference" or values.numel() == 0:
+        return partial(_coded_combine, format, dtype)
+    if backend == "triton":
+        from gemmsmith.backends.triton import small
+
+        return small.bind_quantize(values, rows, format, dtype, gpu)
+    from gemmsmith.backends.hopper import driver, quantizing
+
+    return quantizing.bind(values, rows, format, dtype, driver.open_device(values.device), dependent)
+
+
 def _route(experts: int, tensors: Sequence[Tensor]) -> None:
     ids, weights, offsets, tokens, rows, sorted_weights = (tensor.detach().flatten() for tensor in tensors)
     exists = (ids >= 0) & (ids < experts)
@@ -68,3 +87,9 @@ def _combine(tensors: Sequence[Tensor]) -> None:
     for own in rows.unbind(1):
         total += torch.where(own[:, None] >= 0, values[own], 0)
     sums.copy_(total)
+
+
+def _coded_combine(format: Format, dtype: torch.dtype, values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    sums = values.new_empty((rows.shape[0], values.shape[1]))
+    _combine((values, rows, sums))
+    return codec.quantized(sums, format, dtype)

@@ -105,7 +105,7 @@ def _block_maxima(values: Tensor, format: Format) -> Tensor:
 
 
 def quantized(values: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes and scales. kernel/formats/quantize.cu gives the same bits."""
+    """Codes and scales. The kernels' coders give the same bits."""
     values = values.detach().float()
     finite = values.isfinite()
     largest = _block_maxima(torch.where(finite, values.abs(), 0), format)

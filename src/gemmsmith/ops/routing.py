@@ -8,12 +8,13 @@ from torch import Tensor
 
 from gemmsmith.backends import routing
 from gemmsmith.backends.memory import allocator
+from gemmsmith.formats.table import Format
 from gemmsmith.ops.calls import remember, signature
 from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.routes import route_of
 from gemmsmith.ops.settings import settings
 
-_calls: dict[Any, tuple[routing.Run, list[Callable[[], Tensor]]]] = {}
+_calls: dict[Any, tuple[Callable[..., Any], list[Callable[[], Tensor]]]] = {}  # With the allocators of what each fills.
 
 
 class Routing(NamedTuple):
@@ -38,6 +39,18 @@ def combine(values: Tensor, rows: Tensor, backend: str | None) -> Tensor:
     sums = call[1][0]()
     call[0]((values, rows, sums))
     return sums
+
+
+def coded_combine(
+    values: Tensor, rows: Tensor, format: Format, dtype: torch.dtype, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales of `combine`, for fp32 values and a format with blocks."""
+    values, dependent = values.contiguous(), not settings.reserved_sms
+    key = signature(values), signature(rows), format.name, dtype, backend, dependent
+    if (call := _calls.get(key)) is None:
+        call = remember(_calls, key, (routing.bind_coded_combine(values, rows, format, dtype, backend, dependent), []))
+    parts: tuple[Tensor, Tensor] = call[0](values, rows)
+    return parts
 
 
 def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:

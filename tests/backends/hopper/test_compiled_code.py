@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith.backends.hopper import quantizing
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.bench.command import SUITES
+from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.support import h100_plan, meta, needs_nvrtc
@@ -17,11 +19,15 @@ from tests.support import h100_plan, meta, needs_nvrtc
 compiler = needs_nvrtc()
 
 
-def compiled_cleanly(plan):
-    compiled = compiler.compile_source(gemm_source(plan.hopper.block, plan.problem.epilogue))
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)) == {"0"}, (plan.schedule, compiled.log)
-    assert not re.search("serialized|setmaxnreg|warning", compiled.log), (plan.schedule, compiled.log)
+def clean_ptx(source, name):
+    compiled = compiler.compile_source(source)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)) == {"0"}, (name, compiled.log)
+    assert not re.search("serialized|setmaxnreg|warning", compiled.log), (name, compiled.log)
     return compiled.ptx
+
+
+def compiled_cleanly(plan):
+    return clean_ptx(gemm_source(plan.hopper.block, plan.problem.epilogue), plan.schedule)
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
@@ -65,6 +71,13 @@ def test_nor_with_a_quantised_result(format, m):
     x, weight = gs.quantize(meta(m, 4096), "fp8_group"), gs.quantize(meta(8192, 4096), "fp8_block")
     compiled_cleanly(gs.explain(swiglu, x, weight, gpu="h100").plans[0])
     compiled_cleanly(h100_plan(m, 4096, 4096, bias=meta(4096), activation="gelu", out_dtype=format))
+
+
+@pytest.mark.parametrize("format", ["fp8_group", "fp8_block"])
+def test_nor_does_the_coded_sum_of_experts(format):
+    clean_ptx(
+        quantizing.source_of(torch.float32, FORMATS[format], torch.float8_e4m3fn, aligned=True, sums=True), format
+    )
 
 
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)

@@ -30,6 +30,7 @@ class Quantizing:
     tile: tuple[int, int]
     vector: int  # Elements at which every row starts.
     stage: str  # "blocks" or "rows"; for a scale per matrix, "measuring" and then "coding".
+    sums: bool  # Whether a row is a token's sum of rows. Only for "blocks".
 
     @property
     def codes_per_element(self) -> int:
@@ -44,12 +45,16 @@ def combine_kernel(dtype: torch.dtype, vector: int) -> Kernel:
     return Kernel(small.combine, (("i64",) * 3, ("i32",) * 3), (dtype_name(dtype), vector, _WIDTH), 4)
 
 
-def quantize_kernels(values: torch.dtype, format: Format, dtype: torch.dtype, vector: int) -> list[Kernel]:
+def quantize_kernels(
+    values: torch.dtype, format: Format, dtype: torch.dtype, vector: int, sums: bool = False
+) -> list[Kernel]:
     code = "e2m1" if format.codes_per_byte == 2 else dtype_name(dtype)
     stages = {(WHOLE, WHOLE): ("measuring", "coding"), (1, WHOLE): ("rows",)}.get(format.block, ("blocks",))
-    tile = (4, _WIDTH) if WHOLE in format.block else (max(32, format.block[0]), 128)
-    types = ("i64",) * 4, (*["i32"] * 4, *["i64"] * 3)
-    forms = (Quantizing(dtype_name(values), code, format.is_mx, format.block, tile, vector, own) for own in stages)
+    tile = (4, _WIDTH) if WHOLE in format.block else (max(8 if sums else 32, format.block[0]), 128)
+    types = ("i64",) * 4, (*["i32"] * 5, *["i64"] * 3)
+    forms = (
+        Quantizing(dtype_name(values), code, format.is_mx, format.block, tile, vector, own, sums) for own in stages
+    )
     return [Kernel(small.quantize, types, (form,), 8) for form in forms]
 
 
@@ -86,13 +91,16 @@ def bind_combine(values: Tensor, rows: Tensor, gpu: Gpu) -> Run:
 
 
 def bind_quantize(
-    tensor: Tensor, format: Format, dtype: torch.dtype, gpu: Gpu
-) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    tensor: Tensor, choices: Tensor | None, format: Format, dtype: torch.dtype, gpu: Gpu
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """Of the tensor, or of each token's sum of the rows that `choices` names."""
     *batch, rows, columns = tensor.shape
-    kernels, shape = quantize_kernels(tensor.dtype, format, dtype, _vector(tensor)), format.scales_shape(tensor.shape)
+    rows, top_k = (rows, 0) if choices is None else choices.shape
+    kernels = quantize_kernels(tensor.dtype, format, dtype, _vector(tensor), choices is not None)
+    shape = format.scales_shape((*batch, rows, columns))
     tile, matrices, device = kernels[0].constants[0].tile, math.prod(batch), tensor.device
     counts = -(-rows // tile[0]), 1 if WHOLE in format.block else -(-columns // tile[1])
-    numbers = rows, columns, *counts, *(0, *scale_strides(shape, format))[-3:]
+    numbers = rows, columns, *counts, top_k, *(0, *scale_strides(shape, format))[-3:]
     runs = [_bind(kernel, matrices * math.prod(counts), numbers, device, gpu) for kernel in kernels]
     like = torch.empty((*batch, rows, columns // format.codes_per_byte), device="meta")
     new_codes, new_scales = (
@@ -100,11 +108,11 @@ def bind_quantize(
         scales_allocator(shape, format, device),
     )
 
-    def run(values: Tensor) -> tuple[Tensor, Tensor]:
+    def run(values: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
         codes, scales = new_codes(), new_scales()
         maxima = torch.zeros(matrices, dtype=torch.int32, device=device) if len(runs) > 1 else scales
         for own in runs:
-            own((values, codes, scales, maxima))
+            own((values, codes, scales, maxima if choices is None else choices))
         return codes, scales
 
     return run

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gemmsmith.backends import reference
 from gemmsmith.formats import codec
+from gemmsmith.formats.table import WHOLE
 from gemmsmith.ops import routing
 from gemmsmith.ops.fusion.values import Coding, Quantizing, Value
 from gemmsmith.ops.gradients import ones_for_sums
@@ -34,6 +35,11 @@ def call_for(value: Value, device: torch.device, backend: str | None) -> Call:
             return Call(partial(routing.combine, backend=backend), arguments[::2], "combine")
         case "ones":
             return Call(partial(ones_for_sums, value.shape[1], value.dtype, device), (), "ones")
+        case "quantized" if _codes_its_sums(value):
+            coded = partial(
+                routing.coded_combine, format=value.detail.format, dtype=value.detail.dtype, backend=backend
+            )
+            return Call(coded, arguments[0].arguments[::2], "coded_combine")
         case "quantized":
             return Call(partial(_quantized, how=value.detail), arguments, "quantize")
         case "dequantized":
@@ -56,6 +62,11 @@ def finisher(reduced: Value, wide_sums: bool) -> Callable[[Tensor], Tensor]:
         return (result / count if operation == "mean" else result).to(dtype).contiguous()
 
     return finish
+
+
+def _codes_its_sums(quantized: Value) -> bool:
+    (sums,) = quantized.arguments
+    return sums.kind == "combine" and sums.dtype == torch.float32 and WHOLE not in quantized.detail.format.block
 
 
 def _spread(values: Tensor, offsets: Tensor, rows: int) -> Tensor:

@@ -34,16 +34,24 @@ def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl
 
 
 @triton.jit
+def _sum_of_choices(
+    total: tl.tensor, values: tl.tensor, choices: tl.tensor, top_k: tl.tensor, column: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """Adds rows of `values` in the order of the choices. `choices` points at the first of a token, or of several."""
+    for choice in range(top_k):
+        row = tl.load(choices + choice).to(tl.int64)
+        total += widened(tl.load(values + row * columns + column, (column < columns) & (row >= 0), other=0))
+    return total
+
+
+@triton.jit
 def combine(arguments: tl.tuple, NAME: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr) -> None:
     values, rows, sums = arguments[0]
     top_k, columns, per_token = arguments[1]
     token, columns = (tl.program_id(0) // per_token).to(tl.int64), known_multiple(columns, VECTOR)
     column = (tl.program_id(0) % per_token).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    total = tl.zeros((WIDTH,), tl.float32)
-    for choice in range(top_k):
-        row = tl.load(pointer_to(rows, tl.int32) + token * top_k + choice).to(tl.int64)
-        pointers = pointer_to(values, type_named(NAME), VECTOR) + row * columns + column
-        total += widened(tl.load(pointers, (column < columns) & (row >= 0), other=0))
+    values, choices = pointer_to(values, type_named(NAME), VECTOR), pointer_to(rows, tl.int32) + token * top_k
+    total = _sum_of_choices(tl.zeros((WIDTH,), tl.float32), values, choices, top_k, column, columns)
     pointers = pointer_to(sums, type_named(NAME), VECTOR) + token * columns + column
     tl.store(pointers, narrowed(total, type_named(NAME)), column < columns)
 
@@ -55,10 +63,21 @@ def _tile(values: Matrix, corner: tl.tuple, ends: tl.tuple, Q: tl.constexpr) -> 
 
 
 @triton.jit
+def _tile_of_sums(
+    values: tl.tensor, rows: tl.tensor, top_k: tl.tensor, corner: tl.tuple, ends: tl.tuple, Q: tl.constexpr
+) -> tl.tensor:
+    """The last token stands in for those past it, which changes no block's largest size."""
+    token = tl.minimum(corner[0].to(tl.int64) + tl.arange(0, Q.tile[0]), ends[0] - 1)[:, None]
+    column = corner[1].to(tl.int64) + tl.arange(0, Q.tile[1])[None, :]
+    zeros = tl.zeros((Q.tile[0], Q.tile[1]), tl.float32)
+    return _sum_of_choices(zeros, values, rows + token * top_k, top_k, column, ends[1])
+
+
+@triton.jit
 def quantize(arguments: tl.tuple, Q: tl.constexpr) -> None:
     """A program takes a tile of whole blocks, or whole rows. `Q` is a `Quantizing`."""
     CODE: tl.constexpr = Q.code
-    rows, columns, down, across, scales_layer, scales_row, scales_column = arguments[1]
+    rows, columns, down, across, top_k, scales_layer, scales_row, scales_column = arguments[1]
     columns, one = known_multiple(columns, Q.vector), tl.full((), 1, tl.int64)
     matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
     row, ends, width = number // across * Q.tile[0], (rows, columns), columns.to(tl.int64) // Q.codes_per_element
@@ -69,7 +88,11 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr) -> None:
     scales = Matrix(scales, scales_row.to(tl.int64), scales_column.to(tl.int64))
     if Q.stage == "blocks":
         corner = row, number % across * Q.tile[1]
-        tile_codes, tile_scales = coded(_tile(values, corner, ends, Q), CODE, Q.is_mx, Q.block[0], Q.block[1])
+        if Q.sums:
+            tile = _tile_of_sums(values.data, pointer_to(arguments[0][3], tl.int32), top_k, corner, ends, Q)
+        else:
+            tile = _tile(values, corner, ends, Q)
+        tile_codes, tile_scales = coded(tile, CODE, Q.is_mx, Q.block[0], Q.block[1])
         store_blocks(codes, tile_codes, corner, ends, 1, Q.codes_per_element)
         store_blocks(scales, tile_scales, corner, ends, Q.block[0], Q.block[1])
     else:

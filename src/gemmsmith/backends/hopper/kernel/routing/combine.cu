@@ -1,10 +1,10 @@
-// Sums each token's rows in fp32, in the order of its choices. A thread takes WIDTH columns of one token.
+// Sums each token's rows. A thread takes WIDTH columns of one token.
 #include "config.cuh"
-#include "ptx/memory.cuh"
 #include "ptx/numbers.cuh"
 #include "ptx/threads.cuh"
+#include "routing/choices.cuh"
 
-// `routing.py` mirrors it. All three are contiguous, and a choice with no row has -1.
+// `routing.py` mirrors it. All three are contiguous.
 struct Arguments {
   const char *values, *rows;
   char* sums;
@@ -13,10 +13,19 @@ struct Arguments {
 
 constexpr int BYTES = bytes_of(TYPE), PER_WORD = 4 / BYTES, IN_FLIGHT = 8;
 
-// One element, or a whole vector. Zero where `wanted` is false.
-DEVICE Words load_piece(bool wanted, const char* address) {
-  if constexpr (WIDTH == 1) return {{load_global_if<BYTES>(wanted, address)}};
-  return load_global_words_if(wanted, address);
+// One element, or a whole vector.
+struct Elements {
+  Words words;
+
+  DEVICE float operator[](int element) const {
+    return decode<TYPE>(words.bits[element / PER_WORD] >> element % PER_WORD * 16);
+  }
+};
+
+// Zero where `wanted` is false.
+DEVICE Elements load_piece(bool wanted, const char* address) {
+  if constexpr (WIDTH == 1) return {{{load_global_if<BYTES>(wanted, address)}}};
+  return {load_global_words_if(wanted, address)};
 }
 
 DEVICE void store_piece(char* address, const float (&values)[WIDTH]) {
@@ -35,24 +44,8 @@ KERNEL(THREADS, 1) combine(KERNEL_ARGUMENT Arguments arguments) {
   if (column >= arguments.columns) return;
 
   float sums[WIDTH] = {};
-#pragma unroll 1
-  for (u32 first = 0; first < arguments.top_k; first += IN_FLIGHT) {
-    u32 rows[IN_FLIGHT];
-    Words pieces[IN_FLIGHT];
-#pragma unroll
-    for (int turn = 0; turn < IN_FLIGHT; ++turn)
-      rows[turn] = load_global_if<4>(first + turn < arguments.top_k,
-                                     arguments.rows + 4 * (token * arguments.top_k + first + turn));
-#pragma unroll
-    for (int turn = 0; turn < IN_FLIGHT; ++turn)
-      pieces[turn] = load_piece(first + turn < arguments.top_k && int(rows[turn]) >= 0,
-                                arguments.values + (u64(rows[turn]) * arguments.columns + column) * BYTES);
-#pragma unroll
-    for (const Words& piece : pieces) {
-#pragma unroll
-      for (int element = 0; element < WIDTH; ++element)
-        sums[element] += decode<TYPE>(piece.bits[element / PER_WORD] >> element % PER_WORD * 16);
-    }
-  }
+  add_choices<IN_FLIGHT>(sums, arguments.rows, arguments.top_k, token, [&](bool wanted, u64 row) {
+    return load_piece(wanted, arguments.values + (row * arguments.columns + column) * BYTES);
+  });
   store_piece(arguments.sums + (token * arguments.columns + column) * BYTES, sums);
 }
