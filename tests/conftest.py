@@ -157,6 +157,14 @@ def kernels(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture
+def thorough(kernels, pytestconfig):
+    """As `kernels`, for a test that is too slow to emulate in every run."""
+    if kernels.is_emulated and not pytestconfig.getoption("--every-case"):
+        pytest.skip("runs with --every-case")
+    return kernels
+
+
 @pytest.fixture(params=["reference", ON_GPU])
 def native(request):
     """The back ends that users have, for tests of what lies above the kernels."""

@@ -7,9 +7,15 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.planning.schedule import (
+    ON_CHIP_REDUCTIONS,
+    SECOND_KERNEL_REDUCTIONS,
+    SPLIT_REDUCTIONS,
+    STREAM_REDUCTIONS,
+)
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_quantized import launches, operand, values
+from tests.simulator import SimulatedDevice
 from tests.support import assert_same, ends, exact, exact_groups, meta
 
 IN_THE_EPILOGUE = ("fp8_group", "fp8_block", "mxfp8", "mxfp4")
@@ -156,16 +162,22 @@ def assert_several(function, tensors, expected, ways, schedule=None, passes=0):
         assert_coded(result, *form)
 
 
+def test_both_ways_from_one_kernel(backend):
+    x, weight, bias = backend.integers(139, 40), backend.integers(139, 40), uneven_bias(backend, 139)
+    ways, schedule = ("fp8_group", "T fp8_group"), gs.Schedule(tile=(128, 128, 64), swap=False, blocks=2)
+    assert_several(shifted, (x, weight, bias), exact(x, weight.T, bias=bias), ways, schedule)
+
+
 @pytest.mark.parametrize(
     ("ways", "m", "n", "fields"),
     [
-        (("fp8_group", "T fp8_group"), 139, 203, {"tile": (128, 128, 64), "swap": False, "blocks": 2}),
+        (("T fp8_block", "fp8_block"), 139, 203, {"tile": (128, 128, 64), "swap": True, "blocks": 2}),
         (("T mxfp4", "mxfp8", "T mxfp8"), 96, 41, {"tile": (32, 64, 64), "split_k": 2, "reduction": "buffers"}),
     ],
-    ids=["both ways", "three"],
+    ids=["two maxima", "three"],
 )
-def test_several_results_of_one_kernel(backend, ways, m, n, fields):
-    x, weight, bias = backend.integers(2, m, 72), backend.integers(n, 72), uneven_bias(backend, n)
+def test_several_results_of_a_batch(thorough, ways, m, n, fields):
+    x, weight, bias = thorough.integers(2, m, 72), thorough.integers(n, 72), uneven_bias(thorough, n)
     assert_several(shifted, (x, weight, bias), exact(x, weight.T, bias=bias), ways, gs.Schedule(**fields))
 
 
@@ -197,6 +209,118 @@ def test_a_list_with_several_results(native):
     assert launches(gs.explain(fused, a, b, gpu="h100")) == ["gemm"]
     for result, expected in zip(fused(a, b), (own for h in map(exact, a, b) for own in (h, h.T)), strict=True):
         assert_coded(result, expected.bfloat16(), "mxfp8")
+
+
+def gated(x, weight, bias):
+    g, u = gs.linear(x, weight, bias, out_dtype=torch.float32).chunk(2, -1)
+    return gs.quantize(marked(g * u), "fp8_block")
+
+
+def ungated(x, weight, bias):
+    return gs.linear(x, weight, bias, activation=marked, out_dtype="fp8_block")
+
+
+def assert_shared_blocks(backend, function, formats, m, n, k, schedule=None, passes=0):
+    """Two warpgroups hold each block, unless it takes a pass."""
+    rows, fused = 2 * n if function is gated else n, gs.fuse(function, schedule=schedule)
+    x, weight = operand(backend, formats[0], m, k), operand(backend, formats[1], rows, k)
+    bias = backend.integers(rows, dtype=torch.float32) + 2**-5
+    report = gs.explain(fused, x, weight, bias, gpu="h100")
+    assert launches(report).count("quantize") == passes
+    assert passes or (launches(report).count("gemm"), report.plans[0].hopper.block.shared.crew) == (1, 2)
+    h = exact(values(x), values(weight).T, bias=bias).float()
+    assert_coded(fused(x, weight, bias), torch.mul(*h.chunk(2, -1)) if function is gated else h, "fp8_block")
+
+
+def with_each_lagging(backend, monkeypatch):
+    for warpgroup in range(2 if backend.name == "simulated" else 1):
+        monkeypatch.setattr(SimulatedDevice, "laggards", 1 << warpgroup)
+        yield
+
+
+def test_two_warpgroups_share_a_block_under_a_gate(kernels, monkeypatch):
+    """They must finish in the same block, whichever lags. In the last row of tiles, one of them has nothing."""
+    schedule = gs.Schedule(reduction="last_arrival", split_k=2, blocks=2)
+    for _ in with_each_lagging(kernels, monkeypatch):
+        assert_shared_blocks(kernels, gated, ("fp8_group", "fp8_block"), 139, 256, 160, schedule)
+
+
+def test_and_among_groups_of_16_bit_by_quantised_operands(thorough, monkeypatch):
+    """Where a member ends in the first of the two, the second must still come to the barriers."""
+    a, b = [thorough.integers(m, 128) for m in (139, 1)], [operand(thorough, "fp8_block", n, 128).T for n in (136, 72)]
+    options = {"out_dtype": "fp8_block", "schedule": gs.Schedule(blocks=1)}
+    report = gs.explain(gs.grouped_matmul, a, b, gpu="h100", **options)
+    assert (launches(report), report.plans[0].hopper.block.shared.crew) == (["gemm"], 2)
+    for _ in with_each_lagging(thorough, monkeypatch):
+        for result, left, right in zip(gs.grouped_matmul(a, b, **options), a, b, strict=True):
+            assert_coded(result, exact(left, values(right)).float(), "fp8_block")
+
+
+TOO_MUCH_FOR_ONE_WARPGROUP = [
+    pytest.param(function, formats, id=f"{function.__name__} {formats[0]} by {formats[1]}")
+    for function, formats in (
+        (gated, (None, None)),
+        (gated, ("fp8_group", "fp8_block")),
+        (gated, (None, "mxfp4")),
+        (gated, (None, "mxfp8")),
+        (ungated, (None, "fp8_block")),
+        (ungated, ("fp8_group", None)),
+    )
+]
+
+
+@pytest.mark.parametrize(("function", "formats"), TOO_MUCH_FOR_ONE_WARPGROUP)
+def test_shared_blocks_from_each_step(thorough, function, formats):
+    n = 256 if formats[1] == "fp8_block" and function is gated else 203  # The halves of a weight are whole blocks.
+    assert_shared_blocks(thorough, function, formats, 139, n, 160, gs.Schedule(blocks=2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("function", "formats"), TOO_MUCH_FOR_ONE_WARPGROUP)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 2176, 2880), (100, 1152, 8192), (2100, 4224, 1056)])
+def test_the_planners_tiles_for_shared_blocks(gpu, function, formats, m, n, k):
+    assert_shared_blocks(gpu, function, formats, m, n, k)
+
+
+@pytest.mark.parametrize(("function", "formats"), TOO_MUCH_FOR_ONE_WARPGROUP)
+def test_those_take_one_launch_on_either_back_end(function, formats):
+    x, weight = (gs.quantize(meta(4096, 4096), name) if name else meta(4096, 4096) for name in formats)
+    fused = gs.fuse(function)
+    for chip in ("h100", "a100", "b200"):
+        assert launches(gs.explain(fused, x, weight, meta(4096), gpu=chip)) == ["gemm"]
+
+
+PAIRED = {"tile": (128, 128, 64), "warp_tile": (64, 128), "swap": False, "cluster": (1, 1)}
+PAIRED_SHARINGS = [
+    *(fields for fields in SHARINGS if fields.get("reduction") not in SECOND_KERNEL_REDUCTIONS + ON_CHIP_REDUCTIONS),
+    {"reduction": "cluster", "split_k": 4, "on_chip_splits": 2},
+    {"tile": (256, 128, 64), "reduction": "last_arrival", "split_k": 2},
+    {"pipeline": "unspecialized", "swap": True, "warp_tile": (128, 64), "blocks": 1},
+]
+
+
+@pytest.mark.parametrize("fields", PAIRED_SHARINGS, ids=label)
+def test_shared_blocks_under_each_reduction(thorough, fields, monkeypatch):
+    for _ in with_each_lagging(thorough, monkeypatch):
+        assert_shared_blocks(thorough, ungated, (None, None), 139, 136, 200, gs.Schedule(**PAIRED | fields))
+
+
+@pytest.mark.parametrize("reduction", SECOND_KERNEL_REDUCTIONS)
+def test_a_second_kernel_cannot_share_a_block(native, reduction):
+    for function, fields in ((gated, {}), (ungated, PAIRED)):
+        schedule = gs.Schedule(reduction=reduction, split_k=2, **fields)
+        assert_shared_blocks(native, function, (None, None), 139, 136, 200, schedule, passes=1)
+
+
+def test_the_teams_of_a_local_split_are_each_a_crew(thorough, monkeypatch):
+    x, weight, bias = thorough.integers(139, 200), thorough.integers(72, 200), uneven_bias(thorough, 72)
+    schedule = gs.Schedule(tile=(128, 64, 64), warp_tile=(64, 64), swap=False, reduction="local", split_k=2)
+    for _ in with_each_lagging(thorough, monkeypatch):
+        assert_several(shifted, (x, weight, bias), exact(x, weight.T, bias=bias), ("T fp8_group",), schedule)
+
+
+def test_a_gate_that_both_expands_and_promotes_has_no_registers_for_a_block(native):
+    assert_shared_blocks(native, gated, (None, "fp8_block"), 139, 128, 160, passes=1)
 
 
 @gs.fuse

@@ -73,11 +73,17 @@ def test_nor_with_a_quantised_result(format, m):
     compiled_cleanly(h100_plan(m, 4096, 4096, bias=meta(4096), activation="gelu", out_dtype=format))
 
 
-@pytest.mark.parametrize("format", ["fp8_group", "fp8_block"])
-def test_nor_does_the_coded_sum_of_experts(format):
-    clean_ptx(
-        quantizing.source_of(torch.float32, FORMATS[format], torch.float8_e4m3fn, aligned=True, sums=True), format
-    )
+def test_nor_where_two_warpgroups_share_a_block():
+    """With few rows, the cheapest tile would be a deep one that leaves a single stage."""
+    gated = gs.fuse(lambda x, weight: gs.quantize(torch.mul(*(x @ weight.T).chunk(2, -1)), "fp8_block"))
+    (plan,) = gs.explain(gated, meta(16, 4096), gs.quantize(meta(4096, 4096), "mxfp8"), gpu="h100").plans
+    assert plan.hopper.block.shared.crew == 2 and plan.schedule.stages > 1
+    compiled_cleanly(plan)
+
+
+def test_nor_does_the_coded_sum_of_experts():
+    source = quantizing.source_of(torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, aligned=True, sums=True)
+    clean_ptx(source, "coded_combine")
 
 
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)

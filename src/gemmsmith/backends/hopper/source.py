@@ -91,6 +91,7 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "PREFETCH_GAP": block.prefetch_gap,
         "CHUNK_N": shared.chunk_n,
         **dict(zip(("BUNDLE_M", "BUNDLE_N"), shared.bundle, strict=True)),
+        "CREW": shared.crew,
         "STAGING_BUFFERS": shared.staging_buffers,
         "THREADS": threads.count,
         "BLOCKS_PER_SM": threads.blocks_per_sm,

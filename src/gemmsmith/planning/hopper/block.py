@@ -11,9 +11,9 @@ import torch
 
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.hopper.quantized import SCALED_K
-from gemmsmith.planning.hopper.shared_memory import SharedMemory, fit_shared_memory
+from gemmsmith.planning.hopper.shared_memory import SharedMemory, crew_of, fit_shared_memory
 from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 WARP, WARPGROUP = 32, 128
@@ -21,6 +21,7 @@ WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 
 _FRAGMENT_REGISTERS, _CODING_REGISTERS = 32, 32
+_MOST_HELD_REGISTERS = 192  # Through the main loop, by a warpgroup that then codes its sums.
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
 
@@ -146,8 +147,7 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
         _check_quantized(asked)
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, traffic, asked)
-    if any(side % block for side, block in zip((*tile[:2], *warp_tile), traffic.output_block * 2, strict=True)):
-        raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
+    _check_coded(tile, warp_tile, traffic, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
         raise ScheduleError(
@@ -156,6 +156,9 @@ def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
         )
     operands, padded = _operands(traffic, tile, warp_tile, cluster, asked)
     shared = fit_shared_memory(traffic._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
+    crowded = len(traffic.output_scales) > 1 or shared.crew > 1
+    if crowded and shared.stages == 1 and not asked.stages:  # A second pass costs less.
+        raise ScheduleError(f"tile={asked.tile} leaves room for only one stage beside the quantised results")
     gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
     gap = gap if traffic.step == "plain" else 0
     threads = _threads(warp_tile, traffic, consumers, shared, asked, gpu)
@@ -187,6 +190,18 @@ def _check_quantized(asked: Schedule) -> None:
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
 
+def _check_coded(tile: tuple[int, int, int], warp_tile: tuple[int, int], traffic: Traffic, asked: Schedule) -> None:
+    crew = crew_of(traffic, warp_tile)
+    sides = *tile[:2], crew * warp_tile[0], warp_tile[1]
+    if any(side % block for side, block in zip(sides, traffic.output_block * 2, strict=True)):
+        raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
+    if crew > 1 and asked.reduction in SECOND_KERNEL_REDUCTIONS:
+        raise ScheduleError(
+            f"the second kernel of reduction={asked.reduction!r} has one warpgroup, and a block of the quantised "
+            "result needs two; use reduction='last_arrival'"
+        )
+
+
 def _check_cluster(asked: Schedule) -> None:
     assert asked.cluster
     if not set(asked.cluster) <= {1, 2, 4} or asked.cluster == (4, 4):
@@ -216,7 +231,15 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traffic: Traffic, asked: 
     if teams > 1:
         return m, n
     latency_bound = traffic.step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
-    return max(traffic.output_block[0], 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
+    least = WGMMA_M if _wants_a_crew(traffic, asked) else traffic.output_block[0]
+    return max(least, 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
+
+
+def _wants_a_crew(traffic: Traffic, asked: Schedule) -> bool:
+    """Whether a block of the quantised results is too much for one warpgroup: to hold, or to code several times."""
+    if asked.reduction in SECOND_KERNEL_REDUCTIONS:
+        return False
+    return len(traffic.output_scales) > 1 or held_registers(traffic.output_block, traffic) > _MOST_HELD_REGISTERS
 
 
 def _operands(

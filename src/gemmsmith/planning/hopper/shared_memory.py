@@ -32,6 +32,7 @@ class SharedMemory(NamedTuple):
     stage_bytes: int
     chunk_n: int
     bundle: tuple[int, int]
+    crew: int  # How many warpgroups, one above the other, hold a block of a quantised result.
     staging_buffers: int
     consumers: int
     staging_bytes: int  # These four are for each consumer; this one is for each buffer too.
@@ -121,13 +122,13 @@ def _epilogues(
             tensors = [_chunked(tensor, read, chunk_n) for tensor in traffic.inputs]
             tensors += [_chunked(tensor, store, chunk_n) for tensor in traffic.outputs]
             staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
-            bundle, stored = _bundle(traffic, chunk_n), _chunks_stored(traffic, warp_tile, chunk_n, asked)
+            bundle, stored = _bundle(traffic, warp_tile, chunk_n), _chunks_stored(traffic, warp_tile, chunk_n, asked)
             coded = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "coded")
             inbox = 0
             if asked.reduction in ON_CHIP_REDUCTIONS:
                 inbox = stored * (asked.on_chip_splits or 1) * traffic.products * _CHUNK_ROWS * chunk_n * 4
             yield SharedMemory(
-                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle,
+                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle, crew_of(traffic, warp_tile),
                 min(buffers, stored) if staging else 1, consumers, staging, coded * _chunks(bundle, chunk_n),
                 vector_bytes, inbox, group_bytes,
             )  # fmt: skip
@@ -185,14 +186,18 @@ def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:
     return warp_tile[0] // _CHUNK_ROWS * warp_tile[1] // chunk_n
 
 
-def _bundle(traffic: Traffic, chunk_n: int) -> tuple[int, int]:
+def crew_of(traffic: Traffic, warp_tile: tuple[int, int]) -> int:
+    return max(1, traffic.output_block[0] // warp_tile[0])
+
+
+def _bundle(traffic: Traffic, warp_tile: tuple[int, int], chunk_n: int) -> tuple[int, int]:
     rows, columns = traffic.output_block
-    return max(rows, _CHUNK_ROWS), max(columns, chunk_n)
+    return max(rows // crew_of(traffic, warp_tile), _CHUNK_ROWS), max(columns, chunk_n)
 
 
 def _chunks_stored(traffic: Traffic, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
     """The most by one warpgroup, for one tile."""
-    bundled = _chunks(_bundle(traffic, chunk_n), chunk_n)
+    bundled = _chunks(_bundle(traffic, warp_tile, chunk_n), chunk_n)
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return bundled
     return _round_up(-(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1)), bundled)

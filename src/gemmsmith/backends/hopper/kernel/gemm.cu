@@ -19,7 +19,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
-    if (GROUPED && REDUCTION == ReductionKind::none && seat.is_outside(unit)) {
+    if (GROUPED && REDUCTION == ReductionKind::none && seat.crew_is_outside(unit)) {
       ring.let_pass(unit.steps());  // Most groups end in a tile that is partly empty.
       continue;
     }

@@ -16,6 +16,11 @@ constexpr int TEAM_WARPGROUPS = WARPGROUPS_M * WARPGROUPS_N;
 constexpr int CONSUMERS = TEAM_WARPGROUPS * (PINGPONG ? 2 : BLOCK_SPLITS);
 constexpr int CONSUMER_THREADS = CONSUMERS * WARPGROUP;
 
+// A *crew* is the warpgroups that finish their slices together: one, or two of a team, one above the other,
+// that share the blocks of a quantised result. They take the same way through every unit and every reduction.
+constexpr int CREW_THREADS = CREW * WARPGROUP;
+static_assert(CREW == 1 || (WARPGROUPS_M % CREW == 0 && BUNDLE_M == WARP_M && !SECOND_KERNEL));
+
 // A cluster is CLUSTER_SPLITS groups of blocks, and each group multicasts within itself.
 constexpr int MULTICAST_BLOCKS = CLUSTER_M * CLUSTER_N, CLUSTER_BLOCKS = MULTICAST_BLOCKS * CLUSTER_SPLITS;
 constexpr bool SUMS_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
@@ -52,16 +57,22 @@ struct Seat {
   DEVICE u32 column_in_tile() const { return member / WARPGROUPS_M * WARP_N; }
   DEVICE u32 first_row(const Unit& unit) const { return block.first_row(unit) + row_in_tile(); }
   DEVICE u32 first_column(const Unit& unit) const { return block.first_column(unit) + column_in_tile(); }
-  DEVICE bool is_outside(const Unit& unit) const {
-    return first_row(unit) >= unit.rows.end || first_column(unit) >= unit.columns.end;
+  DEVICE u32 place_in_crew() const { return member % CREW; }
+  DEVICE u32 thread_in_crew() const { return place_in_crew() * WARPGROUP + thread; }
+  DEVICE bool leads_crew() const { return thread_in_crew() == 0; }
+  DEVICE bool crew_is_outside(const Unit& unit) const {
+    return first_row(unit) - place_in_crew() * WARP_M >= unit.rows.end || first_column(unit) >= unit.columns.end;
   }
   DEVICE u32 lane() const { return thread % WARP; }
   DEVICE u32 warp() const { return thread / WARP; }
 
-  // Named barrier 0 is the whole block's.
+  // Named barriers: the block's, the consumers', one for each warpgroup, the two turns of multiply/fp8.cuh,
+  // and one for each crew of two.
   DEVICE void sync_consumers() const { sync_threads(1, CONSUMER_THREADS); }
   DEVICE void sync_warpgroup() const { sync_threads(2 + consumer, WARPGROUP); }
-  DEVICE bool any_in_warpgroup(bool vote) const { return sync_and_vote(2 + consumer, WARPGROUP, vote); }
+  DEVICE u32 crew_barrier() const { return CREW == 1 ? 2 + consumer : 4 + CONSUMERS + consumer / CREW; }
+  DEVICE void sync_crew() const { sync_threads(crew_barrier(), CREW_THREADS); }
+  DEVICE bool any_in_crew(bool vote) const { return sync_and_vote(crew_barrier(), CREW_THREADS, vote); }
 };
 
 // A slice leaves the accumulators in *chunks* of 64 rows by CHUNK_N columns, in wgmma's layout:
@@ -70,7 +81,7 @@ constexpr int CHUNKS_N = WARP_N / CHUNK_N, CHUNKS = WARP_M / WGMMA_M * CHUNKS_N;
 constexpr int CHUNK_QUADS = CHUNK_N / 8, CHUNK_VALUES = 4 * CHUNK_QUADS;
 
 // A *bundle* is the chunks that one warpgroup must finish in a row, and they are numbered in a row.
-// It is one chunk, unless the blocks of quantised outputs need more.
+// It is one chunk, unless the blocks of quantised outputs need more. A crew's bundles together hold whole blocks.
 constexpr int BUNDLE_HEIGHT = BUNDLE_M / WGMMA_M, BUNDLE_CHUNKS = BUNDLE_HEIGHT * BUNDLE_N / CHUNK_N;
 constexpr int BUNDLES = CHUNKS / BUNDLE_CHUNKS;
 

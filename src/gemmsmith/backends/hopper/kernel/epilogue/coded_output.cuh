@@ -1,5 +1,5 @@
 // Quantised outputs. A scale needs a whole block, so a bundle of each output's chunks waits in shared memory,
-// with its lines along the blocks. Each thread then codes pieces of those lines.
+// with its lines along the blocks. A crew's bundles make one matrix, and each thread codes pieces of its lines.
 #pragma once
 #include "epilogue/staging.cuh"
 #include "formats/coder.cuh"
@@ -15,21 +15,23 @@ class CodedOutput {
   using OwnPiece = Piece<Values::TYPE>;
 
   static constexpr int BLOCK_LINES = TRAITS[SCALES].span, BLOCK_LENGTH = TRAITS[SCALES].block_depth;
-  static constexpr int LINES = Values::line(BUNDLE_M, BUNDLE_N), LENGTH = Values::position(BUNDLE_M, BUNDLE_N);
-  static constexpr int PER_LINE = LENGTH / PIECE, TURNS = ceil_div(LINES * PER_LINE, WARPGROUP);
+  static constexpr int ROWS = CREW * BUNDLE_M;
+  static constexpr int LINES = Values::line(ROWS, BUNDLE_N), LENGTH = Values::position(ROWS, BUNDLE_N);
+  static constexpr int PER_LINE = LENGTH / PIECE, TURNS = ceil_div(LINES * PER_LINE, CREW_THREADS);
   static constexpr bool ALIGNED = Values::VECTOR_BYTES == sizeof(Words);
 
  public:
-  DEVICE CodedOutput(const Seat& seat, const Region& bundle) : seat_(seat), bundle_(bundle) {}
+  DEVICE CodedOutput(const Seat& seat, const Region& own_bundle)
+      : seat_(seat), bundle_(own_bundle.shifted(-seat.place_in_crew() * BUNDLE_M, 0)) {}
 
-  // Once the bundle is staged.
+  // Once the crew's bundles are staged.
   DEVICE void send(const Arguments& arguments) const {
     const Codes codes(arguments, bundle_.batch);
     const Scales scales(arguments, bundle_.batch);
     const float shared_largest = BLOCK_LINES > 1 ? largest_in_bundle() : 0.0f;
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; ++turn) {
-      const Spot spot(turn, seat_.thread);
+      const Spot spot(turn, seat_.thread_in_crew());
       const OwnPiece piece = read(spot);
       const BlockCoder coder(BLOCK_LINES > 1 ? shared_largest : largest_in_line(piece));
       if (piece.present == 0) continue;
@@ -47,7 +49,7 @@ class CodedOutput {
     u32 line, position;
 
     DEVICE Spot(u32 turn, u32 thread) {
-      const u32 index = turn * WARPGROUP + thread;
+      const u32 index = turn * CREW_THREADS + thread;
       line = index / (8 * PER_LINE) * 8 + index % 8, position = index / 8 % PER_LINE * PIECE;
     }
   };
@@ -67,9 +69,12 @@ class CodedOutput {
     return piece;
   }
 
+  DEVICE u32 consumer_at(u32 place_in_crew) const { return seat_.consumer - seat_.place_in_crew() + place_in_crew; }
+
   DEVICE u32 address(u32 line, u32 position) const {
-    const u32 chunk = Chunk::at(Values::line(line, position) / WGMMA_M, Values::position(line, position) / CHUNK_N);
-    return Shared::bundle<INDEX>(seat_.consumer) + chunk * Tile::BYTES +
+    const u32 row = Values::line(line, position), holder = CREW > 1 ? row / BUNDLE_M : 0;
+    const u32 chunk = Chunk::at((row - holder * BUNDLE_M) / WGMMA_M, Values::position(line, position) / CHUNK_N);
+    return Shared::bundle<INDEX>(consumer_at(holder)) + chunk * Tile::BYTES +
            Tile::offset(line % Tile::LINES, position % Tile::LENGTH);
   }
 
@@ -85,36 +90,38 @@ class CodedOutput {
   }
 
   DEVICE float largest_in_bundle() const {
+    constexpr int WARPS = WARPGROUP / WARP;
     float largest = 0.0f;
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; ++turn)
-      largest = fmaxf(largest, BlockCoder::largest_in(read(Spot(turn, seat_.thread))));
+      largest = fmaxf(largest, BlockCoder::largest_in(read(Spot(turn, seat_.thread_in_crew()))));
     largest = largest_in_lanes(largest, 1, WARP);
-    const u32 of_warps = Shared::vector<INDEX>(seat_.consumer);
-    if (seat_.lane() == 0) store_shared(of_warps + 4 * seat_.warp(), bits_of(largest));
-    seat_.sync_warpgroup();  // Orders every warp's store before the loads.
+    if (seat_.lane() == 0) store_shared(Shared::vector<INDEX>(seat_.consumer) + 4 * seat_.warp(), bits_of(largest));
+    seat_.sync_crew();  // Orders the store of every warp of the crew before the loads.
 #pragma unroll
-    for (int warp = 0; warp < WARPGROUP / WARP; ++warp)
-      largest = fmaxf(largest, decode<Type::fp32>(load_shared<4>(of_warps + 4 * warp)));
+    for (int warp = 0; warp < CREW * WARPS; ++warp) {
+      const u32 stored = Shared::vector<INDEX>(consumer_at(warp / WARPS)) + 4 * (warp % WARPS);
+      largest = fmaxf(largest, decode<Type::fp32>(load_shared<4>(stored)));
+    }
     return largest;
   }
 
   const Seat& seat_;
-  Region bundle_;
+  Region bundle_;  // The crew's.
 };
 
-// For a whole warpgroup, which passes the chunks of a bundle in order.
+// For a whole crew, each of whose warpgroups passes the chunks of its bundle in order.
 DEVICE void store_coded(const Arguments& arguments, const Seat& seat, const Region& slice, u32 chunk,
                         const Chunk (&outputs)[OUTPUTS]) {
   const u32 place = chunk % BUNDLE_CHUNKS;
-  if (place == 0) seat.sync_warpgroup();  // The previous bundle has been read.
+  if (place == 0) seat.sync_crew();  // Orders the reads of the last bundles and maxima before these writes.
   for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
     if constexpr (is_coded(INDEX))
       StagedChunk<INDEX>::write(Shared::bundle<INDEX>(seat.consumer) + place * ChunkTile<INDEX>::BYTES, seat,
                                 outputs[INDEX - FIRST_OUTPUT]);
   });
   if (place < BUNDLE_CHUNKS - 1) return;
-  seat.sync_warpgroup();  // The whole bundle is staged.
+  seat.sync_crew();  // Orders the staging of every bundle of the crew before the reads.
   for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
     if constexpr (is_coded(INDEX)) CodedOutput<INDEX>(seat, slice.chunk(chunk - place)).send(arguments);
   });

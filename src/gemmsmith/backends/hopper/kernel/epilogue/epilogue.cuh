@@ -1,5 +1,5 @@
 // The epilogue part: runs the printed graph on a chunk of finished sums, and stores its outputs.
-// Each consumer warpgroup has its own, and needs no other warpgroup.
+// Each consumer warpgroup has its own, and needs no warpgroup outside its crew.
 #pragma once
 #include "epilogue/coded_output.cuh"
 #include "epilogue/functions.cuh"

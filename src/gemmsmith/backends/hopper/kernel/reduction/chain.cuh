@@ -15,11 +15,11 @@ struct Chain : NoReduction {
     }
     if (meeting.index + 1 < meeting.count) {
       workspace.write(meeting.place, sums);
-      seat.sync_warpgroup();  // Orders every thread's writes before the release.
-      if (seat.thread == 0) store_release(workspace.counter(meeting.place), meeting.index + 1);
+      seat.sync_crew();  // Orders every thread's writes before the release.
+      if (seat.leads_crew()) store_release(workspace.counter(meeting.place), meeting.index + 1);
       return;
     }
-    if (meeting.index > 0 && seat.thread == 0) store_relaxed(workspace.counter(meeting.place), 0);
+    if (meeting.index > 0 && seat.leads_crew()) store_relaxed(workspace.counter(meeting.place), 0);
     sums.finish_each_chunk(finish);
   }
 };

@@ -23,8 +23,8 @@ struct Tree : NoReduction {
  private:
   // Saves writing sums that nobody would read.
   DEVICE static bool sibling_has_left(const Workspace& workspace, u32 place) {
-    const bool left = workspace.seat.thread == 0 && load_acquire(workspace.counter(place)) == 1;
+    const bool left = workspace.seat.leads_crew() && load_acquire(workspace.counter(place)) == 1;
     if (left) store_relaxed(workspace.counter(place), 0);
-    return workspace.seat.any_in_warpgroup(left);  // Orders the acquire before every thread's reads.
+    return workspace.seat.any_in_crew(left);  // Orders the acquire before every thread's reads.
   }
 };

@@ -2,6 +2,7 @@
 //
 // Each warpgroup meets only the warpgroups that hold the same slice of the tile, so a thread reads
 // just what its counterparts wrote, and slots keep the accumulators' order with no shuffling.
+// A crew arrives as one party, so that its warpgroups never finish in different blocks.
 #pragma once
 #include "ptx/atomics.cuh"
 #include "ptx/barriers.cuh"
@@ -36,22 +37,23 @@ class Workspace {
     sums.for_each_chunk([&](u32 chunk, Sums& part) { part += read(slot, chunk); });
   }
 
-  // Counter 0 deals the tickets.
+  // A crew has one, that of its first slice. Counter 0 deals the tickets.
   DEVICE u32* counter(u32 place) const {
-    return arguments_.counters + 1 + (u64(place) * SLICES + seat.slice()) * ON_CHIP_SPLITS + seat.on_chip_split();
+    const u32 slice = seat.slice() - seat.place_in_crew();
+    return arguments_.counters + 1 + (u64(place) * SLICES + slice) * ON_CHIP_SPLITS + seat.on_chip_split();
   }
 
-  // Counts this warpgroup as one of `parties`, and says whether it is the last. That one sees all
+  // Counts this crew as one of `parties`, and says whether it is the last. That one sees all
   // that the others wrote before they arrived, and leaves the counter at zero.
   DEVICE bool arrive_last(u32 place, u32 parties) const {
-    seat.sync_warpgroup();  // Orders every thread's writes before the release.
-    const bool last = seat.thread == 0 && count_up(counter(place), parties) == parties - 1;
-    return seat.any_in_warpgroup(last);  // Orders the acquire before every thread's reads.
+    seat.sync_crew();  // Orders every thread's writes before the release.
+    const bool last = seat.leads_crew() && count_up(counter(place), parties) == parties - 1;
+    return seat.any_in_crew(last);  // Orders the acquire before every thread's reads.
   }
 
   DEVICE void await_count(u32 place, u32 count) const {
-    if (seat.thread == 0) spin_until([&] { return load_acquire(counter(place)) >= count; });
-    seat.sync_warpgroup();  // Orders the acquire before every thread's reads.
+    if (seat.leads_crew()) spin_until([&] { return load_acquire(counter(place)) >= count; });
+    seat.sync_crew();  // Orders the acquire before every thread's reads.
   }
 
  private:
@@ -100,7 +102,7 @@ struct NoReduction {
   // For one warp, before the block's first barrier.
   DEVICE static void initialize(u32 /*lane*/) {}
 
-  // Calls `finish(chunk, total)`, from the whole warpgroup, for each chunk that it must store.
+  // Calls `finish(chunk, total)`, from the whole crew, for each chunk that it must store.
   template <class Finish>
   DEVICE static void combine(Accumulators& sums, const Workspace&, const Meeting&, Finish&& finish) {
     sums.finish_each_chunk(finish);
