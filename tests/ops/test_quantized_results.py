@@ -319,6 +319,29 @@ def test_the_teams_of_a_local_split_are_each_a_crew(thorough, monkeypatch):
         assert_several(shifted, (x, weight, bias), exact(x, weight.T, bias=bias), ("T fp8_group",), schedule)
 
 
+def gated_experts(x, weights, offsets):
+    g, u = gs.grouped_matmul(x, weights.mT, offsets=offsets, out_dtype=torch.float32).chunk(2, -1)
+    return gs.quantize(g * u, "fp8_group")
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_block"])
+def test_expanded_weights_keep_a_wide_tile_beside_groups_of_128(format):
+    weights, offsets = gs.quantize(meta(8, 4096, 4096), format), meta(8, dtype=torch.int32)
+    (plan,) = gs.explain(gs.fuse(gated_experts), meta(16384, 4096), weights, offsets, gpu="h100").plans
+    assert plan.hopper.block.shared.crew == 2 and plan.hopper.block.tile[1] >= 64
+
+
+@pytest.mark.parametrize(("format", "rows"), [("mxfp4", 128), ("fp8_block", 64)])
+def test_a_crew_shares_groups_of_128_in_ragged_rows(thorough, format, rows, monkeypatch):
+    x, weights, offsets = thorough.integers(150, 160), operand(thorough, format, 3, 512, 160), ends(thorough, 7, 0, 140)
+    fused = gs.fuse(gated_experts, schedule=gs.Schedule(tile=(rows, 128, 128), blocks=2))
+    report = gs.explain(fused, x, weights, offsets, gpu="h100")
+    assert (launches(report), report.plans[0].hopper.block.shared.crew) == (["gemm"], 2)
+    expected = torch.mul(*exact_groups(x, values(weights).mT, offsets).float().chunk(2, -1))
+    for _ in with_each_lagging(thorough, monkeypatch):
+        assert_coded(fused(x, weights, offsets), expected, "fp8_group")
+
+
 def test_a_gate_that_both_expands_and_promotes_has_no_registers_for_a_block(native):
     assert_shared_blocks(native, gated, (None, "fp8_block"), 139, 128, 160, passes=1)
 

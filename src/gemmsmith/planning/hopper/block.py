@@ -21,7 +21,7 @@ WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 
 _FRAGMENT_REGISTERS, _CODING_REGISTERS = 32, 32
-_MOST_HELD_REGISTERS = 192  # Through the main loop, by a warpgroup that then codes its sums.
+_MOST_HELD_REGISTERS, _MOST_HELD_WHILE_EXPANDING = 192, 160  # By a warpgroup that then codes its sums.
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
 
@@ -231,15 +231,19 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traffic: Traffic, asked: 
     if teams > 1:
         return m, n
     latency_bound = traffic.step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
-    least = WGMMA_M if _wants_a_crew(traffic, asked) else traffic.output_block[0]
+    least = WGMMA_M if _wants_a_crew(n, traffic, asked) else traffic.output_block[0]
     return max(least, 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
 
 
-def _wants_a_crew(traffic: Traffic, asked: Schedule) -> bool:
+def _wants_a_crew(n: int, traffic: Traffic, asked: Schedule) -> bool:
     """Whether a block of the quantised results is too much for one warpgroup: to hold, or to code several times."""
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return False
-    return len(traffic.output_scales) > 1 or held_registers(traffic.output_block, traffic) > _MOST_HELD_REGISTERS
+    if len(traffic.output_scales) > 1:
+        return True
+    if traffic.step == "expanded":  # Its `swap` is fixed, so a tile that is too wide has no other way round.
+        return held_registers((traffic.output_block[0], n), traffic) > _MOST_HELD_WHILE_EXPANDING
+    return held_registers(traffic.output_block, traffic) > _MOST_HELD_REGISTERS
 
 
 def _operands(
