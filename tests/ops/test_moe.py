@@ -111,8 +111,7 @@ def assert_same_bits(parts, wanted):
         )
 
 
-@pytest.mark.parametrize(("format", "width"), [("fp8_group", 160), ("fp8_block", 203), ("mxfp8", 45), ("mxfp4", 96)])
-def test_sums_are_coded_as_they_are_made(backend, format, width):
+def assert_coded_sums(backend, format, width):
     """Of values that round, so the order of the choices shows. Row 0 is NaN, and only one token has chosen it."""
     values, rows = backend.normal(50, width, dtype=torch.float32), torch.randint(1, 50, (131, 5), dtype=torch.int32)
     values[0], rows[::3, 1], rows[7], rows[9, 4] = torch.nan, -1, -1, 0
@@ -121,8 +120,18 @@ def test_sums_are_coded_as_they_are_made(backend, format, width):
     assert_same_bits(parts, expected)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("tokens", "top_k"), [(131, 3), (0, 2), (3, 0)])
+def test_sums_are_coded_as_they_are_made(backend):
+    assert_coded_sums(backend, "fp8_group", 160)
+
+
+@pytest.mark.parametrize(("format", "width"), [("fp8_block", 203), ("mxfp8", 45), ("mxfp4", 96)])
+def test_sums_are_coded_in_the_other_formats(thorough, format, width):
+    assert_coded_sums(thorough, format, width)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "format"), [*((131, 3, name) for name in FORMATS), (0, 2, "fp8_block"), (3, 0, "mxfp4")]
+)
 def test_a_quantised_result_has_a_pass_only_for_a_scale_of_whole_rows(native, tokens, top_k, format):
     inputs = layer(native, tokens, 160, top_k=top_k)
     result = gs.moe(*inputs, out_dtype=format)

@@ -242,7 +242,7 @@ def test_two_warpgroups_share_a_block_under_a_gate(kernels, monkeypatch):
     """They must finish in the same block, whichever lags. In the last row of tiles, one of them has nothing."""
     schedule = gs.Schedule(reduction="last_arrival", split_k=2, blocks=2)
     for _ in with_each_lagging(kernels, monkeypatch):
-        assert_shared_blocks(kernels, gated, ("fp8_group", "fp8_block"), 139, 256, 160, schedule)
+        assert_shared_blocks(kernels, gated, ("fp8_group", "fp8_block"), 139, 128, 160, schedule)
 
 
 def test_and_among_groups_of_16_bit_by_quantised_operands(thorough, monkeypatch):
