@@ -11,7 +11,7 @@ from gemmsmith.epilogue.graph import Graph
 from gemmsmith.formats.table import E2M1, FP8_DTYPES, Format
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
-_SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
 CODE_DTYPES = (*FP8_DTYPES, E2M1)
 FOLD = 8
 
@@ -110,7 +110,7 @@ class Layout:
 
     @property
     def _padded_pitch(self) -> int:
-        multiple = _SECTOR_BYTES // self.dtype.itemsize
+        multiple = SECTOR_BYTES // self.dtype.itemsize
         return -(-self.by_lines.columns // multiple) * multiple
 
     def padded_bytes(self, batch: tuple[int, ...]) -> int:

@@ -10,7 +10,7 @@ from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import WARPGROUP, Block, oriented
 from gemmsmith.planning.hopper.candidates import candidate_blocks
-from gemmsmith.planning.hopper.cost import Load, Pace, estimate_us, least_us, pace_of
+from gemmsmith.planning.hopper.cost import Lines, Load, Pace, estimate_us, least_us, pace_of
 from gemmsmith.planning.hopper.grid import (
     Grid,
     Raster,
@@ -52,7 +52,7 @@ def ranked_designs(
 ) -> list[tuple[float, Block, Grid]]:
     """Ways to run the problem with their estimates, cheapest first: at least all within `margin` times the best."""
     transposed, load = problem.transposed, Load.of(problem)
-    menu = _menu((traffic_of(problem), traffic_of(transposed)), asked, gpu, mode)
+    menu = _menu((traffic_of(problem), traffic_of(transposed)), Lines.of(problem), asked, gpu, mode)
     extents = Extent.of(problem), Extent.of(transposed)
     tilings = [extents[block.swap].tiling(*block.cluster_tile) for block, _, _ in menu]
     bounds = [
@@ -80,15 +80,23 @@ def ranked_designs(
     return [(estimate, block, grid) for estimate, _, block, grid in sorted(designs, key=lambda design: design[:2])]
 
 
-@lru_cache(maxsize=512)
-def _menu(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, mode: Mode) -> list[tuple[Block, Pace, int]]:
+@lru_cache(maxsize=1024)
+def _menu(
+    traffics: tuple[Traffic, Traffic], lines: tuple[Lines, Lines], asked: Schedule, gpu: Gpu, mode: Mode
+) -> list[tuple[Block, Pace, int]]:
     """The candidate blocks, each with its pace and its resident workers."""
-    blocks = candidate_blocks(traffics, asked, gpu, mode.batch_invariant)
-    if mode.batch_invariant and asked.split_k != 1 and not asked.tile:
+    blocks = _blocks(traffics, asked, gpu, mode.batch_invariant)
+    return [(block, pace_of(block, lines), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
+
+
+@lru_cache(maxsize=512)
+def _blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, batch_invariant: bool) -> tuple[Block, ...]:
+    blocks = candidate_blocks(traffics, asked, gpu, batch_invariant)
+    if batch_invariant and asked.split_k != 1 and not asked.tile:
         blocks = tuple(own for own in blocks if own.tile[2] == (INVARIANT_TILE_K if own.step == "plain" else SCALED_K))
     if not blocks:
         raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
-    return [(block, pace_of(block), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
+    return blocks
 
 
 def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:

@@ -5,6 +5,7 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction. too
 """
 
 import math
+from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from gemmsmith.planning.hopper.grid import Grid
 from gemmsmith.planning.hopper.quantized import SCALED_K
 from gemmsmith.planning.hopper.traffic import stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
-from gemmsmith.problem import Problem, likely_groups
+from gemmsmith.problem import SECTOR_BYTES, Problem, likely_groups
 
 
 class Rates(NamedTuple):
@@ -31,11 +32,15 @@ class Rates(NamedTuple):
     load_latency: float = 1.04
     step: float = 0.00346
     narrow_lines: float = 0.524  # Extra cost of lines of 64 bytes rather than 128.
+    skewed_lines: float = 0.9  # Extra cost to TMA of a pitch that starts every other line inside a sector,
+    cut_lines: float = 1.0  # and of lines that all end at the operand's edge.
     l2_bytes: float = 8.19e6
     hot_share: float = 0.252  # Of bytes that many blocks ask of L2 at once, and of such multicast bytes.
     hot_multicast_share: float = 0.931
     packing: float = 0.175  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
     second_reader: float = 0.113  # Extra cost of bytes that two clusters fetch from device memory.
+    later_waves: float = 0.7  # Share of the operands that further waves fetch again,
+    stream_reader: float = 0.3  # and that Stream-K's workers do, from being at several depths.
     memory_share: float = 0.98
     contending_l2_bytes: float = 4.29e8  # Hits in L2 slow the misses down.
     sustained_flops: float = 1.39e9
@@ -61,10 +66,16 @@ class Rates(NamedTuple):
     cluster_block: float = 0.0242
     sm_exchange_bytes: float = 1.89e4
     second_kernel: float = 1.33
+    summed_slice: float = 0.0287
     counter: float = 0.756
     workspace_bytes: float = 2.03e6
     sm_workspace_bytes: float = 3.98e4
+    stream_hop: float = 0.63
+    sm_stream_bytes: float = 3.3e4
+    stream_bytes: float = 5.4e6
     crowding: float = 0.598  # How much of a further wave it costs to put two blocks on some SMs.
+    paired_store: float = 0.8  # The share of an epilogue that a second block does not hide.
+    copy_launch: float = 2.1
 
 
 RATES = Rates()
@@ -73,12 +84,11 @@ RATES = Rates()
 _FOLD_INSTRUCTIONS = 8
 _CODING_INSTRUCTIONS = 12  # Counted, not timed.
 _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
-_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.2e4, 8: 2.2e4, 16: 5e4}  # By the widest aligned access.
+_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
-_UNALIGNED_DIRECT, _REPEATED_DIRECT = 3, 3  # A direct store is quick only for one tile, with aligned pairs.
+_UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
 _HOT_READERS = 8  # Clusters that read the same bytes, before those count as hot.
 _TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
-_COPY_LAUNCH, _COPY_SHARE = 3.0, 0.42
 
 
 class Load(NamedTuple):
@@ -99,6 +109,21 @@ class Load(NamedTuple):
         return Load(sum(tensors), (a, b), instructions, groups)
 
 
+class Lines(NamedTuple):
+    """What slows TMA down about an operand's lines, whatever the tile."""
+
+    skewed: bool  # The pitch is no multiple of a sector.
+    short: bool  # Shorter than a panel.
+
+    @staticmethod
+    def of(problem: Problem) -> tuple["Lines", "Lines"]:
+        a, b = (
+            Lines(own.row_stride * own.dtype.itemsize % SECTOR_BYTES > 0, own.columns * own.dtype.itemsize < 128)
+            for own in (problem.a.stored.by_lines, problem.b.stored.by_lines)
+        )
+        return a, b
+
+
 class Pace(NamedTuple):
     """What a design costs whatever the problem's size."""
 
@@ -116,16 +141,19 @@ def _slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
     return float((a**8 + b**8 + c**8 + d**8) ** 0.125)
 
 
-def pace_of(block: Block, rates: Rates = RATES) -> Pace:
+def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> Pace:
+    """`lines` are those of the caller's a and b."""
     (m, n, k), splits = block.tile, block.on_chip_splits
     flops, sum_bytes = (1 if block.step == "fp8" else 2) * block.products * m * n * k, 4 * block.products * m * n
     fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
     if block.reduction in ON_CHIP_REDUCTIONS:
         exchanged = sum_bytes * (splits - 1) / splits
         fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
-    step, l2_bytes = _step(block, flops, rates)
-    instruction = m * n / _finishers(block) / rates.sm_instructions
-    return Pace(step, flops, l2_bytes, _store_us(block, rates), instruction, fixed, sum_bytes)
+    step, l2_bytes = _step(block, lines[::-1] if block.swap else lines, flops, rates)
+    # A ping-pong team finishes its tile with half of the SM's warps.
+    finished = m * n / _finishers(block) * (2 if block.pipeline == "pingpong" else 1)
+    store, instruction = _store_us(block, finished, rates), finished / rates.sm_instructions
+    return Pace(step, flops, l2_bytes, store, instruction, fixed, sum_bytes)
 
 
 def _finishers(block: Block) -> int:
@@ -133,20 +161,23 @@ def _finishers(block: Block) -> int:
     return min(block.on_chip_splits, block.bundles) if block.output_scales else block.on_chip_splits
 
 
-def _step(block: Block, flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
+def _step(block: Block, lines: Sequence[Lines], flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
     """The time of one K step, and the bytes that it asks of L2."""
     (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
     loading, l2_bytes = 0.0, []
-    for operand, rows, sharers in zip(block.tensors, block.loaded_tile, reversed(block.cluster), strict=False):
-        nbytes = (
-            operand.dtype.itemsize
-            * rows
-            * stored_length(operand, k)
-            * (1 + rates.narrow_lines * (128 / operand.span - 1))
-        )
-        rate = rates.sm_load_bytes if operand.access == "tma" else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
-        loading += nbytes / (_SM_DEQUANTIZED_BYTES if operand.access == "dequantized" else rate)
-        l2_bytes.append(nbytes / sharers)
+    for side, (operand, own) in enumerate(zip(block.tensors, lines, strict=False)):
+        rows, length = block.loaded_tile[side], stored_length(operand, k)
+        count, length = (rows, length) if operand.row_major else (length, rows)
+        nbytes = count * -(-length * operand.dtype.itemsize // operand.span) * operand.span / block.cluster[1 - side]
+        nbytes *= 1 + rates.narrow_lines * (128 / operand.span - 1)
+        if operand.access == "tma":  # Each sharer's TMA works only on its own share.
+            skewed, cut = own.skewed and not block.padded[side], own.short and not operand.row_major
+            rate = rates.sm_load_bytes / (1 + rates.skewed_lines * skewed + rates.cut_lines * cut)
+        else:
+            dequantized = operand.access == "dequantized"
+            rate = _SM_DEQUANTIZED_BYTES if dequantized else _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
+        loading += nbytes / rate
+        l2_bytes.append(nbytes)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in block.tensors[:2])
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
@@ -170,8 +201,8 @@ def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
     return _slowest(multiplying, beside + rates.exposed_share * multiplying)
 
 
-def _store_us(block: Block, rates: Rates) -> float:
-    """Moving the epilogue's matrices, for one block's share of a tile."""
+def _store_us(block: Block, finished: float, rates: Rates) -> float:
+    """Moving the epilogue's matrices, for this many elements of a tile."""
     tensors, splits, moved = block.tensors[1 + block.products :], _finishers(block), 0.0
     for tensor in tensors:
         if tensor.access == "direct":
@@ -182,7 +213,7 @@ def _store_us(block: Block, rates: Rates) -> float:
             slowdown = rates.thread_store if tensor.access == "threads" else 1
             moved += tensor.dtype.itemsize * slowdown * (128 / tensor.span) ** rates.narrow_store
     store = rates.tile + rates.group_tile * bool(block.grouping)
-    store += block.tile[0] * block.tile[1] / splits * moved / rates.sm_store_bytes
+    store += finished * moved / rates.sm_store_bytes
     if any(tensor.access == "tma" for tensor in tensors[:-1]):
         store += _STAGING_TURN * max(0, block.chunks / splits / block.shared.staging_buffers - 1)
     return store
@@ -203,7 +234,7 @@ def least_us(
     else:
         ends += pace.store + pace.instruction * load.instructions
     if True in block.padded:
-        ends += _copies_us(load, block, gpu)
+        ends += _copies_us(load, block, gpu, rates)
     return ends + _slowest(steps * pace.step, load.bytes / (gpu.bytes_per_us * rates.memory_share))
 
 
@@ -226,19 +257,17 @@ def estimate_us(
     elif block.threads.blocks_per_sm == 2 and waves == 2:
         waves = 1 + rates.crowding + (1 - rates.crowding) * (workers - resident) / resident
     multiplying, storing = waves * steps * pace.step, max(0, waves * units - 1) * finish
-    sm = multiplying + storing * (_REPEATED_DIRECT if block.store == "direct" else 1)
+    if block.threads.blocks_per_sm == 2 and waves > 1:
+        storing *= rates.paired_store
+    sm = multiplying + storing
     if block.pipeline == "pingpong":
-        sm = _slowest(multiplying, storing) + rates.unhidden_share * storing
+        sm = _slowest(multiplying, storing / 2) + rates.unhidden_share * storing
     if block.threads.blocks_per_sm == 1:
         sm += (waves - 1) * (pace.fixed + rates.load_latency)  # Each wave starts with an empty ring.
 
     # Blocks that find no room beside the previous kernel's start late, and cannot prefetch.
-    late = 2 - resident * block.threads.blocks_per_sm / workers
-    total = (
-        pace.fixed
-        + rates.late_start * min(1.0, max(0.0, late))
-        + _slowest(sm, *_shared_limits_us(load, block, pace, grid, resident / workers, gpu, rates))
-    )
+    total = pace.fixed + rates.late_start * (2 * workers > resident * block.threads.blocks_per_sm)
+    total += _slowest(sm, *_shared_limits_us(load, block, pace, grid, resident / workers, gpu, rates))
     if block.reduction not in SECOND_KERNEL_REDUCTIONS:
         total += finish
     elif block.output_scales:  # A block takes its bundle's chunks one after another.
@@ -247,12 +276,12 @@ def estimate_us(
         total *= 1 + rates.ragged_multicast
     if block.reduction:
         total += _meeting_us(block, pace, grid, waves * units, rates)
-    return total + _copies_us(load, block, gpu) if True in block.padded else total
+    return total + _copies_us(load, block, gpu, rates) if True in block.padded else total
 
 
-def _copies_us(load: Load, block: Block, gpu: Gpu) -> float:
+def _copies_us(load: Load, block: Block, gpu: Gpu, rates: Rates) -> float:
     copied = compress(load.operand_bytes, oriented(block.padded, block.swap))
-    return sum(_COPY_LAUNCH + 2 * nbytes / (gpu.bytes_per_us * _COPY_SHARE) for nbytes in copied)
+    return sum(rates.copy_launch + 2 * nbytes / gpu.bytes_per_us for nbytes in copied)
 
 
 def _shared_limits_us(
@@ -281,6 +310,8 @@ def _shared_limits_us(
             )
         elif count > 1:
             fetched += whole_bytes * rates.second_reader
+    if not block.grouping:
+        fetched += _fetched_again(load, grid, max(1.0, 1 / (sparseness * block.threads.blocks_per_sm)), gpu, rates)
     if block.cluster_blocks > 1:
         asked *= max(1.0, sparseness) ** rates.packing
     return (
@@ -290,18 +321,32 @@ def _shared_limits_us(
     )
 
 
+def _fetched_again(load: Load, grid: Grid, rounds: float, gpu: Gpu, rates: Rates) -> float:
+    """Bytes of the operands that have left L2 when a later tile needs them. The workers run in `rounds`."""
+    (a, b), matrix_tiles = load.operand_bytes, grid.tile_rows * grid.tile_columns
+    if matrix_tiles <= 1:
+        return 0.0
+    patches = matrix_tiles * grid.parties * rounds / grid.workers  # Each is about square.
+    again = rates.later_waves * max(0.0, math.sqrt(patches) - 1) * 2 * math.sqrt(a * b)
+    if grid.distribution == "stream_k":
+        again += rates.stream_reader * (a + b) * (1 - grid.whole_tiles / grid.tiles)
+    return again * min(1.0, (a + b) * matrix_tiles / grid.tiles / gpu.l2_bytes)
+
+
 def _meeting_us(block: Block, pace: Pace, grid: Grid, units: float, rates: Rates) -> float:
     """What it costs to bring partial sums together through global memory."""
     if block.reduction in ON_CHIP_REDUCTIONS and grid.parties == 1:
         return 0.0
-    hop = pace.sum_bytes / block.on_chip_splits / rates.sm_workspace_bytes
     if grid.distribution == "stream_k":
         sharers = -(-grid.workers // max(1, grid.tiles - grid.whole_tiles))
         hops = max(1, sharers - 1 if block.reduction == "linear" else (sharers - 1).bit_length())
-        return hops * (rates.counter + 2 * hop) + rates.counter / 2
+        passed = grid.workers * block.multicast_blocks * pace.sum_bytes / rates.stream_bytes
+        return hops * (rates.stream_hop + pace.sum_bytes / rates.sm_stream_bytes) + rates.counter / 2 + passed
     traffic = grid.likely_tiles * grid.parties * block.multicast_blocks * pace.sum_bytes / rates.workspace_bytes
     if block.reduction in SECOND_KERNEL_REDUCTIONS:
-        return rates.second_kernel + traffic + (block.reduction == "counted") * rates.counter / 2
+        second = rates.second_kernel + rates.summed_slice * grid.parties
+        return second + traffic + (block.reduction == "counted") * rates.counter / 2
+    hop = pace.sum_bytes / block.on_chip_splits / rates.sm_workspace_bytes
     turns = grid.parties - 1 if block.reduction == "serial" else 1
     reads = 1 if block.reduction in ("serial", "atomic") else grid.parties
     return units * turns * (rates.counter + (1 + reads) * hop) + traffic / 2

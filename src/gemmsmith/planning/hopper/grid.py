@@ -72,6 +72,9 @@ def grids(tiling: Tiling, block: Block, asked: Schedule, resident: int, reserved
                 f"the second kernel of reduction={block.reduction!r} would take SMs from reserve_sms({reserved_sms})"
             )
         yield Grid(distribution, *tiling, count, splits, parties)
+        alone = distribution == "persistent" and not (workers or reserved_sms or block.reduction or block.grouping)
+        if alone and block.threads.blocks_per_sm == 2 and tiles >= 2 * resident:
+            yield Grid(distribution, *tiling, _fewest_workers(tiles, 2 * resident))
 
 
 def _asked_workers(block: Block, asked: Schedule, resident: int, reserved_sms: int) -> int | None:
@@ -118,9 +121,14 @@ def _deal(
             "so that a tile's splits run together"
         )
     turns, at_once = jobs // together, max(1, resident // together)
-    if not block.grouping:  # The fewest that need as many waves.
-        at_once = -(-turns // max(1, -(-turns // at_once)))
+    if not block.grouping:
+        at_once = _fewest_workers(turns, at_once)
     return distribution, workers or together * min(turns, at_once)
+
+
+def _fewest_workers(jobs: int, most: int) -> int:
+    """That need no more waves than `most` would."""
+    return -(-jobs // max(1, -(-jobs // most)))
 
 
 def _stream_grids(grid: Grid, asked_workers: int | None, asked: Schedule) -> Iterator[Grid]:
