@@ -10,7 +10,7 @@ from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import WARPGROUP, Block, oriented
 from gemmsmith.planning.hopper.candidates import candidate_blocks
-from gemmsmith.planning.hopper.cost import Lines, Load, Pace, estimate_us, least_us, pace_of
+from gemmsmith.planning.hopper.cost import Load, estimate_us, least_us
 from gemmsmith.planning.hopper.grid import (
     Grid,
     Raster,
@@ -20,6 +20,7 @@ from gemmsmith.planning.hopper.grid import (
     resident_workers,
     workspace_bytes,
 )
+from gemmsmith.planning.hopper.pace import Lines, Pace, lines_of, pace_of
 from gemmsmith.planning.hopper.quantized import SCALED_K, loads_can_dequantize, must_dequantize
 from gemmsmith.planning.hopper.traffic import Traffic, aligned_traffic, traffic_of
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
@@ -52,7 +53,7 @@ def ranked_designs(
 ) -> list[tuple[float, Block, Grid]]:
     """Ways to run the problem with their estimates, cheapest first: at least all within `margin` times the best."""
     transposed, load = problem.transposed, Load.of(problem)
-    menu = _menu((traffic_of(problem), traffic_of(transposed)), Lines.of(problem), asked, gpu, mode)
+    menu = _menu((traffic_of(problem), traffic_of(transposed)), lines_of(problem), asked, gpu, mode)
     extents = Extent.of(problem), Extent.of(transposed)
     tilings = [extents[block.swap].tiling(*block.cluster_tile) for block, _, _ in menu]
     bounds = [

@@ -1,0 +1,138 @@
+"""What a block design costs whatever the problem's size: a step, an epilogue and a start."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemmsmith.formats.table import E2M1
+from gemmsmith.planning.hopper.block import WGMMA_M, Block
+from gemmsmith.planning.hopper.quantized import SCALED_K
+from gemmsmith.planning.hopper.rates import RATES, Rates
+from gemmsmith.planning.hopper.traffic import stored_length
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
+from gemmsmith.problem import SECTOR_BYTES, Layout, Problem
+
+_LINE_BYTES = 128  # Of L2, and of the widest panel.
+
+# From a few measurements each, not from the fit.
+_STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through.
+_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
+_SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
+_UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
+_TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
+
+
+class Lines(NamedTuple):
+    """What slows TMA down about an operand's lines, whatever the tile."""
+
+    straddling: bool
+    skewed: bool
+    short: bool
+
+    @staticmethod
+    def of(operand: Layout) -> "Lines":
+        lines, size = operand.stored.by_lines, operand.dtype.itemsize
+        pitch = lines.row_stride * size
+        return Lines(pitch % _LINE_BYTES > 0, pitch % SECTOR_BYTES > 0, lines.columns * size < _LINE_BYTES)
+
+
+def lines_of(problem: Problem) -> tuple[Lines, Lines]:
+    return Lines.of(problem.a), Lines.of(problem.b)
+
+
+class Pace(NamedTuple):
+    step: float
+    step_flops: int  # Or the 16-bit ones that take as long.
+    step_l2_bytes: tuple[float, ...]  # For each operand.
+    store: float
+    instruction: float  # For each instruction of the epilogue.
+    fixed: float
+    sum_bytes: int
+
+
+def slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
+    """Limits that are close to each other never overlap perfectly."""
+    return float((a**8 + b**8 + c**8 + d**8) ** 0.125)
+
+
+def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> Pace:
+    """`lines` are those of the caller's a and b."""
+    (m, n, k), splits = block.tile, block.on_chip_splits
+    flops, sum_bytes = (1 if block.step == "fp8" else 2) * block.products * m * n * k, 4 * block.products * m * n
+    fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
+    if block.reduction in ON_CHIP_REDUCTIONS:
+        exchanged = sum_bytes * (splits - 1) / splits
+        fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
+    step, l2_bytes = _step(block, lines[::-1] if block.swap else lines, flops, rates)
+    # A ping-pong team finishes its tile with half of the SM's warps.
+    finished = m * n / _finishers(block) * (2 if block.pipeline == "pingpong" else 1)
+    store, instruction = _store_us(block, finished, rates), finished / rates.sm_instructions
+    return Pace(step, flops, l2_bytes, store, instruction, fixed, sum_bytes)
+
+
+def _finishers(block: Block) -> int:
+    """How many splits share the epilogue of a tile."""
+    return min(block.on_chip_splits, block.bundles) if block.output_scales else block.on_chip_splits
+
+
+def _step(block: Block, lines: Sequence[Lines], flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
+    """The time of one K step, and the bytes that it asks of L2."""
+    (m, n, k), warp_n, shared = block.tile, block.warp_tile[1], block.shared
+    times, l2_bytes = zip(*(_loading(block, side, own, rates) for side, own in enumerate(lines)), strict=True)
+    a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in block.tensors[:2])
+    wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
+    multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
+    if block.step != "plain":
+        multiplying = _quantized_us(block, multiplying, rates)
+    step = rates.step + slowest(multiplying, sum(times), rates.load_latency / (shared.stages - block.prefetch_gap))
+    return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), l2_bytes
+
+
+def _loading(block: Block, side: int, lines: Lines, rates: Rates) -> tuple[float, float]:
+    """The time and the bytes of a block's own share of an operand's stage."""
+    operand = block.tensors[side]
+    rows, depth = block.loaded_tile[side], stored_length(operand, block.tile[2])
+    count, length = (rows, depth) if operand.row_major else (depth, rows)
+    panels = length * operand.dtype.itemsize / operand.span
+    nbytes = count * math.ceil(panels) * operand.span / block.cluster[1 - side]
+    nbytes *= 1 + rates.narrow_lines * (_LINE_BYTES / operand.span - 1)
+    if operand.access == "dequantized":
+        return nbytes / _SM_DEQUANTIZED_BYTES, nbytes
+    if operand.access != "tma":
+        return nbytes / _SM_THREAD_LOAD_BYTES[operand.vector_bytes], nbytes
+    slowdown = 1 + rates.straddling_lines * (lines.straddling or not panels.is_integer())
+    slowdown += rates.skewed_lines * (lines.skewed and not block.padded[side])
+    slowdown += rates.cut_lines * (lines.short and not operand.row_major)
+    return nbytes * slowdown / rates.sm_load_bytes, nbytes
+
+
+def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
+    """Each warpgroup expands, multiplies and scales in turn, and the others hide only a part of that."""
+    (m, n, k), (row_scales, column_scales) = block.tile, block.scales
+    if block.step == "fp8":
+        each_column = column_scales is not None and math.gcd(column_scales.span, block.warp_tile[1]) < 64
+        beside = rates.promotion * n * (rates.column_scales if each_column else 1)
+    else:
+        beside = rates.e2m1_expansion if block.tensors[0].dtype == E2M1 else rates.fp8_expansion
+        beside += rates.promotion * n * (row_scales is not None and row_scales.dtype.is_floating_point)
+    rounds = block.products * m // WGMMA_M * k // SCALED_K
+    beside = rounds * (beside + rates.round_latency / block.consumers)
+    return slowest(multiplying, beside + rates.exposed_share * multiplying)
+
+
+def _store_us(block: Block, finished: float, rates: Rates) -> float:
+    """Moving the epilogue's matrices, for this many elements of a tile."""
+    tensors, splits, moved = block.tensors[1 + block.products :], _finishers(block), 0.0
+    for tensor in tensors:
+        if tensor.access == "direct":
+            moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
+        elif tensor.access == "coded":
+            moved += rates.direct_store
+        elif tensor.access in ("tma", "threads"):
+            slowdown = rates.thread_store if tensor.access == "threads" else 1
+            moved += tensor.dtype.itemsize * slowdown * (_LINE_BYTES / tensor.span) ** rates.narrow_store
+    store = rates.tile + rates.group_tile * bool(block.grouping)
+    store += finished * moved / rates.sm_store_bytes
+    if any(tensor.access == "tma" for tensor in tensors[:-1]):
+        store += _STAGING_TURN * max(0, block.chunks / splits / block.shared.staging_buffers - 1)
+    return store
