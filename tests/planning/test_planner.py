@@ -72,6 +72,7 @@ def test_reserved_sms_stay_free(reserved):
     with gs.reserve_sms(reserved):
         plans = list(map(plan_of, CASES))
     assert all(launch.blocks <= 132 - reserved for plan in plans for launch in plan.launches)
+    assert all(launch.cluster_blocks == 1 for plan in plans for launch in plan.launches)
     assert not any(plan.hopper.dependent_launch for plan in plans)
     assert h100_plan(8192, 8192, 8192).hopper.dependent_launch
 

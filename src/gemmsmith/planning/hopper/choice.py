@@ -86,14 +86,18 @@ def _menu(
     traffics: tuple[Traffic, Traffic], lines: tuple[Lines, Lines], asked: Schedule, gpu: Gpu, mode: Mode
 ) -> list[tuple[Block, Pace, int]]:
     """The candidate blocks, each with its pace and its resident workers."""
-    blocks = _blocks(traffics, asked, gpu, mode.batch_invariant)
+    blocks = _blocks(traffics, asked, gpu, mode)
     return [(block, pace_of(block, lines), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
 
 
 @lru_cache(maxsize=512)
-def _blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, batch_invariant: bool) -> tuple[Block, ...]:
-    blocks = candidate_blocks(traffics, asked, gpu, batch_invariant)
-    if batch_invariant and asked.split_k != 1 and not asked.tile:
+def _blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, mode: Mode) -> tuple[Block, ...]:
+    # Another kernel's SMs may lie anywhere, and each may break up a cluster, which would then wait for a second wave.
+    singly = mode.reserved_sms and not asked.cluster and asked.reduction != "cluster"
+    blocks = candidate_blocks(traffics, replace(asked, cluster=(1, 1)) if singly else asked, gpu, mode.batch_invariant)
+    if singly:
+        blocks = tuple(own for own in blocks if own.cluster_blocks == 1) or blocks
+    if mode.batch_invariant and asked.split_k != 1 and not asked.tile:
         blocks = tuple(own for own in blocks if own.tile[2] == (INVARIANT_TILE_K if own.step == "plain" else SCALED_K))
     if not blocks:
         raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
