@@ -9,7 +9,8 @@ import pytest
 import gemmsmith as gs
 from gemmsmith.bench.cases import SUITES
 from gemmsmith.bench.command import SUITES as ALL_SUITES
-from gemmsmith.planning.hopper.cost import RATES, Load
+from gemmsmith.planning.hopper.cost import Load
+from gemmsmith.planning.hopper.rates import RATES
 from gemmsmith.planning.schedule import to_text
 from tools import fit_costs, plot_headlines, race_designs
 

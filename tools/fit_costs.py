@@ -1,4 +1,4 @@
-"""Fits the cost model's rates to the times from race_designs.py, and prints them for its cost.py.
+"""Fits the cost model's rates to the times from race_designs.py, and prints them for its `Rates`.
 
 python tools/fit_costs.py times.jsonl --hold-out
 python tools/fit_costs.py quantized.jsonl --only e2m1_expansion promotion
@@ -6,6 +6,7 @@ python tools/fit_costs.py quantized.jsonl --only e2m1_expansion promotion
 
 import argparse
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +17,16 @@ from scipy.optimize import least_squares
 from gemmsmith.bench.cases import Case
 from gemmsmith.bench.command import SUITES
 from gemmsmith.planning.hopper import cost as hopper
+from gemmsmith.planning.hopper import pace
 from gemmsmith.planning.hopper.grid import resident_workers
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.planning.triton import cost as triton
 
 # Races of plain products say little of Hopper's epilogue, and those long enough to reach the power limit are noisy.
-STIFF = ("launch", "memory_share", "sm_instructions", "unhidden_share", "sustained_flops", "sustained_l2_bytes")
+STIFF = ("memory_share", "sm_instructions", "sustained_flops", "sustained_l2_bytes")
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
+
+pace_of = lru_cache(maxsize=1 << 16)(pace.pace_of)
 
 
 class Race(NamedTuple):
@@ -47,9 +51,8 @@ def estimate(plan, load, rates):
     if plan.triton:
         return triton.estimate_us(plan.triton.design, plan.triton.grid, load.bytes, plan.gpu, rates)
     block, grid, gpu = plan.hopper.block, plan.hopper.grid, plan.gpu
-    return hopper.estimate_us(
-        load, block, hopper.pace_of(block, rates), grid, resident_workers(block, gpu, 0), gpu, rates
-    )
+    own = pace_of(block, pace.lines_of(plan.problem), rates)
+    return hopper.estimate_us(load, block, own, grid, resident_workers(block, gpu, 0), gpu, rates)
 
 
 def estimates(plans, load, rates):

@@ -9,8 +9,9 @@ import torch
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import WARPGROUP, Block, oriented
+from gemmsmith.planning.hopper.bounds import Bounds
 from gemmsmith.planning.hopper.candidates import candidate_blocks
-from gemmsmith.planning.hopper.cost import Load, estimate_us, least_us
+from gemmsmith.planning.hopper.cost import Load, estimate_us
 from gemmsmith.planning.hopper.grid import (
     Grid,
     Raster,
@@ -53,23 +54,17 @@ def ranked_designs(
 ) -> list[tuple[float, Block, Grid]]:
     """Ways to run the problem with their estimates, cheapest first: at least all within `margin` times the best."""
     transposed, load = problem.transposed, Load.of(problem)
-    menu = _menu((traffic_of(problem), traffic_of(transposed)), lines_of(problem), asked, gpu, mode)
+    menu, bounds = _menu((traffic_of(problem), traffic_of(transposed)), lines_of(problem), asked, gpu, mode)
     extents = Extent.of(problem), Extent.of(transposed)
-    tilings = [extents[block.swap].tiling(*block.cluster_tile) for block, _, _ in menu]
-    bounds = [
-        least_us(load, tiling, block, pace, resident or 1, gpu)
-        for tiling, (block, pace, resident) in zip(tilings, menu, strict=True)
-    ]
+    least = bounds.least_us(load, extents[0], gpu)
     designs, errors, best = [], {}, math.inf
-    for index in sorted(range(len(menu)), key=bounds.__getitem__):
-        if bounds[index] > margin * best:
+    for index in sorted(range(len(menu)), key=least.__getitem__):
+        if least[index] > margin * best:
             break
         block, pace, resident = menu[index]
         try:
-            for grid in grids(tilings[index], block, asked, resident, mode.reserved_sms):
-                sparse = 0 < grid.workers < resident and block.reduction
-                if sparse and least_us(load, tilings[index], block, pace, grid.workers, gpu) > margin * best:
-                    continue
+            tiling = extents[block.swap].tiling(*block.cluster_tile)
+            for grid in grids(tiling, block, asked, resident, mode.reserved_sms):
                 estimate = estimate_us(load, block, pace, grid, resident, gpu)
                 designs.append((estimate, -index, block, grid))
                 if estimate < best and workspace_bytes(block, grid) < WORKSPACE_LIMIT:
@@ -84,10 +79,11 @@ def ranked_designs(
 @lru_cache(maxsize=1024)
 def _menu(
     traffics: tuple[Traffic, Traffic], lines: tuple[Lines, Lines], asked: Schedule, gpu: Gpu, mode: Mode
-) -> list[tuple[Block, Pace, int]]:
-    """The candidate blocks, each with its pace and its resident workers."""
+) -> tuple[list[tuple[Block, Pace, int]], Bounds]:
+    """The candidate blocks, each with its pace and its resident workers, and their bounds."""
     blocks = _blocks(traffics, asked, gpu, mode)
-    return [(block, pace_of(block, lines), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
+    menu = [(block, pace_of(block, lines), resident_workers(block, gpu, mode.reserved_sms)) for block in blocks]
+    return menu, Bounds.of(menu, gpu)
 
 
 @lru_cache(maxsize=512)

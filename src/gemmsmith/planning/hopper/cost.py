@@ -8,13 +8,12 @@ import math
 from itertools import compress
 from typing import NamedTuple
 
-from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import Block, oriented
 from gemmsmith.planning.hopper.grid import Grid
 from gemmsmith.planning.hopper.pace import Pace, slowest
 from gemmsmith.planning.hopper.rates import RATES, Rates
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
 from gemmsmith.problem import Problem, likely_groups
 
 _FOLD_INSTRUCTIONS = 8
@@ -40,29 +39,6 @@ class Load(NamedTuple):
         return Load(sum(tensors), (a, b), instructions, groups)
 
 
-def least_us(
-    load: Load, tiling: Tiling, block: Block, pace: Pace, resident: int, gpu: Gpu, rates: Rates = RATES
-) -> float:
-    """A quick lower bound of `estimate_us`, on any grid of these tiles that runs at most `resident` workers at once."""
-    tiles, reduction, room = tiling.likely_tiles, block.reduction, block.threads.blocks_per_sm
-    if reduction is None and room == 1:
-        steps: float = -(-tiles // resident) * tiling.k_steps
-    else:
-        steps = max(tiles / resident, reduction is None) * tiling.k_steps / block.on_chip_splits
-        steps *= min(1, (1 + rates.expanded_crowding) / 2) if block.step == "expanded" else 1
-    ends = pace.fixed
-    if reduction in SECOND_KERNEL_REDUCTIONS:
-        ends += rates.second_kernel + tiles * pace.sum_bytes / rates.workspace_bytes
-    else:
-        ends += pace.store + pace.instruction * load.instructions
-    if reduction in STREAM_REDUCTIONS:
-        steps *= 1 + rates.stream_step
-        ends += rates.stream_hop + pace.sum_bytes / rates.sm_stream_bytes + rates.counter / 2
-    if True in block.padded:
-        ends += _copies_us(load, block, gpu, rates)
-    return ends + slowest(steps * pace.step, load.bytes / gpu.bytes_per_us)
-
-
 def estimate_us(
     load: Load, block: Block, pace: Pace, grid: Grid, resident: int, gpu: Gpu, rates: Rates = RATES
 ) -> float:
@@ -83,7 +59,10 @@ def estimate_us(
         total *= 1 + rates.ragged_multicast
     if block.reduction:
         total += _meeting_us(block, pace, grid, units, rates)
-    return total + _copies_us(load, block, gpu, rates) if True in block.padded else total
+    if True in block.padded:
+        copied = compress(load.operand_bytes, oriented(block.padded, block.swap))
+        total += sum(copy_us(nbytes, gpu, rates) for nbytes in copied)
+    return total
 
 
 def _busiest_sm(
@@ -112,9 +91,8 @@ def _busiest_sm(
     return time, waves * units
 
 
-def _copies_us(load: Load, block: Block, gpu: Gpu, rates: Rates) -> float:
-    copied = compress(load.operand_bytes, oriented(block.padded, block.swap))
-    return sum(rates.copy_launch + 2 * nbytes / gpu.bytes_per_us for nbytes in copied)
+def copy_us(nbytes: int, gpu: Gpu, rates: Rates = RATES) -> float:
+    return rates.copy_launch + 2 * nbytes / gpu.bytes_per_us
 
 
 def _shared_limits_us(
@@ -133,9 +111,7 @@ def _shared_limits_us(
     if sparseness > 1:
         asked *= sparseness**rates.packing if block.cluster_blocks > 1 else 1
         fetched *= sparseness**rates.sparse_fetch
-    power = pace.step_flops / rates.sustained_flops * 132 / gpu.sm_count
-    power += (a_bytes + b_bytes) / rates.sustained_l2_bytes
-    return steps * asked / rates.l2_bytes, fetched / gpu.bytes_per_us, steps * power
+    return steps * asked / rates.l2_bytes, fetched / gpu.bytes_per_us, steps * pace.step_power * 132 / gpu.sm_count
 
 
 def _l2_share(readers: int, sharers: int, rates: Rates) -> float:

@@ -97,8 +97,10 @@ def _split_counts(block: Block, asked: Schedule, tiles: int, k_steps: int, resid
         return {asked.split_k or 1}
     on_chip = block.on_chip_splits
     filling = max(1, min(resident // max(1, tiles), k_steps // on_chip))
-    least = 2 if on_chip == 1 else 1
-    return {on_chip * max(least, parties) for parties in (1, filling // 2, filling * 3 // 4, filling)}
+    parties = filling // 2, filling * 3 // 4, filling
+    return (
+        {max(2, count) for count in parties} if on_chip == 1 else {on_chip * max(1, count) for count in (1, *parties)}
+    )
 
 
 def _deal(

@@ -42,7 +42,7 @@ def lines_of(problem: Problem) -> tuple[Lines, Lines]:
 
 class Pace(NamedTuple):
     step: float
-    step_flops: int  # Or the 16-bit ones that take as long.
+    step_power: float  # How long a whole H100 must take over it, to stay within its power.
     step_l2_bytes: tuple[float, ...]  # For each operand.
     store: float
     instruction: float  # For each instruction of the epilogue.
@@ -58,6 +58,7 @@ def slowest(a: float, b: float, c: float = 0, d: float = 0) -> float:
 def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> Pace:
     """`lines` are those of the caller's a and b."""
     (m, n, k), splits = block.tile, block.on_chip_splits
+    # FP8 operations count as the 16-bit ones that take as long.
     flops, sum_bytes = (1 if block.step == "fp8" else 2) * block.products * m * n * k, 4 * block.products * m * n
     fixed = rates.launch + rates.multicast_block * (block.multicast_blocks - 1)
     if block.reduction in ON_CHIP_REDUCTIONS:
@@ -67,7 +68,8 @@ def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> P
     # A ping-pong team finishes its tile with half of the SM's warps.
     finished = m * n / _finishers(block) * (2 if block.pipeline == "pingpong" else 1)
     store, instruction = _store_us(block, finished, rates), finished / rates.sm_instructions
-    return Pace(step, flops, l2_bytes, store, instruction, fixed, sum_bytes)
+    power = flops / rates.sustained_flops + sum(l2_bytes) / rates.sustained_l2_bytes
+    return Pace(step, power, l2_bytes, store, instruction, fixed, sum_bytes)
 
 
 def _finishers(block: Block) -> int:
