@@ -102,12 +102,11 @@ def _shared_limits_us(
     steps, (a_bytes, b_bytes) = grid.likely_tiles * grid.k_steps * block.multicast_blocks, pace.step_l2_bytes
     asked = a_bytes * _l2_share(grid.tile_columns, block.cluster[1], rates)
     asked += b_bytes * _l2_share(grid.tile_rows, block.cluster[0], rates)
+    fetched = load.bytes + load.operand_bytes[0] * pace.fetching[0] + load.operand_bytes[1] * pace.fetching[1]
     if block.grouping:
-        fetched = load.bytes + _fetched_again_in_groups(load, block, grid, rates)
+        fetched += _fetched_again_in_groups(load, block, grid, rates)
     else:
-        fetched = load.bytes + _fetched_again(
-            load, grid, min(1.0, sparseness * block.threads.blocks_per_sm), gpu, rates
-        )
+        fetched += _fetched_again(load, grid, min(1.0, sparseness * block.threads.blocks_per_sm), gpu, rates)
     if sparseness > 1:
         asked *= sparseness**rates.packing if block.cluster_blocks > 1 else 1
         fetched *= sparseness**rates.sparse_fetch

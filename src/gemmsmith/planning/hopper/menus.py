@@ -25,6 +25,7 @@ MENU = (
     Dish((64, 16, 128), stages=5, store="direct"),
     Dish((64, 16, 256), sharing=(2, 8), store="direct"),
     Dish((64, 16, 256), (1, 2), sharing=("buffers",), store="direct"),
+    Dish((64, 32, 128), (1, 2), store="direct"),
     Dish((64, 32, 256), sharing=(8,), store="direct"),
     Dish((64, 48, 128), (1, 2), sharing=(4,), store="direct"),
     Dish((64, 48, 128), (1, 4)),

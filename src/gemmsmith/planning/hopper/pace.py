@@ -44,6 +44,7 @@ class Pace(NamedTuple):
     step: float
     step_power: float  # How long a whole H100 must take over it, to stay within its power.
     step_l2_bytes: tuple[float, ...]  # For each operand.
+    fetching: tuple[float, ...]  # For each operand, the extra cost of its bytes to device memory.
     store: float
     instruction: float  # For each instruction of the epilogue.
     fixed: float
@@ -69,7 +70,16 @@ def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> P
     finished = m * n / _finishers(block) * (2 if block.pipeline == "pingpong" else 1)
     store, instruction = _store_us(block, finished, rates), finished / rates.sm_instructions
     power = flops / rates.sustained_flops + sum(l2_bytes) / rates.sustained_l2_bytes
-    return Pace(step, power, l2_bytes, store, instruction, fixed, sum_bytes)
+    fetching = tuple(rates.short_runs * _LINE_BYTES / _run_bytes(block, block.side_of(name)) for name in "ab")
+    return Pace(step, power, l2_bytes, fetching, store, instruction, fixed, sum_bytes)
+
+
+def _run_bytes(block: Block, side: int) -> int:
+    """How much of a line of an operand a worker reads at a time."""
+    operand = block.tensors[side]
+    return operand.dtype.itemsize * (
+        stored_length(operand, block.tile[2]) if operand.row_major else block.cluster_tile[side]
+    )
 
 
 def _finishers(block: Block) -> int:
@@ -87,7 +97,7 @@ def _step(block: Block, lines: Sequence[Lines], flops: int, rates: Rates) -> tup
     if block.step != "plain":
         multiplying = _quantized_us(block, multiplying, rates)
     step = rates.step + slowest(multiplying, sum(times), rates.load_latency / (shared.stages - block.prefetch_gap))
-    return step * (1 + _TIE_BREAK * (block.swap + 4 * (block.pipeline == "pingpong"))), l2_bytes
+    return step * (1 + rates.swapped * block.swap + _TIE_BREAK * (block.pipeline == "pingpong")), l2_bytes
 
 
 def _loading(block: Block, side: int, lines: Lines, rates: Rates) -> tuple[float, float]:
