@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper import quantizing
+from gemmsmith.backends.hopper import padding, quantizing
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.problem import Layout
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.support import h100_plan, meta, needs_nvrtc
 
@@ -84,6 +85,13 @@ def test_nor_where_two_warpgroups_share_a_block():
 def test_nor_does_the_coded_sum_of_experts():
     source = quantizing.source_of(torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, aligned=True, sums=True)
     clean_ptx(source, "coded_combine")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_nor_does_a_padded_copy(dtype):
+    layout = Layout.of(dtype, (77, 201), (201, 1), (77 * 201,), 2)
+    for own in (layout, layout.turned):
+        clean_ptx(padding.source_of(own), own)
 
 
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)
