@@ -66,6 +66,7 @@ def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> P
         exchanged = sum_bytes * (splits - 1) / splits
         fixed += rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
     step, l2_bytes = _step(block, lines[::-1] if block.swap else lines, flops, rates)
+    fixed += rates.first_step * step
     # A ping-pong team finishes its tile with half of the SM's warps.
     finished = m * n / _finishers(block) * (2 if block.pipeline == "pingpong" else 1)
     store, instruction = _store_us(block, finished, rates), finished / rates.sm_instructions
@@ -97,7 +98,8 @@ def _step(block: Block, lines: Sequence[Lines], flops: int, rates: Rates) -> tup
     if block.step != "plain":
         multiplying = _quantized_us(block, multiplying, rates)
     step = rates.step + slowest(multiplying, sum(times), rates.load_latency / (shared.stages - block.prefetch_gap))
-    return step * (1 + rates.swapped * block.swap + _TIE_BREAK * (block.pipeline == "pingpong")), l2_bytes
+    extra = rates.swapped * block.swap + rates.thread_loads * (block.load == "threads")
+    return step * (1 + extra + _TIE_BREAK * (block.pipeline == "pingpong")), l2_bytes
 
 
 def _loading(block: Block, side: int, lines: Lines, rates: Rates) -> tuple[float, float]:
@@ -112,7 +114,7 @@ def _loading(block: Block, side: int, lines: Lines, rates: Rates) -> tuple[float
         return nbytes / _SM_DEQUANTIZED_BYTES, nbytes
     if operand.access != "tma":
         return nbytes / _SM_THREAD_LOAD_BYTES[operand.vector_bytes], nbytes
-    slowdown = 1 + rates.straddling_lines * (lines.straddling or not panels.is_integer())
+    slowdown = 1 + rates.straddling_lines * lines.straddling + rates.partial_panel * (not panels.is_integer())
     slowdown += rates.skewed_lines * (lines.skewed and not block.padded[side])
     slowdown += rates.cut_lines * (lines.short and not operand.row_major)
     return nbytes * slowdown / rates.sm_load_bytes, nbytes
