@@ -78,9 +78,8 @@ def pace_of(block: Block, lines: tuple[Lines, Lines], rates: Rates = RATES) -> P
 def _run_bytes(block: Block, side: int) -> int:
     """How much of a line of an operand a worker reads at a time."""
     operand = block.tensors[side]
-    return operand.dtype.itemsize * (
-        stored_length(operand, block.tile[2]) if operand.row_major else block.cluster_tile[side]
-    )
+    length = stored_length(operand, block.tile[2]) if operand.row_major else block.cluster_tile[side]
+    return length * operand.dtype.itemsize
 
 
 def _finishers(block: Block) -> int:
