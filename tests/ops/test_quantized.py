@@ -395,6 +395,17 @@ def test_no_code_past_a_single_row_is_read(simulated, monkeypatch):
     assert_exact_linear(x, weight)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [{"tile": (256, 128, 128), "swap": False}, {"tile": (64, 64, 256), "swap": True}],
+    ids=["by warps of their own", "by the producer"],
+)
+def test_scales_are_loaded_in_fours_only_where_aligned(kernels, fields):
+    x, weight = operand(kernels, "fp8_group", 268, 384), operand(kernels, "fp8_block", 24, 384)
+    for rows in (x, x[4:267], x[1:], operand(kernels, "fp8_group", 265, 384)):
+        assert_exact_linear(rows, weight, schedule=gs.Schedule(**fields, cluster=(1, 1), blocks=1))
+
+
 def test_warpgroups_that_take_turns_may_lag_by_any_time(simulated, monkeypatch):
     x, weight = operand(simulated, "fp8_group", 130, 256), operand(simulated, "fp8_block", 136, 256)
     for warpgroup in range(3):

@@ -27,13 +27,16 @@ inline void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   simulator::update_barrier(*simulator::current->block, barrier, 1, bytes);
 }
 
-inline void barrier_await_async_copies(u32 barrier) {
+inline void barrier_arrive_after_async_copies(u32 barrier) {
   simulator::Block& block = *simulator::current->block;
-  simulator::update_barrier(block, barrier, -1, 0);
   simulator::in_flight.push_back([&block, barrier, copies = std::exchange(simulator::current->copies.open, {})] {
     for (const simulator::Action& copy : copies) copy();
     simulator::update_barrier(block, barrier, 1, 0);
   });
+}
+inline void barrier_await_async_copies(u32 barrier) {
+  simulator::update_barrier(*simulator::current->block, barrier, -1, 0);
+  barrier_arrive_after_async_copies(barrier);
 }
 
 inline void barrier_wait(u32 barrier, u32 parity) {

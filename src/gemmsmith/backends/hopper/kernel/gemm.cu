@@ -8,8 +8,6 @@
 #include "ring.cuh"
 #include "step.cuh"
 
-using Writer = RingWriter<Work, Step>;
-
 template <class Refill>
 DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill refill) {
   const Seat seat{BlockSeat::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
@@ -45,16 +43,23 @@ DEVICE bool loads_from(u32 first_warp, u32 warp) {
   return warp - first_warp < Step::LOADING_THREADS / WARP;
 }
 
+template <Cargo CARGO>
+DEVICE void produce(const Arguments& arguments, u32 worker, u32 thread) {
+  RingWriter<Work, Step, CARGO> writer(arguments, worker, thread);
+  writer.seek();
+  follow_previous_kernel();  // Late, so that the first tile is found by then.
+  while (writer.load_next()) {}
+  writer.drain();
+}
+
 DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
   if (warp >= CONSUMER_THREADS / WARP) {
     if constexpr (PRODUCER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
-    if (loads_from(CONSUMER_THREADS / WARP, warp)) {
-      Writer writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
-      writer.seek();
-      follow_previous_kernel();  // Late, so that the first tile is found by then.
-      while (writer.load_next()) {}
-      writer.drain();
-    }
+    constexpr Cargo CARGO = Step::SCALES_APART ? Cargo::operands : Cargo::everything;
+    if (Step::SCALES_APART && warp > CONSUMER_THREADS / WARP)
+      produce<Cargo::scales>(arguments, worker, thread_index() % WARPGROUP - WARP);
+    else if (loads_from(CONSUMER_THREADS / WARP, warp))
+      produce<CARGO>(arguments, worker, thread_index() % Step::LOADING_THREADS);
   } else {
     if constexpr (PRODUCER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
     follow_previous_kernel();
@@ -64,7 +69,7 @@ DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
 
 // The first consumer fills the ring, and then loads one stage for each that it releases.
 DEVICE void run_unspecialized(const Arguments& arguments, u32 worker, u32 warp) {
-  Writer writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
+  RingWriter<Work, Step, Cargo::everything> writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
   const bool loads = loads_from(0, warp);
   const auto refill = [&] {
     if (loads) writer.load_next();
@@ -82,7 +87,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
   const u32 warp = warp_uniform(thread_index() / WARP), lane = thread_index() % WARP;
   u32 worker = block_index() / CLUSTER_BLOCKS;
   if (warp == 0) {
-    initialize_ring(Step::LOADING_THREADS, lane);
+    initialize_ring(Step::OPERAND_THREADS + Step::SCALE_THREADS, lane);
     Reduction::initialize(lane);
     Epilogue::initialize(CONSUMERS, lane);
     fence_barrier_initialization();  // Orders the barriers' set-up before peers and TMA use them.

@@ -18,18 +18,20 @@ struct RingCursor {
 };
 
 // For one warp.
-DEVICE void initialize_ring(u32 loading_threads, u32 lane) {
+DEVICE void initialize_ring(u32 loading_arrivals, u32 lane) {
   constexpr int READING_WARPS = CONSUMER_THREADS / WARP / (PINGPONG ? 2 : 1);
 #pragma unroll 1
   for (u32 stage = lane; stage < STAGES; stage += WARP) {
-    barrier_initialize(Shared::full(stage), loading_threads);
+    barrier_initialize(Shared::full(stage), loading_arrivals);
     barrier_initialize(Shared::empty(stage), READING_WARPS * MULTICAST_BLOCKS);
   }
   if (PINGPONG && lane < 2) barrier_initialize(Shared::turn(lane), READING_WARPS);
 }
 
-// Walks the worker's K steps, across tiles, and loads each into the next stage.
-template <class Work, class Step>
+enum class Cargo { everything, operands, scales };
+
+// Walks the worker's K steps, across tiles, and loads its cargo of each into the next stage.
+template <class Work, class Step, Cargo CARGO>
 class RingWriter {
  public:
   DEVICE RingWriter(const Arguments& arguments, u32 worker, u32 thread)
@@ -53,7 +55,7 @@ class RingWriter {
   DEVICE bool load_next() {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
-    source_.load(maps_.current(), step_++, cursor_.stage, thread_);
+    source_.template load<CARGO>(maps_.current(), step_++, cursor_.stage, thread_);
     cursor_.advance();
     return true;
   }

@@ -9,6 +9,7 @@
 #include "multiply/fp8.cuh"
 #include "multiply/plain.cuh"
 #include "ptx/barriers.cuh"
+#include "ring.cuh"
 
 template <int INDEX, Access = Matrix<INDEX>::ACCESS> struct Loaders { using Own = ThreadLoader<INDEX>; };
 template <int INDEX> struct Loaders<INDEX, Access::tma> { using Own = TmaLoader<INDEX>; };
@@ -34,9 +35,14 @@ class Step {
   }
 
  public:
-  // The threads that call `load`. Each arrives once on the stage's barrier.
-  // It takes a warp to rewrite a tensor map, or to load scales.
-  static constexpr int LOADING_THREADS = !ONLY_TMA ? WARPGROUP : LISTED || SCALED ? WARP : 1;
+  // A warp that loads operands and scales by turns cannot keep up with FP8's steps. So where the producer is a
+  // warpgroup, its other warps take the scales.
+  static constexpr bool SCALES_APART = SCALED && ONLY_TMA && !LISTED && THREADS - CONSUMER_THREADS == WARPGROUP;
+  // Each of these threads arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
+  static constexpr int OPERAND_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
+  static constexpr int SCALE_THREADS = !SCALED ? 0 : SCALES_APART ? WARPGROUP - WARP : ONLY_TMA ? WARP : WARPGROUP;
+  // Those that call `load` with the operands in their cargo.
+  static constexpr int LOADING_THREADS = SCALED && !SCALES_APART ? SCALE_THREADS : OPERAND_THREADS;
 
   DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
       : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
@@ -52,22 +58,10 @@ class Step {
     for_each_loader([&](const auto& loader) { loader.prefetch(unit, step); });
   }
 
+  template <Cargo CARGO>
   DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
-    const u32 full = Shared::full(stage);
-    constexpr bool ARRIVES_AT_ONCE = ONLY_TMA && !SCALED;
-    if (thread == 0) {
-      u32 bytes = 0;
-      for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
-      if constexpr (ARRIVES_AT_ONCE) barrier_arrive_expecting(full, bytes);
-      else barrier_expect(full, bytes);
-      for_each_loader([&](const auto& loader) { loader.load_by_tma(maps, step, stage); });
-    }
-    for_each_loader([&](const auto& loader) { loader.load_by_threads(step, stage, thread); });
-    a_scales_.load<LOADING_THREADS>(step, stage, thread), b_scales_.load<LOADING_THREADS>(step, stage, thread);
-    twin_scales_.load<LOADING_THREADS>(step, stage, thread);
-    if constexpr (ASYNC_COPIES || SCALED) barrier_await_async_copies(full);  // Keeps the stage open until they land.
-    if constexpr (!ONLY_TMA && !ASYNC_COPIES) fence_async_proxy();  // Orders its stores before wgmma's reads.
-    if (!ARRIVES_AT_ONCE || thread > 0) barrier_arrive(full);
+    if constexpr (CARGO != Cargo::scales) load_operands(maps, step, stage, thread);
+    if constexpr (CARGO != Cargo::operands && SCALED) load_scales(step, stage, thread);
   }
 
   DEVICE static void finish_loading() {
@@ -113,6 +107,29 @@ class Step {
   }
 
  private:
+  DEVICE void load_operands(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
+    const u32 full = Shared::full(stage);
+    if (thread == 0) {
+      u32 bytes = 0;
+      for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
+      if constexpr (ONLY_TMA) barrier_arrive_expecting(full, bytes);
+      else barrier_expect(full, bytes);
+      for_each_loader([&](const auto& loader) { loader.load_by_tma(maps, step, stage); });
+    }
+    for_each_loader([&](const auto& loader) { loader.load_by_threads(step, stage, thread); });
+    if constexpr (ASYNC_COPIES) barrier_await_async_copies(full);  // Keeps the stage open until they land.
+    if constexpr (!ONLY_TMA && !ASYNC_COPIES) fence_async_proxy();  // Orders its stores before wgmma's reads.
+    if (!ONLY_TMA || (LISTED && thread > 0)) barrier_arrive(full);
+  }
+
+  // The second operand's threads count from the other end, so that its scales mostly fall to another warp.
+  DEVICE void load_scales(u32 step, u32 stage, u32 thread) const {
+    const u32 opposite = SCALE_THREADS - (thread + 1);
+    a_scales_.load<SCALE_THREADS>(step, stage, thread), b_scales_.load<SCALE_THREADS>(step, stage, opposite);
+    twin_scales_.load<SCALE_THREADS>(step, stage, TWIN_OF == 0 ? thread : opposite);
+    barrier_arrive_after_async_copies(Shared::full(stage));  // Orders the scales before the consumers' reads.
+  }
+
   // Keeps the compiler from moving accesses to the sums across a wgmma wait.
   DEVICE static void pin(Accumulators& sums) {
     sums.for_each_chunk([](int, Sums& chunk) {

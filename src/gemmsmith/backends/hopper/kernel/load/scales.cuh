@@ -1,5 +1,5 @@
 // Takes an operand's scales into a stage and out again. A stage has a word for each row and SCALED_K of K:
-// an fp32 scale, or four in E8M0. Scales past the end of K are zero, and rows past the last repeat it.
+// an fp32 scale, or four in E8M0. Scales past the end of K are zero, and those of rows past the last mean nothing.
 #pragma once
 #include "operand.cuh"
 #include "ptx/numbers.cuh"
@@ -32,21 +32,25 @@ class Scales<INDEX, true> {
         count_(ceil_div(unit.depth.end, SCALED_K / PER_WORD)) {
     const Source source(arguments, unit.batch);
     corner_ = source.at(0, 0), row_bytes_ = source.line_bytes(), word_bytes_ = 4 * source.step();
+    in_fours_ = row_bytes_ == 4 && (u64(corner_) | word_bytes_ | 4 * first_row_) % 16 == 0;
   }
 
   // A thread keeps to one word of each row. E8M0 words of a row are neighbours, so neighbouring threads take them.
   template <int THREADS>
   DEVICE void load(u32 step, u32 stage, u32 thread) const {
-    constexpr u32 ROWS_AT_ONCE = THREADS / WORDS * SPACING;
     const u32 word = thread % WORDS, number = step * WORDS + word;
     const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
     const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
-    const u32 own_row = thread / WORDS * SPACING, target = address(stage, word, own_row);
-#pragma unroll
-    for (u32 first = 0; first < Own::ROWS; first += ROWS_AT_ONCE) {
-      const u32 row = first + own_row;
-      const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
-      if (Own::ROWS % ROWS_AT_ONCE == 0 || row < Own::ROWS) async_copy<4>(target + 4 * first, source, bytes);
+    if (ONE_FOR_EACH_ROW && in_fours_) {
+      for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
+        const u32 present = smaller(4, excess(last_row_ + 1, first_row_ + row));
+        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row_ + row : 0), present * bytes);
+      });
+    } else {
+      for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
+        const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
+        async_copy<4>(address(stage, word, row), source, bytes);
+      });
     }
   }
 
@@ -59,6 +63,16 @@ class Scales<INDEX, true> {
   }
 
  private:
+  static constexpr bool ONE_FOR_EACH_ROW = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32;
+
+  template <int THREADS, int APART, class Visit>
+  DEVICE static void for_each_own_row(u32 thread, Visit&& visit) {
+    constexpr u32 ROWS_AT_ONCE = THREADS / WORDS * APART;
+#pragma unroll
+    for (u32 first = 0; first < Own::ROWS; first += ROWS_AT_ONCE)
+      if (const u32 row = first + thread / WORDS * APART; Own::ROWS % ROWS_AT_ONCE == 0 || row < Own::ROWS) visit(row);
+  }
+
   DEVICE static u32 address(u32 stage, int word, u32 row) {
     return Shared::scales<INDEX>(stage) + 4 * (word * Own::ROWS + row);
   }
@@ -66,4 +80,5 @@ class Scales<INDEX, true> {
   const char* corner_;
   i64 row_bytes_, word_bytes_;
   u32 first_row_, last_row_, count_;
+  bool in_fours_;  // Whether one copy can take four rows. Copies cost by their number, whatever their size.
 };

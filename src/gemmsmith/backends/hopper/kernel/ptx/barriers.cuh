@@ -44,6 +44,11 @@ DEVICE void barrier_await_async_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives for this thread, once its `async_copy`s so far have landed.
+DEVICE void barrier_arrive_after_async_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Returns when the phase of this parity is complete.
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
   spin_until([&] {
