@@ -406,7 +406,7 @@ def test_scales_are_loaded_in_fours_only_where_aligned(kernels, fields):
         assert_exact_linear(rows, weight, schedule=gs.Schedule(**fields, cluster=(1, 1), blocks=1))
 
 
-def test_warpgroups_that_take_turns_may_lag_by_any_time(simulated, monkeypatch):
+def test_any_warpgroup_may_lag_behind_the_scales(simulated, monkeypatch):
     x, weight = operand(simulated, "fp8_group", 130, 256), operand(simulated, "fp8_block", 136, 256)
     for warpgroup in range(3):
         monkeypatch.setattr(SimulatedDevice, "laggards", 1 << warpgroup)

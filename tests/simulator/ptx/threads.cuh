@@ -15,10 +15,6 @@ inline bool sync_and_vote(u32 barrier, u32 threads, bool vote) {
   return simulator::meet(simulator::current->block->named[barrier], threads, vote);
 }
 inline void sync_threads(u32 barrier, u32 threads) { sync_and_vote(barrier, threads, false); }
-inline void arrive_at(u32 barrier, u32 threads) {
-  simulator::Rendezvous& point = simulator::current->block->named[barrier];
-  if (++point.arrived == threads) point = {0, point.generation + 1};
-}
 inline void sync_block() { simulator::meet(simulator::current->block->named[0], simulator::current->block->running); }
 inline void sync_warp() { simulator::meet(simulator::current->block->warps[thread_index() / WARP], WARP); }
 

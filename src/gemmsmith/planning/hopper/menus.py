@@ -101,6 +101,7 @@ FP8_MENU = (
     Dish((128, 192, 128), (2, 1)),
     Dish((192, 128, 128), (1, 2)),
     Dish((256, 128, 128)),
+    Dish((256, 128, 128), (1, 2)),
 )
 
 # The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.

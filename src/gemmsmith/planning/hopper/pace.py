@@ -125,6 +125,8 @@ def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
     if block.step == "fp8":
         each_column = column_scales is not None and math.gcd(column_scales.span, block.warp_tile[1]) < 64
         beside = rates.promotion * n * (rates.column_scales if each_column else 1)
+        if block.consumers < 3 or any(block.scales):
+            multiplying *= 1 + rates.promotion_gaps
     else:
         beside = rates.e2m1_expansion if block.tensors[0].dtype == E2M1 else rates.fp8_expansion
         beside += rates.promotion * n * (row_scales is not None and row_scales.dtype.is_floating_point)

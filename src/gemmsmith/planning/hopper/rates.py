@@ -33,6 +33,7 @@ class Rates(NamedTuple):
     fp8_expansion: float = 0.184
     promotion: float = 3.75e-05
     column_scales: float = 23.3  # How much longer promotion takes with them.
+    promotion_gaps: float = 0.13  # Idle time of the tensor cores, which a third warpgroup fills if nothing is scaled.
     round_latency: float = 0.102
     exposed_share: float = 0.554  # Of the tensor cores' time, that nothing else overlaps.
     expanded_crowding: float = 0.635  # How much of a further wave it costs to put two blocks on an SM.

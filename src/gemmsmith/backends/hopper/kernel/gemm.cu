@@ -13,7 +13,6 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   const Seat seat{BlockSeat::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
   RingReader ring(seat, refill);
   Epilogue epilogue(arguments, seat);
-  Step::begin_multiplying(seat);
   Unit unit;
   for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
@@ -33,7 +32,6 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
     if constexpr (SUMS_ON_CHIP) break;  // The ring is overwritten, so there is no other unit.
     sync_warp();  // Shows the assembler that the warp stays together, so descriptors can be in uniform registers.
   }
-  Step::finish_multiplying(seat);
   epilogue.drain();
 }
 
@@ -56,7 +54,7 @@ DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
   if (warp >= CONSUMER_THREADS / WARP) {
     if constexpr (PRODUCER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
     constexpr Cargo CARGO = Step::SCALES_APART ? Cargo::operands : Cargo::everything;
-    if (Step::SCALES_APART && warp > CONSUMER_THREADS / WARP)
+    if (Step::SCALES_APART && warp - (CONSUMER_THREADS / WARP + 1) < Step::SCALE_THREADS / WARP)
       produce<Cargo::scales>(arguments, worker, thread_index() % WARPGROUP - WARP);
     else if (loads_from(CONSUMER_THREADS / WARP, warp))
       produce<CARGO>(arguments, worker, thread_index() % Step::LOADING_THREADS);

@@ -66,11 +66,10 @@ struct Seat {
   DEVICE u32 lane() const { return thread % WARP; }
   DEVICE u32 warp() const { return thread / WARP; }
 
-  // Named barriers: the block's, the consumers', one for each warpgroup, the two turns of multiply/fp8.cuh,
-  // and one for each crew of two.
+  // Named barriers: the block's, the consumers', one for each warpgroup, and one for each crew of two.
   DEVICE void sync_consumers() const { sync_threads(1, CONSUMER_THREADS); }
   DEVICE void sync_warpgroup() const { sync_threads(2 + consumer, WARPGROUP); }
-  DEVICE u32 crew_barrier() const { return CREW == 1 ? 2 + consumer : 4 + CONSUMERS + consumer / CREW; }
+  DEVICE u32 crew_barrier() const { return CREW == 1 ? 2 + consumer : 2 + CONSUMERS + consumer / CREW; }
   DEVICE void sync_crew() const { sync_threads(crew_barrier(), CREW_THREADS); }
   DEVICE bool any_in_crew(bool vote) const { return sync_and_vote(crew_barrier(), CREW_THREADS, vote); }
 };

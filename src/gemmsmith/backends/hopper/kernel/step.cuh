@@ -35,12 +35,12 @@ class Step {
   }
 
  public:
-  // A warp that loads operands and scales by turns cannot keep up with FP8's steps. So where the producer is a
-  // warpgroup, its other warps take the scales.
+  // One warp that loads both operands and scales cannot keep up with large FP8 tiles. So where the producer is
+  // a warpgroup, two more of its warps take the scales.
   static constexpr bool SCALES_APART = SCALED && ONLY_TMA && !LISTED && THREADS - CONSUMER_THREADS == WARPGROUP;
   // Each of these threads arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
   static constexpr int OPERAND_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
-  static constexpr int SCALE_THREADS = !SCALED ? 0 : SCALES_APART ? WARPGROUP - WARP : ONLY_TMA ? WARP : WARPGROUP;
+  static constexpr int SCALE_THREADS = !SCALED ? 0 : SCALES_APART ? 2 * WARP : ONLY_TMA ? WARP : WARPGROUP;
   // Those that call `load` with the operands in their cargo.
   static constexpr int LOADING_THREADS = SCALED && !SCALES_APART ? SCALE_THREADS : OPERAND_THREADS;
 
@@ -66,14 +66,6 @@ class Step {
 
   DEVICE static void finish_loading() {
     if constexpr (ASYNC_COPIES || SCALED) wait_async_copies();  // A thread must outlive its copies.
-  }
-
-  // Around all of a consumer's units.
-  DEVICE static void begin_multiplying(const Seat& seat) {
-    if constexpr (STEP == StepKind::fp8) Fp8Multiply::give_first_turn(seat);
-  }
-  DEVICE static void finish_multiplying(const Seat& seat) {
-    if constexpr (STEP == StepKind::fp8) Fp8Multiply::take_last_turn(seat);
   }
 
   // A stage goes back PREFETCH_GAP steps late, when the wait has shown that its wgmmas are done.

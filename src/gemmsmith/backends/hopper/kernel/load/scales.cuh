@@ -41,7 +41,7 @@ class Scales<INDEX, true> {
     const u32 word = thread % WORDS, number = step * WORDS + word;
     const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
     const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
-    if (ONE_FOR_EACH_ROW && in_fours_) {
+    if (FOURS_PAY && in_fours_) {
       for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
         const u32 present = smaller(4, excess(last_row_ + 1, first_row_ + row));
         async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row_ + row : 0), present * bytes);
@@ -63,7 +63,7 @@ class Scales<INDEX, true> {
   }
 
  private:
-  static constexpr bool ONE_FOR_EACH_ROW = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32;
+  static constexpr bool FOURS_PAY = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32 && Own::ROWS * WORDS > 2 * WARP;
 
   template <int THREADS, int APART, class Visit>
   DEVICE static void for_each_own_row(u32 thread, Visit&& visit) {

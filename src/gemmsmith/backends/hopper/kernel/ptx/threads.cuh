@@ -38,10 +38,6 @@ DEVICE void sync_threads(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-DEVICE void arrive_at(u32 barrier, u32 threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // Whether any of the threads voted true.
 DEVICE bool sync_and_vote(u32 barrier, u32 threads, bool vote) {
   u32 any;
