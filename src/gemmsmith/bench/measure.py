@@ -91,6 +91,11 @@ def input_sets(case: Workload, device: str) -> list[tuple[Any, ...]]:
     return [first, *(case.operands(device) for _ in range(count - 1))]
 
 
+def floor_us(case: Workload, plans: Sequence[Plan]) -> float:
+    """The case's own count of operations includes a backward pass, which the plans leave out."""
+    return max(sum(plan.floor_us for plan in plans), plans[0].arithmetic_us(case.flops))
+
+
 def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
     """On a CPU, times are the host's."""
     products, sets = case.contenders(device, schedule), input_sets(case, device)
@@ -109,12 +114,11 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
                 finalists = {name: calls[name] for name in (rival, "gemmsmith")}
                 spaced = timing.race(_with_kernels_between(finalists), seconds / 2)
             host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
-    floor = max(sum(plan.floor_us for plan in plans), plans[0].gpu.floor_us(case.flops, 0))
     return Measurement(
         str(case), case.family, case.flops, times["gemmsmith"], times[rival],
         spaced["gemmsmith"] if spaced else None, spaced[rival] if spaced else None,
         times.get("plain"), host["gemmsmith"], host["rival"], _planning_us(plans),
-        floor if device == "cuda" else None, error["gemmsmith"], error["rival"],
+        floor_us(case, plans) if device == "cuda" else None, error["gemmsmith"], error["rival"],
         "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip
 

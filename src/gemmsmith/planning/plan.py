@@ -72,11 +72,15 @@ class Plan:
     dequantized: str = ""  # The operands that the kernel takes as plain copies.
     asked: Schedule = Schedule()  # noqa: RUF009  # The fields that the caller set.
 
+    def arithmetic_us(self, flops: int) -> float:
+        """At the tensor cores' rate for these operands."""
+        fp8 = self.problem.a.dtype in FP8_DTYPES and self.problem.b.dtype in FP8_DTYPES
+        return self.gpu.floor_us(flops // (2 if fp8 else 1), 0)
+
     @property
     def floor_us(self) -> float:
         """The longer of what the arithmetic and the bytes must take."""
-        fp8 = self.problem.a.dtype in FP8_DTYPES and self.problem.b.dtype in FP8_DTYPES
-        return self.gpu.floor_us(self.problem.flops // (2 if fp8 else 1), self.problem.bytes)
+        return max(self.arithmetic_us(self.problem.flops), self.gpu.floor_us(0, self.problem.bytes))
 
     def __str__(self) -> str:
         rows = [
