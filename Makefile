@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 SUITE ?= large
 
+# Compiling all of PyTorch at installation takes over a minute, so modules are compiled and kept as they are used.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test bench lint
 
 test: .venv/installed
@@ -17,5 +20,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

@@ -25,12 +25,29 @@ def open_interpreter():
     from gemmsmith.backends.triton.device import open_device
 
     _patch_once_for_each_launch()
+    _skip_unused_work()
     return open_device(torch.device("cpu"))
 
 
 def skip_if_old():
     if Version(pytest.importorskip("triton").__version__) < Version("3.8"):
         pytest.skip("this Triton's interpreter may lack dot_scaled and CDNA3's FP8")
+
+
+@cache
+def _skip_unused_work():
+    """The interpreter tests integers for overflow and ignores the answer, and keeps rebuilding a table of types."""
+    from triton.runtime import interpreter
+
+    builder, look_up, known = interpreter.interpreter_builder, interpreter._get_np_dtype, {}
+
+    def numpy_type(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = look_up(dtype)
+        return known[dtype.name]
+
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    interpreter._get_np_dtype = numpy_type
 
 
 @cache

@@ -51,12 +51,19 @@ def _build(name, files, command):
 
 
 @cache
-def _library(source):
+def _built_once():
+    """The compiler's arguments for what all kernels share, which would take longer to compile than any of them."""
     includes = "".join(line for line in _own_files()["machine.h"].splitlines(True) if line.startswith("#include <"))
     header = _build("standard.h.gch", {"standard.h": includes}, ["-x", "c++-header", "standard.h"])
+    machine = _build("machine.o", kernel_files() | _own_files(), ["-O2", "-c", "machine.cpp"])
+    return "-include", str(header.with_suffix("")), str(machine)
+
+
+@cache
+def _library(source):
     files = kernel_files() | dict(source.generated) | _own_files()
     names = [f'-DSOURCE="{source.main}"', f"-DENTRY={Path(source.main).stem}"]
-    command = [*names, "-include", str(header.with_suffix("")), "-shared", "main.cpp"]
+    command = [*names, *_built_once(), "-shared", "main.cpp"]
     library = ctypes.CDLL(_build("kernel.so", files, command))
     library.simulate.restype = ctypes.c_char_p
     return library

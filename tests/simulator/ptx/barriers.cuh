@@ -12,9 +12,7 @@ void spin_until(Done&& done) {
   });
 }
 
-inline void barrier_initialize(u32 barrier, u32 arrivals) {
-  simulator::current->block->barriers[barrier] = {arrivals, arrivals};
-}
+inline void barrier_initialize(u32 barrier, u32 arrivals) { simulator::set_up_barrier(barrier, arrivals); }
 inline void fence_barrier_initialization() {}
 inline void barrier_arrive(u32 barrier) { simulator::update_barrier(*simulator::current->block, barrier, 1, 0); }
 inline void barrier_arrive_in_peer(u32 barrier, u32 rank) {
@@ -39,9 +37,5 @@ inline void barrier_await_async_copies(u32 barrier) {
   barrier_arrive_after_async_copies(barrier);
 }
 
-inline void barrier_wait(u32 barrier, u32 parity) {
-  simulator::require(simulator::current->block->barriers.count(barrier), "wait on a barrier that is not set up");
-  const simulator::Barrier& state = simulator::current->block->barriers[barrier];
-  simulator::wait_until([&] { return state.parity != parity; });
-}
+inline void barrier_wait(u32 barrier, u32 parity) { simulator::wait_on_barrier(barrier, parity); }
 inline void barrier_wait_for_peers(u32 barrier, u32 parity) { barrier_wait(barrier, parity); }
