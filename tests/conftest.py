@@ -17,7 +17,7 @@ from gemmsmith.planning.triton import candidates
 from tests import interpreter, simulator
 from tests.support import Backend
 
-SHARES = {"simulated": 0.4, "interpreted": 0.5}
+SHARES = {"simulated": 0.33, "interpreted": 0.5}
 HAS_GPU = torch.cuda.is_available()
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
@@ -31,7 +31,7 @@ def pytest_addoption(parser):
         choices=["descriptors", "pointers"],
         help="on a Hopper GPU, use the Triton back end: with descriptors wherever they can be, or as on Ampere",
     )
-    parser.addoption("--every-case", action="store_true", help="run every case on the simulator and the interpreter")
+    parser.addoption("--every-case", action="store_true", help="emulate and compile every case, not a sample")
 
 
 def pytest_configure(config):

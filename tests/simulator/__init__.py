@@ -55,15 +55,17 @@ def _built_once():
     """The compiler's arguments for what all kernels share, which would take longer to compile than any of them."""
     includes = "".join(line for line in _own_files()["machine.h"].splitlines(True) if line.startswith("#include <"))
     header = _build("standard.h.gch", {"standard.h": includes}, ["-x", "c++-header", "standard.h"])
-    machine = _build("machine.o", kernel_files() | _own_files(), ["-O2", "-c", "machine.cpp"])
-    return "-include", str(header.with_suffix("")), str(machine)
+    machine = _build(
+        "machine.so", kernel_files() | _own_files(), ["-O2", "-fvisibility=default", "-shared", "machine.cpp"]
+    )
+    return "-include", str(header.with_suffix("")), str(machine), "-nodefaultlibs", "-lgcc"
 
 
 @cache
 def _library(source):
     files = kernel_files() | dict(source.generated) | _own_files()
     names = [f'-DSOURCE="{source.main}"', f"-DENTRY={Path(source.main).stem}"]
-    command = [*names, *_built_once(), "-shared", "main.cpp"]
+    command = [*names, "-shared", "main.cpp", *_built_once()]
     library = ctypes.CDLL(_build("kernel.so", files, command))
     library.simulate.restype = ctypes.c_char_p
     return library

@@ -32,9 +32,10 @@ def compiled_cleanly(plan):
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
-def test_the_planners_kernels_neither_spill_nor_serialise(suite):
+def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
-    for plan in {plan.hopper.block: plan for plan in plans}.values():
+    distinct = list({plan.hopper.block: plan for plan in plans}.values())
+    for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 3]:
         compiled_cleanly(plan)
 
 
