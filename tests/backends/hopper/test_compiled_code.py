@@ -1,8 +1,6 @@
 """What NVRTC makes of the kernel. Compiling also runs the source's own assertions on sizes."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from gemmsmith.problem import Layout
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
+from tests.backends.sass import disassembled, overwritten_operands
 from tests.support import h100_plan, meta, needs_nvrtc
 
 compiler = needs_nvrtc()
@@ -41,16 +40,15 @@ def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
 
 @pytest.mark.parametrize("formats", [(None, None), ("fp8", "fp8"), (None, "mxfp4")], ids=str)
 @pytest.mark.parametrize("m", [16, 4096])
-def test_descriptors_stay_in_uniform_registers(m, formats, tmp_path):
-    """Otherwise each wgmma waits for up to four moves."""
-    disassembler = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/nvdisasm"
+def test_the_registers_of_a_wgmma(m, formats):
+    """A descriptor outside the uniform registers would make each wait for up to four moves."""
     x, weight = (
         gs.quantize(meta(rows, 4096), name) if name else meta(rows, 4096)
         for rows, name in zip((m, 4096), formats, strict=True)
     )
     (plan,) = gs.explain(gs.linear, x, weight, gpu="h100").plans
-    (tmp_path / "k").write_bytes(compiler.cubin_of(gemm_source(plan.hopper.block, plan.problem.epilogue)))
-    code = subprocess.run([disassembler, tmp_path / "k"], capture_output=True, text=True, check=True).stdout
+    code = disassembled(compiler.cubin_of(gemm_source(plan.hopper.block, plan.problem.epilogue)))
+    assert not overwritten_operands(code)
     assert "R2UR" not in code[code.index("GMMA.64x") : code.rindex("GMMA.64x")]
 
 

@@ -16,6 +16,7 @@ import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.gpus import GPUS
+from tests.backends.sass import disassembled, overwritten_operands
 from tests.support import meta
 
 ORDERS = ("relaxed", "release", "acquire", "acq_rel")
@@ -33,6 +34,12 @@ def gated(x, weight):
 @gs.fuse
 def paired(x, y, weight):
     return (x @ weight.T) * (y @ weight.T)
+
+
+@gs.fuse(schedule=gs.Schedule(backend="triton"))
+def both_ways(x, weight):
+    h = x @ weight.T
+    return gs.quantize(h.T, "fp8_block"), gs.quantize(h, "mxfp4")
 
 
 def cases(name):
@@ -54,6 +61,8 @@ def cases(name):
     if name == "h100":
         found["two panels"] = gs.linear, (big, big), {}, {"tile": (128, 144, 64), "load": "tma"}
         found["pointers"] = gs.linear, (big, big), {}, {"tile": (128, 256, 64), "load": "threads"}
+        found["fp8 weights"] = gs.linear, (big, quantized("fp8_row", 4096, 4096)), {}, {"load": "tma"}
+        found["both ways"] = both_ways, (few, fp4), {}, None
     if name in ("b200", "mi355"):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
         found["mxfp8"] = gs.linear, (quantized("mxfp8", 4096, 4096),) * 2, {}, {}
@@ -83,6 +92,7 @@ def facts(kernel, gpu):
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),
         "serialized": gpu.architecture == "sm_90" and is_serialized(text),
+        "races": overwritten_operands(disassembled(binary.asm["cubin"])) if gpu.architecture == "sm_90" else [],
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],

@@ -56,6 +56,7 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
     for case, kernels in found.items():
         assert all(kernel["shared"] <= GPUS[name].shared_bytes for kernel in kernels), case
         assert all(kernel["tensor_columns"] <= 512 for kernel in kernels), case
+        assert not any(kernel["races"] for kernel in kernels), case
         if case not in ("fp32", "small"):
             assert re.search(special.get(case, usual), kernels[0]["instructions"]), case
     assert not any(found[case][0]["serialized"] for case in {"dense", "grouped", "two panels", "pointers"} & set(found))

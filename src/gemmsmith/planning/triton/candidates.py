@@ -134,6 +134,7 @@ def _variants(dish: Dish, traffic: Traffic, asked: Schedule, gpu: Gpu, mode: Mod
             can_specialize and asked.pipeline != "unspecialized", loops, reduction,
             (asked.memory_order or "relaxed") if reduction == "atomic" else None,
             features.dependent_launch and not mode.reserved_sms, features.fp8 == "ocp", features.specializes_warps,
+            gpu.architecture == "sm_90",
         )  # fmt: skip
 
 

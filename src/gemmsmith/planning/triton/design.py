@@ -28,6 +28,7 @@ class Design:
     dependent_launch: bool = False
     has_fp8: bool = False  # Whether the chip converts FP8 codes itself.
     has_tensor_memory: bool = False
+    has_wgmma: bool = False
     tf32: bool = False
 
     @property

@@ -67,10 +67,11 @@ def _tile_of_sums(
     values: tl.tensor, rows: tl.tensor, top_k: tl.tensor, corner: tl.tuple, ends: tl.tuple, Q: tl.constexpr
 ) -> tl.tensor:
     """The last token stands in for those past it, which changes no block's largest size."""
-    token = tl.minimum(corner[0].to(tl.int64) + tl.arange(0, Q.tile[0]), ends[0] - 1)[:, None]
-    column = corner[1].to(tl.int64) + tl.arange(0, Q.tile[1])[None, :]
-    zeros = tl.zeros((Q.tile[0], Q.tile[1]), tl.float32)
-    return _sum_of_choices(zeros, values, rows + token * top_k, top_k, column, ends[1])
+    ROWS: tl.constexpr = Q.tile[0]
+    COLUMNS: tl.constexpr = Q.tile[1]
+    token = tl.minimum(corner[0].to(tl.int64) + tl.arange(0, ROWS), ends[0] - 1)[:, None]
+    column = corner[1].to(tl.int64) + tl.arange(0, COLUMNS)[None, :]
+    return _sum_of_choices(tl.zeros((ROWS, COLUMNS), tl.float32), values, rows + token * top_k, top_k, column, ends[1])
 
 
 @triton.jit

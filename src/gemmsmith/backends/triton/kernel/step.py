@@ -75,6 +75,16 @@ def _anew(shared: Loaded, true: tl.tensor, SIDE: tl.constexpr, D: tl.constexpr) 
 
 
 @triton.jit
+def _await_register_operands(D: tl.constexpr) -> None:
+    """Orders this step's wgmmas before the next step's writes to the registers that hold their first operand.
+
+    Triton leaves them in flight, and assemblers before CUDA 13.3 then reuse those registers too soon.
+    """
+    if D.has_wgmma and _is_converted(D, 1 if D.swap else 0) and not INTERPRETED:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _zeros(D: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = D.tile[1 if D.swap else 0]
     COLUMNS: tl.constexpr = D.tile[0 if D.swap else 1]
@@ -109,4 +119,5 @@ def accumulate(arguments: Arguments, unit: Unit, D: tl.constexpr) -> tl.tuple:
             if D.has_tensor_memory:
                 a, b = _anew(a, k < unit.depth, 0, D), _anew(b, k < unit.depth, 1, D)
             second = _multiply(second, own, b, D) if operand_of(D, OWN).side == 0 else _multiply(second, a, own, D)
+        _await_register_operands(D)
     return (_finished(first, D), _finished(second, D)) if D.products == 2 or D.is_wide else (_finished(first, D),)
