@@ -39,7 +39,7 @@ inline Quad load_from_l2(const Quad* address) { return simulator::touch_global_m
 inline void store_in_l2(Quad* address, const Quad& quad) { simulator::touch_global_memory(), *address = quad; }
 inline void prefetch_to_l2(const char*) {}
 
-template <int BYTES>
+template <int BYTES, bool = false>
 void async_copy(u32 target, const char* source, u32 present) {
   char* place = simulator::shared(*simulator::current->block, target, BYTES, BYTES);
   std::array<char, BYTES> bytes = {};

@@ -123,6 +123,10 @@ def _sharings(dish: Dish, asked: Schedule, in_order: bool) -> Iterator[tuple[str
         for way in dish.sharing:
             if way == 1:
                 yield None, None
+            elif way == "local":
+                # Its teams each hold a stage, so it is only for the dish's own deep ring.
+                if not (splits or asked.tile or asked.stages) and asked.distribution != "persistent":
+                    yield "local", MOST_CONSUMERS
             elif isinstance(way, str):
                 if not (asked.distribution or in_order) if way in STREAM_REDUCTIONS else not splits:
                     yield way, None

@@ -118,6 +118,12 @@ def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     return plan_of(problem, gpu, asked, mode, *next(lean, designs[0]))
 
 
+def _prefetch_steps(block: Block, gpu: Gpu) -> int:
+    """Codes take fewer bytes. But a block that starts beside the kernel before would only slow that one's start."""
+    deep = block.step != "plain" and 2 * block.shared.bytes > gpu.shared_bytes
+    return -(-_PREFETCH_DEPTH * (2 if deep else 1) // block.tile[2])
+
+
 def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: float, block: Block, grid: Grid) -> Plan:
     raster = choose_raster(block, grid, asked)
     padded = [name for name in problem.operand_names if block.padded[block.side_of(name)]]
@@ -125,7 +131,7 @@ def plan_of(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode, estimate: f
     why = "{} is not aligned and K-major" if problem.is_quantized else "TMA cannot address {}"
     notes = [f"{why.format(name)}, so it is first copied into padded lines" for name in padded]
     # A kernel that started early would wait on the SMs that are to be left free.
-    details = HopperDetails(block, grid, raster, not mode.reserved_sms, -(-_PREFETCH_DEPTH // block.tile[2]))
+    details = HopperDetails(block, grid, raster, not mode.reserved_sms, _prefetch_steps(block, gpu))
     return Plan(
         problem,
         gpu,

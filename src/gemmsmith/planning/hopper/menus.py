@@ -107,11 +107,12 @@ FP8_MENU = (
 # The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
 EXPANDED_MENU = (
     Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), stages=6, store="direct"),
+    Dish((64, 16, 256), sharing=("local",), stages=9, store="direct"),
     Dish((128, 16, 256), sharing=(1, 2, 3, 4), stages=3, store="direct"),
-    Dish((128, 16, 256), sharing=("buffers",), stages=4, store="direct"),
+    Dish((128, 16, 256), sharing=("buffers",), stages=5, store="direct"),
     Dish((192, 16, 256), store="direct"),
-    Dish((256, 8, 256), store="direct"),
-    Dish((256, 16, 256), store="direct"),
+    Dish((256, 8, 256), stages=3, store="direct"),
+    Dish((256, 16, 256), stages=3, store="direct"),
     Dish((128, 32, 256), sharing=(1, 2), store="direct"),
     Dish((128, 64, 256), sharing=(1, 2, 3, 4, "buffers")),
     Dish((256, 64, 128)),
@@ -120,10 +121,26 @@ EXPANDED_MENU = (
     Dish((128, 192, 128), (2, 1)),
 )
 
+GROUPED_FP8_MENU = tuple(dish._replace(sharing=(1,)) for dish in FP8_MENU)
+
+GROUPED_EXPANDED_MENU = (
+    Dish((64, 16, 256), stages=6, store="direct"),
+    Dish((128, 16, 256), stages=3, store="direct"),
+    Dish((128, 16, 256), stages=4, store="direct"),
+    Dish((192, 16, 256), store="direct"),
+    Dish((256, 8, 256), store="direct"),
+    Dish((256, 16, 256), store="direct"),
+    *(dish._replace(sharing=(1,)) for dish in EXPANDED_MENU if dish.tile[1] > 16),
+)
+
+_MENUS = {
+    "plain": (MENU, GROUPED_MENU),
+    "fp8": (FP8_MENU, GROUPED_FP8_MENU),
+    "expanded": (EXPANDED_MENU, GROUPED_EXPANDED_MENU),
+}
+
 
 def menu_for(traffics: tuple[Traffic, Traffic]) -> tuple[Dish, ...]:
-    step, grouped = traffics[0].step or traffics[1].step, traffics[0].grouping
-    if step == "plain":
-        return GROUPED_MENU if grouped else MENU
-    menu = FP8_MENU if step == "fp8" else EXPANDED_MENU
-    return tuple(dish._replace(sharing=(1,)) for dish in menu) if grouped else menu
+    step = traffics[0].step or traffics[1].step
+    assert step
+    return _MENUS[step][bool(traffics[0].grouping)]

@@ -60,8 +60,12 @@ class Step {
 
   template <Cargo CARGO>
   DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
+    constexpr bool SCALES = CARGO != Cargo::operands && SCALED;
+    // E8M0 scales come from device memory too, and would otherwise queue there behind the operands.
+    constexpr bool SCALES_FIRST = Scales<OPERAND_A>::BY_BLOCKS_OF_32;
+    if constexpr (SCALES && SCALES_FIRST) load_scales(step, stage, thread);
     if constexpr (CARGO != Cargo::scales) load_operands(maps, step, stage, thread);
-    if constexpr (CARGO != Cargo::operands && SCALED) load_scales(step, stage, thread);
+    if constexpr (SCALES && !SCALES_FIRST) load_scales(step, stage, thread);
   }
 
   DEVICE static void finish_loading() {
@@ -101,7 +105,8 @@ class Step {
  private:
   DEVICE void load_operands(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
-    if (thread == 0) {
+    // Unless its thread is elected, the assembler wraps each of a warp's TMA instructions in a loop over lanes.
+    if (OPERAND_THREADS == 1 && LOADING_THREADS == WARP ? elect_one() : thread == 0) {
       u32 bytes = 0;
       for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
       if constexpr (ONLY_TMA) barrier_arrive_expecting(full, bytes);

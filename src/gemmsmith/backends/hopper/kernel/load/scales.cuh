@@ -49,7 +49,7 @@ class Scales<INDEX, true> {
     } else {
       for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
         const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
-        async_copy<4>(address(stage, word, row), source, bytes);
+        async_copy<4, BY_BLOCKS_OF_32>(address(stage, word, row), source, bytes);  // Later steps want the rest.
       });
     }
   }

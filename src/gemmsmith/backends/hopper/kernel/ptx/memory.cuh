@@ -75,10 +75,14 @@ DEVICE void store_in_l2(Quad* address, const Quad& quad) {
 DEVICE void prefetch_to_l2(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Copies `present` bytes into shared memory, and zeros for the rest of BYTES.
-template <int BYTES>
+// WHOLE_LINE also pulls the rest of the source's 128 bytes into L2.
+template <int BYTES, bool WHOLE_LINE = false>
 DEVICE void async_copy(u32 target, const char* source, u32 present) {
   if constexpr (BYTES == 16)  // Only this size can pass by L1.
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(present) : "memory");
+  else if constexpr (WHOLE_LINE)
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
+                 ::"r"(target), "l"(source), "n"(BYTES), "r"(present) : "memory");
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES), "r"(present)
                  : "memory");
