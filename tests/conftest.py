@@ -37,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not (loads := config.getoption("--triton")):
         return
+    if not HAS_GPU:
+        raise pytest.UsageError("--triton needs a Hopper GPU")
     own = backends.gpu_of(torch.device("cuda", 0))
     forced = replace(own, backends=("triton",), features=GPUS["a100"].features if loads == "pointers" else own.features)
     backends.gpu_of = cache(lambda device: forced if device.type == "cuda" else HOST)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.planning.hopper.menus import EXPANDED_MENU
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_moe import exact_moe, layer
@@ -88,6 +89,17 @@ def test_these_pairings_need_no_copy(first, second, m):
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4104, 2880), (64, 2112, 1024), (2100, 4100, 1056)])
 def test_the_planners_tiles(gpu, first, second, m, n, k):
     assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dish", [dish for dish in EXPANDED_MENU if dish.tile[1] <= 16], ids=str)
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_every_dish_for_few_rows(gpu, format, dish):
+    """The planner reaches some only on large weights. K is ragged, and deep enough for each ring to wrap."""
+    (m, n, k), way = dish.tile, dish.sharing[-1]
+    reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
+    schedule = gs.Schedule(tile=(n, m, k), stages=dish.stages, store=dish.store, reduction=reduction, split_k=splits)
+    assert_exact_linear(gpu.integers(7, 10016), operand(gpu, format, 1096, 10016), schedule=schedule)
 
 
 SHARINGS = [

@@ -105,6 +105,8 @@ FP8_MENU = (
 )
 
 # The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
+# A deep ring delays its first stage. But one under half of shared memory lets two blocks land on an SM while another
+# SM idles, which the splits of "buffers" cannot afford.
 EXPANDED_MENU = (
     Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), stages=6, store="direct"),
     Dish((64, 16, 256), sharing=("local",), stages=9, store="direct"),
