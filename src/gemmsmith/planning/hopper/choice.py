@@ -119,8 +119,8 @@ def best_plan(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
 
 
 def _prefetch_steps(block: Block, gpu: Gpu) -> int:
-    """Codes take fewer bytes. But a block that starts beside the kernel before would only slow that one's start."""
-    deep = block.step != "plain" and 2 * block.shared.bytes > gpu.shared_bytes
+    """Expanded codes take fewer bytes. But a block that starts beside the kernel before would slow its start."""
+    deep = block.step == "expanded" and 2 * block.shared.bytes > gpu.shared_bytes
     return -(-_PREFETCH_DEPTH * (2 if deep else 1) // block.tile[2])
 
 
