@@ -62,6 +62,7 @@ def cases(name):
         found["two panels"] = gs.linear, (big, big), {}, {"tile": (128, 144, 64), "load": "tma"}
         found["pointers"] = gs.linear, (big, big), {}, {"tile": (128, 256, 64), "load": "threads"}
         found["fp8 weights"] = gs.linear, (big, quantized("fp8_row", 4096, 4096)), {}, {"load": "tma"}
+        found["tf32"] = gs.linear, (big.float(), big.float()), {}, {}
         found["both ways"] = both_ways, (few, fp4), {}, None
     if name in ("b200", "mi355"):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
@@ -102,6 +103,7 @@ def facts(kernel, gpu):
 def chip_facts(name):
     found = {}
     for case, (op, args, keywords, fields) in cases(name).items():
+        torch.set_float32_matmul_precision("high" if case == "tf32" else "highest")
         schedule = {} if fields is None else {"schedule": gs.Schedule(backend="triton", **fields)}
         (plan,) = gs.explain(op, *args, gpu=name, **schedule, **keywords).plans
         found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan)]

@@ -21,7 +21,7 @@ DESCRIBED = r"cp\.async\.bulk\.tensor.* tensormap\.replace"
 EXPECTED = {
     "a100": (AMPERE, {"dense": r"cp\.async\.cg.* " + AMPERE}),
     "l40s": (AMPERE, {"fp8": r"mma\.sync\S*e4m3\.e4m3"}),
-    "h100": (HOPPER, {"fp8": r"wgmma\S*e4m3\.e4m3"}),
+    "h100": (HOPPER, {"fp8": r"wgmma\S*e4m3\.e4m3", "tf32": r"wgmma\S*tf32"}),
     "b200": (
         BLACKWELL,
         {
