@@ -103,10 +103,9 @@ def facts(kernel, gpu):
 def chip_facts(name):
     found = {}
     for case, (op, args, keywords, fields) in cases(name).items():
-        torch.set_float32_matmul_precision("high" if case == "tf32" else "highest")
         schedule = {} if fields is None else {"schedule": gs.Schedule(backend="triton", **fields)}
         (plan,) = gs.explain(op, *args, gpu=name, **schedule, **keywords).plans
-        found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan)]
+        found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan, tf32=case == "tf32")]
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, sums=True))
