@@ -88,20 +88,22 @@ GROUPED_MENU = (
 FP8_MENU = (
     Dish((64, 16, 256), sharing=(1, 2, 4, "buffers"), store="direct"),
     Dish((64, 32, 256), sharing=(1, 2), store="direct"),
-    Dish((64, 32, 256), (1, 2), store="direct"),
+    Dish((64, 48, 256), store="direct"),
     Dish((64, 64, 256), sharing=(1, 2, 3, "buffers"), store="direct"),
     Dish((64, 64, 256), (1, 2), store="direct"),
     Dish((64, 64, 256), (2, 1), sharing=(1, 2), store="direct"),
+    Dish((128, 40, 256), sharing=(1, 2), store="direct"),
+    Dish((128, 48, 256), store="direct"),
+    Dish((128, 64, 256), sharing=(1, 2, 3, 4), store="direct"),
     Dish((128, 64, 128), sharing=(1, 2)),
-    Dish((64, 128, 128), sharing=(2,)),
     Dish((64, 128, 128), (2, 1)),
     Dish((128, 96, 128), (1, 2)),
     Dish((128, 128, 128), sharing=(1, 2, 3)),
     Dish((128, 128, 128), (2, 1)),
+    Dish((128, 128, 256), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
-    Dish((192, 128, 128), (1, 2)),
+    Dish((192, 128, 128), (1, 2), sharing=(1, "tree")),
     Dish((256, 128, 128)),
-    Dish((256, 128, 128), (1, 2)),
 )
 
 # The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
@@ -121,6 +123,7 @@ EXPANDED_MENU = (
     Dish((128, 128, 128), sharing=(1, 2)),
     Dish((128, 128, 128), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
+    Dish((128, 256, 128), (2, 1)),
 )
 
 GROUPED_FP8_MENU = tuple(dish._replace(sharing=(1,)) for dish in FP8_MENU)
@@ -133,6 +136,7 @@ GROUPED_EXPANDED_MENU = (
     Dish((256, 8, 256), store="direct"),
     Dish((256, 16, 256), store="direct"),
     *(dish._replace(sharing=(1,)) for dish in EXPANDED_MENU if dish.tile[1] > 16),
+    Dish((128, 192, 128)),  # Gathered rows cannot be multicast.
 )
 
 _MENUS = {

@@ -94,9 +94,13 @@ def _step(block: Block, lines: Sequence[Lines], flops: int, rates: Rates) -> tup
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in block.tensors[:2])
     wgmma_bytes = block.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
-    if block.step != "plain":
-        multiplying = _quantized_us(block, multiplying, rates)
-    step = rates.step + slowest(multiplying, sum(times), rates.load_latency / (shared.stages - block.prefetch_gap))
+    loading = sum(times)
+    if block.step == "fp8":
+        multiplying = _fp8_us(block, multiplying, rates)
+        loading += rates.scaled_stage if any(block.scales) else rates.fp8_stage
+    elif block.step == "expanded":
+        multiplying = _expanded_us(block, multiplying, rates)
+    step = rates.step + slowest(multiplying, loading, rates.load_latency / (shared.stages - block.prefetch_gap))
     extra = rates.swapped * block.swap + rates.thread_loads * (block.load == "threads")
     return step * (1 + extra + _TIE_BREAK * (block.pipeline == "pingpong")), l2_bytes
 
@@ -116,23 +120,30 @@ def _loading(block: Block, side: int, lines: Lines, rates: Rates) -> tuple[float
     slowdown = 1 + rates.straddling_lines * lines.straddling + rates.partial_panel * (not panels.is_integer())
     slowdown += rates.skewed_lines * (lines.skewed and not block.padded[side])
     slowdown += rates.cut_lines * (lines.short and not operand.row_major)
+    slowdown *= rates.fp8_loading if block.step == "fp8" else 1
     return nbytes * slowdown / rates.sm_load_bytes, nbytes
 
 
-def _quantized_us(block: Block, multiplying: float, rates: Rates) -> float:
+def _fp8_us(block: Block, multiplying: float, rates: Rates) -> float:
+    """Each warpgroup multiplies and promotes in turn, so the tensor cores are busy only if others fill the gaps."""
+    column_scales = block.scales[1]
+    each_column = column_scales is not None and math.gcd(column_scales.span, block.warp_tile[1]) < 64
+    promoting = rates.promotion * block.tile[1] * (rates.column_scales if each_column else 1)
+    gaps = rates.scaling_gaps if any(block.scales) else rates.promotion_gaps * (block.consumers < 3)
+    return slowest(multiplying * (1 + gaps), (multiplying + _rounds(block) * promoting) / block.consumers)
+
+
+def _expanded_us(block: Block, multiplying: float, rates: Rates) -> float:
     """Each warpgroup expands, multiplies and scales in turn, and the others hide only a part of that."""
-    (m, n, k), (row_scales, column_scales) = block.tile, block.scales
-    if block.step == "fp8":
-        each_column = column_scales is not None and math.gcd(column_scales.span, block.warp_tile[1]) < 64
-        beside = rates.promotion * n * (rates.column_scales if each_column else 1)
-        if block.consumers < 3 or any(block.scales):
-            multiplying *= 1 + rates.promotion_gaps
-    else:
-        beside = rates.e2m1_expansion if block.tensors[0].dtype == E2M1 else rates.fp8_expansion
-        beside += rates.promotion * n * (row_scales is not None and row_scales.dtype.is_floating_point)
-    rounds = block.products * m // WGMMA_M * k // SCALED_K
-    beside = rounds * (beside + rates.round_latency / block.consumers)
+    row_scales = block.scales[0]
+    beside = rates.e2m1_expansion if block.tensors[0].dtype == E2M1 else rates.fp8_expansion
+    beside += rates.row_scaling * block.tile[1] * (row_scales is not None and row_scales.dtype.is_floating_point)
+    beside = _rounds(block) * (beside + rates.round_latency / block.consumers)
     return slowest(multiplying, beside + rates.exposed_share * multiplying)
+
+
+def _rounds(block: Block) -> int:
+    return block.products * block.tile[0] // WGMMA_M * block.tile[2] // SCALED_K
 
 
 def _store_us(block: Block, finished: float, rates: Rates) -> float:

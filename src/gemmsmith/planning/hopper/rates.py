@@ -28,12 +28,19 @@ class Rates(NamedTuple):
     skewed_lines: float = 0.684  # lines that may start inside a sector,
     cut_lines: float = 1.01  # and lines that all end at the operand's edge.
 
-    # Quantised steps: for a round of 64 rows by 128 of K, and promotion for each column.
+    # FP8 steps.
+    fp8_stage: float = 0.13  # Loading a stage takes this long,
+    scaled_stage: float = 0.18  # or this with scales,
+    fp8_loading: float = 0.4  # plus this much of what its bytes would take in a 16-bit step.
+    promotion: float = 0.00067  # For each column, in a round of 64 rows by 128 of K.
+    column_scales: float = 2.44  # How much longer promotion takes with them.
+    promotion_gaps: float = 0.13  # Idle time of the tensor cores with fewer than three warpgroups,
+    scaling_gaps: float = 0.05  # and with scales, however many there are.
+
+    # Expanded steps: for such a round, and scaling for each column.
     e2m1_expansion: float = 0.114
     fp8_expansion: float = 0.184
-    promotion: float = 3.75e-05
-    column_scales: float = 23.3  # How much longer promotion takes with them.
-    promotion_gaps: float = 0.13  # Idle time of the tensor cores, which a third warpgroup fills if nothing is scaled.
+    row_scaling: float = 3.75e-05
     round_latency: float = 0.102
     exposed_share: float = 0.554  # Of the tensor cores' time, that nothing else overlaps.
     expanded_crowding: float = 0.635  # How much of a further wave it costs to put two blocks on an SM.
