@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.planning.hopper.menus import EXPANDED_MENU
+from gemmsmith.planning.hopper.menus import EXPANDED_MENU, FP8_MENU
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_moe import exact_moe, layer
@@ -91,15 +91,27 @@ def test_the_planners_tiles(gpu, first, second, m, n, k):
     assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dish", [dish for dish in EXPANDED_MENU if dish.tile[1] <= 16], ids=str)
-@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
-def test_every_dish_for_few_rows(gpu, format, dish):
-    """The planner reaches some only on large weights. K is ragged, and deep enough for each ring to wrap."""
-    (m, n, k), way = dish.tile, dish.sharing[-1]
+DISHES = [
+    *((*formats, dish) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for dish in FP8_MENU),
+    *(("mxfp4", None, dish) for dish in EXPANDED_MENU),
+    # The largest leave no registers for the partial sums that fp32 scales need.
+    *(("fp8_block" if dish.tile[0] * dish.tile[1] < 128 * 128 else "mxfp8", None, dish) for dish in EXPANDED_MENU),
+]
+
+
+def schedule_of(dish):
+    way = dish.sharing[-1]
     reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
-    schedule = gs.Schedule(tile=(n, m, k), stages=dish.stages, store=dish.store, reduction=reduction, split_k=splits)
-    assert_exact_linear(gpu.integers(7, 10016), operand(gpu, format, 1096, 10016), schedule=schedule)
+    fields = {name: getattr(dish, name) for name in ("tile", "cluster", "stages", "store")}
+    return gs.Schedule(**fields, swap=False, reduction=reduction, split_k=None if way == "tree" else splits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("first", "second", "dish"), DISHES, ids=str)
+def test_every_dish(gpu, first, second, dish):
+    """The planner reaches some only on large weights. K is ragged, and deep enough for each ring to wrap."""
+    x, weight = operand(gpu, first, 1096, 10016), operand(gpu, second, 2 * dish.tile[1] - 9, 10016)
+    assert_exact_linear(x, weight, schedule=schedule_of(dish))
 
 
 SHARINGS = [

@@ -124,6 +124,7 @@ EXPANDED_MENU = (
     Dish((128, 128, 128), (2, 1)),
     Dish((128, 192, 128), (2, 1)),
     Dish((128, 256, 128), (2, 1)),
+    Dish((256, 128, 128)),  # The two products of a gate halve a dish, and this one still has two warpgroups.
 )
 
 GROUPED_FP8_MENU = tuple(dish._replace(sharing=(1,)) for dish in FP8_MENU)
