@@ -114,6 +114,17 @@ def test_every_dish(gpu, first, second, dish):
     assert_exact_linear(x, weight, schedule=schedule_of(dish))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dish", [dish for dish in EXPANDED_MENU if dish.tile[1] <= 16], ids=str)
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_every_dish_for_few_rows(gpu, format, dish):
+    """Swapped, as in a decode step."""
+    (m, n, k), way = dish.tile, dish.sharing[-1]
+    reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
+    schedule = gs.Schedule(tile=(n, m, k), stages=dish.stages, store=dish.store, reduction=reduction, split_k=splits)
+    assert_exact_linear(gpu.integers(7, 10016), operand(gpu, format, 1096, 10016), schedule=schedule)
+
+
 SHARINGS = [
     *({"reduction": name, "split_k": 3} for name in SPLIT_REDUCTIONS),
     *({"reduction": name, "blocks": 5} for name in STREAM_REDUCTIONS),
