@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith import doctor
-from gemmsmith.bench import measure, reserved
-from gemmsmith.bench.cases import Case
-from gemmsmith.bench.reductions import SWEEPS
-from gemmsmith.cli import main
+from gemmsmith.cli import doctor, main
+from gemmsmith.cli.bench import measure, reserved
+from gemmsmith.cli.bench.cases import Case
+from gemmsmith.cli.bench.reductions import SWEEPS
 
 
 @pytest.fixture

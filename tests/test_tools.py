@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.bench.cases import SUITES
-from gemmsmith.bench.command import SUITES as ALL_SUITES
+from gemmsmith.cli.bench.cases import SUITES
+from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.hopper.cost import Load
 from gemmsmith.planning.hopper.rates import RATES
 from gemmsmith.planning.schedule import to_text

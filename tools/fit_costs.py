@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from gemmsmith.bench.cases import Case
-from gemmsmith.bench.command import SUITES
+from gemmsmith.cli.bench.cases import Case
+from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.planning.hopper import cost as hopper
 from gemmsmith.planning.hopper import pace
 from gemmsmith.planning.hopper.grid import resident_workers

@@ -10,14 +10,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 import gemmsmith as gs
-from gemmsmith import backends, timing
-from gemmsmith.bench import measure
-from gemmsmith.bench.cases import Case, random_cases
-from gemmsmith.bench.command import SUITES
-from gemmsmith.bench.shapes import read_shapes
+from gemmsmith import backends
+from gemmsmith.cli.bench import measure
+from gemmsmith.cli.bench.cases import Case, random_cases
+from gemmsmith.cli.bench.command import SUITES
+from gemmsmith.cli.bench.shapes import read_shapes
 from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.planner import candidate_plans
 from gemmsmith.planning.schedule import to_text
+from gemmsmith.runtime import timing
 
 MOST_BYTES = 2 * 10**9
 SEED = 2  # Not that of the `random` suite, which is then never fitted.

@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.ops.dense import linear, matmul
 from gemmsmith.ops.explain import explain
 from gemmsmith.ops.fuse import fuse
 from gemmsmith.ops.grouped import grouped_matmul
 from gemmsmith.ops.moe import moe
 from gemmsmith.ops.quantize import quantize
-from gemmsmith.ops.settings import batch_invariant, reserve_sms
 from gemmsmith.ops.tuning.tune import tune
 from gemmsmith.planning.schedule import Schedule, ScheduleError
+from gemmsmith.runtime.settings import batch_invariant, reserve_sms
 
 if TYPE_CHECKING:
     from gemmsmith import distributed as distributed

@@ -1,7 +1,7 @@
 import pytest
 
-from gemmsmith.bench.measure import floor_us
-from gemmsmith.bench.quantized import QuantizedCase
+from gemmsmith.cli.bench.measure import floor_us
+from gemmsmith.cli.bench.quantized import QuantizedCase
 from gemmsmith.planning.gpus import GPUS
 
 

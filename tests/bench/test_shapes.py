@@ -1,7 +1,7 @@
 import pytest
 
-from gemmsmith.bench.cases import Case
-from gemmsmith.bench.shapes import parse_shape, read_shapes
+from gemmsmith.cli.bench.cases import Case
+from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 
 EXPECTED = [Case(16, 4096, 1024, "NT"), Case(1, 2, 3)]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.distributed import pipelines, transfers
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 from tests.distributed import claims
 from tests.distributed.claims import leaf, wide
 from tests.distributed.ranks import worlds

@@ -10,8 +10,10 @@ import torch
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.cli import main
-from gemmsmith.ops.tuning import store, trial, tune
+from gemmsmith.ops.tuning import tune
 from gemmsmith.planning.plan import Mode
+from gemmsmith.runtime import trial
+from gemmsmith.runtime import tuning as store
 from tests.support import assert_same, ends, exact, h100_plan, meta, needs_nvrtc
 
 WINNER = gs.Schedule(tile=(64, 32, 128), split_k=1)

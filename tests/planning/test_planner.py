@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.bench.cases import SUITES, random_cases
-from gemmsmith.bench.command import SUITES as ALL_SUITES
+from gemmsmith.cli.bench.cases import SUITES, random_cases
+from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.hopper.choice import ranked_designs
 from gemmsmith.planning.hopper.quantized import must_dequantize

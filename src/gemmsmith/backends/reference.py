@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.formats import codec
+from gemmsmith.ir.gemm import CODE_DTYPES, FOLD, Fold, Layout, Problem
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import CODE_DTYPES, FOLD, Fold, Layout, Problem
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 

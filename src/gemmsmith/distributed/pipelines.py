@@ -16,7 +16,7 @@ from gemmsmith import matmul, reserve_sms
 from gemmsmith.distributed.epilogue import Epilogue, widened
 from gemmsmith.distributed.rows import Operand, Rows
 from gemmsmith.distributed.transfers import Transfers, Wait
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 
 _TILE_ROWS = 128
 _MOST_CHUNKS, _LEAST_CHUNK_ROWS = 4, 256  # By default.

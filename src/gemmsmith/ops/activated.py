@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.formats.tensor import QuantizedTensor, check_shape
+from gemmsmith.frontend.quantized import QuantizedTensor, check_shape
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.checks import Options, Terms, checked_result, naming_group
 from gemmsmith.ops.fuse import Fused, as_adapted, run_adapted

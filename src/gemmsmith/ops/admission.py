@@ -15,7 +15,7 @@ from gemmsmith.ops.checks import (
     checked_number,
     schedule_text,
 )
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 
 Admitted = tuple[Terms, Tensor | None, Options]  # With `out` in the middle.
 

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from gemmsmith import backends
 from gemmsmith.backends.memory import allocator
-from gemmsmith.epilogue.graph import affine_graph
+from gemmsmith.ir.epilogue import affine_graph
+from gemmsmith.ir.gemm import VECTOR_BYTES, Problem
 from gemmsmith.ops.checks import Options, Terms, checked_result
-from gemmsmith.ops.describe import Strided, describe, describe_ragged
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
-from gemmsmith.ops.settings import settings
-from gemmsmith.ops.tuning.store import plan_for
+from gemmsmith.passes.describe import Strided, describe, describe_ragged
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import from_text
-from gemmsmith.problem import VECTOR_BYTES, Problem
+from gemmsmith.runtime.settings import settings
+from gemmsmith.runtime.tuning import plan_for
 
 MOST_CALLS = 4096
 

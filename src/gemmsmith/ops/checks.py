@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.epilogue.operations import ACTIVATIONS
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.ir.pointwise import ACTIVATIONS
 from gemmsmith.planning.schedule import Schedule, to_text
 
 INDEX_DTYPES = (torch.int32, torch.int64)

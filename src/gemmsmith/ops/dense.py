@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.spellings import PRODUCTS
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.frontend.spellings import PRODUCTS
 from gemmsmith.ops import activated, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.quantize import dtype_and_format

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.ir.gemm import VECTOR_BYTES
 from gemmsmith.ops.checks import Options, Terms
 from gemmsmith.planning.schedule import for_gradients, from_text, to_text
-from gemmsmith.problem import VECTOR_BYTES
 
 Multiply = Callable[[Terms, Options], Tensor]  # Differentiable.
 

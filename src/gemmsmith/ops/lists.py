@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.ir.gemm import VECTOR_BYTES, Problem
 from gemmsmith.ops import calls, gradients, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.checks import Options, Terms, checked_result, naming_group
 from gemmsmith.ops.fusion.state import tracing
 from gemmsmith.ops.overlap import check_lists_disjoint
-from gemmsmith.ops.settings import settings
-from gemmsmith.problem import VECTOR_BYTES, Problem
+from gemmsmith.runtime.settings import settings
 
 Tensors = Sequence[Tensor]
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmsmith.formats.table import FORMATS, format_named
-from gemmsmith.formats.tensor import check_shape
+from gemmsmith.frontend.quantized import check_shape
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import autocast
 from gemmsmith.ops.checks import (

@@ -9,11 +9,11 @@ from torch import Tensor
 from gemmsmith.backends import quantizing
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS, format_named
-from gemmsmith.formats.tensor import Form, QuantizedTensor, check_shape
+from gemmsmith.frontend.quantized import Form, QuantizedTensor, check_shape
 from gemmsmith.ops.calls import remember, signature
 from gemmsmith.ops.checks import FLOATS, check_dense, check_tensor
 from gemmsmith.ops.routes import route_of
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 
 _calls: dict[Any, Callable[[Tensor], tuple[Tensor, Tensor]]] = {}
 

@@ -17,7 +17,7 @@ from gemmsmith.ops import gradients
 from gemmsmith.ops.calls import run_again, run_product
 from gemmsmith.ops.checks import Options, Terms, checked_result, schedule_text
 from gemmsmith.ops.fusion.state import tracing
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 
 OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
 OUT_WHILE_FUSING = "out= cannot be fused, since a fused function changes no argument; return the value"

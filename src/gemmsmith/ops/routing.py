@@ -10,9 +10,9 @@ from gemmsmith.backends import routing
 from gemmsmith.backends.memory import allocator
 from gemmsmith.formats.table import Format
 from gemmsmith.ops.calls import remember, signature
-from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.routes import route_of
-from gemmsmith.ops.settings import settings
+from gemmsmith.passes.describe import Strided
+from gemmsmith.runtime.settings import settings
 
 _calls: dict[Any, tuple[Callable[..., Any], list[Callable[[], Tensor]]]] = {}  # With the allocators of what each fills.
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gemmsmith.problem import Problem, likely_groups
+from gemmsmith.ir.gemm import Problem, likely_groups
 
 
 class Tiling(NamedTuple):

@@ -7,8 +7,8 @@ Triton picks its matrix instruction by the tile, so there the tile is fixed as w
 
 from dataclasses import replace
 
+from gemmsmith.ir.gemm import Problem
 from gemmsmith.planning.schedule import Schedule, ScheduleError
-from gemmsmith.problem import Problem
 
 INVARIANT_TILE_K = 64  # Splits end on K tiles, so their depth is part of the order.
 

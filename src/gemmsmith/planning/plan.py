@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gemmsmith.formats.table import FP8_DTYPES
+from gemmsmith.ir.gemm import Problem
 from gemmsmith.planning.gpus import KIB, MIB, Gpu
 from gemmsmith.planning.hopper.block import Block
 from gemmsmith.planning.hopper.grid import Grid, Raster
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.planning.triton.design import Design
 from gemmsmith.planning.triton.grid import Grid as TritonGrid
-from gemmsmith.problem import Problem
 
 WORKSPACE_LIMIT = 64 * MIB
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from gemmsmith.ir.gemm import CODE_DTYPES, Problem, dtype_name
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu
 from gemmsmith.planning.hopper import choice as hopper
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.plan import WORKSPACE_LIMIT, Launch, Mode, Plan
 from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
 from gemmsmith.planning.triton import choice as triton
-from gemmsmith.problem import CODE_DTYPES, Problem, dtype_name
 
 PLANNERS: dict[str, Any] = {"hopper": hopper, "triton": triton}
 

@@ -8,10 +8,10 @@ import torch
 import gemmsmith as gs
 from gemmsmith.backends.hopper import padding, quantizing
 from gemmsmith.backends.hopper.source import gemm_source
-from gemmsmith.bench.command import SUITES
+from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.ir.gemm import Layout
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from gemmsmith.problem import Layout
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, overwritten_operands
 from tests.support import h100_plan, meta, needs_nvrtc

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith.cli.selftest import Checks, verify
 from gemmsmith.planning.gpus import GPUS, model_for
-from gemmsmith.selftest import Checks, verify
 from tests import interpreter
 from tests.backends.hopper.test_schedules import label
 from tests.backends.test_groups import COUNTS, SIZES, assert_exact_list, rows_form

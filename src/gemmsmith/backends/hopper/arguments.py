@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem
 from gemmsmith.planning.hopper.block import WGMMA_M, Block
 from gemmsmith.planning.hopper.traffic import Traits, kernel_layouts
 from gemmsmith.planning.plan import HopperDetails
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 FAR_LINE = 2**30
 

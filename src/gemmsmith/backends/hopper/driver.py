@@ -15,11 +15,11 @@ from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
 from gemmsmith.backends.hopper.compiler import cubin_of
 from gemmsmith.backends.hopper.source import Source
+from gemmsmith.ir.gemm import CODE_DTYPES
 from gemmsmith.planning.gpus import KIB
 from gemmsmith.planning.hopper.block import MOST_CLUSTER_BLOCKS, WARPGROUP
 from gemmsmith.planning.hopper.shared_memory import MAP_BYTES
 from gemmsmith.planning.plan import Launch
-from gemmsmith.problem import CODE_DTYPES
 
 _MAP_TYPES = {
     **dict.fromkeys(CODE_DTYPES, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),

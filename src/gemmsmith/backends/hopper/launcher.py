@@ -14,9 +14,9 @@ from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_argum
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.memory import allocator
+from gemmsmith.ir.gemm import Layout, Problem
 from gemmsmith.planning.hopper.grid import counter_count, map_slot_bytes, workspace_bytes
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import Layout, Problem
 
 
 def source_of(plan: Plan) -> Source:

@@ -11,8 +11,8 @@ from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.small import bind_small
 from gemmsmith.backends.hopper.source import Source, small_source
 from gemmsmith.backends.memory import allocator
+from gemmsmith.ir.gemm import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
-from gemmsmith.problem import VECTOR_BYTES, Layout
 
 _THREADS = 256
 

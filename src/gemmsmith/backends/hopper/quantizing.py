@@ -12,10 +12,10 @@ from gemmsmith.backends.memory import allocator, scales_allocator
 from gemmsmith.backends.quantizing import Run
 from gemmsmith.formats.codec import scale_strides
 from gemmsmith.formats.table import E2M1, WHOLE, Format
+from gemmsmith.ir.gemm import VECTOR_BYTES
 from gemmsmith.planning.hopper.block import WARP
 from gemmsmith.planning.hopper.quantized import PIECE
 from gemmsmith.planning.plan import Launch
-from gemmsmith.problem import VECTOR_BYTES
 
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _ONLY_PASS, _MEASURING_PASS, _CODING_PASS = range(3)

@@ -6,9 +6,9 @@ from torch import Tensor
 from gemmsmith.backends.hopper.driver import Device
 from gemmsmith.backends.hopper.small import Run, bind_small
 from gemmsmith.backends.hopper.source import Source, small_source
+from gemmsmith.ir.gemm import VECTOR_BYTES
 from gemmsmith.planning.hopper.block import WARP
 from gemmsmith.planning.plan import Launch
-from gemmsmith.problem import VECTOR_BYTES
 
 _ROUTE_THREADS, _COMBINE_THREADS = 512, 128
 

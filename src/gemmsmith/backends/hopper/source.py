@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
-from gemmsmith.epilogue.graph import Graph
-from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.formats.table import E2M1
+from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.planning.hopper.block import Block
 from gemmsmith.planning.hopper.quantized import SCALED_K
 from gemmsmith.planning.hopper.shared_memory import MARKS

@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 
 from gemmsmith.backends.triton.kernel import functions
 from gemmsmith.backends.triton.source import epilogue_text
-from gemmsmith.epilogue.graph import Graph
+from gemmsmith.ir.epilogue import Graph
 from gemmsmith.planning.gpus import Gpu
 
 _log = logging.getLogger("gemmsmith")

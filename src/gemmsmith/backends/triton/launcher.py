@@ -14,10 +14,10 @@ from gemmsmith.backends.triton.compiler import Kernel, graph_function
 from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel.arguments import MEMBER_WORDS, TENSOR_WORDS, Arguments, Places, Sizes
 from gemmsmith.backends.triton.kernel.gemm import finish, gemm
+from gemmsmith.ir.gemm import Problem
 from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.triton.access import oriented_layouts
 from gemmsmith.planning.triton.grid import counter_count, workspace_bytes
-from gemmsmith.problem import Problem
 
 
 def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:

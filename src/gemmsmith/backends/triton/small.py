@@ -13,8 +13,8 @@ from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
 from gemmsmith.formats.codec import scale_strides
 from gemmsmith.formats.table import WHOLE, Format
+from gemmsmith.ir.gemm import VECTOR_BYTES, dtype_name
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.problem import VECTOR_BYTES, dtype_name
 
 Run = Callable[[Sequence[Tensor]], None]
 

@@ -1,7 +1,7 @@
 """Prints an epilogue graph as a Triton function. It needs no Triton."""
 
-from gemmsmith.epilogue.graph import LEAVES, Graph
-from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.ir.epilogue import LEAVES, Graph
+from gemmsmith.ir.pointwise import OPERATIONS
 
 _LEAF_FORMS = {"product": "products[{}]", "input": "inputs[{}]", "scalar": "tl.full((1, 1), scalars[{}], tl.float32)"}
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.formats.table import FORMATS, FP8_DTYPES
+from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ops import lists, routes
 from gemmsmith.ops.checks import FLOATS, INDEX_DTYPES, Options, check_blocks
 from gemmsmith.ops.fusion.rewrites import Builder

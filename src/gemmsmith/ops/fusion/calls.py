@@ -9,16 +9,16 @@ from torch import Tensor
 
 from gemmsmith import backends
 from gemmsmith.ops.calls import remember, signature
-from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.fusion.derive import Backward, derive, differentiable, with_saved_values
 from gemmsmith.ops.fusion.lower import Lowered, Manner, lower
 from gemmsmith.ops.fusion.steps import KernelStep
 from gemmsmith.ops.fusion.values import Program, Value
-from gemmsmith.ops.settings import settings
-from gemmsmith.ops.tuning.store import plan_for
+from gemmsmith.passes.describe import Strided
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, for_gradients
+from gemmsmith.runtime.settings import settings
+from gemmsmith.runtime.tuning import plan_for
 
 Values = Sequence[Any]  # Tensors and Python numbers.
 Run = Callable[[Values], Sequence[Tensor]]

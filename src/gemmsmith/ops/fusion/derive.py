@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ops.fusion.rewrites import Builder
 from gemmsmith.ops.fusion.values import ROW_WEIGHTS, Cut, Program, Shape, Value, ancestors, broadcast_dimensions, viewed
 

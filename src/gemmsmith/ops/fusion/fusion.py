@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.ops.calls import remember
 from gemmsmith.ops.checks import check_dense
 from gemmsmith.ops.fusion import calls, names
 from gemmsmith.ops.fusion.lower import Manner
-from gemmsmith.ops.settings import settings
 from gemmsmith.planning.schedule import ScheduleError, from_text
+from gemmsmith.runtime.settings import settings
 
 _NEEDS_NUMBERS = object()  # The key must have the numbers' values as well.
 

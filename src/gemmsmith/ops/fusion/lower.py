@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.memory import scales_allocator
-from gemmsmith.epilogue.graph import Graph, GraphBuilder
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ops.describe import CodedFrom, Strided, describe, describe_ragged
+from gemmsmith.ir.epilogue import Graph, GraphBuilder
+from gemmsmith.ir.gemm import FOLD, VECTOR_BYTES, Fold
 from gemmsmith.ops.fusion import between
 from gemmsmith.ops.fusion.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
 from gemmsmith.ops.fusion.partition import Kernel, Partition
@@ -18,8 +18,8 @@ from gemmsmith.ops.fusion.places import Place, Script, view_function, viewed_lay
 from gemmsmith.ops.fusion.steps import KernelStep, Step, list_kind, with_lists_joined, without_unused_views
 from gemmsmith.ops.fusion.values import VIEWS, Program, Value, ancestors
 from gemmsmith.ops.gradients import ones_for_sums
+from gemmsmith.passes.describe import CodedFrom, Strided, describe, describe_ragged
 from gemmsmith.planning.schedule import Schedule
-from gemmsmith.problem import FOLD, VECTOR_BYTES, Fold
 
 
 class Manner(NamedTuple):

@@ -7,10 +7,10 @@ import torch
 
 from gemmsmith.formats.codec import SCALE_WORD
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ops.describe import Strided
 from gemmsmith.ops.fusion.partition import Kernel
 from gemmsmith.ops.fusion.places import Place, Script
 from gemmsmith.ops.fusion.values import Value
+from gemmsmith.passes.describe import Strided
 
 Locate = Callable[[Value], Place]
 

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import Format
-from gemmsmith.formats.tensor import Form, QuantizedTensor
+from gemmsmith.frontend.quantized import Form, QuantizedTensor
 from gemmsmith.ops.fusion import calls, names
 from gemmsmith.ops.fusion.fusion import Function, Fusion, Invocation, autocast_dtype
 from gemmsmith.ops.fusion.lower import Manner
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.ops.settings import settings
+from gemmsmith.runtime.settings import settings
 
 _CALL = "str token, Tensor[] tensors, Scalar[] numbers, bool[] needs, bool batch_invariant, ScalarType? autocast"
 

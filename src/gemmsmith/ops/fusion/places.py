@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.memory import allocator
-from gemmsmith.ops.describe import Strided
+from gemmsmith.ir.gemm import VECTOR_BYTES
 from gemmsmith.ops.fusion.steps import Step, TorchStep
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.problem import VECTOR_BYTES
+from gemmsmith.passes.describe import Strided
 
 View = Callable[[Tensor], Tensor]
 

@@ -6,9 +6,9 @@ A step reads and writes numbered slots, of which the first are the program's sou
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gemmsmith.ir.gemm import Problem
 from gemmsmith.ops.fusion.values import Value
 from gemmsmith.planning.hopper.traffic import needs_a_copy
-from gemmsmith.problem import Problem
 
 
 class TorchStep(NamedTuple):

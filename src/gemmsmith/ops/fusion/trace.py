@@ -18,7 +18,7 @@ from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.utils import _pytree as pytree
 
 from gemmsmith.formats.table import FORMATS, Format
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.fusion.aten import Translator

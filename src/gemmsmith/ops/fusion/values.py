@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.epilogue.operations import OPERATIONS
 from gemmsmith.formats.table import Format
+from gemmsmith.ir.pointwise import OPERATIONS
 
 Shape = tuple[int, ...]
 

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith import backends
-from gemmsmith.formats.tensor import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.ops.explain import explain
 from gemmsmith.ops.fusion.calls import device_of
-from gemmsmith.ops.settings import settings
-from gemmsmith.ops.tuning import store
-from gemmsmith.ops.tuning.trial import Trial
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.planner import best_plan, candidate_plans
 from gemmsmith.planning.schedule import Schedule
+from gemmsmith.runtime import tuning as store
+from gemmsmith.runtime.settings import settings
+from gemmsmith.runtime.trial import Trial
 
 CANDIDATES = 12
 _NOISE = 1.01  # The planner's choice stays unless another is faster by more.

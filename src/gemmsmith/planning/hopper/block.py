@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
+from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.hopper.quantized import SCALED_K
 from gemmsmith.planning.hopper.shared_memory import SharedMemory, crew_of, fit_shared_memory
 from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
 
 WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16

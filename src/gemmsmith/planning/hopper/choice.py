@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import torch
 
+from gemmsmith.ir.gemm import Problem, dtype_name
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import WARPGROUP, Block, oriented
@@ -32,7 +33,6 @@ from gemmsmith.planning.schedule import (
     Schedule,
     ScheduleError,
 )
-from gemmsmith.problem import Problem, dtype_name
 
 _PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two kernels.
 

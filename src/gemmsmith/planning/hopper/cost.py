@@ -8,13 +8,13 @@ import math
 from itertools import compress
 from typing import NamedTuple
 
+from gemmsmith.ir.gemm import Problem, likely_groups
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.hopper.block import Block, oriented
 from gemmsmith.planning.hopper.grid import Grid
 from gemmsmith.planning.hopper.pace import Pace, slowest
 from gemmsmith.planning.hopper.rates import RATES, Rates
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
-from gemmsmith.problem import Problem, likely_groups
 
 _FOLD_INSTRUCTIONS = 8
 _CODING_INSTRUCTIONS = 12  # Counted, not timed.

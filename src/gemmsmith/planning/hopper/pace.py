@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemmsmith.formats.table import E2M1
+from gemmsmith.ir.gemm import SECTOR_BYTES, Layout, Problem
 from gemmsmith.planning.hopper.block import WGMMA_M, Block
 from gemmsmith.planning.hopper.quantized import SCALED_K
 from gemmsmith.planning.hopper.rates import RATES, Rates
 from gemmsmith.planning.hopper.traffic import stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
-from gemmsmith.problem import SECTOR_BYTES, Layout, Problem
 
 _LINE_BYTES = 128  # Of L2, and of the widest panel.
 

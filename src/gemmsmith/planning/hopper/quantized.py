@@ -3,7 +3,7 @@
 import torch
 
 from gemmsmith.formats.table import FP8_DTYPES
-from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Problem
+from gemmsmith.ir.gemm import CODE_DTYPES, VECTOR_BYTES, Problem
 
 SCALED_K = 128  # How much of K one word of a row's scales covers.
 PIECE = 32  # The neighbours on a line that a thread codes or dequantises at once.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.formats.table import E2M1, WHOLE
+from gemmsmith.ir.gemm import CODE_DTYPES, VECTOR_BYTES, Coded, Layout, Problem, Scales
 from gemmsmith.planning.hopper.quantized import PIECE, loads_can_dequantize, must_dequantize, step_of
-from gemmsmith.problem import CODE_DTYPES, VECTOR_BYTES, Coded, Layout, Problem, Scales
 
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31

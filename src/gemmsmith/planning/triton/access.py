@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from gemmsmith.formats.table import E2M1, FP8_DTYPES, WHOLE
+from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem, dtype_name
 from gemmsmith.planning.gpus import Features
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem, dtype_name
 
 MX_BLOCK = 32
 WORD_BYTES = 4  # E2M1 codes are loaded as words of eight.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from gemmsmith.ir.gemm import Problem, dtype_name
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.invariance import with_fixed_order
@@ -15,7 +16,6 @@ from gemmsmith.planning.triton.candidates import candidate_designs, check_honour
 from gemmsmith.planning.triton.cost import estimate_us
 from gemmsmith.planning.triton.design import Design
 from gemmsmith.planning.triton.grid import Grid, finish_blocks, grids, with_raster, workspace_bytes
-from gemmsmith.problem import Problem, dtype_name
 
 FINISH_WARPS = 4
 

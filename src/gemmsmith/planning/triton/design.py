@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from gemmsmith.ir.gemm import FOLD
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
 from gemmsmith.planning.triton.access import MX_BLOCK, Traffic
-from gemmsmith.problem import FOLD
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5}  # The rest take one.
 _MOST_SUMS = 256 * 256

@@ -15,11 +15,11 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report, reserved
-from gemmsmith.bench.cases import SUITES as DENSE_SUITES
-from gemmsmith.bench.measure import measure
-from gemmsmith.bench.shapes import parse_shape, read_shapes
-from gemmsmith.bench.workload import Workload
+from gemmsmith.cli.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report, reserved
+from gemmsmith.cli.bench.cases import SUITES as DENSE_SUITES
+from gemmsmith.cli.bench.measure import measure
+from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
+from gemmsmith.cli.bench.workload import Workload
 
 SUITES: dict[str, Sequence[Workload]] = {
     **DENSE_SUITES,

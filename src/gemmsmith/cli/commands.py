@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 
 import gemmsmith as gs
-from gemmsmith import backends, doctor
-from gemmsmith.bench import command
-from gemmsmith.bench.measure import WrongResultError
-from gemmsmith.bench.shapes import parse_shape, read_shapes
-from gemmsmith.ops.tuning import store
+from gemmsmith import backends
+from gemmsmith.cli import doctor
+from gemmsmith.cli.bench import command
+from gemmsmith.cli.bench.measure import WrongResultError
+from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
+from gemmsmith.runtime import tuning as store
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SHAPE_HELP = "MxNxK, in bf16 as x @ weight.T; MxNxK:NT gives another layout, where T is row-major"

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith.formats import codec
-from gemmsmith.formats.spellings import PRODUCTS, keep_order_when_compiled
 from gemmsmith.formats.table import FORMATS, WHOLE, Format, format_named
+from gemmsmith.frontend.spellings import PRODUCTS, keep_order_when_compiled
 
 STATE_VERSION = 1
 

@@ -8,10 +8,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from gemmsmith.bench.measure import Measurement
-from gemmsmith.bench.model import Row
-from gemmsmith.bench.quantizing import Pass
-from gemmsmith.bench.reserved import Slowdown
+from gemmsmith.cli.bench.measure import Measurement
+from gemmsmith.cli.bench.model import Row
+from gemmsmith.cli.bench.quantizing import Pass
+from gemmsmith.cli.bench.reserved import Slowdown
 
 Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gemmsmith.epilogue.operations import OPERATIONS
+from gemmsmith.ir.pointwise import OPERATIONS
 
 LEAVES = ("product", "input", "scalar")
 

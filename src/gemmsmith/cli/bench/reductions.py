@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import gemmsmith as gs
-from gemmsmith import timing
-from gemmsmith.bench import measure
-from gemmsmith.bench.cases import DEEP_SWEEP, Case
-from gemmsmith.bench.quantized import QuantizedCase
-from gemmsmith.bench.workload import Workload
+from gemmsmith.cli.bench import measure
+from gemmsmith.cli.bench.cases import DEEP_SWEEP, Case
+from gemmsmith.cli.bench.quantized import QuantizedCase
+from gemmsmith.cli.bench.workload import Workload
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
+from gemmsmith.runtime import timing
 
 
 class Point(NamedTuple):

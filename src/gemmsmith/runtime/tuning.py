@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from gemmsmith.backends.hopper.disk_cache import folder
+from gemmsmith.ir.gemm import Layout, Problem, dtype_name
 from gemmsmith.planning.gpus import HOST, Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.planner import best_plan
 from gemmsmith.planning.schedule import Schedule, ScheduleError, from_text, to_text
-from gemmsmith.problem import Layout, Problem, dtype_name
 
 VERSION = 1
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import gemmsmith as gs
-from gemmsmith import timing
-from gemmsmith.bench.measure import WrongResultError
+from gemmsmith.cli.bench.measure import WrongResultError
+from gemmsmith.runtime import timing
 
 _ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}
 _SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 8}

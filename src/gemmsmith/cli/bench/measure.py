@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith import timing
-from gemmsmith.bench.workload import Product, Workload
+from gemmsmith.cli.bench.workload import Product, Workload
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.planner import best_plan
+from gemmsmith.runtime import timing
 
 
 class WrongResultError(RuntimeError):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 import gemmsmith as gs
-from gemmsmith import timing
-from gemmsmith.bench.measure import WrongResultError
-from gemmsmith.bench.workload import normal
+from gemmsmith.cli.bench.measure import WrongResultError
+from gemmsmith.cli.bench.workload import normal
+from gemmsmith.runtime import timing
 
 SIZE = 8192
 FORMATS = ("fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.bench.workload import Exact, Product, Workload, normal, row_blocks
+from gemmsmith.cli.bench.workload import Exact, Product, Workload, normal, row_blocks
 
 LAYOUTS = ("TN", "TT", "NN", "NT")
 

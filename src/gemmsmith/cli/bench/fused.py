@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.bench.workload import Exact, Product, Workload, normal, row_blocks
+from gemmsmith.cli.bench.workload import Exact, Product, Workload, normal, row_blocks
 
 
 def bias_gelu(x: Tensor, w: Tensor, bias: Tensor) -> tuple[Tensor, ...]:

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.bench.grouped import uneven_choices
-from gemmsmith.bench.workload import Exact, Product, Workload, in_float64, normal
+from gemmsmith.cli.bench.grouped import uneven_choices
+from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal
 
 
 def sorted_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.epilogue.graph import Graph
 from gemmsmith.formats.table import E2M1, FP8_DTYPES, Format
+from gemmsmith.ir.epilogue import Graph
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.

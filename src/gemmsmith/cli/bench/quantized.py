@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
-from gemmsmith.bench.grouped import RaggedCase
-from gemmsmith.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
+from gemmsmith.cli.bench.grouped import RaggedCase
+from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.bench.workload import Exact, Product, Workload, normal
+from gemmsmith.cli.bench.workload import Exact, Product, Workload, normal
 
 
 def uneven_choices(experts: int, tokens: int, top_k: int) -> Tensor:

@@ -8,10 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gemmsmith import backends, timing
+from gemmsmith import backends
 from gemmsmith.formats.table import E2M1
+from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem
 from gemmsmith.planning.plan import Plan
-from gemmsmith.problem import VECTOR_BYTES, Layout, Problem
+from gemmsmith.runtime import timing
 
 _SECONDS = 0.4
 _E8M0_ONE = 127

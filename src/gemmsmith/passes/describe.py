@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.epilogue.graph import Graph
 from gemmsmith.formats.table import E2M1, Format
-from gemmsmith.problem import FOLD, VECTOR_BYTES, Coded, Fold, Layout, Problem, Ragged, Scales
+from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.gemm import FOLD, VECTOR_BYTES, Coded, Fold, Layout, Problem, Ragged, Scales
 
 _LARGEST_DIMENSION = 2**31 - 1
 

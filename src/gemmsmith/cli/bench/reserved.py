@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith import timing
-from gemmsmith.bench.measure import calls_over, errors, input_sets
-from gemmsmith.bench.workload import Product, Workload
+from gemmsmith.cli.bench.measure import calls_over, errors, input_sets
+from gemmsmith.cli.bench.workload import Product, Workload
+from gemmsmith.runtime import timing
 
 HELD_SMS = 16
 

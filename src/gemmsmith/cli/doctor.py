@@ -11,7 +11,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith.backends import gpu_of
 from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.selftest import Checks, verify
+from gemmsmith.cli.selftest import Checks, verify
 
 
 def run(backend: str | None = None) -> int:

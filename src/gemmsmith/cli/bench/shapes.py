@@ -6,7 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from gemmsmith.bench.cases import LAYOUTS, Case
+from gemmsmith.cli.bench.cases import LAYOUTS, Case
 
 _SIZES = ("m", "n", "k")
 _SEPARATORS = ",;\t|: "

@@ -1,0 +1,1 @@
+"""Where PyTorch meets a program: arguments, the tracer, autograd, the operator and `QuantizedTensor`."""

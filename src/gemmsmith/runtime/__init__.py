@@ -1,0 +1,1 @@
+"""Binds programs to tensors and runs them: the cache, the settings, executables and tuning."""
