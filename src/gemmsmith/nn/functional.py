@@ -1,91 +1,61 @@
-"""Linear layers whose input is quantised. Gradients pass the quantisation unchanged."""
+"""The programs of the modules: a linear layer whose input may be quantised, and a gated MLP.
 
-from collections.abc import Callable
-from functools import partial
+Gradients pass the quantisation of an input unchanged. What is saved for them is never a quantised copy, which would go
+stale or outlive a sharded weight.
+"""
+
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-import gemmsmith as gs
-
-Activation = str | Callable[[Tensor], Tensor]
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
+from gemmsmith.api.epilogues import activated, rounded
+from gemmsmith.frontend.products import Terms, affine, autocast, check_tensors
+from gemmsmith.frontend.recording import Recording
+from gemmsmith.internals import is_any_autocast_enabled
+from gemmsmith.ir.program import Node, ProductOptions
+from gemmsmith.ir.sizes import element_count
 
 
-def check_activation(activation: Any) -> None:
-    if not callable(activation) and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation={activation!r} must be a pointwise function or one of {', '.join(ACTIVATIONS)}")
+def as_input(x: Tensor) -> Tensor:
+    return autocast((x,))[0] if is_any_autocast_enabled() else x  # type: ignore[no-any-return]
 
 
-def activated(z: Tensor, activation: Activation | None) -> Tensor:
-    return z if activation is None else ACTIVATIONS[activation](z) if isinstance(activation, str) else activation(z)
+def _rows(recording: Recording, x: Any, weight: Node, format: str) -> Node:
+    """Quantises the input as one matrix, so that blocks of rows do not depend on its leading dimensions."""
+    check_tensors(recording, {"x": x}, {})
+    recording.require_shape(x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1])
+    return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format)
 
 
-def needs_gradient(*operands: Any) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(own, Tensor) and own.requires_grad for own in operands)
-
-
-def autocast(x: Tensor) -> Tensor:
-    device = x.device.type
-    casts = device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64
-    return x.to(torch.get_autocast_dtype(device)) if casts else x
+def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, recipe: str | None = None) -> Node:
+    """Multiplies quantised rows, and gives the result their dtype."""
+    if recipe:
+        weight = rounded(recording, "weight", weight, recipe, rows.dtype)
+    elif not weight.is_quantized:
+        weight = recording.cast(weight, rows.dtype)
+    bias = bias if bias is None or bias.dtype == rows.dtype else recording.cast(bias, torch.float32)
+    return affine(recording, Terms(rows, weight, bias, is_linear=True), options=ProductOptions(recipe=recipe))
 
 
 def quantized_linear(
-    x: Tensor, weight: Any, bias: Tensor | None, activation: Activation | None, x_format: str, recipe: bool
-) -> Tensor:
+    recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None
+) -> Node:
     """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
-    if x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(f"x has shape {tuple(x.shape)}, and its last dimension must be {weight.shape[1]}")
-    rows = autocast(x).reshape(x.shape[:-1].numel(), x.shape[-1])
-    if needs_gradient(x, weight, bias):
-        result = activated(_QuantizedLinear.apply(rows, weight, bias, x_format, recipe), activation)
-    else:
-        result = _forward(rows, weight, bias, activation, x_format, recipe)
-    return result.view(*x.shape[:-1], weight.shape[0])
+    result = activated(recording, _layer(recording, _rows(recording, x, weight, format), weight, bias, recipe), activation)
+    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
 
 
-def _forward(x: Tensor, weight: Any, bias: Any, activation: Activation | None, x_format: str, recipe: bool) -> Tensor:
-    if isinstance(weight, Tensor):
-        weight = gs.quantize(weight, "fp8_block") if recipe else weight.to(x.dtype)
-    bias = bias if bias is None or bias.dtype == x.dtype else bias.float()
-    result: Tensor = gs.linear(gs.quantize(x, x_format), weight, bias, activation=activation, out_dtype=x.dtype)
-    return result
+def gated_mlp(
+    recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
+    activation: Any, format: str | None,
+) -> Node:  # fmt: skip
+    """`format` is that of each product's input."""
 
+    def layer(rows: Node, weight: Node, bias: Node | None) -> Node:
+        return _layer(recording, rows, weight, bias) if format else affine(recording, Terms(rows, weight, bias, is_linear=True))
 
-class _QuantizedLinear(torch.autograd.Function):
-    """It saves the weight itself, and no quantised copy, which would go stale or outlive a sharded weight."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, x_format: str, recipe: bool) -> Tensor:
-        plain = isinstance(weight, Tensor)
-        ctx.save_for_backward(*((x, weight) if plain else ()))
-        ctx.frozen, ctx.recipe = None if plain else weight, recipe
-        return _forward(x, weight, bias, None, x_format, recipe)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors or (None, ctx.frozen)
-        x_grad = weight_grad = None
-        if ctx.needs_input_grad[0] and ctx.recipe:
-            x_grad = gs.linear(gs.quantize(grad, "fp8_group"), gs.quantize(weight.T, "fp8_block"), out_dtype=grad.dtype)
-        elif ctx.needs_input_grad[0] and x is None:
-            x_grad = gs.matmul(grad, weight.dequantize(grad.dtype))
-        elif ctx.needs_input_grad[0]:
-            x_grad = gs.matmul(grad, weight.to(grad.dtype))
-        if ctx.needs_input_grad[1]:
-            assert x is not None
-            left, right = [gs.quantize(own.T, "fp8_group") if ctx.recipe else own.T for own in (grad, x)]
-            weight_grad = gs.linear(left, right, out_dtype=weight.dtype)
-        bias_grad = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        return x_grad, weight_grad, bias_grad, None, None
+    rows = _rows(recording, x, gate, format) if format else x
+    hidden = recording.apply("mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(rows, up, up_bias))
+    result = layer(rounded(recording, "the gate's result", hidden, format), down, down_bias)
+    return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))

@@ -1,20 +1,30 @@
 """Process-wide settings. They are not thread-local, because autograd recomputes on threads of its own."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 
-class _Settings:
+class Settings(NamedTuple):
+    """The settings as one call read them. Another thread may have changed them since."""
+
+    batch_invariant: bool
+    reserved_sms: int
+    tunings: int  # How many winners this process has recorded. A call that was bound before the last is planned again.
+
+
+class _Current:
     def __init__(self) -> None:
         self.batch_invariant = False
-        self.reserved_sms = 0
-        self.tunings = 0  # A call that was bound before the last one is planned again.
+        self.reserved_sms = self.tunings = 0
+
+    def read(self) -> Settings:
+        return Settings(self.batch_invariant, self.reserved_sms, self.tunings)
 
 
-settings = _Settings()
+settings = _Current()
 
 
 class _Change:
-    """Takes effect at once. As a context manager, it puts the old value back at the end."""
+    """Changes a setting at once. As a context manager, it puts the old value back at the end."""
 
     def __init__(self, name: str, value: int) -> None:
         self._name, self._previous = name, getattr(settings, name)

@@ -1,0 +1,95 @@
+"""`explain`: the plans behind a call, without running it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith import backends
+from gemmsmith.api.dense import linear, matmul
+from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.api.moe import moe
+from gemmsmith.frontend.arguments import ORIGINAL
+from gemmsmith.frontend.autograd import training_of
+from gemmsmith.frontend.recording import thread
+from gemmsmith.ir.kernels import Quantize
+from gemmsmith.ir.program import Program
+from gemmsmith.passes import steps
+from gemmsmith.planning.gpus import Gpu, gpu_named
+from gemmsmith.planning.plan import Launch, Plan
+from gemmsmith.runtime.executable import planned
+from gemmsmith.runtime.settings import Settings, settings
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    plans: tuple[Plan, ...]
+
+    @property
+    def source(self) -> str:
+        """The source that is generated for each kernel: its constants and its epilogue."""
+        return "\n".join(backends.source_text(plan) for plan in self.plans)
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.plans))
+
+
+def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwargs: Any) -> Report:
+    """Says what `op(*args, **kwargs)` would launch. Nothing is run.
+
+    The report prints for a person, and has `.plans`, one for each kernel's products, each with a complete
+    `.schedule`, its `.launches`, `.estimated_us` and `.workspace_bytes`; and `.source`. With `gpu="h100"` or another
+    name, it plans for that GPU from CPU or meta tensors; `gpu="cuda"` names the current one.
+
+    >>> a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    >>> explain(matmul, a, a, gpu="h100").plans[0].schedule.backend
+    'hopper'
+    """
+    target, calls = None if gpu is None else _gpu(gpu), calls_of(op, args, kwargs)
+    return Report(tuple(plan for call in calls for plan in plans_of(*call, settings.read(), target)))
+
+
+def _gpu(name: str) -> Gpu:
+    if name != "cuda":
+        return gpu_named(name)
+    if not torch.cuda.is_available():
+        raise ValueError("gpu='cuda' means this machine's GPU, and it has none; name one, such as 'h100'")
+    return backends.gpu_of(torch.device("cuda", torch.cuda.current_device()))
+
+
+def calls_of(op: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Program, Sequence[Tensor]]]:
+    """Returns the program that `op` would run, with its tensors. An empty list of groups has none."""
+    if op not in (matmul, linear, grouped_matmul, moe) and not hasattr(op, ORIGINAL):
+        raise TypeError(
+            f"op must be gemmsmith's matmul, linear, grouped_matmul or moe, or a function from its fuse, not {op!r}"
+        )
+    calls = []
+    thread.interceptor = lambda program, tensors: calls.append((program, tensors))
+    try:
+        op(*args, **kwargs)
+    finally:
+        thread.interceptor = None
+    return calls
+
+
+def plans_of(program: Program, tensors: Sequence[Tensor], settings: Settings, gpu: Gpu | None) -> list[Plan]:
+    """Lists every other launch with the Gemm before it, or with the first."""
+    training = None if program.written else training_of(program, tensors)
+    lowered, plans = planned(training.forward if training else program, tensors, (), settings, gpu)
+    leading = 0
+    for index, step in enumerate(lowered.steps):
+        if plans and index not in plans and (label := _label(step)):
+            owner = max((kernel for kernel in plans if kernel < index), default=min(plans))
+            launches = list(plans[owner].launches)
+            launches.insert(len(launches) if owner < index else leading, Launch(label))
+            plans[owner], leading = replace(plans[owner], launches=tuple(launches)), leading + 1
+    return list(plans.values())
+
+
+def _label(step: steps.Step) -> str | None:
+    if not isinstance(step, steps.Launch):
+        return step.label if isinstance(step, steps.TorchCall) else None
+    sums = isinstance(step.kernel, Quantize) and step.kernel.top_k is not None
+    return "coded_combine" if sums else type(step.kernel).__name__.lower()

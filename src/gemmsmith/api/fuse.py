@@ -1,0 +1,62 @@
+"""`fuse`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from gemmsmith.frontend.arguments import ORIGINAL
+from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.recording import Recording, thread
+from gemmsmith.frontend.tracer.trace import trace
+from gemmsmith.planning.schedule import Schedule
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+@overload
+def fuse(
+    function: Callable[Parameters, Result], *, schedule: Schedule | None = None
+) -> Callable[Parameters, Result]: ...
+@overload
+def fuse(
+    *, schedule: Schedule | None = None
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]: ...
+def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
+    """Runs products and pointwise PyTorch code as one kernel for each product, or pair that share an operand.
+
+    Sums and epilogues are fp32, rounded where a value is stored or cast. The function may take and close over
+    tensors and numbers, and returns tensors. What cannot fuse raises a ValueError that names its line.
+    docs/fusion.md lists what can.
+
+    >>> @fuse
+    ... def swiglu(x, w_gate, w_up):
+    ...     return torch.nn.functional.silu(x @ w_gate.T) * (x @ w_up.T)
+    >>> swiglu(torch.ones(2, 8), torch.ones(4, 8), torch.ones(4, 8)).shape
+    torch.Size([2, 4])
+    """
+    if not (schedule is None or isinstance(schedule, Schedule)):
+        raise TypeError(f"schedule must be a gemmsmith.Schedule, not {type(schedule).__name__}")
+    if function is None:
+        return functools.partial(fuse, schedule=schedule)
+    if not callable(function):
+        raise TypeError(f"function must be callable, not {type(function).__name__}")
+    name = str(getattr(function, "__name__", type(function).__name__))
+
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and thread.recording:
+            return function(*args, **kwargs)
+        return call(_fused, (name, schedule, function, (args, kwargs or None)))
+
+    fused.__code__ = fused.__code__.replace()  # torch.compile counts recompilations by code object.
+    functools.update_wrapper(fused, function, updated=())
+    setattr(fused, ORIGINAL, function)
+    return fused
+
+
+def _fused(recording: Recording, name: str, schedule: Any, function: Any, argument: Any) -> Any:
+    recording.name, (args, kwargs) = name, argument
+    recording.use_schedule(schedule)
+    return trace(recording, function, args, kwargs or {})

@@ -1,0 +1,212 @@
+"""Runs a program on tensors, by a route that is only as heavy as the call needs.
+
+- Plain tensors and no gradient: straight to the executable.
+- Plain tensors and a gradient: through an autograd function.
+- Fake tensors, subclasses and dispatch modes: through the operator `gemmsmith::run`.
+- `torch.func` and forward mode: through an autograd function around that operator.
+
+A backward pass is a program too, and takes the same routes, so derivatives have derivatives.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith import internals
+from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
+from gemmsmith.ir.program import Program
+from gemmsmith.ir.sizes import Values
+from gemmsmith.passes import gradients
+from gemmsmith.passes.gradients import Derivative, Wanted
+from gemmsmith.planning.schedule import for_gradients, from_text, to_text
+from gemmsmith.runtime import cache
+from gemmsmith.runtime.executable import Executable, executable
+from gemmsmith.runtime.settings import Settings
+
+OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
+
+
+def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
+    if not torch.compiler.is_dynamo_compiling():
+        if is_direct() and (signature := signature_of(tensors)):
+            key = bind, program, tuple(sizes), signature
+            bound = cache.entries.get(key) or cache.remember(key, bind(program, tensors, sizes, settings_in(signature)))
+            return bound(tensors, numbers)  # type: ignore[no-any-return]
+        if internals.is_transforming():
+            return _run_transformed(program, tensors, sizes, numbers)
+    return run_operator(program.text, program.written, tensors, sizes, numbers)
+
+
+def run_operator(
+    text: str, written: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+) -> Sequence[Tensor]:
+    """`written` is as in `Program`. torch.compile traces this."""
+    if not written:
+        return torch.ops.gemmsmith.run.default(text, list(tensors), list(sizes), list(numbers))  # type: ignore[no-any-return]
+    if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):  # noqa: C419
+        raise ValueError(OUT_WITH_GRADIENT)
+    outs, read = [tensors[at] for at in written], [tensor for at, tensor in enumerate(tensors) if at not in written]
+    torch.ops.gemmsmith.run_into.default(text, outs, read, list(sizes), list(numbers))
+    return outs
+
+
+def bind(program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings) -> Executable:
+    """Returns a function of plain tensors like these, which records the gradients that they want."""
+    if (training := training_of(program, tensors)) is None:
+        return executable(program, tensors, sizes, settings)
+    values, count = program.size_values([tensor.shape for tensor in tensors], sizes), len(program.outputs)
+    step = _Step(training, values, executable(training.forward, tensors, sizes, settings))
+    if len(training.forward.outputs) == count:
+        return lambda tensors, numbers: _record(step, numbers, *tensors)
+    return lambda tensors, numbers: _record(step, numbers, *tensors)[:count]
+
+
+def run_recording(
+    training: "Training", tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+) -> Sequence[Tensor]:
+    """Runs the forward pass through the operator, and records its gradients."""
+    step = _operator_step(training, tensors, sizes, numbers)
+    return _Differentiable.apply(step, numbers, *tensors)[: training.result_count]  # type: ignore[no-any-return]
+
+
+class Training:
+    """A program's forward pass, which also returns what its derivatives need, and those derivatives."""
+
+    def __init__(self, program: Program, wanted: Wanted) -> None:
+        self.wanted, self.result_count = wanted, len(program.outputs)
+        self.forward, self.kept = gradients.with_saved_values(program, wanted)
+        varying = gradients.differentiable(self.forward, wanted.needs)
+        self.constant_outputs = [index for index, node in enumerate(self.forward.outputs) if node not in varying]
+        # From the inputs and then the outputs, as a tuple however many there are.
+        self.keep = operator.itemgetter(*self.kept) if len(self.kept) > 1 else lambda items: [items[at] for at in self.kept]
+
+    def backward(self, needs: tuple[bool, ...], present: tuple[bool, ...]) -> Derivative:
+        wanted = self.wanted._replace(needs=needs)
+        return self._derivative((needs, present), lambda: gradients.gradients(self.forward, wanted, present))
+
+    def tangents(self, needs: tuple[bool, ...]) -> Derivative:
+        return self._derivative(needs, lambda: gradients.tangents(self.forward, self.wanted._replace(needs=needs)))
+
+    def _derivative(self, key: Any, derive: Callable[[], Derivative]) -> Derivative:
+        """Returns it with `recalled` counted among the kept tensors."""
+        if (found := cache.entries.get((self, key))) is None:
+            program, recalled, reached = derive()
+            program = replace(program, schedule=to_text(for_gradients(from_text(self.forward.schedule))))
+            places = {place: index for index, place in enumerate(self.kept)}
+            found = cache.remember((self, key), Derivative(program, tuple(places[at] for at in recalled), reached))
+        return found  # type: ignore[no-any-return]
+
+
+def training_of(program: Program, tensors: Sequence[Tensor], everything: bool = False) -> Training | None:
+    """Returns None where no gradient is wanted. With `everything`, each tensor that can have one wants it."""
+    if everything:
+        needs = tuple(tensor.is_complex() or (tensor.is_floating_point() and tensor.itemsize > 1) for tensor in tensors)
+    elif not torch.is_grad_enabled() or not any(needs := tuple(tensor.requires_grad for tensor in tensors)):
+        return None
+    if program.written:
+        raise ValueError(OUT_WITH_GRADIENT)
+    wanted = Wanted(needs, tuple(needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True)))
+    return cache.cached((Training, program, wanted), lambda: Training(program, wanted))
+
+
+def _is_column_major(tensor: Tensor) -> bool:
+    known = internals.is_surely
+    return tensor.ndim > 1 and known(tensor.stride(-2) == 1) and not known(tensor.stride(-1) == 1)
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    training: Training
+    sizes: Values
+    forward: Executable
+
+
+def _operator_step(training: Training, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]) -> _Step:
+    def forward(tensors: Sequence[Tensor], _: Sequence[Any]) -> tuple[Tensor, ...]:
+        with internals.below_autograd():
+            return tuple(run_operator(training.forward.text, (), tensors, sizes, numbers))
+
+    return _Step(training, training.forward.size_values([tensor.shape for tensor in tensors], sizes), forward)
+
+
+def _run_derivative(ctx: Any, derivative: Derivative, given: Sequence[Tensor | None], count: int) -> list[Any]:
+    (program, recalled, reached), kept, sizes = derivative, ctx.saved_tensors, ctx.step.sizes
+    tensors = [kept[at] for at in recalled] + [tensor for tensor in given if tensor is not None]
+    results: list[Any] = [None] * count
+    outputs = run(program, tensors, [sizes[name] for name in program.sizes], ctx.numbers) if reached else ()
+    for index, output in zip(reached, outputs, strict=True):
+        results[index] = output
+    return results
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: _Step, numbers: Sequence[Any], *tensors: Tensor) -> Any:
+        outputs, training = step.forward(tensors, numbers), step.training
+        ctx.step, ctx.numbers = step, numbers
+        ctx.save_for_backward(*training.keep(tensors + outputs))
+        if len(outputs) > 1:
+            ctx.set_materialize_grads(False)
+        if training.constant_outputs:
+            ctx.mark_non_differentiable(*[outputs[index] for index in training.constant_outputs])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        training, needs = ctx.step.training, ctx.needs_input_grad[2:]
+        if training.constant_outputs:
+            grads = tuple(None if at in training.constant_outputs else grad for at, grad in enumerate(grads))
+        derivative = training.backward(needs, tuple([grad is not None for grad in grads]))
+        return None, None, *_run_derivative(ctx, derivative, grads, len(needs))
+
+
+_record = internals.direct_apply(_Differentiable)
+
+
+def _run_transformed(
+    program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+) -> Sequence[Tensor]:
+    """Here no tensor says whether an outer transform wants its derivative."""
+    training = training_of(program, tensors, everything=True)
+    assert training
+    step = _operator_step(training, tensors, sizes, numbers)
+    return _Transformed.apply(step, _Numbers(numbers), *tensors)[: training.result_count]  # type: ignore[no-any-return]
+
+
+class _Numbers(tuple[Any, ...]):
+    """A tuple that the transforms do not look into."""
+
+    __slots__ = ()
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = staticmethod(_Differentiable.backward)  # type: ignore[assignment]
+
+    @staticmethod
+    def forward(step: _Step, numbers: Sequence[Any], *tensors: Tensor) -> Any:
+        return step.forward(tensors, numbers)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.step, ctx.numbers, *tensors = inputs
+        training = ctx.step.training
+        ctx.outputs = [(tensor.shape, tensor.dtype, tensor.device) for tensor in output]
+        ctx.save_for_backward(*training.keep((*tensors, *output)))
+        ctx.save_for_forward(*training.keep((*tensors, *output)))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*[output[index] for index in training.constant_outputs])
+
+    @staticmethod
+    def jvp(ctx: Any, step: None, numbers: None, *tangents: Tensor | None) -> Any:
+        training = ctx.step.training
+        derivative = training.tangents(tuple(tangent is not None for tangent in tangents))
+        results = _run_derivative(ctx, derivative, tangents, len(ctx.outputs))
+        for index, (shape, dtype, device) in enumerate(ctx.outputs):
+            if results[index] is None and index not in training.constant_outputs:
+                results[index] = torch.zeros(shape, dtype=dtype, device=device)
+        return tuple(results)

@@ -1,0 +1,131 @@
+"""`gemmsmith::run`, the operator through which compilers, exports and dispatch modes see every call.
+
+It carries the program's text, so a graph that holds it means the same in any process. `gemmsmith::run_into` is its
+form for a program that writes into `out`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith import internals
+from gemmsmith.formats import codec
+from gemmsmith.frontend.autograd import run_recording, training_of
+from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
+from gemmsmith.ir import text
+from gemmsmith.ir.program import Program
+from gemmsmith.ir.sizes import Values, substitute
+from gemmsmith.passes.layouts import promised_strides, scales_format
+from gemmsmith.runtime import cache
+from gemmsmith.runtime.executable import device_of, executable
+
+library = torch.library.Library("gemmsmith", "FRAGMENT")
+_REST = "Tensor[] tensors, SymInt[] sizes, Scalar[] numbers"
+# Any strides will do, but Inductor must not choose others than the eager call had, and so another plan.
+library.define(f"run(str program, {_REST}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+library.define(f"run_into(str program, Tensor(a!)[] outs, {_REST}) -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+
+
+def program_of(source: str) -> Program:
+    return cache.cached((Program, source), lambda: text.parse(source))
+
+
+def text_of(program: Program) -> str:
+    """Also keeps the program itself, whose errors can name the user's arguments and lines."""
+    _teach_flop_counters()
+    return cache.remember((Program, program.text), program).text
+
+
+def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any], signature: Any = None) -> Any:
+    if not (signature := signature or signature_of(tensors)):
+        kinds = sorted({type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout) for tensor in tensors})
+        raise TypeError(f"gemmsmith's kernels take dense tensors with memory of their own, and were given {kinds}")
+    key = source, signature, *sizes
+    if (bound := cache.entries.get(key)) is None:
+        bound = cache.remember(key, executable(program_of(source), tensors, sizes, settings_in(signature), True))
+    return bound(tensors, numbers)
+
+
+def _run_with_autograd(source: str, tensors: list[Tensor], sizes: list[Any], numbers: list[Any]) -> Any:
+    """A compiled graph calls this for every product, so where it can it skips the rest of the dispatcher."""
+    if not torch.is_grad_enabled() and is_direct() and (signature := signature_of(tensors)):
+        return _run(source, tensors, sizes, numbers, signature)
+    _teach_flop_counters()
+    if training := training_of(program_of(source), tensors):
+        text_of(training.forward)
+        return list(run_recording(training, tensors, sizes, numbers))
+    with internals.below_autograd():
+        return torch.ops.gemmsmith.run.default(source, tensors, sizes, numbers)
+
+
+def _with_outs(source: str, outs: list[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    places, read = dict(zip(program_of(source).written, outs, strict=True)), iter(tensors)
+    return [places[index] if index in places else next(read) for index in range(len(outs) + len(tensors))]
+
+
+def _run_into(source: str, outs: list[Tensor], tensors: list[Tensor], sizes: list[int], numbers: list[Any]) -> None:
+    _run(source, _with_outs(source, outs, tensors), sizes, numbers)
+
+
+def _checked_sizes(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Values:
+    """What is not known of symbolic sizes now is checked when the program runs."""
+    values = program.size_values([tensor.shape for tensor in tensors], sizes)
+    program.check(values, internals.is_impossible)
+    return values
+
+
+def _fake_run(source: str, tensors: list[Tensor], sizes: list[Any], numbers: list[Any]) -> list[Tensor]:
+    program, device = program_of(source), device_of(tensors)
+    values, results = _checked_sizes(program, tensors, sizes), []
+    for output in program.outputs:
+        shape = substitute(output.shape, values)
+        if format := scales_format(output):
+            results.append(codec.empty_scales(shape, format, device))
+        else:
+            results.append(torch.empty_strided(shape, promised_strides(output, shape), dtype=output.dtype, device=device))
+    return results
+
+
+def _fake_run_into(source: str, outs: list[Tensor], tensors: list[Tensor], sizes: list[Any], numbers: list[Any]) -> None:
+    _checked_sizes(program_of(source), _with_outs(source, outs, tensors), sizes)
+
+
+def _run_each(info: Any, dimensions: Any, source: str, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], list[int]]:
+    """The rule for vmap, which runs the program once for each index."""
+    if info.batch_size == 0:
+        raise ValueError("vmap over a dimension of size 0 is not supported")
+    pairs, run = list(zip(tensors, dimensions[1], strict=True)), torch.ops.gemmsmith.run.default
+    results = [
+        run(source, [tensor if dimension is None else tensor.select(dimension, index) for tensor, dimension in pairs], *rest)
+        for index in range(info.batch_size)
+    ]
+    return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
+
+
+def _flops(source: str, *arguments: Any, **_: Any) -> Any:
+    """Counts the products as PyTorch does, and so not those with ones that only sum a gradient."""
+    program, (*outs, tensors, sizes, _) = program_of(source), arguments
+    values = program.size_values([tensor.shape for tensor in _with_outs(source, *outs or [[]], tensors)], sizes)
+    total = 0
+    for node in program.nodes:
+        if node.operation == "product" and node.arguments[0].operation != "ones":
+            shape = node.shape[-2:] if len(node.arguments) == 3 else node.shape  # Groups share their rows, or their K.
+            total += 2 * math.prod(substitute((*shape, node.arguments[0].shape[-1]), values))
+    return total
+
+
+def _teach_flop_counters() -> None:
+    for operator in (torch.ops.gemmsmith.run, torch.ops.gemmsmith.run_into):
+        internals.teach_flop_counters(operator, _flops)
+
+
+library.impl("run", _run, "CompositeExplicitAutograd")
+library.impl("run", _run_with_autograd, "Autograd")
+library.impl("run_into", _run_into, "CompositeExplicitAutograd")
+torch.library.register_fake("gemmsmith::run", _fake_run, lib=library)
+torch.library.register_fake("gemmsmith::run_into", _fake_run_into, lib=library)
+torch.library.register_vmap("gemmsmith::run", _run_each, lib=library)
+_teach_flop_counters()

@@ -1,0 +1,149 @@
+"""Finds the program of a call, or builds it. One program serves every call of the same structure that meets its guards."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith import internals
+from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattener, Walk, flatten
+from gemmsmith.frontend.closures import Unread, global_names
+from gemmsmith.frontend.recording import Build, Description, Memory, Recording, Traced
+from gemmsmith.frontend.signature import autocast_state
+from gemmsmith.ir.program import Node, Program, unfusable, viewed
+from gemmsmith.ir.sizes import Symbolic, evaluate, symbols_in
+from gemmsmith.runtime import cache
+
+_MOST_PATHS = 64  # That are kept for one structure.
+
+
+class Built(NamedTuple):
+    program: Program
+    result: Spec  # How the outputs make up what the call returns.
+    guards: tuple[tuple[Symbolic, str], ...]  # Each with the `repr` of its value, so that NaN equals NaN.
+
+    @property
+    def depends_on_numbers(self) -> bool:
+        return any(name[0] == "n" for name in symbols_in(self.guards))
+
+
+class Call(NamedTuple):
+    built: Built
+    spec: tuple[Spec, ...]
+    tensors: list[Tensor]
+    numbers: list[Any]
+
+
+def describe(tensor: Tensor) -> tuple[Any, ...]:
+    """Returns the fields of a `Description`. torch.compile traces this, and takes only dense tensors anyway."""
+    dense = torch.compiler.is_dynamo_compiling() or (tensor.layout == torch.strided and not tensor.is_nested)
+    return tensor.dtype, tensor.ndim, tensor.device, "strided" if dense else "nested" if tensor.is_nested else str(tensor.layout)
+
+
+def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
+    """Names the sizes and numbers as a `Recording` does."""
+    sizes = [size for tensor in tensors for size in tensor.shape]
+    return {f"{letter}{at}": value for letter, values in (("s", sizes), ("n", numbers)) for at, value in enumerate(values)}
+
+
+def structure_key(build: Build, spec: Spec, descriptions: Any, batch_invariant: bool) -> tuple[Any, ...]:
+    ambient = torch.is_grad_enabled(), autocast_state(), torch.get_default_dtype()
+    return Built, build, spec, descriptions, batch_invariant, ambient
+
+
+def prepare(build: Build, arguments: Sequence[Any], batch_invariant: bool) -> Call:
+    """Flattens a call, and finds or builds its program."""
+    tensors: list[Tensor] = []
+    numbers: list[Any] = []
+    originals: list[Any] = []
+    spec = flatten(arguments, tensors, numbers, Walk(originals=originals))
+    descriptions = tuple([describe(tensor) for tensor in tensors])
+    paths: list[Built] = cache.cached(structure_key(build, spec, descriptions, batch_invariant), list)
+    values = symbol_values(tensors, numbers) if not paths or paths[0].guards else {}
+
+    def answer(question: Symbolic) -> Any:
+        return internals.settled(evaluate(question, values))
+
+    for built in reversed(paths):
+        if all(repr(answer(question)) == value for question, value in built.guards):
+            return Call(built, spec, tensors, numbers)
+    values = symbol_values(tensors, numbers)
+    try:
+        built = record(build, spec, descriptions, batch_invariant, answer, originals)
+    except Unread:
+        return prepare(build, arguments, batch_invariant)
+    if originals:  # The function may have changed what it closes over, to count its calls for instance.
+        found: list[Any] = []
+        if (after := flatten(arguments, found, found)) != spec and len(found) == len(tensors) + len(numbers):
+            spec, paths = after, cache.cached(structure_key(build, after, descriptions, batch_invariant), list)
+    paths[:] = [*paths[1 - _MOST_PATHS :], built]
+    return Call(built, spec, tensors, numbers)
+
+
+@internals.uncompiled
+def record(
+    build: Build, spec: Spec, descriptions: Any, batch_invariant: bool, answer: Callable[[Symbolic], Any],
+    originals: list[Any] | None,
+) -> Built:  # fmt: skip
+    """Builds a program. A function that cannot do with symbols for its sizes and floats is given their values."""
+
+    def attempt(recording: Recording) -> Built:
+        items, arguments = Unflattener(recording, None if originals is None else iter(originals)), []
+        for recording.input_name, item in zip(list(inspect.signature(build).parameters)[1:], spec, strict=False):
+            arguments.append(items.item(item))
+        return _finished(recording, recording.run(build, arguments), build.__name__.strip("_"), batch_invariant)
+
+    described = [Description(*fields) for fields in descriptions]
+    recording = Recording(described, answer, concrete=_asks_for_types(spec))
+    try:
+        return attempt(recording)
+    except Exception:
+        if not (recording.has_traced and recording.has_symbols):
+            raise
+    return attempt(Recording(described, answer, concrete=True))
+
+
+def _asks_for_types(spec: Spec) -> bool:
+    """A stand-in can pass `isinstance`, but `type` would tell it from a number."""
+    if type(spec) is not tuple:
+        return False
+    return (spec[:1] == ("function",) and "type" in (global_names(spec[1]) or ())) or any(map(_asks_for_types, spec))
+
+
+def _finished(recording: Recording, result: Any, name: str, batch_invariant: bool) -> Built:
+    tensors: list[Any] = []
+    (spec,) = flatten((result,), tensors, [])
+    if not tensors or not set(_leaves(spec)) <= {None, TENSOR} or not all(isinstance(t, Traced) for t in tensors):
+        raise ValueError("a fused function must return tensors that it has computed, alone or in a tuple, list or dict")
+    outputs = _outputs(recording, tensors) if recording.has_traced else [tensor.node for tensor in tensors]
+    fields = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
+    program = recording.program(outputs, must_fuse=len(outputs) * recording.has_traced, **fields)
+    if recording.in_float64 and any(node.operation == "product" and node.dtype != torch.float64 for node in program.nodes):
+        raise unfusable(recording.in_float64, "it is in float64, and the epilogue of this product is fp32; do it outside")
+    return Built(program, spec, tuple((question, repr(value)) for question, value in recording.guards.items()))
+
+
+def _leaves(spec: Spec) -> Iterator[Any]:
+    if type(spec) is tuple and spec[0] in ("tuple", "list", "dict"):
+        for part in spec[-1]:
+            yield from _leaves(part)
+    else:
+        yield TENSOR if type(spec) is tuple and spec[0] == "quantized" else spec
+
+
+def _outputs(recording: Recording, tensors: Sequence[Traced]) -> list[Node]:
+    """They are contiguous where eager PyTorch's would be, and share no memory that its would not."""
+    owners: dict[Node, Memory | None] = dict.fromkeys(recording.inputs)
+    outputs: list[Node] = []
+    for tensor in tensors:
+        node, memory = recording.nodes_of(tensor), None if tensor.memory.is_input else tensor.memory
+        if node.operation in ("store", "part"):
+            pass
+        elif owners.setdefault(viewed(node), memory) is not memory:
+            node = recording.contiguous(node, len(outputs))
+        elif tensor.order == "dense" and node.operation != "product":
+            node = recording.contiguous(node)
+        outputs.append(node)
+    return outputs

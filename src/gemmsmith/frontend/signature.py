@@ -1,0 +1,42 @@
+"""What a call's executable depends on, and whether the call may go straight to one. Every call pays for this."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
+
+from gemmsmith.internals import dispatch_mode_count, is_jit_tracing, is_transforming, is_zero_tensor
+from gemmsmith.runtime.settings import Settings, settings
+
+
+def is_direct() -> bool:
+    """Whether nothing of PyTorch's is waiting to see the call: no dispatch mode, transform or tracer."""
+    return not (dispatch_mode_count() or is_transforming() or is_jit_tracing())
+
+
+def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
+    """Returns None unless each tensor's memory holds just its values. This is the one place that checks that.
+
+    It is also the one place that reads the settings, so a key and the plans under it always agree.
+    """
+    key = [settings.batch_invariant, settings.reserved_sms, settings.tunings, is_grad_enabled()]
+    try:
+        for tensor in tensors:
+            if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():
+                return None
+            if not (address := tensor.data_ptr()) and is_zero_tensor(tensor):
+                return None
+            key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15, tensor.requires_grad  # type: ignore[arg-type]
+    except RuntimeError:  # It is sparse, nested or batched, and has no address or no strides.
+        return None
+    return tuple(key)
+
+
+def settings_in(signature: tuple[Any, ...]) -> Settings:
+    return Settings(*signature[:3])
+
+
+def autocast_state() -> tuple[Any, ...]:
+    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))

@@ -1,0 +1,264 @@
+"""Calls a user's function with stand-ins, and records each of PyTorch's operations that it applies to them.
+
+It also follows which tensors would share memory in eager PyTorch, so that a change in place is either the same as a
+new value or refused.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast
+from gemmsmith.frontend.recording import Recording, Traced, TracedNumber, TracedQuantized, thread
+from gemmsmith.frontend.tracer import arithmetic, views
+from gemmsmith.ir.pointwise import OPERATIONS
+from gemmsmith.ir.program import Node
+
+Handler = Callable[..., Any]  # Takes the recording and PyTorch's own arguments.
+
+MOST_OPERATIONS = 2000
+
+_READS_A_VALUE = ("bool", "float", "int", "index", "item", "tolist", "numpy", "array", "nonzero", "equal", "allclose")
+_RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "empty")
+
+
+def trace(recording: Recording, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns `function(*args, **kwargs)`, whose tensors are stand-ins."""
+    recording.has_traced = True
+    outer, thread.recording = thread.recording, recording
+    try:
+        with _Mode():
+            return function(*args, **kwargs)
+    finally:
+        thread.recording = outer
+
+
+def record(recording: Recording, name: str, handler: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    """Records one operation of the user's."""
+    with recording.at_users_line(name):
+        if recording is not thread.recording:
+            raise recording.refuse("it was given a tensor from inside a fused function, which has no values")
+        if kwargs.pop("out", None) is not None:
+            raise recording.refuse("it writes to out; return the value instead")
+        if recording.grad_enabled and not torch.is_grad_enabled():
+            raise recording.refuse("it is under no_grad or in an autograd.Function, which would be lost; use .detach()")
+        recording.operation_count += 1
+        if recording.operation_count > MOST_OPERATIONS:
+            raise recording.refuse(f"a fused function may have at most {MOST_OPERATIONS} operations; fuse it in parts")
+        return handler(recording, *args, **kwargs)
+
+
+class _Mode(torch.overrides.TorchFunctionMode):
+    """Sees every function of PyTorch's. The methods that the tracer knows are the stand-ins' own."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recording, kwargs = thread.recording, kwargs or {}
+        assert recording
+        name = getattr(func, "overloadpacket", func).__name__
+        name = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        if handler := _FUNCTIONS.get(getattr(func, "overloadpacket", func)):
+            return record(recording, name, handler, *args, **kwargs)
+        # Some, such as the one behind `no_grad`, concern no tensor.
+        if not any(map(_has_tensors, (*args, *kwargs.values()))) and not _has_tensors(result := func(*args, **kwargs)):
+            return result
+        with recording.at_users_line(name := name.strip("_")):
+            if name in _READS_A_VALUE:
+                raise recording.refuse("it needs a tensor's value on the host, as a branch does; use torch.where")
+            if any(word in name for word in _RANDOM):
+                raise recording.refuse("an epilogue draws no random numbers")
+            raise recording.refuse(f"{name} is not an operation that an epilogue has")
+
+
+def _has_tensors(item: Any) -> bool:
+    return any(map(_has_tensors, item)) if isinstance(item, tuple | list) else isinstance(item, Tensor | TracedNumber)
+
+
+def _apply(form: Handler, recording: Recording, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    nodes = recording.nodes_of
+    try:
+        return form(recording, *map(nodes, args), **{name: nodes(value) for name, value in kwargs.items()})
+    except (TypeError, KeyError, AttributeError) as error:
+        raise recording.refuse("an epilogue does not have it with these arguments") from error
+
+
+def _new_tensor(form: Handler, recording: Recording, *args: Any, **kwargs: Any) -> Traced:
+    if kwargs.pop("inplace", False):
+        return _in_place(functools.partial(_new_tensor, form), recording, *args, **kwargs)
+    node, tensors = _apply(form, recording, args, kwargs), [item for item in args if isinstance(item, Traced)]
+    if form is arithmetic.SPELLINGS["dropout"]:
+        return tensors[0]
+    if node.operation in OPERATIONS and torch.float64 in (node.dtype, *(item.dtype for item in tensors if item.ndim)):
+        recording.in_float64 = recording.origin
+    keeps_order = node.is_pointwise and kwargs.get("memory_format") != torch.contiguous_format
+    is_permuted = keeps_order and any(tensor.order == "permuted" for tensor in tensors[:1])
+    return recording.traced(node, layout="permuted" if is_permuted else "dense")
+
+
+def _view(form: Handler, order: str | None, recording: Recording, *args: Any, **kwargs: Any) -> Any:
+    result, (base, *_) = _apply(form, recording, args, kwargs), (*args, *kwargs.values())
+    if base.dtype.is_complex:
+        arithmetic.check_dtypes(recording, base.dtype)
+    order = "permuted" if base.order == "permuted" and order else order or "dense"
+    if isinstance(result, Node):
+        return recording.traced(result, base.memory, base.order if result is base.node else order)
+    return tuple(recording.traced(node, base.memory, order) for node in result)
+
+
+def _in_place(handler: Handler, recording: Recording, target: Traced, *args: Any, **kwargs: Any) -> Traced:
+    """In place is as good as out of place, as long as no other view of that memory is used again."""
+    before = recording.nodes_of(target)
+    if target.memory.is_input or before.is_quantized:
+        raise recording.refuse("it changes an argument, or a quantised tensor; write it out of place")
+    node = handler(recording, target, *args, **kwargs).node
+    if before.dtype == torch.bool != node.dtype:
+        raise recording.refuse(f"it would store {node.dtype} in a tensor of bool")
+    message = "a result of shape {} cannot be stored in place in one of shape {}"
+    recording.require_shape(node.shape, before.shape, message, node.shape, before.shape)
+    target.memory.version += 1
+    target.memory.last_change = recording.origin
+    target.become(recording.cast(node, before.dtype))
+    return target
+
+
+def _copied(recording: Recording, target: Traced, src: Any, non_blocking: bool = False) -> Traced:
+    value = recording.nodes_of(src) if isinstance(src, Tensor) else _HANDLERS["full_like"](recording, target, src).node
+    value = arithmetic.convert(recording, value, target.dtype)
+    if value.shape != target.node.shape:  # Through a choice, so that it is still pointwise.
+        value = recording.apply("where", 1.0, value, target.node, dtype=target.dtype)
+    return recording.traced(value)
+
+
+def _set_item(recording: Recording, target: Traced, index: Any, value: Any) -> None:
+    if _HANDLERS["getitem"](recording, target, index).node is not target.node:
+        raise recording.refuse("it changes a part of a tensor; use torch.where")
+    _in_place(_copied, recording, target, value)
+
+
+def _detach_in_place(recording: Recording, target: Traced) -> Traced:
+    if target.memory.is_input:
+        raise recording.refuse("it changes an argument; use .detach()")
+    target.become(_HANDLERS["detach"](recording, target).node)
+    return target
+
+
+def _to(recording: Recording, tensor: Traced, *args: Any, copy: bool = False, **kwargs: Any) -> Traced:
+    dtype = tensor.dtype
+    for option in (*args, kwargs.pop("dtype", None), kwargs.pop("device", None), kwargs.pop("other", None)):
+        if isinstance(option, torch.dtype | Tensor):
+            dtype = option.dtype if isinstance(option, Tensor) else option
+        if isinstance(option, str | torch.device | Tensor) or type(option) is int:
+            device = option.device if isinstance(option, Tensor) else torch.device(option)
+            if device.type != recording.device.type or device.index not in (None, recording.device.index):
+                raise recording.refuse("it moves a tensor to another device")
+    if kwargs.keys() - {"non_blocking"} or args[1:].count(True):
+        raise recording.refuse("an epilogue does not have it with these arguments")
+    if dtype == tensor.dtype:
+        return _HANDLERS["clone"](recording, tensor) if copy else tensor  # type: ignore[no-any-return]
+    return _converted(recording, tensor, dtype)
+
+
+def _converted(recording: Recording, tensor: Traced, dtype: torch.dtype = torch.float32) -> Traced:
+    order = "permuted" if tensor.order == "permuted" else "dense"
+    return recording.traced(arithmetic.convert(recording, recording.nodes_of(tensor), dtype), layout=order)
+
+
+def _contiguous(recording: Recording, tensor: Traced) -> Traced:
+    return tensor if tensor.order == "dense" else recording.traced(tensor.node, tensor.memory)  # It may be no copy.
+
+
+def _product(
+    recording: Recording, a: Any, b: Any, bias: Any = None, c: Any = None, alpha: Any = 1, beta: Any = 1,
+    out_dtype: Any = None, is_linear: bool = False, ranks: tuple[int, int] | None = None,
+) -> Traced:  # fmt: skip
+    if ranks and (a.ndim, b.ndim) != ranks:
+        raise recording.refuse(f"its operands have {a.ndim} and {b.ndim} dimensions, and must have {ranks}")
+    factors = [None if factor == 1 else 0 if factor == 0 else recording.nodes_of(factor) for factor in (alpha, beta)]
+    terms = Terms(*map(recording.nodes_of, autocast((a, b), (bias, c))), None, *factors, is_linear)  # type: ignore[arg-type, call-arg]
+    node = affine(recording, terms, out_dtype)
+    if node.dtype not in FLOATS:
+        raise recording.refuse(f"its operands are {node.dtype}, and an epilogue has only floats")
+    return recording.traced(node)
+
+
+def _plain_product(ranks: tuple[int, int] | None) -> Handler:
+    def handler(recording: Recording, input: Any, other: Any = None, out_dtype: Any = None, **named: Any) -> Traced:
+        (right,) = named.values() if other is None else (other,)
+        return _product(recording, input, right, out_dtype=out_dtype, ranks=ranks)
+
+    return handler
+
+
+def _added_product(ranks: tuple[int, int]) -> Handler:
+    def handler(recording: Recording, input: Any, *given: Any, beta: Any = 1, alpha: Any = 1, **named: Any) -> Traced:
+        a, b, *dtype = *given, *(named[name] for name in sorted(named))
+        return _product(recording, a, b, None, input, alpha, beta, *dtype, ranks=ranks)
+
+    return handler
+
+
+def _reflected(handler: Handler) -> Handler:
+    return lambda recording, right, left: handler(recording, left, right)
+
+
+def _casting(dtype: torch.dtype) -> Handler:
+    return lambda recording, tensor: _to(recording, tensor, dtype)
+
+
+_HANDLERS: dict[str, Handler] = {name: functools.partial(_new_tensor, form) for name, form in arithmetic.SPELLINGS.items()}
+_HANDLERS |= {alias: _HANDLERS[name] for alias, name in arithmetic.ALIASES.items()}
+_HANDLERS |= {f"{name}_": functools.partial(_in_place, handler) for name, handler in _HANDLERS.items()}
+for _table, _order in ((views.RESHAPES, None), (views.PERMUTATIONS, "permuted"), (views.SLICES, "sliced")):
+    _HANDLERS |= {name: functools.partial(_view, form, _order) for name, form in _table.items()}
+_HANDLERS |= {
+    **{name: _casting(getattr(torch, name)) for name in ("float", "half", "bfloat16", "double", "bool", "int", "long")},
+    **dict.fromkeys(("to", "type_as", "type"), _to),
+    "contiguous": _contiguous,
+    "positive": lambda r, input: input,
+    "is_floating_point": lambda r, input: input.dtype.is_floating_point,
+    "is_complex": lambda r, input: input.dtype.is_complex,
+    "numel": lambda r, input: input.numel(),
+    "detach_": _detach_in_place,
+    **dict.fromkeys(("copy_", "fill_"), functools.partial(_in_place, _copied)),
+    "zero_": lambda r, input: _in_place(_copied, r, input, 0),
+    **{name: _plain_product(ranks) for name, ranks in (("matmul", None), ("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))},
+    **{name: _added_product(ranks) for name, ranks in (("addmm", (2, 2)), ("baddbmm", (3, 3)))},
+    "linear": lambda r, input, weight, bias=None: _product(r, input, weight, bias, is_linear=True),
+}
+
+_FUNCTIONS: dict[Any, Handler] = {
+    getattr(owner, name): handler
+    for name, handler in _HANDLERS.items()
+    for owner in (torch, F, torch.special, torch.linalg, Tensor, torch.ops.aten)
+    if callable(getattr(owner, name, None))
+}
+
+_OPERATORS = {"truediv": "div", "and": "bitwise_and", "or": "bitwise_or", "invert": "bitwise_not", "pos": "positive"}
+_OPERATORS |= {name: name for name in ("add", "sub", "mul", "pow", "matmul", "neg", "abs", "getitem")}
+_OPERATORS |= {name: name for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_METHODS = {name: (name, handler) for name, handler in _HANDLERS.items() if name != "numel" and hasattr(Tensor, name)}
+_METHODS["where"] = "where", lambda r, input, condition, other: _HANDLERS["where"](r, condition, input, other)
+_METHODS["data"], _METHODS["__setitem__"] = ("data", _HANDLERS["detach"]), ("setitem", _set_item)
+for _operator, _name in _OPERATORS.items():
+    _METHODS[f"__{_operator}__"] = _name, _HANDLERS[_name]
+    if hasattr(Tensor, f"__r{_operator}__"):
+        # A sum or a product keeps its tensor first, as PyTorch's does.
+        _METHODS[f"__r{_operator}__"] = _name, (_HANDLERS[_name] if _name in ("add", "mul") else _reflected(_HANDLERS[_name]))
+    if hasattr(Tensor, f"__i{_operator}__"):
+        _METHODS[f"__i{_operator}__"] = _name, functools.partial(_in_place, _HANDLERS[_name])
+_METHODS["__rtruediv__"] = "div", lambda r, right, left: _HANDLERS["mul"](r, _HANDLERS["reciprocal"](r, right), left)
+_FUNCTIONS |= {getattr(Tensor, name): _METHODS[name][1] for name in _METHODS if callable(getattr(Tensor, name))}
+
+
+def _method(name: str, handler: Handler) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: record(self.recording, name, handler, self, *args, **kwargs)
+
+
+# As methods of their own, they take symbolic sizes where PyTorch's parser would not.
+for _attribute, (_name, _handler) in _METHODS.items():
+    _function = _method(_name, _handler)
+    setattr(Traced, _attribute, _function if callable(getattr(Tensor, _attribute)) else property(_function))
+TracedQuantized.dequantize = _method("dequantize", _converted)  # type: ignore[method-assign]

@@ -1,0 +1,220 @@
+"""`Program`, the one form in which every call runs, and its nodes.
+
+A program is plain data. It holds no tensor, function or address, and its sizes are symbols, so one program serves a
+call at every size and can be written down and read back (text.py). builder.py says what each operation means.
+"""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from gemmsmith.ir.pointwise import OPERATIONS
+from gemmsmith.ir.sizes import Shape, Size, Symbolic, Values, evaluate, substitute
+
+VERSION = 1  # Of the text. Exported graphs hold it, so a change of meaning needs a new version and a migration.
+VIEWS = ("reshape", "permute", "expand", "slice", "contiguous")
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
+
+
+class Cut(NamedTuple):
+    """A slice along one dimension, with its bounds in range."""
+
+    dimension: int
+    start: Size
+    stop: Size
+    step: int = 1
+
+    def completes(self, other: "Cut", size: int) -> bool:
+        """Whether this and `other` are the first and second half, or the even and odd places."""
+        half, bounds = size // 2, (self[1:], other[1:])
+        pairs = ((0, half, 1), (half, size, 1)), ((0, size, 2), (1, size, 2))
+        return self.dimension == other.dimension and size % 2 == 0 and bounds in pairs
+
+
+class ProductOptions(NamedTuple):
+    list_key: tuple[Any, ...] = ()  # Products that share a key are the members of one list, and run as one kernel.
+    recipe: str | None = None  # With "fp8_block", the operands of its gradients are quantised too.
+
+
+class Decoding(NamedTuple):
+    format: str
+    block: tuple[int, int]  # Before any transposition. It is the format's own, unless rows were picked.
+    transposed: bool = False
+
+
+class Encoding(NamedTuple):
+    format: str
+    dtype: torch.dtype  # Of the codes.
+    transposed: bool = False  # Whether the codes are those of the argument's transpose.
+
+
+class Reduction(NamedTuple):
+    operation: str  # "sum", "mean" or "amax".
+    dimensions: tuple[int, ...]  # They keep size 1.
+
+
+RECORDS = {record.__name__: record for record in (Cut, ProductOptions, Decoding, Encoding, Reduction)}
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """One value of a program: an operation applied to earlier nodes."""
+
+    operation: str
+    arguments: tuple["Node", ...]
+    shape: Shape
+    dtype: torch.dtype
+    attribute: Any  # None, a literal, an expression, one of RECORDS, or a tuple of these.
+    position: int  # Greater than its arguments'.
+    origin: str = ""  # The user's operation and line, for errors. It is no part of the text.
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.operation in OPERATIONS or self.operation == "number"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.operation == "dequantize"
+
+    @property
+    def row_offsets(self) -> "Node | None":
+        """The offsets of a product whose rows are ragged."""
+        return self.arguments[2] if len(self.arguments) == 3 and self.arguments[1].ndim == 3 else None
+
+
+class Check(NamedTuple):
+    """A condition on sizes. The message, a format string over `values`, is no part of the text."""
+
+    condition: Symbolic
+    message: str = ""
+    values: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """Takes a tensor for each input, an integer for each of `sizes`, and the numbers `n0`, `n1`, ..."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    checks: tuple[Check, ...] = ()
+    sizes: tuple[str, ...] = ()  # The symbols that are no dimension of an input.
+    name: str = "program"
+    schedule: str = ""
+    batch_invariant: bool = False
+    must_fuse: int = 0  # How many of the first outputs are a user's own, and may have no kernel without a product.
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors((*self.inputs, *self.outputs))
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        """The index of each input that the program stores into."""
+        places = {node: index for index, node in enumerate(self.inputs)}
+        return tuple(places[viewed(node.arguments[1])] for node in self.outputs if node.operation == "store")
+
+    @cached_property
+    def text(self) -> str:
+        """The program in Python's syntax. Two programs are equal if their texts are."""
+        names = {node: f"v{index}" for index, node in enumerate(dict.fromkeys((*self.inputs, *self.nodes)))}
+        fields = ("name", "schedule", "batch_invariant", "must_fuse", "sizes")
+        lines = [f"program(version={VERSION}, {', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"]
+        for node, name in names.items():
+            parts = [names[argument] for argument in node.arguments]
+            parts += [] if node.attribute is None else [f"attribute={node.attribute!r}"]
+            shape = ", ".join(map(repr, node.shape)) or "()"
+            lines.append(f"{name}: {node.dtype}[{shape}] = {node.operation}({', '.join(parts)})")
+        lines += [f"assert {check.condition}" for check in self.checks]
+        return "\n".join([*lines, f"return [{', '.join(names[output] for output in self.outputs)}]"])
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def size_values(self, shapes: Sequence[Sequence[Any]], sizes: Sequence[Any] = ()) -> dict[str, Any]:
+        """Gives each size symbol its value in a call whose tensors have these shapes."""
+        values = dict(zip(self.sizes, sizes, strict=True))
+        for node, shape in zip(self.inputs, shapes, strict=True):
+            for size, value in zip(node.shape, shape, strict=True):
+                if type(size) is Symbolic and size.operation == "symbol":
+                    values.setdefault(size.arguments[0], value)
+        return values
+
+    def check(self, values: Values, fails: Callable[[Any], bool] = lambda holds: not holds) -> None:
+        """Raises a ValueError for the first check that these sizes fail."""
+        for condition, message, shown in self.checks:
+            if fails(evaluate(condition, values)):
+                shapes = ", ".join(f"{node.attribute} {substitute(node.shape, values)}" for node in self.inputs)
+                raise ValueError(
+                    message.format(*substitute(shown, values)) or f"{self.name} needs {condition}, and has {shapes}"
+                )
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """Returns the roots and all that they depend on, arguments first."""
+    seen = set(roots)
+    waiting = list(seen)
+    while waiting:
+        for argument in waiting.pop().arguments:
+            if argument not in seen:
+                seen.add(argument)
+                waiting.append(argument)
+    return sorted(seen, key=lambda node: node.position)
+
+
+def viewed(node: Node) -> Node:
+    """Returns the node whose memory this one shows."""
+    while node.operation in VIEWS:
+        node = node.arguments[0]
+    return node
+
+
+def unfusable(origin: str, reason: str) -> ValueError:
+    return ValueError(f"cannot fuse {origin}: {reason}")
+
+
+def recurse(step: Callable[[Key], Generator[Key, Result, Result]], key: Key, known: dict[Key, Result]) -> Result:
+    """Runs a recursive function of any depth, once for each key. `step` yields a key where it would call itself."""
+    if key in known:
+        return known[key]
+    stack = [(key, step(key))]
+    result: Any = None
+    while stack:
+        try:
+            needed = stack[-1][1].send(result)
+        except StopIteration as finished:
+            result = known[stack.pop()[0]] = finished.value
+            continue
+        if needed in known:
+            result = known[needed]
+        else:
+            stack.append((needed, step(needed)))
+            result = None
+    return known[key]
+
+
+def each(keys: Iterable[Key]) -> Generator[Key, Any, list[Any]]:
+    """For a step of `recurse`: `yield from each(keys)` gives the result of every key."""
+    results = []
+    for key in keys:
+        results.append((yield key))
+    return results

@@ -1,1 +1,0 @@
-"""The public functions: argument checks, autograd, torch.library, and the cache of bound calls."""

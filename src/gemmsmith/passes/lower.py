@@ -1,0 +1,321 @@
+"""Turns a program at its sizes, and its inputs' layouts, into steps: kernels, and the memory and views between them."""
+
+import math
+from collections.abc import Callable, Container, Generator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from gemmsmith.formats.table import FORMATS, WHOLE
+from gemmsmith.ir.epilogue import Graph, GraphBuilder
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
+from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
+from gemmsmith.ir.program import VIEWS, Node, Program, ancestors, each, recurse, unfusable, viewed
+from gemmsmith.passes import layouts
+from gemmsmith.passes.describe import Quantized, describe
+from gemmsmith.passes.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
+from gemmsmith.passes.partition import Kernel, Partition
+from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
+
+MOST_TENSORS = 24  # That one epilogue reads and writes. Each has a tensor map among the kernel's 4 KiB of arguments.
+
+_LABELS = {"spread": "a bias for each row", "dequantize": "dequantisation", "conjugate": "conjugation"}
+
+Placing = Generator[Node, Any, Any]
+
+
+class Choices(NamedTuple):
+    """What lowering depends on besides the program and its inputs."""
+
+    can_join: Callable[[Gemm], bool]  # Whether the back end takes a Gemm as a member of a list.
+    apart: Container[Node] = ()  # The "quantize" nodes that get a pass of their own.
+    promised: Sequence[Sequence[int]] | None = None  # If given, outputs have these strides and memory of their own.
+    stores_directly: bool = True  # Otherwise a result is copied into `out` when every kernel has run.
+
+
+class Lowered(NamedTuple):
+    steps: list[Step]
+    outputs: list[int]
+
+
+class _Output(NamedTuple):
+    node: Node
+    target: Node  # The node itself, or what a kernel can make of it as it stores it.
+
+
+def lower(program: Program, inputs: Sequence[Strided | None], choices: Choices) -> Lowered:
+    """`program` comes from `at_sizes`. `inputs` has None for each that is a HostScalar."""
+    return _Lowering(program, inputs, choices).lowered()
+
+
+def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None:
+    (operation, dimensions), rank = reduced.attribute, reduced.ndim
+    if reduced.arguments[0].dtype.itemsize > 4 or not {rank - 1, rank - 2} & set(dimensions):
+        return None
+    if kernel.row_offsets and rank - 1 not in dimensions:  # A group may start inside the rows of one partial result.
+        return None
+    return PartialReduction("amax" if operation == "amax" else "sum", rank - 1 not in dimensions)
+
+
+def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:
+    """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
+    block = FORMATS[node.attribute.format].block_of(not node.attribute.transposed)
+    return node.arguments[0].dtype != torch.float64 and WHOLE not in block and not (kernel.row_offsets and block[0] > 1)
+
+
+def _quantizing(node: Node, alignment: int = VECTOR_BYTES, top_k: int | None = None) -> Quantize:
+    (*batch, rows, columns), (format, dtype, transposed) = node.arguments[0].shape, node.attribute
+    shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
+    return Quantize(shape, node.arguments[0].dtype, FORMATS[format], dtype, alignment, top_k)
+
+
+class _Lowering:
+    def __init__(self, program: Program, inputs: Sequence[Strided | None], choices: Choices) -> None:
+        self._program, self._choices, self._script = program, choices, Script(len(inputs))
+        given = list(enumerate(zip(program.inputs, inputs, strict=True)))
+        self._host_scalars = {node: HostScalar(slot) for slot, (node, layout) in given if not layout}
+        self._places: dict[Node, Any] = {node: Place(slot, layout, slot, slot) for slot, (node, layout) in given if layout}
+        self._layouts = {node: place.layout for node, place in self._places.items()}
+        self._written: dict[_Output, Place] = {}
+        if 0 < program.must_fuse < len(program.outputs):  # What is saved for the gradients may have kernels of its own.
+            results = program.outputs[: program.must_fuse]
+            Partition(ancestors(results), results, self._alike, strict=True)
+        self._partition = Partition(program.nodes, program.outputs, self._alike, program.must_fuse == len(program.outputs))
+
+    def lowered(self) -> Lowered:
+        for kernel, outputs in self._kernel_outputs().items():
+            self._emit(kernel, outputs)
+        places = [self._place(output) for output in self._program.outputs]
+        slots = self._output_slots(places)
+        return Lowered(with_lists_joined(without_unused(self._script.steps, slots), self._choices.can_join), slots)
+
+    def _output_slots(self, places: list[Place]) -> list[int]:
+        script, promised, program = self._script, self._choices.promised, self._program
+        owners = dict.fromkeys(range(len(program.inputs)), 2)  # How many outputs show each allocation.
+        for index, (node, place) in enumerate(zip(program.outputs, places, strict=True)):
+            owners[place.root] = owners.get(place.root, 0) + 1
+            if promised and node.operation != "store":
+                is_own = owners[place.root] == 1 and place.start == place.root
+                if not (is_own and layouts.has_strides(place.layout, promised[index])):
+                    layout = Strided(node.shape, tuple(promised[index]), node.dtype, VECTOR_BYTES)
+                    places[index] = script.copy(script.allocate(layout, layouts.scales_format(node)), place)
+        # Autograd forbids changing a view that came out of a custom function. That is needed only where two share memory.
+        return [
+            script.call("detach", place.layout, [place], None).slot
+            if place.slot != place.root and owners.get(place.root) == 1
+            else place.slot
+            for place in places
+        ]
+
+    def _layout(self, node: Node) -> Strided:
+        def step(node: Node) -> Generator[Node, Strided, Strided]:
+            follows = node.operation in VIEWS or layouts.is_plain_cast(node)
+            return layouts.layout_of(node, (yield node.arguments[0]) if follows else None)
+
+        return recurse(step, node, self._layouts)
+
+    def _alike(self, first: Node, second: Node) -> bool:
+        if first.is_quantized or second.is_quantized:
+            same = (first.operation, first.attribute) == (second.operation, second.attribute)
+            return same and all(map(self._alike, first.arguments, second.arguments))
+        same = (first.shape, first.dtype) == (second.shape, second.dtype)
+        return same and self._layout(first).broadcast_strides(first.ndim) == self._layout(second).broadcast_strides(first.ndim)
+
+    def _kernel_outputs(self) -> dict[Kernel, dict[_Output, None]]:
+        """Finds what each kernel stores: whatever is used outside it."""
+        home, writer = self._partition.home, self._partition.writer
+        wanted = [_Output(output, output) for output in self._program.outputs]
+        for node in self._program.nodes:
+            for argument in node.arguments:
+                if kernel := writer.get(argument):
+                    if self._is_made_as_it_is_stored(node, kernel):
+                        wanted.append(_Output(argument, node))
+                    elif not node.is_pointwise or (argument in home and kernel is not home.get(node)):
+                        wanted.append(_Output(argument, argument))
+        outputs: dict[Kernel, dict[_Output, None]] = {kernel: {} for kernel in self._partition.kernels}
+        for output in wanted:
+            if output.node in writer:
+                outputs[writer[output.node]][output] = None
+        return outputs
+
+    def _is_made_as_it_is_stored(self, node: Node, kernel: Kernel) -> bool:
+        if node.operation == "quantize":
+            return node not in self._choices.apart and _tile_can_quantize(node, kernel)
+        return node.operation in ("reduce", "assemble") or (node.operation == "store" and self._choices.stores_directly)
+
+    # Nodes that no kernel computes.
+
+    def _place(self, node: Node) -> Any:
+        """Returns where a node is, or a list of places if it has parts. The steps that put it there come first."""
+        return recurse(self._placing, node, self._places)
+
+    def _placing(self, node: Node) -> Placing:
+        script, operation, layout = self._script, node.operation, self._layout(node)
+        if operation == "assemble":
+            return (yield from self._assembling(node))
+        if place := self._written.get(_Output(node, node)):
+            return place
+        if operation == "input":
+            return script.call("to_device", layout, [Place(self._host_scalars[node].slot, layout, 0, 0)], "fill")
+        if operation in ("route", "combine", "quantize"):
+            return (yield from self._launching(node))
+        if operation == "store":
+            if _Output(node.arguments[0], node) not in self._written:
+                script.copy((yield node.arguments[1]), (yield node.arguments[0]), "copy into out")
+            return (yield viewed(node.arguments[1]))
+        if operation == "reduce":
+            (reduction, dimensions), (base,) = node.attribute, node.arguments
+            values = self._written.get(_Output(base, node)) or (yield base)
+            count = math.prod(base.shape[index] for index in dimensions)
+            options = *node.attribute, count, node.dtype, self._program.batch_invariant
+            return script.call("reduce", layout, [values], f"the rest of a {reduction}", *options)
+        arguments = yield from each(node.arguments[:2])
+        if operation == "part":
+            return arguments[0][node.attribute]
+        if operation in VIEWS and (seen := layouts.view_of(node, arguments[0].layout)):
+            return script.view(arguments[0], *seen)
+        if operation in VIEWS:
+            return script.view(script.copy(script.allocate(Strided.fresh(*arguments[0].layout[:3:2])), arguments[0]), layout, 0)
+        if node.is_pointwise:
+            return arguments[0] if layouts.is_alias(node) else script.copy(script.allocate(layout), arguments[0], "cast")
+        return script.call(operation, layout, arguments, _LABELS.get(operation, operation), layout, node.attribute)
+
+    def _launching(self, node: Node) -> Placing:
+        """Places the result of a small kernel."""
+        script = self._script
+        sums = node if node.operation == "combine" else node.arguments[0] if _quantizes_its_sums(node) else None
+        inputs = yield from each(sums.arguments[::2] if sums else node.arguments)
+        if node.operation == "quantize" and node.attribute.transposed:
+            inputs = [script.view(inputs[0], inputs[0].layout.transposed, 0)]
+        inputs = [script.contiguous(place) for place in inputs]
+        first, last = inputs[0].layout, inputs[-1].layout
+        if node.operation == "route":
+            kernel: SmallKernel = Route(*first.shape, node.attribute, first.dtype, last.dtype)
+        elif node.operation == "combine":
+            kernel = Combine(*last.shape, first.shape[1], first.dtype, first.alignment)
+        else:
+            kernel = _quantizing(node, first.alignment, last.shape[1] if sums else None)
+        outputs = self._allocate_outputs(kernel)
+        written = tuple(place.slot for place in outputs)
+        script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
+        return outputs[0] if node.operation == "combine" else outputs
+
+    def _allocate_outputs(self, kernel: SmallKernel) -> list[Place]:
+        formats = {1: kernel.format} if isinstance(kernel, Quantize) else {}
+        return [self._script.allocate(layout, formats.get(index)) for index, layout in enumerate(kernel.outputs)]
+
+    def _assembling(self, whole: Node) -> Placing:
+        writer = self._partition.writer
+        for index, part in enumerate(whole.arguments):
+            first = whole.arguments.index(part)  # A kernel stores a node in one place.
+            if part not in writer or first != index:
+                source = self._part(whole, first) if part in writer else (yield part)
+                self._script.copy(self._part(whole, index), source, "copy into a slice")
+        return self._whole(whole)
+
+    def _whole(self, whole: Node) -> Place:
+        if (key := _Output(whole, whole)) not in self._written:
+            layout, script = self._layout(whole), self._script
+            covered = len(whole.arguments) == 2
+            self._written[key] = script.allocate(layout) if covered else script.call("zeros", layout, (), "zeroing", layout)
+        return self._written[key]
+
+    def _part(self, whole: Node, index: int) -> Place:
+        """Returns where one argument of an "assemble" goes."""
+        place = self._whole(whole)
+        return self._script.view(place, *layouts.sliced(place.layout, whole.attribute[index], whole.arguments[index].shape))
+
+    # Kernels.
+
+    def _target(self, output: _Output, kernel: Kernel) -> Place:
+        node, target = output
+        if target is node:
+            return self._script.allocate(self._layout(node))
+        if target.operation == "assemble":
+            return self._part(target, target.arguments.index(node))
+        if target.operation == "store":
+            return self._place(target.arguments[1])  # type: ignore[no-any-return]
+        partial, shape = _partial_reduction(target, kernel), list(node.shape)
+        if partial:
+            shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
+        place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(node.dtype, torch.float32)))
+        return place.seen_as(shape=node.shape, strides=tuple(place.layout.broadcast_strides(len(shape))), partial=partial)
+
+    def _epilogue(self, kernel: Kernel, outputs: Sequence[Node]) -> tuple[Graph, list[Place], list[Any]]:
+        """Returns the graph, its inputs and its scalars."""
+        home, graph = self._partition.home, GraphBuilder()
+        known = {product: graph.leaf("product") for product in kernel.products}
+        inputs: list[Place] = []
+        scalars: list[Any] = []
+
+        def read(place: Place) -> int:
+            inputs.append(place)
+            return graph.leaf("input")
+
+        def step(node: Node) -> Generator[Node, int, int]:
+            if node.operation == "number" or node in self._host_scalars:
+                scalars.append(self._host_scalars.get(node, node.attribute))
+                return graph.leaf("scalar")
+            if node.is_pointwise and home.get(node, kernel) is kernel:
+                return graph.apply(node.operation, *(yield from each(node.arguments)))
+            if node.operation == "spread" and node.arguments[1] is kernel.row_offsets:
+                return read(self._place(node.arguments[0]).seen_as(per_group=True))
+            return read(self._place(node))
+
+        for product in kernel.products:
+            for side, operand in enumerate(product.arguments[:2]):
+                if is_scaled_afterwards(operand, side):
+                    known[product] = graph.apply("mul", known[product], read(scales_as_input(operand, side, kernel, self._place)))
+        return graph.finish(*[recurse(step, output, known) for output in outputs]), inputs, scalars
+
+    def _no_operands(self, kernel: Kernel, dtype: torch.dtype) -> Operands:
+        """Makes an empty product, in the dtype that chooses the same back end as the program's real ones."""
+        dtype = next((node.arguments[0].dtype for node in self._program.nodes if node.operation == "product"), dtype)
+        shapes = {"a": (*kernel.shape[:-1], 0), "b": (0, *kernel.shape[-1:])}
+        places = {name: self._script.allocate(Strided.fresh(shape, dtype)) for name, shape in shapes.items()}
+        return Operands({name: place.layout for name, place in places.items()}, [Product("a", "b")], places)
+
+    def _emit(self, kernel: Kernel, outputs: dict[_Output, None]) -> None:
+        nodes = [output.node for output in outputs]
+        epilogue, read, scalars = self._epilogue(kernel, nodes)
+        if len(read) + len(outputs) > MOST_TENSORS:
+            raise unfusable(nodes[0].origin or "the gradients", f"one kernel may read and write at most {MOST_TENSORS} tensors besides its operands, and this has {len(read) + len(outputs)}; fuse it in parts")
+        if kernel.products:
+            operands, products, places = operands_of(kernel, self._program.nodes, self._place, self._script)
+        else:
+            operands, products, places = self._no_operands(kernel, nodes[0].dtype)
+        inputs = {f"input{index}": place for index, place in enumerate(read)}
+        stored: dict[str, Any] = {}
+        targets: dict[str, Place] = {}
+        for index, output in enumerate(outputs):
+            name, (node, target) = f"output{index}", output
+            if target.operation == "quantize" and target is not node:
+                small = _quantizing(target)
+                codes, scales = targets[name], targets[scales_name(name)] = self._places[target] = self._allocate_outputs(small)
+                parts = small.format, codes.layout, scales.layout, small.format.block
+                stored[name] = Quantized(*parts, target.attribute.transposed, node.dtype)
+            else:
+                targets[name] = self._written[output] = self._target(output, kernel)
+                stored[name] = targets[name].layout
+        offsets, index = (places[name].layout if name in places else None for name in (OFFSETS, INDEX))
+        given = {name: place.layout for name, place in inputs.items()}
+        gemm = describe(operands, products, given, stored, epilogue, offsets=offsets, index=index)
+        keys = tuple(product.attribute.list_key for product in kernel.products)
+        self._script.steps.append(
+            Launch(
+                gemm,
+                ({name: place.start for name, place in (places | inputs | targets).items()},),
+                tuple(place.start for place in targets.values()),
+                tuple(scalars),
+                tuple(output.target for output in outputs if output.target.operation == "quantize"),
+                keys if all(keys) else None,
+            )
+        )
+
+
+def _quantizes_its_sums(node: Node) -> bool:
+    """Whether the kernel that sums each token's rows can quantise them too."""
+    sums = node.arguments[0]
+    is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
+    return is_fit and WHOLE not in FORMATS[node.attribute.format].block

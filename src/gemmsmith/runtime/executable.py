@@ -1,0 +1,180 @@
+"""Binds a program to tensors: lowers it at their sizes, plans each kernel, and makes one straight-line function.
+
+That function serves every call with the same layouts. It only allocates, patches addresses and launches.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith import backends, internals
+from gemmsmith.backends.memory import allocator, scales_allocator
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.layout import Strided
+from gemmsmith.ir.program import Node, Program
+from gemmsmith.ir.sizes import Symbolic, evaluate
+from gemmsmith.passes.layouts import promised_strides
+from gemmsmith.passes.lower import Choices, Lowered, lower
+from gemmsmith.passes.steps import Allocate, HostScalar, Launch, Step, TorchCall, View, slots_read
+from gemmsmith.passes.views import at_sizes
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.schedule import ScheduleError, from_text
+from gemmsmith.runtime import between, cache
+from gemmsmith.runtime.overlap import OverlapCheck
+from gemmsmith.runtime.settings import Settings
+from gemmsmith.runtime.tuning import plan_for
+
+Executable = Callable[[Sequence[Tensor], Sequence[Any]], tuple[Tensor, ...]]  # Takes the tensors and the numbers.
+
+
+class Planned(NamedTuple):
+    lowered: Lowered
+    plans: dict[int, Plan]  # Of each step that is a Gemm, by its index.
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """A tensor with no dimensions may be on the CPU, as anywhere in PyTorch."""
+    devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
+    if len(devices) > 1:
+        raise ValueError(f"all tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def planned(
+    program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, gpu: Gpu | None = None,
+    own_memory: bool = False, stores_directly: bool = True,
+) -> Planned:  # fmt: skip
+    """Lowers and plans a program, for the tensors' own GPU unless one is given."""
+    device = device_of(tensors)
+    for node, tensor in zip(program.inputs, tensors, strict=True):
+        if (tensor.dtype, tensor.ndim) != (node.dtype, node.ndim):
+            raise TypeError(f"{node.attribute} is {tensor.dtype}{list(tensor.shape)} and must be {node.dtype}{list(node.shape)}")
+    shapes = [tuple(tensor.shape) for tensor in tensors]
+    sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
+    inputs = [Strided.of(tensor) if tensor.device == device else None for tensor in tensors]
+    gpu, asked, mode = gpu or backends.gpu_of(device), from_text(program.schedule), Mode(program.batch_invariant, settings.reserved_sms)
+    outputs = zip(program.outputs, sized.outputs, strict=True)
+    promised = [promised_strides(given, node.shape) for given, node in outputs] if own_memory else None
+    apart: set[Node] = set()
+    choices = Choices(lambda gemm: backends.can_list(gemm, gpu, asked, mode), apart, promised, stores_directly)
+    while True:
+        lowered, plans = lower(sized, inputs, choices), {}
+        for index, step in enumerate(lowered.steps):
+            if isinstance(step, Launch) and isinstance(step.kernel, Gemm):
+                try:
+                    plans[index] = plan_for(step.kernel, gpu, asked, mode)
+                except ScheduleError:
+                    if not step.quantized:
+                        raise
+                    apart.update(_hardest_to_quantize(step))  # No tile that is allowed holds whole blocks of them all.
+                    break
+        else:
+            return Planned(lowered, plans)
+
+
+def _hardest_to_quantize(step: Launch) -> Sequence[Node]:
+    """Returns, of each member, the last quantised result with the tallest block, and then the widest."""
+    blocks = step.kernel.output_blocks  # type: ignore[union-attr]
+    _, first = max((block, number) for number, block in enumerate(blocks))
+    return step.quantized[first :: len(blocks)]
+
+
+def executable(
+    program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, own_memory: bool = False
+) -> Executable:
+    """With `own_memory`, outputs share none with the inputs or each other, and lie as the operator promises."""
+
+    def bind(tensors: Sequence[Tensor], stores_directly: bool) -> Executable:
+        steps = planned(program, tensors, sizes, settings, None, own_memory, stores_directly)
+        return _straight_line(program, steps, device_of(tensors), Mode(program.batch_invariant, settings.reserved_sms))
+
+    if not program.written:
+        return bind(tensors, True)
+    forms, written = {True: bind(tensors, True)}, program.written
+    check = OverlapCheck([node.attribute for node in program.inputs], written, tensors)
+
+    def run_into(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> tuple[Tensor, ...]:
+        is_apart = check(tensors)
+        outputs = (forms.get(is_apart) or forms.setdefault(is_apart, bind(tensors, is_apart)))(tensors, numbers)
+        torch.autograd.graph.increment_version([tensors[index] for index in written])
+        return outputs
+
+    return run_into
+
+
+def _straight_line(program: Program, planned: Planned, device: torch.device, mode: Mode) -> Executable:
+    """Prints the steps as Python. The source has no size in it, so it is compiled once for all of them."""
+    (steps, outputs), inputs, backend = planned.lowered, len(program.inputs), from_text(program.schedule).backend
+    reads = [slots_read(step) for step in steps]
+    last_read = {slot: index for index, slots in enumerate(reads) for slot in slots if slot >= inputs}
+    for slot in outputs:
+        last_read.pop(slot, None)
+    bound: list[Any] = []
+
+    def name(value: Any) -> str:
+        bound.append(value)
+        return f"f{len(bound) - 1}"
+
+    def scalar(number: Any) -> str:
+        if type(number) is Symbolic and number.operation == "symbol":
+            return f"numbers[{int(number.arguments[0][1:])}]"
+        if type(number) is Symbolic:
+            return f"{name(partial(_evaluated, number))}(numbers)"
+        return f"float(t{number.slot})" if type(number) is HostScalar else name(number)
+
+    lines = [f"[{_names(range(inputs))}] = tensors"]
+    for index, step in enumerate(steps):
+        if isinstance(step, Launch):
+            plan = planned.plans.get(index)
+            run = backends.bind(plan, device) if plan else backends.bind_kernel(step.kernel, device, backend, mode)
+            scalars = f", ({''.join(f'{scalar(number)}, ' for number in step.scalars)})" if plan else ""
+            lines.append(f"{name(run)}(({_names(reads[index])}){scalars})")
+        else:
+            lines.append(f"t{step.slot} = {name(_function(step, device))}({_names(reads[index])})")
+        # An intermediate is dropped after its last use, so a chain of products holds no more than two.
+        if index < len(steps) - 1 and (dead := [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]):
+            lines.append(f"del {_names(dead)}")
+    body = "\n        ".join([*lines, f"return ({_names(outputs)})"])
+    source = _TEMPLATE.format(functions=", ".join(f"f{index}" for index in range(len(bound))), body=body)
+    make = cache.cached((Executable, source), partial(_compiled, source), weight=1 + len(steps) // 32)
+    return make(f"gemmsmith::{program.name}", *bound)  # type: ignore[no-any-return]
+
+
+_TEMPLATE = """\
+def make(label, {functions}):
+    def run(tensors, numbers, is_labelled=False):
+        if is_profiling() and not is_labelled:
+            with record_function(label):
+                return run(tensors, numbers, True)
+        {body}
+    return run
+"""
+
+
+def _compiled(source: str) -> Any:
+    scope = {"is_profiling": internals.is_profiling, "record_function": torch.profiler.record_function}
+    exec(compile(source, "<gemmsmith executable>", "exec"), scope)
+    return scope["make"]
+
+
+def _names(slots: Sequence[int]) -> str:
+    return "".join([f"t{slot}, " for slot in slots])
+
+
+def _evaluated(expression: Symbolic, numbers: Sequence[Any]) -> Any:
+    return evaluate(expression, {f"n{index}": number for index, number in enumerate(numbers)})
+
+
+def _function(step: Step, device: torch.device) -> Callable[..., Tensor]:
+    if isinstance(step, TorchCall):
+        return partial(between.FUNCTIONS[step.operation], device, *step.options)
+    assert isinstance(step, Allocate | View)
+    shape, strides, dtype = step.layout[:3]
+    if isinstance(step, Allocate):
+        return scales_allocator(shape, step.scales_of, device) if step.scales_of else allocator(shape, strides, dtype, device)
+    offset = step.offset
+    return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)
