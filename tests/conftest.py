@@ -11,9 +11,9 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.ops import calls, fuse, lists, quantize, routing
+from gemmsmith.backends.triton.planning import candidates
+from gemmsmith.ops import calls, fuse, lists, routing
 from gemmsmith.planning.gpus import GPUS, HOST
-from gemmsmith.planning.triton import candidates
 from tests import interpreter, simulator
 from tests.support import Backend
 
@@ -85,7 +85,6 @@ def _forget_calls(monkeypatch):
         (calls, "_calls"),
         (fuse, "_adapted"),
         (lists, "_calls"),
-        (quantize, "_calls"),
         (routing, "_calls"),
     ):
         monkeypatch.setattr(module, name, {})

@@ -41,8 +41,8 @@ def test_the_mxfp4_sweep_has_plans_with_the_splits_that_it_names(no_gpu, tmp_pat
     assert {"1", "3", "14"} <= set(json.loads((tmp_path / "r.json").read_text())["mxfp4-reductions"])
     for splits, case, schedules in SWEEPS["mxfp4-reductions"](False).points:
         for name in ("buffers", "counted", "last_arrival", "tree"):
-            block, grid, *_ = case.explained(case.operands("meta"), schedules[name], "h100").plans[0].hopper
-            assert (block.reduction, grid.workers // grid.tiles if name == "tree" else grid.splits) == (name, splits)
+            config, _, grid, _ = case.explained(case.operands("meta"), schedules[name], "h100").plans[0].choice
+            assert (config.reduction, grid.workers // grid.tiles if name == "tree" else grid.splits) == (name, splits)
 
 
 def test_quantised_experts_are_summed_up_for_each_format(no_gpu, tmp_path):

@@ -14,24 +14,23 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
+from gemmsmith.backends.hopper.planning import cost as hopper
+from gemmsmith.backends.hopper.planning import tile_cost
+from gemmsmith.backends.triton.planning import cost as triton
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.command import SUITES
-from gemmsmith.planning.hopper import cost as hopper
-from gemmsmith.planning.hopper import pace
-from gemmsmith.planning.hopper.grid import resident_workers
 from gemmsmith.planning.schedule import from_text
-from gemmsmith.planning.triton import cost as triton
 
 # Races of plain products say little of Hopper's epilogue, and those long enough to reach the power limit are noisy.
 STIFF = ("memory_share", "sm_instructions", "sustained_flops", "sustained_l2_bytes")
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
-pace_of = lru_cache(maxsize=1 << 16)(pace.pace_of)
+tile_cost_of = lru_cache(maxsize=1 << 16)(tile_cost.tile_cost_of)
 
 
 class Race(NamedTuple):
     plans: list
-    load: hopper.Load
+    stats: hopper.GemmStats
     times: np.ndarray
     rival: float
 
@@ -44,28 +43,31 @@ def read_race(line):
         case = CASES[race["case"]]
     operands = case.operands("meta")
     plans = [case.explained(operands, from_text(text), race["gpu"]).plans[0] for text in race["times"]]
-    return Race(plans, hopper.Load.of(plans[0].problem), np.array(list(race["times"].values())), race["rival"])
+    return Race(plans, hopper.GemmStats.of(plans[0].gemm), np.array(list(race["times"].values())), race["rival"])
 
 
-def estimate(plan, load, rates):
-    if plan.triton:
-        return triton.estimate_us(plan.triton.design, plan.triton.grid, load.bytes, plan.gpu, rates)
-    block, grid, gpu = plan.hopper.block, plan.hopper.grid, plan.gpu
-    own = pace_of(block, pace.lines_of(plan.problem), rates)
-    return hopper.estimate_us(load, block, own, grid, resident_workers(block, gpu, 0), gpu, rates)
+def estimate(plan, stats, rates):
+    config, footprint, grid, _ = plan.choice
+    if plan.schedule.backend == "triton":
+        return triton.estimate_us(config, grid, stats.bytes, plan.gpu, rates)
+    cost = tile_cost_of(config, tile_cost.lines_of(plan.gemm), rates)
+    return hopper.estimate_us(stats, config, cost, grid, footprint.resident, plan.gpu, rates)
 
 
-def estimates(plans, load, rates):
-    return np.array([estimate(plan, load, rates) for plan in plans])
+def estimates(plans, stats, rates):
+    return np.array([estimate(plan, stats, rates) for plan in plans])
 
 
 def present_rates(races):
-    return triton.RATES if races[0].plans[0].triton else hopper.RATES
+    return triton.RATES if races[0].plans[0].schedule.backend == "triton" else hopper.RATES
 
 
 def changed(rates, names, logarithms):
     return rates._replace(
-        **{name: getattr(rates, name) * float(np.exp(own)) for name, own in zip(names, logarithms, strict=True)}
+        **{
+            name: getattr(rates, name) * float(np.exp(logarithm))
+            for name, logarithm in zip(names, logarithms, strict=True)
+        }
     )
 
 
@@ -75,14 +77,14 @@ def residuals(logarithms, names, races):
         changed(present_rates(races), names, logarithms),
         [logarithms * [1.0 if name in STIFF else 0.01 for name in names]],
     )
-    for plans, load, times, _ in races:
-        errors, weights = np.log(estimates(plans, load, rates) / times), (times.min() / times) ** 4
+    for plans, stats, times, _ in races:
+        errors, weights = np.log(estimates(plans, stats, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
     return np.concatenate(parts)
 
 
 def chosen_times(races, rates):
-    return np.array([race.times[estimates(race.plans, race.load, rates).argmin()] for race in races])
+    return np.array([race.times[estimates(race.plans, race.stats, rates).argmin()] for race in races])
 
 
 def regrets(races, rates):

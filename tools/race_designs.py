@@ -11,12 +11,12 @@ from pathlib import Path
 
 import gemmsmith as gs
 from gemmsmith import backends
+from gemmsmith.backends import candidate_plans
 from gemmsmith.cli.bench import measure
 from gemmsmith.cli.bench.cases import Case, random_cases
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.cli.bench.shapes import read_shapes
 from gemmsmith.planning.plan import Mode
-from gemmsmith.planning.planner import candidate_plans
 from gemmsmith.planning.schedule import to_text
 from gemmsmith.runtime import timing
 

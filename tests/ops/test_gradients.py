@@ -62,7 +62,7 @@ def test_the_preactivation_comes_from_the_same_kernel(backend):
     exact(wide, weight.T, activation="gelu").sum().backward()
     assert relative_error(x.grad, wide.grad) < 2**-7
     (plan,) = gs.explain(gs.linear, x, weight, activation="gelu").plans
-    assert (len(plan.problem.outputs), len(plan.launches)) == (2, 1)
+    assert (len(plan.gemm.outputs), len(plan.launches)) == (2, 1)
 
 
 def test_an_operand_is_kept_only_for_the_other_ones_gradient():

@@ -153,7 +153,7 @@ def test_lists_fuse_into_one_kernel_each(backend):
         return multiply(hidden, [b.T for b in t[1::4]])
 
     fused, inputs = gs.fuse(lambda *t: two_layers(gs.grouped_matmul, *t)), list_operands(backend)
-    assert [plan.problem.batches for plan in gs.explain(fused, *inputs).plans] == [3, 3]
+    assert [plan.gemm.batches for plan in gs.explain(fused, *inputs).plans] == [3, 3]
 
     def loop(a, b):
         return list(map(torch.matmul, a, b))

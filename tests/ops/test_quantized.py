@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.backends.hopper.planning.tables import FP8_TABLE, MIXED_INPUT_TABLE
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.planning.hopper.menus import EXPANDED_MENU, FP8_MENU
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import label
 from tests.ops.test_moe import exact_moe, layer
@@ -92,10 +92,10 @@ def test_the_planners_tiles(gpu, first, second, m, n, k):
 
 
 DISHES = [
-    *((*formats, dish) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for dish in FP8_MENU),
-    *(("mxfp4", None, dish) for dish in EXPANDED_MENU),
+    *((*formats, dish) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for dish in FP8_TABLE),
+    *(("mxfp4", None, dish) for dish in MIXED_INPUT_TABLE),
     # The largest leave no registers for the partial sums that fp32 scales need.
-    *(("fp8_block" if dish.tile[0] * dish.tile[1] < 128 * 128 else "mxfp8", None, dish) for dish in EXPANDED_MENU),
+    *(("fp8_block" if dish.tile[0] * dish.tile[1] < 128 * 128 else "mxfp8", None, dish) for dish in MIXED_INPUT_TABLE),
 ]
 
 
@@ -115,7 +115,7 @@ def test_every_dish(gpu, first, second, dish):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dish", [dish for dish in EXPANDED_MENU if dish.tile[1] <= 16], ids=str)
+@pytest.mark.parametrize("dish", [dish for dish in MIXED_INPUT_TABLE if dish.tile[1] <= 16], ids=str)
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
 def test_every_dish_for_few_rows(gpu, format, dish):
     """Swapped, as in a decode step."""

@@ -227,7 +227,7 @@ def assert_shared_blocks(backend, function, formats, m, n, k, schedule=None, pas
     bias = backend.integers(rows, dtype=torch.float32) + 2**-5
     report = gs.explain(fused, x, weight, bias, gpu="h100")
     assert launches(report).count("quantize") == passes
-    assert passes or (launches(report).count("gemm"), report.plans[0].hopper.block.shared.crew) == (1, 2)
+    assert passes or (launches(report).count("gemm"), report.plans[0].config.shared.crew) == (1, 2)
     h = exact(values(x), values(weight).T, bias=bias).float()
     assert_coded(fused(x, weight, bias), torch.mul(*h.chunk(2, -1)) if function is gated else h, "fp8_block")
 
@@ -250,7 +250,7 @@ def test_and_among_groups_of_16_bit_by_quantised_operands(thorough, monkeypatch)
     a, b = [thorough.integers(m, 128) for m in (139, 1)], [operand(thorough, "fp8_block", n, 128).T for n in (136, 72)]
     options = {"out_dtype": "fp8_block", "schedule": gs.Schedule(blocks=1)}
     report = gs.explain(gs.grouped_matmul, a, b, gpu="h100", **options)
-    assert (launches(report), report.plans[0].hopper.block.shared.crew) == (["gemm"], 2)
+    assert (launches(report), report.plans[0].config.shared.crew) == (["gemm"], 2)
     for _ in with_each_lagging(thorough, monkeypatch):
         for result, left, right in zip(gs.grouped_matmul(a, b, **options), a, b, strict=True):
             assert_coded(result, exact(left, values(right)).float(), "fp8_block")
@@ -328,7 +328,7 @@ def gated_experts(x, weights, offsets):
 def test_expanded_weights_keep_a_wide_tile_beside_groups_of_128(format):
     weights, offsets = gs.quantize(meta(8, 4096, 4096), format), meta(8, dtype=torch.int32)
     (plan,) = gs.explain(gs.fuse(gated_experts), meta(16384, 4096), weights, offsets, gpu="h100").plans
-    assert plan.hopper.block.shared.crew == 2 and plan.hopper.block.tile[1] >= 64
+    assert plan.config.shared.crew == 2 and plan.config.tile[1] >= 64
 
 
 @pytest.mark.parametrize(("format", "rows"), [("mxfp4", 128), ("fp8_block", 64)])
@@ -336,7 +336,7 @@ def test_a_crew_shares_groups_of_128_in_ragged_rows(thorough, format, rows, monk
     x, weights, offsets = thorough.integers(150, 160), operand(thorough, format, 3, 512, 160), ends(thorough, 7, 0, 140)
     fused = gs.fuse(gated_experts, schedule=gs.Schedule(tile=(rows, 128, 128), blocks=2))
     report = gs.explain(fused, x, weights, offsets, gpu="h100")
-    assert (launches(report), report.plans[0].hopper.block.shared.crew) == (["gemm"], 2)
+    assert (launches(report), report.plans[0].config.shared.crew) == (["gemm"], 2)
     expected = torch.mul(*exact_groups(x, values(weights).mT, offsets).float().chunk(2, -1))
     for _ in with_each_lagging(thorough, monkeypatch):
         assert_coded(fused(x, weights, offsets), expected, "fp8_group")
@@ -370,12 +370,12 @@ def test_nor_has_an_fp8_layer_of_experts(tokens):
     choices = meta(tokens, 4, dtype=torch.int32), meta(tokens, 4)
     report = gs.explain(gs.moe, meta(tokens, 2048), gate_up, down, *choices, activation_format="fp8_group", gpu="h100")
     assert launches(report).count("quantize") == 1  # Of x.
-    assert [len(plan.problem.outputs) for plan in report.plans] == [1, 1]
+    assert [len(plan.gemm.outputs) for plan in report.plans] == [1, 1]
 
 
 def test_a_batch_of_quantised_rows_is_one_matrix():
     x, weight = gs.quantize(meta(8, 4, 512), "fp8_group"), gs.quantize(meta(256, 512), "fp8_block")
-    assert gs.explain(gs.linear, x, weight, out_dtype="fp8_group", gpu="h100").plans[0].problem.m == 32
+    assert gs.explain(gs.linear, x, weight, out_dtype="fp8_group", gpu="h100").plans[0].gemm.m == 32
 
 
 @pytest.mark.parametrize("format", ["fp8_group", "mxfp4"])

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith.backends.hopper.planning.planner import HopperSearch
+from gemmsmith.backends.hopper.planning.quantized import must_dequantize
 from gemmsmith.cli.bench.cases import SUITES, random_cases
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.gpus import GPUS
-from gemmsmith.planning.hopper.choice import ranked_designs
-from gemmsmith.planning.hopper.quantized import must_dequantize
-from gemmsmith.planning.plan import Mode
+from gemmsmith.planning.plan import Mode, Request
 from tests.support import h100_plan, meta
 
 CASES = [case for suite in SUITES.values() for case in suite]
@@ -40,18 +40,19 @@ def test_the_planner_keeps_to_its_limits(invariant):
             plan = plan_of(case)
             assert plan.schedule.reduction != "atomic"
             assert all(launch.shared_bytes <= GPUS["h100"].shared_bytes for launch in plan.launches)
-            assert plan.workspace_bytes < 64 * 2**20 or any(plan.hopper.block.padded)
+            assert plan.workspace_bytes < 64 * 2**20 or any(plan.config.padded)
             assert plan.estimated_us >= 0.9 * plan.floor_us
 
 
 @pytest.mark.parametrize("mode", [Mode(), Mode(reserved_sms=16)], ids=str)
-def test_pruning_loses_no_design_within_the_margin(mode):
+def test_pruning_loses_no_candidate_within_the_margin(mode):
     for case in (case for suite in ALL_SUITES.values() for case in suite):
         for plan in case.explained(case.operands("meta"), None, "h100").plans:
-            problem = plan.problem.dequantizing("".join(must_dequantize(plan.problem, False)))
-            every = ranked_designs(problem, plan.gpu, gs.Schedule(), mode)
-            near = [design for design in every if design[0] <= 1.2 * every[0][0]]
-            assert ranked_designs(problem, plan.gpu, gs.Schedule(), mode, margin=1.2)[: len(near)] == near
+            gemm = plan.gemm.dequantizing("".join(must_dequantize(plan.gemm, False)))
+            search = HopperSearch(Request(gemm, plan.gpu, gs.Schedule(), mode))
+            every = search.ranked()
+            near = [one for one in every if one.estimated_us <= 1.2 * every[0].estimated_us]
+            assert search.ranked(margin=1.2)[: len(near)] == near
 
 
 def test_large_aligned_products_need_no_workspace():
@@ -59,7 +60,7 @@ def test_large_aligned_products_need_no_workspace():
 
 
 def test_few_kernels_serve_every_batch_size():
-    assert len({h100_plan(m, 4096, 4096).hopper.block for m in range(1, 8193)}) <= 24
+    assert len({h100_plan(m, 4096, 4096).config for m in range(1, 8193)}) <= 24
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 65536), (256, 256, 16384), (16, 256, 7168)])
@@ -73,8 +74,8 @@ def test_reserved_sms_stay_free(reserved):
         plans = list(map(plan_of, CASES))
     assert all(launch.blocks <= 132 - reserved for plan in plans for launch in plan.launches)
     assert all(launch.cluster_blocks == 1 for plan in plans for launch in plan.launches)
-    assert not any(plan.hopper.dependent_launch for plan in plans)
-    assert h100_plan(8192, 8192, 8192).hopper.dependent_launch
+    assert not any(plan.mode.dependent_launch for plan in plans)
+    assert h100_plan(8192, 8192, 8192).mode.dependent_launch
 
 
 def test_a_schedule_cannot_take_reserved_sms():

@@ -64,8 +64,7 @@ def _built_once():
 @cache
 def _library(source):
     files = kernel_files() | dict(source.generated) | _own_files()
-    names = [f'-DSOURCE="{source.main}"', f"-DENTRY={Path(source.main).stem}"]
-    command = [*names, "-shared", "main.cpp", *_built_once()]
+    command = [f'-DSOURCE="{source.main}"', "-shared", "main.cpp", *_built_once()]
     library = ctypes.CDLL(_build("kernel.so", files, command))
     library.simulate.restype = ctypes.c_char_p
     return library

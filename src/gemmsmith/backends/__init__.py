@@ -1,4 +1,4 @@
-"""Runs plans. A back end binds a plan to a device once, and the result is then called with tensors."""
+"""Chooses a back end, and has it plan and bind. What is bound to a device once is then called with tensors."""
 
 import itertools
 import os
@@ -6,17 +6,27 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
-from gemmsmith.backends import reference
-from gemmsmith.planning.gpus import HOST, INTERPRETER, Gpu, model_for
-from gemmsmith.planning.plan import Plan
-from gemmsmith.planning.planner import available
+from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend
+from gemmsmith.backends.protocol import Runner as Runner
+from gemmsmith.backends.protocol import SmallRunner as SmallRunner
+from gemmsmith.backends.reference import REFERENCE, offsets_of, values_of, view
+from gemmsmith.ir.gemm import OFFSETS, Gemm
+from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, model_for
+from gemmsmith.planning.invariance import with_fixed_order
+from gemmsmith.planning.plan import Mode, Plan, Request
+from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
 
-# Takes the tensors in the order that `Problem` gives, and the epilogue's scalars.
-Runner = Callable[[Sequence[torch.Tensor], Sequence[float]], None]
+
+@cache
+def backend_named(name: str | None) -> Backend:
+    """A GPU back end is the `BACKEND` of `backend.py` in the folder of its name, and loads at its first use."""
+    return REFERENCE if name == "reference" else import_module(f"{__name__}.{name}.backend").BACKEND  # type: ignore[no-any-return]
 
 
 @cache
@@ -38,54 +48,80 @@ def gpu_of(device: torch.device) -> Gpu:
         flops_per_us=model.flops_per_us * properties.multi_processor_count / model.sm_count,
         backends=tuple(name for name in model.backends if name != "triton" or find_spec("triton")),
     )
-    if "hopper" not in gpu.backends:
-        return gpu
-    from gemmsmith.backends.hopper.driver import open_device  # Loads cuda-bindings, which a CPU does not need.
-
-    return replace(gpu, resident_clusters=open_device(device).resident_clusters(gpu.shared_bytes))
+    for name in gpu.backends:
+        gpu = backend_named(name).described(gpu, device)
+    return gpu
 
 
-def backend_for(device: torch.device, asked: str | None) -> tuple[str, Gpu]:
-    """For the kernels that are no product. If the one asked for cannot run, the products say so."""
-    gpu = HOST if device.type == "meta" else available(gpu_of(device), asked)
-    choices = (*gpu.backends, "reference") if device.type != "meta" else ("reference",)
-    return str(asked) if asked in choices else choices[0], gpu
+def _available(gpu: Gpu, asked: str | None) -> Gpu:
+    """Returns `gpu`, or Triton's interpreter where that is switched on and asked for."""
+    interprets = gpu is HOST and asked == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return INTERPRETER if interprets and find_spec("triton") else gpu
+
+
+def _chosen(gemm: Gemm, gpu: Gpu, asked: str | None) -> tuple[str, str | None]:
+    """Names the first back end that can run the Gemm, or the reference with the reason why none can."""
+    if gpu is HOST and asked != "reference":
+        hint = ", and Triton's interpreter needs TRITON_INTERPRET=1" * (asked == "triton")
+        return "reference", f"the tensors are not on a GPU{hint}"
+    for name in (asked,) if asked else gpu.backends or ("triton",):
+        if (obstacle := backend_named(name).obstacle(gemm, gpu)) is None:
+            return name, None
+    return "reference", obstacle
+
+
+def can_list(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> bool:
+    """Says whether the back end that would run this Gemm can take it as a member of a list."""
+    return backend_named(_chosen(gemm, _available(gpu, asked.backend), asked.backend)[0]).can_list(gemm, mode)
+
+
+def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    """Returns the cheapest plan that keeps every field of `asked`, or raises a ScheduleError."""
+    request = Request(gemm, _available(gpu, asked.backend), with_implications(asked, gemm.grouping), mode)
+    name, obstacle = _chosen(gemm, gpu := request.gpu, asked.backend)
+    if obstacle and asked.backend:
+        raise ScheduleError(f"backend={asked.backend!r} cannot run this product: {obstacle}")
+    if name == "reference":
+        plan = REFERENCE.best_plan(_checked_for_a_gpu(request))
+        return replace(
+            plan, asked=asked, notes=(f"runs in plain PyTorch because {obstacle or 'the schedule asks for it'}",)
+        )
+    if mode.reserved_sms >= gpu.sm_count:
+        raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
+    plan = backend_named(name).best_plan(request)
+    return plan if plan.asked == asked else replace(plan, asked=asked)
+
+
+def _checked_for_a_gpu(request: Request) -> Request:
+    """The reference uses no field, but a schedule that no GPU could run should fail on a laptop too."""
+    if request.mode.batch_invariant:
+        request = request._replace(asked=with_fixed_order(request.asked, request.gemm))
+    if replace(request.asked, backend=None, split_k=None) != Schedule():
+        backend_named("triton" if request.asked.warps else "hopper").check_schedule(request._replace(gpu=GPUS["h100"]))
+    return request
+
+
+def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list[Plan]:
+    """Returns the planner's own choice, and then its next best on that back end: `count` plans at most."""
+    if plan.dequantized or mode.batch_invariant:
+        return [plan]
+    request = Request(plan.gemm, plan.gpu, with_implications(asked, plan.gemm.grouping), mode)
+    return [plan, *backend_named(plan.schedule.backend).rivals(request, plan, count - 1)]
 
 
 def source_text(plan: Plan) -> str:
-    if plan.triton:
-        from gemmsmith.backends.triton.source import epilogue_text
-
-        return f"# {plan.triton.design}\n{epilogue_text(plan.problem.epilogue)}"
-    if plan.hopper is None:
-        return f"// The reference back end evaluates: {plan.problem.epilogue}\n"
-    from gemmsmith.backends.hopper.source import gemm_source
-
-    return "".join(
-        f"// {name}\n{text}" for name, text in gemm_source(plan.hopper.block, plan.problem.epilogue).generated
-    )
+    return backend_named(plan.schedule.backend).source_text(plan)
 
 
 def compile_ahead(plan: Plan) -> None:
-    """Into the caches, from any thread."""
-    if plan.dequantized:
-        plan = replace(plan, problem=plan.problem.with_dequantized(plan.dequantized))
-    if plan.hopper and plan.launches:
-        from gemmsmith.backends.hopper import compiler, launcher
-
-        for source in launcher.sources_of(plan):
-            compiler.cubin_of(source)
-    elif plan.triton and plan.launches and plan.gpu is not INTERPRETER:
-        from gemmsmith.backends.triton.compiler import compiled
-        from gemmsmith.backends.triton.launcher import kernels_of
-
-        for kernel, _ in kernels_of(plan):
-            compiled(kernel, plan.gpu)
+    """Compiles the plan's kernels into the caches, from any thread."""
+    if plan.launches:
+        backend_named(plan.schedule.backend).compile_ahead(_of_plain_copies(plan))
 
 
 def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lambda share: None) -> None:
-    """Each kernel once, side by side. `advance` is told the share of the work that each one was."""
-    kernels = {(plan.problem.epilogue, (plan.hopper or plan.triton or (None,))[0]): plan for plan in plans}
+    """Compiles each kernel once, side by side. `advance` is told the share of the work that each one was."""
+    kernels = {(plan.gemm.epilogue, plan.config): plan for plan in plans}
     with ThreadPoolExecutor() as pool:
         for _ in pool.map(compile_ahead, kernels.values()):
             advance(1 / len(kernels))
@@ -94,61 +130,63 @@ def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lamb
 def bind(plan: Plan, device: torch.device) -> Runner:
     if device.type == "meta":
         return _do_nothing
-    run = _bind_kernels(plan, device)
-    return _checking_offsets(run, plan) if plan.problem.ragged else run
+    run: Runner = _do_nothing
+    if plan.launches:
+        plain = _of_plain_copies(plan)
+        run = backend_named(plan.schedule.backend).bind(plain, device)
+        run = _after_dequantizing(run, plan, plain.gemm) if plan.dequantized else run
+    return _checking_offsets(run, plan) if plan.gemm.ragged else run
 
 
-def _bind_kernels(plan: Plan, device: torch.device) -> Runner:
-    if not plan.launches:
+def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode: Mode) -> SmallRunner:
+    """Binds a small kernel on the back end asked for. Where that cannot run, the products say so, and this does not."""
+    if device.type == "meta":
         return _do_nothing
-    if plan.dequantized:
-        return _bind_dequantizing(plan, device)
-    if plan.hopper:
-        from gemmsmith.backends.hopper import driver, launcher
-
-        return launcher.bind(plan, driver.open_device(device))
-    if plan.triton:
-        from gemmsmith.backends.triton.launcher import Launcher
-
-        return Launcher(plan, device).launch
-    return reference.bind(plan)
+    gpu = _available(gpu_of(device), asked)
+    names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and not node.is_empty else ("reference",)
+    return backend_named(asked if asked in names else names[0]).bind_kernel(node, device, gpu, mode)
 
 
-def _bind_dequantizing(plan: Plan, device: torch.device) -> Runner:
-    problem, names = plan.problem, plan.dequantized
-    plain = problem.with_dequantized(names)
-    launch = _bind_kernels(replace(plan, problem=plain, dequantized=""), device)
-    copied = [index for index, name in enumerate(problem.operand_names) if name in names]
-    dropped = {problem.scales_index(index) for index in copied if problem.scales_of(problem.operand_names[index])}
-
-    def dequantize_and_launch(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        kept = [tensor for index, tensor in enumerate(tensors) if index not in dropped]
-        for index in copied:
-            layout, values = plain.layouts[index], reference.values_of(problem, tensors, index, problem.plain_dtype)
-            kept[index] = values.new_empty(layout.padded_bytes(problem.batch) // layout.dtype.itemsize)
-            reference.view(kept[index], layout, problem.batch).copy_(values)
-        launch(kept, scalars)
-
-    return dequantize_and_launch
-
-
-def _do_nothing(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+def _do_nothing(*arguments: object) -> None:
     pass
+
+
+def _of_plain_copies(plan: Plan) -> Plan:
+    return (
+        replace(plan, gemm=plan.gemm.with_dequantized(plan.dequantized), dequantized="") if plan.dequantized else plan
+    )
+
+
+def _after_dequantizing(run: Runner, plan: Plan, plain: Gemm) -> Runner:
+    gemm, names = plan.gemm, plan.gemm.names
+    copies = [operand for operand in plain.operands if operand.side in plan.dequantized]
+
+    def dequantize_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
+        named = dict(zip(names, tensors, strict=True))
+        for name, _, layout, *_ in copies:
+            values = values_of(gemm, named, gemm.named[name], layout.dtype)
+            named[name] = values.new_empty(layout.padded_bytes(gemm.batch) // layout.dtype.itemsize)
+            view(named[name], layout, gemm.batch).copy_(values)
+        run(plain.in_launch_order(named), scalars)
+
+    return dequantize_and_run
 
 
 def _checking_offsets(run: Runner, plan: Plan) -> Runner:
     """Where the host cannot read the offsets for free, the back end clamps them."""
-    problem = plan.problem
-    assert problem.ragged
-    index, size = len(problem.layouts), getattr(problem, problem.ragged.axis)
+    gemm = plan.gemm
+    assert gemm.ragged
+    place, size, on_host = gemm.names.index(OFFSETS), getattr(gemm, gemm.ragged.axis), plan.gpu in (HOST, INTERPRETER)
+    if not on_host and os.environ.get("GEMMSMITH_DEBUG") != "1":
+        return run
 
     def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        offsets = tensors[index]
-        debug = os.environ.get("GEMMSMITH_DEBUG") == "1"
-        if plan.gpu in (HOST, INTERPRETER) or (
-            debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())
+        offsets = tensors[place]
+        if on_host or (
+            os.environ.get("GEMMSMITH_DEBUG") == "1"
+            and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())
         ):
-            ends = reference.offsets_of(offsets, problem).tolist()
+            ends = offsets_of(offsets, gemm).tolist()
             for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
                 if not begin <= end <= size:
                     raise ValueError(

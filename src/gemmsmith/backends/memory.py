@@ -8,22 +8,29 @@ from torch import Tensor
 
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import Format
-
-# What torch.compile's own code allocates with. It skips the dispatcher, and knows only the current GPU.
-_on_current_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+from gemmsmith.internals import current_gpu, empty_on_current_gpu
+from gemmsmith.ir.kernels import Quantize, SmallKernel
 
 
 def allocator(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Callable[[], Tensor]:
     anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
-    if device.type != "cuda" or _on_current_gpu is None:
+    if device.type != "cuda" or empty_on_current_gpu is None:
         return anywhere
-    here, index, current_index = partial(_on_current_gpu, shape, strides, dtype), device.index, torch._C._cuda_getDevice
-    return lambda: here() if current_index() == index else anywhere()
+    here, index = partial(empty_on_current_gpu, shape, strides, dtype), device.index
+    return lambda: here() if current_gpu() == index else anywhere()
 
 
 def scales_allocator(shape: tuple[int, ...], format: Format, device: torch.device) -> Callable[[], Tensor]:
     if format.is_mx and shape[-1] % codec.SCALE_WORD:
         return partial(codec.empty_scales, shape, format, device)
     return allocator(shape, codec.scale_strides(shape, format), format.scale_dtype, device)
+
+
+def output_allocators(node: SmallKernel, device: torch.device) -> list[Callable[[], Tensor]]:
+    outputs = node.outputs
+    allocators = [allocator(output.shape, output.strides, output.dtype, device) for output in outputs]
+    if isinstance(node, Quantize):
+        allocators[1] = scales_allocator(outputs[1].shape, node.format, device)
+    return allocators

@@ -1,16 +1,21 @@
 """The reference back end: any plan in plain PyTorch, on any device. It uses no field of the schedule."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from gemmsmith.backends.protocol import Backend, Runner, SmallRunner
 from gemmsmith.formats import codec
-from gemmsmith.ir.gemm import CODE_DTYPES, FOLD, Fold, Layout, Problem
-from gemmsmith.planning.plan import Plan
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
+from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, PartialReduction
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Launch, Mode, Plan, Request
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -18,89 +23,116 @@ _INVARIANT_ROWS = 64
 
 
 def view(tensor: Tensor, layout: Layout, batch: tuple[int, ...]) -> Tensor:
-    """A tensor's memory as the problem sees it, with size 1 along the batch dimensions where it is broadcast."""
+    """Views a tensor's memory as the Gemm sees it, with size 1 along the batch dimensions where it is broadcast."""
     sizes = [size if stride else 1 for size, stride in zip(batch, layout.batch_strides, strict=True)]
     strides = (*layout.batch_strides, layout.row_stride, layout.column_stride)
     return tensor.as_strided((*sizes, layout.rows, layout.columns), strides, tensor.storage_offset())
 
 
-def offsets_of(tensor: Tensor, problem: Problem) -> Tensor:
-    assert problem.ragged
-    return tensor.as_strided(problem.batch, (problem.ragged.offsets_stride,), tensor.storage_offset())
+def offsets_of(tensor: Tensor, gemm: Gemm) -> Tensor:
+    assert gemm.ragged
+    return tensor.as_strided(gemm.batch, (gemm.ragged.offsets_stride,), tensor.storage_offset())
 
 
-def bind(plan: Plan) -> Callable[[Sequence[Tensor], Sequence[float]], None]:
-    wide = plan.problem.plain_dtype
-    if wide.is_floating_point:
-        # PyTorch's fp32 results change in the last bit with an element's position. In float64 that is rounded away.
-        wide = torch.float64 if plan.batch_invariant else torch.promote_types(wide, torch.float32)
-    multiply = _multiply_in_fixed_blocks if plan.batch_invariant else torch.matmul
-    members = plan.problem.members or (plan.problem,)
+class Reference(Backend):
+    def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
+        return None
 
-    def run(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        device = tensors[0].device.type
-        no_autocast = (
-            torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext()
+    def can_list(self, gemm: Gemm, mode: Mode) -> bool:
+        return True
+
+    def check_schedule(self, request: Request) -> None:
+        pass
+
+    def best_plan(self, request: Request) -> Plan:
+        gemm, gpu, asked, mode = request
+        launches = () if gemm.is_empty else (Launch("PyTorch's own operations"),)
+        return Plan(
+            gemm, gpu, replace(asked, backend="reference"), launches, gpu.floor_us(gemm.flops, gemm.bytes), mode, asked
         )
-        with torch.no_grad(), no_autocast:
-            for index, member in enumerate(members):
-                _run(member, tensors[index :: len(members)], scalars, wide, multiply)
 
-    return run
+    def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
+        return []
+
+    def bind(self, plan: Plan, device: torch.device) -> Runner:
+        wide = plan.gemm.plain_dtype
+        if wide.is_floating_point:
+            # PyTorch's fp32 results change in the last bit with an element's position. float64 rounds that away.
+            wide = torch.float64 if plan.batch_invariant else torch.promote_types(wide, torch.float32)
+        multiply = _multiply_in_fixed_blocks if plan.batch_invariant else torch.matmul
+        members = [(member, member.names) for member in plan.gemm.members or (plan.gemm,)]
+        has_autocast = torch.amp.is_autocast_available(device.type)
+
+        def run(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+            with torch.no_grad(), torch.autocast(device.type, enabled=False) if has_autocast else nullcontext():
+                for place, (member, names) in enumerate(members):
+                    _run(member, dict(zip(names, tensors[place :: len(members)], strict=True)), scalars, wide, multiply)
+
+        return run
+
+    def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
+        if isinstance(node, Route):
+            return partial(_route, node)
+        return _combine if isinstance(node, Combine) else partial(_quantize, node)
+
+    def source_text(self, plan: Plan) -> str:
+        return f"// The reference back end evaluates: {plan.gemm.epilogue}\n"
+
+    def compile_ahead(self, plan: Plan) -> None:
+        pass
 
 
-def values_of(problem: Problem, tensors: Sequence[Tensor], index: int, dtype: torch.dtype) -> Tensor:
-    """Of one operand, dequantised if it is quantised, and gathered if it is that."""
-    name, layout = problem.operand_names[index], problem.layouts[index]
-    if problem.k == 0:  # Its strides then say nothing of which way codes are packed.
-        return tensors[index].new_empty((*(1 for _ in problem.batch), layout.rows, layout.columns), dtype=dtype)
-    if index == 0 and problem.ragged and problem.ragged.gathered_from is not None:
-        source = view(tensors[0], replace(layout, rows=problem.ragged.gathered_from), problem.batch)
-        operand = (source.to(dtype) if layout.dtype in CODE_DTYPES else source)[:, tensors[len(problem.layouts) + 1]]
+REFERENCE = Reference()
+
+
+def values_of(gemm: Gemm, named: Mapping[str, Tensor], operand: GemmTensor, dtype: torch.dtype) -> Tensor:
+    """Returns one operand's values: dequantised to `dtype` if it is quantised, and gathered if an index picks them."""
+    tensor, layout, format = named[operand.name], operand.layout, operand.format
+    if (layout.columns if operand.side == "a" else layout.rows) == 0:  # Strides then do not show the packing.
+        return tensor.new_empty((*(1 for _ in gemm.batch), layout.rows, layout.columns), dtype=dtype)
+    if operand.side == "a" and gemm.ragged and gemm.ragged.gathered_from is not None:
+        source = view(tensor, layout._replace(rows=gemm.ragged.gathered_from), gemm.batch)
+        values = (source.to(dtype) if format else source)[:, named[INDEX]]
     else:
-        operand = view(tensors[index], layout.stored, problem.batch)
-    if (scales := problem.scales_of(name)) is None:
-        return operand.to(dtype) if layout.dtype in CODE_DTYPES else operand
-    factors = view(tensors[problem.scales_index(index)], scales.layout, problem.batch)
+        values = view(tensor, layout.stored, gemm.batch)
+    if format is None or (scales := gemm.scales_of(operand)) is None:
+        return values.to(dtype) if format else values
+    factors = view(named[scales.name], scales.layout, gemm.batch)
     if layout.row_major:
-        return codec.dequantized(operand, factors, scales.block, dtype)
-    return codec.dequantized(operand.mT, factors.mT, scales.transposed.block, dtype).mT
+        return codec.dequantized(values, factors, format, scales.block, dtype)
+    return codec.dequantized(values.mT, factors.mT, format, scales.transposed.block, dtype).mT
 
 
 def _run(
-    problem: Problem, tensors: Sequence[Tensor], scalars: Sequence[float], wide: torch.dtype, multiply: Multiply
+    gemm: Gemm, named: Mapping[str, Tensor], scalars: Sequence[float], wide: torch.dtype, multiply: Multiply
 ) -> None:
-    ragged, count, first_input = problem.ragged, len(problem.layouts), len(problem.operand_names)
     # A scale may take a code past fp32, and still leave the product inside it.
-    exact = torch.float64 if any(own and own.layout.dtype == torch.uint8 for own in problem.scales) else wide
-    operands = [values_of(problem, tensors, index, exact) for index in range(first_input)]
-    views = [
-        view(tensor, layout.stored, problem.batch)
-        for tensor, layout in zip(tensors[first_input:], problem.inputs + problem.outputs, strict=False)
-    ]
-    outputs = views[len(problem.inputs) :]
-    inputs = [tensor.to(wide) for tensor in views[: len(problem.inputs)]]
-    pairs = [(operands[0], operands[1])]
-    if problem.twin:
-        pairs.append((operands[2], operands[1]) if problem.twin == "a" else (operands[0], operands[2]))
-    if ragged:
-        ends = clamped(offsets_of(tensors[count], problem), getattr(problem, ragged.axis))
-        products = [_multiply_groups(a, b, ends, ragged.axis, exact, multiply).to(wide) for a, b in pairs]
-        for index, layout in enumerate(problem.inputs):
-            if layout.per_group:
-                inputs[index] = spread(inputs[index][:, 0].expand(len(ends), -1), ends, problem.m)
-    else:
-        products = [multiply(a.to(exact), b.to(exact)).to(wide) for a, b in pairs]
-    results = problem.epilogue.evaluate(products, inputs, [products[0].new_full((), scalar) for scalar in scalars])
-    coded, new_scales = problem.coded_outputs, iter(tensors[count - len(problem.coded) :])
-    for number, (output, layout, result) in enumerate(zip(outputs, problem.outputs, results, strict=True)):
-        whole = result.expand(*output.shape[:-2], problem.m, problem.n)
-        if number in coded:
-            format, dtype, scales = coded[number]
-            codes, factors = codec.quantized((whole if layout.row_major else whole.mT).to(dtype), format, output.dtype)
+    exact = torch.float64 if any(operand.format and operand.format.is_mx for operand in gemm.operands) else wide
+    operands = {operand.name: values_of(gemm, named, operand, exact) for operand in gemm.operands}
+    inputs = [view(named[tensor.name], tensor.layout, gemm.batch).to(wide) for tensor in gemm.inputs]
+    if ragged := gemm.ragged:
+        ends = clamped(offsets_of(named[OFFSETS], gemm), getattr(gemm, ragged.axis))
+        for place, tensor in enumerate(gemm.inputs):
+            if tensor.layout.per_group:
+                inputs[place] = spread(inputs[place][:, 0].expand(len(ends), -1), ends, gemm.m)
+    totals: dict[int, Tensor] = {}
+    for a, b, number in gemm.products:
+        if ragged:
+            product = _multiply_groups(operands[a], operands[b], ends, ragged.axis, exact, multiply)
+        else:
+            product = multiply(operands[a].to(exact), operands[b].to(exact))
+        totals[number] = totals[number] + product if number in totals else product
+    accumulators = [totals[number].to(wide) for number in range(len(totals))]
+    results = gemm.epilogue.evaluate(accumulators, inputs, [accumulators[0].new_full((), scalar) for scalar in scalars])
+    for output, result in zip(gemm.outputs, results, strict=True):
+        layout, target = output.layout, view(named[output.name], output.layout.stored, gemm.batch)
+        whole = result.expand(*target.shape[:-2], gemm.m, gemm.n)
+        if output.format and (scales := gemm.scales_of(output)):
+            lines = (whole if layout.row_major else whole.mT).to(output.rounded_to)
+            codes, factors = codec.quantized(lines, output.format, target.dtype)
             whole = codes if layout.row_major else codes.mT
-            view(next(new_scales), scales, problem.batch).copy_(factors)
-        output.copy_(_folded(whole, layout.fold) if layout.fold else whole)
+            view(named[scales.name], scales.layout, gemm.batch).copy_(factors)
+        target.copy_(_partly_reduced(whole, layout.partial) if layout.partial else whole)
 
 
 def clamped(offsets: Tensor, size: int) -> Tensor:
@@ -108,7 +140,7 @@ def clamped(offsets: Tensor, size: int) -> Tensor:
 
 
 def spread(values: Tensor, ends: Tensor, rows: int) -> Tensor:
-    """Each group's row of `values`, repeated for the group's rows, and then zeros."""
+    """Repeats each group's row of `values` for the group's rows, and gives zeros past the last group."""
     groups = torch.searchsorted(ends, torch.arange(rows, device=ends.device), right=True)
     return torch.nn.functional.pad(values, (0, 0, 0, 1))[groups]
 
@@ -126,21 +158,20 @@ def _multiply_groups(a: Tensor, b: Tensor, ends: Tensor, axis: str, wide: torch.
     # The host must not wait for the offsets, so each group multiplies everything and keeps its own part.
     groups = torch.searchsorted(ends, torch.arange(size, device=ends.device), right=True)
     for group, weight in enumerate(b):
-        own = (groups == group)[:, None]
+        inside = (groups == group)[:, None]
         if axis == "k":
-            result[group] = multiply(a.where(own.T, 0), weight.to(wide).where(own, 0))
+            result[group] = multiply(a.where(inside.T, 0), weight.to(wide).where(inside, 0))
         else:
-            result[0] = multiply(a, weight.to(wide)).where(own, result[0])
+            result[0] = multiply(a, weight.to(wide)).where(inside, result[0])
     return result
 
 
-def _folded(values: Tensor, fold: Fold) -> Tensor:
-    values = values.mT if fold.over_rows else values
-    padded = torch.nn.functional.pad(
-        values, (0, -values.shape[-1] % FOLD), value=0 if fold.operation == "sum" else -torch.inf
-    )
-    folded: Tensor = getattr(torch, fold.operation)(padded.unflatten(-1, (-1, FOLD)), -1)
-    return folded.mT if fold.over_rows else folded
+def _partly_reduced(values: Tensor, how: PartialReduction) -> Tensor:
+    values = values.mT if how.over_rows else values
+    neutral = 0 if how.operation == "sum" else -torch.inf
+    padded = torch.nn.functional.pad(values, (0, -values.shape[-1] % PARTIAL_SIZE), value=neutral)
+    reduced: Tensor = getattr(torch, how.operation)(padded.unflatten(-1, (-1, PARTIAL_SIZE)), -1)
+    return reduced.mT if how.over_rows else reduced
 
 
 def _multiply_in_fixed_blocks(a: Tensor, b: Tensor) -> Tensor:
@@ -153,3 +184,30 @@ def _multiply_in_fixed_blocks(a: Tensor, b: Tensor) -> Tensor:
             rows[: len(source)] = source
             target.copy_((rows @ b[index])[: len(source)])
     return product
+
+
+def _route(node: Route, tensors: Sequence[Tensor]) -> None:
+    ids, weights, offsets, tokens, rows, sorted_weights = (tensor.detach().flatten() for tensor in tensors)
+    exists = (ids >= 0) & (ids < node.experts)
+    sorted_ids, choices = torch.where(exists, ids, node.experts).sort(stable=True)
+    offsets.copy_(torch.searchsorted(sorted_ids, torch.arange(node.experts, device=ids.device), right=True))
+    tokens.copy_(choices // max(1, node.top_k))
+    rows.copy_(torch.where(exists, choices.argsort(), -1))
+    sorted_weights.copy_(torch.where(exists, weights, 0)[choices])
+
+
+def _combine(tensors: Sequence[Tensor]) -> None:
+    values, rows, sums = (tensor.detach() for tensor in tensors)
+    total = torch.zeros_like(sums, dtype=torch.promote_types(sums.dtype, torch.float32))
+    for chosen in rows.unbind(1):
+        total += torch.where(chosen[:, None] >= 0, values[chosen], 0)
+    sums.copy_(total)
+
+
+def _quantize(node: Quantize, tensors: Sequence[Tensor]) -> None:
+    values = tensors[0]
+    if node.top_k is not None:
+        values = values.new_empty(node.shape)
+        _combine((*tensors[:2], values))
+    for target, part in zip(tensors[-2:], codec.quantized(values, node.format, node.code_dtype), strict=True):
+        target.copy_(part)

@@ -1,1 +1,1 @@
-"""Quantised formats: their table, their arithmetic in plain PyTorch, and `QuantizedTensor`."""
+"""Quantised formats: their table, and their arithmetic in plain PyTorch."""

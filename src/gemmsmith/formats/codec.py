@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmsmith.formats.table import WHOLE, Format
+from gemmsmith.formats.table import E2M1, WHOLE, Format
 
 _E8M0_BIAS, _E8M0_NAN = 127, 255
 _E2M1_LARGEST_EXPONENT = 2
@@ -57,7 +57,7 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
 
 
 def empty_scales(shape: tuple[int, ...], format: Format, device: torch.device) -> Tensor:
-    """The last row of E8M0 scales also ends on a whole word."""
+    """Allocates scales in the kernels' layout. The last row of E8M0 scales also ends on a whole word."""
     strides = scale_strides(shape, format)
     whole = (*shape[:-1], strides[-2]) if format.is_mx else shape
     memory = torch.empty_strided(whole, strides, dtype=format.scale_dtype, device=device)
@@ -65,37 +65,38 @@ def empty_scales(shape: tuple[int, ...], format: Format, device: torch.device) -
 
 
 def _power_of_two(exponents: Tensor) -> Tensor:
-    """In fp32, exactly, from 2^-127 up."""
+    """Returns exact powers of two in fp32, from 2^-127 up."""
     bits = torch.where(exponents > -_E8M0_BIAS, (exponents + _E8M0_BIAS) << 23, 1 << 22)
     return bits.to(torch.int32).view(torch.float32)
 
 
 def _repeated(scales: Tensor, block: tuple[int, int], shape: tuple[int, ...]) -> Tensor:
-    """A scale for each element, or one that broadcasts."""
+    """Repeats the scales until they broadcast to `shape`."""
     for dimension, side in zip((-2, -1), block, strict=True):
         if side not in (1, WHOLE):
             scales = scales.repeat_interleave(side, dimension).narrow(dimension, 0, shape[dimension])
     return scales
 
 
-def code_values(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    if codes.dtype != torch.uint8:
+def code_values(codes: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    if format.codes.encoding != E2M1:
         return codes.to(dtype)
     pairs = unpack(codes)
     nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).to(torch.int16)
     return (((nibbles >> 3) << 15 | (nibbles & 7) << 9).view(torch.float16) * 2.0**14).to(dtype)  # As fp16 subnormals.
 
 
-def dequantized(codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def dequantized(codes: Tensor, scales: Tensor, format: Format, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """Multiplies codes by their scales. `block` is the format's, unless a slice of the rows has cut it."""
     wide = torch.promote_types(dtype, torch.float32)
-    if scales.dtype == torch.uint8:
+    if format.is_mx:
         scales = torch.where(scales == _E8M0_NAN, torch.nan, _power_of_two(scales.int() - _E8M0_BIAS))
-    values = code_values(codes, wide)
+    values = code_values(codes, format, wide)
     return (values * _repeated(scales.to(wide), block, values.shape)).to(dtype)
 
 
 def _block_maxima(values: Tensor, format: Format) -> Tensor:
-    """Of values that are not negative."""
+    """Returns the largest value of each block. No value may be negative."""
     *batch, rows, columns = format.scales_shape(values.shape)
     sides = [
         max(1, size) if side == WHOLE else side for size, side in zip(values.shape[-2:], format.block, strict=True)
@@ -105,11 +106,11 @@ def _block_maxima(values: Tensor, format: Format) -> Tensor:
 
 
 def quantized(values: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes and scales. The kernels' coders give the same bits."""
+    """Returns codes and scales. The kernels' quantisers give the same bits."""
     values = values.detach().float()
     finite = values.isfinite()
     largest = _block_maxima(torch.where(finite, values.abs(), 0), format)
-    if format.codes_per_byte == 2:
+    if format.codes.encoding == E2M1:
         exponents = (largest.view(torch.int32) >> 23) - _E8M0_BIAS - _E2M1_LARGEST_EXPONENT
     else:
         least = (largest / largest.new_full((), torch.finfo(dtype).max)).clamp(min=torch.finfo(torch.float32).tiny)
@@ -120,7 +121,7 @@ def quantized(values: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tenso
         scales = _power_of_two(exponents)
     ratios = values / _repeated(scales, format.block, values.shape)
     stored = exponents + _E8M0_BIAS if format.is_mx else scales
-    if format.codes_per_byte == 2:
+    if format.codes.encoding == E2M1:
         spoilt = _block_maxima((~finite).float(), format) > 0
         stored = torch.where(spoilt, _E8M0_NAN, stored)
         codes = _e2m1_codes(torch.where(_repeated(spoilt, format.block, values.shape), 0, ratios))

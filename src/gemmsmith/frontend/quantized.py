@@ -121,7 +121,8 @@ class QuantizedTensor:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
             raise TypeError(f"dtype must be a float of 16 bits or more, not {dtype!r}")
-        return self._oriented(codec.dequantized(self._codes, self._scales, FORMATS[self.format].block, dtype))
+        format = FORMATS[self.format]
+        return self._oriented(codec.dequantized(self._codes, self._scales, format, format.block, dtype))
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         if isinstance(device, torch.dtype):

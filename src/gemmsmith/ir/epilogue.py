@@ -1,10 +1,10 @@
-"""A pointwise expression graph over one or two products, input tensors and run-time scalars."""
+"""A pointwise expression graph over a Gemm's accumulators, its input tensors and run-time scalars."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,23 +13,22 @@ from gemmsmith.ir.pointwise import OPERATIONS
 LEAVES = ("product", "input", "scalar")
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(NamedTuple):
     """An operation on earlier nodes, or a leaf, whose one argument says which of its kind it is."""
 
     operation: str
     arguments: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     def count(self, leaf: str) -> int:
-        return sum(node.operation == leaf for node in self.nodes)
+        return [node.operation for node in self.nodes].count(leaf)
 
-    @property
+    @cached_property
     def instructions(self) -> int:
         return sum(OPERATIONS[node.operation].instructions for node in self.nodes if node.operation not in LEAVES)
 

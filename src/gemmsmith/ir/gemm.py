@@ -1,156 +1,64 @@
-"""What is to be computed: shapes, layouts and the epilogue. Frozen, hashable, and free of pointers."""
+"""`Gemm`, the node that a back end sees: products of named tensors, and an epilogue.
+
+It is frozen, hashable and free of pointers. `ROLES` gives the one order of its tensors. A launch takes them in that
+order, and `Gemm.in_launch_order` puts them in it by name.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from gemmsmith.formats.table import E2M1, FP8_DTYPES, Format
+from gemmsmith.formats.table import Format
 from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.layout import Layout, dtype_name
 
-VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
-SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
-CODE_DTYPES = (*FP8_DTYPES, E2M1)
-FOLD = 8
+# Operands come in the order in which the products first use them, and scales in the order of what they scale.
+# After these tensors, a ragged product takes OFFSETS, and then INDEX if it gathers.
+ROLES = ("operand", "input", "output", "operand scales", "output scales")
+OFFSETS, INDEX = "offsets", "index"
+
+_OTHER_SIDE = {"a": "b", "b": "a", "": ""}
+
+Item = TypeVar("Item")
 
 
-class Fold(NamedTuple):
-    """An output that holds the "sum" or "amax" of every FOLD rows, or columns, in fp32.
+def scales_name(name: str) -> str:
+    return f"{name}.scales"
 
-    The size is fixed, and so is the order, so the bits depend on no schedule.
+
+class GemmTensor(NamedTuple):
+    """One tensor of a Gemm.
+
+    An operand's scales are oriented as it is. Those that do not vary along K are inputs of the epilogue instead.
+    A quantised output's lines run along its blocks, and its scales have a row for each block of lines.
     """
 
-    operation: str
-    over_rows: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """A batch of matrices in memory. Strides count elements, and are 0 along a dimension of size 1."""
-
-    dtype: torch.dtype
-    rows: int
-    columns: int
-    row_stride: int
-    column_stride: int
-    batch_strides: tuple[int, ...]
-    alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
-    row_major: bool  # Whether the *lines* of the matrix, along which elements lie closest, are its rows.
-    fold: Fold | None = None
-    per_group: bool = False  # An input that is zero for the rows past the last group.
-
-    @staticmethod
-    def of(
-        dtype: torch.dtype,
-        shape: tuple[int, int],
-        strides: tuple[int, int],
-        batch_strides: tuple[int, ...],
-        alignment: int,
-    ) -> "Layout":
-        if 1 in strides:
-            row_major = strides[1] == 1
-        elif 1 in shape:
-            row_major = shape[1] == 1  # Lines of one element are contiguous.
-        else:
-            row_major = strides[1] <= strides[0]
-        return Layout(dtype, *shape, *strides, batch_strides, alignment, row_major)
-
-    @property
-    def transposed(self) -> "Layout":
-        return Layout(
-            self.dtype, self.columns, self.rows, self.column_stride, self.row_stride, self.batch_strides,
-            self.alignment, not self.row_major, self.fold and Fold(self.fold.operation, not self.fold.over_rows),
-            self.per_group,
-        )  # fmt: skip
-
-    @property
-    def turned(self) -> "Layout":
-        """The same matrix, with lines the other way."""
-        return replace(self, row_major=not self.row_major)
-
-    @property
-    def stored(self) -> "Layout":
-        """With sizes in the units that strides count: E2M1 has two codes in each byte of a line."""
-        if self.dtype != E2M1:
-            return self
-        return replace(self, columns=self.columns // 2) if self.row_major else replace(self, rows=self.rows // 2)
-
-    @property
-    def by_lines(self) -> "Layout":
-        """The same memory, with a line for each row."""
-        return self if self.row_major else self.transposed
-
-    @property
-    def layer_stride(self) -> int:
-        """Every matrix of the batch starts at a multiple of this."""
-        return math.gcd(*self.batch_strides)
-
-    def layers(self, batch: tuple[int, ...]) -> int:
-        """How many multiples of `layer_stride` the batch spans."""
-        span = sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True))
-        return span // (self.layer_stride or 1) + 1
-
-    @property
-    def vector_bytes(self) -> int:
-        """The widest access along a line that is always aligned."""
-        lines, size = self.by_lines, self.dtype.itemsize
-        if lines.column_stride != 1 and lines.columns > 1:
-            return size
-        return math.gcd(self.alignment, lines.row_stride * size, self.layer_stride * size)
-
-    def bytes(self, batch: tuple[int, ...]) -> int:
-        """Not counting what is broadcast."""
-        sizes, strides = (
-            (*batch, self.stored.rows, self.stored.columns),
-            (*self.batch_strides, self.row_stride, self.column_stride),
-        )
-        return self.dtype.itemsize * math.prod(size for size, stride in zip(sizes, strides, strict=True) if stride)
-
-    @property
-    def _padded_pitch(self) -> int:
-        multiple = SECTOR_BYTES // self.dtype.itemsize
-        return -(-self.by_lines.columns // multiple) * multiple
-
-    def padded_bytes(self, batch: tuple[int, ...]) -> int:
-        matrices = math.prod(size for size, stride in zip(batch, self.batch_strides, strict=True) if stride)
-        return matrices * self.by_lines.rows * self._padded_pitch * self.dtype.itemsize
-
-    def padded(self, batch: tuple[int, ...]) -> "Layout":
-        """The layout of an aligned copy. Matrices that are broadcast over the batch stay so."""
-        lines, pitch = self.by_lines, self._padded_pitch
-        strides, layer = [], pitch * lines.rows
-        for size, stride in zip(reversed(batch), reversed(self.batch_strides), strict=True):
-            strides.append(layer if stride else 0)
-            layer *= size if stride else 1
-        lines = replace(
-            lines,
-            row_stride=pitch if lines.rows > 1 else 0,
-            column_stride=1 if lines.columns > 1 else 0,
-            batch_strides=tuple(reversed(strides)),
-            alignment=VECTOR_BYTES,
-        )
-        return lines if self.row_major else lines.transposed
-
-
-class Scales(NamedTuple):
-    """Of a quantised operand, oriented as it is: one for each block of its rows and columns."""
-
+    name: str
+    role: str
     layout: Layout
-    block: tuple[int, int]
+    side: str = ""  # For an operand and its scales: "a" on the left of its products, or "b" on the right.
+    format: Format | None = None  # For codes and their scales.
+    block: tuple[int, int] = (1, 1)  # For scales: the rows and columns that share one.
+    rounded_to: torch.dtype | None = None  # For a quantised output: what its values are rounded to first.
 
     @property
-    def transposed(self) -> "Scales":
-        return Scales(self.layout.transposed, (self.block[1], self.block[0]))
+    def transposed(self) -> "GemmTensor":
+        name, role, layout, side, format, block, rounded_to = self
+        if role == "output scales":
+            return self
+        return GemmTensor(name, role, layout.transposed, _OTHER_SIDE[side], format, (block[1], block[0]), rounded_to)
 
 
-class Coded(NamedTuple):
-    """How an output that holds codes is quantised. Its lines run along the blocks."""
+class Product(NamedTuple):
+    """`accumulators[accumulator] += a @ b`. The epilogue's n-th "product" leaf is the n-th accumulator."""
 
-    format: Format
-    values: torch.dtype  # What the results are rounded to first.
-    scales: Layout  # With a row for each block of lines, however the problem is turned.
+    a: str
+    b: str
+    accumulator: int = 0
 
 
 class Ragged(NamedTuple):
@@ -167,7 +75,7 @@ class Ragged(NamedTuple):
 
     @property
     def transposed(self) -> "Ragged":
-        return self._replace(axis={"m": "n", "n": "m", "k": "k"}[self.axis])
+        return Ragged({"m": "n", "n": "m", "k": "k"}[self.axis], *self[1:])
 
 
 def likely_groups(groups: int, size: int) -> float:
@@ -175,32 +83,104 @@ def likely_groups(groups: int, size: int) -> float:
     return groups * (1 - (1 - 1 / groups) ** size)
 
 
-@dataclass(frozen=True, slots=True)
-class Problem:
-    """`outputs = epilogue(a @ b, inputs)`, for each index of `batch`. Inputs are broadcast to the product's shape.
+def _derived() -> Any:
+    return field(init=False, compare=False, repr=False)
 
-    A back end takes the tensors of `layouts`, and then any offsets and index. For a list it takes the first
-    tensor of every member, then the second of every member, and so on.
-    """
+
+@dataclass(frozen=True)
+class Gemm:
+    """`outputs = epilogue(accumulators, inputs)`, for each index of `batch`. Inputs are broadcast to [M, N]."""
 
     batch: tuple[int, ...]  # At least one dimension.
-    a: Layout
-    b: Layout
-    inputs: tuple[Layout, ...]
-    outputs: tuple[Layout, ...]
+    tensors: tuple[GemmTensor, ...]  # Given in any order but for that of the inputs and of the outputs.
+    products: tuple[Product, ...]
     epilogue: Graph
-    twin: str | None = None  # "a" or "b": a second product, with another tensor of the same layout as that operand.
     ragged: Ragged | None = None
-    members: tuple["Problem", ...] = ()  # A list of products. The other fields are then those of the largest.
-    # Of a and b; a twin has its own, laid out alike. Scales that do not vary along K are left to the epilogue.
-    scales: tuple[Scales | None, Scales | None] = (None, None)
-    dequantized: str = ""  # The quantised operands whose values a kernel computes as it loads them.
-    coded: tuple[Coded, ...] = ()  # For each output that holds codes, in their order.
+    members: tuple["Gemm", ...] = ()  # Those of a list. The other fields are then the largest member's.
+    dequantized: str = ""  # The sides whose quantised operands a kernel turns into values as it loads them.
+
+    named: dict[str, GemmTensor] = _derived()  # noqa: RUF009
+    operands: tuple[GemmTensor, ...] = _derived()
+    inputs: tuple[GemmTensor, ...] = _derived()
+    outputs: tuple[GemmTensor, ...] = _derived()
+    a: Layout = _derived()  # noqa: RUF009  # These two and `k` are the first product's.
+    b: Layout = _derived()  # noqa: RUF009
+    m: int = _derived()
+    n: int = _derived()
+    k: int = _derived()
+
+    def __post_init__(self) -> None:
+        named = {tensor.name: tensor for tensor in self.tensors}
+        operands = tuple({name: named[name] for product in self.products for name in product[:2]}.values())
+        roles: dict[str, list[GemmTensor]] = {role: [] for role in ROLES}
+        for tensor in (*operands, *[tensor for tensor in self.tensors if tensor.role in ("input", "output")]):
+            roles[tensor.role].append(tensor)
+            if tensor.format and (scales := named.get(scales_name(tensor.name))):
+                roles[scales.role].append(scales)
+        tensors, inputs, outputs = tuple(chain(*roles.values())), tuple(roles["input"]), tuple(roles["output"])
+        assert len(tensors) == len(self.tensors), "each tensor needs a name of its own, and a use"
+        a, b = operands[0].layout, operands[1].layout
+        vars(self).update(
+            tensors=tensors, named=named, operands=operands, inputs=inputs, outputs=outputs,
+            a=a, b=b, m=a.rows, n=b.columns, k=a.columns,
+        )  # fmt: skip
 
     @staticmethod
-    def listing(members: Sequence["Problem"]) -> "Problem":
+    def listing(members: Sequence["Gemm"]) -> "Gemm":
+        """Joins Gemms that have one `list_kind` into one launch."""
         largest = max(members, key=lambda member: (member.flops, member.m * member.n))
         return replace(largest, batch=(len(members),), members=tuple(members))
+
+    @property
+    def list_kind(self) -> tuple[Any, ...]:
+        """What the members of one list must have in common."""
+        tensors = (
+            (role, side, layout.dtype, layout.partial, block, rounded_to)
+            + ((layout.row_major,) if rounded_to or (role == "operand" and self.is_quantized) else ())
+            for _, role, layout, side, _, block, rounded_to in self.tensors
+        )
+        return self.epilogue, self.wiring, *tensors
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of all that a launch takes, in its order."""
+        indices = () if not self.ragged else (OFFSETS,) if self.ragged.gathered_from is None else (OFFSETS, INDEX)
+        return *[tensor.name for tensor in self.tensors], *indices
+
+    def in_launch_order(self, *named: Mapping[str, Item]) -> list[Item]:
+        """Lists the values of one mapping by name, or of one for each member of a list, as a launch takes them.
+
+        A list takes the first tensor of every member, then the second of every member, and so on.
+        """
+        members = zip(self.members or (self,), named, strict=True)
+        rows = [[values[name] for name in member.names] for member, values in members]
+        return [value for column in zip(*rows, strict=True) for value in column]
+
+    def scales_of(self, tensor: GemmTensor) -> GemmTensor | None:
+        return self.named.get(scales_name(tensor.name)) if tensor.format else None
+
+    def scales_on(self, side: str) -> GemmTensor | None:
+        """Returns the scales of the first product's "a" or "b"."""
+        return self.scales_of(self.operands[side == "b"])
+
+    @property
+    def wiring(self) -> tuple[tuple[int, int, int], ...]:
+        """The products, with each operand's place among `operands` for its name."""
+        names = [operand.name for operand in self.operands]
+        return tuple([(names.index(a), names.index(b), accumulator) for a, b, accumulator in self.products])
+
+    @property
+    def dual_side(self) -> str | None:
+        """The side that has two operands, if this is a dual GEMM.
+
+        That is two products with an accumulator each, which share one operand and whose other two lie alike.
+        """
+        if len(self.products) != 2 or self.wiring not in (((0, 1, 0), (2, 1, 1)), ((0, 1, 0), (0, 2, 1))):
+            return None
+        second = self.operands[2]
+        pair = self.operands[second.side == "b"], second
+        scales = {part and (part.layout._replace(alignment=0), part.block) for part in map(self.scales_of, pair)}
+        return second.side if pair[0].layout == second.layout and len(scales) == 1 else None
 
     @property
     def grouping(self) -> str | None:
@@ -208,71 +188,53 @@ class Problem:
         return "list" if self.members else self.ragged.axis if self.ragged else None
 
     @property
-    def operand_names(self) -> str:
-        return "ab" + (self.twin or "")
-
-    @property
-    def m(self) -> int:
-        return self.a.rows
-
-    @property
-    def n(self) -> int:
-        return self.b.columns
-
-    @property
-    def k(self) -> int:
-        return self.a.columns
-
-    @property
     def batches(self) -> int:
         return math.prod(self.batch)
 
     @property
-    def layouts(self) -> tuple[Layout, ...]:
-        """In the order in which back ends take the tensors."""
-        scales = [own.layout for name in self.operand_names if (own := self.scales_of(name))]
-        scales += [own.scales for own in self.coded]
-        return (*(getattr(self, name) for name in self.operand_names), *self.inputs, *self.outputs, *scales)
-
-    def scales_of(self, name: str) -> Scales | None:
-        return self.scales[name == "b"]
-
-    def scales_index(self, operand: int) -> int:
-        """Among `layouts`."""
-        later = sum(self.scales_of(name) is not None for name in self.operand_names[operand:])
-        return len(self.layouts) - len(self.coded) - later
+    def oriented_layouts(self) -> list[Layout]:
+        """The tensors' layouts as kernels read them, with K along the columns of every operand and its scales."""
+        return [tensor.layout.transposed if tensor.side == "b" else tensor.layout for tensor in self.tensors]
 
     @property
-    def coded_outputs(self) -> dict[int, Coded]:
-        """By their numbers among `outputs`."""
-        numbers = (number for number, own in enumerate(self.outputs) if own.dtype in CODE_DTYPES)
-        return dict(zip(numbers, self.coded, strict=False))
+    def quantized_outputs(self) -> list[GemmTensor]:
+        return [output for output in self.outputs if output.format]
+
+    coded = quantized_outputs  # The manual's name.
 
     @property
-    def coded_blocks(self) -> list[tuple[int, int]]:
-        """For each of `coded`, the rows and columns of the result that share a scale."""
-        return [own.format.block_of(self.outputs[number].row_major) for number, own in self.coded_outputs.items()]
+    def output_blocks(self) -> list[tuple[int, int]]:
+        """For each quantised output, the rows and columns of the result that share a scale."""
+        return [output.format.block_of(output.layout.row_major) for output in self.outputs if output.format]
 
     @property
     def is_quantized(self) -> bool:
-        return self.a.dtype in CODE_DTYPES or self.b.dtype in CODE_DTYPES
+        return any(operand.format for operand in self.operands)
 
     @property
     def plain_dtype(self) -> torch.dtype:
-        """That of an operand that is not quantised, or bf16."""
-        return next((own.dtype for own in (self.a, self.b) if own.dtype not in CODE_DTYPES), torch.bfloat16)
+        """The dtype of an operand that is not quantised, or bf16 if all are."""
+        return next((operand.layout.dtype for operand in self.operands if not operand.format), torch.bfloat16)
 
-    def dequantizing(self, names: str) -> "Problem":
-        """With these operands dequantised as they are loaded."""
-        return replace(self, dequantized=names, members=tuple(member.dequantizing(names) for member in self.members))
+    def dequantizing(self, sides: str) -> "Gemm":
+        """Returns the Gemm with the operands of these sides dequantised as they are loaded."""
+        return replace(self, dequantized=sides, members=tuple(member.dequantizing(sides) for member in self.members))
 
-    def with_dequantized(self, names: str) -> "Problem":
-        """With plain copies of these operands, whose lines run the same way."""
-        fresh: dict[str, Any] = {
-            name: replace(getattr(self, name), dtype=self.plain_dtype).padded(self.batch) for name in names
-        }
-        return replace(
-            self, scales=(None if "a" in names else self.scales[0], None if "b" in names else self.scales[1]), **fresh
+    def with_operands(self, operands: Iterable[GemmTensor]) -> "Gemm":
+        """Replaces the operands that have these names. One that no longer has a format loses its scales."""
+        named = dict(self.named)
+        for operand in operands:
+            named[operand.name] = operand
+            if not operand.format:
+                named.pop(scales_name(operand.name), None)
+        return replace(self, tensors=tuple(named.values()))
+
+    def with_dequantized(self, sides: str) -> "Gemm":
+        """Returns the Gemm of plain copies of these sides' operands, whose lines run the same way."""
+        return self.with_operands(
+            operand._replace(layout=operand.layout._replace(dtype=self.plain_dtype).padded(self.batch), format=None)
+            for operand in self.operands
+            if operand.side in sides
         )
 
     @property
@@ -283,7 +245,8 @@ class Problem:
     def flops(self) -> int:
         if self.members:
             return sum(member.flops for member in self.members)
-        return 2 * (1 if self.ragged else self.batches) * self.m * self.n * self.k * (2 if self.twin else 1)
+        depth = sum(self.named[product.a].layout.columns for product in self.products)
+        return 2 * (1 if self.ragged else self.batches) * self.m * self.n * depth
 
     @property
     def bytes(self) -> int:
@@ -291,30 +254,25 @@ class Problem:
 
     @property
     def tensor_bytes(self) -> tuple[int, ...]:
-        """For each of `layouts`. Those of empty groups are never read."""
+        """The bytes that each tensor is likely to move. Those of empty groups are never read."""
         if self.members:
             return tuple(map(sum, zip(*(member.tensor_bytes for member in self.members), strict=True)))
         batch = self.batch
         if self.ragged and self.ragged.axis != "k":
             batch = (round(likely_groups(self.batches, getattr(self, self.ragged.axis))),)
-        return tuple(layout.bytes(batch) for layout in self.layouts)
+        return tuple([tensor.layout.bytes(batch) for tensor in self.tensors])
 
     @property
-    def transposed(self) -> "Problem":
-        """`b.T @ a.T`, into the same memory."""
-        return Problem(
+    def transposed(self) -> "Gemm":
+        """`b.T @ a.T`, into the same memory. Tensors keep their names, and so may change places."""
+        return Gemm(
             self.batch,
-            self.b.transposed,
-            self.a.transposed,
-            tuple(layout.transposed for layout in self.inputs),
-            tuple(layout.transposed for layout in self.outputs),
+            tuple([tensor.transposed for tensor in self.tensors]),
+            tuple([Product(b, a, accumulator) for a, b, accumulator in self.products]),
             self.epilogue,
-            self.twin and {"a": "b", "b": "a"}[self.twin],
             self.ragged and self.ragged.transposed,
-            tuple(member.transposed for member in self.members),
-            (self.scales[1] and self.scales[1].transposed, self.scales[0] and self.scales[0].transposed),
-            self.dequantized.translate(str.maketrans("ab", "ba")),
-            self.coded,
+            tuple([member.transposed for member in self.members]),
+            "".join([_OTHER_SIDE[side] for side in self.dequantized]),
         )
 
     def __str__(self) -> str:
@@ -323,12 +281,8 @@ class Problem:
             cut = f"along {self.ragged.axis.upper()} of" if self.ragged else "of up to"
             batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
-        operands = " by ".join(dict.fromkeys(dtype_name(own.dtype) for own in (self.a, self.b)))
-        formats = {number: own.format.name for number, own in self.coded_outputs.items()}
-        results = ", ".join(formats.get(number, dtype_name(own.dtype)) for number, own in enumerate(self.outputs))
-        batch = f"two products of {batch}" if self.twin else batch
-        return f"{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+        operands = " by ".join(dict.fromkeys(dtype_name(operand.dtype) for operand in (self.a, self.b)))
+        results = ", ".join(out.format.name if out.format else dtype_name(out.layout.dtype) for out in self.outputs)
+        count = len(self.products)
+        products = f"{'two' if count == 2 else count} products of " * (count > 1)
+        return f"{products}{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"

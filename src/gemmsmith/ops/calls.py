@@ -10,10 +10,11 @@ from torch import Tensor
 from gemmsmith import backends
 from gemmsmith.backends.memory import allocator
 from gemmsmith.ir.epilogue import affine_graph
-from gemmsmith.ir.gemm import VECTOR_BYTES, Problem
+from gemmsmith.ir.gemm import Gemm, Product
+from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ops.checks import Options, Terms, checked_result
 from gemmsmith.ops.overlap import check_disjoint, check_no_self_overlap, extent_bytes
-from gemmsmith.passes.describe import Strided, describe, describe_ragged
+from gemmsmith.passes.describe import describe
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import from_text
@@ -121,7 +122,7 @@ def _check_out_is_apart(out: Tensor, tensors: list[Tensor], call: Call) -> None:
             check_disjoint(out, name, tensor)
 
 
-def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Problem:
+def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Gemm:
     shape, dtype = checked_result(terms, out, options)
     if out is not None:
         check_no_self_overlap(out)
@@ -134,16 +135,17 @@ def problem_of(terms: Terms, out: Tensor | None, options: Options) -> Problem:
         activation=options.activation,
         preactivation=options.keep_preactivation,
     )
-    outputs = [Strided.fresh(shape, dtype) if out is None else Strided.of(out)] * len(epilogue.outputs)
+    result = Strided.fresh(shape, dtype) if out is None else Strided.of(out)
+    outputs = dict.fromkeys(("out", "preactivation")[: len(epilogue.outputs)], result)
     a, b = Strided.of(terms.a), Strided.of(terms.b)
-    if terms.offsets is None:
-        return describe(a, b.reversed if options.linear else b, list(inputs.values()), outputs, epilogue)
-    if "bias" in inputs:
+    offsets = None if terms.offsets is None else Strided.of(terms.offsets)
+    if offsets and "bias" in inputs:
         inputs["bias"] = inputs["bias"]._replace(per_group=True)
-    return describe_ragged(a, b, list(inputs.values()), outputs, epilogue, None, offsets=Strided.of(terms.offsets))
+    operands = {"a": a, "b": b.reversed if options.linear else b}
+    return describe(operands, [Product("a", "b")], inputs, outputs, epilogue, offsets=offsets)
 
 
-def plan_problem(problem: Problem, options: Options, gpu: Gpu) -> Plan:
+def plan_problem(problem: Gemm, options: Options, gpu: Gpu) -> Plan:
     return plan_for(problem, gpu, from_text(options.schedule), Mode(options.batch_invariant, settings.reserved_sms))
 
 

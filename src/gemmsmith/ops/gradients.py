@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.ir.gemm import VECTOR_BYTES
+from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.ops.checks import Options, Terms
 from gemmsmith.planning.schedule import for_gradients, from_text, to_text
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from gemmsmith import backends
 from gemmsmith.frontend.quantized import QuantizedTensor
-from gemmsmith.ir.gemm import VECTOR_BYTES, Problem
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.ops import calls, gradients, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.checks import Options, Terms, checked_result, naming_group
@@ -110,13 +111,13 @@ def checked_results(lists: Lists, out: Tensors, options: Options) -> list[tuple[
     return results
 
 
-def problem_of(lists: Lists, out: Tensors, options: Options) -> Problem:
+def problem_of(lists: Lists, out: Tensors, options: Options) -> Gemm:
     checked_results(lists, out, options)
     members = []
     for group in range(len(lists.a)):
         with naming_group(group):
             members.append(calls.problem_of(lists.member(group), out[group] if out else None, options))
-    return Problem.listing(members)
+    return Gemm.listing(members)
 
 
 def _bind(lists: Lists, out: Tensors, options: Options) -> _Call:

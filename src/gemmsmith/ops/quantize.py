@@ -1,21 +1,18 @@
 """`quantize`, and how a quantised operand enters a traced function."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.backends import quantizing
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS, format_named
 from gemmsmith.frontend.quantized import Form, QuantizedTensor, check_shape
-from gemmsmith.ops.calls import remember, signature
+from gemmsmith.ir.kernels import Quantize
+from gemmsmith.ir.layout import Strided
 from gemmsmith.ops.checks import FLOATS, check_dense, check_tensor
 from gemmsmith.ops.routes import route_of
-from gemmsmith.runtime.settings import settings
-
-_calls: dict[Any, Callable[[Tensor], tuple[Tensor, Tensor]]] = {}
+from gemmsmith.ops.routing import run_kernel
 
 
 def quantize(tensor: Tensor, format: str, *, dtype: torch.dtype | None = None) -> QuantizedTensor:
@@ -41,12 +38,12 @@ def quantize(tensor: Tensor, format: str, *, dtype: torch.dtype | None = None) -
     return QuantizedTensor(codes, scales, Form(format))
 
 
-def held_parts(tensor: Tensor, format: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def held_parts(tensor: Tensor, format: str, dtype: torch.dtype, backend: str | None = None) -> tuple[Tensor, Tensor]:
     """Below autograd."""
-    tensor, dependent = tensor.contiguous(), not settings.reserved_sms
-    key = signature(tensor), format, dtype, dependent
-    run = _calls.get(key) or remember(_calls, key, quantizing.bind(tensor, FORMATS[format], dtype, dependent))
-    return run(tensor)
+    tensor = tensor.contiguous()
+    node = Quantize(tuple(tensor.shape), tensor.dtype, FORMATS[format], dtype, Strided.of(tensor).alignment)
+    codes, scales = run_kernel(node, backend, tensor)
+    return codes, scales
 
 
 def unfilled_parts(tensor: Tensor, format: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Sorts a mixture's choices by expert, and sums each token's rows again. `backends/routing.py` defines both."""
+"""Sorts a mixture's choices by expert, and sums each token's rows again. `ir/kernels.py` defines both."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.backends import routing
-from gemmsmith.backends.memory import allocator
+from gemmsmith import backends
+from gemmsmith.backends.memory import output_allocators
 from gemmsmith.formats.table import Format
-from gemmsmith.ops.calls import remember, signature
+from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.layout import Strided
+from gemmsmith.ops.calls import remember
 from gemmsmith.ops.routes import route_of
-from gemmsmith.passes.describe import Strided
+from gemmsmith.planning.plan import Mode
 from gemmsmith.runtime.settings import settings
 
 _calls: dict[Any, tuple[Callable[..., Any], list[Callable[[], Tensor]]]] = {}  # With the allocators of what each fills.
@@ -29,32 +31,31 @@ def route(ids: Tensor, weights: Tensor, experts: int, backend: str | None) -> Ro
     return Routing(*(_route if launch else torch.ops.gemmsmith.route.default)(ids, weights, experts, backend))
 
 
+def run_kernel(node: SmallKernel, backend: str | None, *inputs: Tensor) -> list[Tensor]:
+    device, mode = inputs[0].device, Mode(reserved_sms=settings.reserved_sms)
+    if (call := _calls.get(key := (node, device, backend, mode))) is None:
+        call = remember(
+            _calls, key, (backends.bind_kernel(node, device, backend, mode), output_allocators(node, device))
+        )
+    outputs = [allocate() for allocate in call[1]]
+    call[0]((*inputs, *outputs))
+    return outputs
+
+
 def combine(values: Tensor, rows: Tensor, backend: str | None) -> Tensor:
     """Below autograd."""
-    values, dependent = values.contiguous(), not settings.reserved_sms
-    key = signature(values), signature(rows), backend, dependent
-    if (call := _calls.get(key)) is None:
-        run = routing.bind_combine(values, rows, backend, dependent)
-        call = remember(_calls, key, (run, [_allocator((rows.shape[0], values.shape[1]), values.dtype, values.device)]))
-    sums = call[1][0]()
-    call[0]((values, rows, sums))
-    return sums
+    values = values.contiguous()
+    node = Combine(rows.shape[0], rows.shape[1], values.shape[1], values.dtype, Strided.of(values).alignment)
+    return run_kernel(node, backend, values, rows)[0]
 
 
 def coded_combine(
     values: Tensor, rows: Tensor, format: Format, dtype: torch.dtype, backend: str | None
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     """The codes and scales of `combine`, for fp32 values and a format with blocks."""
-    values, dependent = values.contiguous(), not settings.reserved_sms
-    key = signature(values), signature(rows), format.name, dtype, backend, dependent
-    if (call := _calls.get(key)) is None:
-        call = remember(_calls, key, (routing.bind_coded_combine(values, rows, format, dtype, backend, dependent), []))
-    parts: tuple[Tensor, Tensor] = call[0](values, rows)
-    return parts
-
-
-def _allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    return allocator(shape, Strided.fresh(shape, dtype).strides, dtype, device)
+    values, (tokens, top_k) = values.contiguous(), rows.shape
+    node = Quantize((tokens, values.shape[1]), values.dtype, format, dtype, Strided.of(values).alignment, top_k)
+    return run_kernel(node, backend, values, rows)
 
 
 def _results(ids: Tensor, weights: Tensor, experts: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -63,14 +64,8 @@ def _results(ids: Tensor, weights: Tensor, experts: int) -> list[tuple[tuple[int
 
 
 def _route(ids: Tensor, weights: Tensor, experts: int, backend: str | None) -> tuple[Tensor, ...]:
-    ids, weights, dependent = ids.contiguous(), weights.contiguous(), not settings.reserved_sms
-    key = ids.shape, ids.dtype, weights.dtype, ids.device, experts, backend, dependent
-    if (call := _calls.get(key)) is None:
-        allocators = [_allocator(*result, ids.device) for result in _results(ids, weights, experts)]
-        call = remember(_calls, key, (routing.bind_route(ids, weights, experts, backend, dependent), allocators))
-    results = tuple([allocate() for allocate in call[1]])
-    call[0]((ids, weights, *results))
-    return results
+    node = Route(ids.shape[0], ids.shape[1], experts, ids.dtype, weights.dtype)
+    return tuple(run_kernel(node, backend, ids.contiguous(), weights.contiguous()))
 
 
 def unfilled_routing(ids: Tensor, weights: Tensor, experts: int, backend: str | None = None) -> tuple[Tensor, ...]:

@@ -1,202 +1,161 @@
-"""Turns checked tensors into a Problem: broadcasting, vectors and batch dimensions become plain strides."""
+"""Turns checked tensors into a Gemm: broadcasting, vectors and batch dimensions become plain strides."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from gemmsmith.formats.table import E2M1, Format
+from gemmsmith.formats.table import Format
 from gemmsmith.ir.epilogue import Graph
-from gemmsmith.ir.gemm import FOLD, VECTOR_BYTES, Coded, Fold, Layout, Problem, Ragged, Scales
+from gemmsmith.ir.gemm import Gemm, GemmTensor, Product, Ragged, scales_name
+from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, Strided
 
 _LARGEST_DIMENSION = 2**31 - 1
 
 
-class CodedFrom(NamedTuple):
-    """Of a quantised output: `Coded` but for its scales, and which way its blocks run."""
+class Quantized(NamedTuple):
+    """A quantised operand or output, by its parts as they are stored: with blocks along their last dimension."""
 
     format: Format
-    values: torch.dtype
-    row_major: bool
+    codes: Strided
+    scales: Strided | None  # None for an operand whose scales the epilogue applies.
+    block: tuple[int, int]  # The format's, unless a slice of an operand's rows has cut it.
+    transposed: bool = False  # Whether the Gemm sees the transpose of what is stored.
+    rounded_to: torch.dtype | None = None  # For an output: what its values are rounded to first.
 
 
-class Strided(NamedTuple):
-    """A tensor but for its address."""
+class _Tensor(NamedTuple):
+    """A GemmTensor whose batch dimensions are still its own."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    alignment: int
-    fold: Fold | None = None  # Then `shape` is the product's, and `strides` those of the folded tensor.
-    per_group: bool = False  # Then it broadcasts to [G, N].
-    scales: "Strided | None" = None  # Of a quantised tensor, whose `shape` counts codes.
-    block: tuple[int, int] = (1, 1)  # Of scales: the rows and columns that share one.
-    coded_from: CodedFrom | None = None
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Strided":
-        real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
-        address = tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size()
-        return Strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, math.gcd(address, VECTOR_BYTES))
-
-    @staticmethod
-    def fresh(shape: tuple[int, ...], dtype: torch.dtype) -> "Strided":
-        return Strided(
-            shape,
-            tuple(math.prod(size or 1 for size in shape[index + 1 :]) for index in range(len(shape))),
-            dtype,
-            VECTOR_BYTES,
-        )
-
-    @property
-    def reversed(self) -> "Strided":
-        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
-
-    @property
-    def transposed(self) -> "Strided":
-        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
-        scales, block = self.scales and self.scales.transposed, (self.block[1], self.block[0])
-        return self._replace(shape=shape, strides=strides, scales=scales, block=block)
-
-    @property
-    def as_codes(self) -> "Strided":
-        """Bytes are pairs of E2M1 codes."""
-        packed = self.dtype == torch.uint8
-        return self._replace(shape=(*self.shape[:-1], 2 * self.shape[-1]), dtype=E2M1) if packed else self
-
-    def steps(self, rank: int) -> list[int]:
-        """Strides once broadcast to `rank` dimensions: 0 wherever the size is 1."""
-        own = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return [0] * (rank - len(own)) + own
+    name: str
+    role: str
+    strided: Strided
+    side: str = ""
+    format: Format | None = None
+    block: tuple[int, int] = (1, 1)
+    rounded_to: torch.dtype | None = None
+    transposed: bool = False
 
 
 def describe(
-    a: Strided,
-    b: Strided,
-    inputs: Sequence[Strided],
-    outputs: Sequence[Strided],
+    operands: Mapping[str, Strided | Quantized],
+    products: Sequence[Product],
+    inputs: Mapping[str, Strided],
+    outputs: Mapping[str, Strided | Quantized],
     epilogue: Graph,
-    twin: str | None = None,
-) -> Problem:
-    """`a @ b` by the rules of `torch.matmul`. Every output has the product's shape."""
-    has_m, has_n = len(a.shape) > 1, len(b.shape) > 1
-    shape = outputs[0].shape
-    rank = len(shape) - has_m - has_n
-    m, n, k = a.shape[-2] if has_m else 1, b.shape[-1] if has_n else 1, a.shape[-1]
+    *,
+    offsets: Strided | None = None,
+    index: Strided | None = None,
+) -> Gemm:
+    """Builds the Gemm of `products`, each by the rules of `torch.matmul`. Every output has the products' shape.
 
-    def with_matrix_dimensions(tensor: Strided, rows: bool, columns: bool) -> list[int]:
-        steps = tensor.steps(rank + rows + columns)
-        return [*steps[:rank], steps[rank] if rows else 0, steps[-1] if columns else 0]
+    `inputs` and `outputs` are in the epilogue's order. An operand is on one side of all its products, and scales are
+    named by `scales_name`. With `offsets`, a product is [T, K] by [G, K, N], or [M, T] by [T, N]. With `index` as
+    well, `a` is the matrix whose rows it picks.
+    """
+    tensors: list[_Tensor] = []
+    for side, names in zip("ab", zip(*products, strict=True), strict=False):
+        parts = [part for name in dict.fromkeys(names) for part in _parts(name, "operand", operands[name], side)]
+        tensors += _aligned_alike(parts)
+    tensors += [_Tensor(name, "input", strided) for name, strided in inputs.items()]
+    tensors += [part for name, output in outputs.items() for part in _parts(name, "output", output)]
+    a, b = (next(tensor.strided for tensor in tensors if tensor.side == side) for side in "ab")
+    shape = next(tensor.strided.shape for tensor in tensors if tensor.role == "output")
+    if offsets is None:
+        return Gemm(*_batched(tensors, shape, len(a.shape) > 1, len(b.shape) > 1), tuple(products), epilogue)
 
-    strides = [with_matrix_dimensions(a, has_m, True), with_matrix_dimensions(b, True, has_n)]
-    strides += [with_matrix_dimensions(tensor, has_m, has_n) for tensor in (*inputs, *outputs)]
+    axis, described = "m" if len(b.shape) == 3 else "k", []
+    for tensor in tensors:
+        group, row, column = tensor.strided.broadcast_strides(3)
+        if tensor.strided.per_group:
+            group, row = row, 0
+        described.append(_finished(tensor, shape[-2], shape[-1], (row, column), (group,), axis))
+    ragged = Ragged(axis, offsets.dtype, offsets.broadcast_strides(1)[0], index and a.shape[0])
+    return Gemm(offsets.shape, tuple(described), tuple(products), epilogue, ragged)
 
-    scaled = [operand.scales for operand in (a, b) if operand.scales]
-    coded = [output.scales for output in outputs if output.scales]
-    strides += [with_matrix_dimensions(tensor, True, True) for tensor in (*coded, *scaled)]
 
-    tensors = (a, b, *inputs, *outputs, *coded, *scaled)
-    of_b = {1, len(tensors) - 1} if b.scales else {1}
-    # Where one row stands for several, count a batch as if it did not, so that it merges into M only at whole ones.
-    spans = [
-        FOLD if tensor.fold and tensor.fold.over_rows else 1 if index in of_b else tensor.block[0]
-        for index, tensor in enumerate(tensors)
+def _parts(name: str, role: str, given: Strided | Quantized, side: str = "") -> Iterator[_Tensor]:
+    """Yields a tensor and any scales, oriented as the product sees them. The shape of codes counts codes."""
+    if isinstance(given, Strided):
+        yield _Tensor(name, role, given, side)
+        return
+    format, codes, scales, block, transposed, rounded_to = given
+    shape = (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)
+    codes = Strided(shape, codes.strides, format.codes.element_type(codes.dtype), codes.alignment)
+    yield _Tensor(name, role, codes.transposed if transposed else codes, side, format, (1, 1), rounded_to, transposed)
+    if scales:
+        scales = Strided(scales.shape, scales.strides, format.scales.element_type(scales.dtype), scales.alignment)
+        scales, block = (scales.transposed, (block[1], block[0])) if transposed else (scales, block)
+        yield _Tensor(scales_name(name), f"{role} scales", scales, side, format, block, None, transposed)
+
+
+def _aligned_alike(side: list[_Tensor]) -> list[_Tensor]:
+    """Gives the operands of one side the least of their alignments, since one piece of code loads them all."""
+    least = min(tensor.strided.alignment for tensor in side if tensor.role == "operand")
+    return [
+        tensor._replace(strided=tensor.strided._replace(alignment=least))
+        if tensor.role == "operand" and tensor.strided.alignment != least
+        else tensor
+        for tensor in side
     ]
 
-    # Merge neighbouring dimensions that every tensor steps through as one. M is the innermost, and b ignores it.
-    sizes, steps = [m], [[0 if index in of_b else own[-2] for index, own in enumerate(strides)]]
+
+def _batched(
+    tensors: Sequence[_Tensor], shape: tuple[int, ...], has_m: bool, has_n: bool
+) -> tuple[tuple[int, ...], tuple[GemmTensor, ...]]:
+    """Merges neighbouring dimensions that every tensor steps through as one, and returns the batch that is left."""
+    rank = len(shape) - has_m - has_n
+    m, n = shape[rank] if has_m else 1, shape[-1] if has_n else 1
+    strides, spans, of_b = [], [], [tensor.side == "b" for tensor in tensors]
+    for tensor in tensors:
+        is_scales, partial = tensor.role.endswith("scales"), tensor.strided.partial
+        rows, columns = has_m or is_scales or tensor.side == "b", has_n or is_scales or tensor.side == "a"
+        given = tensor.strided.broadcast_strides(rank + rows + columns)
+        strides.append([*given[:rank], given[rank] if rows else 0, given[-1] if columns else 0])
+        # Where one row stands for several, count a batch as if it did not, so that it merges into M only at whole ones.
+        spans.append(PARTIAL_SIZE if partial and partial.over_rows else 1 if tensor.side == "b" else tensor.block[0])
+
+    # M is the innermost dimension, and b ignores it.
+    sizes, merged = [m], [[0 if is_b else given[-2] for is_b, given in zip(of_b, strides, strict=True)]]
     for dimension in reversed(range(rank)):
-        size, step = shape[dimension], [own[dimension] * span for own, span in zip(strides, spans, strict=True)]
-        if size == 1:
+        if (size := shape[dimension]) == 1:
             continue
-        if sizes == [1] and not any(step[index] for index in of_b) and max(spans) == 1:
-            sizes, steps = [size], [step]
-        elif step == [sizes[0] * inner for inner in steps[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
+        along = [given[dimension] * span for given, span in zip(strides, spans, strict=True)]
+        if sizes == [1] and not any(compress(along, of_b)) and max(spans) == 1:
+            sizes, merged = [size], [along]
+        elif along == [sizes[0] * inner for inner in merged[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
             sizes[0] *= size
         else:
-            sizes, steps = [size, *sizes], [step, *steps]
+            sizes, merged = [size, *sizes], [along, *merged]
     *batch, m = sizes
 
-    layouts = []
-    for index, (tensor, own) in enumerate(zip(tensors, strides, strict=True)):
-        is_scales = index >= len(tensors) - len(scaled)
-        rows, columns = (k, n) if index in of_b else (m, k) if index == 0 or is_scales else (m, n)
-        rows, columns = -(-rows // tensor.block[0]), -(-columns // tensor.block[1])
-        if tensor.fold:
-            rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
-        row_stride = own[-2] if index in of_b else steps[-1][index]
-        batch_strides = tuple(step[index] // spans[index] for step in steps[:-1]) or (0,)
-        layout = Layout.of(tensor.dtype, (rows, columns), (row_stride, own[-1]), batch_strides, tensor.alignment)
-        layouts.append(_finished(layout, tensor))
-    first_output = 2 + len(inputs)
-    first_scales = first_output + len(outputs)
-    b_scales = b.scales and Scales(layouts.pop(), b.scales.block)
-    a_scales = a.scales and Scales(layouts.pop(), a.scales.block)
-    return Problem(
-        tuple(batch) or (1,),
-        layouts[0],
-        layouts[1],
-        tuple(layouts[2:first_output]),
-        tuple(layouts[first_output:first_scales]),
-        epilogue,
-        twin,
-        scales=(a_scales, b_scales),
-        coded=_coded(outputs, layouts[first_scales:]),
-    )
+    described = []
+    for place, (tensor, given) in enumerate(zip(tensors, strides, strict=True)):
+        row_stride = given[-2] if of_b[place] else merged[-1][place]
+        batch_strides = tuple([along[place] // spans[place] for along in merged[:-1]]) or (0,)
+        described.append(_finished(tensor, m, n, (row_stride, given[-1]), batch_strides))
+    return tuple(batch) or (1,), tuple(described)
 
 
-def _finished(layout: Layout, tensor: Strided) -> Layout:
-    if tensor.coded_from:
-        return replace(layout, row_major=tensor.coded_from.row_major)  # Even where a line has one element.
-    return replace(layout, fold=tensor.fold) if tensor.fold else layout
-
-
-def _coded(outputs: Sequence[Strided], scales: Sequence[Layout]) -> tuple[Coded, ...]:
-    ways = (output.coded_from for output in outputs if output.coded_from)
-    return tuple(
-        Coded(way.format, way.values, own if way.row_major else own.transposed)
-        for way, own in zip(ways, scales, strict=True)
-    )
-
-
-def describe_ragged(
-    a: Strided,
-    b: Strided,
-    inputs: Sequence[Strided],
-    outputs: Sequence[Strided],
-    epilogue: Graph,
-    twin: str | None,
-    *,
-    offsets: Strided,
-    gathered: bool = False,
-) -> Problem:
-    """`[T, K]` by `[G, K, N]`, or `[M, T]` by `[T, N]`. If `gathered`, `a` is the matrix whose rows an index picks."""
-    axis, (m, n), k = "m" if len(b.shape) == 3 else "k", outputs[0].shape[-2:], a.shape[1]
-
-    def layout(tensor: Strided, rows: int, columns: int) -> Layout:
-        group, row, column = tensor.steps(3)
-        if tensor.per_group:
-            group, row = row, 0
-        if tensor.fold:
-            rows, columns = (-(-m // FOLD), n) if tensor.fold.over_rows else (m, -(-n // FOLD))
-        plain = Layout.of(tensor.dtype, (rows, columns), (row, column), (group,), tensor.alignment)
-        return replace(_finished(plain, tensor), per_group=tensor.per_group and axis == "m")
-
-    def scales(operand: Strided) -> Scales | None:
-        return (own := operand.scales) and Scales(layout(own, *own.shape[-2:]), own.block)
-
-    return Problem(
-        offsets.shape,
-        layout(a, m, k),
-        layout(b, k, n),
-        tuple(layout(tensor, m, n) for tensor in inputs),
-        tuple(layout(tensor, m, n) for tensor in outputs),
-        epilogue,
-        twin,
-        Ragged(axis, offsets.dtype, offsets.steps(1)[0], a.shape[0] if gathered else None),
-        scales=(scales(a), scales(b)),
-        coded=_coded(outputs, [own.layout for own in map(scales, outputs) if own]),
-    )
+def _finished(
+    tensor: _Tensor, m: int, n: int, strides: tuple[int, int], batch_strides: tuple[int, ...], axis: str | None = None
+) -> GemmTensor:
+    name, role, strided, side, format, block, rounded_to, transposed = tensor
+    rows, columns = -(-m // block[0]), -(-n // block[1])
+    if side == "a":
+        columns = strided.shape[-1]
+    elif side == "b":
+        rows = strided.shape[-2:][0]
+    if axis and role.endswith("scales"):  # Those of gathered rows count the rows that are stored.
+        rows, columns = strided.shape[-2:]
+    if partial := strided.partial:
+        rows, columns = (-(-m // PARTIAL_SIZE), n) if partial.over_rows else (m, -(-n // PARTIAL_SIZE))
+    layout = Layout.of(strided.dtype, (rows, columns), strides, batch_strides, strided.alignment)
+    if partial or strided.per_group:
+        layout = layout._replace(partial=partial, per_group=strided.per_group and axis == "m")
+    if format and role == "output":
+        layout = layout._replace(row_major=not transposed)  # Even where a line has one element.
+    elif transposed and role == "output scales":
+        layout, block = layout.transposed, (block[1], block[0])
+    return GemmTensor(name, role, layout, side, format, block, rounded_to)

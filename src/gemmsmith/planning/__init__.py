@@ -1,1 +1,1 @@
-"""Pure functions from a Problem to a Plan."""
+"""What every back end plans with: `Schedule`, GPU descriptions, grids and the one search."""

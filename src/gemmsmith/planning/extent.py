@@ -1,9 +1,9 @@
-"""A problem's sizes in the kernel's coordinates, and the tiles that they make."""
+"""A Gemm's sizes in the kernel's coordinates, and the tiles that they make."""
 
 import math
 from typing import NamedTuple
 
-from gemmsmith.ir.gemm import Problem, likely_groups
+from gemmsmith.ir.gemm import Gemm, likely_groups
 
 
 class Tiling(NamedTuple):
@@ -25,9 +25,14 @@ class Extent(NamedTuple):
     members: tuple[tuple[int, int, int], ...] = ()
 
     @staticmethod
-    def of(problem: Problem) -> "Extent":
-        members = tuple((member.m, member.n, member.k) for member in problem.members)
-        return Extent(problem.batches, problem.m, problem.n, problem.k, problem.grouping, members)
+    def of(gemm: Gemm) -> "Extent":
+        members = tuple((member.m, member.n, member.k) for member in gemm.members)
+        return Extent(gemm.batches, gemm.m, gemm.n, gemm.k, gemm.grouping, members)
+
+    @property
+    def transposed(self) -> "Extent":
+        grouping = {"m": "n", "n": "m"}.get(self.grouping or "", self.grouping)
+        return Extent(self.batches, self.n, self.m, self.k, grouping, tuple((n, m, k) for m, n, k in self.members))
 
     def tiling(self, tile_m: int, tile_n: int, tile_k: int) -> Tiling:
         rows, columns, k_steps = -(-self.m // tile_m), -(-self.n // tile_n), -(-self.k // tile_k)
@@ -48,12 +53,14 @@ class Extent(NamedTuple):
             k_steps = round(steps / max(1, tiles))
         return Tiling(rows, columns, k_steps, tiles, likely)
 
-    def _ragged_tiles(self, size: int, side: int) -> tuple[int, int, int]:
-        """Along the ragged axis: of a large group, the most in all, and the likely count in all."""
-        most = (size + min(self.batches + 1, size) * (side - 1)) // side
+    def uneven_groups(self, size: int) -> tuple[float, float]:
+        """Returns how many groups share `size` rows, and the widest. They are taken to have none to twice the mean."""
         groups = max(1.0, likely_groups(self.batches, size))
-        # Groups are taken to be uneven: from none to twice the mean, in equal parts.
-        widest = 2 * size / groups - 1
+        return groups, 2 * size / groups - 1
+
+    def _ragged_tiles(self, size: int, side: int) -> tuple[int, int, int]:
+        """Counts tiles along the ragged axis: those of a large group, the most in all, and the likely ones in all."""
+        most, (groups, widest) = (size + min(self.batches + 1, size) * (side - 1)) // side, self.uneven_groups(size)
         full = math.floor(max(0, widest) / side)
         mean = (full + 1) * (1 - full * side / (2 * max(1, widest)))
         return full + 1, most, min(most, round(groups * mean))

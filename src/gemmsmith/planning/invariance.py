@@ -7,18 +7,18 @@ Triton picks its matrix instruction by the tile, so there the tile is fixed as w
 
 from dataclasses import replace
 
-from gemmsmith.ir.gemm import Problem
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 
 INVARIANT_TILE_K = 64  # Splits end on K tiles, so their depth is part of the order.
 
 
-def with_fixed_order(asked: Schedule, problem: Problem) -> Schedule:
+def with_fixed_order(asked: Schedule, gemm: Gemm) -> Schedule:
     if asked.reduction == "atomic":
         raise ScheduleError("reduction='atomic' sums in any order, which batch_invariant() forbids")
     if asked.distribution == "stream_k":
         raise ScheduleError("distribution='stream_k' cuts K where M decides, which batch_invariant() forbids")
-    splits = 1 if problem.grouping or problem.is_quantized else _splits(problem.n, problem.k)
+    splits = 1 if gemm.grouping or gemm.is_quantized else _splits(gemm.n, gemm.k)
     return replace(asked, split_k=asked.split_k or asked.on_chip_splits or splits)
 
 

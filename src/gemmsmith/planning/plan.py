@@ -1,18 +1,13 @@
-"""A problem together with every choice needed to run it."""
+"""A Gemm together with every choice needed to run it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.formats.table import FP8_DTYPES
-from gemmsmith.ir.gemm import Problem
-from gemmsmith.planning.gpus import KIB, MIB, Gpu
-from gemmsmith.planning.hopper.block import Block
-from gemmsmith.planning.hopper.grid import Grid, Raster
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.schedule import Schedule
-from gemmsmith.planning.triton.design import Design
-from gemmsmith.planning.triton.grid import Grid as TritonGrid
-
-WORKSPACE_LIMIT = 64 * MIB
 
 
 class Mode(NamedTuple):
@@ -20,6 +15,11 @@ class Mode(NamedTuple):
 
     batch_invariant: bool = False
     reserved_sms: int = 0
+
+    @property
+    def dependent_launch(self) -> bool:
+        """A kernel that started early would wait on the SMs that are to be left free."""
+        return not self.reserved_sms
 
 
 class Launch(NamedTuple):
@@ -41,69 +41,83 @@ class Launch(NamedTuple):
         )
 
 
-class HopperDetails(NamedTuple):
-    """What the Hopper back end needs beyond the schedule."""
+class Request(NamedTuple):
+    """All that a plan depends on."""
 
-    block: Block
+    gemm: Gemm
+    gpu: Gpu
+    asked: Schedule
+    mode: Mode
+
+
+class Choice(NamedTuple):
+    """A kernel, and how its tiles are dealt."""
+
+    config: Any  # The back end's KernelConfig: all that the kernel is compiled for but its epilogue.
+    footprint: Footprint
     grid: Grid
     raster: Raster
-    dependent_launch: bool
-    prefetch_steps: int
-
-
-class TritonDetails(NamedTuple):
-    design: Design
-    grid: TritonGrid
-    least_stages: int
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    problem: Problem
+    gemm: Gemm
     gpu: Gpu
     schedule: Schedule
     launches: tuple[Launch, ...]
     estimated_us: float
-    workspace_bytes: int = 0  # Partial sums and padded copies.
-    batch_invariant: bool = False
+    mode: Mode
+    asked: Schedule  # The fields that the caller set.
+    workspace_bytes: int = 0  # Partial accumulators and padded copies.
     notes: tuple[str, ...] = ()
-    hopper: HopperDetails | None = None
-    triton: TritonDetails | None = None
-    dequantized: str = ""  # The operands that the kernel takes as plain copies.
-    asked: Schedule = Schedule()  # noqa: RUF009  # The fields that the caller set.
+    choice: Choice | None = None  # None on a back end that has no kernels.
+    dequantized: str = ""  # The sides whose operands the kernel takes as plain copies.
+
+    @property
+    def problem(self) -> Gemm:
+        """The manual's name for `gemm`."""
+        return self.gemm
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.mode.batch_invariant
+
+    @property
+    def config(self) -> Any:
+        return self.choice and self.choice.config
 
     def arithmetic_us(self, flops: int) -> float:
-        """At the tensor cores' rate for these operands."""
-        fp8 = self.problem.a.dtype in FP8_DTYPES and self.problem.b.dtype in FP8_DTYPES
+        """Returns the time of `flops` at the tensor cores' rate for these operands."""
+        fp8 = self.gemm.a.dtype in FP8_DTYPES and self.gemm.b.dtype in FP8_DTYPES
         return self.gpu.floor_us(flops // (2 if fp8 else 1), 0)
 
     @property
     def floor_us(self) -> float:
         """The longer of what the arithmetic and the bytes must take."""
-        return max(self.arithmetic_us(self.problem.flops), self.gpu.floor_us(0, self.problem.bytes))
+        return max(self.arithmetic_us(self.gemm.flops), self.gpu.floor_us(0, self.gemm.bytes))
 
     def __str__(self) -> str:
         rows = [
-            ("epilogue", self.problem.epilogue),
+            ("epilogue", self.gemm.epilogue),
             ("schedule", self.schedule),
             *(("launch", launch) for launch in self.launches),
             ("workspace", f"{self.workspace_bytes:,} bytes"),
             ("estimate", f"{self.estimated_us:.1f} µs"),
             *(("note", note) for note in self.notes),
         ]
-        title = f"{self.problem} on {self.gpu.name}, {self.schedule.backend} back end"
+        title = f"{self.gemm} on {self.gpu.name}, {self.schedule.backend} back end"
         return "\n".join([title, *(f"  {name:<10}{value}" for name, value in rows)])
 
 
-def after_dequantizing(problem: Problem, reasons: dict[str, str], plan: Plan) -> Plan:
-    """`plan` is for plain copies of the operands that `reasons` names."""
-    names = [name for name in problem.operand_names if name in reasons]
-    copy_bytes = sum(getattr(plan.problem, name).padded_bytes(problem.batch) for name in names)
-    notes = (f"{name} is first dequantised into a copy, because {why}" for name, why in reasons.items())
+def after_dequantizing(gemm: Gemm, reasons: dict[str, str], plan: Plan) -> Plan:
+    """Puts the copies before `plan`, which is for plain copies of the sides that `reasons` names."""
+    copies = [operand for operand in plan.gemm.operands if operand.side in reasons]
+    copy_bytes = sum(copy.layout.padded_bytes(gemm.batch) for copy in copies)
+    notes = (f"{side} is first dequantised into a copy, because {why}" for side, why in reasons.items())
     return replace(
         plan,
-        problem=problem,
-        launches=(*(Launch(f"dequantisation of {name}") for name in names if plan.launches), *plan.launches),
+        gemm=gemm,
+        launches=(*(Launch(f"dequantisation of {copy.side}") for copy in copies if plan.launches), *plan.launches),
         workspace_bytes=plan.workspace_bytes + copy_bytes,
         notes=(*notes, *plan.notes),
         dequantized="".join(reasons),

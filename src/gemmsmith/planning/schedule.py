@@ -140,8 +140,9 @@ def for_gradients(schedule: Schedule) -> Schedule:
     return Schedule(backend=None if schedule.backend == "hopper" else schedule.backend)
 
 
+@lru_cache(maxsize=256)
 def with_implications(asked: Schedule, grouping: str | None) -> Schedule:
-    """`asked`, with the distribution that its other fields imply. Raises where fields contradict each other."""
+    """Adds the distribution that the other fields imply. Raises where fields contradict each other."""
     reduction, splits = asked.reduction, asked.split_k
     if asked.tensormap_update and grouping != "list":
         raise ScheduleError("tensormap_update is for the list form of grouped products: no other rewrites a tensor map")

@@ -10,16 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gemmsmith.backends import best_plan
 from gemmsmith.backends.hopper.disk_cache import folder
-from gemmsmith.ir.gemm import Layout, Problem, dtype_name
+from gemmsmith.formats.table import E8M0
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.layout import Layout, dtype_name
 from gemmsmith.planning.gpus import HOST, Gpu
 from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.planning.planner import best_plan
 from gemmsmith.planning.schedule import Schedule, ScheduleError, from_text, to_text
 
 VERSION = 1
 
-Table = dict[str, dict[str, dict[str, Any]]]  # By GPU and then by problem.
+Table = dict[str, dict[str, dict[str, Any]]]  # By GPU and then by Gemm.
 
 _LOCK_SECONDS = 30
 
@@ -33,23 +35,23 @@ def path() -> Path:
     return Path(os.path.expanduser(named)) if named else folder() / "tuning.json"
 
 
-def plan_for(problem: Problem, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
-    """By a tuned schedule if there is one, and it still runs. Nothing tuned applies under batch invariance."""
+def plan_for(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
+    """Plans by a tuned schedule if there is one that still runs. Nothing tuned applies under batch invariance."""
     winners = None if mode.batch_invariant or gpu is HOST else _table().get(_gpu_key(gpu))
-    if winners and (winner := winners.get(_problem_key(problem, asked, mode))):
+    if winners and (winner := winners.get(gemm_key(gemm, asked, mode))):
         try:
-            plan = best_plan(problem, gpu, from_text(winner["schedule"]), mode)
+            plan = best_plan(gemm, gpu, from_text(winner["schedule"]), mode)
             return replace(plan, asked=asked, notes=(*plan.notes, f"the schedule is tuned, from {path()}"))
         except ScheduleError as error:
-            _log.info("the tuned schedule of %s no longer runs: %s", problem, error)
-    return replace(best_plan(problem, gpu, asked, mode), asked=asked)
+            _log.info("the tuned schedule of %s no longer runs: %s", gemm, error)
+    return best_plan(gemm, gpu, asked, mode)
 
 
 def record(plan: Plan, asked: Schedule, mode: Mode, us: float, untuned_us: float) -> None:
-    """This process uses the winner even if the file cannot take it."""
+    """Saves a winner. This process uses it even if the file cannot take it."""
     from filelock import FileLock
 
-    gpu, key, file = _gpu_key(plan.gpu), _problem_key(plan.problem, asked, mode), path()
+    gpu, key, file = _gpu_key(plan.gpu), gemm_key(plan.gemm, asked, mode), path()
     winner = {"schedule": to_text(plan.schedule), "us": round(us, 2), "untuned_us": round(untuned_us, 2)}
     _table().setdefault(gpu, {})[key] = winner
     target = file.resolve()
@@ -74,13 +76,13 @@ def _table() -> Table:
 
 
 def _read(file: Path) -> dict[str, Any] | None:
-    """None for a file that must be left alone."""
+    """Returns the file's contents, or None for a file that must be left alone."""
     try:
         contents: dict[str, Any] = json.loads(file.read_bytes())
         if (version := contents["version"]) != VERSION:
             _warn(file, f"has format version {version!r}, and this gemmsmith reads {VERSION}")
             return None
-        if not all(type(own["schedule"]) is str for winners in contents["gpus"].values() for own in winners.values()):
+        if not all(type(won["schedule"]) is str for table in contents["gpus"].values() for won in table.values()):
             raise ValueError("a schedule is no string")
         return contents
     except (FileNotFoundError, NotADirectoryError):
@@ -102,16 +104,20 @@ def _gpu_key(gpu: Gpu) -> str:
     return f"{gpu.name}, {gpu.sm_count} SMs"
 
 
-def _problem_key(problem: Problem, asked: Schedule, mode: Mode) -> str:
+def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
     """Files outlive releases, so a change here needs a new version and a migration."""
-    sizes = f"{problem.batches}x{problem.m}x{problem.n}x{problem.k}"
-    if problem.members:
-        members = "; ".join(_problem_key(member, Schedule(), Mode()) for member in problem.members)
-        sizes = f"list of {problem.batches} {hashlib.sha256(members.encode()).hexdigest()[:16]}"
-    parts = [sizes, " ".join(map(_layout_key, problem.layouts)), str(problem.epilogue)]
-    if problem.ragged:
-        parts.append(f"ragged {problem.ragged.axis}{' gathered' * (problem.ragged.gathered_from is not None)}")
-    parts += [f"twin {problem.twin}"] * bool(problem.twin)
+    sizes = f"{gemm.batches}x{gemm.m}x{gemm.n}x{gemm.k}"
+    if gemm.members:
+        members = "; ".join(gemm_key(member, Schedule(), Mode()) for member in gemm.members)
+        sizes = f"list of {gemm.batches} {hashlib.sha256(members.encode()).hexdigest()[:16]}"
+    # Both operands of a dual GEMM's side, and both of their scales, are written as the first is.
+    firsts = {(tensor.role, tensor.side): tensor.layout for tensor in reversed(gemm.tensors) if tensor.side}
+    layouts = [firsts.get((tensor.role, tensor.side), tensor.layout) for tensor in gemm.tensors]
+    parts = [sizes, " ".join(map(_layout_key, layouts)), str(gemm.epilogue)]
+    if gemm.ragged:
+        parts.append(f"ragged {gemm.ragged.axis}{' gathered' * (gemm.ragged.gathered_from is not None)}")
+    if len(gemm.products) > 1:
+        parts.append(f"twin {gemm.dual_side or gemm.wiring}")
     parts += [f"{mode.reserved_sms} SMs reserved"] * bool(mode.reserved_sms)
     return " | ".join(filter(None, [*parts, to_text(asked)]))
 
@@ -121,4 +127,5 @@ def _layout_key(layout: Layout) -> str:
         str(size if stride else 1)
         for size, stride in ((layout.rows, layout.row_stride), (layout.columns, layout.column_stride))
     )
-    return f"{dtype_name(layout.dtype)}[{shape}{'T' if layout.row_major else 'N'}{layout.vector_bytes}]"
+    dtype = "uint8" if layout.dtype == E8M0 else dtype_name(layout.dtype)
+    return f"{dtype}[{shape}{'T' if layout.row_major else 'N'}{layout.vector_bytes}]"

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper import padding, quantizing
+from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ir.gemm import Layout
+from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, overwritten_operands
@@ -27,13 +27,13 @@ def clean_ptx(source, name):
 
 
 def compiled_cleanly(plan):
-    return clean_ptx(gemm_source(plan.hopper.block, plan.problem.epilogue), plan.schedule)
+    return clean_ptx(gemm_source(plan.config, plan.gemm.epilogue), plan.schedule)
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
 def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
-    distinct = list({plan.hopper.block: plan for plan in plans}.values())
+    distinct = list({plan.config: plan for plan in plans}.values())
     for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 3]:
         compiled_cleanly(plan)
 
@@ -47,7 +47,7 @@ def test_the_registers_of_a_wgmma(m, formats):
         for rows, name in zip((m, 4096), formats, strict=True)
     )
     (plan,) = gs.explain(gs.linear, x, weight, gpu="h100").plans
-    code = disassembled(compiler.cubin_of(gemm_source(plan.hopper.block, plan.problem.epilogue)))
+    code = disassembled(compiler.cubin_of(gemm_source(plan.config, plan.gemm.epilogue)))
     assert not overwritten_operands(code)
     assert "R2UR" not in code[code.index("GMMA.64x") : code.rindex("GMMA.64x")]
 
@@ -77,12 +77,14 @@ def test_nor_where_two_warpgroups_share_a_block():
     """With few rows, the cheapest tile would be a deep one that leaves a single stage."""
     gated = gs.fuse(lambda x, weight: gs.quantize(torch.mul(*(x @ weight.T).chunk(2, -1)), "fp8_block"))
     (plan,) = gs.explain(gated, meta(16, 4096), gs.quantize(meta(4096, 4096), "mxfp8"), gpu="h100").plans
-    assert plan.hopper.block.shared.crew == 2 and plan.schedule.stages > 1
+    assert plan.config.shared.crew == 2 and plan.schedule.stages > 1
     compiled_cleanly(plan)
 
 
 def test_nor_does_the_coded_sum_of_experts():
-    source = quantizing.source_of(torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, aligned=True, sums=True)
+    source = small.quantize_source(
+        torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, aligned=True, combines=True
+    )
     clean_ptx(source, "coded_combine")
 
 
@@ -90,14 +92,14 @@ def test_nor_does_the_coded_sum_of_experts():
 def test_nor_does_a_padded_copy(dtype):
     layout = Layout.of(dtype, (77, 201), (201, 1), (77 * 201,), 2)
     for own in (layout, layout.turned):
-        clean_ptx(padding.source_of(own), own)
+        clean_ptx(small.pad_source(own), own)
 
 
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)
 def test_a_field_reaches_the_instructions(fields):
     plan = h100_plan(4096, 4096, 4096, schedule=gs.Schedule(**PLAIN | fields))
     ptx, schedule = compiled_cleanly(plan), plan.schedule
-    rows, width = plan.hopper.block.warp_tile
+    rows, width = plan.config.warp_tile
     assert ptx.count(f"wgmma.mma_async.sync.aligned.m64n{width}k16") == rows // 64 * schedule.tile[2] // 16
     assert f"wgmma.wait_group.sync.aligned {schedule.prefetch_gap}" in ptx
     assert ("multicast::cluster" in ptx) == (schedule.cluster != (1, 1))
@@ -111,7 +113,7 @@ def test_only_the_atomic_reduction_adds_atomically(reduction):
     ptx = compiled_cleanly(h100_plan(256, 256, 8192, schedule=gs.Schedule(reduction=reduction)))
     assert ("add.v4.f32" in ptx) == (reduction == "atomic")
     assert ("st.async" in ptx) == (reduction == "cluster")
-    assert (".entry finish" in ptx) == (reduction in ("buffers", "counted"))
+    assert bool(re.search(r"\.entry gemmsmith_\w+_finish", ptx)) == (reduction in ("buffers", "counted"))
 
 
 @pytest.mark.parametrize("order", ["relaxed", "release", "acquire", "acq_rel"])

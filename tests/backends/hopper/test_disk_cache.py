@@ -34,10 +34,10 @@ def test_a_kernel_is_compiled_once(folder, compiles):
 
 def test_the_key_has_the_source_the_options_and_the_compiler(monkeypatch):
     plan = h100_plan(64, 64, 64)
-    source = gemm_source(plan.hopper.block, plan.problem.epilogue)
+    source = gemm_source(plan.config, plan.gemm.epilogue)
     keys = [
         compiler.cache_key(source),
-        compiler.cache_key(gemm_source(plan.hopper.block, plan.problem.epilogue, debug=True)),
+        compiler.cache_key(gemm_source(plan.config, plan.gemm.epilogue, debug=True)),
     ]
     for name, value in [("OPTIONS", ("-O0",)), ("version", lambda: (99, 0)), ("_files_digest", lambda: "edited")]:
         monkeypatch.setattr(compiler, name, value)

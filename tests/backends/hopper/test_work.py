@@ -11,8 +11,9 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.hopper.arguments import new_arguments
+from gemmsmith.backends.hopper.planning.traits import kernel_layouts
 from gemmsmith.backends.hopper.source import KERNEL_FOLDER
-from gemmsmith.planning.hopper.grid import slots_and_places
+from gemmsmith.planning.grid import slots_and_locks
 from tests.simulator import COMPILER
 from tests.support import meta
 
@@ -56,8 +57,8 @@ def random_plans(reduction):
 
 def units_of(library, plan):
     """In the order in which each worker takes them."""
-    grid, rows = new_arguments(plan.problem, plan.hopper).grid, (ctypes.c_uint32 * 9 * 4096)()
-    for worker, split in itertools.product(range(grid.workers), range(plan.hopper.block.cluster_blocks)):
+    grid, rows = new_arguments(plan.gemm, kernel_layouts(plan.gemm), plan).grid, (ctypes.c_uint32 * 9 * 4096)()
+    for worker, split in itertools.product(range(grid.workers), range(plan.config.cluster_blocks)):
         count = library.units(KINDS[plan.schedule.reduction], ctypes.byref(grid), worker, split, rows)
         yield from (Unit(*row, worker) for row in rows[:count])
 
@@ -72,15 +73,15 @@ def by_tile(units):
 @pytest.mark.parametrize("reduction", list(KINDS))
 def test_every_k_step_of_every_tile_is_covered_once_and_in_order(library, reduction):
     for plan in random_plans(reduction):
-        grid, tiles = plan.hopper.grid, by_tile(units_of(library, plan))
+        grid, tiles = plan.choice.grid, by_tile(units_of(library, plan))
         assert set(tiles) == set(
-            itertools.product(range(plan.problem.batches), range(grid.tile_rows), range(grid.tile_columns))
+            itertools.product(range(plan.gemm.batches), range(grid.tile_rows), range(grid.tile_columns))
         )
         for parts in tiles.values():
             assert [step for part in parts for step in range(part.begin, part.end)] == list(range(grid.k_steps))
             assert all(part.deferred < max(1, part.end - part.begin) for part in parts)
             assert len({(part.place, part.count) for part in parts}) == 1
-            blocks = plan.hopper.block.cluster_blocks
+            blocks = plan.config.cluster_blocks
             assert [part.index for part in parts] == sorted(list(range(parts[0].count)) * blocks)
 
 
@@ -101,7 +102,7 @@ def test_meetings_share_no_slot_and_fit_the_workspace(library, reduction):
         slots = places = [parts[0].place for parts in shared]
         if reduction in ("last_arrival", "tree"):
             slots = [library.slot(reduction == "tree", *unit[5:8]) for parts in shared for unit in parts]
-        for used, room in zip((slots, places), slots_and_places(plan.hopper.block, plan.hopper.grid), strict=True):
+        for used, room in zip((slots, places), slots_and_locks(plan.schedule.reduction, plan.choice.grid), strict=True):
             assert len(set(used)) == len(used)
             assert all(number < room for number in used)
 

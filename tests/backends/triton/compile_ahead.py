@@ -108,7 +108,7 @@ def chip_facts(name):
         found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan, tf32=case == "tf32")]
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
-    others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, sums=True))
+    others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))
     return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
 
 

@@ -2,23 +2,26 @@
 
 import ctypes
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import c_float, c_int64, c_uint32, c_uint64
-from functools import cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem
-from gemmsmith.planning.hopper.block import WGMMA_M, Block
-from gemmsmith.planning.hopper.traffic import Traits, kernel_layouts
-from gemmsmith.planning.plan import HopperDetails
+from gemmsmith.backends.hopper.planning.config import WGMMA_M, KernelConfig
+from gemmsmith.backends.hopper.planning.traits import TensorTraits, kernel_layouts
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.layout import VECTOR_BYTES, Layout
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Plan
 
 FAR_LINE = 2**30
 
 _MAP_ALIGNMENT = 64
+_PREFETCH_DEPTH = 192  # Of K. About what device memory delivers between two kernels.
 _GRID_FIELDS = (
-    "tile_rows", "tile_columns", "tiles", "k_steps", "workers", "band", "bands_of_columns", "splits", "parties",
+    "tile_rows", "tile_columns", "tiles", "k_steps", "workers", "band", "bands_of_columns", "splits", "peers",
     "whole_tiles",
 )  # fmt: skip
 
@@ -43,7 +46,7 @@ def _struct(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structu
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-@cache
+@lru_cache(maxsize=256)
 def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, scalars: int) -> type[ctypes.Structure]:
     tensor = [
         ("data", c_uint64),
@@ -59,8 +62,8 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
     fields = [
         ("prefetch_steps", c_uint32),
         ("batch_sizes", c_uint32 * batch_rank),
-        ("grid", _struct("WorkGrid", grid)),
-        ("partial_sums", c_uint64),
+        ("grid", _struct("TileGrid", grid)),
+        ("partials", c_uint64),
         ("counters", c_uint64),
         ("sources", Address),
         ("map_slots", c_uint64),
@@ -73,66 +76,67 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
     return _struct("Arguments", [*fields, ("padding", padding), *maps])
 
 
-def new_arguments(problem: Problem, details: HopperDetails) -> Any:
-    """Everything but addresses, tensor maps and scalars, for a problem in the kernel's coordinates."""
-    layouts = kernel_layouts(problem)
+def _prefetch_steps(config: KernelConfig, gpu: Gpu) -> int:
+    """Codes take fewer bytes. But a block that starts beside the kernel before would slow its start."""
+    deep = config.main_loop == "mixed_input" and 2 * config.shared.bytes > gpu.shared_bytes
+    return -(-_PREFETCH_DEPTH * (2 if deep else 1) // config.tile[2])
+
+
+def new_arguments(gemm: Gemm, layouts: Sequence[Layout], plan: Plan) -> Any:
+    """Builds the arguments for a Gemm in the kernel's coordinates. A launch fills in addresses, maps and scalars."""
+    assert plan.choice
+    config, _, dealt, raster = plan.choice
+    matrices = len(config.tensors)
     kind = arguments_type(
-        len(problem.operand_names),
-        len(details.block.tensors),
-        len(details.block.scale_tensors),
-        len(problem.batch),
-        problem.epilogue.count("scalar"),
+        len(gemm.operands), matrices, len(layouts) - matrices, len(gemm.batch), gemm.epilogue.count("scalar")
     )
     memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + _MAP_ALIGNMENT)
     arguments = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
     for tensor, layout in zip(arguments.tensors, layouts, strict=True):
         tensor.row_stride, tensor.column_stride = layout.row_stride, layout.column_stride
-        tensor.layer_stride = layout.layer_stride
-        tensor.layers_per_index[:] = [stride // (layout.layer_stride or 1) for stride in layout.batch_strides]
-    grid, numbers = arguments.grid, details.grid._asdict() | details.raster._asdict()
+        tensor.layer_stride = layer_stride = layout.layer_stride
+        tensor.layers_per_index[:] = [stride // (layer_stride or 1) for stride in layout.batch_strides]
+    grid, numbers = arguments.grid, dealt._asdict() | raster._asdict()
     for name in _GRID_FIELDS:
         setattr(grid, name, numbers[name])
-    grid.m, grid.n, grid.k = problem.m, problem.n, problem.k
-    if problem.grouping:
-        grid.group_count = problem.batches
-    if problem.ragged:
-        size = problem.ragged.offsets_dtype.itemsize
-        grid.offset_stride, grid.wide_offsets = problem.ragged.offsets_stride * size, size == 8
-    arguments.prefetch_steps = details.prefetch_steps
-    arguments.batch_sizes[:] = problem.batch
+    grid.m, grid.n, grid.k = gemm.m, gemm.n, gemm.k
+    if gemm.grouping:
+        grid.group_count = gemm.batches
+    if gemm.ragged:
+        size = gemm.ragged.offsets_dtype.itemsize
+        grid.offset_stride, grid.wide_offsets = gemm.ragged.offsets_stride * size, size == 8
+    arguments.prefetch_steps = _prefetch_steps(config, plan.gpu)
+    arguments.batch_sizes[:] = gemm.batch
     return arguments
 
 
-def map_shapes(problem: Problem, block: Block) -> list[tuple[MapShape | None, MapShape | None]]:
-    """For each tensor of a problem in the kernel's coordinates, its map and its edge map, where it needs them."""
-    (m, n, k), (cluster_m, cluster_n) = block.tile, block.cluster
-    boxes = [{"a": (m, k, cluster_n, "m"), "b": (n, k, cluster_m, "n")}[name] for name in problem.operand_names]
-    boxes += [(WGMMA_M, block.shared.chunk_n, 1, "")] * (len(block.tensors) - len(boxes))
-    shapes: list[tuple[MapShape | None, MapShape | None]] = []
-    for layout, traits, (rows, columns, sharers, axis) in zip(
-        kernel_layouts(problem), block.tensors, boxes, strict=False
-    ):
+def map_shapes(gemm: Gemm, layouts: Sequence[Layout], config: KernelConfig) -> Iterator[tuple[int, bool, MapShape]]:
+    """Yields each tensor map of a Gemm in the kernel's coordinates, as (tensor's place, is an edge map, shape)."""
+    (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
+    boxes = {"a": (m, k, cluster_n, "m"), "b": (n, k, cluster_m, "n"), "": (WGMMA_M, config.shared.chunk_n, 1, "")}
+    for place, traits in enumerate(config.tensors):
+        layout, (rows, columns, sharers, axis) = layouts[place], boxes[gemm.tensors[place].side]
         box_lines = (rows if traits.row_major else columns) // sharers
-        if problem.members:  # A pattern, of the least size.
+        if gemm.members:  # A pattern, of the least size.
             layout = Layout(layout.dtype, 1, 1, 0, 0, (0,), VECTOR_BYTES, True)
-        shape = partial(_map_shape, layout.by_lines, problem, traits)
         if traits.access != "tma" or layout.rows * layout.columns == 0:
-            shapes.append((None, None))
-        elif axis and traits.row_major and problem.grouping not in (axis, "list"):
+            continue
+        whole, rest = 1, 0
+        if axis and traits.row_major and gemm.grouping not in (axis, "list"):
             whole, rest = divmod(layout.rows, box_lines)
-            shapes.append((shape(box_lines) if whole else None, shape(rest) if rest else None))
-        else:
-            shapes.append((shape(box_lines), None))
-    return shapes
+        if whole:
+            yield place, False, _map_shape(layout.by_lines, gemm, traits, box_lines)
+        if rest:
+            yield place, True, _map_shape(layout.by_lines, gemm, traits, rest)
 
 
-def _map_shape(lines: Layout, problem: Problem, traits: Traits, box_lines: int) -> MapShape:
+def _map_shape(lines: Layout, gemm: Gemm, traits: TensorTraits, box_lines: int) -> MapShape:
     size = lines.dtype.itemsize
     pitch, layer = lines.row_stride * size or VECTOR_BYTES, lines.layer_stride * size or VECTOR_BYTES  # Unused where 0.
-    sizes, strides = [lines.columns, lines.rows, lines.layers(problem.batch)], [pitch, layer]
+    sizes, strides = [lines.columns, lines.rows, lines.layers(gemm.batch)], [pitch, layer]
     if traits.clipped:  # See `Matrix::box`.
         sizes, strides = [lines.columns, FAR_LINE, lines.rows + 1], [pitch, pitch]
-    if problem.ragged:
+    if gemm.ragged:
         whole_turn = 2**64 // FAR_LINE  # The stride that FAR_LINE steps bring back to the same address.
         sizes.append(FAR_LINE + 1)
         strides.append(whole_turn - pitch % whole_turn * traits.clipped)
@@ -146,8 +150,8 @@ class ListTable:
 
     _HEAD, _VIEW = 3, 3
 
-    def __init__(self, problem: Problem, block: Block) -> None:
-        members, (tile_m, tile_n, _) = problem.members, block.cluster_tile
+    def __init__(self, gemm: Gemm, config: KernelConfig) -> None:
+        members, (tile_m, tile_n, _) = gemm.members, config.cluster_tile
         turns = sorted(range(len(members)), key=lambda group: -members[group].k)
         self.words, first_tile = array("q"), 0
         for member, group in zip(members, turns, strict=True):

@@ -14,15 +14,16 @@ from cuda.bindings import driver
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
 from gemmsmith.backends.hopper.compiler import cubin_of
+from gemmsmith.backends.hopper.planning.config import MOST_CLUSTER_BLOCKS, WARPGROUP
+from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES
 from gemmsmith.backends.hopper.source import Source
-from gemmsmith.ir.gemm import CODE_DTYPES
+from gemmsmith.formats.table import CODE_TYPES
+from gemmsmith.internals import current_raw_stream
 from gemmsmith.planning.gpus import KIB
-from gemmsmith.planning.hopper.block import MOST_CLUSTER_BLOCKS, WARPGROUP
-from gemmsmith.planning.hopper.shared_memory import MAP_BYTES
 from gemmsmith.planning.plan import Launch
 
 _MAP_TYPES = {
-    **dict.fromkeys(CODE_DTYPES, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
+    **dict.fromkeys(CODE_TYPES, driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8),
     torch.bfloat16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
@@ -58,15 +59,15 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         _checked(driver.cuInit(0))
         self.torch_device = device
-        self.current_stream: Callable[[], int] = partial(torch._C._cuda_getCurrentRawStream, device.index)
-        # Guards argument buffers and counters, and keeps the kernels of one call together in their stream.
+        self.current_stream: Callable[[], int] = partial(current_raw_stream, device.index)
         self.lock = threading.Lock()
         self.counters = CounterPool(
             lambda nbytes: self._permanent_copy(array("B", bytes(nbytes))), self._identify, self._identify_capture
         )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         self._context_handle = int(self._context)
-        self._modules: dict[Source, Any] = {}
+        self._modules: dict[Source, Any] = {}  # Never unloaded, since a captured graph may launch them.
+        self._functions: dict[tuple[Source, str, int], Any] = {}
 
     def is_current(self) -> bool:
         """False on a thread that has not used CUDA yet, such as autograd's, or that is on another GPU."""
@@ -84,6 +85,10 @@ class Device:
             driver.cuThreadExchangeStreamCaptureMode(previous)
             driver.cuCtxPopCurrent()
 
+    def run_as_current(self, function: Callable[..., None], *arguments: Any) -> None:
+        with self.made_current():
+            function(*arguments)
+
     def resident_clusters(self, shared_bytes: int) -> tuple[int, ...]:
         with self.made_current():
             probes = [
@@ -94,26 +99,28 @@ class Device:
             return tuple(_checked(driver.cuOccupancyMaxActiveClusters(function, config)) for config in configs)
 
     def kernel(self, source: Source, launch: Launch, arguments: int, dependent: bool) -> Callable[[int], None]:
-        """A function of a stream that launches with whatever is then at the address `arguments`."""
-        with self.made_current():
-            function = self._function(source, launch)
+        """Returns a function of a stream that launches with whatever is then at the address `arguments`."""
+        if (key := (source, launch.name, launch.shared_bytes)) not in self._functions:
+            with self.made_current():
+                self._functions[key] = self._function(source, launch)
+        function = self._functions[key]
         attributes = [_cluster_attribute(launch)] if launch.cluster_blocks > 1 else []
         config = _config(launch, attributes + ([_dependent_attribute()] if dependent else []))
         pointers = (ctypes.c_void_p * 1)(arguments)
-        last_stream = 0
+        last_stream, launch_kernel, address_of = 0, driver.cuLaunchKernelEx, ctypes.addressof
 
         def run(stream: int) -> None:
             nonlocal last_stream
             if stream != last_stream:
                 config.hStream = last_stream = stream
-            result = driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
+            result = launch_kernel(config, function, address_of(pointers), 0)
             if result[0]:
                 _checked(result)
 
         return run
 
     def tensor_map(self, shape: MapShape, place: int) -> Callable[[int], None]:
-        """A function of an address that makes the tensor map at `place` describe the tensor there."""
+        """Returns a function of an address that makes the tensor map at `place` describe the tensor there."""
         tensor_map, encoded = driver.CUtensorMap(_ptr=place), False
 
         def point(address: int) -> None:
@@ -128,7 +135,7 @@ class Device:
         return point
 
     def upload(self, table: "array[int]", stream: int) -> tuple[int, object]:
-        """The address of a copy that the stream's next kernel can read, and what keeps that alive until then."""
+        """Copies the table for the stream's next kernel. Returns its address, and what keeps it alive until then."""
         if self._identify(stream) is None:  # A graph may be replayed at any time.
             return self._permanent_copy(table), None
         source, nbytes = table.buffer_info()[0], len(table) * table.itemsize
@@ -143,13 +150,13 @@ class Device:
     def _function(self, source: Source, launch: Launch) -> Any:
         if source not in self._modules:
             self._modules.setdefault(source, _checked(driver.cuModuleLoadData(cubin_of(source))))
-        function = _checked(driver.cuModuleGetFunction(self._modules[source], launch.name.encode()))
+        function = _checked(driver.cuModuleGetFunction(self._modules[source], source.symbol(launch.name).encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         return function
 
     def _permanent_copy(self, table: "array[int]") -> int:
-        """Memory that is never freed, outside PyTorch's allocator and so outside any graph's pool."""
+        """Copies into memory that is never freed, outside PyTorch's allocator and so outside any graph's pool."""
         source, nbytes = table.buffer_info()[0], len(table) * table.itemsize
         with self.made_current():
             address = _checked(driver.cuMemAlloc(nbytes))

@@ -1,39 +1,178 @@
-"""Launches the kernels that are no product."""
+"""Binds the kernels that are no product: those of `ir/kernels.py`, and the padded copy of an operand."""
 
 import ctypes
+import math
+import struct
 from collections.abc import Callable, Sequence
-from ctypes import c_uint32, c_uint64
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper.driver import Device
-from gemmsmith.backends.hopper.source import Source
+from gemmsmith.backends.hopper.planning.config import WARP
+from gemmsmith.backends.hopper.planning.quantized import PIECE
+from gemmsmith.backends.hopper.source import Source, small_source
+from gemmsmith.backends.memory import allocator
+from gemmsmith.backends.naming import kernel_name
+from gemmsmith.backends.protocol import SmallRunner
+from gemmsmith.formats.table import WHOLE, Format
+from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
-Run = Callable[[Sequence[Tensor]], None]
+if TYPE_CHECKING:
+    from gemmsmith.backends.hopper.driver import Device
+
+_ROUTE_THREADS, _COMBINE_THREADS, _PAD_THREADS = 512, 128, 256
+_MOST_SLABS = 1024  # Of a matrix that has one scale.
+_PASSES = (None, "measure", "encode")  # The only pass, or the two of a matrix that has one scale.
 
 
-def bind_small(
+def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
+    if isinstance(node, Quantize):
+        return _bind_quantize(node, device, dependent)
+    if isinstance(node, Route):
+        launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP)
+        numbers = node.tokens * node.top_k, node.top_k, node.experts
+        return _bind(route_source(node.ids_dtype, node.dtype), launch, 6, numbers, device, dependent)
+    return _bind_combine(node, device, dependent)
+
+
+def _bind(
     source: Source,
     launch: Launch,
     tensors: int,
-    numbers: tuple[int, ...],
-    device: Device,
+    numbers: Sequence[int],
+    device: "Device",
     dependent: bool,
-    number_type: type[c_uint32 | c_uint64] = c_uint32,
-) -> Run:
-    """For a kernel whose argument is some addresses and then some numbers."""
-    fields = [("addresses", c_uint64 * tensors), ("numbers", number_type * len(numbers))]
-    arguments = type("Arguments", (ctypes.Structure,), {"_fields_": fields})()
-    arguments.numbers[:] = numbers
-    addresses, kernel = arguments.addresses, device.kernel(source, launch, ctypes.addressof(arguments), dependent)
+    wide: bool = False,
+) -> SmallRunner:
+    """Binds a kernel whose argument is some addresses and then some numbers, of 64 bits if `wide` and else of 32."""
+    arguments = (ctypes.c_uint64 * (tensors + len(numbers)))()
+    ((ctypes.c_uint64 if wide else ctypes.c_uint32) * len(numbers)).from_buffer(arguments, 8 * tensors)[:] = numbers
+    kernel = device.kernel(source, launch, ctypes.addressof(arguments), dependent)
+    write_addresses, address_of = struct.Struct(f"{tensors}Q").pack_into, Tensor.data_ptr
 
     def run(tensors: Sequence[Tensor]) -> None:
         if not device.is_current():
-            with device.made_current():
-                return run(tensors)
+            return device.run_as_current(run, tensors)
         with device.lock:
-            addresses[:] = [tensor.data_ptr() for tensor in tensors]
+            write_addresses(arguments, 0, *map(address_of, tensors))
             kernel(device.current_stream())
+
+    return run
+
+
+@lru_cache(maxsize=64)
+def route_source(ids: torch.dtype, weights: torch.dtype) -> Source:
+    name = kernel_name("route", weights)
+    return small_source("routing/route.cu", name, {"TYPE": weights}, THREADS=_ROUTE_THREADS, ID_BYTES=ids.itemsize)
+
+
+@lru_cache(maxsize=64)
+def combine_source(dtype: torch.dtype, width: int) -> Source:
+    name = kernel_name("combine", dtype)
+    return small_source("routing/combine.cu", name, {"TYPE": dtype}, THREADS=_COMBINE_THREADS, WIDTH=width)
+
+
+def _bind_combine(node: Combine, device: "Device", dependent: bool) -> SmallRunner:
+    size = node.dtype.itemsize
+    width = 1 if (node.columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
+    per_token = -(-node.columns // (width * _COMBINE_THREADS))
+    launch, numbers = (
+        Launch("combine", node.tokens * per_token, _COMBINE_THREADS),
+        (node.top_k, node.columns, per_token),
+    )
+    return _bind(combine_source(node.dtype, width), launch, 3, numbers, device, dependent)
+
+
+def _quantize_threads(format: Format, combines: bool) -> tuple[int, int]:
+    """Returns the threads of a block, and those that share a scale. Each takes a piece or two."""
+    threads = 128 if format.block == (1, WHOLE) else 256
+    if combines and format.block[0] == 1:  # Summing rows takes many registers.
+        threads = 64
+    return threads, min(threads, math.prod(format.block) // PIECE)
+
+
+@lru_cache(maxsize=256)
+def quantize_source(
+    values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, combines: bool, stage: str | None = None
+) -> Source:
+    code, (threads, team) = format.codes.element_type(dtype), _quantize_threads(format, combines)
+    types = {"TYPE": values, "CODE": code, "SCALE": format.scales.element_type(format.scale_dtype)}
+    main = "routing/quantizing_combine.cu" if combines else "formats/quantize.cu"
+    name = kernel_name("combine" if combines else "quantize", values, "to", format.name, stage)
+    return small_source(main, name, types, THREADS=threads, TEAM=team, ALIGNED=int(aligned), PASS=_PASSES.index(stage))
+
+
+def _bind_quantize(node: Quantize, device: "Device", dependent: bool) -> SmallRunner:
+    (*batch, rows, columns), format, combines = node.shape, node.format, node.top_k is not None
+    two_passes, (threads, team) = format.block[0] == WHOLE, _quantize_threads(format, combines)
+    region = -(-rows // _MOST_SLABS) if two_passes else format.block[0], min(columns, format.block[1])
+    counts = -(-rows // region[0]), -(-columns // region[1])
+    regions = math.prod(batch) * math.prod(counts)
+    numbers = math.prod(batch), rows, columns, *region, *counts, *(0, *node.outputs[1].strides)[-3:], node.top_k or 0
+    launch = Launch("quantize", -(-regions * team // threads), threads, 1, 4 * threads // WARP)
+    aligned = columns % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
+    first, *second = (
+        _bind(
+            quantize_source(node.dtype, format, node.code_dtype, aligned, combines, stage),
+            launch,
+            4,
+            numbers,
+            device,
+            dependent,
+        )
+        for stage in (_PASSES[1:] if two_passes else _PASSES[:1])
+    )
+    # The kernel takes values, codes and scales, and then the tokens' rows or room for the slabs' maxima.
+    if combines:
+        return lambda tensors: first((tensors[0], tensors[2], tensors[3], tensors[1]))
+    if not two_passes:
+        return lambda tensors: first((*tensors, tensors[2]))
+    new_maxima = allocator((regions,), (1,), torch.float32, device.torch_device)
+
+    def run(tensors: Sequence[Tensor]) -> None:
+        first(tensors := (*tensors, new_maxima()))
+        second[0](tensors)
+
+    return run
+
+
+def _turns(layout: Layout) -> bool:
+    """If so, neighbouring threads take neighbouring lines, so that they still read neighbouring elements."""
+    _, along, pitch = layout.line
+    return pitch == 1 and along > 1
+
+
+def pad_source(layout: Layout) -> Source:
+    numbers = {"BYTES": layout.dtype.itemsize, "AXES": 2 + len(layout.batch_strides), "ALONG": int(_turns(layout))}
+    return small_source(
+        "load/pad.cu", kernel_name("pad", f"b{8 * layout.dtype.itemsize}"), {}, THREADS=_PAD_THREADS, **numbers
+    )
+
+
+def bind_pad(layout: Layout, batch: tuple[int, ...], device: "Device", dependent: bool) -> Callable[[Tensor], Tensor]:
+    """Returns a function that copies a tensor into a new one of `layout.padded(batch)`."""
+    given, copy, size = layout.by_lines, layout.padded(batch).by_lines, layout.dtype.itemsize
+    width = VECTOR_BYTES // size
+    vectors = (-(-given.columns // width), width * given.column_stride, width)
+    lines = (given.rows, given.row_stride, copy.row_stride)
+    axes = [lines, vectors] if _turns(layout) else [vectors, lines]
+    axes += [
+        (count if stride else 1, stride, copied)
+        for count, stride, copied in zip(batch, given.batch_strides, copy.batch_strides, strict=True)
+    ]
+    numbers = [given.columns, given.column_stride * size]
+    numbers += [number for count, stride, copied in axes for number in (count, stride * size, copied * size)]
+    launch = Launch("pad", -(-math.prod(axis[0] for axis in axes) // _PAD_THREADS), _PAD_THREADS)
+    kernel = _bind(pad_source(layout), launch, 2, numbers, device, dependent, wide=True)
+    new_copy = allocator((layout.padded_bytes(batch),), (1,), torch.uint8, device.torch_device)
+
+    def run(tensor: Tensor) -> Tensor:
+        padded = new_copy()
+        kernel((tensor, padded))
+        return padded
 
     return run

@@ -1,20 +1,21 @@
 """Prints the two generated headers of a kernel: its constants, and its epilogue's expression."""
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
-from gemmsmith.formats.table import E2M1
+from gemmsmith.backends.hopper.planning.config import KernelConfig, oriented
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.shared_memory import MARKS
+from gemmsmith.backends.hopper.planning.traits import TensorTraits
+from gemmsmith.backends.naming import gemm_name
+from gemmsmith.formats.table import E2M1, E8M0
 from gemmsmith.ir.epilogue import Graph
 from gemmsmith.ir.pointwise import OPERATIONS
-from gemmsmith.planning.hopper.block import Block
-from gemmsmith.planning.hopper.quantized import SCALED_K
-from gemmsmith.planning.hopper.shared_memory import MARKS
-from gemmsmith.planning.hopper.traffic import Traits
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
@@ -31,7 +32,7 @@ _TYPES = {
     torch.float8_e4m3fn: "e4m3",
     torch.float8_e5m2: "e5m2",
     E2M1: "e2m1",
-    torch.uint8: "e8m0",
+    E8M0: "e8m0",
 }
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -47,6 +48,10 @@ class Source(NamedTuple):
 
     main: str
     generated: tuple[tuple[str, str], ...] = ()
+    name: str = "probe"  # Of its kernel.
+
+    def symbol(self, launch: str) -> str:
+        return f"{self.name}_finish" if launch == "finish" else self.name
 
 
 @cache
@@ -55,53 +60,60 @@ def kernel_files() -> dict[str, str]:
     return {path.relative_to(KERNEL_FOLDER).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-def gemm_source(block: Block, epilogue: Graph, debug: bool = False) -> Source:
-    return Source(
-        "gemm.cu", (("config.cuh", _config(block, epilogue, debug)), ("expression.cuh", _expression(epilogue)))
+@lru_cache(maxsize=1024)
+def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> Source:
+    operands = config.tensors[1::-1] if config.swap else config.tensors[:2]
+    name = gemm_name(
+        [operand.code or operand.dtype for operand in operands],
+        (*oriented(config.tile, config.swap), config.tile[2]),
+        [operand.row_major for operand in operands],
+        config.grouping,
+        config.reduction,
+        epilogue,
+        (tensor.code for tensor in config.tensors if tensor.access == "quantized"),
     )
+    headers = ("config.cuh", _config(config, epilogue, name, debug)), ("expression.cuh", _expression(epilogue))
+    return Source("gemm.cu", headers, name)
 
 
-def small_source(main: str, types: dict[str, torch.dtype], **integers: int) -> Source:
-    """For a kernel that is no product, whose configuration is a few types and numbers."""
-    lines = [
-        *_constants(integers),
-        *(f"constexpr Type {name} = Type::{_TYPES[own]};" for name, own in types.items()),
-        "",
-    ]
-    return Source(main, (("config.cuh", "\n".join(lines)),))
+def small_source(main: str, name: str, types: dict[str, torch.dtype], **integers: int) -> Source:
+    """Configures a kernel that is no product, with a few types and numbers."""
+    named_types = (f"constexpr Type {key} = Type::{_TYPES[dtype]};" for key, dtype in types.items())
+    return Source(main, (("config.cuh", "\n".join([*_constants(name, integers), *named_types, ""])),), name)
 
 
-def _constants(integers: dict[str, int]) -> list[str]:
-    return ["#pragma once", '#include "types.cuh"', *(f"constexpr int {name} = {n};" for name, n in integers.items())]
+def _constants(name: str, integers: dict[str, int]) -> list[str]:
+    head = ["#pragma once", '#include "types.cuh"', f"#define KERNEL_NAME {name}"]
+    return [*head, *(f"constexpr int {key} = {number};" for key, number in integers.items())]
 
 
-def _config(block: Block, epilogue: Graph, debug: bool) -> str:
-    shared, threads = block.shared, block.threads
+def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> str:
+    shared, threads = config.shared, config.threads
     arguments = arguments_type(
-        1 + block.products, len(block.tensors), len(block.scale_tensors), block.batch_rank, epilogue.count("scalar")
+        1 + config.products, len(config.tensors), len(config.scale_tensors), config.batch_rank, epilogue.count("scalar")
     )
     loading_registers = threads.producer_registers or threads.consumer_registers
     integers = {
-        **dict(zip(("TILE_M", "TILE_N", "TILE_K"), block.tile, strict=True)),
-        **dict(zip(("WARP_M", "WARP_N"), block.warp_tile, strict=True)),
-        **dict(zip(("CLUSTER_M", "CLUSTER_N"), block.cluster, strict=True)),
-        "CLUSTER_SPLITS": block.on_chip_splits if block.reduction == "cluster" else 1,
-        "BLOCK_SPLITS": block.on_chip_splits if block.reduction == "local" else 1,
+        **dict(zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)),
+        **dict(zip(("WARP_M", "WARP_N"), config.warp_tile, strict=True)),
+        **dict(zip(("CLUSTER_M", "CLUSTER_N"), config.cluster, strict=True)),
+        "CLUSTER_SPLITS": config.on_chip_splits if config.reduction == "cluster" else 1,
+        "BLOCK_SPLITS": config.on_chip_splits if config.reduction == "local" else 1,
         "STAGES": shared.stages,
-        "PREFETCH_GAP": block.prefetch_gap,
+        "PREFETCH_GAP": config.prefetch_gap,
         "CHUNK_N": shared.chunk_n,
         **dict(zip(("BUNDLE_M", "BUNDLE_N"), shared.bundle, strict=True)),
         "CREW": shared.crew,
         "STAGING_BUFFERS": shared.staging_buffers,
-        "THREADS": threads.count,
+        "THREADS": threads.total,
         "BLOCKS_PER_SM": threads.blocks_per_sm,
         "CONSUMER_REGISTERS": threads.consumer_registers,
         "PRODUCER_REGISTERS": threads.producer_registers,
-        "PIECES_IN_FLIGHT": 1 if block.pipeline == "unspecialized" else max(1, min(16, (loading_registers - 56) // 5)),
+        "PIECES_IN_FLIGHT": 1 if config.pipeline == "unspecialized" else max(1, min(16, (loading_registers - 56) // 5)),
         "MARKS": MARKS,
         "FAR_LINE": FAR_LINE,
-        "BATCH_RANK": block.batch_rank,
-        "TWIN_OF": -1 if block.twin is None else block.twin,
+        "BATCH_RANK": config.batch_rank,
+        "TWIN_OF": -1 if config.dual_side is None else config.dual_side,
         "SCALED_K": SCALED_K,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),
@@ -111,50 +123,51 @@ def _config(block: Block, epilogue: Graph, debug: bool) -> str:
         "ARGUMENT_BYTES": ctypes.sizeof(arguments),
     }
     lines = [
-        *_constants(integers),
+        *_constants(name, integers),
+        f"#define SECOND_KERNEL_NAME {name}_finish",
         f"constexpr bool DEBUG = {str(debug).lower()};",
-        f"constexpr bool LONG_EPILOGUE = {str(_is_long(block, epilogue)).lower()};",
-        f"constexpr Access STORE = Access::{block.store};",
-        f"constexpr Pipeline PIPELINE = Pipeline::{block.pipeline};",
-        f"constexpr ReductionKind REDUCTION = ReductionKind::{block.reduction or 'none'};",
-        f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{block.memory_order or 'relaxed'};",
-        f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[block.grouping]};",
-        f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{block.tensormap_update or 'shared'};",
-        f"constexpr StepKind STEP = StepKind::{block.step};",
-        f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(own)).lower() for own in block.scales)}}};",
+        f"constexpr bool LONG_EPILOGUE = {str(_is_long(config, epilogue)).lower()};",
+        f"constexpr Access STORE = Access::{config.store};",
+        f"constexpr Pipeline PIPELINE = Pipeline::{config.pipeline};",
+        f"constexpr ReductionKind REDUCTION = ReductionKind::{config.reduction or 'none'};",
+        f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{config.memory_order or 'relaxed'};",
+        f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[config.grouping]};",
+        f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{config.tensormap_update or 'shared'};",
+        f"constexpr StepKind STEP = StepKind::{config.main_loop};",
+        f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(own)).lower() for own in config.scales)}}};",
         "constexpr TensorTraits TRAITS[] = {",
-        *map(_traits, block.tensors + block.scale_tensors),
+        *map(_traits, config.tensors + config.scale_tensors),
         "};",
-        f"#define RAGGED {int(block.grouping not in (None, 'list'))}",
-        f"#define SECOND_KERNEL {int(block.reduction in SECOND_KERNEL_REDUCTIONS)}",
-        *_wgmma_macros(block),
+        f"#define RAGGED {int(config.grouping not in (None, 'list'))}",
+        f"#define SECOND_KERNEL {int(config.reduction in SECOND_KERNEL_REDUCTIONS)}",
+        *_wgmma_macros(config),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _is_long(block: Block, epilogue: Graph) -> bool:
-    matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in block.tensors[1 + block.products :])
-    per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + block.shared.chunk_n // 2 * epilogue.instructions
+def _is_long(config: KernelConfig, epilogue: Graph) -> bool:
+    matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in config.tensors[1 + config.products :])
+    per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + config.shared.chunk_n // 2 * epilogue.instructions
     return (
-        block.chunks * per_chunk + block.bundles * _INSTRUCTIONS_TO_CODE * len(block.output_scales)
+        config.chunks * per_chunk + config.bundles * _INSTRUCTIONS_TO_CODE * len(config.output_scales)
         > _CACHED_INSTRUCTIONS
     )
 
 
-def _traits(tensor: Traits) -> str:
+def _traits(tensor: TensorTraits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
-    fold = tensor.fold or "none"
+    partial = tensor.partial or "none"
     sizes = f"{tensor.vector_bytes}, {tensor.span}"
     coded = f"Type::{_TYPES[tensor.code or tensor.dtype]}, {tensor.block_depth}"
     grouped = f"{tensor.clipped}, {tensor.per_group}".lower()
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{fold}, {grouped}, {coded}}},"
+    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{partial}, {grouped}, {coded}}},"
 
 
-def _wgmma_macros(block: Block) -> list[str]:
+def _wgmma_macros(config: KernelConfig) -> list[str]:
     """Inline PTX takes only literal text, and numbers its operands from the first sum."""
-    n, (a, b) = block.warp_tile[1], (_PTX_TYPES.get(own.dtype, _TYPES[own.dtype]) for own in block.tensors[:2])
+    n, (a, b) = config.warp_tile[1], (_PTX_TYPES.get(own.dtype, _TYPES[own.dtype]) for own in config.tensors[:2])
     sums = range(n // 2)
-    types = f"k32.f32.{a}.{b}" if block.step == "fp8" else f"k16.f32.{b}.{b}"
+    types = f"k32.f32.{a}.{b}" if config.main_loop == "fp8" else f"k16.f32.{b}.{b}"
     names = ", ".join(f"%{index}" for index in sums)
     operands = ", ".join(f'"+f"(sum({index}))' for index in sums)
     return [

@@ -1,1 +1,1 @@
-"""The Triton back end. Importing any module of it imports Triton."""
+"""The Triton back end. Only `backend`, `source` and `planning` can be imported without Triton."""

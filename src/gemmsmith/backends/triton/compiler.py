@@ -5,7 +5,7 @@ import linecache
 import logging
 import os
 import time
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import triton
@@ -22,7 +22,7 @@ _log = logging.getLogger("gemmsmith")
 
 
 class Kernel(NamedTuple):
-    """A function of one run-time argument, which is a nest of tuples of numbers, and then constants."""
+    """A function of one run-time argument, a nest of tuples of numbers, and then of constants, the last its name."""
 
     function: Any
     types: Any  # Of that argument, nested alike.
@@ -33,7 +33,7 @@ class Kernel(NamedTuple):
     least_stages: int = 1  # The planner can only estimate how many fit.
 
 
-@cache
+@lru_cache(maxsize=1024)
 def graph_function(graph: Graph) -> Any:
     text = epilogue_text(graph)
     name = f"<gemmsmith epilogue {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
@@ -50,7 +50,7 @@ def target_of(gpu: Gpu) -> GPUTarget:
 
 
 def compiled(kernel: Kernel, gpu: Gpu) -> Any:
-    """With as many stages as fit. Triton keeps the result on disk."""
+    """Compiles with as many stages as fit. Triton keeps the result on disk."""
     first, *others = kernel.function.arg_names
     signature = {first: kernel.types} | dict.fromkeys(others, "constexpr")
     options = {

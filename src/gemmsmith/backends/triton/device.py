@@ -6,6 +6,7 @@ import warnings
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.triton.compiler import Kernel, compiled
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED
+from gemmsmith.internals import current_gpu, current_raw_stream, is_capturing
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.schedule import ScheduleError
 
@@ -39,7 +41,10 @@ def open_device(device: torch.device) -> "Device":
 class Device:
     def __init__(self, device: torch.device) -> None:
         self.torch_device = device
-        self.lock = threading.Lock()  # Guards the counters, and keeps the kernels of one call together in their stream.
+        self.lock = threading.Lock()
+        self.current_stream: Callable[[], int] = (
+            partial(current_raw_stream, device.index) if device.type == "cuda" else lambda: 0
+        )
         self.counters = CounterPool(self._permanent_zeros, lambda stream: None if self.is_capturing() else stream)
         self._kept: list[Tensor] = []
         self._compiled: dict[tuple[Kernel, Gpu], Any] = {}
@@ -50,25 +55,22 @@ class Device:
 
     def is_current(self) -> bool:
         """False on a thread that has not launched for us yet, and so may have no context."""
-        return hasattr(self._threads, "known") and torch._C._cuda_getDevice() == self.torch_device.index
+        return hasattr(self._threads, "known") and current_gpu() == self.torch_device.index
 
-    def run_as_current(self, function: Callable[..., None], *arguments: Any) -> None:
+    def run_as_current(self, function: Callable[..., object], *arguments: Any) -> None:
         with torch.cuda.device(self.torch_device):
             torch.cuda.set_device(self.torch_device)
             self._threads.known = True
             function(*arguments)
 
-    def current_stream(self) -> int:
-        return int(torch._C._cuda_getCurrentRawStream(self.torch_device.index))
-
     def is_capturing(self) -> bool:
-        return bool(torch._C._cuda_isCurrentStreamCapturing())
+        return bool(is_capturing())
 
     def kernel(self, kernel: Kernel, blocks: int, gpu: Gpu) -> Launch:
-        """Call it while the device is current."""
-        if (kernel, gpu) not in self._compiled:
-            self._compiled[kernel, gpu] = compiled(kernel, gpu)
-        binary, constants = self._compiled[kernel, gpu], kernel.constants
+        """Compiles and loads the kernel. The device must be current."""
+        if (binary := self._compiled.get((kernel, gpu))) is None:
+            binary = self._compiled[kernel, gpu] = compiled(kernel, gpu)
+        constants = kernel.constants
         try:
             run = binary[blocks, 1, 1]
         except triton.OutOfResources as error:
@@ -78,7 +80,7 @@ class Device:
         return lambda argument, stream: run(argument, *constants, stream=stream)
 
     def upload(self, table: "array[int]") -> Tensor:
-        """For the stream's next kernel. A graph copies it again at each replay, so then the original is kept."""
+        """Copies the table for the stream's next kernel. A graph copies at each replay, so it keeps the original."""
         original = torch.frombuffer(table, dtype=torch.int64)
         original = torch.empty(len(table), dtype=torch.int64, device="cpu", pin_memory=True).copy_(original)
         if self.is_capturing():
@@ -86,7 +88,7 @@ class Device:
         return original.to(self.torch_device, non_blocking=True)
 
     def _permanent_zeros(self, nbytes: int) -> int:
-        """On a thread and a stream of their own, so that they are in no graph's pool and wait for no other work."""
+        """Allocates on a new thread and stream, so that the zeros are in no graph's pool and wait for no work."""
 
         def allocate() -> Tensor:
             with torch.cuda.stream(torch.cuda.Stream(self.torch_device, priority=-1)):
@@ -109,8 +111,8 @@ class Interpreter(Device):
     def is_current(self) -> bool:
         return True
 
-    def current_stream(self) -> int:
-        return 0
+    def run_as_current(self, function: Callable[..., object], *arguments: Any) -> None:
+        function(*arguments)
 
     def is_capturing(self) -> bool:
         return False

@@ -4,127 +4,119 @@ import itertools
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.memory import allocator
+from gemmsmith.backends.launcher import Launcher, Scratch
+from gemmsmith.backends.naming import gemm_name
 from gemmsmith.backends.triton.compiler import Kernel, graph_function
 from gemmsmith.backends.triton.device import Launch, open_device
+from gemmsmith.backends.triton.kernel import gemm as skeleton
 from gemmsmith.backends.triton.kernel.arguments import MEMBER_WORDS, TENSOR_WORDS, Arguments, Places, Sizes
-from gemmsmith.backends.triton.kernel.gemm import finish, gemm
-from gemmsmith.ir.gemm import Problem
+from gemmsmith.backends.triton.planning.config import KernelConfig
+from gemmsmith.backends.triton.planning.traits import kernel_layouts
+from gemmsmith.internals import fp32_precision
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.plan import Plan
-from gemmsmith.planning.triton.access import oriented_layouts
-from gemmsmith.planning.triton.grid import counter_count, workspace_bytes
 
 
 def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
-    """Each with its count of blocks."""
-    assert plan.triton
-    problem, design = plan.problem, replace(plan.triton.design, tf32=tf32)
-    tensors, rank = (1, 0) if problem.members else (len(design.traffic.tensors), len(problem.batch))
+    """Lists the plan's kernels, each with its count of blocks."""
+    config: KernelConfig = replace(plan.config, tf32=True) if tf32 else plan.config
+    gemm, traits = plan.gemm, config.traits
+    tensors, rank = (1, 0) if gemm.members else (len(traits.tensors), len(gemm.batch))
     types = Arguments(
         ("i64",) * tensors,
-        ("fp32",) * max(1, problem.epilogue.count("scalar")),
+        ("fp32",) * max(1, gemm.epilogue.count("scalar")),
         Places(*["i64"] * len(Places._fields)),
         Sizes(*["i32"] * len(Sizes._fields)),
         (*[("i64",) * (2 + rank)] * tensors, ("i64",)),
-        ("i32",) * len(problem.batch),
+        ("i32",) * len(gemm.batch),
     )
-    constants, size = (graph_function(problem.epilogue), design), plan.gpu.features.warp_size
-    main, *second = (own for own in plan.launches if own.blocks)
+    name = gemm_name(
+        ["tf32" if tf32 else operand.dtype for operand in traits.tensors[:2]],
+        config.tile,
+        [operand.row_major for operand in traits.tensors[:2]],
+        traits.grouping,
+        config.reduction,
+        gemm.epilogue,
+        (tensor.dtype for tensor in traits.tensors if tensor.rounded_to),
+    )
+    graph, (main, *second) = graph_function(gemm.epilogue), (launch for launch in plan.launches if launch.blocks)
     first = Kernel(
-        gemm, types, constants, design.warps, design.stages, design.dependent_launch, plan.triton.least_stages
-    )
+        skeleton.gemm, types, (graph, config, name), config.warps, config.stages, config.dependent_launch,
+        plan.asked.stages or 1,
+    )  # fmt: skip
+    finish = first._replace(function=skeleton.finish, constants=(graph, config, f"{name}_finish"), stages=1)
+    size = plan.gpu.features.warp_size
     return [
         (first, main.blocks),
-        *((first._replace(function=finish, warps=own.threads // size, stages=1), own.blocks) for own in second),
+        *((finish._replace(warps=launch.threads // size), launch.blocks) for launch in second),
     ]
 
 
-def _table_of(problem: Problem, tile: tuple[int, int, int]) -> "array[int]":
-    """But for the addresses."""
-    tiles = itertools.accumulate(-(-own.m // tile[0]) * -(-own.n // tile[1]) for own in problem.members)
+def _table_of(gemm: Gemm, tile: tuple[int, int, int]) -> "array[int]":
+    """Builds a list's table. A launch fills in the tensors' addresses."""
+    tiles = itertools.accumulate(-(-member.m // tile[0]) * -(-member.n // tile[1]) for member in gemm.members)
     words = array("q")
-    for member, end in zip(problem.members, tiles, strict=True):
+    for member, end in zip(gemm.members, tiles, strict=True):
         words.extend((end, member.m, member.n, member.k))
-        for layout in oriented_layouts(member):
+        for layout in kernel_layouts(member):
             words.extend((0, layout.row_stride, layout.column_stride))
     return words
 
 
-def _allows_tf32() -> bool:
-    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
-
-
-class Launcher:
+class TritonLauncher(Launcher):
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        assert plan.triton
-        problem, (design, grid, _) = plan.problem, plan.triton
-        ragged = problem.ragged
-        self._plan, self._device, self._count = plan, open_device(device), len(problem.layouts)
-        self._table = _table_of(problem, design.tile) if problem.members else None
-        strides = [(own.row_stride, own.column_stride, *own.batch_strides) for own in oriented_layouts(problem)]
+        assert plan.choice
+        self._triton = open_device(device)
+        super().__init__(plan.choice, self._triton)
+        gemm, ragged, (config, _, grid, raster) = plan.gemm, plan.gemm.ragged, plan.choice
+        self._plan, self._count = plan, len(gemm.tensors)
+        self._table = _table_of(gemm, config.tile) if gemm.members else None
+        strides = [(layout.row_stride, layout.column_stride, *layout.batch_strides) for layout in kernel_layouts(gemm)]
         self._fixed = (
             Sizes(
-                problem.m, problem.n, problem.k, problem.batches, grid.tiling.tiles, grid.splits, grid.whole_tiles,
-                grid.band, int(grid.bands_of_columns), (ragged and ragged.gathered_from) or 1,
+                gemm.m, gemm.n, gemm.k, gemm.batches, grid.tiles, grid.splits, grid.whole_tiles, raster.band,
+                int(raster.bands_of_columns), (ragged and ragged.gathered_from) or 1,
             ),
-            (*([(0, 0)] if problem.members else strides), (ragged.offsets_stride if ragged else 0,)),
-            problem.batch,
+            (*([(0, 0)] if gemm.members else strides), (ragged.offsets_stride if ragged else 0,)),
+            gemm.batch,
         )  # fmt: skip
-        self._may_use_tf32 = design.traffic.dtype == "float32" and plan.gpu.features.tf32
+        self._may_use_tf32 = config.traits.dtype == "float32" and plan.gpu.features.tf32
         self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
-        self._counters = counter_count(design, grid)
-        empty = allocator((workspace_bytes(design, grid),), (1,), torch.uint8, device)
-        self._new_workspace = design.reduction and (
-            (lambda: empty().zero_()) if design.reduction == "atomic" else empty
-        )
 
     def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        device = self._device
-        if not device.is_current():
-            return device.run_as_current(self.launch, tensors, scalars)
-        tf32, stream = self._may_use_tf32 and _allows_tf32(), device.current_stream()
-        kernels = self._kernels.get(tf32) or self._bind(tf32)
-        addresses: Any = tuple(map(Tensor.data_ptr, tensors))
-        # Scratch memory is freed when this returns, and PyTorch reuses it only later in the stream.
-        scratch: list[Tensor] = []
-        with device.lock:
-            if self._table is None:
-                addresses, indices = addresses[: self._count], (*addresses[self._count :], 0, 0)[:2]
-            else:
-                addresses, indices = (0,), (self._upload(addresses, scratch), 0)
-            sums = self._take_workspace(stream, scratch) if self._new_workspace else (0, 0)
-            argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), Places(*sums, *indices), *self._fixed)
-            try:
-                for kernel in kernels:
-                    kernel(argument, stream)
-            except BaseException:
-                device.counters.abandon(stream)
-                raise
+        """A kernel is compiled at its first launch, and outside the device's lock."""
+        if self._uses_tf32() not in self._kernels:
+            self._triton.run_as_current(self._load, self._uses_tf32())
+        super().launch(tensors, scalars)
 
-    def _bind(self, tf32: bool) -> list[Launch]:
-        kernels = [self._device.kernel(*own, self._plan.gpu) for own in kernels_of(self._plan, tf32)]
+    def _uses_tf32(self) -> bool:
+        return bool(self._may_use_tf32 and fp32_precision("cuda", "matmul") == "tf32")
+
+    def _load(self, tf32: bool) -> list[Launch]:
+        kernels = [self._triton.kernel(*kernel, self._plan.gpu) for kernel in kernels_of(self._plan, tf32)]
         return self._kernels.setdefault(tf32, kernels)
 
-    def _upload(self, addresses: tuple[int, ...], scratch: list[Tensor]) -> int:
-        assert self._table
+    def _enqueue(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], scratch: Scratch | None, stream: int
+    ) -> None:
+        addresses = tuple(map(Tensor.data_ptr, tensors))
+        if self._table is None:
+            addresses, indices = addresses[: self._count], (*addresses[self._count :], 0, 0)[:2]
+        else:
+            table = self._upload(self._table, addresses)  # It lives until the launch.
+            addresses, indices = (0,), (table.data_ptr(), 0)
+        places = Places(*(scratch[:2] if scratch else (0, 0)), *indices)
+        argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), places, *self._fixed)
+        for kernel in self._kernels.get(tf32 := self._uses_tf32()) or self._load(tf32):
+            kernel(argument, stream)
+
+    def _upload(self, table: "array[int]", addresses: tuple[int, ...]) -> Tensor:
         members = len(addresses) // self._count
         for index in range(self._count):
-            place = slice(MEMBER_WORDS.value + TENSOR_WORDS.value * index, None, len(self._table) // members)
-            self._table[place] = array("q", addresses[index * members : (index + 1) * members])
-        scratch.append(self._device.upload(self._table))
-        return scratch[-1].data_ptr()
-
-    def _take_workspace(self, stream: int, scratch: list[Tensor]) -> tuple[int, int]:
-        """The addresses of the partial sums and the counters."""
-        assert self._new_workspace
-        scratch.append(sums := self._new_workspace())
-        counters = self._device.counters.take(stream, self._counters) if self._counters else 0
-        if counters is None:
-            scratch.append(torch.zeros(self._counters, dtype=torch.int32, device=sums.device))
-            counters = scratch[-1].data_ptr()
-        return sums.data_ptr(), counters
+            place = slice(MEMBER_WORDS.value + TENSOR_WORDS.value * index, None, len(table) // members)
+            table[place] = array("q", addresses[index * members : (index + 1) * members])
+        return self._triton.upload(table)

@@ -1,22 +1,22 @@
-"""Launches kernel/small.py."""
+"""Binds the nodes of `ir/kernels.py` to the kernels of kernel/small.py."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.memory import allocator, scales_allocator
+from gemmsmith.backends.naming import kernel_name
+from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.backends.triton.compiler import Kernel
 from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
-from gemmsmith.formats.codec import scale_strides
+from gemmsmith.backends.triton.planning.traits import type_name
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.gemm import VECTOR_BYTES, dtype_name
+from gemmsmith.ir.kernels import Combine, Route, SmallKernel
+from gemmsmith.ir.layout import VECTOR_BYTES, dtype_name
 from gemmsmith.planning.gpus import Gpu
-
-Run = Callable[[Sequence[Tensor]], None]
 
 _WIDTH = 1024
 
@@ -29,8 +29,8 @@ class Quantizing:
     block: tuple[int, int]
     tile: tuple[int, int]
     vector: int  # Elements at which every row starts.
-    stage: str  # "blocks" or "rows"; for a scale per matrix, "measuring" and then "coding".
-    sums: bool  # Whether a row is a token's sum of rows. Only for "blocks".
+    stage: str  # "blocks" or "rows"; for a scale per matrix, "measure" and then "encode".
+    combines: bool  # Whether a row is a token's sum of rows. Only for "blocks".
 
     @property
     def codes_per_element(self) -> int:
@@ -38,27 +38,32 @@ class Quantizing:
 
 
 def route_kernel(ids: torch.dtype, weights: torch.dtype) -> Kernel:
-    return Kernel(small.route, (("i64",) * 6, ("i32",) * 3), (dtype_name(ids), dtype_name(weights), _WIDTH), 8)
+    constants = dtype_name(ids), dtype_name(weights), _WIDTH, kernel_name("route", weights)
+    return Kernel(small.route, (("i64",) * 6, ("i32",) * 3), constants, 8)
 
 
 def combine_kernel(dtype: torch.dtype, vector: int) -> Kernel:
-    return Kernel(small.combine, (("i64",) * 3, ("i32",) * 3), (dtype_name(dtype), vector, _WIDTH), 4)
+    constants = dtype_name(dtype), vector, _WIDTH, kernel_name("combine", dtype)
+    return Kernel(small.combine, (("i64",) * 3, ("i32",) * 3), constants, 4)
 
 
 def quantize_kernels(
-    values: torch.dtype, format: Format, dtype: torch.dtype, vector: int, sums: bool = False
+    values: torch.dtype, format: Format, dtype: torch.dtype, vector: int, combines: bool = False
 ) -> list[Kernel]:
-    code = "e2m1" if format.codes_per_byte == 2 else dtype_name(dtype)
-    stages = {(WHOLE, WHOLE): ("measuring", "coding"), (1, WHOLE): ("rows",)}.get(format.block, ("blocks",))
-    tile = (4, _WIDTH) if WHOLE in format.block else (max(8 if sums else 32, format.block[0]), 128)
-    types = ("i64",) * 4, (*["i32"] * 5, *["i64"] * 3)
-    forms = (
-        Quantizing(dtype_name(values), code, format.is_mx, format.block, tile, vector, own, sums) for own in stages
-    )
-    return [Kernel(small.quantize, types, (form,), 8) for form in forms]
+    code = type_name(format.codes.element_type(dtype))
+    stages = {(WHOLE, WHOLE): ("measure", "encode"), (1, WHOLE): ("rows",)}.get(format.block, ("blocks",))
+    tile = (4, _WIDTH) if WHOLE in format.block else (max(8 if combines else 32, format.block[0]), 128)
+    types, kernels = (("i64",) * 4, (*["i32"] * 5, *["i64"] * 3)), []
+    for stage in stages:
+        form = Quantizing(dtype_name(values), code, format.is_mx, format.block, tile, vector, stage, combines)
+        name = kernel_name(
+            "combine" if combines else "quantize", values, "to", format.name, stage if stages[1:] else None
+        )
+        kernels.append(Kernel(small.quantize, types, (form, name), 8))
+    return kernels
 
 
-def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: torch.device, gpu: Gpu) -> Run:
+def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: torch.device, gpu: Gpu) -> SmallRunner:
     device = open_device(torch_device)
     bound: list[Launch] = []
 
@@ -73,46 +78,27 @@ def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: t
     return run
 
 
-def _vector(tensor: Tensor) -> int:
-    size = tensor.element_size()
-    return 1 if (tensor.shape[-1] * size | tensor.data_ptr()) % VECTOR_BYTES else VECTOR_BYTES // size
+def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
+    if isinstance(node, Route):
+        numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts
+        return _bind(route_kernel(node.ids_dtype, node.dtype), node.experts + 1, numbers, device, gpu)
+    columns, size = node.columns if isinstance(node, Combine) else node.shape[-1], node.dtype.itemsize
+    vector = 1 if (columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
+    if isinstance(node, Combine):
+        per_token = -(-columns // _WIDTH)
+        kernel = combine_kernel(node.dtype, vector)
+        return _bind(kernel, node.tokens * per_token, (node.top_k, columns, per_token), device, gpu)
 
+    kernels = quantize_kernels(node.dtype, node.format, node.code_dtype, vector, node.top_k is not None)
+    tile, matrices, rows = kernels[0].constants[0].tile, math.prod(node.shape[:-2]), node.shape[-2]
+    counts = -(-rows // tile[0]), 1 if WHOLE in node.format.block else -(-columns // tile[1])
+    sizes = rows, columns, *counts, node.top_k or 0, *(0, *node.outputs[1].strides)[-3:]
+    runs = [_bind(kernel, matrices * math.prod(counts), sizes, device, gpu) for kernel in kernels]
 
-def bind_route(ids: Tensor, weights: Tensor, experts: int, gpu: Gpu) -> Run:
-    numbers = ids.numel(), max(1, ids.shape[-1]), experts
-    return _bind(route_kernel(ids.dtype, weights.dtype), experts + 1, numbers, ids.device, gpu)
+    def quantize(tensors: Sequence[Tensor]) -> None:
+        """The kernel takes values, codes and scales, and then the tokens' rows or room for the matrices' maxima."""
+        last = torch.zeros(matrices, dtype=torch.int32, device=device) if len(runs) > 1 else tensors[1]
+        for run in runs:
+            run((tensors[0], *tensors[-2:], last))
 
-
-def bind_combine(values: Tensor, rows: Tensor, gpu: Gpu) -> Run:
-    (tokens, top_k), columns = rows.shape, values.shape[1]
-    per_token = -(-columns // _WIDTH)
-    kernel = combine_kernel(values.dtype, _vector(values))
-    return _bind(kernel, tokens * per_token, (top_k, columns, per_token), values.device, gpu)
-
-
-def bind_quantize(
-    tensor: Tensor, choices: Tensor | None, format: Format, dtype: torch.dtype, gpu: Gpu
-) -> Callable[..., tuple[Tensor, Tensor]]:
-    """Of the tensor, or of each token's sum of the rows that `choices` names."""
-    *batch, rows, columns = tensor.shape
-    rows, top_k = (rows, 0) if choices is None else choices.shape
-    kernels = quantize_kernels(tensor.dtype, format, dtype, _vector(tensor), choices is not None)
-    shape = format.scales_shape((*batch, rows, columns))
-    tile, matrices, device = kernels[0].constants[0].tile, math.prod(batch), tensor.device
-    counts = -(-rows // tile[0]), 1 if WHOLE in format.block else -(-columns // tile[1])
-    numbers = rows, columns, *counts, top_k, *(0, *scale_strides(shape, format))[-3:]
-    runs = [_bind(kernel, matrices * math.prod(counts), numbers, device, gpu) for kernel in kernels]
-    like = torch.empty((*batch, rows, columns // format.codes_per_byte), device="meta")
-    new_codes, new_scales = (
-        allocator(tuple(like.shape), like.stride(), dtype, device),
-        scales_allocator(shape, format, device),
-    )
-
-    def run(values: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        codes, scales = new_codes(), new_scales()
-        maxima = torch.zeros(matrices, dtype=torch.int32, device=device) if len(runs) > 1 else scales
-        for own in runs:
-            own((values, codes, scales, maxima if choices is None else choices))
-        return codes, scales
-
-    return run
+    return quantize

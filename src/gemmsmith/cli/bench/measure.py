@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
+from gemmsmith.backends import best_plan
 from gemmsmith.cli.bench.workload import Product, Workload
-from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.planning.planner import best_plan
+from gemmsmith.planning.plan import Plan
 from gemmsmith.runtime import timing
 
 
@@ -87,7 +87,7 @@ def calls_over(products: Mapping[str, Product], sets: Sequence[Sequence[Any]]) -
 def input_sets(case: Workload, device: str) -> list[tuple[Any, ...]]:
     first = case.operands(device)
     plans = case.explained(first, None).plans
-    count = timing.input_sets(sum(sum(plan.problem.tensor_bytes[:2]) for plan in plans)) if device == "cuda" else 1
+    count = timing.input_sets(sum(sum(plan.gemm.tensor_bytes[:2]) for plan in plans)) if device == "cuda" else 1
     return [first, *(case.operands(device) for _ in range(count - 1))]
 
 
@@ -126,8 +126,7 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
 def _planning_us(plans: Sequence[Plan]) -> float:
     """The planner remembers its menus, but nothing about a size."""
     calls = {
-        index: [partial(best_plan, plan.problem, plan.gpu, plan.asked, Mode(plan.batch_invariant))]
-        for index, plan in enumerate(plans)
+        index: [partial(best_plan, plan.gemm, plan.gpu, plan.asked, plan.mode)] for index, plan in enumerate(plans)
     }
     return sum(timing.host_us(calls, count=1, rounds=3).values())
 

@@ -173,12 +173,12 @@ class Translator:
         return self.builder.quantized(value, FORMATS[format], dtype)
 
     def _dequantized(self, result: Tensor, codes: Value, scales: Value, format: str, dtype: torch.dtype) -> Value:
-        return self.builder.dequantized([codes, scales], Coding(FORMATS[format].block), dtype)
+        return self.builder.dequantized([codes, scales], Coding(FORMATS[format], FORMATS[format].block), dtype)
 
     def _requantized(self, result: Tensor, value: Value, format: str) -> Value:
         own = FORMATS[format]
         return self.builder.dequantized(
-            self.builder.quantized(value, own, own.code_dtypes[0]), Coding(own.block), value.dtype, value
+            self.builder.quantized(value, own, own.code_dtypes[0]), Coding(own, own.block), value.dtype, value
         )
 
     def _gather(self, result: Tensor, x: Value, tokens: Value, rows: Value) -> Value:

@@ -41,7 +41,7 @@ def call_for(value: Value, device: torch.device, backend: str | None) -> Call:
             )
             return Call(coded, arguments[0].arguments[::2], "coded_combine")
         case "quantized":
-            return Call(partial(_quantized, how=value.detail), arguments, "quantize")
+            return Call(partial(_quantized, how=value.detail, backend=backend), arguments, "quantize")
         case "dequantized":
             return Call(partial(_dequantized, coding=value.detail, dtype=value.dtype), arguments[:2], "dequantisation")
     return Call(itemgetter(("codes", "scales").index(value.kind)), arguments, None)
@@ -78,10 +78,10 @@ def _gathered(values: Tensor, tokens: Tensor) -> Tensor:
     return raw.index_select(0, tokens).view(values.dtype)
 
 
-def _quantized(values: Tensor, how: Quantizing) -> tuple[Tensor, Tensor]:
-    return held_parts(values.mT if how.transposed else values, how.format.name, how.dtype)
+def _quantized(values: Tensor, how: Quantizing, backend: str | None) -> tuple[Tensor, Tensor]:
+    return held_parts(values.mT if how.transposed else values, how.format.name, how.dtype, backend)
 
 
 def _dequantized(codes: Tensor, scales: Tensor, coding: Coding, dtype: torch.dtype) -> Tensor:
-    values = codec.dequantized(codes, scales, coding.block, dtype)
+    values = codec.dequantized(codes, scales, coding.format, coding.block, dtype)
     return (values.mT if coding.transposed else values).contiguous()

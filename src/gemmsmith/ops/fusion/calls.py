@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
+from gemmsmith.ir.layout import Strided
 from gemmsmith.ops.calls import remember, signature
 from gemmsmith.ops.fusion.derive import Backward, derive, differentiable, with_saved_values
 from gemmsmith.ops.fusion.lower import Lowered, Manner, lower
 from gemmsmith.ops.fusion.steps import KernelStep
 from gemmsmith.ops.fusion.values import Program, Value
-from gemmsmith.passes.describe import Strided
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, for_gradients
@@ -43,12 +43,22 @@ def planned(
     mode, gpu = Mode(manner.batch_invariant, settings.reserved_sms), gpu or backends.gpu_of(device)
     apart: set[Value] = set()
     while True:
-        lowered, plans = lower(program, layouts, device, manner, apart), {}
+        lowered, plans = (
+            lower(
+                program,
+                layouts,
+                device,
+                manner,
+                apart,
+                lambda gemm: backends.can_list(gemm, gpu, manner.schedule, mode),
+            ),
+            {},
+        )
         for index, step in enumerate(lowered.steps):
             if not isinstance(step, KernelStep):
                 continue
             try:
-                plans[index] = plan_for(step.problem, gpu, manner.schedule, mode)
+                plans[index] = plan_for(step.gemm, gpu, manner.schedule, mode)
             except ScheduleError:
                 if not step.coded:
                     raise

@@ -1,6 +1,6 @@
 """Turns a program and its tensors' layouts into steps: kernels, and the views and small PyTorch calls between them."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +10,16 @@ from gemmsmith.backends.memory import scales_allocator
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
-from gemmsmith.ir.gemm import FOLD, VECTOR_BYTES, Fold
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
+from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ops.fusion import between
 from gemmsmith.ops.fusion.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
 from gemmsmith.ops.fusion.partition import Kernel, Partition
 from gemmsmith.ops.fusion.places import Place, Script, view_function, viewed_layout
-from gemmsmith.ops.fusion.steps import KernelStep, Step, list_kind, with_lists_joined, without_unused_views
+from gemmsmith.ops.fusion.steps import KernelStep, Step, with_lists_joined, without_unused_views
 from gemmsmith.ops.fusion.values import VIEWS, Program, Value, ancestors
 from gemmsmith.ops.gradients import ones_for_sums
-from gemmsmith.passes.describe import CodedFrom, Strided, describe, describe_ragged
+from gemmsmith.passes.describe import Quantized, describe
 from gemmsmith.planning.schedule import Schedule
 
 
@@ -42,19 +43,24 @@ class _Output(NamedTuple):
 
 
 def lower(
-    program: Program, sources: Sequence[Strided | None], device: torch.device, manner: Manner, apart: Container[Value]
+    program: Program,
+    sources: Sequence[Strided | None],
+    device: torch.device,
+    manner: Manner,
+    apart: Container[Value],
+    can_list: Callable[[Gemm], bool],
 ) -> Lowered:
     """`sources` has None for each number. The "quantized" values in `apart` get a pass of their own."""
-    return _Lowering(program, sources, device, manner, apart).result
+    return _Lowering(program, sources, device, manner, apart, can_list).result
 
 
-def _fold_of(reduced: Value, kernel: Kernel) -> Fold | None:
+def _fold_of(reduced: Value, kernel: Kernel) -> PartialReduction | None:
     (operation, dimensions), rank = reduced.detail, len(reduced.shape)
     if reduced.arguments[0].dtype == torch.float64 or not {rank - 1, rank - 2} & set(dimensions):
         return None
     if kernel.row_offsets and rank - 1 not in dimensions:  # A group may start inside a fold.
         return None
-    return Fold("amax" if operation == "amax" else "sum", rank - 1 not in dimensions)
+    return PartialReduction("amax" if operation == "amax" else "sum", rank - 1 not in dimensions)
 
 
 def _can_code(quantized: Value, kernel: Kernel) -> bool:
@@ -72,7 +78,9 @@ class _Lowering:
         device: torch.device,
         manner: Manner,
         apart: Container[Value],
+        can_list: Callable[[Gemm], bool],
     ) -> None:
+        self._can_list = can_list
         self._script, self._manner = Script(len(sources), device), manner
         self._numbers = {source: slot for slot, source in enumerate(program.sources) if sources[slot] is None}
         self._places = {
@@ -105,11 +113,15 @@ class _Lowering:
 
     def _alike(self, first: Value, second: Value) -> bool:
         if "dequantized" in (first.kind, second.kind):
-            same = first.kind == second.kind and first.detail == second.detail
+            same = first.kind == second.kind and first.detail[1:] == second.detail[1:]
             return same and all(map(self._alike, first.arguments[:2], second.arguments[:2]))
         one, other = self._layout(first), self._layout(second)
         rank = len(one.shape)
-        return (one.shape, one.dtype, one.steps(rank)) == (other.shape, other.dtype, other.steps(rank))
+        return (one.shape, one.dtype, one.broadcast_strides(rank)) == (
+            other.shape,
+            other.dtype,
+            other.broadcast_strides(rank),
+        )
 
     def _find_outputs(self, program: Program, apart: Container[Value]) -> None:
         """What each kernel stores: whatever is used outside it."""
@@ -182,18 +194,16 @@ class _Lowering:
         if target.kind == "stored":
             return self._place(target.arguments[1])
         if target.kind == "quantized":
-            (codes, scales), (format, _, transposed) = value.builder.parts_of(target), target.detail
+            (codes, scales), format = value.builder.parts_of(target), target.detail.format
             self._places[codes] = self._script.allocate(self._layout(codes))
             slot = self._script.call(scales_allocator(scales.shape, format, self._script.device), ())
             self._places[scales] = Place(slot, self._layout(scales), slot)
-            coded = self._layout(codes).as_codes._replace(scales=self._layout(scales)._replace(block=format.block))
-            coded = coded._replace(coded_from=CodedFrom(format, value.dtype, not transposed))
-            return self._places[codes]._replace(layout=coded.transposed if transposed else coded)
+            return self._places[codes]
         fold, shape = _fold_of(target, kernel), list(value.shape)
         if fold:
-            shape[-1 - fold.over_rows] = -(-shape[-1 - fold.over_rows] // FOLD)
+            shape[-1 - fold.over_rows] = -(-shape[-1 - fold.over_rows] // PARTIAL_SIZE)
         place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(value.dtype, torch.float32)))
-        return place.seen_as(shape=value.shape, strides=tuple(place.layout.steps(len(shape))), fold=fold)
+        return place.seen_as(shape=value.shape, strides=tuple(place.layout.broadcast_strides(len(shape))), partial=fold)
 
     def _epilogue(self, kernel: Kernel) -> tuple[Graph, list[Place], list[int]]:
         """With its inputs, and the slots of its scalars."""
@@ -235,23 +245,36 @@ class _Lowering:
         dtype = next((value.arguments[0].dtype for value in self._live if value.kind == "product"), None)
         dtype = dtype or next(iter(self._outputs[kernel])).value.dtype
         shapes = (*kernel.shape[:-1], 0), (0, *kernel.shape[-1:])
-        return Operands([self._script.allocate(Strided.fresh(shape, dtype)) for shape in shapes])
+        places = {
+            name: self._script.allocate(Strided.fresh(shape, dtype)) for name, shape in zip("ab", shapes, strict=True)
+        }
+        return Operands({name: place.layout for name, place in places.items()}, [Product("a", "b")], places)
 
     def _emit(self, kernel: Kernel) -> None:
-        epilogue, inputs, scalars = self._epilogue(kernel)
-        matrices, scales, indices = operands = self._operands(kernel)
-        targets = [self._written.setdefault(output, self._target(output, kernel)) for output in self._outputs[kernel]]
-        coded = tuple(output.target for output in self._outputs[kernel] if output.target.kind == "quantized")
-        new_scales = [self._places[value.builder.parts_of(value)[1]] for value in coded]
-        layouts = *operands.layouts(kernel.twin), [own.layout for own in inputs], [own.layout for own in targets]
-        described: Any = *layouts, epilogue, kernel.twin
-        if indices:
-            problem = describe_ragged(*described, offsets=indices[0].layout, gathered=len(indices) > 1)
-        else:
-            problem = describe(*described)
+        epilogue, read, scalars = self._epilogue(kernel)
+        operands, products, places = self._operands(kernel)
+        inputs = {f"input{number}": place for number, place in enumerate(read)}
+        outputs: dict[str, Strided | Quantized] = {}
+        written: dict[str, Place] = {}
+        for number, output in enumerate(self._outputs[kernel]):
+            name, target = f"output{number}", output.target
+            written[name] = place = self._written.setdefault(output, self._target(output, kernel))
+            outputs[name] = place.layout
+            if target.kind == "quantized":
+                format, _, transposed = target.detail
+                written[scales_name(name)] = scales = self._places[target.builder.parts_of(target)[1]]
+                outputs[name] = Quantized(
+                    format, place.layout, scales.layout, format.block, transposed, output.value.dtype
+                )
+        offsets, index = (places[name].layout if name in places else None for name in (OFFSETS, INDEX))
+        layouts = {name: place.layout for name, place in inputs.items()}
+        gemm = describe(operands, products, layouts, outputs, epilogue, offsets=offsets, index=index)
         lists, list_key, slots = [product.detail for product in kernel.products], None, self._script.slots
-        if lists and all(lists) and (kind := list_kind(problem, self._manner.batch_invariant)):
-            list_key = repr(lists), kind, tuple(slot if slots[slot] is None else repr(slots[slot]) for slot in scalars)
-        tensors = tuple(place.start for place in (*matrices, *inputs, *targets, *scales, *new_scales, *indices))
-        written = tuple(place.start for place in (*targets, *new_scales))
-        self._script.steps.append(KernelStep(problem, tensors, tuple(scalars), written, coded, list_key))
+        if lists and all(lists) and self._can_list(gemm):
+            numbers = tuple(slot if slots[slot] is None else repr(slots[slot]) for slot in scalars)
+            list_key = repr(lists), gemm.list_kind, numbers
+        starts = {name: place.start for name, place in (places | inputs | written).items()}
+        coded = tuple(output.target for output in self._outputs[kernel] if output.target.kind == "quantized")
+        self._script.steps.append(
+            KernelStep(gemm, (starts,), tuple(scalars), tuple(starts[name] for name in written), coded, list_key)
+        )

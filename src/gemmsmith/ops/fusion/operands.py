@@ -3,51 +3,52 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
-
 from gemmsmith.formats.codec import SCALE_WORD
 from gemmsmith.formats.table import WHOLE
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
+from gemmsmith.ir.layout import Strided
 from gemmsmith.ops.fusion.partition import Kernel
 from gemmsmith.ops.fusion.places import Place, Script
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.passes.describe import Strided
+from gemmsmith.passes.describe import Quantized
 
 Locate = Callable[[Value], Place]
 
 
 class Operands(NamedTuple):
-    matrices: Sequence[Place]
-    scales: Sequence[Place] = ()  # Those that the main loop needs.
-    indices: Sequence[Place] = ()  # Any offsets, and then any index that gathers the first operand.
-
-    def layouts(self, twin: str | None) -> list[Strided]:
-        """Of a and b. One that has a twin stands for both."""
-        layouts = [place.layout for place in self.matrices[:2]]
-        if twin:
-            own, other = layouts[twin == "b"], self.matrices[2].layout
-            layouts[twin == "b"] = own._replace(alignment=min(own.alignment, other.alignment))
-        return layouts
+    tensors: dict[str, Strided | Quantized]
+    products: list[Product]
+    places: dict[str, Place]  # Also of the scales that the main loop needs, and of any OFFSETS and INDEX.
 
 
 def operands_of(kernel: Kernel, live: Sequence[Value], locate: Locate, script: Script) -> Operands:
-    def operand(value: Value, side: int, gathered: bool = False) -> tuple[Place, Place | None]:
-        stored = _stored(value)
-        place = script.aligned(locate(stored.arguments[0])) if gathered else locate(stored)
-        if stored is value:
-            return place, None
-        layout, scales = place.layout.as_codes, None
-        if not is_scaled_afterwards(value, side):
-            scales = locate(value.arguments[1])
-            scales = script.aligned(scales, SCALE_WORD) if scales.layout.dtype == torch.uint8 else scales
-            layout = layout._replace(scales=scales.layout._replace(block=value.detail.block))
-        return place._replace(layout=layout.transposed if value.detail.transposed else layout), scales
+    operands = Operands({}, [], {})
+    gathered = _gathers_in_its_loads(kernel, live)
 
-    (a, b, *indices), *second = (product.arguments for product in kernel.products)
-    if gathered := _gathers_in_its_loads(kernel, live):
-        indices.append(_stored(a).arguments[1])
-    side = int(kernel.twin == "b")
-    pairs = [operand(a, 0, gathered), operand(b, 1), *(operand(arguments[side], side) for arguments in second)]
-    return Operands([own for own, _ in pairs], [own for _, own in pairs if own], [*map(locate, indices)])
+    def operand(value: Value, side: int, number: int) -> str:
+        name, stored = "ab"[side] + str(number if kernel.twin == "ab"[side] else 0), _stored(value)
+        if name in operands.tensors:  # Both products share it.
+            return name
+        place = script.aligned(locate(stored.arguments[0])) if gathered and side == 0 else locate(stored)
+        operands.places[name], operands.tensors[name] = place, place.layout
+        if stored is not value:
+            (format, block, transposed), scales = value.detail, None
+            if not is_scaled_afterwards(value, side):
+                scales = locate(value.arguments[1])
+                scales = script.aligned(scales, SCALE_WORD) if format.is_mx else scales
+                operands.places[scales_name(name)] = scales
+            operands.tensors[name] = Quantized(format, place.layout, scales and scales.layout, block, transposed)
+        return name
+
+    for number, product in enumerate(kernel.products):
+        a, b = product.arguments[:2]
+        operands.products.append(Product(operand(a, 0, number), operand(b, 1, number), number))
+    first, _, *offsets = kernel.products[0].arguments
+    if offsets:
+        operands.places[OFFSETS] = locate(offsets[0])
+    if gathered:
+        operands.places[INDEX] = locate(_stored(first).arguments[1])
+    return operands
 
 
 def is_scaled_afterwards(operand: Value, side: int) -> bool:
@@ -80,8 +81,4 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Value]) -> bool:
 
 def _is_fp8(operand: Value, transposed: bool) -> bool:
     """With fp32 scales, and blocks along K."""
-    return (
-        operand.kind == "dequantized"
-        and operand.arguments[1].dtype == torch.float32
-        and operand.detail.transposed == transposed
-    )
+    return operand.kind == "dequantized" and not operand.detail.format.is_mx and operand.detail.transposed == transposed

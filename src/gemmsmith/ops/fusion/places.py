@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.memory import allocator
-from gemmsmith.ir.gemm import VECTOR_BYTES
+from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ops.fusion.steps import Step, TorchStep
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.passes.describe import Strided
 
 View = Callable[[Tensor], Tensor]
 
@@ -82,7 +81,7 @@ class Script:
     def aligned(self, place: Place, alignment: int = VECTOR_BYTES) -> Place:
         """With contiguous rows that start at multiples of `alignment`."""
         layout = place.layout
-        *others, step = layout.steps(len(layout.shape))
+        *others, step = layout.broadcast_strides(len(layout.shape))
         common = math.gcd(layout.alignment, *(stride * layout.dtype.itemsize for stride in others))
         fits = (step == 1 or layout.shape[-1] == 1) and common % alignment == 0
         return place if fits else self.view(place, _with_aligned_rows)

@@ -65,7 +65,7 @@ class Builder:
 
     def dequantized(self, parts: Sequence[Value], coding: Coding, dtype: torch.dtype, *original: Value) -> Value:
         *batch, rows, width = parts[0].shape
-        columns = width * (2 if parts[0].dtype == torch.uint8 else 1)
+        columns = width * coding.format.codes_per_byte
         shape = (*batch, columns, rows) if coding.transposed else (*batch, rows, columns)
         return self.value("dequantized", (*parts, *original), shape, dtype, coding)
 
@@ -90,7 +90,7 @@ class Builder:
 
     def _rows_of_codes(self, value: Value, cut: Cut) -> Value | None:
         """A slice that leaves every row whole, as of its codes and scales."""
-        (codes, scales), (block, transposed), rank = value.arguments, value.detail, len(value.shape)
+        (codes, scales), (_, block, transposed), rank = value.arguments, value.detail, len(value.shape)
         if cut.dimension < rank - 2:
             return self.dequantized([self.slice(codes, cut), self.slice(scales, cut)], value.detail, value.dtype)
         if cut.dimension != rank - 2 + transposed:
@@ -104,7 +104,9 @@ class Builder:
             side //= cut.step
         else:
             scales, side = self.slice(self._for_each_row(scales, side), cut), 1
-        return self.dequantized([self.slice(codes, cut), scales], Coding((side, block[1]), transposed), value.dtype)
+        return self.dequantized(
+            [self.slice(codes, cut), scales], value.detail._replace(block=(side, block[1])), value.dtype
+        )
 
     def _for_each_row(self, scales: Value, side: int) -> Value:
         """With some rows to spare, if the last block is partial."""
@@ -129,7 +131,9 @@ class Builder:
             if side != WHOLE:
                 scales, side = self.routed(kind, self._for_each_row(scales, side), tokens, rows), 1
             codes, *original = (self.routed(kind, part, tokens, rows) for part in (codes, *original))
-            return self.dequantized([codes, scales], Coding((side, length)), values.dtype, *original)
+            return self.dequantized(
+                [codes, scales], values.detail._replace(block=(side, length)), values.dtype, *original
+            )
         count = (tokens if kind == "gather" else rows).shape[0]
         return self.value(kind, (values, tokens, rows), (count, values.shape[1]), values.dtype)
 

@@ -6,9 +6,8 @@ A step reads and writes numbered slots, of which the first are the program's sou
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gemmsmith.ir.gemm import Problem
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ops.fusion.values import Value
-from gemmsmith.planning.hopper.traffic import needs_a_copy
 
 
 class TorchStep(NamedTuple):
@@ -19,17 +18,21 @@ class TorchStep(NamedTuple):
 
 
 class KernelStep(NamedTuple):
-    problem: Problem
-    tensors: tuple[int, ...]
+    gemm: Gemm
+    named: tuple[dict[str, int], ...]  # The slots of its tensors, for each member.
     scalars: tuple[int, ...]
     written: tuple[int, ...]
     coded: tuple[Value, ...]  # The "quantized" values that its epilogue makes.
     list_key: Any = None  # Steps that share one can be members of one list.
 
     @property
+    def tensors(self) -> tuple[int, ...]:
+        return tuple(self.gemm.in_launch_order(*self.named))
+
+    @property
     def hardest_to_code(self) -> tuple[Value, ...]:
         """Of each member, the last of `coded` with the tallest block, and then the widest."""
-        blocks = self.problem.coded_blocks
+        blocks = self.gemm.output_blocks
         _, first = max((block, number) for number, block in enumerate(blocks))
         return self.coded[first :: len(blocks)]
 
@@ -45,18 +48,6 @@ def without_unused_views(steps: list[Step], outputs: list[int]) -> list[Step]:
             used.update(step.tensors if isinstance(step, KernelStep) else step.arguments)
             kept.append(step)
     return kept[::-1]
-
-
-def list_kind(problem: Problem, batch_invariant: bool) -> Any:
-    """What the members of one list must have in common. None for a problem that must run alone."""
-    kind = problem.epilogue, problem.twin, tuple((layout.dtype, layout.fold) for layout in problem.layouts)
-    coded = tuple((own.format, own.values, problem.outputs[at].row_major) for at, own in problem.coded_outputs.items())
-    if not problem.is_quantized:
-        return kind, coded
-    blocks = tuple(own and own.block for own in problem.scales)
-    if needs_a_copy(problem, batch_invariant):
-        return None
-    return kind, coded, blocks, problem.a.row_major, problem.b.row_major
 
 
 def with_lists_joined(steps: list[Step]) -> list[Step]:
@@ -85,8 +76,7 @@ def with_lists_joined(steps: list[Step]) -> list[Step]:
 
 
 def _joined(members: list[KernelStep]) -> KernelStep:
-    tensors = [slot for slots in zip(*(member.tensors for member in members), strict=True) for slot in slots]
     written = tuple(slot for member in members for slot in member.written)
     coded = tuple(value for member in members for value in member.coded)
-    problem = Problem.listing([member.problem for member in members])
-    return KernelStep(problem, tuple(tensors), members[0].scalars, written, coded)
+    problem = Gemm.listing([member.gemm for member in members])
+    return KernelStep(problem, tuple(member.named[0] for member in members), members[0].scalars, written, coded)

@@ -38,6 +38,7 @@ class Cut(NamedTuple):
 
 
 class Coding(NamedTuple):
+    format: Format
     block: tuple[int, int]  # Before any transposition.
     transposed: bool = False
 

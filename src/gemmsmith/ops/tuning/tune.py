@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith import backends
+from gemmsmith.backends import best_plan, candidate_plans
 from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.ops.explain import explain
 from gemmsmith.ops.fusion.calls import device_of
 from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.planning.planner import best_plan, candidate_plans
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.runtime import tuning as store
 from gemmsmith.runtime.settings import settings
@@ -50,7 +50,7 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
 def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
     """With its microseconds."""
     mode, asked = Mode(plan.batch_invariant, settings.reserved_sms), plan.asked
-    plans = candidate_plans(best_plan(plan.problem, plan.gpu, asked, mode), asked, mode, CANDIDATES)
+    plans = candidate_plans(best_plan(plan.gemm, plan.gpu, asked, mode), asked, mode, CANDIDATES)
     if len(plans) == 1:
         backends.compile_ahead(plan)
         return plan.estimated_us, plan.schedule
@@ -58,9 +58,9 @@ def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[fl
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        task = progress.add_task(str(plan.problem), total=3)
+        task = progress.add_task(str(plan.gemm), total=3)
         backends.compile_all(plans, partial(progress.advance, task))
-        trial = Trial(plan.problem, device, offsets)
+        trial = Trial(plan.gemm, device, offsets)
         plans = trial.right_ones(plans)
         progress.advance(task)
         times = trial.times(plans)

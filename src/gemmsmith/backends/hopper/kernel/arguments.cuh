@@ -18,7 +18,7 @@ DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && 
 DEVICE constexpr bool stages_scales(int operand) {
   return has_scales(operand) && TRAITS[operand].access != Access::dequantized;
 }
-DEVICE constexpr bool is_coded(int tensor) { return TRAITS[tensor].access == Access::coded; }
+DEVICE constexpr bool is_coded(int tensor) { return TRAITS[tensor].access == Access::quantized; }
 DEVICE constexpr int scales_of(int tensor) {
   return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_coded(tensor - 1));
 }

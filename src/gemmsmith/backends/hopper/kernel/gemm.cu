@@ -81,7 +81,7 @@ DEVICE void run_unspecialized(const Arguments& arguments, u32 worker, u32 warp) 
 }
 
 // Until a thread has awaited the previous kernel it may touch no global memory, except to prefetch.
-KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const u32 warp = warp_uniform(thread_index() / WARP), lane = thread_index() % WARP;
   u32 worker = block_index() / CLUSTER_BLOCKS;
   if (warp == 0) {
@@ -109,7 +109,7 @@ KERNEL(THREADS, BLOCKS_PER_SM) gemm(KERNEL_ARGUMENT Arguments arguments) {
 
 #if SECOND_KERNEL
 // The epilogue with no main loop: each block sums and stores one bundle.
-KERNEL(WARPGROUP, 4) finish(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const u32 first = block_index() % BUNDLES * BUNDLE_CHUNKS, slice = block_index() / BUNDLES % SLICES;
   const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
   const Workspace workspace(arguments, seat);

@@ -41,7 +41,7 @@ DEVICE constexpr u32 vector_bytes_before() {
   for_each_index<FIRST_INPUT, END>([&]<int INDEX>() {
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
-    if (Matrix<INDEX>::ACCESS == Access::coded) values += WARPGROUP / WARP;  // Each warp's maximum.
+    if (Matrix<INDEX>::ACCESS == Access::quantized) values += WARPGROUP / WARP;  // Each warp's maximum.
   });
   return values * sizeof(float);
 }
@@ -59,7 +59,7 @@ template <int END>
 DEVICE constexpr u32 bundle_bytes_before() {
   u32 bytes = 0;
   for_each_index<FIRST_OUTPUT, END>([&]<int INDEX>() {
-    if constexpr (Matrix<INDEX>::ACCESS == Access::coded) bytes += BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
+    if constexpr (Matrix<INDEX>::ACCESS == Access::quantized) bytes += BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
   });
   return bytes;
 }

@@ -24,7 +24,7 @@ constexpr u32 E8M0_ONE = 127, E8M0_NAN = 255;
 
 enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
 enum class Fold { none, sum, amax };
-enum class StepKind { plain, fp8, expanded };
+enum class StepKind { plain, fp8, mixed_input };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.
@@ -37,7 +37,7 @@ enum class Access {
   threads,      // Operands and outputs: by a warpgroup, through shared memory.
   gathered,     // Operands: by a warpgroup, which looks up each row in an index.
   dequantized,  // Operands: by a warpgroup, which turns codes into values.
-  coded,        // Outputs: by a warpgroup, which turns values into codes.
+  quantized,    // Outputs: by a warpgroup, which turns values into codes.
   scales,       // With the codes that they belong to.
   direct,       // Epilogue inputs and outputs: each thread moves its own elements.
   per_row,      // Epilogue inputs and folded outputs that hold one value for each row,

@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 class Places(NamedTuple):
     """The addresses that are no matrix's."""
 
-    partial_sums: Any
+    partials: Any
     counters: Any
     groups: Any  # The offsets, or a list's table.
     sources: Any  # The index that gathers a.
@@ -51,13 +51,13 @@ class Matrix(NamedTuple):
 
 
 @triton.constexpr_function
-def access_of(design: Any, index: int) -> Any:
-    return design.traffic.tensors[index]
+def access_of(config: Any, index: int) -> Any:
+    return config.traits.tensors[index]
 
 
 @triton.constexpr_function
-def member_words(design: Any) -> int:
-    return int(MEMBER_WORDS.value + TENSOR_WORDS.value * len(design.traffic.tensors))
+def member_words(config: Any) -> int:
+    return int(MEMBER_WORDS.value + TENSOR_WORDS.value * len(config.traits.tensors))
 
 
 @triton.constexpr_function
@@ -85,7 +85,7 @@ def member_of(arguments: Arguments, member: tl.tensor, D: tl.constexpr) -> tl.te
 def locate(arguments: Arguments, batch: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> Matrix:
     ACCESS: tl.constexpr = access_of(D, INDEX)
     offset = tl.zeros((), tl.int64)
-    if D.traffic.grouping == "list":
+    if D.traits.grouping == "list":
         words = member_of(arguments, batch, D) + MEMBER_WORDS + TENSOR_WORDS * INDEX
         address, strides = tl.load(words), (tl.load(words + 1), tl.load(words + 2))
     else:

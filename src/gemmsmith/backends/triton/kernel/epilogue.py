@@ -50,22 +50,22 @@ def _write(values: tl.tensor, arguments: Arguments, unit: Unit, INDEX: tl.conste
     ACCESS: tl.constexpr = access_of(D, INDEX)
     matrix, corner, ends = locate(arguments, unit.batch, INDEX, D), (unit.row, unit.column), (unit.rows, unit.columns)
     exists = inside(unit.rows - unit.row, unit.columns - unit.column, values.shape[0], values.shape[1])
-    if ACCESS.fold is not None:
-        FOLD: tl.constexpr = ACCESS.fold
-        values = tl.where(exists, values, 0.0 if FOLD == "sum" else -INFINITY)
-        if ACCESS.fold_over_rows:
-            store_blocks(matrix, _folded(values.T, FOLD).T, corner, ends, 8, 1)
+    if ACCESS.partial is not None:
+        OPERATION: tl.constexpr = ACCESS.partial
+        values = tl.where(exists, values, 0.0 if OPERATION == "sum" else -INFINITY)
+        if ACCESS.partial_over_rows:
+            store_blocks(matrix, _folded(values.T, OPERATION).T, corner, ends, 8, 1)
         else:
-            store_blocks(matrix, _folded(values, FOLD), corner, ends, 1, 8)
-    elif ACCESS.coded_from is not None:
+            store_blocks(matrix, _folded(values, OPERATION), corner, ends, 1, 8)
+    elif ACCESS.rounded_to is not None:
         SCALES: tl.constexpr = ACCESS.scales
         CODE: tl.constexpr = ACCESS.dtype
         BLOCK: tl.constexpr = access_of(D, SCALES).block
-        values = tl.where(exists, rounded(values, type_named(ACCESS.coded_from)), 0.0)
+        values = tl.where(exists, rounded(values, type_named(ACCESS.rounded_to)), 0.0)
         if not ACCESS.row_major:  # Blocks run along lines, and scales have a row for each block of lines.
             values, matrix = values.T, Matrix(matrix.data, matrix.column_stride, matrix.row_stride)
             corner, ends = (unit.column, unit.row), (unit.columns, unit.rows)
-        codes, scales = coded(values, CODE, access_of(D, SCALES).dtype == "uint8", BLOCK[0], BLOCK[1])
+        codes, scales = coded(values, CODE, access_of(D, SCALES).dtype == "e8m0", BLOCK[0], BLOCK[1])
         store_blocks(matrix, codes, corner, ends, 1, values.shape[1] // codes.shape[1])
         store_blocks(locate(arguments, unit.batch, SCALES, D), scales, corner, ends, BLOCK[0], BLOCK[1])
     else:
@@ -75,7 +75,7 @@ def _write(values: tl.tensor, arguments: Arguments, unit: Unit, INDEX: tl.conste
 @triton.jit
 def store(sums: tl.tuple, arguments: Arguments, unit: Unit, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
     FIRST_INPUT: tl.constexpr = D.products + 1
-    INPUTS: tl.constexpr = D.traffic.inputs
+    INPUTS: tl.constexpr = D.traits.inputs
     inputs = ()
     for index in tl.static_range(INPUTS):
         inputs += (_read(arguments, unit, FIRST_INPUT + index, sums[0].shape[0], D),)  # type: ignore[assignment]

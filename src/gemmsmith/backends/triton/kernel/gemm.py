@@ -5,11 +5,11 @@ import triton.language as tl
 
 from gemmsmith.backends.triton.kernel import epilogue, reduction, step, work
 from gemmsmith.backends.triton.kernel.arguments import Arguments
-from gemmsmith.backends.triton.kernel.launching import let_next_kernel_start, wait_for_previous_kernel
+from gemmsmith.backends.triton.kernel.launching import let_next_kernel_start, name_of, wait_for_previous_kernel
 
 
-@triton.jit
-def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
+@triton.jit(repr=name_of)
+def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr, NAME: tl.constexpr) -> None:
     LEFT: tl.constexpr = D.left
     RIGHT: tl.constexpr = D.right if D.is_wide else D
     wait_for_previous_kernel(D.dependent_launch)
@@ -32,8 +32,8 @@ def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
                 epilogue.store(sums, arguments, unit, GRAPH, D)
 
 
-@triton.jit
-def finish(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr) -> None:
+@triton.jit(repr=name_of)
+def finish(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr, NAME: tl.constexpr) -> None:
     """The second kernel of a split. With "counted" it waits for its own tile, and only then for the whole first."""
     PARTS: tl.constexpr = D.tile[0] // D.finish_rows
     wait_for_previous_kernel(D.dependent_launch and D.reduction == "buffers")

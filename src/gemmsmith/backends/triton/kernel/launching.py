@@ -1,9 +1,16 @@
-"""Dependent launch: a kernel starts while the one before it still runs, and touches no memory until it has waited."""
+"""A kernel's name, and dependent launch: a kernel may start early, but touches no memory until it has waited."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED
+
+
+def name_of(specialization: Any) -> str:
+    """Names a compiled kernel by its constant NAME."""
+    return specialization.constants["NAME"]
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from gemmsmith.backends.triton.kernel.arguments import Arguments, access_of, cei
 from gemmsmith.backends.triton.kernel.work import Unit
 
 # Folded values are a quarter of their size, at which bf16 holds every E2M1 code times every scale exactly.
-FOLDED_GAIN = tl.constexpr(4.0)
+EXACT_GAIN = tl.constexpr(4.0)
 
 
 class Source(NamedTuple):
@@ -28,22 +28,22 @@ class Loaded(NamedTuple):
 
 
 @triton.constexpr_function
-def operand_of(design: Any, index: int) -> Any:
-    return design.traffic.operands[index]
+def operand_of(config: Any, index: int) -> Any:
+    return config.traits.operands[index]
 
 
 @triton.constexpr_function
-def _loaded_type(design: Any, index: int) -> tl.dtype:
-    name = design.traffic.tensors[index].dtype
-    if name.startswith("float8") and design.traffic.dtype in ("ocp", "mx"):
+def _loaded_type(config: Any, index: int) -> tl.dtype:
+    name = config.traits.tensors[index].dtype
+    if name.startswith("float8") and config.traits.dtype in ("ocp", "mx"):
         return tl.float8e5 if name == "float8_e5m2" else tl.float8e4nv
     return numbers.type_named(name)
 
 
 @triton.constexpr_function
-def _packing(design: Any, index: int) -> tuple[int, int]:
+def _packing(config: Any, index: int) -> tuple[int, int]:
     """The codes in one loaded element, down the rows and along K."""
-    access = design.traffic.tensors[index]
+    access = config.traits.tensors[index]
     return (1, 1) if access.dtype != "e2m1" else (1, 8) if access.row_major else (8, 1)
 
 
@@ -58,7 +58,7 @@ def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, D: tl.con
     data = matrix.data.to(tl.pointer_type(_loaded_type(D, INDEX)))
     if D.descriptors and access_of(D, INDEX).addressable:
         # Another group's rows do no harm, and one descriptor then serves all groups.
-        rows = tl.maximum((arguments.sizes.m if OPERAND.side == 0 and D.traffic.grouping == "m" else end) // DOWN, 1)
+        rows = tl.maximum((arguments.sizes.m if OPERAND.side == 0 and D.traits.grouping == "m" else end) // DOWN, 1)
         depth = tl.maximum(unit.depth // _packing(D, INDEX)[1], 1)
         if access_of(D, INDEX).row_major:
             codes = tl.make_tensor_descriptor(data, [rows, depth], [matrix.row_stride, 1], [ROWS, DEPTH])
@@ -66,7 +66,7 @@ def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, D: tl.con
             codes = tl.make_tensor_descriptor(data, [depth, rows], [matrix.column_stride, 1], [DEPTH, ROWS])
     else:
         row = (first // DOWN).to(tl.int64) + tl.arange(0, ROWS)
-        if INDEX == 0 and D.traffic.gathered:
+        if INDEX == 0 and D.traits.gathered:
             row = tl.load(pointer_to(arguments.places.sources, tl.int32) + row, row < end, other=0)
             row = tl.minimum(tl.maximum(row, 0), arguments.sizes.gathered_from - 1)
         codes = data + row[:, None] * matrix.row_stride
@@ -127,17 +127,17 @@ def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, D:
     values, scales = _load_codes(source, k, depth, INDEX, D), 1.0
     if SCALING is not None:
         scales = _load_scales(source, k, depth, INDEX, D)
-    if D.traffic.dtype == "fnuz":
+    if D.traits.dtype == "fnuz":
         values = numbers.as_fnuz(values)
-    elif D.traffic.dtype == "mx" and ACCESS.dtype == "e2m1":
+    elif D.traits.dtype == "mx" and ACCESS.dtype == "e2m1":
         values = numbers.e2m1_bytes(values)
-    elif D.traffic.dtype != "mx" and D.traffic.dtype != "ocp":
-        TYPE: tl.constexpr = numbers.type_named(D.traffic.dtype)
+    elif D.traits.dtype != "mx" and D.traits.dtype != "ocp":
+        TYPE: tl.constexpr = numbers.type_named(D.traits.dtype)
         if ACCESS.dtype == "e2m1":
-            values = _e2m1_values(values, ACCESS.row_major, 1 / FOLDED_GAIN if SCALING == "folded" else 1.0)
-        elif ACCESS.dtype != D.traffic.dtype:
+            values = _e2m1_values(values, ACCESS.row_major, 1 / EXACT_GAIN if SCALING == "exact" else 1.0)
+        elif ACCESS.dtype != D.traits.dtype:
             values = numbers.fp8_values(values, tl.constexpr(ACCESS.dtype), D.has_fp8)
-        if SCALING == "folded":
+        if SCALING == "exact":
             blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
             values = (blocks * numbers.computable(numbers.scale_value(scales), TYPE)[:, :, None]).reshape(values.shape)
         elif SCALING == "loaded":

@@ -51,7 +51,7 @@ def _wait_for(counter: tl.tensor, least: tl.tensor) -> None:
 @triton.jit
 def _slot(arguments: Arguments, slot: tl.tensor, unit: Unit, ROWS: tl.constexpr, D: tl.constexpr) -> tl.tuple:
     """Pointers to the first product's sums from the unit's first row on, and the mask of the rows that exist."""
-    start = pointer_to(arguments.places.partial_sums, tl.float32, 4) + slot.to(tl.int64) * (
+    start = pointer_to(arguments.places.partials, tl.float32, 4) + slot.to(tl.int64) * (
         D.products * D.tile[0] * D.tile[1]
     )
     row = tl.arange(0, ROWS)[:, None]

@@ -1,4 +1,4 @@
-"""The kernels that are no product. `backends/routing.py` and `backends/quantizing.py` say what they do."""
+"""The kernels that are no product. `ir/kernels.py` says what they do."""
 
 import triton
 import triton.language as tl
@@ -6,11 +6,12 @@ import triton.language as tl
 from gemmsmith.backends.triton.kernel.arguments import Matrix, ceil_div, inside, known_multiple, pointer_to, window
 from gemmsmith.backends.triton.kernel.coder import coded, codes_for, scale_for, sizes_of
 from gemmsmith.backends.triton.kernel.epilogue import store_blocks
+from gemmsmith.backends.triton.kernel.launching import name_of
 from gemmsmith.backends.triton.kernel.numbers import narrowed, type_named, widened
 
 
-@triton.jit
-def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> None:
+@triton.jit(repr=name_of)
+def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program for each expert, and a last one for the choices of none. Each keeps its choices in their order."""
     ids, weights, offsets, tokens, rows, sorted_weights = arguments[0]
     choices, top_k, experts = arguments[1]
@@ -44,16 +45,18 @@ def _sum_of_choices(
     return total
 
 
-@triton.jit
-def combine(arguments: tl.tuple, NAME: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr) -> None:
+@triton.jit(repr=name_of)
+def combine(
+    arguments: tl.tuple, TYPE: tl.constexpr, VECTOR: tl.constexpr, WIDTH: tl.constexpr, NAME: tl.constexpr
+) -> None:
     values, rows, sums = arguments[0]
     top_k, columns, per_token = arguments[1]
     token, columns = (tl.program_id(0) // per_token).to(tl.int64), known_multiple(columns, VECTOR)
     column = (tl.program_id(0) % per_token).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
-    values, choices = pointer_to(values, type_named(NAME), VECTOR), pointer_to(rows, tl.int32) + token * top_k
+    values, choices = pointer_to(values, type_named(TYPE), VECTOR), pointer_to(rows, tl.int32) + token * top_k
     total = _sum_of_choices(tl.zeros((WIDTH,), tl.float32), values, choices, top_k, column, columns)
-    pointers = pointer_to(sums, type_named(NAME), VECTOR) + token * columns + column
-    tl.store(pointers, narrowed(total, type_named(NAME)), column < columns)
+    pointers = pointer_to(sums, type_named(TYPE), VECTOR) + token * columns + column
+    tl.store(pointers, narrowed(total, type_named(TYPE)), column < columns)
 
 
 @triton.jit
@@ -74,8 +77,8 @@ def _tile_of_sums(
     return _sum_of_choices(tl.zeros((ROWS, COLUMNS), tl.float32), values, rows + token * top_k, top_k, column, ends[1])
 
 
-@triton.jit
-def quantize(arguments: tl.tuple, Q: tl.constexpr) -> None:
+@triton.jit(repr=name_of)
+def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program takes a tile of whole blocks, or whole rows. `Q` is a `Quantizing`."""
     CODE: tl.constexpr = Q.code
     rows, columns, down, across, top_k, scales_layer, scales_row, scales_column = arguments[1]
@@ -89,7 +92,7 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr) -> None:
     scales = Matrix(scales, scales_row.to(tl.int64), scales_column.to(tl.int64))
     if Q.stage == "blocks":
         corner = row, number % across * Q.tile[1]
-        if Q.sums:
+        if Q.combines:
             tile = _tile_of_sums(values.data, pointer_to(arguments[0][3], tl.int32), top_k, corner, ends, Q)
         else:
             tile = _tile(values, corner, ends, Q)
@@ -108,13 +111,13 @@ def _quantize_rows(
     CODE: tl.constexpr = Q.code
     ROWS: tl.constexpr = Q.tile[0]
     largest = tl.zeros((ROWS, 1), tl.float32)
-    if Q.stage == "coding":
+    if Q.stage == "encode":
         largest += tl.load(maximum).to(tl.float32, bitcast=True)
     else:
         for chunk in range(ceil_div(ends[1], Q.tile[1])):
             sizes = sizes_of(_tile(values, (row, chunk * Q.tile[1]), ends, Q), CODE)
             largest = tl.maximum(largest, tl.max(sizes, 1, keep_dims=True))
-    if Q.stage == "measuring":
+    if Q.stage == "measure":
         tl.atomic_max(maximum, tl.max(largest).to(tl.int32, bitcast=True), sem="relaxed")
     else:
         scale = scale_for(largest, CODE, False)

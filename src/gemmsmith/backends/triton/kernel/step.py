@@ -7,25 +7,25 @@ import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Arguments
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED, scale_value
-from gemmsmith.backends.triton.kernel.operand import FOLDED_GAIN, Loaded, load, open_source, operand_of
+from gemmsmith.backends.triton.kernel.operand import EXACT_GAIN, Loaded, load, open_source, operand_of
 from gemmsmith.backends.triton.kernel.work import Unit, right_panel
 
 
 @triton.constexpr_function
-def _gain(design: Any) -> float:
+def _gain(config: Any) -> float:
     """What makes up for operands that were multiplied at a fraction of their size."""
-    folded = sum(own.scaling == "folded" for own in design.traffic.operands[:2])
-    return float(4.0 if design.traffic.dtype == "fnuz" else FOLDED_GAIN.value**folded)
+    folded = sum(own.scaling == "exact" for own in config.traits.operands[:2])
+    return float(4.0 if config.traits.dtype == "fnuz" else EXACT_GAIN.value**folded)
 
 
 @triton.constexpr_function
-def _mx_format(design: Any, side: int) -> str:
-    return {"e2m1": "e2m1", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}[design.traffic.tensors[side].dtype]
+def _mx_format(config: Any, side: int) -> str:
+    return {"e2m1": "e2m1", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}[config.traits.tensors[side].dtype]
 
 
 @triton.constexpr_function
-def _is_converted(design: Any, side: int) -> bool:
-    return bool(design.tf32 or design.traffic.dtype not in ("ocp", design.traffic.tensors[side].dtype))
+def _is_converted(config: Any, side: int) -> bool:
+    return bool(config.tf32 or config.traits.dtype not in ("ocp", config.traits.tensors[side].dtype))
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.co
     """`sums + left @ right.T`, where `left` is from side LEFT."""
     SCALES_LEFT: tl.constexpr = operand_of(D, LEFT).scaling == "promoted"
     SCALES_RIGHT: tl.constexpr = operand_of(D, 1 - LEFT).scaling == "promoted"
-    if D.traffic.dtype == "mx":
+    if D.traits.dtype == "mx":
         sums = tl.dot_scaled(
             left.tile, left.scales, _mx_format(D, LEFT), right.tile.T, right.scales, _mx_format(D, 1 - LEFT), sums
         )
@@ -52,7 +52,7 @@ def _multiply_in_order(sums: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.co
         factors = scale_value(left.scales) if SCALES_LEFT else 1.0
         factors *= scale_value(right.scales).T if SCALES_RIGHT else 1.0
         sums += _dot(left.tile, right.tile.T, None, D) * factors
-    elif D.traffic.dtype == "ocp":  # Tensor cores keep too few bits of FP8 sums, so each step's are added in fp32.
+    elif D.traits.dtype == "ocp":  # Tensor cores keep too few bits of FP8 sums, so each step's are added in fp32.
         sums += tl.dot(left.tile, right.tile.T, max_num_imprecise_acc=D.tile[2])
     else:
         sums = _dot(left.tile, right.tile.T, sums, D)
@@ -67,7 +67,7 @@ def _multiply(sums: tl.tensor, a: Loaded, b: Loaded, D: tl.constexpr) -> tl.tens
 @triton.jit
 def _anew(shared: Loaded, true: tl.tensor, SIDE: tl.constexpr, D: tl.constexpr) -> Loaded:
     """Triton 3.6 fails on two of Blackwell's instructions that share scales, or a second operand made in registers."""
-    if D.traffic.dtype == "mx":
+    if D.traits.dtype == "mx":
         shared = Loaded(shared.tile, tl.where(true, shared.scales, 0).to(tl.uint8))
     elif _is_converted(D, SIDE) and D.swap != SIDE:
         shared = Loaded(tl.where(true, shared.tile, 0).to(shared.tile.dtype), shared.scales)

@@ -47,15 +47,15 @@ def _pick(vector: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def read_groups(arguments: Arguments, D: tl.constexpr) -> Groups:
     sizes, ends, tile_ends, tiles = arguments.sizes, 0, 0, arguments.sizes.tiles
-    if D.traffic.grouping == "list":
-        group = tl.arange(0, D.traffic.group_slots)
+    if D.traits.grouping == "list":
+        group = tl.arange(0, D.traits.group_slots)
         tile_ends = tl.load(member_of(arguments, tl.minimum(group, sizes.batches - 1), D)).to(tl.int32)
-    elif D.traffic.grouping is not None:
-        group, size = tl.arange(0, D.traffic.group_slots), sizes.m if D.traffic.grouping == "m" else sizes.k
-        offsets = pointer_to(arguments.places.groups, type_named(D.traffic.offsets_dtype))
+    elif D.traits.grouping is not None:
+        group, size = tl.arange(0, D.traits.group_slots), sizes.m if D.traits.grouping == "m" else sizes.k
+        offsets = pointer_to(arguments.places.groups, type_named(D.traits.offsets_dtype))
         offsets += group.to(tl.int64) * arguments.strides[len(arguments.strides) - 1][0]
         ends = _clamped_ends(offsets, group, sizes.batches, size)
-        if D.traffic.grouping == "m":
+        if D.traits.grouping == "m":
             step = arguments.strides[len(arguments.strides) - 1][0]
             begins = tl.where(group > 0, _clamped_ends(offsets - step, group - 1, sizes.batches, size), 0)
             counts = ceil_div(ends - begins, D.tile[0]) * ceil_div(sizes.n, D.tile[1])
@@ -75,27 +75,27 @@ def tile_at(arguments: Arguments, groups: Groups, tile: tl.tensor, D: tl.constex
     """With all of its K."""
     sizes, zero = arguments.sizes, tl.zeros((), tl.int32)
     m, n, depth, first_row, first_k = sizes.m, sizes.n, sizes.k, zero, zero
-    if D.traffic.grouping == "list" or D.traffic.grouping == "m":
+    if D.traits.grouping == "list" or D.traits.grouping == "m":
         batch = tl.sum((groups.tile_ends <= tile).to(tl.int32))
         number = tile - _pick(groups.tile_ends, batch - 1)
     else:
         each = ceil_div(m, D.tile[0]) * ceil_div(n, D.tile[1])
         batch, number = tile // each, tile % each
-    if D.traffic.grouping == "list":
+    if D.traits.grouping == "list":
         member = member_of(arguments, batch, D)
         m, n, depth = (
             tl.load(member + 1).to(tl.int32),
             tl.load(member + 2).to(tl.int32),
             tl.load(member + 3).to(tl.int32),
         )
-    m, n = known_multiple(m, D.traffic.size_multiples[0]), known_multiple(n, D.traffic.size_multiples[1])
-    depth = known_multiple(depth, D.traffic.size_multiples[2])
-    if D.traffic.grouping == "m":
+    m, n = known_multiple(m, D.traits.size_multiples[0]), known_multiple(n, D.traits.size_multiples[1])
+    depth = known_multiple(depth, D.traits.size_multiples[2])
+    if D.traits.grouping == "m":
         first_row, m = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
-    elif D.traffic.grouping == "k":
+    elif D.traits.grouping == "k":
         first_k, depth = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
     steps = ceil_div(depth - first_k, D.tile[2])
-    if D.traffic.grouping == "m":
+    if D.traits.grouping == "m":
         steps = tl.where(batch < sizes.batches, steps, 0)
     down, across = _rastered(arguments, number, ceil_div(m - first_row, D.tile[0]), ceil_div(n, D.tile[1]))
     return Unit(
@@ -148,7 +148,7 @@ def turns_of(arguments: Arguments, groups: Groups, worker: tl.tensor, D: tl.cons
         turns = _shared_turns(arguments, worker, D) + ceil_div(arguments.sizes.whole_tiles - worker, tl.num_programs(0))
     elif D.loops:
         turns = ceil_div(groups.tiles * arguments.sizes.splits - worker, tl.num_programs(0))
-    elif D.traffic.grouping == "m":
+    elif D.traits.grouping == "m":
         turns = (worker < groups.tiles * arguments.sizes.splits).to(tl.int32)
     else:
         turns = 1

@@ -9,4 +9,4 @@ struct Memory {
   }
 };
 
-KERNEL(THREADS, BLOCKS_PER_SM) quantize(KERNEL_ARGUMENT Arguments arguments) { quantize_region<Memory>(arguments); }
+KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) { quantize_region<Memory>(arguments); }

@@ -18,7 +18,7 @@ struct Arguments {
 
 constexpr int WIDTH = sizeof(Words) / BYTES, PER_WORD = 4 / BYTES;
 
-KERNEL(THREADS, 2048 / THREADS) pad(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, 2048 / THREADS) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const char* source = arguments.source;
   char* target = arguments.target;
   u64 rest = u64(block_index()) * THREADS + thread_index();

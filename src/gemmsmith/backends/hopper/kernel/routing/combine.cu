@@ -37,7 +37,7 @@ DEVICE void store_piece(char* address, const float (&values)[WIDTH]) {
   store_global_words(address, piece);
 }
 
-KERNEL(THREADS, 1) combine(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const u64 token = block_index() / arguments.blocks_per_token;
   const u32 column = (block_index() % arguments.blocks_per_token * THREADS + thread_index()) * WIDTH;
   follow_previous_kernel();

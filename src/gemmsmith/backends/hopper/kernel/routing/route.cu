@@ -40,7 +40,7 @@ DEVICE void for_each_choice(const Arguments& arguments, Visit&& visit) {
   }
 }
 
-KERNEL(THREADS, 1) route(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const u32 own = block_index(), warp = thread_index() / WARP, lane = thread_index() % WARP;
   const auto counts = [](u32 warp) { return shared_base() + 8 * warp; };
   follow_previous_kernel();

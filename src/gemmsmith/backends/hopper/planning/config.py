@@ -1,19 +1,20 @@
-"""The design of one Hopper thread block: everything that a kernel is compiled for, and what it needs of an SM.
+"""`KernelConfig`: all that a Hopper kernel is compiled for but its epilogue, and what a block of it needs of an SM.
 
-A `Block` is in the kernel's coordinates. Under `swap`, its m is the caller's N.
+A config is in the kernel's coordinates. Under `swap`, its m is the caller's N.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from gemmsmith.ir.gemm import VECTOR_BYTES, Layout, Problem
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES, SharedMemory, crew_of, fit_shared_memory
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, stored_length
+from gemmsmith.ir.gemm import Gemm, GemmTensor
+from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.hopper.quantized import SCALED_K
-from gemmsmith.planning.hopper.shared_memory import SharedMemory, crew_of, fit_shared_memory
-from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
 WARP, WARPGROUP = 32, 128
@@ -26,16 +27,14 @@ _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
 
 
-@dataclass(frozen=True, slots=True)
-class Threads:
-    count: int
+class Threads(NamedTuple):
+    total: int
     blocks_per_sm: int
     consumer_registers: int
     producer_registers: int  # What the producer keeps of the registers that it gives up; 0 if it gives up none.
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class KernelConfig(NamedTuple):
     swap: bool
     tile: tuple[int, int, int]
     warp_tile: tuple[int, int]
@@ -47,42 +46,34 @@ class Block:
     on_chip_splits: int
     padded: tuple[bool, bool]  # Which operands are copied first, so that TMA can address them.
     batch_rank: int
-    twin: int | None
+    dual_side: int | None
     grouping: str | None
     tensormap_update: str | None
-    step: str
-    scales: tuple[Traits | None, Traits | None]
-    output_scales: tuple[Traits, ...]
+    main_loop: str
+    scales: tuple[TensorTraits | None, TensorTraits | None]
+    output_scales: tuple[TensorTraits, ...]
     consumers: int
     threads: Threads
     shared: SharedMemory
 
     @property
-    def tensors(self) -> tuple[Traits, ...]:
+    def tensors(self) -> tuple[TensorTraits, ...]:
         return self.shared.tensors
 
     @property
-    def scale_tensors(self) -> tuple[Traits, ...]:
-        sides = (0, 1) if self.twin is None else (0, 1, self.twin)
+    def scale_tensors(self) -> tuple[TensorTraits, ...]:
+        sides = (0, 1) if self.dual_side is None else (0, 1, self.dual_side)
         return (*filter(None, (self.scales[side] for side in sides)), *self.output_scales)
 
     @property
-    def places(self) -> list[int]:
-        """Among `tensors` and `scale_tensors`, of each of the caller's tensors."""
-        places, first_scales = list(range(len(self.tensors + self.scale_tensors))), len(self.tensors)
-        for first in (0, first_scales) if all(self.scales) else (0,):
-            places[first : first + 2] = oriented((first, first + 1), self.swap)
-        return places
-
-    @property
     def products(self) -> int:
-        return 1 if self.twin is None else 2
+        return 1 if self.dual_side is None else 2
 
     @property
     def loaded_tile(self) -> tuple[int, int, int]:
         """The rows of A, the rows of B and the depth of one stage, counting a twin."""
         m, n, k = self.tile
-        return m * (2 if self.twin == 0 else 1), n * (2 if self.twin == 1 else 1), k
+        return m * (2 if self.dual_side == 0 else 1), n * (2 if self.dual_side == 1 else 1), k
 
     @property
     def cluster_tile(self) -> tuple[int, int, int]:
@@ -110,6 +101,12 @@ class Block:
         return math.prod(self.warp_tile) // math.prod(self.shared.bundle)
 
     @property
+    def map_slot_bytes(self) -> int:
+        """The bytes of the tensor maps that a worker of a list rewrites. maps.cuh lays them out."""
+        slots = (self.shared.stages + 1 + self.consumers) * (self.grouping == "list")
+        return self.cluster_blocks * slots * len(self.tensors) * MAP_BYTES
+
+    @property
     def load(self) -> str:
         return "threads" if any(operand.access == "threads" for operand in self.tensors[:2]) else "tma"
 
@@ -121,11 +118,14 @@ class Block:
         """Which of the kernel's operands the caller's "a" or "b" is."""
         return (name == "b") ^ self.swap
 
-    def copy_layout(self, problem: Problem, name: str) -> Layout:
-        """The caller's operand, with its lines the way that its padded copy has them."""
-        layout: Layout = getattr(problem, name)
-        k_major = layout.row_major == (name == "a")
-        return layout if k_major == self.tensors[self.side_of(name)].row_major else layout.turned
+    def copied_operands(self, gemm: Gemm) -> list[GemmTensor]:
+        """Lists the operands that get a padded copy, each with its lines the way that its copy has them."""
+        copied = []
+        for operand in gemm.operands:
+            if self.padded[side := self.side_of(operand.side)]:
+                keeps_lines = (operand.layout.row_major == (operand.side == "a")) == self.tensors[side].row_major
+                copied.append(operand if keeps_lines else operand._replace(layout=operand.layout.turned))
+        return copied
 
 
 def oriented(pair: Sequence[int], swap: bool | None) -> tuple[int, int]:
@@ -133,41 +133,41 @@ def oriented(pair: Sequence[int], swap: bool | None) -> tuple[int, int]:
     return (pair[1], pair[0]) if swap else (pair[0], pair[1])
 
 
-def design_block(traffic: Traffic, asked: Schedule, gpu: Gpu) -> Block:
+def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConfig:
     """Completes a schedule that has `tile`, `swap`, `pipeline` and `cluster`. Raises if it cannot run."""
     assert asked.tile and asked.pipeline and asked.cluster
     tile = (*oriented(asked.tile, asked.swap), asked.tile[2])
     cluster = oriented(asked.cluster, asked.swap)
     splits = asked.on_chip_splits or 1
     teams = 2 if asked.pipeline == "pingpong" else splits if asked.reduction == "local" else 1
-    if traffic.step is None:
+    if traits.main_loop is None:
         raise ScheduleError(f"swap={asked.swap} would make the quantised operand wgmma's second, which must be 16-bit")
     _check_tile(tile, asked)
-    if traffic.step != "plain":
+    if traits.main_loop != "plain":
         _check_quantized(asked)
     _check_cluster(asked)
-    warp_tile = _warp_tile(tile, teams, traffic, asked)
-    _check_coded(tile, warp_tile, traffic, asked)
+    warp_tile = _warp_tile(tile, teams, traits, asked)
+    _check_coded(tile, warp_tile, traits, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
         raise ScheduleError(
             f"tile={asked.tile} in warp tiles of {oriented(warp_tile, asked.swap)}, for {teams} team(s), needs "
             f"{consumers} consumer warpgroups and a block has at most {MOST_CONSUMERS}; use a larger warp_tile"
         )
-    operands, padded = _operands(traffic, tile, warp_tile, cluster, asked)
-    shared = fit_shared_memory(traffic._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
-    crowded = len(traffic.output_scales) > 1 or shared.crew > 1
+    operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
+    shared = fit_shared_memory(traits._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
+    crowded = len(traits.output_scales) > 1 or shared.crew > 1
     if crowded and shared.stages == 1 and not asked.stages:  # A second pass costs less.
         raise ScheduleError(f"tile={asked.tile} leaves room for only one stage beside the quantised results")
     gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
-    gap = gap if traffic.step == "plain" else 0
-    threads = _threads(warp_tile, traffic, consumers, shared, asked, gpu)
+    gap = gap if traits.main_loop == "plain" else 0
+    threads = _threads(warp_tile, traits, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
-    update = (asked.tensormap_update or "shared") if traffic.grouping == "list" else None
-    return Block(
+    update = (asked.tensormap_update or "shared") if traits.grouping == "list" else None
+    return KernelConfig(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
-        traffic.batch_rank, traffic.twin, traffic.grouping, update, traffic.step, traffic.scales,
-        traffic.output_scales, consumers, threads, shared,
+        traits.batch_rank, traits.dual_side, traits.grouping, update, traits.main_loop, traits.scales,
+        traits.output_scales, consumers, threads, shared,
     )  # fmt: skip
 
 
@@ -190,10 +190,10 @@ def _check_quantized(asked: Schedule) -> None:
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
 
-def _check_coded(tile: tuple[int, int, int], warp_tile: tuple[int, int], traffic: Traffic, asked: Schedule) -> None:
-    crew = crew_of(traffic, warp_tile)
+def _check_coded(tile: tuple[int, int, int], warp_tile: tuple[int, int], traits: GemmTraits, asked: Schedule) -> None:
+    crew = crew_of(traits, warp_tile)
     sides = *tile[:2], crew * warp_tile[0], warp_tile[1]
-    if any(side % block for side, block in zip(sides, traffic.output_block * 2, strict=True)):
+    if any(side % config for side, config in zip(sides, traits.output_block * 2, strict=True)):
         raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
     if crew > 1 and asked.reduction in SECOND_KERNEL_REDUCTIONS:
         raise ScheduleError(
@@ -218,7 +218,7 @@ def _check_cluster(asked: Schedule) -> None:
         raise ScheduleError("reduction='local' needs all warpgroups on one tile, so pipeline cannot be 'pingpong'")
 
 
-def _warp_tile(tile: tuple[int, int, int], teams: int, traffic: Traffic, asked: Schedule) -> tuple[int, int]:
+def _warp_tile(tile: tuple[int, int, int], teams: int, traits: GemmTraits, asked: Schedule) -> tuple[int, int]:
     m, n, _ = tile
     if asked.warp_tile:
         warp_m, warp_n = oriented(asked.warp_tile, asked.swap)
@@ -230,40 +230,44 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traffic: Traffic, asked: 
         return warp_m, warp_n
     if teams > 1:
         return m, n
-    latency_bound = traffic.step == "expanded" and n <= 64  # Then more warpgroups are better than fuller ones.
-    least = WGMMA_M if _wants_a_crew(n, traffic, asked) else traffic.output_block[0]
+    latency_bound = traits.main_loop == "mixed_input" and n <= 64  # Then more warpgroups are better than fuller ones.
+    least = WGMMA_M if _wants_a_crew(n, traits, asked) else traits.output_block[0]
     return max(least, 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
 
 
-def _wants_a_crew(n: int, traffic: Traffic, asked: Schedule) -> bool:
+def _wants_a_crew(n: int, traits: GemmTraits, asked: Schedule) -> bool:
     """Whether a block of the quantised results is too much for one warpgroup: to hold, or to code several times."""
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return False
-    if len(traffic.output_scales) > 1:
+    if len(traits.output_scales) > 1:
         return True
-    if traffic.step == "expanded":  # Its `swap` is fixed, so a tile that is too wide has no other way round.
-        return held_registers((traffic.output_block[0], n), traffic) > _MOST_HELD_WHILE_EXPANDING
-    return held_registers(traffic.output_block, traffic) > _MOST_HELD_REGISTERS
+    if traits.main_loop == "mixed_input":  # Its `swap` is fixed, so a tile that is too wide has no other way round.
+        return held_registers((traits.output_block[0], n), traits) > _MOST_HELD_WHILE_EXPANDING
+    return held_registers(traits.output_block, traits) > _MOST_HELD_REGISTERS
 
 
 def _operands(
-    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], cluster: tuple[int, int], asked: Schedule
-) -> tuple[tuple[Traits, Traits], tuple[bool, bool]]:
+    traits: GemmTraits,
+    tile: tuple[int, int, int],
+    warp_tile: tuple[int, int],
+    cluster: tuple[int, int],
+    asked: Schedule,
+) -> tuple[tuple[TensorTraits, TensorTraits], tuple[bool, bool]]:
     # Asked for threads, we use them for what TMA cannot address, or for everything if there is no such operand.
-    all_addressable = all(operand.access != "threads" for operand in traffic.operands)
+    all_addressable = all(operand.access != "threads" for operand in traits.operands)
     operands, padded = [], []
-    sides = zip(traffic.operands, (("m", "k"), ("n", "k")), tile, warp_tile, reversed(cluster), strict=False)
+    sides = zip(traits.operands, (("m", "k"), ("n", "k")), tile, warp_tile, reversed(cluster), strict=False)
     for operand, axes, rows, warp_rows, sharers in sides:
         by_threads = asked.load == "threads" and (all_addressable or operand.access != "tma")
         copied = operand.access == "threads" and not by_threads
         if operand.access not in ("gathered", "dequantized"):
             access, vector_bytes = ("threads", operand.vector_bytes) if by_threads else ("tma", VECTOR_BYTES)
             operand = operand._replace(access=access, vector_bytes=vector_bytes)
-        if copied and traffic.grouping == "list":
+        if copied and traits.grouping == "list":
             raise ScheduleError("load='tma' needs every address and stride of a list to be a multiple of 16 bytes")
         # The copy has a line for each index of a ragged axis, and is K-major for a quantised step.
-        if copied and (traffic.grouping in axes or traffic.step != "plain"):
-            operand = operand._replace(row_major=traffic.grouping != "k")
+        if copied and (traits.grouping in axes or traits.main_loop != "plain"):
+            operand = operand._replace(row_major=traits.grouping != "k")
         if operand.access != "tma" and sharers > 1:
             reason = "load='threads'" if by_threads else f"a load of {operand.access} rows"
             raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
@@ -294,12 +298,12 @@ def _covering_span(line_bytes: int) -> int:
     return next((span for span in (32, 64) if line_bytes <= span), 128)
 
 
-def held_registers(warp_tile: tuple[int, int], traffic: Traffic) -> int:
+def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
     """What a consumer holds through the main loop: its sums, any partial sums to be scaled, and expanded codes."""
-    scales = traffic.scales[0]
-    promotes = traffic.step == "fp8" or (scales is not None and scales.dtype == torch.float32)
-    sums = traffic.products * warp_tile[0] * warp_tile[1] // WARPGROUP
-    return sums + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traffic.step == "expanded")
+    scales = traits.scales[0]
+    promotes = traits.main_loop == "fp8" or (scales is not None and scales.dtype == torch.float32)
+    sums = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
+    return sums + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traits.main_loop == "mixed_input")
 
 
 def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
@@ -308,29 +312,29 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
     return min(255, 512 // warps // 8 * 8)
 
 
-def _producer_registers(sums: int, traffic: Traffic, consumers: int, shared: SharedMemory) -> int:
+def _producer_registers(sums: int, traits: GemmTraits, consumers: int, shared: SharedMemory) -> int:
     """What a producer warpgroup keeps when it gives the rest to the consumers."""
     operands = shared.tensors[:2]
     if any(operand.access != "tma" for operand in operands):
-        if consumers > 2 or (sums > 184 and traffic.step == "fp8"):
+        if consumers > 2 or (sums > 184 and traits.main_loop == "fp8"):
             return 56
         by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
         return 136 if by_registers and sums <= 128 else 72
-    if any(traffic.scales) and consumers == 2 and sums <= 160:
+    if any(traits.scales) and consumers == 2 and sums <= 160:
         return 56
-    return 24 if sums > 192 and traffic.step == "plain" else 40 if consumers == 2 else 32
+    return 24 if sums > 192 and traits.main_loop == "plain" else 40 if consumers == 2 else 32
 
 
 def _threads(
-    warp_tile: tuple[int, int], traffic: Traffic, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
+    warp_tile: tuple[int, int], traits: GemmTraits, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
 ) -> Threads:
-    sums, products = held_registers(warp_tile, traffic), traffic.products
+    sums, products = held_registers(warp_tile, traits), traits.products
     by_threads = any(operand.access != "tma" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
     wanted = sums + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
-    wanted += _CODING_REGISTERS * bool(traffic.output_scales)
+    wanted += _CODING_REGISTERS * bool(traits.output_scales)
 
     two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
     if two_fit and wanted <= _register_limit(count, 2):
@@ -338,7 +342,7 @@ def _threads(
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = _producer_registers(sums, traffic, consumers, shared)
+        kept = _producer_registers(sums, traits, consumers, shared)
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
     if sums + _SPARE_REGISTERS > threads.consumer_registers:
@@ -348,7 +352,7 @@ def _threads(
             "use a smaller tile"
         )
     # The assembler fits each wgmma into the registers that the block starts with.
-    widest = (_register_limit(threads.count) - _SPARE_REGISTERS) * 2
+    widest = (_register_limit(threads.total) - _SPARE_REGISTERS) * 2
     if warp_tile[1] > widest:
         raise ScheduleError(
             f"tile={asked.tile} needs {consumers} consumer warpgroups, whose registers allow a warp_tile "

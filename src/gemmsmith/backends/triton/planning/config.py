@@ -1,21 +1,23 @@
 """All that a Triton kernel is compiled for, and the limits that it must keep."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from gemmsmith.ir.gemm import FOLD
+from gemmsmith.backends.triton.planning.traits import MX_BLOCK, GemmTraits
+from gemmsmith.ir.layout import PARTIAL_SIZE
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
-from gemmsmith.planning.triton.access import MX_BLOCK, Traffic
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5}  # The rest take one.
 _MOST_SUMS = 256 * 256
 _MOST_THREADS = 1024
+_REGISTERS = 65536  # Of an SM.
 _BARRIER_BYTES = 2 * KIB  # With reductions' scratch, and descriptors as they are made.
 
 
-@dataclass(frozen=True, slots=True)
-class Design:
-    traffic: Traffic
+@dataclass(frozen=True)
+class KernelConfig:
+    traits: GemmTraits
     tile: tuple[int, int, int]  # In the caller's M and N.
     warps: int
     stages: int
@@ -33,7 +35,7 @@ class Design:
 
     @property
     def products(self) -> int:
-        return len(self.traffic.operands) - 1
+        return len(self.traits.operands) - 1
 
     @property
     def is_wide(self) -> bool:
@@ -41,94 +43,102 @@ class Design:
         return self.tile[1].bit_count() > 1
 
     @property
-    def left(self) -> "Design":
+    def left(self) -> "KernelConfig":
         """For the first panel, or the only one."""
         return replace(self, tile=(self.tile[0], 1 << self.tile[1].bit_length() - 1, self.tile[2]))
 
     @property
-    def right(self) -> "Design":
+    def right(self) -> "KernelConfig":
         return replace(self, tile=(self.tile[0], self.tile[1] - self.left.tile[1], self.tile[2]))
 
     @property
     def streams(self) -> bool:
         return self.reduction in STREAM_REDUCTIONS
 
-    @property
+    @cached_property
     def flattens(self) -> bool:
         """Whether the next tile's loads run beside this one's epilogue."""
         # With two sets of sums, the flattened loop makes the assembler wait for each wgmma.
-        one_set = self.products == 1 and not (self.is_wide or self.traffic.step_depth)
-        plain = one_set and not (self.reduction or self.traffic.grouping)
+        one_set = self.products == 1 and not (self.is_wide or self.traits.step_depth)
+        plain = one_set and not (self.reduction or self.traits.grouping)
         return self.loops and self.descriptors and plain
 
     @property
     def always_steps(self) -> bool:
-        return self.traffic.has_depth and not self.reduction
+        return self.traits.has_depth and not self.reduction
 
     @property
     def finish_rows(self) -> int:
         """What one block of the second kernel takes of a tile."""
-        return min(self.tile[0], max(FOLD, 512 // self.tile[1], self.traffic.output_block[0]))
+        return min(self.tile[0], max(PARTIAL_SIZE, 512 // self.tile[1], self.traits.output_block[0]))
 
     @property
     def cache_key(self) -> str:
         """For Triton's cache, which sees the kernel's source and not that of these properties."""
         return f"{self!r} {self.flattens} {self.finish_rows} {self.left.tile}"
 
-    @property
+    @cached_property
     def operand_bytes(self) -> int:
         """Of one step."""
-        traffic = self.traffic
-        sizes = (element_bytes(traffic.tensors[own.index].dtype) * self.tile[own.side] for own in traffic.operands)
+        traits = self.traits
+        sizes = (element_bytes(traits.tensors[own.index].dtype) * self.tile[own.side] for own in traits.operands)
         return int(sum(sizes) * self.tile[2])
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         """An estimate of what Triton allocates, which is seldom too low."""
-        (m, n, k), traffic = self.tile, self.traffic
-        stage, staged, coded = self.operand_bytes, 0.0, traffic.has_coded_output
-        for own in traffic.operands:
-            rows, dtype = self.tile[own.side], traffic.tensors[own.index].dtype
+        (m, n, k), traits = self.tile, self.traits
+        stage, staged, coded = self.operand_bytes, 0.0, traits.has_coded_output
+        for own in traits.operands:
+            rows, dtype = self.tile[own.side], traits.tensors[own.index].dtype
             if own.scaling:
-                scales = traffic.tensors[own.scales]
+                scales = traits.tensors[own.scales]
                 count = k if own.scaling == "loaded" else -(-k // scales.block[1])
                 stage += rows * count * int(element_bytes(scales.dtype))
-            as_it_is = dtype == traffic.dtype != "float32" or (
-                traffic.dtype == "ocp" and traffic.tensors[own.index].row_major
+            as_it_is = dtype == traits.dtype != "float32" or (
+                traits.dtype == "ocp" and traits.tensors[own.index].row_major
             )
-            from_registers = own.side == self.swap and traffic.tensors[own.index].row_major and not coded
-            staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traffic.dtype)
-        widest = max(element_bytes(own.dtype) for own in traffic.tensors[len(traffic.operands) :])
+            from_registers = own.side == self.swap and traits.tensors[own.index].row_major and not coded
+            staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traits.dtype)
+        widest = max(element_bytes(own.dtype) for own in traits.tensors[len(traits.operands) :])
         turning = min(m * n * (4 if self.reduction or coded else widest), 64 * KIB)
         ring = self.stages * stage + staged + _BARRIER_BYTES
         return int(ring + turning if self.flattens else max(ring, turning))
+
+    def blocks_per_sm(self, gpu: Gpu) -> int:
+        threads, others = (
+            self.warps * gpu.features.warp_size,
+            64 if self.traits.dtype in ("bfloat16", "float16") else 96,
+        )
+        registers = min(255, self.products * self.tile[0] * self.tile[1] // threads + others) * threads
+        return max(1, min(gpu.shared_bytes // self.shared_bytes, _REGISTERS // registers, 5))
 
 
 def element_bytes(dtype: str) -> float:
     return _ELEMENT_BYTES.get(dtype, 1)
 
 
-def least_tile(traffic: Traffic, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
-    sides = [max(16, side) for side in (*traffic.output_block, 16 if traffic.dtype in _ELEMENT_BYTES else 32)]
-    for own in traffic.operands:
-        if (access := traffic.tensors[own.index]).dtype == "e2m1":
+def least_tile(traits: GemmTraits, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
+    sides = [max(16, side) for side in (*traits.output_block, 16 if traits.dtype in _ELEMENT_BYTES else 32)]
+    for own in traits.operands:
+        if (access := traits.tensors[own.index]).dtype == "e2m1":
             axis = 2 if access.row_major else own.side
             sides[axis] = max(sides[axis], MX_BLOCK)
-    if traffic.dtype == "mx":
+    if traits.dtype == "mx":
         sides[swap], sides[1 - swap] = max(sides[swap], gpu.features.block_scaled_rows), max(sides[1 - swap], 32)
         sides[2] = 128
     return sides[0], sides[1], sides[2]
 
 
-def can_be_wide(design: Design) -> bool:
-    plain = all(own.dtype in ("bfloat16", "float16") for own in design.traffic.tensors[:2])
-    return plain and design.products == 1 and not (design.swap or design.reduction or design.specialized)
+def can_be_wide(config: KernelConfig) -> bool:
+    plain = all(own.dtype in ("bfloat16", "float16") for own in config.traits.tensors[:2])
+    return plain and config.products == 1 and not (config.swap or config.reduction or config.specialized)
 
 
-def check_tile(design: Design, gpu: Gpu) -> None:
-    tile, least, deepest = design.tile, least_tile(design.traffic, gpu, design.swap), design.traffic.step_depth or 512
-    most = 256, 256, min(deepest, 256) if design.descriptors else deepest
-    panels = (design.left, design.right) if design.is_wide and can_be_wide(design) else (design,)
+def check_tile(config: KernelConfig, gpu: Gpu) -> None:
+    tile, least, deepest = config.tile, least_tile(config.traits, gpu, config.swap), config.traits.step_depth or 512
+    most = 256, 256, min(deepest, 256) if config.descriptors else deepest
+    panels = (config.left, config.right) if config.is_wide and can_be_wide(config) else (config,)
     for panel in panels:
         if any(
             side & (side - 1) or not low <= side <= high
@@ -139,14 +149,14 @@ def check_tile(design: Design, gpu: Gpu) -> None:
                 "for one 16-bit product with no swap or reduction, n may be a sum of two"
             )
     most_warps = _MOST_THREADS // gpu.features.warp_size
-    if design.warps & (design.warps - 1) or design.warps > most_warps:
-        raise ScheduleError(f"warps={design.warps} must be a power of two up to {most_warps}")
+    if config.warps & (config.warps - 1) or config.warps > most_warps:
+        raise ScheduleError(f"warps={config.warps} must be a power of two up to {most_warps}")
     # Blackwell keeps MX scales beside the sums, in its tensor memory.
-    most_sums = _MOST_SUMS // 2 if design.traffic.dtype == "mx" and design.has_tensor_memory else _MOST_SUMS
-    if (sums := design.products * tile[0] * tile[1]) > most_sums:
+    most_sums = _MOST_SUMS // 2 if config.traits.dtype == "mx" and config.has_tensor_memory else _MOST_SUMS
+    if (sums := config.products * tile[0] * tile[1]) > most_sums:
         raise ScheduleError(f"tile={tile} makes {sums} sums, and a block of the Triton back end holds {most_sums}")
-    if design.shared_bytes > gpu.shared_bytes:
+    if config.shared_bytes > gpu.shared_bytes:
         raise ScheduleError(
-            f"tile={tile} with stages={design.stages} needs {design.shared_bytes // KIB} KiB of shared memory on the "
+            f"tile={tile} with stages={config.stages} needs {config.shared_bytes // KIB} KiB of shared memory on the "
             f"Triton back end and the {gpu.name} has {gpu.shared_bytes // KIB}; use fewer stages or a smaller tile"
         )

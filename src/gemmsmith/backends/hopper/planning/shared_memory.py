@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, stored_length
 from gemmsmith.planning.gpus import KIB, Gpu
-from gemmsmith.planning.hopper.quantized import SCALED_K
-from gemmsmith.planning.hopper.traffic import Traffic, Traits, stored_length
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
 MARKS = 128  # Of where ragged groups start.
@@ -26,7 +26,7 @@ _MOST_STAGES = 16  # By choice: more hide no more latency.
 
 
 class SharedMemory(NamedTuple):
-    tensors: tuple[Traits, ...]
+    tensors: tuple[TensorTraits, ...]
     store: str
     stages: int
     stage_bytes: int
@@ -61,19 +61,24 @@ class SharedMemory(NamedTuple):
 
 
 def fit_shared_memory(
-    traffic: Traffic, tile: tuple[int, int, int], warp_tile: tuple[int, int], consumers: int, asked: Schedule, gpu: Gpu
+    traits: GemmTraits,
+    tile: tuple[int, int, int],
+    warp_tile: tuple[int, int],
+    consumers: int,
+    asked: Schedule,
+    gpu: Gpu,
 ) -> SharedMemory:
     """The deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits beside it."""
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     modest = None
-    for modest in _epilogues(traffic, tile, warp_tile, consumers, least_stages, asked):
+    for modest in _epilogues(traits, tile, warp_tile, consumers, least_stages, asked):
         optional_bytes = modest.epilogue_bytes - consumers * modest.bundle_bytes
         small = optional_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
         if modest.chunk_n <= 32 and small:
             break
     assert modest
     stages = asked.stages or max(least_stages, min(_MOST_STAGES, modest.most_stages(gpu.shared_bytes)))
-    options = partial(_epilogues, traffic, tile, warp_tile, consumers, stages, asked)
+    options = partial(_epilogues, traits, tile, warp_tile, consumers, stages, asked)
     fitting = next((option for option in options() if option.bytes <= gpu.shared_bytes), None)
     if fitting is None:
         smallest = min(options(), key=lambda option: option.bytes)
@@ -85,7 +90,7 @@ def fit_shared_memory(
     # Further buffers let the next tile start sooner, but must not cost room for a second block.
     half = (gpu.shared_bytes + KIB) // 2 - KIB
     room = half if fitting.bytes <= half else gpu.shared_bytes
-    most_buffers = _chunks_stored(traffic, warp_tile, fitting.chunk_n, asked)
+    most_buffers = _chunks_stored(traits, warp_tile, fitting.chunk_n, asked)
     while fitting.staging_bytes and fitting.staging_buffers < most_buffers:
         roomier = fitting._replace(staging_buffers=fitting.staging_buffers + 1)
         if roomier.bytes > room:
@@ -95,7 +100,7 @@ def fit_shared_memory(
 
 
 def _epilogues(
-    traffic: Traffic,
+    traits: GemmTraits,
     tile: tuple[int, int, int],
     warp_tile: tuple[int, int],
     consumers: int,
@@ -103,50 +108,48 @@ def _epilogues(
     asked: Schedule,
 ) -> Iterator[SharedMemory]:
     """The ways to store, best first."""
-    sides = [0, 1] if traffic.twin is None else [0, 1, traffic.twin]
-    operands = [traffic.operands[side] for side in sides]
+    sides = [0, 1] if traits.dual_side is None else [0, 1, traits.dual_side]
+    operands = [traits.operands[side] for side in sides]
     stage_bytes = sum(
         _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
         for operand, side in zip(operands, sides, strict=True)
     )
-    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traffic.staged_scales(side))
+    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traits.staged_scales(side))
     stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
-    vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traffic.inputs)
-    vector_bytes += _MAXIMA_BYTES * len(traffic.output_scales)
-    group_bytes = (
-        (1 + consumers) * MAP_BYTES if traffic.grouping == "list" else 8 * (MARKS + 1) * bool(traffic.grouping)
-    )
-    for store, read, buffers in _stores(traffic, asked):
-        for chunk_n in _chunk_widths(traffic, warp_tile, asked):
-            tensors = [_chunked(tensor, read, chunk_n) for tensor in traffic.inputs]
-            tensors += [_chunked(tensor, store, chunk_n) for tensor in traffic.outputs]
+    vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traits.inputs)
+    vector_bytes += _MAXIMA_BYTES * len(traits.output_scales)
+    group_bytes = (1 + consumers) * MAP_BYTES if traits.grouping == "list" else 8 * (MARKS + 1) * bool(traits.grouping)
+    for store, read, buffers in _stores(traits, asked):
+        for chunk_n in _chunk_widths(traits, warp_tile, asked):
+            tensors = [_chunked(tensor, read, chunk_n) for tensor in traits.inputs]
+            tensors += [_chunked(tensor, store, chunk_n) for tensor in traits.outputs]
             staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
-            bundle, stored = _bundle(traffic, warp_tile, chunk_n), _chunks_stored(traffic, warp_tile, chunk_n, asked)
-            coded = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "coded")
+            bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
+            coded = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized")
             inbox = 0
             if asked.reduction in ON_CHIP_REDUCTIONS:
-                inbox = stored * (asked.on_chip_splits or 1) * traffic.products * _CHUNK_ROWS * chunk_n * 4
+                inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
             yield SharedMemory(
-                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle, crew_of(traffic, warp_tile),
+                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle, crew_of(traits, warp_tile),
                 min(buffers, stored) if staging else 1, consumers, staging, coded * _chunks(bundle, chunk_n),
                 vector_bytes, inbox, group_bytes,
             )  # fmt: skip
 
 
-def _stores(traffic: Traffic, asked: Schedule) -> list[tuple[str, str, int]]:
+def _stores(traits: GemmTraits, asked: Schedule) -> list[tuple[str, str, int]]:
     """Each store that may be used, with the way to read input matrices, and the number of staging buffers."""
-    if all(output.access == "coded" for output in traffic.outputs):
+    if all(output.access == "quantized" for output in traits.outputs):
         if asked.store not in (None, "threads"):
             raise ScheduleError(f"store={asked.store!r} cannot store a quantised result; use store='threads'")
         asked = replace(asked, store="threads")
-    addressable = all(output.access != "threads" for output in traffic.outputs)
+    addressable = all(output.access != "threads" for output in traits.outputs)
     if asked.store == "tma" and not addressable:
         raise ScheduleError(
             "store='tma' needs the output's address, strides and line length to be multiples of 16 bytes; "
             "use store='threads' or 'direct'"
         )
-    if traffic.grouping == "list" and asked.reduction in SECOND_KERNEL_REDUCTIONS:
+    if traits.grouping == "list" and asked.reduction in SECOND_KERNEL_REDUCTIONS:
         if asked.store == "tma":
             raise ScheduleError(
                 f"the second kernel of reduction={asked.reduction!r} rewrites no tensor map, so a list needs "
@@ -157,25 +160,25 @@ def _stores(traffic: Traffic, asked: Schedule) -> list[tuple[str, str, int]]:
     return [(store, "tma", 2), (store, "tma", 1), (asked.store or "direct", "direct", 1)]
 
 
-def _chunk_widths(traffic: Traffic, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
-    tensors = traffic.inputs + traffic.outputs
+def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
+    tensors = traits.inputs + traits.outputs
     matrices = [tensor for tensor in tensors if tensor.access != "per_row"]
     # A chunk of each tensor is in registers beside the sums.
-    spare = 232 - traffic.products * warp_tile[0] * warp_tile[1] // 128
+    spare = 232 - traits.products * warp_tile[0] * warp_tile[1] // 128
     widest = max(16, min(64, 2 * spare // (len(matrices) + 1)))
     if asked.reduction:
-        widest = min(widest, 32 // traffic.products)  # So that several partial sums can be in flight.
-    if any(own.dtype.itemsize == 4 and own.row_major and own.access in (*_STAGED, "coded") for own in tensors):
+        widest = min(widest, 32 // traits.products)  # So that several partial sums can be in flight.
+    if any(own.dtype.itemsize == 4 and own.row_major and own.access in (*_STAGED, "quantized") for own in tensors):
         widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
-        widest = min(widest, max(8, traffic.output_block[1]))  # The second kernel has a block for each bundle.
+        widest = min(widest, max(8, traits.output_block[1]))  # The second kernel has a block for each bundle.
     widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
     if asked.reduction not in ON_CHIP_REDUCTIONS:
         return widths
-    return sorted(widths, key=lambda width: width * _chunks_stored(traffic, warp_tile, width, asked))
+    return sorted(widths, key=lambda width: width * _chunks_stored(traits, warp_tile, width, asked))
 
 
-def _chunked(tensor: Traits, way: str, chunk_n: int) -> Traits:
+def _chunked(tensor: TensorTraits, way: str, chunk_n: int) -> TensorTraits:
     line_bytes = (chunk_n if tensor.row_major else _CHUNK_ROWS) * tensor.dtype.itemsize
     return tensor._replace(
         access=way if tensor.access in _STAGED else tensor.access, span=max(16, min(128, line_bytes))
@@ -186,24 +189,24 @@ def _chunks(warp_tile: tuple[int, int], chunk_n: int) -> int:
     return warp_tile[0] // _CHUNK_ROWS * warp_tile[1] // chunk_n
 
 
-def crew_of(traffic: Traffic, warp_tile: tuple[int, int]) -> int:
-    return max(1, traffic.output_block[0] // warp_tile[0])
+def crew_of(traits: GemmTraits, warp_tile: tuple[int, int]) -> int:
+    return max(1, traits.output_block[0] // warp_tile[0])
 
 
-def _bundle(traffic: Traffic, warp_tile: tuple[int, int], chunk_n: int) -> tuple[int, int]:
-    rows, columns = traffic.output_block
-    return max(rows // crew_of(traffic, warp_tile), _CHUNK_ROWS), max(columns, chunk_n)
+def _bundle(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int) -> tuple[int, int]:
+    rows, columns = traits.output_block
+    return max(rows // crew_of(traits, warp_tile), _CHUNK_ROWS), max(columns, chunk_n)
 
 
-def _chunks_stored(traffic: Traffic, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
+def _chunks_stored(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
     """The most by one warpgroup, for one tile."""
-    bundled = _chunks(_bundle(traffic, warp_tile, chunk_n), chunk_n)
+    bundled = _chunks(_bundle(traits, warp_tile, chunk_n), chunk_n)
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return bundled
     return _round_up(-(-_chunks(warp_tile, chunk_n) // (asked.on_chip_splits or 1)), bundled)
 
 
-def _tile_bytes(tensor: Traits, rows: int, columns: int) -> int:
+def _tile_bytes(tensor: TensorTraits, rows: int, columns: int) -> int:
     lines, length = (rows, columns) if tensor.row_major else (columns, rows)
     return _round_up(lines * _round_up(length * tensor.dtype.itemsize, tensor.span), _SWIZZLE_PERIOD)
 

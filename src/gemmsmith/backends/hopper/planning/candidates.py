@@ -5,104 +5,118 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any
 
-from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.hopper.block import (
+from gemmsmith.backends.hopper.planning.config import (
     MOST_CLUSTER_BLOCKS,
     MOST_CONSUMERS,
-    Block,
-    design_block,
+    KernelConfig,
+    complete_config,
     held_registers,
     oriented,
 )
-from gemmsmith.planning.hopper.menus import Dish, menu_for
-from gemmsmith.planning.hopper.quantized import SCALED_K
-from gemmsmith.planning.hopper.traffic import Traffic
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.tables import TileConfig, table_for
+from gemmsmith.backends.hopper.planning.traits import GemmTraits
+from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
 
 
-def candidate_blocks(traffics: tuple[Traffic, Traffic], asked: Schedule, gpu: Gpu, in_order: bool) -> tuple[Block, ...]:
+def candidate_configs(
+    both_traits: tuple[GemmTraits, GemmTraits], asked: Schedule, gpu: Gpu, in_order: bool
+) -> tuple[KernelConfig, ...]:
     """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
 
     With `in_order`, a split of K is summed by any reduction that adds the splits one after another.
     """
-    blocks: dict[Block, None] = {}
+    blocks: dict[KernelConfig, None] = {}
     errors = []
-    for schedule in dict.fromkeys(_schedules(traffics, asked, in_order)):
+    for schedule in dict.fromkeys(_schedules(both_traits, asked, in_order)):
         try:
-            blocks[design_block(traffics[bool(schedule.swap)], schedule, gpu)] = None
+            blocks[complete_config(both_traits[bool(schedule.swap)], schedule, gpu)] = None
         except ScheduleError as error:
             errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
     if not blocks:
         raise errors[0]  # From the plainest design, so it speaks of what the user set.
-    roomy = [block for block in blocks if not _is_cramped(block, traffics[block.swap])]
+    roomy = [config for config in blocks if not _is_cramped(config, both_traits[config.swap])]
     return tuple(roomy or blocks)
 
 
-def _is_cramped(block: Block, traffic: Traffic) -> bool:
+def _is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     """A dish that has grown to hold a quantised result's blocks may leave too short a ring, or too few registers."""
-    if not block.output_scales:
+    if not config.output_scales:
         return False
-    spare = 72 if block.step == "expanded" and block.warp_tile[0] > 64 else 32 if block.step == "fp8" else 56
+    spare = (
+        72
+        if config.main_loop == "mixed_input" and config.warp_tile[0] > 64
+        else 32
+        if config.main_loop == "fp8"
+        else 56
+    )
     return (
-        block.shared.stages < 3 or held_registers(block.warp_tile, traffic) + spare > block.threads.consumer_registers
+        config.shared.stages < 3 or held_registers(config.warp_tile, traits) + spare > config.threads.consumer_registers
     )
 
 
-def _schedules(traffics: tuple[Traffic, Traffic], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
-    addressable = all(operand.access != "threads" for operand in traffics[0].operands)
+def _schedules(both_traits: tuple[GemmTraits, GemmTraits], asked: Schedule, in_order: bool) -> Iterator[Schedule]:
+    addressable = all(operand.access != "threads" for operand in both_traits[0].operands)
     loads = (
-        [asked.load] if asked.load else ["tma"] if addressable or traffics[0].step != "plain" else ["tma", "threads"]
+        [asked.load]
+        if asked.load
+        else ["tma"]
+        if addressable or both_traits[0].main_loop != "plain"
+        else ["tma", "threads"]
     )
     given = asdict(asked)
-    for dish, swap, load in product(menu_for(traffics), _swaps(asked, traffics), loads):
-        if not asked.tile and _would_spill(dish, traffics[swap]):
+    for row, swap, load in product(table_for(both_traits), _swaps(asked, both_traits), loads):
+        if not asked.tile and _would_spill(row, both_traits[swap]):
             continue
         fields: dict[str, Any] = given | {
-            "tile": asked.tile or _tile(dish, swap, traffics[swap], asked),
+            "tile": asked.tile or _tile(row, swap, both_traits[swap], asked),
             "swap": swap,
-            "pipeline": asked.pipeline or dish.pipeline,
-            "cluster": asked.cluster or oriented(dish.cluster, swap),
-            "stages": asked.stages or (None if asked.tile or asked.prefetch_gap else dish.stages),
+            "pipeline": asked.pipeline or row.pipeline,
+            "cluster": asked.cluster or oriented(row.cluster, swap),
+            "stages": asked.stages or (None if asked.tile or asked.prefetch_gap else row.stages),
             "load": load,
-            "store": asked.store or (None if asked.tile or traffics[0].output_scales else dish.store),
+            "store": asked.store or (None if asked.tile or both_traits[0].output_scales else row.store),
         }
-        for reduction, on_chip_splits in _sharings(dish, asked, in_order):
+        for reduction, on_chip_splits in _sharings(row, asked, in_order):
             fields.update(reduction=reduction, on_chip_splits=on_chip_splits)
             yield Schedule(**fields)
 
 
-def _would_spill(dish: Dish, traffic: Traffic) -> bool:
+def _would_spill(row: TileConfig, traits: GemmTraits) -> bool:
     """The largest warp tiles leave no registers for many tensors, or for any that threads must address."""
-    m, n, _ = dish.tile
-    sums = n // 2 * (m // 64 if dish.pipeline == "pingpong" else 2 if m == 256 else 1)
-    sums += n // 2 * (traffic.step == "fp8")
-    tensors = traffic.inputs + traffic.outputs
+    m, n, _ = row.tile
+    sums = n // 2 * (m // 64 if row.pipeline == "pingpong" else 2 if m == 256 else 1)
+    sums += n // 2 * (traits.main_loop == "fp8")
+    tensors = traits.inputs + traits.outputs
     crowded = sums > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
-    crowded |= m == 192 and sums >= 96 and any(operand.access == "dequantized" for operand in traffic.operands)
+    crowded |= m == 192 and sums >= 96 and any(operand.access == "dequantized" for operand in traits.operands)
     return crowded or (sums > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
 
 
-def _swaps(asked: Schedule, traffics: tuple[Traffic, Traffic]) -> tuple[bool, ...]:
+def _swaps(asked: Schedule, both_traits: tuple[GemmTraits, GemmTraits]) -> tuple[bool, ...]:
     if asked.swap is not None:
         return (asked.swap,)
-    if not all(traffic.step for traffic in traffics):
-        return (traffics[0].step is None,)
+    if not all(traits.main_loop for traits in both_traits):
+        return (both_traits[0].main_loop is None,)
     sides = asked.tile or asked.warp_tile
     return (True, False) if sides and sides[0] % 64 and not sides[1] % 64 else (False, True)
 
 
-def _tile(dish: Dish, swap: bool, traffic: Traffic, asked: Schedule) -> tuple[int, int, int]:
-    (m, n, _), twin = dish.tile, traffic.twin
+def _tile(row: TileConfig, swap: bool, traits: GemmTraits, asked: Schedule) -> tuple[int, int, int]:
+    (m, n, _), dual_side = row.tile, traits.dual_side
     # Two products share the dish between them, where it is wide enough.
-    m, n = m // 2 if twin == 0 and m >= 128 else m, n // 2 if twin == 1 and n >= 32 else n
-    m, n = oriented([-(-side // block) * block for side, block in zip((m, n), traffic.output_block, strict=True)], swap)
+    m, n = m // 2 if dual_side == 0 and m >= 128 else m, n // 2 if dual_side == 1 and n >= 32 else n
+    m, n = oriented(
+        [-(-side // config) * config for side, config in zip((m, n), traits.output_block, strict=True)], swap
+    )
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
     # A ring that the user wants deep must have shallow stages.
-    return m, n, dish.tile[2] if (asked.stages or 0) <= 8 else 32 if traffic.step == "plain" else SCALED_K
+    return m, n, row.tile[2] if (asked.stages or 0) <= 8 else 32 if traits.main_loop == "plain" else SCALED_K
 
 
-def _sharings(dish: Dish, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
+def _sharings(row: TileConfig, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
     """Pairs of a reduction and its on-chip splits."""
     splits, reduction = asked.split_k, asked.reduction
     if reduction in ON_CHIP_REDUCTIONS:
@@ -120,7 +134,7 @@ def _sharings(dish: Dish, asked: Schedule, in_order: bool) -> Iterator[tuple[str
         if asked.distribution != "persistent" and (on_chip == splits or not in_order):
             yield "cluster", on_chip
     else:
-        for way in dish.sharing:
+        for way in row.sharing:
             if way == 1:
                 yield None, None
             elif way == "local":
@@ -145,5 +159,5 @@ def _on_chip_splits(splits: int, reduction: str | None, asked: Schedule) -> int:
         most = MOST_CONSUMERS // max(1, team, tile[0] * tile[1] // (64 * 128))
     else:
         most = MOST_CONSUMERS
-    parties = -(-splits // max(2, most))
-    return -(-splits // parties)
+    peers = -(-splits // max(2, most))
+    return -(-splits // peers)

@@ -19,4 +19,4 @@ struct TokenSums {
   }
 };
 
-KERNEL(THREADS, 1) coded_combine(KERNEL_ARGUMENT Arguments arguments) { quantize_region<TokenSums>(arguments); }
+KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) { quantize_region<TokenSums>(arguments); }

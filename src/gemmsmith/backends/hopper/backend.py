@@ -1,0 +1,64 @@
+"""The Hopper back end as a `Backend`. Its methods import the driver when they need it, since a CPU never does."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from gemmsmith.backends.hopper import compiler, launcher, small
+from gemmsmith.backends.hopper.planning import planner, traits
+from gemmsmith.backends.hopper.planning.candidates import candidate_configs
+from gemmsmith.backends.hopper.source import gemm_source
+from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Mode, Plan, Request
+
+if TYPE_CHECKING:
+    from gemmsmith.backends.hopper.driver import Device
+
+
+def _open(device: torch.device) -> "Device":
+    from gemmsmith.backends.hopper.driver import open_device
+
+    return open_device(device)
+
+
+class Hopper(Backend):
+    def described(self, gpu: Gpu, device: torch.device) -> Gpu:
+        return replace(gpu, resident_clusters=_open(device).resident_clusters(gpu.shared_bytes))
+
+    def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
+        if "hopper" not in gpu.backends:
+            return f"the {gpu.name} is not a Hopper GPU"
+        return skeleton_obstacle(gemm, (torch.bfloat16, torch.float16))
+
+    def can_list(self, gemm: Gemm, mode: Mode) -> bool:
+        return traits.can_list(gemm, mode.batch_invariant)
+
+    def check_schedule(self, request: Request) -> None:
+        aligned = traits.aligned_traits(request.gemm.grouping)
+        candidate_configs((aligned, aligned), request.asked, request.gpu, request.mode.batch_invariant)
+
+    def best_plan(self, request: Request) -> Plan:
+        return planner.best_plan(request)
+
+    def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
+        return planner.HopperSearch(request).rivals(best, count)
+
+    def bind(self, plan: Plan, device: torch.device) -> Runner:
+        return launcher.bind(plan, _open(device))
+
+    def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
+        return small.bind(node, _open(device), mode.dependent_launch)
+
+    def source_text(self, plan: Plan) -> str:
+        return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.config, plan.gemm.epilogue).generated)
+
+    def compile_ahead(self, plan: Plan) -> None:
+        for source in launcher.sources_of(plan):
+            compiler.cubin_of(source)
+
+
+BACKEND = Hopper()

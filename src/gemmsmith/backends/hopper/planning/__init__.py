@@ -1,0 +1,1 @@
+"""Plans for the Hopper back end. Nothing here loads the CUDA driver or NVRTC."""

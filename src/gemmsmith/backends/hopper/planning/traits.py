@@ -1,0 +1,201 @@
+"""What a Hopper kernel knows of a Gemm at compile time: how each tensor can move between memory and a block."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gemmsmith.backends.hopper.planning.quantized import PIECE, loads_can_dequantize, main_loop_of, must_dequantize
+from gemmsmith.formats.table import E2M1, WHOLE
+from gemmsmith.ir.gemm import Gemm, GemmTensor
+from gemmsmith.ir.layout import VECTOR_BYTES, Layout
+
+_TMA_STRIDE_LIMIT = 2**40
+_TMA_COORDINATE_LIMIT = 2**31
+
+
+class TensorTraits(NamedTuple):
+    """What a kernel knows of a tensor at compile time. Mirrors `TensorTraits` in types.cuh."""
+
+    dtype: torch.dtype
+    row_major: bool
+    access: str
+    vector_bytes: int
+    span: int = 0
+    partial: str | None = None
+    clipped: bool = False
+    per_group: bool = False
+    code: torch.dtype | None = None
+    block_depth: int = 0
+
+
+class GemmTraits(NamedTuple):
+    """All that a kernel config depends on, in the kernel's coordinates, where B is [N, K].
+
+    `access` is "tma" for a matrix that TMA can address.
+    """
+
+    operands: tuple[TensorTraits, TensorTraits]
+    inputs: tuple[TensorTraits, ...]
+    outputs: tuple[TensorTraits, ...]
+    batch_rank: int
+    dual_side: int | None = None  # Which side of a dual GEMM has two operands.
+    grouping: str | None = None
+    scales: tuple[TensorTraits | None, TensorTraits | None] = (
+        None,
+        None,
+    )  # With the rows that share one as their `span`.
+    output_scales: tuple[TensorTraits, ...] = ()  # Of each coded output.
+
+    @property
+    def output_block(self) -> tuple[int, int]:
+        """The fewest rows and columns of the result that hold whole blocks of every coded output."""
+        rows = columns = 1
+        coded = (output for output in self.outputs if output.access == "quantized")
+        for output, scales in zip(coded, self.output_scales, strict=True):
+            down, across = (scales.span, scales.block_depth)[:: 1 if output.row_major else -1]
+            rows, columns = max(rows, down), max(columns, across)
+        return rows, columns
+
+    def staged_scales(self, side: int) -> TensorTraits | None:
+        return None if self.operands[side].access == "dequantized" else self.scales[side]
+
+    @property
+    def main_loop(self) -> str | None:
+        return main_loop_of(self.operands[0].dtype, self.operands[1].dtype)
+
+    @property
+    def products(self) -> int:
+        return 1 if self.dual_side is None else 2
+
+
+def stored_length(operand: TensorTraits, k: int) -> int:
+    return k // 2 if operand.dtype == E2M1 else k
+
+
+def kernel_layouts(gemm: Gemm) -> list[Layout]:
+    return [layout.stored for layout in gemm.oriented_layouts]
+
+
+def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
+    pitch, lines = layout.line[2], layout.rows if layout.row_major else layout.columns
+    return (
+        layout.vector_bytes == VECTOR_BYTES
+        and (pitch > 0 or lines == 1)
+        and max(pitch, layout.layer_stride) * layout.dtype.itemsize < _TMA_STRIDE_LIMIT
+        and layout.layers(batch) < _TMA_COORDINATE_LIMIT
+    )
+
+
+def traits_of(gemm: Gemm) -> GemmTraits:
+    tensors = _list_traits(gemm.members) if gemm.members else _traits(gemm)
+    first_input, first_output = len(gemm.operands), len(tensors) - len(gemm.outputs)
+    a_scales, b_scales = gemm.scales_on("a"), gemm.scales_on("b")
+    return GemmTraits(
+        (tensors[0], tensors[1]),
+        tuple(tensors[first_input:first_output]),
+        tuple(tensors[first_output:]),
+        len(gemm.batch),
+        "ab".index(gemm.operands[2].side) if first_input > 2 else None,
+        gemm.grouping,
+        (a_scales and _scale_traits(a_scales), b_scales and _scale_traits(b_scales)),
+        tuple([_scale_traits(tensor) for tensor in gemm.tensors if tensor.role == "output scales"]),
+    )
+
+
+def can_list(gemm: Gemm, batch_invariant: bool) -> bool:
+    """A list makes no copies, so a quantised product that needs one must run alone."""
+    if not gemm.is_quantized:
+        return True
+    sides = "".join(must_dequantize(gemm, batch_invariant))
+    return loads_can_dequantize(gemm, sides) and all(
+        operand.access != "threads" for operand in _traits(gemm.dequantizing(sides))[:2]
+    )
+
+
+def _scale_traits(scales: GemmTensor) -> TensorTraits:
+    rows, depth = scales.block[::-1] if scales.side == "b" else scales.block
+    return TensorTraits(scales.layout.dtype, True, "scales", 0, min(rows, WHOLE - 1), block_depth=min(depth, WHOLE - 1))
+
+
+def _traits(gemm: Gemm) -> list[TensorTraits]:
+    """Lists the traits of the operands, inputs and outputs."""
+    axis = gemm.ragged and gemm.ragged.axis
+
+    def moved(layout: Layout, axes: str, stored: bool, clipped: bool = False) -> TensorTraits:
+        if layout.partial:
+            access = "per_column" if layout.partial.over_rows else "per_row"
+            return TensorTraits(layout.dtype, True, access, 0, partial=layout.partial.operation)
+        if layout.dtype == torch.bool:
+            return TensorTraits(layout.dtype, layout.row_major, "direct", 1)
+        if layout.rows * layout.columns == 0:  # Never touched, so any way will do.
+            return TensorTraits(layout.dtype, True, "tma", VECTOR_BYTES, clipped=clipped)
+        if axes[layout.row_major] == axis:  # A group starts anywhere along a line.
+            return TensorTraits(layout.dtype, layout.row_major, "threads", layout.dtype.itemsize, clipped=clipped)
+        # A TMA store writes whole vectors, even past the end of a line.
+        overshoots = stored and layout.line[0] * layout.dtype.itemsize % VECTOR_BYTES
+        clipped = clipped or (stored and axes[not layout.row_major] == axis)
+        if not overshoots and tma_can_address(layout, gemm.batch):
+            return TensorTraits(layout.dtype, layout.row_major, "tma", VECTOR_BYTES, 0, None, clipped)
+        return TensorTraits(layout.dtype, layout.row_major, "threads", layout.vector_bytes, 0, None, clipped)
+
+    def loaded(operand: GemmTensor) -> TensorTraits:
+        layout, axes = (operand.layout, "mk") if operand.side == "a" else (operand.layout.transposed, "nk")
+        if gemm.ragged and gemm.ragged.gathered_from is not None and axis == axes[0]:
+            return TensorTraits(layout.dtype, True, "gathered", VECTOR_BYTES)
+        if operand.side in gemm.dequantized:
+            return TensorTraits(gemm.plain_dtype, layout.row_major, "dequantized", VECTOR_BYTES, code=layout.dtype)
+        traits = moved(layout.stored, axes, False, axis == "k")
+        # The main loops of codes read only K-major tiles, so any other operand is turned in a copy.
+        if not traits.row_major and any(other.format for other in gemm.operands if other.side not in gemm.dequantized):
+            return traits._replace(access="threads")
+        return traits
+
+    def read(tensor: GemmTensor) -> TensorTraits:
+        layout = tensor.layout
+        if layout.row_stride and layout.column_stride:
+            traits = moved(layout, "mn", False)
+            return traits if traits.access == "tma" else traits._replace(access="direct")
+        # A vector's alignment does not matter, and leaving it out saves kernels.
+        access = "per_row" if layout.row_stride else "per_column"
+        return TensorTraits(layout.dtype, True, access, 0, per_group=layout.per_group)
+
+    def written(output: GemmTensor) -> TensorTraits:
+        layout = output.layout
+        if output.rounded_to is None:
+            return moved(layout, "mn", True)
+        whole_pieces = layout.line[0] % PIECE == 0 and layout.vector_bytes == VECTOR_BYTES
+        vector_bytes = VECTOR_BYTES if whole_pieces else 1
+        return TensorTraits(output.rounded_to, layout.row_major, "quantized", vector_bytes, code=layout.dtype)
+
+    return [*map(loaded, gemm.operands), *map(read, gemm.inputs), *map(written, gemm.outputs)]
+
+
+def _list_traits(members: Sequence[Gemm]) -> list[TensorTraits]:
+    """Finds for each tensor a way that serves it in every member."""
+    result, first_input = [], len(members[0].operands)
+    inputs = range(first_input, first_input + len(members[0].inputs))
+    all_ways, all_layouts = zip(*map(_traits, members), strict=True), zip(*map(kernel_layouts, members), strict=True)
+    for index, (ways, layouts) in enumerate(zip(all_ways, all_layouts, strict=False)):
+        used = [pair for pair in zip(ways, layouts, strict=True) if pair[1].rows * pair[1].columns]
+        if len({way for way, _ in used}) <= 1:
+            result.append(used[0][0] if used else ways[0])
+            continue
+        if ways[0].access == "quantized":
+            result.append(ways[0]._replace(vector_bytes=1))
+            continue
+        # Where a matrix has a single row or column, its lines may run either way.
+        options = [
+            (min((own if own.row_major == row_major else own.turned).vector_bytes for _, own in used), row_major)
+            for row_major in (False, True)
+        ]
+        vector_bytes, row_major = max(options)
+        access = "direct" if index in inputs or ways[0].dtype == torch.bool else "threads"
+        result.append(TensorTraits(ways[0].dtype, row_major, access, vector_bytes))
+    return result
+
+
+def aligned_traits(grouping: str | None) -> GemmTraits:
+    """Returns the traits of `x @ weight.T` in bf16, which every schedule that can run at all can run."""
+    tensor = TensorTraits(torch.bfloat16, True, "tma", VECTOR_BYTES)
+    return GemmTraits((tensor, tensor), (), (tensor,), 1, None, grouping)

@@ -1,0 +1,65 @@
+"""What a back end offers. The rest of the library knows one only by this and by its name."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gemmsmith.formats.table import CODE_TYPES
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.ir.layout import dtype_name
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Mode, Plan, Request
+
+Runner = Callable[[Sequence[Tensor], Sequence[float]], None]  # Takes `Gemm.in_launch_order`, and the scalars.
+SmallRunner = Callable[[Sequence[Tensor]], None]  # Takes a small kernel's inputs and then its outputs.
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
+
+
+class Backend(Protocol):
+    """Only `described` and the methods that bind or compile may load a driver or a compiler."""
+
+    def described(self, gpu: Gpu, device: torch.device) -> Gpu:
+        """Adds to a real GPU's description what only this back end can ask of it."""
+        return gpu
+
+    def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
+        """Says why the back end cannot run this Gemm there, if it cannot."""
+
+    def can_list(self, gemm: Gemm, mode: Mode) -> bool:
+        """Says whether this Gemm can be a member of a list."""
+
+    def check_schedule(self, request: Request) -> None:
+        """Raises if no Gemm of this kind could keep the schedule's fields."""
+
+    def best_plan(self, request: Request) -> Plan:
+        """Returns the cheapest plan that keeps every field that the user set."""
+
+    def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
+        """Returns up to `count` other plans that are worth timing."""
+
+    def bind(self, plan: Plan, device: torch.device) -> Runner: ...
+
+    def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner: ...
+
+    def source_text(self, plan: Plan) -> str:
+        """Returns what is generated for the plan's kernel."""
+
+    def compile_ahead(self, plan: Plan) -> None:
+        """Fills the caches of kernels, from any thread and with no GPU."""
+
+
+def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str | None:
+    """Says what the kernel skeleton, which both GPU back ends have, lacks for this Gemm."""
+    if gemm.plain_dtype not in operand_dtypes:
+        return f"there is no kernel for {dtype_name(gemm.plain_dtype)} operands"
+    for tensor in gemm.inputs + gemm.outputs:
+        if tensor.layout.dtype not in _EPILOGUE_DTYPES:
+            return f"there is no kernel with {dtype_name(tensor.layout.dtype)} in its epilogue"
+    if len(gemm.products) > 1 and not all(member.dual_side for member in gemm.members or (gemm,)):
+        return "a kernel takes one product, or two with an accumulator each that share an operand and lie alike"
+    return None

@@ -1,0 +1,58 @@
+"""The Triton back end as a `Backend`. Its methods import Triton when they need it, since planning never does."""
+
+from importlib.util import find_spec
+
+import torch
+
+from gemmsmith.backends.hopper.planning.traits import can_list
+from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend, Runner, SmallRunner, skeleton_obstacle
+from gemmsmith.backends.triton.planning import planner
+from gemmsmith.backends.triton.planning.candidates import check_honoured
+from gemmsmith.backends.triton.source import epilogue_text
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.planning.gpus import INTERPRETER, Gpu
+from gemmsmith.planning.plan import Mode, Plan, Request
+
+
+class Triton(Backend):
+    def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
+        if "triton" not in gpu.backends:
+            return f"there are no kernels for {gpu.architecture}" if find_spec("triton") else "Triton is not installed"
+        return skeleton_obstacle(gemm, FLOAT_DTYPES)
+
+    def can_list(self, gemm: Gemm, mode: Mode) -> bool:
+        """The kernel needs less than Hopper's, but its lists of quantised members have run only within that rule."""
+        return can_list(gemm, mode.batch_invariant)
+
+    def check_schedule(self, request: Request) -> None:
+        check_honoured(request.asked, request.gpu)
+
+    def best_plan(self, request: Request) -> Plan:
+        return planner.best_plan(request)
+
+    def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
+        return planner.TritonSearch(request).rivals(best, count)
+
+    def bind(self, plan: Plan, device: torch.device) -> Runner:
+        from gemmsmith.backends.triton.launcher import TritonLauncher
+
+        return TritonLauncher(plan, device).launch
+
+    def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
+        from gemmsmith.backends.triton.small import bind
+
+        return bind(node, device, gpu)
+
+    def source_text(self, plan: Plan) -> str:
+        return f"# {plan.config}\n{epilogue_text(plan.gemm.epilogue)}"
+
+    def compile_ahead(self, plan: Plan) -> None:
+        from gemmsmith.backends.triton.compiler import compiled
+        from gemmsmith.backends.triton.launcher import kernels_of
+
+        for kernel, _ in kernels_of(plan) if plan.gpu is not INTERPRETER else ():
+            compiled(kernel, plan.gpu)
+
+
+BACKEND = Triton()

@@ -1,0 +1,1 @@
+"""Plans for the Triton back end. Nothing here imports Triton."""

@@ -1,0 +1,181 @@
+"""How tensors lie in memory, without their addresses: `Strided` as PyTorch sees one, and `Layout` as a kernel does."""
+
+import math
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith.formats.table import E2M1
+
+VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
+SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+PARTIAL_SIZE = 8
+
+
+class PartialReduction(NamedTuple):
+    """Marks an output that holds the "sum" or "amax" of every PARTIAL_SIZE rows, or columns, in fp32.
+
+    The size is fixed, and so is the order, so the bits depend on no schedule.
+    """
+
+    operation: str
+    over_rows: bool
+
+
+class Strided(NamedTuple):
+    """A tensor's shape, strides, dtype and alignment."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    alignment: int
+    partial: PartialReduction | None = None  # Then `shape` is the product's, and `strides` the reduced tensor's.
+    per_group: bool = False  # Then it is an input of a ragged product, and broadcasts to [G, N].
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Strided":
+        real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+        address = tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size()
+        return Strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, math.gcd(address, VECTOR_BYTES))
+
+    @staticmethod
+    def fresh(shape: tuple[int, ...], dtype: torch.dtype) -> "Strided":
+        """Describes a newly allocated, contiguous tensor."""
+        strides, stride = [], 1
+        for size in reversed(shape):
+            strides.append(stride)
+            stride *= size or 1
+        return Strided(shape, tuple(strides[::-1]), dtype, VECTOR_BYTES)
+
+    @property
+    def reversed(self) -> "Strided":
+        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
+    def transposed(self) -> "Strided":
+        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
+        return Strided(shape, strides, *self[2:])
+
+    def broadcast_strides(self, rank: int) -> list[int]:
+        """Returns the strides in `rank` dimensions, with 0 wherever the size is 1."""
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return [0] * (rank - len(strides)) + strides
+
+
+class Layout(NamedTuple):
+    """A batch of matrices in memory. Strides count elements, and are 0 along a dimension of size 1."""
+
+    dtype: torch.dtype  # The type of an element, which for a quantised tensor its format states.
+    rows: int
+    columns: int
+    row_stride: int
+    column_stride: int
+    batch_strides: tuple[int, ...]
+    alignment: int  # Of the first element, in bytes, up to VECTOR_BYTES.
+    row_major: bool  # Whether the *lines* of the matrix, along which elements lie closest, are its rows.
+    partial: PartialReduction | None = None
+    per_group: bool = False  # An input that is zero for the rows past the last group.
+
+    @staticmethod
+    def of(
+        dtype: torch.dtype,
+        shape: tuple[int, int],
+        strides: tuple[int, int],
+        batch_strides: tuple[int, ...],
+        alignment: int,
+    ) -> "Layout":
+        if 1 in strides:
+            row_major = strides[1] == 1
+        elif 1 in shape:
+            row_major = shape[1] == 1  # Lines of one element are contiguous.
+        else:
+            row_major = strides[1] <= strides[0]
+        return Layout(dtype, *shape, *strides, batch_strides, alignment, row_major)
+
+    @property
+    def transposed(self) -> "Layout":
+        dtype, rows, columns, row_stride, column_stride, batch, alignment, row_major, partial, per_group = self
+        partial = partial and PartialReduction(partial.operation, not partial.over_rows)
+        return Layout(
+            dtype, columns, rows, column_stride, row_stride, batch, alignment, not row_major, partial, per_group
+        )
+
+    @property
+    def turned(self) -> "Layout":
+        """The same matrix, with lines the other way."""
+        return self._replace(row_major=not self.row_major)
+
+    @property
+    def stored(self) -> "Layout":
+        """The same matrix, with sizes in the units that strides count: E2M1 has two codes in each byte of a line."""
+        if self.dtype != E2M1:
+            return self
+        return self._replace(columns=self.columns // 2) if self.row_major else self._replace(rows=self.rows // 2)
+
+    @property
+    def by_lines(self) -> "Layout":
+        """The same memory, with a line for each row."""
+        return self if self.row_major else self.transposed
+
+    @property
+    def line(self) -> tuple[int, int, int]:
+        """A line's length, the stride along it, and the stride from one line to the next."""
+        if self.row_major:
+            return self.columns, self.column_stride, self.row_stride
+        return self.rows, self.row_stride, self.column_stride
+
+    @property
+    def layer_stride(self) -> int:
+        """Every matrix of the batch starts at a multiple of this."""
+        return math.gcd(*self.batch_strides)
+
+    def layers(self, batch: tuple[int, ...]) -> int:
+        """How many multiples of `layer_stride` the batch spans."""
+        span = sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True))
+        return span // (self.layer_stride or 1) + 1
+
+    @property
+    def vector_bytes(self) -> int:
+        """The widest access along a line that is always aligned."""
+        size, (length, along, pitch) = self.dtype.itemsize, self.line
+        if along != 1 and length > 1:
+            return size
+        return math.gcd(self.alignment, pitch * size, self.layer_stride * size)
+
+    def bytes(self, batch: tuple[int, ...]) -> int:
+        """Counts the bytes in memory, and so a broadcast element once."""
+        stored = self.stored
+        count = (stored.rows if self.row_stride else 1) * (stored.columns if self.column_stride else 1)
+        return self.dtype.itemsize * count * self._matrices(batch)
+
+    def _matrices(self, batch: tuple[int, ...]) -> int:
+        return math.prod(compress(batch, self.batch_strides))
+
+    @property
+    def _padded_pitch(self) -> int:
+        multiple = SECTOR_BYTES // self.dtype.itemsize
+        return -(-self.by_lines.columns // multiple) * multiple
+
+    def padded_bytes(self, batch: tuple[int, ...]) -> int:
+        return self._matrices(batch) * self.by_lines.rows * self._padded_pitch * self.dtype.itemsize
+
+    def padded(self, batch: tuple[int, ...]) -> "Layout":
+        """The layout of an aligned copy. Matrices that are broadcast over the batch stay so."""
+        lines, pitch = self.by_lines, self._padded_pitch
+        strides, layer = [], pitch * lines.rows
+        for size, stride in zip(reversed(batch), reversed(self.batch_strides), strict=True):
+            strides.append(layer if stride else 0)
+            layer *= size if stride else 1
+        lines = lines._replace(
+            row_stride=pitch if lines.rows > 1 else 0,
+            column_stride=1 if lines.columns > 1 else 0,
+            batch_strides=tuple(reversed(strides)),
+            alignment=VECTOR_BYTES,
+        )
+        return lines if self.row_major else lines.transposed
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
