@@ -23,7 +23,10 @@ def device_types(group: dist.ProcessGroup) -> list[str]:
 def agreement(
     group: dist.ProcessGroup, check: bool, call: str, operand: Any, settings: dict[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """The block checks this rank's arguments, and fills the dictionary with what must be the same on all."""
+    """Compares the ranks' calls after a `with` block.
+
+    The block checks this rank's arguments, and fills the dictionary with what must be the same on all.
+    """
     facts: dict[str, Any] = {"the call": call, **settings}
     try:
         yield facts
@@ -39,11 +42,11 @@ def agreement(
 def _exchange(group: dist.ProcessGroup, record: list[Any], operand: Any) -> list[Any]:
     while len(text := json.dumps(record).encode()) > _RECORD_BYTES:
         record[1] = str(record[1])[:-32]  # Only an error's message can be so long.
-    own = torch.frombuffer(bytearray(text.ljust(_RECORD_BYTES)), dtype=torch.uint8)
+    payload = torch.frombuffer(bytearray(text.ljust(_RECORD_BYTES)), dtype=torch.uint8)
     if "cpu" not in (types := device_types(group)):
         device = getattr(operand, "device", None)
-        own = own.to(device if isinstance(device, torch.device) and device.type in types else types[0])
-    return [json.loads(row.tobytes()) for row in Collectives(group).all_gather(own)().cpu().numpy()]
+        payload = payload.to(device if isinstance(device, torch.device) and device.type in types else types[0])
+    return [json.loads(row.tobytes()) for row in Collectives(group).all_gather(payload)().cpu().numpy()]
 
 
 def _compare(records: list[Any]) -> None:

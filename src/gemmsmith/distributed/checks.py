@@ -10,6 +10,7 @@ from torch import Tensor
 from gemmsmith import QuantizedTensor, Schedule
 from gemmsmith.distributed.agreement import device_types
 from gemmsmith.distributed.epilogue import Epilogue
+from gemmsmith.frontend.quantized import is_plain
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -38,9 +39,9 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 
 def check_tensor(name: str, value: Any, group: dist.ProcessGroup, *, quantized: bool = True) -> None:
-    if not (isinstance(value, Tensor) or (quantized and isinstance(value, QuantizedTensor))):
+    if not isinstance(value, Tensor) or (isinstance(value, QuantizedTensor) and not quantized):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    if isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested or hasattr(value, "to_local")):
+    if value.layout != torch.strided or value.is_nested or hasattr(value, "to_local"):
         raise TypeError(f"{name} must be a dense tensor of this rank's own; of a DTensor, pass .to_local()")
     if value.device.type not in device_types(group):
         raise ValueError(f"{name} is on {value.device}, which the group's {dist.get_backend(group)} cannot send from")
@@ -49,7 +50,7 @@ def check_tensor(name: str, value: Any, group: dist.ProcessGroup, *, quantized: 
 
 
 def check_float(name: str, value: Any) -> None:
-    if isinstance(value, Tensor) and value.dtype not in FLOATS:
+    if value.dtype not in FLOATS:
         raise TypeError(f"{name} is {value.dtype} and must be a float of 16 bits or more")
 
 
@@ -59,21 +60,22 @@ def check_divides(name: str, tensor: Any, size: int) -> None:
 
 
 def autocast(value: Any, eligible: tuple[torch.dtype, ...] = FLOATS[:3]) -> Any:
-    """Before the transfer, so that 16 bits travel."""
-    if isinstance(value, Tensor) and value.dtype in eligible and torch.is_autocast_enabled(value.device.type):
+    """Casts a plain tensor as autocast would, before the transfer, so that 16 bits travel."""
+    if is_plain(value) and value.dtype in eligible and torch.is_autocast_enabled(value.device.type):
         return value.to(torch.get_autocast_dtype(value.device.type))
     return value
 
 
 def operand_dtype(a: Any, b: Any) -> torch.dtype:
-    return a.dtype if isinstance(a, Tensor) else b.dtype if isinstance(b, Tensor) else torch.bfloat16
+    dtype: torch.dtype = a.dtype if is_plain(a) else b.dtype if is_plain(b) else torch.bfloat16
+    return dtype
 
 
 def admit(
     names: tuple[str, str], a: Any, b: Any, group: dist.ProcessGroup,
     bias: Any, activation: Any, alpha: Any, out_dtype: Any, schedule: Any,
 ) -> tuple[Any, Any, Epilogue]:  # fmt: skip
-    """What `matmul` cannot check, or would under another name."""
+    """Checks what `matmul` cannot, or would report under another name. Returns the operands and the epilogue."""
     for name, operand in zip(names, (a, b), strict=True):
         check_tensor(name, operand, group)
         check_float(name, operand)
@@ -84,13 +86,13 @@ def admit(
         raise ValueError(f"{names[1]} is on {b.device} and {names[0]} on {a.device}; both must be on one device")
     a, b = autocast(a), autocast(b)
     dtype = operand_dtype(a, b)
-    if isinstance(b, Tensor) and b.dtype != dtype:
+    if is_plain(b) and b.dtype != dtype:
         raise TypeError(f"{names[0]} is {dtype} and {names[1]} is {b.dtype}; both must have one dtype")
     if bias is not None:
         check_tensor("bias", bias, group, quantized=False)
         if bias.shape != b.shape[1:]:
             raise ValueError(f"bias has shape {tuple(bias.shape)} and must be [N], here {tuple(b.shape[1:])}")
-        if isinstance(a, Tensor) or isinstance(b, Tensor):
+        if is_plain(a) or is_plain(b):
             bias = autocast(bias, FLOATS[:2])
     if not isinstance(alpha, numbers.Real):
         raise TypeError(f"alpha must be a real number, not {type(alpha).__name__}")

@@ -1,4 +1,4 @@
-"""`Communicator`: the door of every call."""
+"""`Communicator`, which checks every overlapped product and transfer, and starts it."""
 
 import enum
 import functools
@@ -19,6 +19,7 @@ from gemmsmith.distributed.pipelines import Link
 from gemmsmith.distributed.rows import Operand, Rows, as_rows
 from gemmsmith.distributed.symmetric import SymmetricMemory
 from gemmsmith.distributed.transfers import Collectives
+from gemmsmith.frontend.quantized import is_plain
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -65,7 +66,7 @@ class Communicator:
         self._symmetric_memory, self._partial_dtype = symmetric_memory, partial_dtype
 
     def __deepcopy__(self, memo: Any) -> Self:
-        """A process group cannot be copied, and the copy of a model wants the same one."""
+        """Returns this communicator: a process group cannot be copied, and the copy of a model wants the same one."""
         return self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -81,7 +82,7 @@ class Communicator:
         schedule: Schedule | None = None,
         return_gathered: bool = False,
     ) -> Any:
-        """As the function `all_gather_matmul`."""
+        """Does what the function `all_gather_matmul` does, with this communicator's group and settings."""
         with self._agreement("all_gather_matmul", a_shard) as facts:
             terms = bias, activation, alpha, out_dtype, schedule
             a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, self.group, *terms)
@@ -107,7 +108,7 @@ class Communicator:
         out_dtype: torch.dtype | str | None = None,
         schedule: Schedule | None = None,
     ) -> Any:
-        """As the function `matmul_reduce_scatter`."""
+        """Does what the function `matmul_reduce_scatter` does, with this communicator's group and settings."""
         with self._agreement("matmul_reduce_scatter", a) as facts:
             terms = bias, activation, alpha, out_dtype, schedule
             a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, self.group, *terms)
@@ -172,7 +173,7 @@ class Communicator:
 
 
 def _as_matrix(name: str, operand: Operand) -> Rows:
-    return as_rows(name, operand.flatten(0, -2) if isinstance(operand, Tensor) else operand)
+    return as_rows(name, operand.flatten(0, -2) if is_plain(operand) else operand)
 
 
 def _shaped(matrix: Any, leading: tuple[int, ...]) -> Any:
@@ -180,12 +181,12 @@ def _shaped(matrix: Any, leading: tuple[int, ...]) -> Any:
 
 
 def _trained(**tensors: Any) -> dict[str, bool]:
-    """These decide the backward pass's transfers."""
+    """Returns which tensors need gradients. The ranks must agree, since that decides the backward pass's transfers."""
     return {f"{name}.requires_grad": needs_gradient(tensor) for name, tensor in tensors.items()}
 
 
 def _rehearse(a: Operand, b: Operand, epilogue: Epilogue) -> None:
-    """With no rows, to raise what `matmul` would while the other ranks can still be told."""
+    """Runs the product on no rows, to raise what `matmul` would while the other ranks can still be told."""
     with torch.no_grad():
         matmul(a[:0], b, **epilogue._replace(schedule=None).keywords())
 

@@ -11,7 +11,7 @@ _LEAST_STEP = 16
 
 
 class Padded:
-    """Every rank has a place for every token, so no size depends on the routing."""
+    """This dispatch sends every token to every rank, so that no size depends on the routing."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._transfers, self._size = Collectives(group), group.size()
@@ -25,7 +25,7 @@ class Padded:
 
 
 class Routed:
-    """A token goes once to each rank that has any of its experts. The host must learn the counts."""
+    """This dispatch sends a token once to each rank that has any of its experts. The host must learn the counts."""
 
     def __init__(self, group: dist.ProcessGroup, expert_ids: Tensor, experts_per_rank: int) -> None:
         self._transfers, self._count = Collectives(group), len(expert_ids)
@@ -36,7 +36,7 @@ class Routed:
         self._tokens = wanted.nonzero()[:, 1].contiguous()
 
     def spread(self, rows: Tensor, fill: int = 0) -> Tensor:
-        """With spare rows of `fill`, because the layer is traced for each new number of rows."""
+        """Returns the rows for this rank's experts, padded with rows of `fill` so that few different sizes occur."""
         count = sum(self._arriving)
         step = max(_LEAST_STEP, (1 << count.bit_length()) // 8)
         out = rows.new_empty(((count // step + 1) * step, rows.shape[1]))

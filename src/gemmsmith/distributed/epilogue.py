@@ -1,4 +1,4 @@
-"""What follows a product, and how to apply it to sums that are already made."""
+"""The epilogue of a distributed product, and how to apply it to sums that are already made."""
 
 from typing import Any, NamedTuple
 
@@ -24,18 +24,18 @@ class Epilogue(NamedTuple):
         return {name: getattr(self, name) for name in self._fields[1:]}
 
     def before_activation(self) -> "Epilogue":
-        """With no rounding."""
+        """Returns the linear part of this epilogue, with a result wide enough not to be rounded."""
         wide = widened(self.dtype)
         return self._replace(out_dtype=wide, bias=None if self.bias is None else self.bias.to(wide), activation=None)
 
     def for_gradients(self) -> "Epilogue":
-        """As in `matmul`, gradients stay on a back end that was named, unless it is the default."""
+        """Returns the epilogue of the gradients' products. As in `matmul`, they stay on a back end that was named."""
         backend = self.schedule.backend if self.schedule else None
         schedule = None if backend in (None, "hopper") else Schedule(backend=backend)
         return Epilogue(self.dtype, self.dtype, alpha=self.alpha, schedule=schedule)
 
     def finish(self, sums: Tensor, out: Tensor | None = None) -> Any:
-        """All but `alpha`. A product with no K is one pass, with the rules and gradients of any other epilogue."""
+        """Applies all but `alpha` to `sums`, as a product with no K: one pass, with the usual rules and gradients."""
         if self.bias is None and self.activation is None and not isinstance(self.out_dtype, str):
             return sums.to(self.out_dtype) if out is None else out.copy_(sums)
         a, b = (sums.new_empty(shape, dtype=self.dtype) for shape in ((len(sums), 0), (0, sums.shape[1])))

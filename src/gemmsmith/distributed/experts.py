@@ -77,9 +77,11 @@ def moe(
         return Transfer.apply(part, lambda: way.spread(part), way.collect)
 
     tokens, weights = rows.map(spread).operand(), spread(expert_weights)
-    own_ids = way.spread(ids, -1) - group.rank() * experts  # Those of other ranks fall outside, and count for nothing.
+    local_ids = (
+        way.spread(ids, -1) - group.rank() * experts
+    )  # Those of other ranks fall outside, and count for nothing.
     parts = gs.moe(
-        tokens, gate_up, down, own_ids, weights, out_dtype=widened(empty.dtype), schedule=schedule, **options
+        tokens, gate_up, down, local_ids, weights, out_dtype=widened(empty.dtype), schedule=schedule, **options
     )
     total = Transfer.apply(parts, lambda: way.collect(parts), way.spread)
     return _quantized(total, out_dtype) if isinstance(out_dtype, str) else total.to(out_dtype or empty.dtype)

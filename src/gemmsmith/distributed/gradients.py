@@ -12,6 +12,7 @@ from gemmsmith.distributed import pipelines
 from gemmsmith.distributed.epilogue import Epilogue, widened
 from gemmsmith.distributed.pipelines import Link
 from gemmsmith.distributed.rows import Operand, Rows, plain
+from gemmsmith.frontend.quantized import is_plain
 
 
 def needs_gradient(value: Any) -> bool:
@@ -19,7 +20,7 @@ def needs_gradient(value: Any) -> bool:
 
 
 def product(function: Any, link: Link, a: Rows, b: Operand, epilogue: Epilogue, keep: bool = False) -> tuple[Any, Any]:
-    """The result of `Gathering` or `Scattering`, and the gathered operand if it is to be kept."""
+    """Runs `Gathering` or `Scattering`, and returns its result and the gathered operand if that is to be kept."""
     activation, first = epilogue.activation, a.parts[0]
     # A function may close over tensors that need gradients.
     trained = any(map(needs_gradient, (first, b, epilogue.bias))) or (callable(activation) and torch.is_grad_enabled())
@@ -31,13 +32,13 @@ def product(function: Any, link: Link, a: Rows, b: Operand, epilogue: Epilogue, 
 
 
 def _save(ctx: Any, a: Rows, b: Operand, link: Link, epilogue: Epilogue) -> None:
-    """Each operand is kept only for the other's gradient."""
+    """Saves each operand only if the other one needs a gradient."""
     needs_a, needs_b, _ = ctx.needs_input_grad[:3]
-    is_plain = isinstance(b, Tensor)
+    b_is_plain = is_plain(b)
     ctx.link, ctx.epilogue, ctx.format = link, epilogue.for_gradients(), a.format
-    ctx.quantized_b = None if is_plain else b
-    ctx.b_is_column_major = isinstance(b, Tensor) and b.stride(0) == 1
-    ctx.save_for_backward(b if needs_a and is_plain else None, *(a.parts if needs_b else ()))
+    ctx.quantized_b = None if b_is_plain else b
+    ctx.b_is_column_major = b_is_plain and b.stride(0) == 1
+    ctx.save_for_backward(b if needs_a and b_is_plain else None, *(a.parts if needs_b else ()))
 
 
 def _saved(ctx: Any) -> tuple[Rows, Any]:
@@ -47,19 +48,19 @@ def _saved(ctx: Any) -> tuple[Rows, Any]:
 
 
 def _gradient_of_b(ctx: Any, a: Rows, grad: Tensor) -> Any:
-    """In the layout of `b`, so that it is accumulated without a copy."""
+    """Returns the gradient in the layout of `b`, so that autograd accumulates it without a copy."""
     whole, keywords = plain(a.operand(), grad.dtype), ctx.epilogue.keywords()
     return matmul(grad.T, whole, **keywords).T if ctx.b_is_column_major else matmul(whole.T, grad, **keywords)
 
 
 class Gathering(torch.autograd.Function):
-    """Keeps only the shard, and gathers it again while the shard's own gradient is computed."""
+    """The all-gather and its product. It saves only the shard, and gathers it again in the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, b: Operand, bias: Any, a: Rows, link: Link, epilogue: Epilogue, keep: bool) -> Any:
         _save(ctx, a, b, link, epilogue)
         result, gathered = pipelines.gather_and_multiply(link, a, b, epilogue, keep)
-        if isinstance(gathered, Tensor) and not ctx.needs_input_grad[0]:
+        if is_plain(gathered) and not ctx.needs_input_grad[0]:
             ctx.mark_non_differentiable(gathered)
         return result, gathered
 
@@ -77,7 +78,7 @@ class Gathering(torch.autograd.Function):
 
 
 class Scattering(torch.autograd.Function):
-    """Every rank holds the same bias, so each gets its whole gradient."""
+    """The product and its reduce-scatter. Every rank holds the same bias, so each gets its whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, b: Operand, bias: Any, a: Rows, link: Link, epilogue: Epilogue, keep: bool) -> Any:

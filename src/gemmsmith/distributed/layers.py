@@ -43,7 +43,7 @@ class _ParallelLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """The weight as in `nn.Linear`, and different on ranks that share a seed. The bias is zero, so the same."""
+        """Draws the weight as `nn.Linear` does, differently even on ranks that share a seed, and zeroes the bias."""
         if self.weight.is_meta:
             return
         seed, bound = int(torch.randint(2**62, (), device="cpu")), 1 / math.sqrt(self.in_features)
@@ -54,7 +54,7 @@ class _ParallelLinear(nn.Module):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, group: Group = None, activation: Activation | None = None) -> Self:
-        """A copy of this rank's share of a layer that every rank holds."""
+        """Returns a layer with a copy of this rank's share of `linear`, which every rank holds."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
         has_bias = linear.bias is not None
@@ -63,10 +63,11 @@ class _ParallelLinear(nn.Module):
         )
 
         def share(whole: Tensor) -> nn.Parameter:
-            own = whole.detach()
+            shard = whole.detach()
             if cls._divided < whole.ndim:
-                own = own.chunk(layer.communicator.size, cls._divided)[layer.communicator.rank]
-            return nn.Parameter(own.clone(memory_format=torch.contiguous_format), whole.requires_grad)
+                length = whole.shape[cls._divided] // layer.communicator.size
+                shard = shard.narrow(cls._divided, layer.communicator.rank * length, length)
+            return nn.Parameter(shard.clone(memory_format=torch.contiguous_format), whole.requires_grad)
 
         layer.weight, layer.bias = share(linear.weight), share(linear.bias) if has_bias else None
         return layer
@@ -79,8 +80,9 @@ class _ParallelLinear(nn.Module):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """From this rank's rows, `[M / W, ..., in_features]`, to its columns of all rows, `[M, ..., out_features / W]`.
+    """A linear layer whose outputs are divided among the ranks.
 
+    It maps this rank's rows, `[M / W, ..., in_features]`, to its columns of all rows, `[M, ..., out_features / W]`.
     `weight` is `[out_features / W, in_features]`. `group` may be a `Communicator`, for its settings.
     """
 
@@ -91,8 +93,9 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """From this rank's columns of all rows, `[M, ..., in_features / W]`, to its rows, `[M / W, ..., out_features]`.
+    """A linear layer whose inputs are divided among the ranks.
 
+    It maps this rank's columns of all rows, `[M, ..., in_features / W]`, to its rows, `[M / W, ..., out_features]`.
     `weight` is `[out_features, in_features / W]`, and every rank holds the whole bias and gets its whole gradient.
     `group` may be a `Communicator`, for its settings.
     """

@@ -32,7 +32,7 @@ class Link(NamedTuple):
     partial_dtype: torch.dtype | None
 
     def cuts(self, rows: int) -> list[slice]:
-        """Of one shard, in whole tiles where there are enough."""
+        """Returns the ranges of one shard's rows that travel together, in whole tiles where there are enough."""
         count = self.chunks or (min(_MOST_CHUNKS, rows // _LEAST_CHUNK_ROWS) if self.size > 1 else 1)
         count = max(1, min(count, rows))
         unit = _TILE_ROWS if rows >= count * _TILE_ROWS else 1
@@ -47,17 +47,17 @@ class Link(NamedTuple):
         return torch.unflatten(tensor, 0, (self.size, len(tensor) // self.size))
 
     def chunk(self, tensor: Tensor, cut: slice) -> Tensor:
-        """Of all the ranks' rows. A lone chunk stays a matrix, which small shards need to fill a tile."""
+        """Returns that range of every rank's rows. A lone chunk stays a matrix, so that small shards fill a tile."""
         return tensor if (cut.stop - cut.start) * self.size == len(tensor) else self.by_rank(tensor)[:, cut]
 
 
 def gather(link: Link, shard: Rows) -> Callable[[], Rows]:
     waits = [link.transfers.all_gather(part) for part in shard.parts]
-    return lambda: Rows(tuple(wait().flatten(0, 1) for wait in waits), shard.format)
+    return lambda: shard._replace(parts=tuple(wait().flatten(0, 1) for wait in waits))
 
 
 def scatter(link: Link, tensor: Tensor) -> Wait:
-    """The sum is fp32 or wider."""
+    """Starts to send each rank its slice. The function returned sums what arrives, in fp32 or wider."""
     wait = link.transfers.all_to_all(tensor)
     return lambda: wait().sum(0, dtype=widened(tensor.dtype))
 
@@ -65,7 +65,7 @@ def scatter(link: Link, tensor: Tensor) -> Wait:
 def gather_and_multiply(
     link: Link, shard: Rows, b: Operand, epilogue: Epilogue, keep: bool
 ) -> tuple[Tensor, Operand | None]:
-    """The product, and the gathered operand if it is to be kept."""
+    """Returns the product, and the gathered operand if it is to be kept."""
     values, *scales = shard.parts
     cuts = link.cuts(len(values))
     out = values.new_empty((link.size * len(values), b.shape[1]), dtype=epilogue.out_dtype)
@@ -83,11 +83,11 @@ def gather_and_multiply(
     if not keep:
         return out, None
     joined = torch.cat([part.view(torch.uint8) if shard.format else part for part in arrived], 1).view(values.dtype)
-    return out, Rows((joined, *scales), shard.format).map(lambda part: part.flatten(0, 1)).operand()
+    return out, shard._replace(parts=(joined, *scales)).map(lambda part: part.flatten(0, 1)).operand()
 
 
 def multiply_and_scatter(link: Link, a: Rows, b: Operand, epilogue: Epilogue, c: Tensor | None = None) -> Wait:
-    """`c` is added to this rank's product. The last transfer is still running when this returns."""
+    """Multiplies, adds `c` and sends each chunk. The function returned waits for this rank's rows of the sum."""
     rows, columns = len(a.parts[0]) // link.size, b.shape[1]
     cuts, wide = link.cuts(rows), widened(epilogue.dtype)
 

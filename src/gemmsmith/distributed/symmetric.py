@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gemmsmith import internals
 from gemmsmith.distributed.transfers import Wait, as_bytes
 
 _LEAST_BYTES = 2 << 20
@@ -22,18 +23,14 @@ class _Workspace:
         self.buffers: list[tuple[Tensor, Any]] = []  # With their handles. A graph or a peer may still use an old one.
 
     def handle(self, nbytes: int, group: dist.ProcessGroup) -> Any:
-        """Every rank asks for the same sizes, so all grow together."""
+        """Returns the handle of a buffer of `nbytes` or more. Every rank asks alike, so all grow together."""
         if nbytes > self.capacity:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("symmetric memory cannot grow during a capture; make the same call once before it")
-            from torch.distributed import _symmetric_memory
-
             capacity = max(nbytes, 2 * self.capacity, _LEAST_BYTES)
-            # Not `empty`, whose pool may put other tensors, and their barriers, in the same allocation.
-            allocate = _symmetric_memory._SymmetricMemory.empty_strided_p2p  # type: ignore[attr-defined]
-            buffer = allocate((capacity,), (1,), torch.uint8, self.stream.device)
+            buffer = internals.symmetric_buffer(capacity, self.stream.device)
             torch.cuda.synchronize()  # The signals must be cleared before a peer raises one.
-            self.buffers.append((buffer, _symmetric_memory.rendezvous(buffer, group)))
+            self.buffers.append((buffer, internals.rendezvous(buffer, group)))
             self.capacity = capacity
         return self.buffers[-1][1]
 
@@ -59,7 +56,7 @@ class SymmetricMemory:
         rank, size = group.rank(), group.size()
         source, targets = as_bytes(tensor), as_bytes(result).view(size, -1)
         start, stop = piece * targets.shape[1], (piece + 1) * targets.shape[1]
-        timeout_ms = int(group._get_backend(device).options._timeout.total_seconds() * 1000)
+        timeout_ms = int(internals.timeout_of(group, device).total_seconds() * 1000)
         with torch.cuda.device(device):
             workspace = _workspaces.get(group) or _workspaces.setdefault(group, _Workspace(device))
             handle, stream = workspace.handle(len(source), group), workspace.stream

@@ -16,14 +16,14 @@ Wait = Callable[[], Tensor]
 
 class Transfers(Protocol):
     def all_gather(self, tensor: Tensor) -> Wait:
-        """Every rank's tensor, stacked."""
+        """Starts to stack every rank's tensor."""
 
     def all_to_all(self, tensor: Tensor) -> Wait:
-        """Every rank's `tensor[this rank]`, stacked."""
+        """Starts to stack every rank's `tensor[this rank]`."""
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A flat view, if the tensor is contiguous."""
+    """Returns the tensor's bytes as a vector, which is a view if the tensor is contiguous."""
     return tensor.detach().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -39,7 +39,7 @@ class Collectives:
         return self._start(dist.all_to_all_single, tensor, tensor.shape)
 
     def exchange_rows(self, out: Tensor, tensor: Tensor, arriving: Sequence[int], leaving: Sequence[int]) -> None:
-        """An all-to-all with its own number of rows from and to each rank."""
+        """Runs an all-to-all with a different number of rows from and to each rank."""
         width = tensor.shape[1] * tensor.dtype.itemsize
         splits = ([count * width for count in counts] for counts in (arriving, leaving))
         dist.all_to_all_single(as_bytes(out), as_bytes(tensor), *splits, group=self._group)  # type: ignore[misc, arg-type]

@@ -1,11 +1,13 @@
-"""`convert`."""
+"""`convert`, which puts the linear layers of any model on gemmsmith, and may quantise them."""
 
 from collections import Counter
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 import gemmsmith as gs
+from gemmsmith import internals
+from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.experts import Experts
 from gemmsmith.nn.linear import Linear
 from gemmsmith.nn.weights import check_format
@@ -36,41 +38,42 @@ def convert(model: Model, format: str | None = None, activation_format: str | No
         if type(layer) is nn.Linear:
             layer.__class__ = Linear
             vars(layer)["activation"] = None
-    quantized: dict[int, gs.QuantizedTensor] = {}  # By the id of a plain weight, which lives until its last use.
+    quantized: dict[int, nn.Parameter] = {}  # By the id of a plain weight, which lives until its last use.
     for layer in chosen.values():
         layer.activation_format = activation_format or layer.activation_format
         for name in layer.weight_names if format and not layer.format else ():
             weight = getattr(layer, name)
             if id(weight) not in quantized:
-                quantized[id(weight)] = gs.quantize(weight, str(format))
-            layer._hold(name, quantized[id(weight)])
+                quantized[id(weight)] = nn.Parameter(gs.quantize(weight, str(format)), requires_grad=False)
+            setattr(layer, name, quantized[id(weight)])
     return model
 
 
 def _to_quantize(model: nn.Module, layers: dict[str, Any]) -> dict[str, Any]:
-    """Not those whose weight other modules use too, or whose weight a hook computes."""
-    everywhere = Counter(id(own) for module in model.modules() for own in module._parameters.values())
-    here = Counter(id(layer._parameters.get(name)) for layer in layers.values() for name in _WEIGHTS[type(layer)])
+    """Returns the layers whose weights no other kind of module shares, and no hook computes."""
+    table = internals.parameter_table
+    everywhere = Counter(id(parameter) for module in model.modules() for parameter in table(module).values())
+    here = Counter(id(table(layer).get(name)) for layer in layers.values() for name in _WEIGHTS[type(layer)])
 
     def is_free(weight: Any) -> bool:
-        return not isinstance(weight, Tensor) or everywhere[id(weight)] == here[id(weight)] > 0
+        return not is_plain(weight) or everywhere[id(weight)] == here[id(weight)] > 0
 
     return {
         name: layer
         for name, layer in layers.items()
-        if all(is_free(getattr(layer, own)) for own in _WEIGHTS[type(layer)])
+        if all(is_free(getattr(layer, weight_name)) for weight_name in _WEIGHTS[type(layer)])
     }
 
 
 def _check_layer(name: str, layer: Any, format: str | None, activation_format: str | None) -> None:
     if getattr(layer, "recipe", None):
         raise ValueError(f"{name} has recipe={layer.recipe!r}, which chooses its own formats")
-    if format and (present := getattr(layer, "format", None)) not in (None, format):
-        raise ValueError(f"{name} is in {present!r} already, and format={format!r} would round it twice")
-    for weight in (getattr(layer, own) for own in _WEIGHTS[type(layer)]):
+    for weight in (getattr(layer, weight_name) for weight_name in _WEIGHTS[type(layer)]):
+        if format and isinstance(weight, gs.QuantizedTensor) and weight.format != format:
+            raise ValueError(f"{name} is in {weight.format!r} already, and format={format!r} would round it twice")
         if type(weight) not in (nn.Parameter, gs.QuantizedTensor):
             raise TypeError(f"{name} has a {type(weight).__name__} as its weight; quantise a model before sharding it")
-        if isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() < 2):
+        if not weight.is_floating_point() or weight.element_size() < 2:
             raise TypeError(f"{name} has a {weight.dtype} weight, and only floats of 16 bits or more are quantised")
         check_format(f"for {name}, format", format, weight.shape[-1])
         check_format(f"for {name}, activation_format", activation_format, weight.shape[-1])

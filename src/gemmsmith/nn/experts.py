@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 
-_uncompiled_moe: Any = _disable_dynamo(lambda *args, **kwargs: gs.moe(*args, **kwargs))
+_uncompiled_moe: Any = internals.never_compiled(lambda *args, **kwargs: gs.moe(*args, **kwargs))
 
 
 class Experts(QuantizableModule):
@@ -61,11 +61,11 @@ class Experts(QuantizableModule):
             self.register_parameter(f"{name}_bias", biases)
         self.reset_parameters()
         for name in self.weight_names if format else ():
-            self._hold(name, gs.quantize(getattr(self, name), str(format)))
+            setattr(self, name, gs.quantize(getattr(self, name), str(format)))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each expert as an `nn.Linear`."""
+        """Initialises each expert as an `nn.Linear` would be."""
         for name in self.weight_names:
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
+from gemmsmith.frontend.quantized import is_plain
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -55,7 +56,7 @@ def quantized_linear(
 
 
 def _forward(x: Tensor, weight: Any, bias: Any, activation: Activation | None, x_format: str, recipe: bool) -> Tensor:
-    if isinstance(weight, Tensor):
+    if is_plain(weight):
         weight = gs.quantize(weight, "fp8_block") if recipe else weight.to(x.dtype)
     bias = bias if bias is None or bias.dtype == x.dtype else bias.float()
     result: Tensor = gs.linear(gs.quantize(x, x_format), weight, bias, activation=activation, out_dtype=x.dtype)
@@ -67,7 +68,7 @@ class _QuantizedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, x_format: str, recipe: bool) -> Tensor:
-        plain = isinstance(weight, Tensor)
+        plain = is_plain(weight)
         ctx.save_for_backward(*((x, weight) if plain else ()))
         ctx.frozen, ctx.recipe = None if plain else weight, recipe
         return _forward(x, weight, bias, None, x_format, recipe)

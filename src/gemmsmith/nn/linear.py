@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
+from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.functional import Activation, check_activation, quantized_linear
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 
@@ -50,7 +51,7 @@ class Linear(QuantizableModule, nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.activation_format, self.recipe = activation, activation_format, recipe
         if format:
-            self._hold("weight", gs.quantize(self.weight, format))
+            self.weight = nn.Parameter(gs.quantize(self.weight, format), requires_grad=False)
 
     def reset_parameters(self) -> None:
         if not self.format:
@@ -62,7 +63,7 @@ class Linear(QuantizableModule, nn.Linear):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        if (self.recipe or self.activation_format) and isinstance(input, Tensor):
+        if (self.recipe or self.activation_format) and is_plain(input):
             x_format = self.activation_format or "fp8_group"
             return quantized_linear(input, self.weight, self.bias, self.activation, x_format, bool(self.recipe))
         result: Tensor = gs.linear(input, self.weight, self.bias, activation=self.activation)

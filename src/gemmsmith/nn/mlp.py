@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.nn.functional import Activation, activated, autocast, check_activation, needs_gradient
 from gemmsmith.nn.linear import Linear
 
@@ -62,7 +63,7 @@ def _is_plain(layer: nn.Module) -> bool:
     """Whether its weights say all that calling it would do. An adapter or a hook does more."""
     if type(layer) is not Linear or layer.recipe or layer.activation is not None or "forward" in layer.__dict__:
         return False
-    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+    return not internals.has_hooks(layer)
 
 
 @gs.fuse

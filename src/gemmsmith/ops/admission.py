@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.ops.checks import (
     Options,
     Terms,
@@ -36,7 +37,7 @@ def admit(
     offsets: Any = None,
 ) -> Admitted:
     """Every call pays for this, so the common cases are tested inline."""
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+    if not (is_plain(a) and is_plain(b)):
         check_operands(("x", "weight") if is_linear else ("a", "b"), (a, b))
     if bias is not None:
         check_tensor("bias", bias)
@@ -66,7 +67,7 @@ def admit(
 
 def _scale(name: str, value: Any, operand: Tensor) -> float:
     number = checked_number(name, value)
-    if not isinstance(operand, Tensor) or operand.is_floating_point() or operand.is_complex():
+    if not is_plain(operand) or operand.is_floating_point() or operand.is_complex():
         return number
     if number % 1:
         raise TypeError(f"{name}={number} must be an integer with {operand.dtype} operands")
@@ -77,10 +78,10 @@ def autocast(a: Tensor, b: Tensor, bias: Any, c: Any) -> tuple[Tensor, Tensor, A
     device = a.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return a, b, bias, c
-    dtype = torch.get_autocast_dtype(device) if isinstance(a, Tensor) or isinstance(b, Tensor) else torch.bfloat16
+    dtype = torch.get_autocast_dtype(device) if is_plain(a) or is_plain(b) else torch.bfloat16
 
     def cast(tensor: Any, eligible: tuple[torch.dtype, ...]) -> Any:
-        return tensor.to(dtype) if isinstance(tensor, Tensor) and tensor.dtype in eligible else tensor
+        return tensor.to(dtype) if is_plain(tensor) and tensor.dtype in eligible else tensor
 
     # The epilogue reads fp32 as it is, which saves a kernel and a rounding.
     halves = (torch.bfloat16, torch.float16)

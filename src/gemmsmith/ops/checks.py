@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor, is_plain
 from gemmsmith.ir.pointwise import ACTIVATIONS
 from gemmsmith.planning.schedule import Schedule, to_text
 
@@ -55,7 +55,7 @@ def naming_group(group: int) -> Iterator[None]:
 
 
 def check_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
+    if not is_plain(value):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 

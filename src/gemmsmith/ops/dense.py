@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gemmsmith.frontend.quantized import QuantizedTensor
-from gemmsmith.frontend.spellings import PRODUCTS
 from gemmsmith.ops import activated, routes
 from gemmsmith.ops.admission import admit
 from gemmsmith.ops.quantize import dtype_and_format
@@ -88,6 +87,6 @@ def _as_matmul(input: Operand, other: Any = None, *, mat2: Any = None, out: Tens
     return matmul(input, other if mat2 is None else mat2, out=out)
 
 
-PRODUCTS.update({getattr(owner, name): _as_matmul for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")})
-PRODUCTS[Tensor.__matmul__] = _as_matmul
-PRODUCTS[torch.nn.functional.linear] = lambda input, weight, bias=None: linear(input, weight, bias)
+_SPELLINGS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")]
+QuantizedTensor.implements(*_SPELLINGS, Tensor.__matmul__)(_as_matmul)
+QuantizedTensor.implements(torch.nn.functional.linear)(lambda input, weight, bias=None: linear(input, weight, bias))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
-from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.frontend.quantized import QuantizedTensor, is_plain
 from gemmsmith.ir.gemm import VECTOR_BYTES, Problem
 from gemmsmith.ops import calls, gradients, routes
 from gemmsmith.ops.admission import admit
@@ -87,7 +87,7 @@ def check_list(name: str, tensors: Any, groups: int) -> None:
             f"a has {groups} groups and {name} has {len(tensors)}: group {min(groups, len(tensors))} has no {lacking}"
         )
     for group, tensor in enumerate(tensors):
-        if not isinstance(tensor, Tensor) and not (name in "ab" and isinstance(tensor, QuantizedTensor)):
+        if not is_plain(tensor) and not (name in "ab" and isinstance(tensor, QuantizedTensor)):
             raise TypeError(f"group {group}: {name} must be a tensor, not {type(tensor).__name__}")
 
 

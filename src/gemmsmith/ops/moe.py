@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmsmith.formats.table import FORMATS, format_named
-from gemmsmith.frontend.quantized import check_shape
+from gemmsmith.frontend.quantized import check_shape, is_plain
 from gemmsmith.ops import routes
 from gemmsmith.ops.admission import autocast
 from gemmsmith.ops.checks import (
@@ -108,7 +108,7 @@ def _experts(gate: Gate, args: Any, kwargs: Any) -> Any:
         )
         return torch.ops.gemmsmith.requantized.default(tensor, layer.activation_format)
 
-    x = as_input(layer.x) if isinstance(layer.x, Tensor) else traced(layer.x, layer.gate_up)
+    x = as_input(layer.x) if is_plain(layer.x) else traced(layer.x, layer.gate_up)
     gathered = torch.ops.gemmsmith.gather.default(x, routing.tokens, routing.rows)
     terms = Terms(gathered, traced(layer.gate_up, x).mT, layer.gate_up_bias, offsets=routing.offsets)
     both, half = routes.product(terms, None, Options(False, None, None, layer.schedule, False)), layer.down.shape[2]
@@ -150,7 +150,7 @@ def _admit(
         x, gate_up, gate_up_bias, _ = autocast(x, gate_up, gate_up_bias, None)
         _, down, down_bias, _ = autocast(x, down, down_bias, None)
     text = "" if schedule is None else schedule_text(schedule)
-    dtype = x.dtype if isinstance(x, Tensor) else gate_up.dtype if isinstance(gate_up, Tensor) else torch.bfloat16
+    dtype = x.dtype if is_plain(x) else gate_up.dtype if is_plain(gate_up) else torch.bfloat16
     formats = activation_format, out_dtype or dtype, out_format
     layer = Layer(x, gate_up, down, gate_up_bias, down_bias, interleaved, *formats, text)
     _check_dtypes(layer, dtype, expert_ids, expert_weights)

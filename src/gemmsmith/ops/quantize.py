@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmsmith.backends import quantizing
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS, format_named
-from gemmsmith.frontend.quantized import Form, QuantizedTensor, check_shape
+from gemmsmith.frontend.quantized import Form, QuantizedTensor, check_shape, is_plain
 from gemmsmith.ops.calls import remember, signature
 from gemmsmith.ops.checks import FLOATS, check_dense, check_tensor
 from gemmsmith.ops.routes import route_of
@@ -38,7 +38,7 @@ def quantize(tensor: Tensor, format: str, *, dtype: torch.dtype | None = None) -
         raise TypeError(f"dtype is {dtype!r}, and for {format!r} must be {' or '.join(map(str, own.code_dtypes))}")
     run = held_parts if route_of((tensor,))[0] == "launch" else torch.ops.gemmsmith.quantize.default
     codes, scales = run(tensor.detach() if tensor.requires_grad else tensor, format, dtype or own.code_dtypes[0])
-    return QuantizedTensor(codes, scales, Form(format))
+    return QuantizedTensor(codes, scales, Form(format, False, tensor.dtype))
 
 
 def held_parts(tensor: Tensor, format: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -68,7 +68,7 @@ def traced(operand: Any, other: Any) -> Any:
         return [traced(own, others) for own, others in zip(operand, other, strict=True)]
     if not isinstance(operand, QuantizedTensor):
         return operand
-    dtype = other.dtype if isinstance(other, Tensor) and other.dtype in FLOATS else torch.bfloat16
+    dtype = other.dtype if is_plain(other) and other.dtype in FLOATS else torch.bfloat16
     tensor = torch.ops.gemmsmith.dequantized.default(operand._codes, operand._scales, operand.format, dtype)
     return tensor.mT if operand._form.transposed else tensor
 

@@ -12,7 +12,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def validate_gemm_scale(scale: float | None, required: bool) -> float:
-    """When `required`, the scale, or 1.0 for None. Otherwise 0.0, and a ValueError for any scale but 0 or None."""
+    """Returns the scale, or 1.0 for None. If it is not `required`, returns 0.0, and refuses any but 0 or None."""
     return checked_scale("scale", scale, required, "it is not required")
 
 
@@ -33,7 +33,7 @@ def check_flags(**flags: Any) -> None:
 
 
 def either(name: str, value: Any, alias: str, other: Any) -> Any:
-    """Of an argument that has two names."""
+    """Returns the value of an argument that has two names, whichever was used."""
     if value is not None and other is not None and value is not other:
         raise TypeError(f"{name} and {alias} are the same argument; give one")
     return other if value is None else value
@@ -48,14 +48,14 @@ def check_dtype(name: str, dtype: Any) -> None:
 
 
 def check_workspace(name: str, workspace: Any) -> None:
-    """It is never used, but something else in its place is a misplaced argument."""
+    """Checks the type of a workspace. It is never used, but anything else in its place is a misplaced argument."""
     for part in workspace if isinstance(workspace, list | tuple) else [workspace]:
         if not (part is None or isinstance(part, Tensor)):
             raise TypeError(f"{name} must be None or come from get_cublas_workspace, not {type(part).__name__}")
 
 
 def has_own_dequantize(value: Any) -> bool:
-    """Every tensor inherits one, which a quantised subclass overrides."""
+    """Returns whether `value` has a `dequantize` other than the one that every tensor inherits."""
     if isinstance(value, Tensor):
         return type(value).dequantize is not Tensor.dequantize
     return callable(getattr(value, "dequantize", None))
@@ -79,7 +79,7 @@ def check_tensor(name: str, tensor: Any, shape: Sequence[int], device: torch.dev
 
 
 def checked_matrix(name: str, tensor: Any, shape: Sequence[int], device: torch.device, *, written: bool) -> Tensor:
-    """With its leading dimensions flattened. One that is `written` may have any strides that allow a view."""
+    """Returns the tensor with its leading dimensions flattened. If it is `written`, that must be a view."""
     check_tensor(name, tensor, shape, device)
     matrix: Tensor = tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), shape[-1])
     if not written or not matrix.numel():

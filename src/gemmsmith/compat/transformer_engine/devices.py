@@ -14,7 +14,7 @@ _HOLDERS = ("_rowwise_data", "_columnwise_data", "_data", "_transpose")  # Of Tr
 
 
 def get_tensor_device(tensor: Any) -> int | None:
-    """The index of an operand's device, which is None on a CPU."""
+    """Returns the index of an operand's device, which is None on a CPU."""
     parts = tensor if isinstance(tensor, tuple) else (tensor, *(getattr(tensor, name, None) for name in _HOLDERS))
     for part in parts:
         if isinstance(device := getattr(part, "device", None), torch.device):
@@ -23,14 +23,14 @@ def get_tensor_device(tensor: Any) -> int | None:
 
 
 def get_cublas_workspace_size_bytes() -> int:
-    """32 MiB if the current GPU is Hopper or later, and otherwise 4 MiB."""
+    """Returns 32 MiB if the current GPU is Hopper or later, and otherwise 4 MiB."""
     return _size_bytes(_resolved(None))
 
 
 def get_cublas_workspace(
     device: torch.device | str | int | None = None, ub: bool = False, grouped_gemm: bool = False
 ) -> Any:
-    """A uint8 tensor, the same on each call for a device: the current GPU by default, or the CPU if there is none.
+    """Returns the same uint8 tensor on each call for a device: by default the current GPU, or else the CPU.
 
     With `ub` it is three times as large, and with `grouped_gemm` it is a list of four.
     """
@@ -41,20 +41,20 @@ def get_cublas_workspace(
 
 
 def _resolved(device: Any) -> torch.device:
-    """With an index, so that a device has one entry however it is spelled."""
+    """Returns the device with its index, so that it has one workspace however it is spelled."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if isinstance(device, bool) or not isinstance(device, torch.device | str | int):
         raise TypeError(f"device must be a torch.device, its name or a GPU's index, not {type(device).__name__}")
     try:
-        own = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is not a device: {error}") from None
-    if own.type != "cuda":
-        return torch.device(own.type)
-    if (own.index or 0) >= torch.cuda.device_count():
+    if named.type != "cuda":
+        return torch.device(named.type)
+    if (named.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device={device!r} is not among this machine's {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", torch.cuda.current_device()) if own.index is None else own
+    return torch.device("cuda", torch.cuda.current_device()) if named.index is None else named
 
 
 def _size_bytes(device: torch.device) -> int:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
 
 _SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715  # GELU's tanh form is x * sigmoid(slope * (x + cubic * x^3)).
@@ -17,7 +18,7 @@ _FLAT = 12.0  # Further out the derivative is 0 or 1, and a huge square would ma
 
 
 class Epilogue(NamedTuple):
-    """What the groups of a call share."""
+    """The settings that all the groups of a call share."""
 
     dtype: torch.dtype
     format: str | None
@@ -45,7 +46,7 @@ class Terms(NamedTuple):
 
 @contextmanager
 def as_given(device: torch.device) -> Iterator[None]:
-    """Callers are `autograd.Function`s, which pass parameters as they are and have made their own casts."""
+    """Turns off gradients and autocast. Callers are `autograd.Function`s, which have made their own casts."""
     with torch.no_grad():
         if device.type != "meta" and torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
@@ -59,17 +60,17 @@ def preactivation_dtype(product: Product, dtype: torch.dtype, bias: Tensor | Non
 
 
 def addend(bias: Tensor, product: Product) -> Tensor:
-    """In a dtype that `matmul` takes."""
+    """Returns the bias in a dtype that `matmul` takes."""
     return bias if bias.dtype == product.dtype else bias.float()
 
 
 def bias_gradient(b: Matrix, dtype: torch.dtype) -> Tensor:
-    """It sums an operand, which no epilogue sees."""
-    return (b if isinstance(b, Tensor) else b.dequantize()).sum(0, dtype=torch.float32).to(dtype)
+    """Returns the sum of B's rows. No epilogue can make it, since none sees an operand."""
+    return (b.dequantize() if isinstance(b, gs.QuantizedTensor) else b).sum(0, dtype=torch.float32).to(dtype)
 
 
 def multiply(terms: Terms, epilogue: Epilogue) -> tuple[Any, Tensor | None]:
-    """The result, and the pre-activation if one is made."""
+    """Returns the result, and the pre-activation if one is made."""
     left, right, bias, c, out, saved = terms
     # An activation stores straight into `out`, but has one result, and torch.compile takes no closure made inside it.
     if epilogue.gelu and (not epilogue.grad or torch.compiler.is_compiling()):
@@ -83,11 +84,11 @@ def multiply(terms: Terms, epilogue: Epilogue) -> tuple[Any, Tensor | None]:
 
 
 def multiply_groups(groups: Sequence[Terms], epilogue: Epilogue) -> tuple[list[Any], list[Tensor]]:
-    """As `multiply`, in one launch."""
+    """Does what `multiply` does for each group, in one launch."""
     if epilogue.gelu:
         return _with_gelu(groups, epilogue, True)
     left, right, *rest = map(list, zip(*groups, strict=True))
-    bias, c, out, _ = (None if own[0] is None else own for own in rest)
+    bias, c, out, _ = (None if column[0] is None else column for column in rest)
     return gs.grouped_matmul(left, right, bias=bias, c=c, out=out, out_dtype=epilogue.out_dtype), []
 
 
@@ -96,15 +97,15 @@ def _with_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tu
     results, preactivations = fused_gelu(read, epilogue, grouped)
     copies: list[tuple[Tensor, Tensor]] = []
     for made, given in (
-        (results, [own.out for own in groups]),
-        (preactivations, [own.preactivation for own in groups]),
+        (results, [terms.out for terms in groups]),
+        (preactivations, [terms.preactivation for terms in groups]),
     ):
         for index, target in enumerate(given if made else ()):
             if target is not None:
                 copies.append((target, made[index]))
                 made[index] = target
     if copies:  # A fused function allocates its results.
-        torch._foreach_copy_([target for target, _ in copies], [source for _, source in copies])
+        internals.copy_each([target for target, _ in copies], [source for _, source in copies])
     return results, preactivations
 
 

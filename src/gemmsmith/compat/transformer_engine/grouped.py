@@ -1,4 +1,4 @@
-"""`general_grouped_gemm`."""
+"""`general_grouped_gemm`, TransformerEngine's list of products."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -98,10 +98,12 @@ def general_grouped_gemm(
     with as_given(first.device):
         results, made = multiply_groups(groups, epilogue)
         if sums_b:
-            bias = [row[0] for row in results[len(products) :]] or [bias_gradient(own.b, dtype) for own in products]
+            bias = [row[0] for row in results[len(products) :]] or [
+                bias_gradient(product.b, dtype) for product in products
+            ]
 
     def shaped(matrices: Sequence[Any]) -> list[Any]:
-        return [quantized.shaped(matrix, own.shape) for matrix, own in zip(matrices, products, strict=False)]
+        return [quantized.shaped(matrix, product.shape) for matrix, product in zip(matrices, products, strict=False)]
 
     preactivations = (gelu_input or shaped(made)) if made else nothing
     return out_list or shaped(results), bias if use_bias and bias else nothing, preactivations
@@ -121,15 +123,15 @@ def _products(a_list: Any, b_list: Any, layout: Any, m_splits: Any) -> list[Prod
         product_of(a, b, layout, (f"A_list[{index}]", f"B_list[{index}]"))
         for index, (a, b) in enumerate(zip(a_list, b_list, strict=True))
     ]
-    for index, own in enumerate(products):
-        if own.dtype != products[0].dtype:
-            raise TypeError(f"A_list[{index}] and B_list[{index}] are {own.dtype}, and group 0 {products[0].dtype}")
-        if own.device != products[0].device:
-            raise ValueError(f"A_list[{index}] is on {own.device} and A_list[0] on {products[0].device}")
+    for index, product in enumerate(products):
+        if product.dtype != products[0].dtype:
+            raise TypeError(f"A_list[{index}] and B_list[{index}] are {product.dtype}, and group 0 {products[0].dtype}")
+        if product.device != products[0].device:
+            raise ValueError(f"A_list[{index}] is on {product.device} and A_list[0] on {products[0].device}")
     if m_splits is not None:
         m_splits = m_splits.tolist() if isinstance(m_splits, Tensor) and m_splits.is_cpu else m_splits
         _check_list("m_splits", m_splits)
-        if list(m_splits) != (rows := [len(own.b) for own in products]):
+        if list(m_splits) != (rows := [len(product.b) for product in products]):
             raise ValueError(f"m_splits is {list(m_splits)} and must count the rows in B_list, {rows}")
     return products
 
@@ -137,7 +139,7 @@ def _products(a_list: Any, b_list: Any, layout: Any, m_splits: Any) -> list[Prod
 def _format(given: Any, products: Sequence[Product]) -> str | None:
     if isinstance(given, list | tuple):
         _check_list("quantization_params", given, len(products))
-        if any(own != given[0] for own in given):
+        if any(format != given[0] for format in given):
             raise ValueError("quantization_params must be the same for all groups")
         given = given[0]
     for product in products if given is not None else ():
@@ -160,15 +162,15 @@ def _biases(bias: Any, products: Sequence[Product]) -> list[Tensor]:
 
 
 def _joined_shape(products: Sequence[Product]) -> tuple[int, int]:
-    if len(widths := {own.shape[-1] for own in products}) > 1:
+    if len(widths := {product.shape[-1] for product in products}) > 1:
         raise ValueError(f"single_output needs results of one width, and these have {sorted(widths)}")
-    return sum(len(own.left) for own in products), widths.pop()
+    return sum(len(product.left) for product in products), widths.pop()
 
 
 def _matrices(
     name: str, tensors: Any, products: Sequence[Product], single: bool, *, written: bool
 ) -> Sequence[Tensor] | None:
-    """One for each group, of its result's shape."""
+    """Returns a checked matrix for each group, of its result's shape."""
     if tensors is None:
         return None
     _check_list(name, tensors, 1 if single else len(products))
@@ -180,17 +182,17 @@ def _matrices(
         matrix = checks.checked_matrix(
             f"{name}[0]", whole, whole.shape if fits else (rows, width), device, written=written
         )
-        return matrix.split([len(own.left) for own in products])  # type: ignore[no-any-return]
+        return matrix.split([len(product.left) for product in products])  # type: ignore[no-any-return]
     matrices = [
-        checks.checked_matrix(f"{name}[{index}]", tensors[index], own.shape, device, written=written)
-        for index, own in enumerate(products)
+        checks.checked_matrix(f"{name}[{index}]", tensors[index], product.shape, device, written=written)
+        for index, product in enumerate(products)
     ]
     _check_one_dtype(name, matrices)
     return matrices
 
 
 def _summing_groups(groups: Sequence[Terms], dtype: torch.dtype) -> list[Terms]:
-    """A row of ones times B is its bias gradient. In "NT" it has the others' layouts, so it joins their launch."""
+    """Returns groups that multiply each B by a row of ones, for its bias gradient. In "NT" they join one launch."""
     rows: list[Any] = [terms.left.T for terms in groups]
     ones = rows[0].new_ones(max(map(len, rows)), _ROWS_OF_ONES)
     widths = [b.shape[1] for b in rows]

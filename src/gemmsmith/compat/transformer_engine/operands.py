@@ -1,4 +1,4 @@
-"""From `A`, `B` and a layout, which follow column-major cuBLAS, to the two matrices of `left @ right`."""
+"""Turns `A`, `B` and a layout, which follow column-major cuBLAS, into the two matrices of `left @ right`."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.compat.transformer_engine import checks, quantized
+from gemmsmith.frontend.quantized import is_plain
 
 Matrix = Tensor | gs.QuantizedTensor
 
@@ -27,7 +28,7 @@ class Product(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return not (isinstance(self.left, Tensor) and isinstance(self.right, Tensor))
+        return not (is_plain(self.left) and is_plain(self.right))
 
 
 def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B")) -> Product:
@@ -38,7 +39,7 @@ def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B"))
     (a, a_is_foreign), (b, b_is_foreign) = map(_admitted, names, (a, b), rowwise)
     if a.device != b.device:
         raise ValueError(f"{name_a} is on {a.device} and {name_b} on {b.device}; both must be on one device")
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype != b.dtype:
+    if is_plain(a) and is_plain(b) and a.dtype != b.dtype:
         if not (a_is_foreign or b_is_foreign):
             raise TypeError(f"{name_a} is {a.dtype} and {name_b} is {b.dtype}; both must have one dtype")
         common = torch.float32 if a_is_foreign and b_is_foreign else b.dtype if a_is_foreign else a.dtype
@@ -51,12 +52,12 @@ def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B"))
             f"{_LAYOUTS[layout]}, whose inner sizes, {left.shape[1]} and {right.shape[0]}, must be equal"
         )
     shape = (*(b.shape[-1:] if layout == "NT" else b.shape[:-1]), right.shape[1])
-    dtype = a.dtype if isinstance(a, Tensor) else b.dtype if isinstance(b, Tensor) else torch.bfloat16
+    dtype = a.dtype if is_plain(a) else b.dtype if is_plain(b) else torch.bfloat16
     return Product(left, right, flat_b, shape, dtype)
 
 
 def _admitted(name: str, operand: Any, rowwise: bool) -> tuple[Matrix, bool]:
-    """And whether it came through its own `dequantize`, whose dtype the caller did not choose."""
+    """Returns the operand, and whether another library dequantised it, to a dtype that the caller did not choose."""
     if isinstance(operand, tuple):
         operand = _picked(name, operand, rowwise)
     if isinstance(operand, gs.QuantizedTensor):
@@ -81,19 +82,19 @@ def _admitted(name: str, operand: Any, rowwise: bool) -> tuple[Matrix, bool]:
 def _picked(name: str, pair: tuple[Any, ...], rowwise: bool) -> Any:
     if len(pair) != 2:
         raise ValueError(f"{name} is a tuple of {len(pair)}, and must be (rowwise, columnwise)")
-    shapes = [tuple(own.shape) for own in pair if isinstance(own, Matrix) and own.ndim]
+    shapes = [tuple(form.shape) for form in pair if isinstance(form, Matrix) and form.ndim]
     if len({(torch.Size(shape[:-1]).numel(), shape[-1]) for shape in shapes}) > 1:
         raise ValueError(
             f"{name} has a rowwise form of shape {shapes[0]} and a columnwise one of {shapes[1]}; both must be the "
             "same matrix, as gs.quantize(x, format) and gs.quantize(x.T, format).T are"
         )
-    if (own := pair[0 if rowwise else 1]) is None:
+    if (form := pair[0 if rowwise else 1]) is None:
         raise ValueError(f"{name} has no {'rowwise' if rowwise else 'columnwise'} form, which this layout needs")
-    return own
+    return form
 
 
 def _matrix(name: str, operand: Matrix, rowwise: bool) -> Matrix:
-    if isinstance(operand, Tensor):
+    if not isinstance(operand, gs.QuantizedTensor):
         return operand if operand.ndim == 2 else operand.reshape(operand.shape[:-1].numel(), operand.shape[-1])
     matrix = quantized.flattened(name, operand)
     if quantized.has_strips_along(matrix, 0 if rowwise else 1):

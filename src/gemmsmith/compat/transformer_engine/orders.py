@@ -18,7 +18,7 @@ _ALIASES = {"A": "A_list", "B": "B_list", "out": "out_list", "workspaces": "work
 
 
 def _order(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, ...]:
-    """The names of `args`, which follow the operands."""
+    """Returns the names of `args`, the positional arguments after the operands."""
     if len(args) > 1 and isinstance(args[1], torch.dtype):
         has_workspaces = len(args) > 2 and not isinstance(args[2], str)
         return "out_list", "out_dtype", *(["workspace_list"] if has_workspaces else []), *_REST
@@ -30,8 +30,10 @@ def _order(args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _holds_results(given: Any) -> bool:
-    """A workspace is a vector of bytes."""
-    return isinstance(given, list | tuple) and any(isinstance(own, Tensor) and own.is_floating_point() for own in given)
+    """Tells a list of results from a list of workspaces, which are vectors of bytes."""
+    return isinstance(given, list | tuple) and any(
+        isinstance(item, Tensor) and item.is_floating_point() for item in given
+    )
 
 
 def in_any_order(function: Callable[..., Result]) -> Callable[..., Result]:

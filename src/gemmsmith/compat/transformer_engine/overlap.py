@@ -10,15 +10,16 @@ from torch import Tensor
 from gemmsmith.compat.transformer_engine.epilogue import Epilogue, Terms, multiply
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
 from gemmsmith.distributed import CommOverlapType, Communicator
+from gemmsmith.frontend.quantized import is_plain
 
 
 class RefusedGeneralGemmArguments:
-    """Its name is what the other ranks' errors say."""
+    """A stand-in for a tensor. The other ranks' errors show its name."""
 
 
 @contextmanager
 def telling_other_ranks(ub: Any) -> Iterator[None]:
-    """They are waiting to compare arguments. A call that the communicator refuses makes them raise too."""
+    """Makes the other ranks raise too if the block does, since they are waiting to compare arguments."""
     try:
         yield
     except (TypeError, ValueError):
@@ -29,7 +30,7 @@ def telling_other_ranks(ub: Any) -> Iterator[None]:
 
 
 def checked_shape(product: Product, layout: str, ub: Any, kind: Any, out: Any, extra_output: Any) -> tuple[int, ...]:
-    """Of this rank's result."""
+    """Checks the arguments for an overlap, and returns the shape of this rank's result."""
     if ub is None:
         if kind is not None or extra_output is not None:
             raise ValueError(f"{'extra_output' if kind is None else 'ub_type'} needs ub, a gs.distributed.Communicator")
@@ -44,7 +45,7 @@ def checked_shape(product: Product, layout: str, ub: Any, kind: Any, out: Any, e
     if kind is CommOverlapType.AG:
         if layout == "NT":
             raise ValueError("ub_type=AG gathers the rows of B, which layout='NT' sums over; use ub.all_gather(B)")
-        if extra_output is not None and not isinstance(product.b, Tensor):
+        if extra_output is not None and not is_plain(product.b):
             raise ValueError("extra_output cannot take a quantised B; use ub.all_gather(B)")
         return rows * ub.size, *rest
     if extra_output is None or out is not None:
@@ -59,7 +60,7 @@ def checked_shape(product: Product, layout: str, ub: Any, kind: Any, out: Any, e
 def multiply_overlapped(
     ub: Communicator, kind: CommOverlapType, terms: Terms, epilogue: Epilogue, keep: bool
 ) -> tuple[Any, Tensor | None, Matrix | None]:
-    """As `multiply`, and then the gathered operand if it is to be kept."""
+    """Returns what `multiply` does, and then the gathered operand if it is to be kept."""
     is_whole = not epilogue.gelu and terms.c is None  # The communicator's epilogue is enough.
     options: dict[str, Any] = {"alpha": epilogue.alpha, "out_dtype": torch.float32}
     if is_whole:
@@ -76,6 +77,6 @@ def multiply_overlapped(
     if terms.c is not None:
         sums.add_(terms.c, alpha=epilogue.beta)
     # A product with no K is one pass of the epilogue over the sums.
-    dtype = next((own.dtype for own in terms[:2] if isinstance(own, Tensor)), torch.bfloat16)
+    dtype = next((operand.dtype for operand in terms[:2] if is_plain(operand)), torch.bfloat16)
     left, right = (sums.new_empty(shape, dtype=dtype) for shape in ((len(sums), 0), (0, sums.shape[1])))
     return *multiply(terms._replace(left=left, right=right, c=sums), epilogue._replace(alpha=1.0, beta=1.0)), gathered

@@ -1,4 +1,4 @@
-"""A `QuantizedTensor` with its leading dimensions flattened, and back. No value changes."""
+"""Flattens the leading dimensions of a `QuantizedTensor`, and restores them. No value changes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ _BLOCK_ROWS = 128
 
 
 def check_format(name: str, format: Any, shape: Sequence[int]) -> None:
-    """For a result of this shape."""
+    """Raises unless `format` can hold a result of this shape."""
     if not isinstance(format, str) or format not in _FORMATS:
         error, given = (ValueError, repr(format)) if isinstance(format, str) else (TypeError, type(format).__name__)
         raise error(f"{name} must be None or one of {', '.join(map(repr, _FORMATS))}, not {given}")
@@ -30,23 +30,19 @@ def check_format(name: str, format: Any, shape: Sequence[int]) -> None:
 
 
 def has_strips_along(tensor: gs.QuantizedTensor, dim: int) -> bool:
-    """Reading `scales` would launch a copy. A view launches nothing, and refuses to cut a block."""
-    if tensor.format in _STRIPS and tensor.shape[dim] > 1:
-        try:
-            tensor.narrow(dim, 0, 1)
-        except ValueError:
-            return True
-    return False
+    """Returns whether the tensor's blocks are single rows or columns that run along `dim`."""
+    along = tensor.ndim - 1 - tensor._form.transposed
+    return tensor.format in _STRIPS and tensor.shape[dim] > 1 and dim % tensor.ndim == along
 
 
 def _scales(tensor: gs.QuantizedTensor) -> Tensor:
-    """With the dimensions of 1 that a checkpoint may lack."""
+    """Returns the scales with the dimensions of 1 that a checkpoint may lack."""
     scales = tensor.scales
     return scales.reshape(*scales.shape, *[1] * (tensor.ndim - scales.ndim))
 
 
 def flattened(name: str, tensor: gs.QuantizedTensor) -> gs.QuantizedTensor:
-    """A scale that the rows of one matrix share is repeated for each."""
+    """Returns the tensor as a matrix. A scale that the rows of one matrix share is repeated for each."""
     if tensor.ndim == 2:
         return tensor
     format, scales, rows = tensor.format, _scales(tensor), tensor.shape[-2]
@@ -60,10 +56,10 @@ def flattened(name: str, tensor: gs.QuantizedTensor) -> gs.QuantizedTensor:
 
 
 def shaped(matrix: Any, shape: Sequence[int]) -> Any:
-    """A result, plain or quantised, with its leading dimensions back."""
+    """Returns a result, plain or quantised, with its leading dimensions back."""
     if len(shape) == 2 or matrix is None:
         return matrix
-    if isinstance(matrix, Tensor):
+    if not isinstance(matrix, gs.QuantizedTensor):
         return matrix.reshape(shape)
     *batch, rows, _ = shape
     scales = _scales(matrix)
@@ -71,4 +67,5 @@ def shaped(matrix: Any, shape: Sequence[int]) -> Any:
         scales = scales.expand(*batch, 1, 1)
     else:
         scales = torch.unflatten(scales, 0, (*batch, rows // _BLOCK_ROWS if matrix.format == "fp8_block" else rows))
-    return gs.QuantizedTensor.from_parts(matrix.codes.unflatten(0, shape[:-1]), scales, matrix.format)
+    result = gs.QuantizedTensor.from_parts(matrix.codes.unflatten(0, shape[:-1]), scales, matrix.format)
+    return result._with_dtype(matrix.dtype)

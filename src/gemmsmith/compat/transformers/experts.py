@@ -1,4 +1,4 @@
-"""The experts implementation "gemmsmith"."""
+"""Runs Transformers' experts on gemmsmith, as the experts implementation "gemmsmith"."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.compat.transformers.gates import Gate, gate_of, is_swiglu
 
 NAME = "gemmsmith"
@@ -20,8 +21,8 @@ def register() -> None:
 
 
 def weight_of(module: Any, name: str) -> Any:
-    """`[..., N, K]`, of experts or of an FP8 linear layer. FP8 codes are not copied."""
-    weight, scales = getattr(module, name), module._parameters.get(f"{name}_scale_inv")
+    """Returns a weight of experts or of an FP8 linear layer as `[..., N, K]`. FP8 codes are not copied."""
+    weight, scales = getattr(module, name), internals.parameter_table(module).get(f"{name}_scale_inv")
     if scales is None or weight.element_size() > 1:
         return weight.mT if getattr(module, "is_transposed", False) else weight
     if weight.dtype == torch.int8:
@@ -38,7 +39,7 @@ def weight_of(module: Any, name: str) -> Any:
 
 
 def activation_format_of(module: Any) -> str | None:
-    """As the checkpoint asks. Where it has fixed scales for activations, they stay in 16 bits."""
+    """Returns the format that the checkpoint asks for. Activations with fixed scales stay in 16 bits."""
     dynamic = getattr(module, "activation_scheme", None) == "dynamic" and module.block_size is not None
     return "fp8_group" if dynamic and next(module.parameters()).dtype == torch.float8_e4m3fn else None
 
@@ -59,7 +60,7 @@ def _with_its_own_gate(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) ->
 
 
 def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
-    """Each weight with its bias."""
+    """Returns each weight with its bias."""
     names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
     return [
         (weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None) for name in names
@@ -76,7 +77,7 @@ def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Gate | 
 
 
 def _in_steps(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """Two grouped products, with whatever the model puts around them in PyTorch."""
+    """Runs the experts as two grouped products, with whatever the model puts around them in PyTorch."""
     up, down = _projections(experts)
     count = down[0].shape[0]
     sorted_ids, order = ids.flatten().sort(stable=True)

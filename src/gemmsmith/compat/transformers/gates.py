@@ -1,6 +1,5 @@
 """Turns an experts module's `_apply_gate`, a function of both halves at once, into the `gate(g, u)` of `gs.moe`."""
 
-import copy
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations.moe import _default_apply_gate
 
 import gemmsmith as gs
+from gemmsmith import internals
 
 _EVEN, _ODD = (..., slice(None, None, 2)), (..., slice(1, None, 2))
 
@@ -31,11 +31,10 @@ class _Halves:
 
 
 class Gate:
-    """It keeps the module's settings, and none of its weights."""
+    """A module's gate as a function of the two halves. It keeps the module's settings, and none of its weights."""
 
     def __init__(self, experts: nn.Module, interleaved: bool) -> None:
-        self._settings: Any = copy.copy(experts)
-        self._settings.__dict__.update(_parameters={}, _buffers={})
+        self._settings: Any = internals.without_tensors(experts)
         self.interleaved = interleaved
 
     def __call__(self, g: Tensor, u: Tensor) -> Tensor:
@@ -50,15 +49,15 @@ _gates: dict[Any, Gate | None] = {}
 
 
 def is_swiglu(experts: Any) -> bool:
-    """Most are, and torch.compile can follow this."""
+    """Returns whether the experts use plain SwiGLU, as most do, in a way that torch.compile can follow."""
     usual = type(experts)._apply_gate is _default_apply_gate and experts.has_gate
     plain = usual and not getattr(experts, "has_post_expert_norm", False)
     return bool(plain and type(experts.act_fn) in (SiLUActivation, nn.SiLU))
 
 
 def gate_of(experts: Any) -> Gate | None:
-    """None if `gs.moe` cannot run the module. Layers that are alike get one gate, and so share their traces."""
-    key = _picture(experts)
+    """Returns the module's gate, or None if `gs.moe` cannot run it. Alike layers share one gate, and its traces."""
+    key = _settings_key(experts)
     if key not in _gates:
         plain = experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
         gates = [Gate(experts, interleaved) for interleaved in (False, True)] if plain else []
@@ -66,13 +65,13 @@ def gate_of(experts: Any) -> Gate | None:
     return _gates[key]
 
 
-def _picture(module: nn.Module) -> tuple[Any, ...]:
-    """All that a gate may depend on, but for the module's configuration, which is known by its identity."""
+def _settings_key(module: nn.Module) -> tuple[Any, ...]:
+    """Returns a key of all that a gate may depend on. The module's configuration counts by its identity."""
     state = module.__dict__
-    numbers = [(name, own) for name, own in state.items() if type(own) in (int, float, bool, str) and name[0] != "_"]
-    children = [
-        (_picture(child), tuple(child._parameters)) for child in state["_modules"].values() if child is not None
+    numbers = [
+        (name, value) for name, value in state.items() if type(value) in (int, float, bool, str) and name[0] != "_"
     ]
+    children = [(_settings_key(child), tuple(internals.parameter_table(child))) for child in module.children()]
     return type(module), id(state.get("config")), state.get("act"), state.get("act_fn"), *numbers, *children
 
 

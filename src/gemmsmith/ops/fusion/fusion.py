@@ -36,7 +36,7 @@ class Hole:
 
 def split(item: Any, values: list[Any], nested: bool = True) -> Any:
     """A hashable picture of `item`, whose tensors and floats are appended to `values`."""
-    if isinstance(item, Tensor | float):
+    if isinstance(item, Tensor | float) and type(item) is not QuantizedTensor:
         values.append(item)
         return Hole
     kind = type(item)

@@ -60,12 +60,12 @@ def token_of(fusion: Fusion, function: Function, arguments: Any, named: tuple[An
 
 def _picture(item: Any, tensors: list[Tensor], numbers: list[Any], nested: bool = True) -> Any:
     """Made of constants alone, which is all that torch.compile can hand to `token_of`."""
-    if isinstance(item, Tensor):
+    if isinstance(item, Tensor) and not isinstance(item, QuantizedTensor):
         tensors.append(item)
         return "tensor"
     if isinstance(item, QuantizedTensor):
         tensors += [item._codes, item._scales]
-        return ("quantized", item._form.format, item._form.transposed)
+        return ("quantized", item._form.format, item._form.transposed, item._form.dtype)
     if isinstance(item, int | float) and not isinstance(item, bool):
         numbers.append(item)
         return "number"

@@ -1,0 +1,10 @@
+"""`QuantizedTensor`, a tensor that holds codes and scales.
+
+`tensor.py` has the class, `views.py` cuts one without requantising, `rules.py` says which of PyTorch's operations keep
+it quantised, and `readonly.py` handles all the others.
+"""
+
+from gemmsmith.frontend.quantized import rules as rules  # Importing it registers them.
+from gemmsmith.frontend.quantized.tensor import Form, QuantizedTensor, check_shape, is_plain, parts_of, wrap_parts
+
+__all__ = ["Form", "QuantizedTensor", "check_shape", "is_plain", "parts_of", "wrap_parts"]

@@ -1,0 +1,413 @@
+"""The class `QuantizedTensor`: its parts, how it is traced, and how it is stored."""
+
+import copyreg
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gemmsmith import internals
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import FORMATS, WHOLE, Format, format_named
+from gemmsmith.frontend.quantized.readonly import ReadOnly, Rule, like_in_inference, refuse_write
+
+STATE_VERSION = 1
+NOMINAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+_FUNCTIONS: dict[Any, Rule] = {}
+_AS_HELD = (None, 0)
+
+
+class Form(NamedTuple):
+    """What a product needs to know of a `QuantizedTensor`, besides its two tensors."""
+
+    format: str
+    transposed: bool = False
+    dtype: torch.dtype = torch.bfloat16  # The nominal one.
+
+
+class _TracedNames(list[str]):
+    """Dynamo lets a tensor made inside its graph have only such tensors as attributes as are `in` this list."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in ("codes", "scales") or super().__contains__(name)
+
+
+class QuantizedTensor(ReadOnly):
+    """A tensor held as codes and their scales. Make one with `quantize` or `from_parts`.
+
+    Products run on the codes. Any other operation reads the dequantised values in the nominal `dtype`, and raises if it
+    would write them. It never requires a gradient.
+
+    >>> codes = torch.tensor([[1.0, 2.0], [3.0, 4.0]]).to(torch.float8_e4m3fn)
+    >>> QuantizedTensor.from_parts(codes, torch.tensor([[10.0], [0.5]]), "fp8_row").dequantize()
+    tensor([[10.0000, 20.0000],
+            [ 1.5000,  2.0000]])
+    """
+
+    __module__ = "gemmsmith"  # Saved files name it so.
+
+    _codes: Tensor  # Both parts are in the kernels' layout, and never transposed.
+    _scales: Tensor
+    _form: Form
+    # The dtype in which the scales were given, and how many last dimensions they lacked. Views share the list, since
+    # a copy into one may change the dtype.
+    _given: list[Any]
+    _shares_scales: bool  # Whether codes outside this view use its scales too.
+
+    @staticmethod
+    def __new__(
+        cls, codes: Any = None, scales: Any = None, form: Any = None, given: Sequence[Any] = _AS_HELD
+    ) -> "QuantizedTensor":
+        """As `wrap_parts`. It is not for users."""
+        if codes is None:  # Unpickling calls `__setstate__` next.
+            return _wrap(nothing := torch.empty(0, 0, device="cpu"), nothing, Form("fp8"), list(given))
+        return wrap_parts(codes, scales, form, given)
+
+    @staticmethod
+    def from_parts(codes: Tensor, scales: Tensor, format: str) -> "QuantizedTensor":
+        """Wraps a checkpoint's tensors, with bf16 as the nominal dtype. docs/quantization.md gives their shapes."""
+        row = format_named(format)
+        for name, part, dtypes in (("codes", codes, row.code_dtypes), ("scales", scales, _scale_dtypes(row))):
+            if not isinstance(part, Tensor) or part.dtype not in dtypes:
+                given = part.dtype if isinstance(part, Tensor) else type(part).__name__
+                raise TypeError(f"{name} is {given}, and for {format!r} must be {' or '.join(map(str, dtypes))}")
+        if scales.device != codes.device:
+            raise ValueError(f"scales is on {scales.device} and codes on {codes.device}; both must be on one device")
+        if row.codes_per_byte == 2 and codes.ndim > 2 and codes.shape == (*scales.shape, 16):
+            codes = codes.flatten(-2)
+        shape = (*codes.shape[:-1], codes.shape[-1] * row.codes_per_byte) if codes.ndim else ()
+        check_shape("codes stands for a tensor that", shape, row)
+        wanted = row.scales_shape(shape)
+        dropped = len(wanted) - scales.ndim
+        if not 0 <= dropped <= row.block.count(WHOLE) or scales.shape != wanted[: scales.ndim]:
+            raise ValueError(
+                f"scales has shape {tuple(scales.shape)}, and {format!r} for a tensor of shape {shape} needs {wanted}"
+            )
+        raw = scales.detach().view(torch.uint8) if row.is_mx else scales.detach()
+        codes = codec.pack(codes) if row.codes_per_byte == 2 else codes.detach()
+        return wrap_parts(codes, raw.reshape(wanted), Form(format), (scales.dtype, dropped))._laid_out()
+
+    @staticmethod
+    def implements(*functions: Any) -> Callable[[Rule], Rule]:
+        """Returns a decorator that makes a handler take the calls of these PyTorch functions on a `QuantizedTensor`.
+
+        The handler gets the call's own arguments, and may return NotImplemented to leave it to PyTorch.
+        """
+
+        def register(handler: Rule) -> Rule:
+            _FUNCTIONS.update(dict.fromkeys(functions, handler))
+            return handler
+
+        return register
+
+    @property
+    def format(self) -> str:
+        return self._form.format
+
+    @property
+    def codes(self) -> Tensor:
+        """The codes as a checkpoint stores them, transposed if this tensor is."""
+        codes, _ = parts_of(self)
+        return self._oriented(codec.unpack(codes) if self.format == "mxfp4" else codes)
+
+    @property
+    def scales(self) -> Tensor:
+        """A copy of the scales as a checkpoint stores them, transposed if this tensor is."""
+        scales, (dtype, dropped) = parts_of(self)[1].clone(memory_format=torch.contiguous_format), self._given
+        if dtype is not None:
+            scales = scales.view(dtype) if FORMATS[self.format].is_mx else scales.to(dtype)
+        return scales.reshape(scales.shape[:-dropped]) if dropped else self._oriented(scales)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Returns the values as a new plain tensor."""
+        if dtype not in NOMINAL_DTYPES:
+            raise TypeError(f"dtype must be a float of 16 bits or more, not {dtype!r}")
+        values = codec.dequantized(*parts_of(self), FORMATS[self.format].block, dtype)
+        return self._oriented(values.contiguous())
+
+    @staticmethod
+    def cat(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
+        """Joins tensors between their blocks. Joining rows of "fp8" gives "fp8_row", so that each keeps its scale."""
+        first = _first_of(tensors)
+        held, side, _ = first._axis(dim)
+        if first.format == "fp8" and held == first.ndim - 2:
+            return QuantizedTensor.cat([tensor._by_rows() for tensor in tensors], dim)
+        for index, tensor in enumerate(tensors):
+            if any(
+                a != b
+                for axis, (a, b) in enumerate(zip(tensor.shape, first.shape, strict=True))
+                if axis != dim % first.ndim
+            ):
+                raise ValueError(
+                    f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
+                )
+            if index < len(tensors) - 1 and (side == WHOLE or tensor.shape[dim] % side):
+                raise ValueError(f"tensors[{index}] ends inside a block of {first.format!r} along dim={dim}")
+        return _joined(tensors, lambda parts: torch.cat(parts, held))
+
+    @staticmethod
+    def stack(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
+        """Joins tensors along a new leading dimension, as of experts."""
+        first = _first_of(tensors)
+        if not (0 <= dim <= first.ndim - 2 or -first.ndim - 1 <= dim <= -3):
+            raise ValueError(f"dim={dim} must come before the last two dimensions")
+        for index, tensor in enumerate(tensors):
+            if tensor.shape != first.shape:
+                raise ValueError(
+                    f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
+                )
+        return _joined(tensors, lambda parts: torch.stack(parts, dim))
+
+    # Tensor's own two would replace the message of any TypeError by "unsupported operand".
+
+    def __matmul__(self, other: Any) -> Any:
+        return _FUNCTIONS[torch.matmul](self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _FUNCTIONS[torch.matmul](other, self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        facts = f"format={self.format!r}, shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        if self._is_traced() or self.is_meta or torch.compiler.is_compiling():
+            return f"QuantizedTensor({facts})"
+        return f"QuantizedTensor({facts}, values=\n{self._read()})"
+
+    # Dispatch and tracing.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FUNCTIONS:
+            if isinstance(kwargs.get("out"), ReadOnly):
+                refuse_write("out=")
+            result = _FUNCTIONS[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with internals.without_subclass_functions():
+            return func(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["_codes", "_scales"]
+        return _TracedNames(names) if self._is_traced() else names, (
+            tuple(self._form),
+            tuple(self._given),
+            self._shares_scales,
+        )
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":
+        form, given, shares_scales = context
+        return _wrap(parts["_codes"], parts["_scales"], Form(*form), list(given), shares_scales, shape, strides)
+
+    def _is_traced(self) -> bool:
+        return type(vars(self)["_codes"]) is not Tensor  # Export would record a plain read of the attribute.
+
+    def _cache_key(self) -> str:
+        parts = [(part.shape, part.stride(), part.dtype, part.device) for part in (self._codes, self._scales)]
+        return hashlib.sha256(repr((self.shape, parts, self.__tensor_flatten__())).encode()).hexdigest()
+
+    # Copying and storing.
+
+    def __copy__(self) -> "QuantizedTensor":
+        return self._as_same_kind(self._view(self._codes, self._scales))
+
+    def __deepcopy__(self, memo: Any) -> "QuantizedTensor":
+        return self._as_same_kind(self._with(self._codes.clone(), self._scales))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = self.__getstate__()
+        if protocol > torch.serialization.DEFAULT_PROTOCOL:  # Plain `pickle` cannot load PyTorch's 8-bit floats.
+            dtypes = {name: state[name].dtype for name in ("codes", "scales") if state[name].itemsize == 1}
+            state |= {name: state[name].view(torch.uint8) for name in dtypes} | {"part_dtypes": dtypes}
+        return copyreg.__newobj__, (QuantizedTensor,), state  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the checkpoint's form, so that a file outlives any change of the kernels' layout."""
+        format, transposed, dtype = self._form
+        plain = self._view(self._codes, self._scales, Form(format, False, dtype))
+        state = {"codes": plain.codes, "scales": plain.scales, "format": format, "transposed": transposed}
+        return state | {"version": STATE_VERSION, "dtype": dtype, "is_parameter": isinstance(self, nn.Parameter)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(f"this QuantizedTensor was saved in version {state.get('version')}; upgrade gemmsmith")
+        state = state | {name: state[name].view(dtype) for name, dtype in state.get("part_dtypes", {}).items()}
+        plain = QuantizedTensor.from_parts(state["codes"], state["scales"], state["format"])
+        form = Form(state["format"], state["transposed"], state.get("dtype", torch.bfloat16))
+        self._become(plain._view(plain._codes, plain._scales, form))
+        if state.get("is_parameter"):
+            internals.mark_as_parameter(self)
+
+    def _as_same_kind(self, copy: "QuantizedTensor") -> "QuantizedTensor":
+        if isinstance(self, nn.Parameter):
+            internals.mark_as_parameter(copy)
+        return copy
+
+    def _become(self, other: "QuantizedTensor") -> None:
+        """Takes the parts and the sizes of `other`, and stays the same object, so that ties hold."""
+        with like_in_inference(self):
+            fresh = other._view(other._codes, other._scales)
+        parts, old = dict(vars(fresh)), dict(vars(self))
+        internals.swap_metadata(self, fresh)
+        vars(self).update(parts)
+        vars(fresh).update(old)  # Whatever saved this tensor for a backward pass now holds `fresh`.
+
+    # Working on the parts.
+
+    def _read(self) -> Tensor:
+        return self.dequantize(self._form.dtype)
+
+    def _oriented(self, tensor: Tensor) -> Tensor:
+        return tensor.mT if self._form.transposed else tensor
+
+    def _axis(self, dim: int) -> tuple[int, int, int]:
+        """Returns the dimension of the held tensors, a block's length along it, and the codes in a byte."""
+        count = self._codes.ndim
+        if not isinstance(dim, int) or not -count <= dim < count:
+            raise ValueError(f"dim={dim!r} is not a dimension of shape {tuple(self.shape)}")
+        first, format = count - 2, FORMATS[self.format]
+        if dim % count < first:
+            return dim % count, 1, 1
+        along = (dim % count - first) ^ self._form.transposed
+        return first + along, format.block[along], format.codes_per_byte if along else 1
+
+    def _view(self, codes: Tensor, scales: Tensor, form: Form | None = None) -> "QuantizedTensor":
+        return _wrap(codes, scales, form or self._form, self._given, self._shares_scales)
+
+    def _with(self, codes: Tensor, scales: Tensor) -> "QuantizedTensor":
+        """Returns a tensor of this form that holds these codes and a copy of these scales."""
+        return _wrap(codes, self._held(scales, codes.device), self._form, list(self._given))
+
+    def _laid_out(self) -> "QuantizedTensor":
+        """Returns this tensor with a copy of its scales in the kernels' layout."""
+        codes, scales = parts_of(self)
+        return wrap_parts(codes, self._held(scales, codes.device), self._form, self._given)
+
+    def _held(self, scales: Tensor, device: torch.device) -> Tensor:
+        held = codec.empty_scales(scales.shape, FORMATS[self.format], device)
+        return held if scales.is_meta else held.copy_(scales)
+
+    def _unfilled(self, device: torch.device) -> "QuantizedTensor":
+        return self._with(torch.empty_like(self._codes, device=device), self._scales.to("meta"))
+
+    def _converted(self, device: torch.device, dtype: torch.dtype) -> "QuantizedTensor":
+        """Returns the same codes and scales on a device, with a nominal dtype. From `meta`, they are left unfilled."""
+        moved: Any = self if device == self.device else self._unfilled(device) if self.is_meta else self.to(device)
+        return moved._with_dtype(dtype)  # type: ignore[no-any-return]
+
+    def _with_dtype(self, dtype: torch.dtype) -> "QuantizedTensor":
+        """Returns the same codes and scales with another nominal dtype."""
+        return wrap_parts(*parts_of(self), self._form._replace(dtype=dtype), self._given)
+
+    def _by_rows(self) -> "QuantizedTensor":
+        """Returns an "fp8" tensor as "fp8_row"."""
+        (codes, scales), (_, transposed, dtype) = parts_of(self), self._form
+        return wrap_parts(
+            codes, scales.expand(*codes.shape[:-1], 1), Form("fp8_row", transposed, dtype), (self._given[0], 0)
+        )
+
+    def _check_alike(self, name: str, other: Any) -> None:
+        if not isinstance(other, QuantizedTensor):
+            raise TypeError(f"{name} must be a QuantizedTensor, not {type(other).__name__}")
+        for what, given, wanted in (
+            ("format", other.format, self.format),
+            ("codes' dtype", other._codes.dtype, self._codes.dtype),
+            ("number of dimensions", other.ndim, self.ndim),
+            ("blocks' dimension", -1 - other._form.transposed, -1 - self._form.transposed),
+        ):
+            if given != wanted:
+                raise ValueError(f"{name} has {given} as its {what}, and must have {wanted}")
+
+
+def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
+    """Returns `_codes` and `_scales`. Code that `torch.export` may trace must read them so, or they become constants."""
+    if torch.compiler.is_exporting() and (torch.compiler.is_dynamo_compiling() or tensor._is_traced()):
+        return torch.ops.gemmsmith.parts_of.default(tensor)  # type: ignore[no-any-return]
+    return tensor._codes, tensor._scales
+
+
+def wrap_parts(codes: Tensor, scales: Tensor, form: Form, given: Sequence[Any] = _AS_HELD) -> QuantizedTensor:
+    """Wraps parts that are in the kernels' layout, unchecked.
+
+    In a compiled graph it is an operator, which AOTAutograd can cache, and a call of the class is not.
+    """
+    if torch.compiler.is_compiling():
+        return torch.ops.gemmsmith.wrap_parts.default(codes, scales, *form, *given)  # type: ignore[no-any-return]
+    return _wrap(codes, scales, form, list(given))
+
+
+@internals.never_compiled
+def _wrap(
+    codes: Tensor, scales: Tensor, form: Form, given: list[Any], shares_scales: bool = False,
+    shape: Any = None, strides: Any = None,
+) -> QuantizedTensor:  # fmt: skip
+    if shape is None:
+        *batch, rows, width = codes.shape
+        columns = width * FORMATS[form.format].codes_per_byte
+        shape = (*batch, rows, columns)
+        if form.transposed:  # The strides are those of `dequantize()`.
+            shape, strides, step = (*batch, columns, rows), [1, columns], rows * columns
+            for size in reversed(batch):
+                strides, step = [step, *strides], step * size
+    tensor: QuantizedTensor = internals.make_wrapper(
+        QuantizedTensor, shape, strides, dtype=form.dtype, device=codes.device
+    )
+    tensor._codes, tensor._scales, tensor._form = codes, scales, form
+    tensor._given, tensor._shares_scales = given, shares_scales
+    return tensor
+
+
+def _joined(tensors: Sequence[QuantizedTensor], join: Callable[[list[Tensor]], Tensor]) -> QuantizedTensor:
+    parts = [parts_of(tensor) for tensor in tensors]
+    codes = join([codes.view(torch.uint8) for codes, _ in parts]).view(parts[0][0].dtype)
+    (format, transposed, dtype), (scales_dtype, dropped) = tensors[0]._form, tensors[0]._given
+    for tensor in tensors:
+        dtype = torch.promote_types(dtype, tensor.dtype)
+        scales_dtype = scales_dtype if tensor._given[0] == scales_dtype else None
+    form, given = Form(format, transposed, dtype), (scales_dtype, dropped)
+    return wrap_parts(codes, join([scales for _, scales in parts]), form, given)._laid_out()
+
+
+def _first_of(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
+    if not isinstance(tensors, list | tuple) or not tensors or not isinstance(tensors[0], QuantizedTensor):
+        raise TypeError("tensors must be a list of one QuantizedTensor or more")
+    for index, tensor in enumerate(tensors):
+        tensors[0]._check_alike(f"tensors[{index}]", tensor)
+    return tensors[0]
+
+
+def _scale_dtypes(format: Format) -> tuple[torch.dtype, ...]:
+    return (torch.uint8, torch.float8_e8m0fnu) if format.is_mx else (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_plain(value: Any) -> bool:
+    """Returns whether `value` is a tensor that is not quantised."""
+    return isinstance(value, Tensor) and not isinstance(value, QuantizedTensor)
+
+
+def check_shape(name: str, shape: Sequence[int], format: Format) -> None:
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {tuple(shape)}, and must have two dimensions or more")
+    if format.codes_per_byte == 2 and shape[-1] % format.block[1]:
+        raise ValueError(f"{name} has shape {tuple(shape)}, and {format.name!r} needs the last to be a multiple of 32")
+
+
+def _wrap_flat(codes: Tensor, scales: Tensor, format: str, transposed: bool, dtype: Any, *given: Any) -> Tensor:
+    return _wrap(codes, scales, Form(format, transposed, dtype), list(given))
+
+
+# An exported graph can name only operators. Both of these vanish when it is compiled.
+_library = torch.library.Library("gemmsmith", "FRAGMENT")
+_library.define("parts_of(Tensor tensor) -> (Tensor, Tensor)")
+_library.impl("parts_of", lambda tensor: (tensor._codes, tensor._scales), "CompositeImplicitAutograd")
+_library.define(
+    "wrap_parts(Tensor codes, Tensor scales, str format, bool transposed, ScalarType dtype, ScalarType? scales_dtype, "
+    "int dropped_dimensions) -> Tensor"
+)
+_library.impl("wrap_parts", _wrap_flat, "CompositeImplicitAutograd")
+
+setattr(QuantizedTensor, internals.CACHE_KEY_METHOD, QuantizedTensor._cache_key)
+torch.serialization.add_safe_globals([QuantizedTensor])
