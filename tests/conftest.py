@@ -1,10 +1,10 @@
+import functools
 import math
 import os
 import random
 import uuid
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.backends.triton.planning import candidates
-from gemmsmith.ops import calls, fuse, lists, routing
+from gemmsmith.runtime import cache
 from gemmsmith.planning.gpus import GPUS, HOST
 from tests import interpreter, simulator
 from tests.support import Backend
@@ -41,7 +41,7 @@ def pytest_configure(config):
         raise pytest.UsageError("--triton needs a Hopper GPU")
     own = backends.gpu_of(torch.device("cuda", 0))
     forced = replace(own, backends=("triton",), features=GPUS["a100"].features if loads == "pointers" else own.features)
-    backends.gpu_of = cache(lambda device: forced if device.type == "cuda" else HOST)
+    backends.gpu_of = functools.cache(lambda device: forced if device.type == "cuda" else HOST)
     candidates.descriptor_choices = lambda *_: [True]
 
 
@@ -81,13 +81,9 @@ def pytest_runtest_call(item):
 
 
 def _forget_calls(monkeypatch):
-    for module, name in (
-        (calls, "_calls"),
-        (fuse, "_adapted"),
-        (lists, "_calls"),
-        (routing, "_calls"),
-    ):
-        monkeypatch.setattr(module, name, {})
+    """Neither this test nor a later one may find an executable that was bound for another back end."""
+    monkeypatch.setattr(cache, "entries", {})
+    monkeypatch.setattr(cache, "_weights", {})
 
 
 @pytest.fixture(autouse=True)

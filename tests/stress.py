@@ -14,7 +14,7 @@ import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from tests.ops.test_quantized import operand, values
+from tests.api.test_quantized import operand, values
 from tests.support import LAYOUTS, Backend, ends, exact, exact_groups
 
 

@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith.frontend.quantized import QuantizedTensor
-from gemmsmith.ops.dense import linear, matmul
-from gemmsmith.ops.explain import explain
-from gemmsmith.ops.fuse import fuse
-from gemmsmith.ops.grouped import grouped_matmul
-from gemmsmith.ops.moe import moe
-from gemmsmith.ops.quantize import quantize
-from gemmsmith.ops.tuning.tune import tune
+from gemmsmith.api import operators as _operators  # noqa: F401  # Importing it registers them.
+from gemmsmith.api.dense import linear, matmul
+from gemmsmith.api.explain import explain
+from gemmsmith.api.fuse import fuse
+from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.api.moe import moe
+from gemmsmith.api.quantize import quantize
+from gemmsmith.api.tune import tune
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 from gemmsmith.runtime.settings import batch_invariant, reserve_sms
 

@@ -71,6 +71,16 @@ def linear(
     return call(_linear, (x, weight, bias, activation, out_dtype, schedule))
 
 
+@QuantizedTensor.implements(*(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")), Tensor.__matmul__)
+def _as_matmul(input: Tensor, other: Any = None, *, mat2: Any = None, out: Tensor | None = None) -> Any:
+    return matmul(input, other if mat2 is None else mat2, out=out)
+
+
+@QuantizedTensor.implements(torch.nn.functional.linear)
+def _as_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return linear(input, weight, bias)
+
+
 def other_terms(a: Any, alpha: Any, beta: Any, c: Any, out: Any) -> tuple[Any, ...]:
     """Returns alpha, beta, c and out. A factor of 1 becomes None, since the epilogue then has no multiplication."""
     alpha, factor = _factor("alpha", alpha, a), None if beta is None else _factor("beta", beta, a)

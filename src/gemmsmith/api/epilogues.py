@@ -56,11 +56,7 @@ def dtype_and_format(out_dtype: Any) -> tuple[torch.dtype | None, str | None]:
 
 def quantized(recording: Recording, name: str, value: Node, format: str, codes: torch.dtype | None = None) -> Node:
     """Quantises a value. `name` says in an error what it is."""
-    recording.require(value.ndim >= 2, f"{name} has shape {{}}, and must have two dimensions or more", value.shape)
-    if FORMATS[format].codes_per_byte > 1:
-        side = FORMATS[format].block[1]
-        message = f"{name} has shape {{}}, and {format!r} needs the last to be a multiple of {side}"
-        recording.require(equal(value.shape[-1] % side, 0), message, value.shape)
+    _check_shape(recording, name, value, format)
     return recording.quantized(value, format, codes)
 
 
@@ -68,4 +64,13 @@ def rounded(recording: Recording, name: str, value: Node, format: str | None) ->
     """Quantises the input of a product, if there is a format. Its gradient passes unchanged."""
     if format is None or value.is_quantized:
         return value
-    return recording.straight_through(quantized(recording, f"with activation_format={format!r}, {name}", value, format), value)
+    _check_shape(recording, f"with activation_format={format!r}, {name}", value, format)
+    return recording.rounded(value, format, value.dtype)
+
+
+def _check_shape(recording: Recording, name: str, value: Node, format: str) -> None:
+    recording.require(value.ndim >= 2, f"{name} has shape {{}}, and must have two dimensions or more", value.shape)
+    if FORMATS[format].codes_per_byte > 1:
+        side = FORMATS[format].block[1]
+        message = f"{name} has shape {{}}, and {format!r} needs the last to be a multiple of {side}"
+        recording.require(equal(value.shape[-1] % side, 0), message, value.shape)

@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from gemmsmith import backends
 from gemmsmith.backends import best_plan, candidate_plans
-from gemmsmith.frontend.quantized import QuantizedTensor
-from gemmsmith.ops.explain import explain
-from gemmsmith.ops.fusion.calls import device_of
+from gemmsmith.api.explain import calls_of, plans_of
+from gemmsmith.runtime.executable import device_of
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.runtime import tuning as store
@@ -36,20 +34,20 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
     >>> tune(matmul, torch.ones(8, 8), torch.ones(8, 8))
     Schedule(backend='reference')
     """
-    operands = [own._codes if isinstance(own, QuantizedTensor) else own for own in tree_leaves((args, kwargs))]
-    if "gpu" in kwargs or (device := device_of(operands)).type == "meta":
+    calls, now = [] if "gpu" in kwargs else calls_of(op, args, kwargs), settings.read()
+    if "gpu" in kwargs or (device := device_of([tensor for _, tensors in calls for tensor in tensors])).type == "meta":
         raise ValueError("tune times the GPU that the tensors are on; for meta tensors or gpu=, use explain")
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise ValueError("tune waits for the GPU, which a capture forbids; call it before")
-    plans = [plan for plan in explain(op, *args, **kwargs).plans if plan.launches]
+    plans = [plan for call in calls for plan in plans_of(*call, now, None) if plan.launches]
     with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        winners = [_tuned(plan, device, kwargs.get("offsets")) for plan in plans]
+        winners = [_tuned(plan, now.reserved_sms, device, kwargs.get("offsets")) for plan in plans]
     return max(winners, key=lambda winner: winner[0], default=(0, Schedule()))[1]
 
 
-def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
-    """With its microseconds."""
-    mode, asked = Mode(plan.batch_invariant, settings.reserved_sms), plan.asked
+def _tuned(plan: Plan, reserved_sms: int, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
+    """Times each candidate, and returns the fastest schedule after its time in µs."""
+    mode, asked = Mode(plan.batch_invariant, reserved_sms), plan.asked
     plans = candidate_plans(best_plan(plan.gemm, plan.gpu, asked, mode), asked, mode, CANDIDATES)
     if len(plans) == 1:
         backends.compile_ahead(plan)

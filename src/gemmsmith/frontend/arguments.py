@@ -21,7 +21,7 @@ from torch.nn import Parameter
 
 from gemmsmith import internals
 from gemmsmith.frontend import closures
-from gemmsmith.frontend.quantized import Form, QuantizedTensor
+from gemmsmith.frontend.quantized import Form, QuantizedTensor, parts_of, wrap_parts
 from gemmsmith.planning.schedule import Schedule, from_text, to_text
 
 Spec = Any  # None, a string or a dtype stands for itself. A tuple starts with the kind of thing that it describes.
@@ -63,7 +63,7 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
         elif kind is str or kind is torch.dtype:
             specs.append(item)
         elif isinstance(item, QuantizedTensor):
-            tensors += (item._codes, item._scales)
+            tensors += parts_of(item) if kind is QuantizedTensor else (item._codes, item._scales)
             specs.append(("quantized", *item._form))
         else:
             specs.append(_spec(item, kind, tensors, floats, walk))
@@ -142,7 +142,7 @@ def _function_spec(function: Any, tensors: list[Tensor], floats: list[Any], walk
 
 def _object_spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
     names = closures.attribute_names(walk.scope, kind)
-    only_forward = isinstance(item, torch.nn.Module) and "__call__" in names and internals.only_calls_forward(item)
+    only_forward = isinstance(item, torch.nn.Module) and "__call__" in names and not internals.has_hooks(item)
     read = [getattr(item, "forward" if only_forward and name == "__call__" else name, _UNSET) for name in names]
     return "object", walk.scope, kind, callable(item), names, flatten(read, tensors, floats, walk.into(item))
 
@@ -192,7 +192,7 @@ class Results:
         return next(self._outputs)
 
     def quantized_tensor(self, form: Form) -> QuantizedTensor:
-        return QuantizedTensor(next(self._outputs), next(self._outputs), form)
+        return wrap_parts(next(self._outputs), next(self._outputs), form)
 
     def python_float(self) -> Any:
         raise AssertionError("a result has no numbers")

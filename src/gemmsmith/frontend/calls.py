@@ -68,14 +68,19 @@ def _bind_and_call(build: Build, arguments: Sequence[Any]) -> Any:
 def _call_indirectly(build: Build, arguments: Sequence[Any]) -> Any:
     if recording := thread.recording:
         return record(recording, build.__name__.strip("_"), lambda recording: recording.run(build, arguments))
-    built, _, tensors, numbers = programs.prepare(build, arguments, settings.batch_invariant)
+    return call_with(settings.batch_invariant, build, arguments)
+
+
+def call_with(batch_invariant: bool, build: Build, arguments: Sequence[Any]) -> Any:
+    """As `call`, under a given setting and by whichever route the tensors need."""
+    built, _, tensors, numbers = programs.prepare(build, arguments, batch_invariant)
     if thread.interceptor:
         return thread.interceptor(built.program, tensors)
     operator.text_of(built.program)
     return _result(built.result, autograd.run(built.program, tensors, (), numbers))
 
 
-_call_outside_the_graph = internals.uncompiled(call)
+_call_outside_the_graph = internals.never_compiled(call)
 
 
 def _call_compiled(build: Build, arguments: Sequence[Any]) -> Any:

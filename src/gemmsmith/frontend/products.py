@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import internals
-from gemmsmith.frontend.quantized import QuantizedTensor
+from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.builder import ALPHA
 from gemmsmith.ir.program import Node, ProductOptions
@@ -41,15 +41,14 @@ class Terms(NamedTuple):
 
 def autocast(operands: tuple[Any, ...], addends: tuple[Any, ...] = ()) -> list[Any]:
     """Casts a product's tensors as `torch.autocast` asks. Anything else, a quantised tensor too, is left as it is."""
-    plain = [item for item in operands if isinstance(item, Tensor) and not isinstance(item, QuantizedTensor)]
+    plain = [item for item in operands if is_plain(item)]
     device = operands[0].device.type if isinstance(operands[0], Tensor) else "meta"
     if not internals.is_any_autocast_enabled() or device == "meta" or not torch.is_autocast_enabled(device):
         return [*operands, *addends]
     dtype = torch.get_autocast_dtype(device) if plain else torch.bfloat16
 
     def cast(item: Any, eligible: tuple[torch.dtype, ...]) -> Any:
-        is_plain = isinstance(item, Tensor) and not isinstance(item, QuantizedTensor)
-        return item.to(dtype) if is_plain and item.dtype != dtype and item.dtype in eligible else item
+        return item.to(dtype) if is_plain(item) and item.dtype != dtype and item.dtype in eligible else item
 
     # The epilogue reads an fp32 addend as it is, which saves a kernel and a rounding.
     return [cast(item, FLOATS[:3]) for item in operands] + [cast(item, _HALVES) for item in addends]

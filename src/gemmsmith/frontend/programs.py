@@ -82,7 +82,7 @@ def prepare(build: Build, arguments: Sequence[Any], batch_invariant: bool) -> Ca
     return Call(built, spec, tensors, numbers)
 
 
-@internals.uncompiled
+@internals.never_compiled
 def record(
     build: Build, spec: Spec, descriptions: Any, batch_invariant: bool, answer: Callable[[Symbolic], Any],
     originals: list[Any] | None,

@@ -142,7 +142,7 @@ class Recording(Builder):
 
     def traced(self, node: Node, memory: Memory | None = None, layout: str = "dense") -> "Traced":
         kind = TracedQuantized if node.is_quantized else Traced
-        tensor: Traced = internals.tensor_without_memory(kind, node.ndim, node.dtype)
+        tensor: Traced = internals.make_wrapper(kind, (1,) * node.ndim, dtype=node.dtype, device="meta")
         tensor.recording, tensor.memory, tensor.order = self, memory or Memory(), layout
         tensor.become(node)
         return tensor

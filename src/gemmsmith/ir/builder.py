@@ -213,7 +213,7 @@ class Builder:
 
     def straight_through(self, rounded: Node, original: Node) -> Node:
         """The gradient goes to `original`."""
-        return self.node("straight_through", (rounded, original), original.shape, original.dtype)
+        return self.node("straight_through", (rounded, original), original.shape, rounded.dtype)
 
     def ignoring(self, value: Node, unread: Node) -> Node:
         """`unread` has a gradient of zero."""
@@ -236,6 +236,11 @@ class Builder:
         row = FORMATS[format]
         parts = self.quantize(value, Encoding(format, codes or row.code_dtypes[0]))
         return self.dequantize(parts, Decoding(format, row.block), value.dtype)
+
+    def rounded(self, value: Node, format: str, dtype: torch.dtype) -> Node:
+        """The value as it is after quantising, as an operand in `dtype`. Its gradient passes unchanged."""
+        quantized = self.quantized(value, format)
+        return self.straight_through(self.dequantize(quantized.arguments, quantized.attribute, dtype), value)
 
     # Groups and experts.
 

@@ -5,8 +5,8 @@ A row named as in ATen, with ATen's arguments, is traced with no further code.
 """
 
 import math
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -64,17 +64,21 @@ def _extreme(loses: str) -> Callable[..., tuple[Any, Any]]:
 def _clamp_tie_share(by_number: bool) -> float:
     """How much of the gradient passes a clamp exactly at its bound. PyTorch's versions differ, so we ask."""
 
-    def ask() -> float:
-        x = torch.zeros(1, device="cpu", requires_grad=True)
-        return float(torch.autograd.grad(x.clamp(min=0.0) if by_number else x.clamp(min=x.detach()), x)[0])
+    shares = []
 
-    with ThreadPoolExecutor(1) as thread:  # Which is in none of the caller's modes.
-        return thread.submit(ask).result()
+    def ask() -> None:
+        x = torch.zeros(1, device="cpu", requires_grad=True)
+        shares.append(float(torch.autograd.grad(x.clamp(min=0.0) if by_number else x.clamp(min=x.detach()), x)[0]))
+
+    thread = threading.Thread(target=ask)  # It is in none of the caller's modes.
+    thread.start()
+    thread.join()
+    return shares[0]
 
 
 def _clamp(passes: str, stops: str) -> Callable[..., tuple[Any, Any]]:
     def derivative(f: Any, g: Any, y: Any, x: Any, bound: Any) -> tuple[Any, Any]:
-        share, tie = _clamp_tie_share(bound.kind in ("number", "constant")), f("eq", x, bound)
+        share, tie = _clamp_tie_share(bound.node.operation == "number"), f("eq", x, bound)
         return (
             f("where", tie, g * share, f("where", f(passes, x, bound), g, 0)),
             f("where", tie, g * (1 - share), f("where", f(stops, x, bound), g, 0)),

@@ -1,17 +1,14 @@
 """`Experts`."""
 
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo  # Unlike the public one, it imports Dynamo only when called.
 
 import gemmsmith as gs
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 
-_uncompiled_moe: Any = _disable_dynamo(lambda *args, **kwargs: gs.moe(*args, **kwargs))
 
 
 class Experts(QuantizableModule):
@@ -61,11 +58,11 @@ class Experts(QuantizableModule):
             self.register_parameter(f"{name}_bias", biases)
         self.reset_parameters()
         for name in self.weight_names if format else ():
-            self._hold(name, gs.quantize(getattr(self, name), str(format)))
+            setattr(self, name, gs.quantize(getattr(self, name), str(format)))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each expert as an `nn.Linear`."""
+        """Initialises each expert as an `nn.Linear` would be."""
         for name in self.weight_names:
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5
@@ -79,9 +76,7 @@ class Experts(QuantizableModule):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """`x` is `[..., H]`, and the ids and weights are `[..., top_k]`."""
         rows, ids, weights = (torch.atleast_2d(own).flatten(0, -2) for own in (x, expert_ids, expert_weights))
-        traceable = self.gate is None or isinstance(self.gate, FunctionType | BuiltinFunctionType)
-        moe = gs.moe if traceable or not torch.compiler.is_dynamo_compiling() else _uncompiled_moe
-        result: Tensor = moe(
+        result: Tensor = gs.moe(
             rows, self.gate_up_proj, self.down_proj, ids, weights, gate=self.gate, interleaved=self.interleaved,
             gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
             activation_format=self.activation_format,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import activated, rounded
-from gemmsmith.frontend.products import Terms, affine, autocast, check_tensors
+from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast, check_dtype, check_tensors
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.ir.program import Node, ProductOptions
@@ -24,6 +24,7 @@ def as_input(x: Tensor) -> Tensor:
 def _rows(recording: Recording, x: Any, weight: Node, format: str) -> Node:
     """Quantises the input as one matrix, so that blocks of rows do not depend on its leading dimensions."""
     check_tensors(recording, {"x": x}, {})
+    check_dtype("x", x.dtype, FLOATS)
     recording.require_shape(x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1])
     return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format)
 
@@ -31,7 +32,7 @@ def _rows(recording: Recording, x: Any, weight: Node, format: str) -> Node:
 def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, recipe: str | None = None) -> Node:
     """Multiplies quantised rows, and gives the result their dtype."""
     if recipe:
-        weight = rounded(recording, "weight", weight, recipe, rows.dtype)
+        weight = recording.rounded(weight, recipe, rows.dtype)
     elif not weight.is_quantized:
         weight = recording.cast(weight, rows.dtype)
     bias = bias if bias is None or bias.dtype == rows.dtype else recording.cast(bias, torch.float32)

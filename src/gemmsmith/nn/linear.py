@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
-from gemmsmith.nn.functional import Activation, check_activation, quantized_linear
+from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.api.epilogues import Activation, check_activation
+from gemmsmith.frontend.calls import call
+from gemmsmith.nn.functional import as_input, quantized_linear
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 
 
@@ -39,8 +42,7 @@ class Linear(QuantizableModule, nn.Linear):
         activation_format: str | None = None,
         recipe: str | None = None,
     ) -> None:
-        if activation is not None:
-            check_activation(activation)
+        check_activation(activation)
         check_format("format", format, in_features)
         check_format("activation_format", activation_format, in_features)
         if recipe not in (None, "fp8_block"):
@@ -50,7 +52,7 @@ class Linear(QuantizableModule, nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.activation_format, self.recipe = activation, activation_format, recipe
         if format:
-            self._hold("weight", gs.quantize(self.weight, format))
+            self.weight = nn.Parameter(gs.quantize(self.weight, format), requires_grad=False)
 
     def reset_parameters(self) -> None:
         if not self.format:
@@ -62,9 +64,9 @@ class Linear(QuantizableModule, nn.Linear):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        if (self.recipe or self.activation_format) and isinstance(input, Tensor):
-            x_format = self.activation_format or "fp8_group"
-            return quantized_linear(input, self.weight, self.bias, self.activation, x_format, bool(self.recipe))
+        if (self.recipe or self.activation_format) and is_plain(input):
+            options = self.activation, self.activation_format or "fp8_group", self.recipe
+            return call(quantized_linear, (as_input(input), self.weight, self.bias, *options))  # type: ignore[no-any-return]
         result: Tensor = gs.linear(input, self.weight, self.bias, activation=self.activation)
         return result
 

@@ -1,13 +1,21 @@
 """`GatedMLP`."""
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-import gemmsmith as gs
-from gemmsmith.nn.functional import Activation, activated, autocast, check_activation, needs_gradient
+from gemmsmith import internals
+from gemmsmith.api.epilogues import Activation, check_activation
+from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.products import autocast
+from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.nn.functional import gated_mlp
 from gemmsmith.nn.linear import Linear
+
+_FUNCTIONS: dict[str, Any] = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
 
 
 class GatedMLP(nn.Module):
@@ -35,6 +43,8 @@ class GatedMLP(nn.Module):
         recipe: str | None = None,
     ) -> None:
         super().__init__()
+        if activation is None:
+            raise TypeError("activation=None must be the name of an activation, or a pointwise function")
         check_activation(activation)
         self.activation = activation
         inward = hidden_size, intermediate_size
@@ -44,41 +54,19 @@ class GatedMLP(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if _is_plain(gate) and _is_plain(up) and _is_plain(down):
-            tensors = gate.weight, gate.bias, up.weight, up.bias, down.weight, down.bias
-            format = gate.activation_format
-            alike = format == up.activation_format == down.activation_format
-            if alike and not format:
-                return _mlp(x, *tensors, self.activation)
-            if alike and format and all(own.format for own in layers) and not needs_gradient(x, *tensors):
-                rows = autocast(x).reshape(x.shape[:-1].numel(), x.shape[-1])
-                result = _quantized_mlp(gs.quantize(rows, format), *tensors, self.activation, rows.dtype)
-                return result.view(*x.shape[:-1], result.shape[1])
-        return down(activated(gate(x), self.activation) * up(x))  # type: ignore[no-any-return]
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        format = gate.activation_format if _is_bare(gate) and _is_bare(up) and _is_bare(down) else False
+        if format is False or not format == up.activation_format == down.activation_format or (format and not is_plain(x)):
+            hidden = gate(x)
+            return down((_FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation)(hidden) * up(x))  # type: ignore[no-any-return]
+        tensors: Any = x, gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
+        if internals.is_any_autocast_enabled():
+            tensors = autocast(tensors[:4], tensors[4:])
+        return call(gated_mlp, (*tensors, self.activation, format))  # type: ignore[no-any-return]
 
 
-def _is_plain(layer: nn.Module) -> bool:
+def _is_bare(layer: nn.Module) -> bool:
     """Whether its weights say all that calling it would do. An adapter or a hook does more."""
     if type(layer) is not Linear or layer.recipe or layer.activation is not None or "forward" in layer.__dict__:
         return False
-    return not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
-
-
-@gs.fuse
-def _mlp(
-    x: Any, gate: Any, gate_bias: Any, up: Any, up_bias: Any, down: Any, down_bias: Any, activation: Any
-) -> Tensor:
-    hidden = activated(gs.linear(x, gate, gate_bias), activation) * gs.linear(x, up, up_bias)
-    result: Tensor = gs.linear(hidden, down, down_bias)
-    return result
-
-
-@gs.fuse
-def _quantized_mlp(
-    x: Any, gate: Any, gate_bias: Any, up: Any, up_bias: Any, down: Any, down_bias: Any, activation: Any, dtype: Any
-) -> Tensor:
-    hidden = activated(gs.linear(x, gate, gate_bias, out_dtype=dtype), activation)
-    hidden = hidden * gs.linear(x, up, up_bias, out_dtype=dtype)
-    result: Tensor = gs.linear(gs.quantize(hidden, x.format), down, down_bias, out_dtype=dtype)
-    return result
+    return not internals.has_hooks(layer)

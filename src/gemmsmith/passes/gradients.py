@@ -225,13 +225,13 @@ class _Deriver:
     ) -> Node:
         builder, operand, offsets = self.builder, product.arguments[index], product.arguments[2:]
         (list_key, recipe), transpose = product.attribute, builder.transpose
-        grad = grad if recipe else builder.cast(grad, operand.dtype)
+        grad = builder.cast(grad, operand.dtype)
         other = builder.conjugate(other or self.recall(product.arguments[1 - index]))
 
         def times(a: Node, b: Node) -> Node:
             if recipe:
-                a = _rounded(builder, a, "fp8_group", grad.dtype)
-                b = transpose(_rounded(builder, transpose(b), "fp8_group" if index else "fp8_block", grad.dtype))
+                a = builder.rounded(a, "fp8_group", grad.dtype)
+                b = transpose(builder.rounded(transpose(b), "fp8_group" if index else "fp8_block", grad.dtype))
             options = ProductOptions(list_key and (*list_key, index))
             result = builder.product(a, b, operand.dtype, *map(self.recall, offsets), options=options)
             if alpha:
@@ -325,11 +325,6 @@ _RULES: dict[str, Callable[[_Deriver, Node, int, Node], Node | None]] = {
     "ignoring": _ignored,
     **dict.fromkeys(("contiguous", "straight_through", "part"), lambda d, node, _, grad: grad),
 }
-
-
-def _rounded(builder: Builder, value: Node, format: str, dtype: torch.dtype) -> Node:
-    rounded = builder.quantized(value, format)
-    return builder.straight_through(builder.dequantize(rounded.arguments, rounded.attribute, dtype), value)
 
 
 def _wide(node: Node) -> torch.dtype:

@@ -15,8 +15,8 @@ from gemmsmith.planning.gpus import GPUS, model_for
 from tests import interpreter
 from tests.backends.hopper.test_schedules import label
 from tests.backends.test_groups import COUNTS, SIZES, assert_exact_list, rows_form
-from tests.ops.test_quantized import E4M3, E5M2, assert_exact_linear, operand
-from tests.ops.test_quantized_results import assert_coded
+from tests.api.test_quantized import E4M3, E5M2, assert_exact_linear, operand
+from tests.api.test_quantized_results import assert_coded
 from tests.support import (
     LAYOUTS,
     assert_exact_groups,

@@ -14,7 +14,7 @@ from gemmsmith.planning.schedule import (
     STREAM_REDUCTIONS,
 )
 from tests.backends.hopper.test_schedules import label
-from tests.ops.test_quantized import launches, operand, values
+from tests.api.test_quantized import launches, operand, values
 from tests.simulator import SimulatedDevice
 from tests.support import assert_same, ends, exact, exact_groups, meta
 
