@@ -12,8 +12,8 @@ import torch
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.backends.triton.planning import candidates
-from gemmsmith.runtime import cache
 from gemmsmith.planning.gpus import GPUS, HOST
+from gemmsmith.runtime import cache
 from tests import interpreter, simulator
 from tests.support import Backend
 

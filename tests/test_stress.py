@@ -9,7 +9,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.backends import reference as reference_backend
-from gemmsmith.ops import calls
+from gemmsmith.runtime import cache
 from tests.stress import stress
 from tests.support import assert_same, exact
 
@@ -56,14 +56,14 @@ def test_fifty_graphs_in_one_pool_replay_in_any_order_with_new_weights(gpu):
 def test_memory_is_bounded_over_many_shapes(native, monkeypatch):
     """On a GPU, over 10,000. The cache of calls is full after the first half."""
     count = 10_000 if native.device == "cuda" else 600
-    monkeypatch.setattr(calls, "MOST_CALLS", count // 10)
+    monkeypatch.setattr(cache, "CAPACITY", count // 10)
     x, weight, held = native.integers(count // 50, 64), native.integers(50 * 8, 64), []
     for number in range(count):
         gs.linear(x[: 1 + number // 50], weight[: 8 + 8 * (number % 50)])
         if number + 1 in (count // 2, count):
             gc.collect()
             held.append((sys.getallocatedblocks(), torch.cuda.memory_allocated() if native.device == "cuda" else 0))
-    assert len(calls._calls) <= count // 10 and held[1][1] == held[0][1]
+    assert len(cache.entries) <= count // 10 and held[1][1] == held[0][1]
     assert held[1][0] - held[0][0] < 6 * count  # A kept call is over 40 blocks, and the cache's fill varies.
 
 

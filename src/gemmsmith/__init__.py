@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.api import operators as _operators  # noqa: F401  # Importing it registers them.
 from gemmsmith.api.dense import linear, matmul
 from gemmsmith.api.explain import explain
@@ -12,6 +11,7 @@ from gemmsmith.api.grouped import grouped_matmul
 from gemmsmith.api.moe import moe
 from gemmsmith.api.quantize import quantize
 from gemmsmith.api.tune import tune
+from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 from gemmsmith.runtime.settings import batch_invariant, reserve_sms
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
-from gemmsmith.ops import routes
+from gemmsmith.runtime import cache
 from tests.support import exact, h100_plan, relative_error
 
 
@@ -70,9 +70,12 @@ def test_a_schedule_that_would_break_it_is_refused(native, fields):
 
 
 def test_backward_keeps_the_mode_of_its_forward(monkeypatch):
-    x, modes, run = torch.ones(3, 4, requires_grad=True), [], routes.run_product
+    x, modes, run = torch.ones(3, 4, requires_grad=True), [], gs.backends.bind
     result = gs.linear(x, x)
-    monkeypatch.setattr(routes, "run_product", lambda *terms: modes.append(terms[-1].batch_invariant) or run(*terms))
+    cache.clear()
+    monkeypatch.setattr(
+        gs.backends, "bind", lambda plan, device: modes.append(plan.batch_invariant) or run(plan, device)
+    )
     with gs.batch_invariant(False):
         result.sum().backward()
     assert modes == [True, True]

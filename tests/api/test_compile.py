@@ -4,7 +4,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
 import gemmsmith as gs
-from gemmsmith.ops.checks import Options
+from gemmsmith.ir.text import parse
 from tests.support import assert_same, exact
 
 OUTSIDE = gs.Schedule(tile=(64, 64, 64), split_k=2)
@@ -56,8 +56,8 @@ def test_batch_invariance_is_guarded():
     seen = []
 
     def record(graph, _):
-        (call,) = (node for node in graph.graph.nodes if node.target is torch.ops.gemmsmith.matmul.default)
-        seen.append(Options(*call.args[7:]).batch_invariant)
+        (call,) = (node for node in graph.graph.nodes if node.target is torch.ops.gemmsmith.run.default)
+        seen.append(parse(call.args[0]).batch_invariant)
         return graph
 
     compiled, x = torch.compile(gs.matmul, fullgraph=True, backend=record), torch.ones(2, 2)
@@ -71,14 +71,12 @@ def test_batch_invariance_is_guarded():
 @pytest.mark.parametrize("activation", [None, "gelu"])
 def test_opcheck(native, activation):
     a, b, bias, c = (native.normal(*shape) for shape in ((2, 8, 16), (16, 24), (24,), (8, 24)))
-    options = Options(False, activation, None, "", False)
+    options = False, activation, None, "", False, False
     torch.library.opcheck(
         torch.ops.gemmsmith.matmul_into, (native.normal(2, 8, 24), True, a, b, bias, None, None, 2, 3, *options)
     )
     terms = (tensor.requires_grad_() for tensor in (a, b, bias, c))
-    torch.library.opcheck(
-        torch.ops.gemmsmith.matmul, (*terms, None, 0.5, 2, *options._replace(keep_preactivation=bool(activation)))
-    )
+    torch.library.opcheck(torch.ops.gemmsmith.matmul, (*terms, None, 0.5, 2, *options))
 
 
 def test_fake_tensors_launch_nothing():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
-from gemmsmith.ops import calls
+from gemmsmith.runtime import cache
 from tests.support import ACTIVATIONS, assert_exact_product, assert_same, exact, meta, relative_error
 
 
@@ -191,8 +191,8 @@ def test_a_line_that_ends_inside_a_vector_spares_its_neighbours(kernels, shape):
 
 
 def test_the_call_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(calls, "_calls", {})
-    monkeypatch.setattr(calls, "MOST_CALLS", 8)
+    cache.clear()
+    monkeypatch.setattr(cache, "CAPACITY", 8)
     for rows in range(1, 40):
         gs.matmul(torch.ones(rows, 2), torch.ones(2, 2))
-    assert 0 < len(calls._calls) <= 8
+    assert 0 < len(cache.entries) <= 8

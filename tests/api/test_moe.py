@@ -1,10 +1,12 @@
+from collections import namedtuple
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ops import routing
+from gemmsmith.frontend.calls import call
 from tests.support import assert_close_with_gradients, assert_same, meta
 
 ROUNDING = 2**-6  # A gradient passes several roundings to bf16.
@@ -111,13 +113,17 @@ def assert_same_bits(parts, wanted):
         )
 
 
+def quantized_sums(recording, values, rows, format):
+    return recording.quantized(recording.routed("combine", values, rows, rows), format)
+
+
 def assert_coded_sums(backend, format, width):
     """Of values that round, so the order of the choices shows. Row 0 is NaN, and only one token has chosen it."""
     values, rows = backend.normal(50, width, dtype=torch.float32), torch.randint(1, 50, (131, 5), dtype=torch.int32)
     values[0], rows[::3, 1], rows[7], rows[9, 4] = torch.nan, -1, -1, 0
-    expected = gs.quantize(routing.combine(values.cpu(), rows, "reference"), format)
-    parts = routing.coded_combine(values, rows.to(backend.device), FORMATS[format], expected._codes.dtype, None)
-    assert_same_bits(parts, expected)
+    expected = gs.quantize(sum(torch.where(row[:, None] >= 0, values.cpu()[row], 0) for row in rows.unbind(1)), format)
+    result = call(quantized_sums, (values, rows.to(backend.device), format))
+    assert_same_bits((result._codes, result._scales), expected)
 
 
 def test_sums_are_coded_as_they_are_made(backend):
@@ -141,13 +147,20 @@ def test_a_quantised_result_has_a_pass_only_for_a_scale_of_whole_rows(native, to
     assert names == ["gemm"] * bool(tokens * top_k) + last
 
 
+Routing = namedtuple("Routing", "offsets tokens rows weights")
+
+
+def route(recording, ids, weights, experts):
+    return recording.route(ids, weights, experts)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("tokens", [0, 1, 1500])
 def test_routing_is_a_stable_sort(backend, tokens, dtype):
     ids = torch.randint(-1, 4, (tokens, 3), device=backend.device, dtype=dtype)
     ids[::7, 0], ids[3::7, 1] = torch.iinfo(dtype).min + 1, torch.iinfo(dtype).max - 2**31 + 2**30
     weights = backend.normal(tokens, 3)
-    routed = routing.route(ids, weights, 3, None)
+    routed = Routing(*call(route, (ids, weights, 3)))
     choices = [[c for c, expert in enumerate(ids.flatten().tolist()) if expert == own] for own in range(3)]
     order = [choice for own in choices for choice in own]
     assert routed.offsets.tolist() == [sum(map(len, choices[: own + 1])) for own in range(3)]

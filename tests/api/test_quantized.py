@@ -10,8 +10,8 @@ import gemmsmith as gs
 from gemmsmith.backends.hopper.planning.tables import FP8_TABLE, MIXED_INPUT_TABLE
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from tests.backends.hopper.test_schedules import label
 from tests.api.test_moe import exact_moe, layer
+from tests.backends.hopper.test_schedules import label
 from tests.simulator import SimulatedDevice
 from tests.support import (
     assert_close_with_gradients,

@@ -13,8 +13,8 @@ from gemmsmith.planning.schedule import (
     SPLIT_REDUCTIONS,
     STREAM_REDUCTIONS,
 )
-from tests.backends.hopper.test_schedules import label
 from tests.api.test_quantized import launches, operand, values
+from tests.backends.hopper.test_schedules import label
 from tests.simulator import SimulatedDevice
 from tests.support import assert_same, ends, exact, exact_groups, meta
 

@@ -9,8 +9,8 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
+from gemmsmith.api import tune
 from gemmsmith.cli import main
-from gemmsmith.ops.tuning import tune
 from gemmsmith.planning.plan import Mode
 from gemmsmith.runtime import trial
 from gemmsmith.runtime import tuning as store

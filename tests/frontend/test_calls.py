@@ -1,6 +1,5 @@
 """What a fused function may read, what it refuses, and how it composes with torch.compile."""
 
-import types
 from typing import NamedTuple
 
 import pytest
@@ -9,17 +8,22 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import gemmsmith as gs
-from gemmsmith.ops.fusion.fusion import Fusion
+from gemmsmith.frontend import programs
+from gemmsmith.runtime import cache
 from tests.support import assert_same, exact
 
 SHIFT = 1.0
-HOLDER = types.SimpleNamespace(bias=torch.ones(4))
+
+
+class Holder:
+    bias = torch.ones(4)
 
 
 @pytest.fixture
 def traces(monkeypatch):
-    calls, trace = [], Fusion.trace
-    monkeypatch.setattr(Fusion, "trace", lambda self, call: calls.append(call) or trace(self, call))
+    calls, record = [], programs.record
+    cache.clear()
+    monkeypatch.setattr(programs, "record", lambda *arguments: calls.append(arguments) or record(*arguments))
     return calls
 
 
@@ -137,7 +141,7 @@ def behind_a_view(x):
         (lambda x: (h := x @ x) / h.sum(-1, keepdim=True), "div.* finished sum"),
         (lambda x: (h := x @ x) + h.T, "add .* different places"),
         (lambda x: (x * 2) @ x, "mul .* does not follow a product"),
-        (lambda x: x @ x + HOLDER.bias, "add .* pass it in"),
+        (lambda x: x @ x + Holder.bias, "add .* pass it in"),
         (lambda x: (x @ x).int(), "torch.int32"),
         (lambda x: (x @ x).sum().long().float(), "torch.int64"),
         (lambda x: (x @ x).half().view(torch.bfloat16), "reinterprets bits"),

@@ -12,10 +12,12 @@ from gemmsmith.frontend.products import Terms, affine, autocast, check_tensors
 from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.frontend.recording import Recording, thread
 from gemmsmith.internals import is_any_autocast_enabled
-from gemmsmith.ir.program import Node, ProductOptions
+from gemmsmith.ir.program import ORDINARY, Node, ProductOptions
 from gemmsmith.planning.schedule import Schedule
 
-OUT = "out"  # Stands for a `c` that is `out` itself, since an operator may not be given one tensor to read and to write.
+OUT = (
+    "out"  # Stands for a `c` that is `out` itself, since an operator may not be given one tensor to read and to write.
+)
 
 
 def matmul(
@@ -71,7 +73,9 @@ def linear(
     return call(_linear, (x, weight, bias, activation, out_dtype, schedule))
 
 
-@QuantizedTensor.implements(*(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")), Tensor.__matmul__)
+@QuantizedTensor.implements(
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm")), Tensor.__matmul__
+)
 def _as_matmul(input: Tensor, other: Any = None, *, mat2: Any = None, out: Tensor | None = None) -> Any:
     return matmul(input, other if mat2 is None else mat2, out=out)
 
@@ -104,7 +108,12 @@ def _factor(name: str, value: Any, operand: Any) -> Any:
 
 
 def product(
-    recording: Recording, terms: Terms, activation: Any, out_dtype: Any, out: Any = None, options: ProductOptions = ProductOptions()  # noqa: B008
+    recording: Recording,
+    terms: Terms,
+    activation: Any,
+    out_dtype: Any,
+    out: Any = None,
+    options: ProductOptions = ORDINARY,
 ) -> Node:
     """Builds a whole dense or ragged product, with all that `matmul` does to it."""
     dtype, format = dtype_and_format(out_dtype)
@@ -132,6 +141,8 @@ def _matmul(
     return product(recording, Terms(a, b, bias, c, None, alpha, beta), activation, out_dtype, out)
 
 
-def _linear(recording: Recording, x: Any, weight: Any, bias: Any, activation: Any, out_dtype: Any, schedule: Any) -> Node:
+def _linear(
+    recording: Recording, x: Any, weight: Any, bias: Any, activation: Any, out_dtype: Any, schedule: Any
+) -> Node:
     recording.use_schedule(schedule)
     return product(recording, Terms(x, weight, bias, is_linear=True), activation, out_dtype)

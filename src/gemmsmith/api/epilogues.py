@@ -21,7 +21,9 @@ Activation = str | Callable[[Tensor], Tensor]
 def check_activation(activation: Any) -> None:
     if not (activation is None or callable(activation) or (isinstance(activation, str) and activation in ACTIVATIONS)):
         error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}, or a function")
+        raise error(
+            f"activation={activation!r} is unknown; use one of {', '.join(map(repr, ACTIVATIONS))}, or a function"
+        )
 
 
 def activated(recording: Recording, value: Node, activation: Any) -> Node:

@@ -106,7 +106,9 @@ def _listed_matmul(
 
 def _check_member(recording: Recording, member: dict[str, Any], first: dict[str, Any]) -> None:
     """All the members of a list must be able to share one kernel."""
-    member, first = ({name: group["out"] if node == OUT else node for name, node in group.items()} for group in (member, first))
+    member, first = (
+        {name: group["out"] if node == OUT else node for name, node in group.items()} for group in (member, first)
+    )
     check_tensors(recording, member, {})
     a, b = member["a"], member["b"]
     recording.require(a.ndim == b.ndim == 2, "a has shape {} and b {}; both must be matrices", a.shape, b.shape)

@@ -68,7 +68,9 @@ def _moe(
 ) -> Node:  # fmt: skip
     operands = {"x": x, "gate_up": gate_up, "down": down}
     others = {"expert_ids": expert_ids, "expert_weights": expert_weights}
-    biases = {name: bias for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)) if bias is not None}
+    biases = {
+        name: bias for name, bias in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)) if bias is not None
+    }
     check_tensors(recording, operands | others, biases)
     _check_options(gate, interleaved, activation_format)
     recording.use_schedule(schedule)
@@ -82,19 +84,27 @@ def _moe(
     both = recording.product(gathered, recording.transpose(gate_up), dtype, offsets)
     if gate_up_bias:
         both = recording.apply("add", both, group_bias(recording, gate_up_bias, both), dtype=dtype)
-    hidden = rounded(recording, "an input", _gated(recording, both, down.shape[2], gate, interleaved), activation_format)
+    hidden = rounded(
+        recording, "an input", _gated(recording, both, down.shape[2], gate, interleaved), activation_format
+    )
     product = recording.product(hidden, recording.transpose(down), out_dtype, offsets)
     value = recording.apply("mul", product, weights, dtype=out_dtype, attribute=ROW_WEIGHTS)
     if down_bias:
         weighted_bias = recording.apply("mul", group_bias(recording, down_bias, product), weights)
         value = recording.apply("add", value, weighted_bias, dtype=out_dtype)
     result = recording.routed("combine", value, tokens, rows)
-    return quantized(recording, f"with out_dtype={out_format!r}, the result", result, out_format) if out_format else result
+    return (
+        quantized(recording, f"with out_dtype={out_format!r}, the result", result, out_format) if out_format else result
+    )
 
 
 def _gated(recording: Recording, both: Node, half: Any, gate: Gate | None, interleaved: bool) -> Node:
     width = both.shape[1]
-    cuts = (Cut(1, 0, width, 2), Cut(1, compute("clamp_index", 1, width), width, 2)) if interleaved else (Cut(1, 0, half), Cut(1, half, width))
+    cuts = (
+        (Cut(1, 0, width, 2), Cut(1, compute("clamp_index", 1, width), width, 2))
+        if interleaved
+        else (Cut(1, 0, half), Cut(1, half, width))
+    )
     g, u = (recording.slice(both, cut) for cut in cuts)
     recording.require_shape(u.shape, g.shape, "gate_up has an odd count of rows")
     if gate is None:

@@ -16,7 +16,9 @@ from gemmsmith.planning.schedule import from_text
 
 _TERMS = "Tensor a, Tensor b, Tensor? bias, Tensor? c, Tensor? offsets, Scalar alpha, Scalar beta"
 _LISTS = "Tensor[] a, Tensor[] b, Tensor[] bias, Tensor[] c, Scalar alpha, Scalar beta"
-_OPTIONS = "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
+_OPTIONS = (
+    "bool linear, str? activation, ScalarType? out_dtype, str schedule, bool batch_invariant, bool keep_preactivation"
+)
 
 
 def _matmul(
@@ -36,7 +38,7 @@ def _product(out: Any, a: Any, b: Any, bias: Any, c: Any, offsets: Any, alpha: A
 def _dense(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The second result was the pre-activation, which only the operator's own gradient read."""
     result = _product(None, *arguments)
-    return result, result.new_empty(result.shape if arguments[-1] else 0)
+    return result, result.new_zeros(result.shape if arguments[-1] else 0)
 
 
 def _dense_into(out: Tensor, c_is_out: bool, a: Tensor, b: Tensor, bias: Any, c: Any, *rest: Any) -> None:

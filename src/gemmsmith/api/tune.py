@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
-from gemmsmith.backends import best_plan, candidate_plans
 from gemmsmith.api.explain import calls_of, plans_of
-from gemmsmith.runtime.executable import device_of
+from gemmsmith.backends import best_plan, candidate_plans
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.runtime import tuning as store
+from gemmsmith.runtime.executable import device_of
 from gemmsmith.runtime.settings import settings
 from gemmsmith.runtime.trial import Trial
 

@@ -72,7 +72,7 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
 
 def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
     if kind is bool or kind is int:
-        return "value", kind, internals.settled(item)  # With its type, since True == 1.
+        return "value", kind is bool, internals.settled(item)  # With its type, since True == 1.
     if kind is types.FunctionType and (original := getattr(item, ORIGINAL, None)) is not None:
         return flatten((original,), tensors, floats, walk)[0]  # Inside another, a fused function is just more code.
     if kind is types.FunctionType:
@@ -86,13 +86,13 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
         floats.append(item if kind is float or kind is torch.SymFloat else float(item))
         return NUMBER
     if isinstance(item, tuple) and (kind is tuple or hasattr(kind, "_make") or hasattr(kind, "numel")):
-        return "tuple", kind if hasattr(kind, "_make") else tuple, flatten(item, tensors, floats, walk)
+        return "tuple", kind if hasattr(kind, "_make") else None, flatten(item, tensors, floats, walk)
     if isinstance(item, types.ModuleType) and closures.is_library(item.__name__):
         return "library", item.__name__
     if item is _UNSET:
         return ABSENT
     if isinstance(item, torch.SymInt):
-        return "value", int, int(item)
+        return "value", False, int(item)
     if isinstance(item, _VALUES) or (kind in _BUILTINS and closures.is_library_builtin(item)):
         return "value", kind, item
     if kind is slice:
@@ -109,7 +109,7 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if kind is list:
         return "list", flatten(item, tensors, floats, walk)
     if kind in _DICTIONARIES:
-        return "dict", kind, flatten(item.keys(), tensors, floats, walk), flatten(item.values(), tensors, floats, walk)
+        return "dict", None if kind is dict else kind, flatten(item.keys(), tensors, floats, walk), flatten(item.values(), tensors, floats, walk)
     if isinstance(item, types.ModuleType) or closures.is_record(kind):
         return _object_spec(item, item.__name__ if isinstance(item, types.ModuleType) else kind, tensors, floats, walk)
     if torch.compiler.is_dynamo_compiling():
@@ -207,10 +207,12 @@ class Unflattener:
         self._replaced = 0
 
     def item(self, spec: Spec) -> Any:
-        if type(spec) is int:
+        if isinstance(spec, int):
             self._replaced += spec != ABSENT
-            return self._leaves.tensor() if spec == TENSOR else self._leaves.python_float() if spec == NUMBER else _UNSET
-        if type(spec) is not tuple:
+            return (
+                self._leaves.tensor() if spec == TENSOR else self._leaves.python_float() if spec == NUMBER else _UNSET
+            )
+        if not isinstance(spec, tuple):
             return spec
         match spec[0]:
             case "value":
@@ -219,7 +221,7 @@ class Unflattener:
                 self._replaced += 1
                 return self._leaves.quantized_tensor(Form(*spec[1:]))
             case "tuple":
-                return tuple(self._items(spec[2])) if spec[1] is tuple else spec[1](*self._items(spec[2]))
+                return tuple(self._items(spec[2])) if spec[1] is None else spec[1](*self._items(spec[2]))
             case "schedule":
                 return from_text(spec[1])
             case "library":
@@ -253,7 +255,7 @@ class Unflattener:
                 return self._items(spec[1])
             case "dict":
                 items = dict(zip(self._items(spec[2]), self._items(spec[3]), strict=True))
-                return items if spec[1] is dict else spec[1](items)
+                return items if spec[1] is None else spec[1](items)
             case "function":
                 return self._function(spec[1], spec[2], {} if original is None else original.__globals__)
             case "object":
@@ -276,7 +278,9 @@ class Unflattener:
     ) -> Any:
         self._replaced += 1
         attributes, absent = dict[str, Any](), [name for name, spec in zip(names, specs, strict=True) if spec == ABSENT]
-        stand_in = (closures.CallableStandIn if is_callable else closures.StandIn)(scope, kind, attributes, absent, original)
+        stand_in = (closures.CallableStandIn if is_callable else closures.StandIn)(
+            scope, kind, attributes, absent, original
+        )
         read = zip(names, self._within(stand_in, specs), strict=True)
         attributes.update(pair for pair in read if pair[1] is not _UNSET)
         return stand_in

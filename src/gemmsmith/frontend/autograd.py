@@ -82,7 +82,9 @@ class Training:
         varying = gradients.differentiable(self.forward, wanted.needs)
         self.constant_outputs = [index for index, node in enumerate(self.forward.outputs) if node not in varying]
         # From the inputs and then the outputs, as a tuple however many there are.
-        self.keep = operator.itemgetter(*self.kept) if len(self.kept) > 1 else lambda items: [items[at] for at in self.kept]
+        self.keep = (
+            operator.itemgetter(*self.kept) if len(self.kept) > 1 else lambda items: [items[at] for at in self.kept]
+        )
 
     def backward(self, needs: tuple[bool, ...], present: tuple[bool, ...]) -> Derivative:
         wanted = self.wanted._replace(needs=needs)
@@ -109,7 +111,9 @@ def training_of(program: Program, tensors: Sequence[Tensor], everything: bool = 
         return None
     if program.written:
         raise ValueError(OUT_WITH_GRADIENT)
-    wanted = Wanted(needs, tuple(needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True)))
+    wanted = Wanted(
+        needs, tuple(needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True))
+    )
     return cache.cached((Training, program, wanted), lambda: Training(program, wanted))
 
 
@@ -125,7 +129,9 @@ class _Step:
     forward: Executable
 
 
-def _operator_step(training: Training, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]) -> _Step:
+def _operator_step(
+    training: Training, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+) -> _Step:
     def forward(tensors: Sequence[Tensor], _: Sequence[Any]) -> tuple[Tensor, ...]:
         with internals.below_autograd():
             return tuple(run_operator(training.forward.text, (), tensors, sizes, numbers))

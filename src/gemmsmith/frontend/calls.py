@@ -47,7 +47,7 @@ def call(build: Build, arguments: Sequence[Any]) -> Any:
 
 
 def _result(spec: Spec, outputs: Sequence[Any]) -> Any:
-    return Unflattener(Results(outputs)).item(spec)
+    return outputs[0] if spec == TENSOR else Unflattener(Results(outputs)).item(spec)
 
 
 def _bind_and_call(build: Build, arguments: Sequence[Any]) -> Any:
@@ -102,7 +102,7 @@ def _call_compiled(build: Build, arguments: Sequence[Any]) -> Any:
         if outcome == "program":
             return _result(details[2], autograd.run_operator(details[0], details[1], tensors, (), numbers))
         if outcome == "error":
-            raise details[0](details[1])
+            raise (TypeError if details[0] else ValueError)(details[1])
         if outcome == "question":
             answers += (internals.settled(evaluate(details[0], programs.symbol_values(tensors, numbers))),)
         else:
@@ -134,11 +134,13 @@ def _build_in_the_compiler(
 ) -> tuple[Any, ...]:
     key = programs.structure_key(build, spec, descriptions, batch_invariant), repr(answers)
     try:
-        built = cache.cached(key, lambda: programs.record(build, spec, descriptions, batch_invariant, _answering(answers), None))
+        built = cache.cached(
+            key, lambda: programs.record(build, spec, descriptions, batch_invariant, _answering(answers), None)
+        )
     except _Question as question:
         return "question", *question.args
     except Unread:
         return ("unread",)
     except (TypeError, ValueError) as error:
-        return "error", TypeError if isinstance(error, TypeError) else ValueError, str(error)
+        return "error", isinstance(error, TypeError), str(error)
     return "program", operator.text_of(built.program), built.program.written, built.result

@@ -25,8 +25,13 @@ from gemmsmith.runtime.executable import device_of, executable
 library = torch.library.Library("gemmsmith", "FRAGMENT")
 _REST = "Tensor[] tensors, SymInt[] sizes, Scalar[] numbers"
 # Any strides will do, but Inductor must not choose others than the eager call had, and so another plan.
-library.define(f"run(str program, {_REST}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-library.define(f"run_into(str program, Tensor(a!)[] outs, {_REST}) -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+library.define(
+    f"run(str program, {_REST}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+)
+library.define(
+    f"run_into(str program, Tensor(a!)[] outs, {_REST}) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
 
 
 def program_of(source: str) -> Program:
@@ -41,7 +46,9 @@ def text_of(program: Program) -> str:
 
 def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any], signature: Any = None) -> Any:
     if not (signature := signature or signature_of(tensors)):
-        kinds = sorted({type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout) for tensor in tensors})
+        kinds = sorted(
+            {type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout) for tensor in tensors}
+        )
         raise TypeError(f"gemmsmith's kernels take dense tensors with memory of their own, and were given {kinds}")
     key = source, signature, *sizes
     if (bound := cache.entries.get(key)) is None:
@@ -85,21 +92,31 @@ def _fake_run(source: str, tensors: list[Tensor], sizes: list[Any], numbers: lis
         if format := scales_format(output):
             results.append(codec.empty_scales(shape, format, device))
         else:
-            results.append(torch.empty_strided(shape, promised_strides(output, shape), dtype=output.dtype, device=device))
+            results.append(
+                torch.empty_strided(shape, promised_strides(output, shape), dtype=output.dtype, device=device)
+            )
     return results
 
 
-def _fake_run_into(source: str, outs: list[Tensor], tensors: list[Tensor], sizes: list[Any], numbers: list[Any]) -> None:
+def _fake_run_into(
+    source: str, outs: list[Tensor], tensors: list[Tensor], sizes: list[Any], numbers: list[Any]
+) -> None:
     _checked_sizes(program_of(source), _with_outs(source, outs, tensors), sizes)
 
 
-def _run_each(info: Any, dimensions: Any, source: str, tensors: list[Tensor], *rest: Any) -> tuple[list[Tensor], list[int]]:
+def _run_each(
+    info: Any, dimensions: Any, source: str, tensors: list[Tensor], *rest: Any
+) -> tuple[list[Tensor], list[int]]:
     """The rule for vmap, which runs the program once for each index."""
     if info.batch_size == 0:
         raise ValueError("vmap over a dimension of size 0 is not supported")
     pairs, run = list(zip(tensors, dimensions[1], strict=True)), torch.ops.gemmsmith.run.default
     results = [
-        run(source, [tensor if dimension is None else tensor.select(dimension, index) for tensor, dimension in pairs], *rest)
+        run(
+            source,
+            [tensor if dimension is None else tensor.select(dimension, index) for tensor, dimension in pairs],
+            *rest,
+        )
         for index in range(info.batch_size)
     ]
     return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])

@@ -12,7 +12,7 @@ from gemmsmith import internals
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.builder import ALPHA
-from gemmsmith.ir.program import Node, ProductOptions
+from gemmsmith.ir.program import ORDINARY, Node, ProductOptions
 from gemmsmith.ir.sizes import Shape, compute
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -93,7 +93,7 @@ def affine(
     terms: Terms,
     dtype: torch.dtype | None = None,
     dtype_name: str = "out_dtype",
-    options: ProductOptions = ProductOptions(),  # noqa: B008
+    options: ProductOptions = ORDINARY,
 ) -> Node:
     """Checks the terms, and returns `alpha * (a @ b) + beta * c + bias`. By default it has the operands' dtype."""
     (a, b, bias, c, offsets, alpha, beta, is_linear), (name_a, name_b) = terms, terms.names
@@ -123,7 +123,9 @@ def affine(
             continue
         if name == "c" and beta is not None:
             addend = recording.apply("mul", addend, beta, dtype=dtype)
-        value = recording.apply("add", value, group_bias(recording, addend, product) if grouped else addend, dtype=dtype)
+        value = recording.apply(
+            "add", value, group_bias(recording, addend, product) if grouped else addend, dtype=dtype
+        )
     return value
 
 
@@ -156,7 +158,9 @@ def _dense(recording: Recording, terms: Terms, dtype: torch.dtype, options: Prod
     for name, operand in zip(names, (a, b), strict=True):
         if operand.ndim == 0:
             raise ValueError(f"{name} must have at least one dimension")
-    recording.require(not terms.is_linear or b.ndim <= 2, f"{names[1]} has shape {{}} and must be [N, K] or [K]", b.shape)
+    recording.require(
+        not terms.is_linear or b.ndim <= 2, f"{names[1]} has shape {{}} and must be [N, K] or [K]", b.shape
+    )
     shapes = f"{names[0]} has shape {{}} and {names[1]} has shape {{}}: "
     left = recording.reshape(a, (1, *a.shape)) if a.ndim == 1 else a
     right = recording.reshape(b, (*b.shape, 1)) if b.ndim == 1 else recording.transpose(b) if terms.is_linear else b
@@ -184,4 +188,6 @@ def _ragged(recording: Recording, a: Node, b: Node, offsets: Node, dtype: torch.
 
 def _check_inner_sizes(recording: Recording, a: Node, b: Node, message: str, *shapes: Shape) -> None:
     sizes = a.shape[-1], b.shape[-2]
-    recording.require_shape(sizes[:1], sizes[1:], message + "their inner sizes, {} and {}, must be equal", *shapes, *sizes)
+    recording.require_shape(
+        sizes[:1], sizes[1:], message + "their inner sizes, {} and {}, must be equal", *shapes, *sizes
+    )

@@ -1,6 +1,7 @@
 """Finds the program of a call, or builds it. One program serves every call of the same structure that meets its guards."""
 
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,13 +40,20 @@ class Call(NamedTuple):
 def describe(tensor: Tensor) -> tuple[Any, ...]:
     """Returns the fields of a `Description`. torch.compile traces this, and takes only dense tensors anyway."""
     dense = torch.compiler.is_dynamo_compiling() or (tensor.layout == torch.strided and not tensor.is_nested)
-    return tensor.dtype, tensor.ndim, tensor.device, "strided" if dense else "nested" if tensor.is_nested else str(tensor.layout)
+    return (
+        tensor.dtype,
+        tensor.ndim,
+        tensor.device,
+        "strided" if dense else "nested" if tensor.is_nested else str(tensor.layout),
+    )
 
 
 def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
     """Names the sizes and numbers as a `Recording` does."""
     sizes = [size for tensor in tensors for size in tensor.shape]
-    return {f"{letter}{at}": value for letter, values in (("s", sizes), ("n", numbers)) for at, value in enumerate(values)}
+    return {
+        f"{letter}{at}": value for letter, values in (("s", sizes), ("n", numbers)) for at, value in enumerate(values)
+    }
 
 
 def structure_key(build: Build, spec: Spec, descriptions: Any, batch_invariant: bool) -> tuple[Any, ...]:
@@ -107,9 +115,9 @@ def record(
 
 def _asks_for_types(spec: Spec) -> bool:
     """A stand-in can pass `isinstance`, but `type` would tell it from a number."""
-    if type(spec) is not tuple:
-        return False
-    return (spec[:1] == ("function",) and "type" in (global_names(spec[1]) or ())) or any(map(_asks_for_types, spec))
+    if isinstance(spec, types.CodeType):
+        return "type" in (global_names(spec) or ())
+    return type(spec) is tuple and any(map(_asks_for_types, spec))
 
 
 def _finished(recording: Recording, result: Any, name: str, batch_invariant: bool) -> Built:
@@ -120,8 +128,12 @@ def _finished(recording: Recording, result: Any, name: str, batch_invariant: boo
     outputs = _outputs(recording, tensors) if recording.has_traced else [tensor.node for tensor in tensors]
     fields = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
     program = recording.program(outputs, must_fuse=len(outputs) * recording.has_traced, **fields)
-    if recording.in_float64 and any(node.operation == "product" and node.dtype != torch.float64 for node in program.nodes):
-        raise unfusable(recording.in_float64, "it is in float64, and the epilogue of this product is fp32; do it outside")
+    if recording.in_float64 and any(
+        node.operation == "product" and node.dtype != torch.float64 for node in program.nodes
+    ):
+        raise unfusable(
+            recording.in_float64, "it is in float64, and the epilogue of this product is fp32; do it outside"
+        )
     return Built(program, spec, tuple((question, repr(value)) for question, value in recording.guards.items()))
 
 

@@ -84,7 +84,10 @@ class Recording(Builder):
         return self.guards[number]
 
     def require(self, condition: Any, message: str, *values: Any) -> None:
-        if condition is False:  # It fails at any size, and the message shows this call's.
+        if condition is False:  # It fails at any size. The message is that of the first failure at this call's sizes.
+            failed = (check for check in self.checks.values() if not self.ask(check.condition))
+            _, message, values = next(failed, (None, message, values))
+            message = message.removeprefix(self._subject)
             values = substitute(values, {name: self.ask(symbol(name)) for name in symbols_in(values)})
         super().require(condition, message if condition is False else self._subject + message, *values)
 
@@ -124,7 +127,9 @@ class Recording(Builder):
         dtype, ndim, device, layout = next(self._descriptions)
         if layout != "strided":
             raise TypeError(f"{self.input_name} must be a dense tensor, not a {layout} one")
-        node = self.input(self.input_name + suffix, tuple(symbol(f"s{self._sizes + index}") for index in range(ndim)), dtype)
+        node = self.input(
+            self.input_name + suffix, tuple(symbol(f"s{self._sizes + index}") for index in range(ndim)), dtype
+        )
         self._sizes += ndim
         self.devices[node] = device
         return self.traced(node, Memory(is_input=True), "sliced")
@@ -181,7 +186,9 @@ class Recording(Builder):
             frame = frame.f_back
         outer, self.origin = self.origin, f"{name} in the activation"
         if frame and not closures.is_library_file(path := frame.f_code.co_filename):
-            self.origin = f"{name} at {path}, line {frame.f_lineno} (`{linecache.getline(path, frame.f_lineno).strip()}`)"
+            self.origin = (
+                f"{name} at {path}, line {frame.f_lineno} (`{linecache.getline(path, frame.f_lineno).strip()}`)"
+            )
         try:
             yield
         finally:

@@ -12,7 +12,18 @@ import torch
 
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.pointwise import OPERATIONS
-from gemmsmith.ir.program import Check, Cut, Decoding, Encoding, Node, ProductOptions, Program, Reduction, viewed
+from gemmsmith.ir.program import (
+    ORDINARY,
+    Check,
+    Cut,
+    Decoding,
+    Encoding,
+    Node,
+    ProductOptions,
+    Program,
+    Reduction,
+    viewed,
+)
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_count, equal, symbols_in
 
 LARGEST_SIZE = 2**31 - 1
@@ -27,7 +38,7 @@ class Builder:
         self.origin = ""
         self.inputs: list[Node] = []
         self._nodes: dict[tuple[Any, ...], Node] = {}
-        self._checks: dict[Symbolic, Check] = {}
+        self.checks: dict[Symbolic, Check] = {}
         self._fits: set[tuple[Size, Size]] = set()  # The first of each pair is known to broadcast to the second.
 
     def node(
@@ -42,8 +53,8 @@ class Builder:
 
     def program(self, outputs: Sequence[Node], inputs: Sequence[Node] | None = None, **fields: Any) -> Program:
         inputs = self.inputs if inputs is None else inputs
-        program = Program(tuple(inputs), tuple(outputs), tuple(self._checks.values()), **fields)
-        mentions = (*self._checks, *((node.shape, node.attribute) for node in program.nodes))
+        program = Program(tuple(inputs), tuple(outputs), tuple(self.checks.values()), **fields)
+        mentions = (*self.checks, *((node.shape, node.attribute) for node in program.nodes))
         given = {size.arguments[0] for node in inputs for size in node.shape if type(size) is Symbolic}
         others = (name for name in symbols_in(mentions) if name[0] == "s" and name not in given)
         return replace(program, sizes=tuple(dict.fromkeys(others)))
@@ -55,7 +66,7 @@ class Builder:
         if condition is False:
             raise ValueError(message.format(*values))
         if condition is not True:
-            self._checks.setdefault(condition, Check(condition, message, values))
+            self.checks.setdefault(condition, Check(condition, message, values))
 
     def require_shape(self, shape: Shape, wanted: Shape, message: str, *values: Any) -> None:
         self.require(len(shape) == len(wanted), message, *values)
@@ -130,7 +141,7 @@ class Builder:
     def conjugate(self, value: Node) -> Node:
         return self.node("conjugate", (value,), value.shape, value.dtype) if value.dtype.is_complex else value
 
-    def product(self, a: Node, b: Node, dtype: torch.dtype, *offsets: Node, options: ProductOptions = ProductOptions()) -> Node:  # noqa: B008
+    def product(self, a: Node, b: Node, dtype: torch.dtype, *offsets: Node, options: ProductOptions = ORDINARY) -> Node:
         """`a @ b`, both of two dimensions or more. With offsets it is a ragged product, as in `grouped_matmul`."""
         self.require(min(a.ndim, b.ndim) >= 2, "operands of shapes {} and {} must be matrices", a.shape, b.shape)
         inner = "operands have shapes {} and {}: their inner sizes must be equal"

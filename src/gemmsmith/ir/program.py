@@ -59,6 +59,7 @@ class Reduction(NamedTuple):
     dimensions: tuple[int, ...]  # They keep size 1.
 
 
+ORDINARY = ProductOptions()
 RECORDS = {record.__name__: record for record in (Cut, ProductOptions, Decoding, Encoding, Reduction)}
 
 

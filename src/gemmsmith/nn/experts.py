@@ -10,7 +10,6 @@ import gemmsmith as gs
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 
 
-
 class Experts(QuantizableModule):
     """The weights of `gs.moe`: `gate_up_proj` is `[E, 2I, H]` and `down_proj` `[E, H, I]`, each with any `_bias`.
 

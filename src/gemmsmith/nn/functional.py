@@ -25,7 +25,9 @@ def _rows(recording: Recording, x: Any, weight: Node, format: str) -> Node:
     """Quantises the input as one matrix, so that blocks of rows do not depend on its leading dimensions."""
     check_tensors(recording, {"x": x}, {})
     check_dtype("x", x.dtype, FLOATS)
-    recording.require_shape(x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1])
+    recording.require_shape(
+        x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1]
+    )
     return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format)
 
 
@@ -43,7 +45,9 @@ def quantized_linear(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None
 ) -> Node:
     """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
-    result = activated(recording, _layer(recording, _rows(recording, x, weight, format), weight, bias, recipe), activation)
+    result = activated(
+        recording, _layer(recording, _rows(recording, x, weight, format), weight, bias, recipe), activation
+    )
     return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
 
 
@@ -54,9 +58,15 @@ def gated_mlp(
     """`format` is that of each product's input."""
 
     def layer(rows: Node, weight: Node, bias: Node | None) -> Node:
-        return _layer(recording, rows, weight, bias) if format else affine(recording, Terms(rows, weight, bias, is_linear=True))
+        return (
+            _layer(recording, rows, weight, bias)
+            if format
+            else affine(recording, Terms(rows, weight, bias, is_linear=True))
+        )
 
     rows = _rows(recording, x, gate, format) if format else x
-    hidden = recording.apply("mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(rows, up, up_bias))
+    hidden = recording.apply(
+        "mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(rows, up, up_bias)
+    )
     result = layer(rounded(recording, "the gate's result", hidden, format), down, down_bias)
     return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))

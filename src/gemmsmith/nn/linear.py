@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
-from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.functional import as_input, quantized_linear
 from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
 

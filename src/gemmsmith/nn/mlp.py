@@ -15,7 +15,12 @@ from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.functional import gated_mlp
 from gemmsmith.nn.linear import Linear
 
-_FUNCTIONS: dict[str, Any] = {"relu": F.relu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
+_FUNCTIONS: dict[str, Any] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 class GatedMLP(nn.Module):
@@ -56,9 +61,15 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         format = gate.activation_format if _is_bare(gate) and _is_bare(up) and _is_bare(down) else False
-        if format is False or not format == up.activation_format == down.activation_format or (format and not is_plain(x)):
+        if (
+            format is False
+            or not format == up.activation_format == down.activation_format
+            or (format and not is_plain(x))
+        ):
             hidden = gate(x)
-            return down((_FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation)(hidden) * up(x))  # type: ignore[no-any-return]
+            return down(
+                (_FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation)(hidden) * up(x)
+            )  # type: ignore[no-any-return]
         tensors: Any = x, gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
         if internals.is_any_autocast_enabled():
             tensors = autocast(tensors[:4], tensors[4:])

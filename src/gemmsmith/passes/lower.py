@@ -75,13 +75,17 @@ class _Lowering:
         self._program, self._choices, self._script = program, choices, Script(len(inputs))
         given = list(enumerate(zip(program.inputs, inputs, strict=True)))
         self._host_scalars = {node: HostScalar(slot) for slot, (node, layout) in given if not layout}
-        self._places: dict[Node, Any] = {node: Place(slot, layout, slot, slot) for slot, (node, layout) in given if layout}
+        self._places: dict[Node, Any] = {
+            node: Place(slot, layout, slot, slot) for slot, (node, layout) in given if layout
+        }
         self._layouts = {node: place.layout for node, place in self._places.items()}
         self._written: dict[_Output, Place] = {}
         if 0 < program.must_fuse < len(program.outputs):  # What is saved for the gradients may have kernels of its own.
             results = program.outputs[: program.must_fuse]
             Partition(ancestors(results), results, self._alike, strict=True)
-        self._partition = Partition(program.nodes, program.outputs, self._alike, program.must_fuse == len(program.outputs))
+        self._partition = Partition(
+            program.nodes, program.outputs, self._alike, program.must_fuse == len(program.outputs)
+        )
 
     def lowered(self) -> Lowered:
         for kernel, outputs in self._kernel_outputs().items():
@@ -120,7 +124,9 @@ class _Lowering:
             same = (first.operation, first.attribute) == (second.operation, second.attribute)
             return same and all(map(self._alike, first.arguments, second.arguments))
         same = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return same and self._layout(first).broadcast_strides(first.ndim) == self._layout(second).broadcast_strides(first.ndim)
+        return same and self._layout(first).broadcast_strides(first.ndim) == self._layout(second).broadcast_strides(
+            first.ndim
+        )
 
     def _kernel_outputs(self) -> dict[Kernel, dict[_Output, None]]:
         """Finds what each kernel stores: whatever is used outside it."""
@@ -176,9 +182,13 @@ class _Lowering:
         if operation in VIEWS and (seen := layouts.view_of(node, arguments[0].layout)):
             return script.view(arguments[0], *seen)
         if operation in VIEWS:
-            return script.view(script.copy(script.allocate(Strided.fresh(*arguments[0].layout[:3:2])), arguments[0]), layout, 0)
+            return script.view(
+                script.copy(script.allocate(Strided.fresh(*arguments[0].layout[:3:2])), arguments[0]), layout, 0
+            )
         if node.is_pointwise:
-            return arguments[0] if layouts.is_alias(node) else script.copy(script.allocate(layout), arguments[0], "cast")
+            return (
+                arguments[0] if layouts.is_alias(node) else script.copy(script.allocate(layout), arguments[0], "cast")
+            )
         return script.call(operation, layout, arguments, _LABELS.get(operation, operation), layout, node.attribute)
 
     def _launching(self, node: Node) -> Placing:
@@ -218,13 +228,17 @@ class _Lowering:
         if (key := _Output(whole, whole)) not in self._written:
             layout, script = self._layout(whole), self._script
             covered = len(whole.arguments) == 2
-            self._written[key] = script.allocate(layout) if covered else script.call("zeros", layout, (), "zeroing", layout)
+            self._written[key] = (
+                script.allocate(layout) if covered else script.call("zeros", layout, (), "zeroing", layout)
+            )
         return self._written[key]
 
     def _part(self, whole: Node, index: int) -> Place:
         """Returns where one argument of an "assemble" goes."""
         place = self._whole(whole)
-        return self._script.view(place, *layouts.sliced(place.layout, whole.attribute[index], whole.arguments[index].shape))
+        return self._script.view(
+            place, *layouts.sliced(place.layout, whole.attribute[index], whole.arguments[index].shape)
+        )
 
     # Kernels.
 
@@ -240,7 +254,9 @@ class _Lowering:
         if partial:
             shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
         place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(node.dtype, torch.float32)))
-        return place.seen_as(shape=node.shape, strides=tuple(place.layout.broadcast_strides(len(shape))), partial=partial)
+        return place.seen_as(
+            shape=node.shape, strides=tuple(place.layout.broadcast_strides(len(shape))), partial=partial
+        )
 
     def _epilogue(self, kernel: Kernel, outputs: Sequence[Node]) -> tuple[Graph, list[Place], list[Any]]:
         """Returns the graph, its inputs and its scalars."""
@@ -266,7 +282,9 @@ class _Lowering:
         for product in kernel.products:
             for side, operand in enumerate(product.arguments[:2]):
                 if is_scaled_afterwards(operand, side):
-                    known[product] = graph.apply("mul", known[product], read(scales_as_input(operand, side, kernel, self._place)))
+                    known[product] = graph.apply(
+                        "mul", known[product], read(scales_as_input(operand, side, kernel, self._place))
+                    )
         return graph.finish(*[recurse(step, output, known) for output in outputs]), inputs, scalars
 
     def _no_operands(self, kernel: Kernel, dtype: torch.dtype) -> Operands:
@@ -280,7 +298,10 @@ class _Lowering:
         nodes = [output.node for output in outputs]
         epilogue, read, scalars = self._epilogue(kernel, nodes)
         if len(read) + len(outputs) > MOST_TENSORS:
-            raise unfusable(nodes[0].origin or "the gradients", f"one kernel may read and write at most {MOST_TENSORS} tensors besides its operands, and this has {len(read) + len(outputs)}; fuse it in parts")
+            raise unfusable(
+                nodes[0].origin or "the gradients",
+                f"one kernel may read and write at most {MOST_TENSORS} tensors besides its operands, and this has {len(read) + len(outputs)}; fuse it in parts",
+            )
         if kernel.products:
             operands, products, places = operands_of(kernel, self._program.nodes, self._place, self._script)
         else:
@@ -292,7 +313,9 @@ class _Lowering:
             name, (node, target) = f"output{index}", output
             if target.operation == "quantize" and target is not node:
                 small = _quantizing(target)
-                codes, scales = targets[name], targets[scales_name(name)] = self._places[target] = self._allocate_outputs(small)
+                codes, scales = targets[name], targets[scales_name(name)] = self._places[target] = (
+                    self._allocate_outputs(small)
+                )
                 parts = small.format, codes.layout, scales.layout, small.format.block
                 stored[name] = Quantized(*parts, target.attribute.transposed, node.dtype)
             else:

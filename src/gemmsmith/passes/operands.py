@@ -32,7 +32,9 @@ def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Sc
             format, (_, block, transposed), scales = FORMATS[node.attribute.format], node.attribute, None
             if not is_scaled_afterwards(node, side):
                 scales = locate(node.arguments[1])
-                scales = operands.places[scales_name(name)] = script.aligned(scales, SCALE_WORD) if format.is_mx else scales
+                scales = operands.places[scales_name(name)] = (
+                    script.aligned(scales, SCALE_WORD) if format.is_mx else scales
+                )
             operands.described[name] = Quantized(format, place.layout, scales and scales.layout, block, transposed)
         return name
 
@@ -75,4 +77,8 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
 
 def _is_fp8(operand: Node, transposed: bool) -> bool:
     """Whether it has fp32 scales, and blocks along K."""
-    return operand.is_quantized and not FORMATS[operand.attribute.format].is_mx and operand.attribute.transposed == transposed
+    return (
+        operand.is_quantized
+        and not FORMATS[operand.attribute.format].is_mx
+        and operand.attribute.transposed == transposed
+    )

@@ -8,7 +8,9 @@ from gemmsmith.ir.program import Node, ancestors, unfusable
 from gemmsmith.ir.sizes import Shape
 from gemmsmith.passes.layouts import is_plain_cast
 
-_MOST_HOSTED = 4  # Otherwise the gradients of a long list would all be one kernel's, with more tensors than it can take.
+_MOST_HOSTED = (
+    4  # Otherwise the gradients of a long list would all be one kernel's, with more tensors than it can take.
+)
 
 
 @dataclass(eq=False)
@@ -54,7 +56,9 @@ class Partition:
 
     def _place_product(self, product: Node) -> None:
         sharing = [kernel for operand in product.arguments[:2] for kernel in self._readers[operand]]
-        hosts = [kernel for kernel in sharing if kernel.number > self._ready[product] and self._can_join(kernel, product)]
+        hosts = [
+            kernel for kernel in sharing if kernel.number > self._ready[product] and self._can_join(kernel, product)
+        ]
         kernel = min(hosts, key=lambda host: host.number) if hosts else self._new_kernel(product.shape)
         kernel.products.append(product)
         for operand in product.arguments[:2]:
@@ -125,5 +129,7 @@ def _why_homeless(node: Node) -> str:
     if "product" not in operations:
         return "it does not follow a product, so it would be a kernel of its own; compute it outside the function"
     if "reduce" in operations:
-        return "it needs a finished sum or maximum, which no single tile has; return that and go on outside the function"
+        return (
+            "it needs a finished sum or maximum, which no single tile has; return that and go on outside the function"
+        )
     return "it mixes elements from different places of a product, or is larger than the product"

@@ -93,7 +93,9 @@ class Script:
         self.steps.append(Allocate((place := self._fresh(layout)).slot, layout, scales_of))
         return place
 
-    def call(self, operation: str, layout: Strided, arguments: Sequence[Place], label: str | None, *options: Any) -> Place:
+    def call(
+        self, operation: str, layout: Strided, arguments: Sequence[Place], label: str | None, *options: Any
+    ) -> Place:
         place = self._fresh(layout)
         self.steps.append(TorchCall(place.slot, operation, tuple(item.slot for item in arguments), options, label))
         return place
@@ -118,7 +120,9 @@ class Script:
         *others, along = place.layout.broadcast_strides(len(shape))
         if (along == 1 or shape[-1] == 1) and math.gcd(start, *(at * dtype.itemsize for at in others)) % alignment == 0:
             return place
-        padded = self.allocate(Strided.fresh((*shape[:-1], shape[-1] + -shape[-1] % (VECTOR_BYTES // dtype.itemsize)), dtype))
+        padded = self.allocate(
+            Strided.fresh((*shape[:-1], shape[-1] + -shape[-1] % (VECTOR_BYTES // dtype.itemsize)), dtype)
+        )
         return self.copy(self.view(padded, padded.layout._replace(shape=shape), 0), place)
 
 

@@ -18,7 +18,19 @@ import torch
 
 from gemmsmith.formats.table import FORMATS, WHOLE
 from gemmsmith.ir.builder import Builder, is_transposition
-from gemmsmith.ir.program import VIEWS, Cut, Encoding, Node, ProductOptions, Program, ancestors, each, recurse, viewed
+from gemmsmith.ir.program import (
+    ORDINARY,
+    VIEWS,
+    Cut,
+    Encoding,
+    Node,
+    ProductOptions,
+    Program,
+    ancestors,
+    each,
+    recurse,
+    viewed,
+)
 from gemmsmith.ir.sizes import Shape, Values, substitute
 
 # Other operations work out their shapes from their arguments.
@@ -67,7 +79,7 @@ class _ViewMover(Builder):
             self._anchors.setdefault(node, anchor)
         return node
 
-    def product(self, a: Node, b: Node, dtype: torch.dtype, *offsets: Node, options: ProductOptions = ProductOptions()) -> Node:  # noqa: B008
+    def product(self, a: Node, b: Node, dtype: torch.dtype, *offsets: Node, options: ProductOptions = ORDINARY) -> Node:
         self.require(a.dtype == b.dtype, "operands are {} and {}; both must have one dtype", a.dtype, b.dtype)
         product = super().product(a, b, dtype, *offsets, options=options)
         return self._anchored(product, product.position)
@@ -128,7 +140,9 @@ class _ViewMover(Builder):
     def sum_to(self, value: Node, shape: Shape, dtype: torch.dtype) -> Node:
         padded = (1,) * (value.ndim - len(shape)) + shape
         dimensions = [index for index, size in enumerate(padded) if size == 1 != value.shape[index]]
-        return self.reshape(self.reduce("sum", value, dimensions, dtype) if dimensions else self.cast(value, dtype), shape)
+        return self.reshape(
+            self.reduce("sum", value, dimensions, dtype) if dimensions else self.cast(value, dtype), shape
+        )
 
     def store(self, value: Node, out: Node) -> Node:
         if value.operation == "reshape" and _without_ones(value.arguments[0].shape) == _without_ones(out.shape):

@@ -14,7 +14,13 @@ from gemmsmith.ir.program import Decoding
 
 
 def _finish_reduction(
-    _: Any, operation: str, dimensions: tuple[int, ...], count: int, dtype: torch.dtype, in_any_order: bool, values: Tensor
+    _: Any,
+    operation: str,
+    dimensions: tuple[int, ...],
+    count: int,
+    dtype: torch.dtype,
+    in_any_order: bool,
+    values: Tensor,
 ) -> Tensor:
     """`values` may be a kernel's partial results. In float64, the order of a sum shows in no fp32 bit."""
     wide = torch.promote_types(dtype, torch.float64 if in_any_order else torch.float32)

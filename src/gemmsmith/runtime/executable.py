@@ -52,11 +52,17 @@ def planned(
     device = device_of(tensors)
     for node, tensor in zip(program.inputs, tensors, strict=True):
         if (tensor.dtype, tensor.ndim) != (node.dtype, node.ndim):
-            raise TypeError(f"{node.attribute} is {tensor.dtype}{list(tensor.shape)} and must be {node.dtype}{list(node.shape)}")
+            raise TypeError(
+                f"{node.attribute} is {tensor.dtype}{list(tensor.shape)} and must be {node.dtype}{list(node.shape)}"
+            )
     shapes = [tuple(tensor.shape) for tensor in tensors]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
     inputs = [Strided.of(tensor) if tensor.device == device else None for tensor in tensors]
-    gpu, asked, mode = gpu or backends.gpu_of(device), from_text(program.schedule), Mode(program.batch_invariant, settings.reserved_sms)
+    gpu, asked, mode = (
+        gpu or backends.gpu_of(device),
+        from_text(program.schedule),
+        Mode(program.batch_invariant, settings.reserved_sms),
+    )
     outputs = zip(program.outputs, sized.outputs, strict=True)
     promised = [promised_strides(given, node.shape) for given, node in outputs] if own_memory else None
     apart: set[Node] = set()
@@ -136,11 +142,13 @@ def _straight_line(program: Program, planned: Planned, device: torch.device, mod
         else:
             lines.append(f"t{step.slot} = {name(_function(step, device))}({_names(reads[index])})")
         # An intermediate is dropped after its last use, so a chain of products holds no more than two.
-        if index < len(steps) - 1 and (dead := [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]):
+        if index < len(steps) - 1 and (
+            dead := [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]
+        ):
             lines.append(f"del {_names(dead)}")
     body = "\n        ".join([*lines, f"return ({_names(outputs)})"])
     source = _TEMPLATE.format(functions=", ".join(f"f{index}" for index in range(len(bound))), body=body)
-    make = cache.cached((Executable, source), partial(_compiled, source), weight=1 + len(steps) // 32)
+    make = cache.cached((_compiled, source), partial(_compiled, source), weight=1 + len(steps) // 32)
     return make(f"gemmsmith::{program.name}", *bound)  # type: ignore[no-any-return]
 
 
@@ -175,6 +183,10 @@ def _function(step: Step, device: torch.device) -> Callable[..., Tensor]:
     assert isinstance(step, Allocate | View)
     shape, strides, dtype = step.layout[:3]
     if isinstance(step, Allocate):
-        return scales_allocator(shape, step.scales_of, device) if step.scales_of else allocator(shape, strides, dtype, device)
+        return (
+            scales_allocator(shape, step.scales_of, device)
+            if step.scales_of
+            else allocator(shape, strides, dtype, device)
+        )
     offset = step.offset
     return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)

@@ -24,7 +24,9 @@ class OverlapCheck:
             seen[name] += 1
         self._is_list = len(written) > 1
         device = tensors[written[0]].device
-        used = [at for at, tensor in enumerate(tensors) if tensor.numel() and tensor.device == device and not tensor.is_meta]
+        used = [
+            at for at, tensor in enumerate(tensors) if tensor.numel() and tensor.device == device and not tensor.is_meta
+        ]
         self._extents = [(at, _extent_bytes(tensors[at])) for at in used]
         for at in written:
             if not _has_distinct_elements(out := tensors[at]):
@@ -39,13 +41,19 @@ class OverlapCheck:
         is_apart = True
         for out, other in self._suspects(tensors):
             name, is_own = self._names[other], self._groups[other] == self._groups[out]
-            if (name == "c" and is_own and _elements(tensors[other]) == _elements(tensors[out])) or not _share_memory(tensors[out], tensors[other]):
+            if (name == "c" and is_own and _elements(tensors[other]) == _elements(tensors[out])) or not _share_memory(
+                tensors[out], tensors[other]
+            ):
                 continue
             if name.startswith(_FUNCTIONS_OWN):
                 is_apart = False
                 continue
-            way_out = "c must be out itself, or lie apart from it" if name == "c" and is_own else "give out memory of its own"
-            raise self._error(out, f"out overlaps {name}{f' of group {self._groups[other]}' * self._is_list}; {way_out}")
+            way_out = (
+                "c must be out itself, or lie apart from it" if name == "c" and is_own else "give out memory of its own"
+            )
+            raise self._error(
+                out, f"out overlaps {name}{f' of group {self._groups[other]}' * self._is_list}; {way_out}"
+            )
         return is_apart
 
     def _suspects(self, tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
@@ -86,14 +94,18 @@ def _within_a_row(run: list[tuple[int, int, int]], tensors: Sequence[Tensor]) ->
         start, length = (begin - run[0][0]) % period, _extent_bytes(tensors[at], period)
         if length > period:
             return None
-        spans += [(start, start + length, at)] + [(start - period, start + length - period, at)] * (start + length > period)
+        spans += [(start, start + length, at)] + [(start - period, start + length - period, at)] * (
+            start + length > period
+        )
     return spans or None
 
 
 def _outer_stride(tensor: Tensor) -> int:
     """Returns the largest stride of a tensor that has gaps, and 0 for one that has none."""
     has_gaps = _extent_bytes(tensor) > tensor.numel() * tensor.element_size()
-    return max(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1) if has_gaps else 0
+    return (
+        max(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1) if has_gaps else 0
+    )
 
 
 def _extent_bytes(tensor: Tensor, period: int = 0) -> int:

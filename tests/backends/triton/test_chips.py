@@ -13,10 +13,10 @@ import gemmsmith as gs
 from gemmsmith.cli.selftest import Checks, verify
 from gemmsmith.planning.gpus import GPUS, model_for
 from tests import interpreter
-from tests.backends.hopper.test_schedules import label
-from tests.backends.test_groups import COUNTS, SIZES, assert_exact_list, rows_form
 from tests.api.test_quantized import E4M3, E5M2, assert_exact_linear, operand
 from tests.api.test_quantized_results import assert_coded
+from tests.backends.hopper.test_schedules import label
+from tests.backends.test_groups import COUNTS, SIZES, assert_exact_list, rows_form
 from tests.support import (
     LAYOUTS,
     assert_exact_groups,

@@ -60,7 +60,9 @@ _PROMOTING: dict[str, Spelling] = {
     "add": lambda f, input, other, *, alpha=1: f("add", input, _scaled(f, other, alpha)),
     "sub": lambda f, input, other, *, alpha=1: f("sub", input, _scaled(f, other, alpha)),
     "rsub": lambda f, input, other, *, alpha=1: f("sub", other, _scaled(f, input, alpha)),
-    "addcmul": lambda f, input, tensor1, tensor2, *, value=1: f("add", input, _scaled(f, f("mul", tensor1, tensor2), value)),
+    "addcmul": lambda f, input, tensor1, tensor2, *, value=1: f(
+        "add", input, _scaled(f, f("mul", tensor1, tensor2), value)
+    ),
     **{name: _binary(name) for name in ("mul", "maximum", "minimum")},
     **{name: _unary(name) for name in ("neg", "abs", "relu", "silu")},
     "pow": _power,
@@ -110,9 +112,17 @@ def _category(dtype: torch.dtype) -> int:
 def _number_dtype(number: Any) -> torch.dtype:
     if type(number) is Symbolic:
         is_float = number.operation == "truediv" or any(name[0] == "n" for name in symbols_in(number))
-        is_float = is_float or any(_number_dtype(term).is_floating_point for term in number.arguments if term != str(term))
+        is_float = is_float or any(
+            _number_dtype(term).is_floating_point for term in number.arguments if term != str(term)
+        )
         return torch.get_default_dtype() if is_float else torch.int64
-    return torch.bool if isinstance(number, bool) else torch.int64 if isinstance(number, int) else torch.get_default_dtype()
+    return (
+        torch.bool
+        if isinstance(number, bool)
+        else torch.int64
+        if isinstance(number, int)
+        else torch.get_default_dtype()
+    )
 
 
 def _promoted(values: Sequence[Any]) -> torch.dtype:
@@ -173,7 +183,9 @@ def convert(recording: Recording, value: Node, dtype: torch.dtype) -> Node:
         value = recording.cast(value, dtype)
         recording.rounded_sums |= {value, *value.arguments}
         return value
-    return recording.apply("copy" if dtype == torch.float64 else f"to_{str(dtype)[len('torch.') :]}", value, dtype=dtype)
+    return recording.apply(
+        "copy" if dtype == torch.float64 else f"to_{str(dtype)[len('torch.') :]}", value, dtype=dtype
+    )
 
 
 def _clone(recording: Recording, input: Node, *, memory_format: Any = None) -> Node:
@@ -224,9 +236,11 @@ def _reduce(
     name: str, recording: Recording, input: Node, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Node:
     value = _operand(recording, input)
-    if dtype is not None and dtype != torch.promote_types(dtype, value.dtype) or dtype == torch.float64:
+    if (dtype is not None and dtype != torch.promote_types(dtype, value.dtype)) or dtype == torch.float64:
         value = convert(recording, value, dtype)
-    dtype = dtype or _under_autocast(recording, name, torch.int64 if name == "sum" and value.dtype == torch.bool else value.dtype)
+    dtype = dtype or _under_autocast(
+        recording, name, torch.int64 if name == "sum" and value.dtype == torch.bool else value.dtype
+    )
     check_dtypes(recording, dtype)
     listed = [] if dim is None else [dimension_of(value, index) for index in sizes_of([dim])]
     dimensions = listed if listed and value.ndim else list(range(value.ndim))
@@ -269,7 +283,9 @@ SPELLINGS: dict[str, Spelling] = {
     "new_full": _like,
     "new_tensor": lambda r, input, data, **options: _like(r, input, (), data, **options),
     "tensor": lambda r, data, **options: _full(r, (), data, **options),
-    "scalar_tensor": lambda r, s, dtype=None, **options: _full(r, (), s, dtype=dtype or torch.get_default_dtype(), **options),
+    "scalar_tensor": lambda r, s, dtype=None, **options: _full(
+        r, (), s, dtype=dtype or torch.get_default_dtype(), **options
+    ),
     "masked_fill": _masked_fill,
     "clone": _clone,
     "dropout": _dropout,

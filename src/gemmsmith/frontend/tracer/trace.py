@@ -208,7 +208,9 @@ def _casting(dtype: torch.dtype) -> Handler:
     return lambda recording, tensor: _to(recording, tensor, dtype)
 
 
-_HANDLERS: dict[str, Handler] = {name: functools.partial(_new_tensor, form) for name, form in arithmetic.SPELLINGS.items()}
+_HANDLERS: dict[str, Handler] = {
+    name: functools.partial(_new_tensor, form) for name, form in arithmetic.SPELLINGS.items()
+}
 _HANDLERS |= {alias: _HANDLERS[name] for alias, name in arithmetic.ALIASES.items()}
 _HANDLERS |= {f"{name}_": functools.partial(_in_place, handler) for name, handler in _HANDLERS.items()}
 for _table, _order in ((views.RESHAPES, None), (views.PERMUTATIONS, "permuted"), (views.SLICES, "sliced")):
@@ -224,7 +226,10 @@ _HANDLERS |= {
     "detach_": _detach_in_place,
     **dict.fromkeys(("copy_", "fill_"), functools.partial(_in_place, _copied)),
     "zero_": lambda r, input: _in_place(_copied, r, input, 0),
-    **{name: _plain_product(ranks) for name, ranks in (("matmul", None), ("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))},
+    **{
+        name: _plain_product(ranks)
+        for name, ranks in (("matmul", None), ("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))
+    },
     **{name: _added_product(ranks) for name, ranks in (("addmm", (2, 2)), ("baddbmm", (3, 3)))},
     "linear": lambda r, input, weight, bias=None: _product(r, input, weight, bias, is_linear=True),
 }
@@ -246,7 +251,10 @@ for _operator, _name in _OPERATORS.items():
     _METHODS[f"__{_operator}__"] = _name, _HANDLERS[_name]
     if hasattr(Tensor, f"__r{_operator}__"):
         # A sum or a product keeps its tensor first, as PyTorch's does.
-        _METHODS[f"__r{_operator}__"] = _name, (_HANDLERS[_name] if _name in ("add", "mul") else _reflected(_HANDLERS[_name]))
+        _METHODS[f"__r{_operator}__"] = (
+            _name,
+            (_HANDLERS[_name] if _name in ("add", "mul") else _reflected(_HANDLERS[_name])),
+        )
     if hasattr(Tensor, f"__i{_operator}__"):
         _METHODS[f"__i{_operator}__"] = _name, functools.partial(_in_place, _HANDLERS[_name])
 _METHODS["__rtruediv__"] = "div", lambda r, right, left: _HANDLERS["mul"](r, _HANDLERS["reciprocal"](r, right), left)

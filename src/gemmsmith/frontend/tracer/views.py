@@ -46,7 +46,9 @@ def _unflatten(recording: Recording, input: Node, dim: int, sizes: Sequence[Size
 
 
 def _squeeze(recording: Recording, input: Node, *dims: Any, dim: Any = None) -> Node:
-    given = sizes_of(dims or [range(input.ndim) if dim is None else dim]) if dims or dim is not None else range(input.ndim)
+    given = (
+        sizes_of(dims or [range(input.ndim) if dim is None else dim]) if dims or dim is not None else range(input.ndim)
+    )
     ones = [index for index in map(functools.partial(dimension_of, input), given) if input.ndim]
     ones = [index for index in ones if recording.ask(equal(input.shape[index], 1))]
     return recording.reshape(input, tuple(size for index, size in enumerate(input.shape) if index not in ones))
@@ -89,7 +91,7 @@ def _cut(recording: Recording, value: Node, cut: Cut) -> Node:
     if cut.step != 1:
         raise recording.refuse("it takes a quantised matrix apart; slice the product instead")
     along = (cut.dimension - (rank - 2)) ^ decoding.transposed
-    held, side, per_byte = rank - 2 + along, decoding.block[along], FORMATS[decoding.format].codes_per_byte**along
+    held, side, per_byte = rank - 2 + along, decoding.block[along], FORMATS[decoding.format].codes_per_byte ** along
     if side != WHOLE:
         for bound in (cut.start, cut.stop):
             between = either(equal(bound % side, 0), equal(bound, value.shape[cut.dimension]))
@@ -106,7 +108,9 @@ def _slice(recording: Recording, value: Node, dim: int, start: Any = None, stop:
         raise recording.refuse("a slice must be of integers, with a step above zero")
     start = 0 if start in (None, 0) else compute("clamp_index", start, size)
     stop = size if stop in (None, size) else compute("clamp_index", stop, size)
-    return _cut(recording, value, Cut(dim, start, stop if start == 0 or stop == size else compute("max", start, stop), step))
+    return _cut(
+        recording, value, Cut(dim, start, stop if start == 0 or stop == size else compute("max", start, stop), step)
+    )
 
 
 def _position(recording: Recording, index: Size, size: Size, room: Size) -> Size:
@@ -130,7 +134,9 @@ def _select(recording: Recording, input: Node, dim: int, index: Size) -> Node:
     unflattened = base.ndim == rank - 1 > 0 and dim >= rank - 2
     if unflattened and all(recording.ask(equal(*pair)) for pair in zip(base.shape[:-1], shape, strict=False)):
         width = input.shape[-1]  # The columns were unflattened: into interleaved ones, or into halves.
-        bounds = (start, base.shape[-1], recording.ask(width)) if dim == rank - 1 else (start * width, (start + 1) * width)
+        bounds = (
+            (start, base.shape[-1], recording.ask(width)) if dim == rank - 1 else (start * width, (start + 1) * width)
+        )
         return recording.slice(base, Cut(rank - 2, *bounds))
     part = _cut(recording, input, Cut(dim, start, start + 1))
     if input.is_quantized and dim < rank - 2:
@@ -204,7 +210,9 @@ RESHAPES: dict[str, Spelling] = {
     "unsqueeze": _unsqueeze,
     "atleast_1d": lambda r, input: r.reshape(input, (1,) * (1 - input.ndim) + input.shape),
     "atleast_2d": lambda r, input: r.reshape(input, (1,) * (2 - input.ndim) + input.shape),
-    "detach": lambda r, input: input if input.is_quantized or not input.dtype.is_floating_point else r.apply("detach", input),
+    "detach": lambda r, input: (
+        input if input.is_quantized or not input.dtype.is_floating_point else r.apply("detach", input)
+    ),
 }
 PERMUTATIONS: dict[str, Spelling] = {
     "permute": _permute,
