@@ -31,6 +31,7 @@ def pytest_addoption(parser):
         choices=["descriptors", "pointers"],
         help="on a Hopper GPU, use the Triton back end: with descriptors wherever they can be, or as on Ampere",
     )
+    parser.addoption("--examples", type=int, help="how many functions each property test draws")
     parser.addoption("--every-case", action="store_true", help="emulate and compile every case, not a sample")
 
 

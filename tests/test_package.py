@@ -1,6 +1,5 @@
 """The project as it is shipped: the wheel, the import, the layers and the examples in the docs."""
 
-import ast
 import doctest
 import importlib
 import os
@@ -16,22 +15,6 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
-LAYERS = [
-    "timing",
-    "formats",
-    "epilogue",
-    "problem",
-    "planning",
-    "backends",
-    "ops",
-    "nn",
-    "distributed",
-    "compat",
-    "bench",
-    "selftest",
-    "doctor",
-    "cli",
-]
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
 
 
@@ -63,16 +46,6 @@ def test_importing_is_light_and_leaves_cuda_alone():
         [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "src")}, text=True
     )
     assert not re.findall(r"(?<![\w.])(?:cuda\.bindings|triton|rich|matplotlib|sympy|torch\._dynamo)\b", loaded)
-
-
-def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if layer in LAYERS else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("gemmsmith"):
-                imported = f"{node.module}.{node.names[0].name}".split(".")[1]
-                imported = imported if imported in LAYERS else "ops"  # A public name.
-                assert LAYERS.index(imported) <= LAYERS.index(layer), f"{path} imports {imported}"
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,18 @@ def is_transforming() -> bool:
     return bool(_has_transforms() or forward_ad._current_level >= 0)
 
 
+batched = torch._add_batch_dim  # Hides a dimension, as one level of the vmap that autograd uses.
+
+
+def unbatched(tensors: Sequence[torch.Tensor]) -> tuple[int, list[torch.Tensor | None]]:
+    """Returns the innermost level of that vmap, and each tensor that has the level, with its batch in front."""
+    for level in reversed(range(1, 9)):
+        batches = [torch._remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]  # Empty if it lacks the level.
+        if any(map(len, batches)):
+            return level, [batch if len(batch) else None for batch in batches]
+    raise ValueError("a batch of gradients is empty, or is nested more than eight deep")
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the microseconds of Python that only the transforms need."""
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]

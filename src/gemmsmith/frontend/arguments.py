@@ -109,7 +109,12 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if kind is list:
         return "list", flatten(item, tensors, floats, walk)
     if kind in _DICTIONARIES:
-        return "dict", None if kind is dict else kind, flatten(item.keys(), tensors, floats, walk), flatten(item.values(), tensors, floats, walk)
+        return (
+            "dict",
+            None if kind is dict else kind,
+            flatten(item.keys(), tensors, floats, walk),
+            flatten(item.values(), tensors, floats, walk),
+        )
     if isinstance(item, types.ModuleType) or closures.is_record(kind):
         return _object_spec(item, item.__name__ if isinstance(item, types.ModuleType) else kind, tensors, floats, walk)
     if torch.compiler.is_dynamo_compiling():

@@ -6,6 +6,7 @@ form for a program that writes into `out`.
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from gemmsmith.runtime import cache
 from gemmsmith.runtime.executable import device_of, executable
 
 library = torch.library.Library("gemmsmith", "FRAGMENT")
-_REST = "Tensor[] tensors, SymInt[] sizes, Scalar[] numbers"
+_REST = "Tensor[] tensors, SymInt[] sizes, float[] numbers"
 # Any strides will do, but Inductor must not choose others than the eager call had, and so another plan.
 library.define(
     f"run(str program, {_REST}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -122,6 +123,16 @@ def _run_each(
     return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
 
 
+def _run_batched(source: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
+    """The same rule for the older vmap behind `jacobian(vectorize=True)` and `is_grads_batched`."""
+    level, batches = internals.unbatched(tensors)
+    size = next(len(batch) for batch in batches if batch is not None)
+    dimensions = [None if batch is None else 0 for batch in batches]
+    plain = [tensor if batch is None else batch for tensor, batch in zip(tensors, batches, strict=True)]
+    results, _ = _run_each(SimpleNamespace(batch_size=size), (None, dimensions), source, plain, *rest)
+    return [internals.batched(result, 0, level) for result in results]
+
+
 def _flops(source: str, *arguments: Any, **_: Any) -> Any:
     """Counts the products as PyTorch does, and so not those with ones that only sum a gradient."""
     program, (*outs, tensors, sizes, _) = program_of(source), arguments
@@ -141,6 +152,7 @@ def _teach_flop_counters() -> None:
 
 library.impl("run", _run, "CompositeExplicitAutograd")
 library.impl("run", _run_with_autograd, "Autograd")
+library.impl("run", _run_batched, "Batched")
 library.impl("run_into", _run_into, "CompositeExplicitAutograd")
 torch.library.register_fake("gemmsmith::run", _fake_run, lib=library)
 torch.library.register_fake("gemmsmith::run_into", _fake_run_into, lib=library)

@@ -22,7 +22,6 @@ from gemmsmith.ir.program import (
     ProductOptions,
     Program,
     Reduction,
-    viewed,
 )
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_count, equal, symbols_in
 
@@ -146,11 +145,7 @@ class Builder:
         self.require(min(a.ndim, b.ndim) >= 2, "operands of shapes {} and {} must be matrices", a.shape, b.shape)
         inner = "operands have shapes {} and {}: their inner sizes must be equal"
         self.require_shape(a.shape[-1:], b.shape[-2:-1], inner, a.shape, b.shape)
-        for operand in (a, b):
-            if any(type(size) is int and size > LARGEST_SIZE for size in operand.shape):
-                source = viewed(operand)
-                name, shape = (source.attribute, source.shape) if source.operation == "input" else ("an operand", ())
-                raise ValueError(f"{name} has shape {shape or operand.shape}, and a dimension may be at most 2^31 - 1")
+        check_limit("an operand", a.shape)
         batch = self.broadcast(a.shape[:-2], b.shape[:-2])
         if offsets:
             groups, ranks = offsets[0].shape, (a.ndim, b.ndim, offsets[0].ndim)
@@ -332,6 +327,11 @@ class Builder:
             case "sort" | "unsort", [values, rows]:
                 return self.reorder(operation, values, rows)
         raise ValueError(f"no operation is called {operation} and takes {len(arguments)} arguments")
+
+
+def check_limit(name: str, shape: Shape) -> None:
+    if any([type(size) is int and size > LARGEST_SIZE for size in shape]):  # noqa: C419
+        raise ValueError(f"{name} has shape {shape}, and a dimension may be at most 2^31 - 1")
 
 
 def is_transposition(order: Sequence[int]) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from gemmsmith.formats.table import FORMATS, WHOLE
-from gemmsmith.ir.builder import Builder, is_transposition
+from gemmsmith.ir.builder import Builder, check_limit, is_transposition
 from gemmsmith.ir.program import (
     ORDINARY,
     VIEWS,
@@ -41,10 +41,11 @@ Recursion = Generator[Node, Node, Node]
 
 def at_sizes(program: Program, shapes: Sequence[Shape], values: Values) -> Program:
     """Returns the program for inputs of these shapes, with only its numbers left symbolic."""
-    program.check(values)
     mover, rebuilt = _ViewMover(), dict[Node, Any]()
     for node, shape in zip(program.inputs, shapes, strict=True):
+        check_limit(node.attribute, shape)
         rebuilt[node] = mover.input(node.attribute, shape, node.dtype)
+    program.check(values)
     for node in program.nodes:
         if node not in rebuilt:
             mover.origin = node.origin

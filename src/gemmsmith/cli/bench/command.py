@@ -15,7 +15,7 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.cli.bench import fused, grouped, model, moe, quantized, quantizing, reductions, report, reserved
+from gemmsmith.cli.bench import fused, grouped, host, model, moe, quantized, quantizing, reductions, report, reserved
 from gemmsmith.cli.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.cli.bench.measure import measure
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
@@ -30,7 +30,7 @@ SUITES: dict[str, Sequence[Workload]] = {
     "mxfp4": quantized.MXFP4_SUITE,
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
-_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "reserved", "model")
+_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "reserved", "model", "host")
 SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
 _CPU_SIZE = 128
@@ -75,6 +75,8 @@ def run(request: Request) -> None:
         results[name] = _run_quantize(request, device, machine, console)
     elif name == "reserved":
         results[name] = _run_reserved(request, device, machine, console)
+    elif name == "host":
+        results[name] = _run_host(request, device, machine, console)
     elif name == "model":
         results[name] = _run_model(request, device, machine, console)
     else:
@@ -202,6 +204,16 @@ def _run_reserved(request: Request, device: str, machine: str, console: Console)
     _print(console, report.slowdown_table(title, rows))
     if request.plot:
         report.plot_slowdowns(request.plot, title, rows)
+    return [row._asdict() | {"ratio": row.ratio} for row in rows]
+
+
+def _run_host(request: Request, device: str, machine: str, console: Console) -> Any:
+    small, large = (1024, 4096) if device == "cuda" else (_CPU_SIZE, _CPU_SIZE)
+    rows = [*host.repeated(small, device), *host.new_token_counts(large, device)]
+    title = f"host time over F.linear's, on {machine}"
+    _print(console, report.host_table(title, rows))
+    if request.plot:
+        report.plot_host_times(request.plot, title, rows)
     return [row._asdict() | {"ratio": row.ratio} for row in rows]
 
 

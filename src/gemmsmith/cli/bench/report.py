@@ -8,6 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from gemmsmith.cli.bench.host import HostTime
 from gemmsmith.cli.bench.measure import Measurement
 from gemmsmith.cli.bench.model import Row
 from gemmsmith.cli.bench.quantizing import Pass
@@ -80,6 +81,13 @@ def slowdown_table(title: str, rows: Sequence[Slowdown]) -> Table:
     return table
 
 
+def host_table(title: str, rows: Sequence[HostTime]) -> Table:
+    table = _table(title, ("case", "µs", "F.linear\nµs", "over\nF.linear"))
+    for row in rows:
+        table.add_row(row.case, f"{row.us:.1f}", f"{row.rival_us:.1f}", f"{row.ratio:.2f}")
+    return table
+
+
 def model_table(title: str, rows: Sequence[Row]) -> Table:
     table = _table(title, ("case", "converted", "stock", "ratio", "stock's experts"))
     for row in rows:
@@ -120,6 +128,10 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> No
     axes.invert_yaxis()
     axes.set(title=title, xlabel="PyTorch's time over gemmsmith's")
     figure.savefig(path, dpi=110)
+
+
+def plot_host_times(path: Path, title: str, rows: Sequence[HostTime]) -> None:
+    _plot_bars(path, title, "µs", {row.case: row.us for row in rows})
 
 
 def plot_bandwidths(path: Path, title: str, rows: Sequence[Pass]) -> None:

@@ -1,0 +1,79 @@
+"""Imports point one way, and PyTorch's private names stand in one file."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+import pytest
+
+import gemmsmith
+
+SOURCE = Path(gemmsmith.__file__).parents[1]
+LAYERS = ["internals", "formats", "ir", "passes", "planning", "backends", "runtime", "frontend", "api"]
+LAYERS += [
+    "gemmsmith",
+    "nn",
+    "distributed",
+    "compat",
+    "cli",
+    "__main__",
+]  # The first is the package's own public names.
+TREES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in SOURCE.glob("gemmsmith/**/*.py")
+}
+LAZY = {("gemmsmith", "gemmsmith.nn"), ("gemmsmith", "gemmsmith.distributed")}  # Loaded by the package's `__getattr__`.
+
+
+def imports(tree):
+    """Yields every module of ours that any statement imports, inside a function too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in TREES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names if node.module in TREES):
+                yield name if name in TREES else node.module
+
+
+IMPORTS = {module: {name for name in imports(tree) if (module, name) not in LAZY} for module, tree in TREES.items()}
+
+
+def test_a_folder_imports_only_those_below_it():
+    def height(module):
+        return LAYERS.index(module.split(".")[min(1, module.count("."))])
+
+    assert not [(module, name) for module, names in IMPORTS.items() for name in names if height(name) > height(module)]
+
+
+def test_no_imports_form_a_cycle_even_inside_a_folder():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(TREES) > 100
+
+
+@pytest.mark.parametrize(
+    ("folder", "pattern"),
+    [
+        ("planning", r"gemmsmith\.backends"),
+        ("api.(dense|grouped|moe|quantize|fuse|epilogues)", r"gemmsmith\.(backends|planning\.(?!schedule))"),
+        ("frontend", r"gemmsmith\.(backends|planning\.(?!schedule))"),
+        ("(nn|distributed|compat)", r"gemmsmith\.backends"),
+    ],
+)
+def test_a_folder_does_not_know_what_it_need_not(folder, pattern):
+    modules = [module for module in IMPORTS if re.match(rf"gemmsmith\.{folder}", module)]
+    assert modules and not [(module, name) for module in modules for name in IMPORTS[module] if re.match(pattern, name)]
+
+
+def test_only_one_file_names_anything_private_to_pytorch():
+    rivals = {"torch._scaled_mm"}  # What the benchmarks race.
+    found = set()
+    for module, tree in TREES.items():
+        for node in ast.walk(tree) if module != "gemmsmith.internals" else ():
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+            found |= {
+                (module, name) for name in names if re.match(r"(torch|Tensor|F|nn|dist)(\.\w+)*\._[A-Za-z]", name)
+            }
+    assert not {(module, name) for module, name in found if name not in rivals}
