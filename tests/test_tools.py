@@ -12,16 +12,16 @@ from gemmsmith.backends.hopper.planning.rates import RATES
 from gemmsmith.cli.bench.cases import SUITES
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
 from gemmsmith.planning.schedule import to_text
-from tools import fit_costs, plot_headlines, race_designs
+from tools import fit_costs, plot_headlines, race_plans
 
 
 def test_a_fit_finds_the_rate_that_made_the_times():
     true_rates, races = RATES._replace(second_kernel=2.5 * RATES.second_kernel), []
     for case in (*SUITES["deep"][::3], *SUITES["edges"][::5], ALL_SUITES["grouped"][0]):
-        plans = race_designs.candidates(case, gs.Schedule(), 12, "h100")
+        plans = race_plans.candidates(case, gs.Schedule(), 12, "h100")
         times = fit_costs.estimates(plans, GemmStats.of(plans[0].gemm), true_rates)
         named = {to_text(plan.schedule): time for plan, time in zip(plans, times, strict=True)}
-        races.append(fit_costs.read_race(json.dumps(race_designs.record(case, plans[0].gpu, named | {"rival": 1}))))
+        races.append(fit_costs.read_race(json.dumps(race_plans.record(case, plans[0].gpu, named | {"rival": 1}))))
     assert fit_costs.regrets(races, RATES).max() > 1.05
     rates = fit_costs.fit(races, ["second_kernel"])
     assert rates.second_kernel == pytest.approx(true_rates.second_kernel, rel=0.01)

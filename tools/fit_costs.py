@@ -1,7 +1,7 @@
-"""Fits the cost model's rates to the times from race_designs.py, and prints them for its `Rates`.
+"""Fits the cost model's rates to the times from race_plans.py, and prints them for its `Rates`.
 
 python tools/fit_costs.py times.jsonl --hold-out
-python tools/fit_costs.py quantized.jsonl --only e2m1_expansion promotion
+python tools/fit_costs.py quantized.jsonl --only e2m1_decoding promotion
 """
 
 import argparse
@@ -72,7 +72,7 @@ def changed(rates, names, logarithms):
 
 
 def residuals(logarithms, names, races):
-    """Above all, a case's fastest designs must be in the right order. Rates stay near the old ones unless it pays."""
+    """Above all, a case's fastest plans must be in the right order. Rates stay near the old ones unless it pays."""
     rates, parts = (
         changed(present_rates(races), names, logarithms),
         [logarithms * [1.0 if name in STIFF else 0.01 for name in names]],
@@ -100,7 +100,7 @@ def verdict(races, rates):
 
 
 def polished(races, names, rates):
-    """Least squares is blind to which of two near-equal designs wins, so each rate is then nudged if that pays."""
+    """Least squares is blind to which of two near-equal plans wins, so each rate is then nudged if that pays."""
     best = np.mean(np.square(np.log(regrets(races, rates)) + 0.03))
     for name in [name for name in names if name not in STIFF] * 2:
         for factor in (0.97, 1.03, 0.85, 1.15, 0.5, 2):

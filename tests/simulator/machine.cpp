@@ -35,10 +35,10 @@ void wait_until(std::function<bool()> condition) {
   yield();
 }
 
-bool meet(Rendezvous& point, const u32& parties, bool vote) {
+bool meet(Rendezvous& point, const u32& threads, bool vote) {
   const u32 generation = point.generation;
   point.votes |= vote, ++point.arrived;
-  wait_until([&] { return point.generation != generation || point.arrived >= parties; });
+  wait_until([&] { return point.generation != generation || point.arrived >= threads; });
   if (point.generation == generation) point = {0, generation + 1, false, point.votes};
   return point.result;
 }
@@ -52,7 +52,7 @@ char* shared(Block& block, u32 address, u32 bytes, u32 alignment) {
   return inside ? block.shared.data() + address - SHARED_BASE : nowhere;
 }
 
-Block& peer(u32 rank) {
+Block& remote(u32 rank) {
   require(rank < current->block->cluster->blocks.size(), "no such block in the cluster");
   return current->block->cluster->blocks[rank];
 }

@@ -91,11 +91,11 @@ const char* run(Action entry, const Launch& launch);
 void require(bool condition, const char* message);
 void yield();
 void wait_until(std::function<bool()> condition);
-// `parties` may shrink while threads wait, as a cluster's does when some exit.
-bool meet(Rendezvous& point, const u32& parties, bool vote = false);
+// `threads` may shrink while threads wait, as a cluster's does when some exit.
+bool meet(Rendezvous& point, const u32& threads, bool vote = false);
 
 char* shared(Block& block, u32 address, u32 bytes, u32 alignment);
-Block& peer(u32 rank);
+Block& remote(u32 rank);
 
 void set_up_barrier(u32 address, u32 arrivals);
 void update_barrier(Block& block, u32 address, i64 arrivals, i64 bytes);

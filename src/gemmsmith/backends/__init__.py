@@ -173,7 +173,7 @@ def _after_dequantizing(run: Runner, plan: Plan, plain: Gemm) -> Runner:
 
 
 def _checking_offsets(run: Runner, plan: Plan) -> Runner:
-    """Where the host cannot read the offsets for free, the back end clamps them."""
+    """Checks the offsets where the host can read them for free, or in a debug run. Kernels only clamp them."""
     gemm = plan.gemm
     assert gemm.ragged
     place, size, on_host = gemm.names.index(OFFSETS), getattr(gemm, gemm.ragged.axis), plan.gpu in (HOST, INTERPRETER)

@@ -30,7 +30,7 @@ class CounterPool:
         self._captures: dict[int, tuple[object, int, int | None]] = {}  # A stream's latest, with a count and a slice.
 
     def take(self, stream: int, count: int) -> int | None:
-        """The address of `count` zeros, or None if the caller must zero memory of its own."""
+        """Returns the address of `count` zeros, or None if the caller must zero memory of its own."""
         if count > STREAM_COUNTERS:
             return None
         identity = self._identify(stream)
@@ -41,7 +41,7 @@ class CounterPool:
         return self._streams.get(identity)
 
     def abandon(self, stream: int) -> None:
-        """For a call that was cut short between its kernels, and may have left counters raised."""
+        """Drops a stream's slice after a call was cut short between its kernels, which may leave counters raised."""
         self._streams.pop(self._identify(stream), None)
         self._captures.pop(stream, None)
 

@@ -43,7 +43,7 @@ class Graph:
         return [values[index] for index in self.outputs]
 
     def __str__(self) -> str:
-        """Operations that are used more than once get a name."""
+        """Prints the expression, with a name for each operation that is used more than once."""
         uses = Counter(
             [*self.outputs, *(i for node in self.nodes if node.operation not in LEAVES for i in node.arguments)]
         )
@@ -65,7 +65,7 @@ class GraphBuilder:
         self._nodes: list[Node] = []
 
     def leaf(self, kind: str) -> int:
-        """The next product, input or scalar."""
+        """Adds the next product, input or scalar."""
         return self.apply(kind, sum(node.operation == kind for node in self._nodes))
 
     def apply(self, operation: str, *arguments: int) -> int:

@@ -79,7 +79,7 @@ class Ragged(NamedTuple):
 
 
 def likely_groups(groups: int, size: int) -> float:
-    """How many groups are not empty when `size` rows fall on them at random."""
+    """Estimates how many groups are not empty when `size` rows fall on them at random."""
     return groups * (1 - (1 - 1 / groups) ** size)
 
 

@@ -132,7 +132,7 @@ class Layout(NamedTuple):
         return math.gcd(*self.batch_strides)
 
     def layers(self, batch: tuple[int, ...]) -> int:
-        """How many multiples of `layer_stride` the batch spans."""
+        """Counts the multiples of `layer_stride` that the batch spans."""
         span = sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True))
         return span // (self.layer_stride or 1) + 1
 
@@ -162,7 +162,7 @@ class Layout(NamedTuple):
         return self._matrices(batch) * self.by_lines.rows * self._padded_pitch * self.dtype.itemsize
 
     def padded(self, batch: tuple[int, ...]) -> "Layout":
-        """The layout of an aligned copy. Matrices that are broadcast over the batch stay so."""
+        """Returns the layout of an aligned copy. Matrices that are broadcast over the batch stay so."""
         lines, pitch = self.by_lines, self._padded_pitch
         strides, layer = [], pitch * lines.rows
         for size, stride in zip(reversed(batch), reversed(self.batch_strides), strict=True):

@@ -56,7 +56,7 @@ def _pow_derivative(f: Any, g: Any, y: Any, x: Any, power: Any) -> tuple[Any, An
 def _extreme(loses: str) -> Callable[..., tuple[Any, Any]]:
     """A tie shares the gradient."""
     return lambda f, g, y, a, b: tuple(
-        f("where", f(loses, own, other), 0, f("where", f("eq", a, b), g * 0.5, g)) for own, other in ((a, b), (b, a))
+        f("where", f(loses, this, other), 0, f("where", f("eq", a, b), g * 0.5, g)) for this, other in ((a, b), (b, a))
     )
 
 

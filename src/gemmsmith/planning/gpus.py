@@ -66,7 +66,7 @@ INTERPRETER = replace(GPUS["a100"], name="Triton's interpreter", architecture="h
 
 
 def model_for(architecture: str, name: str) -> Gpu:
-    """The nearest description. An architecture that we do not know has no kernels."""
+    """Returns the nearest description. An architecture that we do not know has no kernels."""
     known = _RELATIVES.get(architecture, architecture)
     models = [gpu for gpu in GPUS.values() if gpu.architecture == known] or [replace(GPUS["a100"], backends=())]
     return next((gpu for gpu in models if gpu.name in name), models[0])

@@ -136,7 +136,7 @@ def stream_grids(tiling: Tiling, counts: Iterable[int], asked: Schedule) -> Iter
 
 
 def slots_and_locks(reduction: str | None, grid: Grid) -> tuple[int, int]:
-    """How many tiles of partial accumulators the reduction needs, and at how many locks its peers count."""
+    """Counts the tiles of partial accumulators that a reduction needs, and the locks at which peers arrive."""
     if reduction is None or (reduction in ON_CHIP_REDUCTIONS and grid.peers == 1):
         return 0, 0
     if reduction in STREAM_REDUCTIONS:

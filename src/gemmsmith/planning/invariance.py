@@ -23,7 +23,7 @@ def with_fixed_order(asked: Schedule, gemm: Gemm) -> Schedule:
 
 
 def _splits(n: int, k: int) -> int:
-    """The fewest that keep enough SMs loading when M is small, since each further one slows a large M."""
+    """Returns the fewest splits that keep enough SMs loading when M is small: each further one slows a large M."""
     splits = 1
     while splits < 8 and -(-n // 64) * splits < 32 and k >= 2 * splits * 512:
         splits *= 2

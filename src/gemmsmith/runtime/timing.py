@@ -17,7 +17,7 @@ _MOST_CALLS = 256
 
 
 def input_sets(nbytes: int) -> int:
-    """How many sets of inputs to rotate through so that none is still in L2 on its next use."""
+    """Counts the sets of inputs to rotate through so that none is still in L2 on its next use."""
     l2_bytes: int = torch.cuda.get_device_properties().L2_cache_size
     return max(2, min(_MOST_CALLS, -(-4 * l2_bytes // max(1, nbytes))))
 
@@ -56,7 +56,7 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
 
 
 def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds: int = 9) -> dict[Name, float]:
-    """Median microseconds of a call on the GPU. Each contender gives one call for each set of inputs."""
+    """Returns the median µs of a call on the GPU. Each contender gives one call for each set of inputs."""
     torch.cuda.synchronize()
     first = next(iter(contenders.values()))
     repeats = max(1, min(_MOST_CALLS // len(first), round(_SAMPLE_US / replay_us(capture(first)))))
@@ -73,7 +73,7 @@ def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds
 def host_us(
     contenders: Mapping[Name, Sequence[Call]], count: int = 20, rounds: int = 7, until_done: bool = False
 ) -> dict[Name, float]:
-    """Median microseconds that an eager call takes on the host, and with `until_done` on the GPU as well."""
+    """Returns the median µs that an eager call takes on the host, and with `until_done` on the GPU as well."""
     samples: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, calls in contenders.items():

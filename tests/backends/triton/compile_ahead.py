@@ -70,7 +70,7 @@ def cases(name):
         found["list"] = gs.grouped_matmul, ([big] * 3, [big] * 3), {}, {}
     if name == "b200":
         found["mxfp4 paired"] = paired, (fp4, quantized("mxfp4", 4096, 4096), quantized("mxfp4", 4096, 4096)), {}, None
-        found["expanded gated"] = gated, (quantized("fp8_row", 4096, 4096), fp4), {}, None
+        found["mixed-input gated"] = gated, (quantized("fp8_row", 4096, 4096), fp4), {}, None
     if name == "mi355":
         found["mxfp4 gated"] = gated, (fp4, fp4), {}, None
     for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():

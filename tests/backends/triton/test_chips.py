@@ -152,8 +152,8 @@ def test_cdna4_never_gets_four_stages_for_two_fp8_products():
 def test_the_scales_of_a_second_product_are_not_taken_to_be_aligned_as_the_first_s():
     weight = gs.quantize(torch.ones(260, 64, dtype=torch.bfloat16), "fp8_row")
     operands = torch.ones(8, 128, dtype=torch.bfloat16), weight.narrow(0, 0, 128), weight.narrow(0, 129, 128)
-    traffic = gs.explain(gs.fuse(gated), *operands, gpu="a100").plans[0].triton.design.traffic
-    assert [traffic.tensors[own.scales].line_multiple for own in traffic.operands[1:]] == [4, 1]
+    traits = gs.explain(gs.fuse(gated), *operands, gpu="a100").plans[0].config.traits
+    assert [traits.tensors[operand.scales].line_multiple for operand in traits.operands[1:]] == [4, 1]
 
 
 def test_a_schedule_sends_cpu_tensors_to_the_interpreter_backward_too(monkeypatch):
@@ -182,7 +182,7 @@ def test_without_triton_the_others_run():
 def test_block_scaled_instructions_take_mx_operands(interpreted, first, second):
     interpreter.skip_if_old()
     x, weight = operand(interpreted, first, 70, 352), operand(interpreted, second, 200, 352, dtype=E5M2)
-    assert gs.explain(gs.linear, x, weight).plans[0].triton.design.traffic.dtype == "mx"
+    assert gs.explain(gs.linear, x, weight).plans[0].config.traits.dtype == "mx"
     assert_exact_linear(x, weight)
 
 

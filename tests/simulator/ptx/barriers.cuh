@@ -15,8 +15,8 @@ void spin_until(Done&& done) {
 inline void barrier_initialize(u32 barrier, u32 arrivals) { simulator::set_up_barrier(barrier, arrivals); }
 inline void fence_barrier_initialization() {}
 inline void barrier_arrive(u32 barrier) { simulator::update_barrier(*simulator::current->block, barrier, 1, 0); }
-inline void barrier_arrive_in_peer(u32 barrier, u32 rank) {
-  simulator::update_barrier(simulator::peer(rank), barrier, 1, 0);
+inline void barrier_arrive_remote(u32 barrier, u32 rank) {
+  simulator::update_barrier(simulator::remote(rank), barrier, 1, 0);
 }
 inline void barrier_expect(u32 barrier, u32 bytes) {
   simulator::update_barrier(*simulator::current->block, barrier, 0, bytes);
@@ -38,4 +38,4 @@ inline void barrier_await_async_copies(u32 barrier) {
 }
 
 inline void barrier_wait(u32 barrier, u32 parity) { simulator::wait_on_barrier(barrier, parity); }
-inline void barrier_wait_for_peers(u32 barrier, u32 parity) { barrier_wait(barrier, parity); }
+inline void barrier_wait_for_cluster(u32 barrier, u32 parity) { barrier_wait(barrier, parity); }

@@ -94,12 +94,12 @@ void load_matrices(u32 address, u32 (&pairs)[COUNT]) {
       address, [&](int half, u16 element) { pairs[half / 2] |= element << half % 2 * 16; });
 }
 
-inline void store_in_peer(u32 address, u32 rank, u32 bits) {
-  simulator::shared_value<u32>(address, simulator::peer(rank)) = bits;
+inline void store_remote(u32 address, u32 rank, u32 bits) {
+  simulator::shared_value<u32>(address, simulator::remote(rank)) = bits;
 }
 
-inline void send_to_peer(u32 address, u32 rank, const Quad& quad, u32 barrier) {
-  simulator::Block& block = simulator::peer(rank);
+inline void send_remote(u32 address, u32 rank, const Quad& quad, u32 barrier) {
+  simulator::Block& block = simulator::remote(rank);
   std::memset(&simulator::shared_value<Quad>(address, block), simulator::POISON, sizeof(Quad));
   simulator::in_flight.push_back([=, &block] {
     simulator::shared_value<Quad>(address, block) = quad;

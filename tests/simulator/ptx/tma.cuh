@@ -67,7 +67,7 @@ inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
 
 inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 blocks) {
   for (u32 rank = 0; rank < 16; ++rank)
-    if (blocks >> rank & 1) simulator::load_box(simulator::peer(rank), target, map, box, barrier);
+    if (blocks >> rank & 1) simulator::load_box(simulator::remote(rank), target, map, box, barrier);
 }
 
 inline void tma_store(const TensorMap& opaque, Box box, u32 source) {

@@ -8,7 +8,7 @@ u64 wgmma_descriptor(u32 address) { return address | u64(SPAN) << 32 | u64(PANEL
 inline u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor + bytes; }
 
 namespace simulator {
-constexpr int DEPTH = STEP == StepKind::fp8 ? 32 : 16;
+constexpr int DEPTH = MAIN_LOOP == MainLoopKind::fp8 ? 32 : 16;
 using Row = std::array<float, DEPTH>;
 
 // The elements along K of one row of an operand.
@@ -25,27 +25,27 @@ Row operand_row(u64 descriptor, u32 row) {
 }
 
 // `rows()` gives the thread's two rows of the first operand.
-template <bool TRANSPOSE_B, int COLUMNS, class Sum, class Rows>
-void issue(Sum&& sum, Rows own_rows, u64 b, bool keep_sums) {
-  std::array<float*, COLUMNS / 2> sums;
-  for (int index = 0; index < COLUMNS / 2; ++index) sums[index] = &sum(index);
+template <bool TRANSPOSE_B, int COLUMNS, class Registers, class Rows>
+void issue(Registers&& registers, Rows own_rows, u64 b, bool keep_accum) {
+  std::array<float*, COLUMNS / 2> accum;
+  for (int index = 0; index < COLUMNS / 2; ++index) accum[index] = &registers(index);
   current->wgmmas.open.push_back([=] {
     const std::array<Row, 2> rows = own_rows();
     for (u32 index = 0; index < COLUMNS / 4; ++index) {
       const u32 number = index / 2 * 8 + thread_index() % 4 * 2 + index % 2;
       const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, number);
       for (int lower = 0; lower < 2; ++lower) {
-        float& total = *sums[index / 2 * 4 + lower * 2 + index % 2];
+        float& total = *accum[index / 2 * 4 + lower * 2 + index % 2];
         double products = 0;
         for (int k = 0; k < DEPTH; ++k) products += double(rows[lower][k]) * column[k];
-        total = products + (keep_sums ? total : 0);
+        total = products + (keep_accum ? total : 0);
       }
     }
   });
 }
 
-template <int COLUMNS, class Sum>
-void issue_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+template <int COLUMNS, class Registers>
+void issue_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
   std::array<Row, 2> rows;
   for (int index = 0; index < 4; ++index)
     exchange_in_warp(a.bits[index], [&](const u32* words) {
@@ -54,27 +54,30 @@ void issue_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
             decode<TRAITS[1].type>(words[thread_index() % WARP / 4 * 4 + k / 2] >> k % 2 * 16);
       return 0;
     });
-  issue<false, COLUMNS>(sum, [=] { return rows; }, b, keep_sums);
+  issue<false, COLUMNS>(registers, [=] { return rows; }, b, keep_accum);
 }
 }  // namespace simulator
 
-template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
-void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Registers>
+void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   const u32 row = thread_index() % WARPGROUP / WARP * 16 + thread_index() % WARP / 4;
   const auto read = simulator::operand_row<TRANSPOSE_A, TRAITS[0].type>;
-  simulator::issue<TRANSPOSE_B, WARP_N>(sum, [=] { return std::array{read(a, row), read(a, row + 8)}; }, b, keep_sums);
+  simulator::issue<TRANSPOSE_B, WARP_N>(registers, [=] { return std::array{read(a, row), read(a, row + 8)}; }, b,
+                                        keep_accum);
 }
 
-template <class Sum>
-void wgmma_fp8(Sum&& sum, u64 a, u64 b, bool keep_sums) { wgmma<false, false>(sum, a, b, keep_sums); }
-
-template <class Sum>
-void wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
-  simulator::issue_from_registers<WARP_N>(sum, a, b, keep_sums);
+template <class Registers>
+void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
+  wgmma<false, false>(registers, a, b, keep_accum);
 }
-template <class Sum>
-void narrow_wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
-  simulator::issue_from_registers<8>(sum, a, b, keep_sums);
+
+template <class Registers>
+void wgmma_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
+  simulator::issue_from_registers<WARP_N>(registers, a, b, keep_accum);
+}
+template <class Registers>
+void narrow_wgmma_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
+  simulator::issue_from_registers<8>(registers, a, b, keep_accum);
 }
 
 inline void wgmma_fence() { sync_warp(); }

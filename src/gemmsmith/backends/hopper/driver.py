@@ -70,12 +70,12 @@ class Device:
         self._functions: dict[tuple[Source, str, int], Any] = {}
 
     def is_current(self) -> bool:
-        """False on a thread that has not used CUDA yet, such as autograd's, or that is on another GPU."""
+        """It is not on a thread that has not used CUDA yet, such as autograd's, or that is on another GPU."""
         return int(driver.cuCtxGetCurrent()[1]) == self._context_handle
 
     @contextmanager
     def made_current(self) -> Iterator[None]:
-        """Also lets this thread load and allocate during a capture, which concerns no captured stream."""
+        """Makes the context current, and lets this thread load and allocate during a capture."""
         _checked(driver.cuCtxPushCurrent(self._context))
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         previous = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))

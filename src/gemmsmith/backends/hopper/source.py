@@ -22,7 +22,7 @@ KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
 _CACHED_INSTRUCTIONS = 6000  # Three quarters of an SM's cache. Past it, an epilogue was ten times slower.
 _INSTRUCTIONS_TO_MOVE = 70  # One chunk of one matrix.
-_INSTRUCTIONS_TO_CODE = 450  # One bundle of one output.
+_INSTRUCTIONS_TO_QUANTIZE = 450  # One bundle of one output.
 
 _TYPES = {
     torch.bfloat16: "bf16",
@@ -37,7 +37,7 @@ _TYPES = {
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _LEAVES = {
-    "product": "sums.values[{} * CHUNK_VALUES + value]",
+    "product": "accum.values[{} * CHUNK_VALUES + value]",
     "input": "inputs[{}].values[value]",
     "scalar": "scalars[{}]",
 }
@@ -113,7 +113,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         "MARKS": MARKS,
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": config.batch_rank,
-        "TWIN_OF": -1 if config.dual_side is None else config.dual_side,
+        "DUAL_SIDE": -1 if config.dual_side is None else config.dual_side,
         "SCALED_K": SCALED_K,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),
@@ -133,8 +133,8 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{config.memory_order or 'relaxed'};",
         f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[config.grouping]};",
         f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{config.tensormap_update or 'shared'};",
-        f"constexpr StepKind STEP = StepKind::{config.main_loop};",
-        f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(own)).lower() for own in config.scales)}}};",
+        f"constexpr MainLoopKind MAIN_LOOP = MainLoopKind::{config.main_loop};",
+        f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(scales)).lower() for scales in config.scales)}}};",
         "constexpr TensorTraits TRAITS[] = {",
         *map(_traits, config.tensors + config.scale_tensors),
         "};",
@@ -149,7 +149,7 @@ def _is_long(config: KernelConfig, epilogue: Graph) -> bool:
     matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in config.tensors[1 + config.products :])
     per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + config.shared.chunk_n // 2 * epilogue.instructions
     return (
-        config.chunks * per_chunk + config.bundles * _INSTRUCTIONS_TO_CODE * len(config.output_scales)
+        config.chunks * per_chunk + config.bundles * _INSTRUCTIONS_TO_QUANTIZE * len(config.output_scales)
         > _CACHED_INSTRUCTIONS
     )
 
@@ -158,31 +158,35 @@ def _traits(tensor: TensorTraits) -> str:
     kind, row_major = _TYPES[tensor.dtype], str(tensor.row_major).lower()
     partial = tensor.partial or "none"
     sizes = f"{tensor.vector_bytes}, {tensor.span}"
-    coded = f"Type::{_TYPES[tensor.code or tensor.dtype]}, {tensor.block_depth}"
+    quantized = f"Type::{_TYPES[tensor.code or tensor.dtype]}, {tensor.block_depth}"
     grouped = f"{tensor.clipped}, {tensor.per_group}".lower()
-    return f"    {{Type::{kind}, {row_major}, Access::{tensor.access}, {sizes}, Fold::{partial}, {grouped}, {coded}}},"
+    access = f"Access::{tensor.access}"
+    return f"    {{Type::{kind}, {row_major}, {access}, {sizes}, Partial::{partial}, {grouped}, {quantized}}},"
 
 
 def _wgmma_macros(config: KernelConfig) -> list[str]:
-    """Inline PTX takes only literal text, and numbers its operands from the first sum."""
-    n, (a, b) = config.warp_tile[1], (_PTX_TYPES.get(own.dtype, _TYPES[own.dtype]) for own in config.tensors[:2])
-    sums = range(n // 2)
+    """Inline PTX takes only literal text, and numbers its operands from the first accumulator."""
+    n, (a, b) = (
+        config.warp_tile[1],
+        (_PTX_TYPES.get(operand.dtype, _TYPES[operand.dtype]) for operand in config.tensors[:2]),
+    )
+    accumulators = range(n // 2)
     types = f"k32.f32.{a}.{b}" if config.main_loop == "fp8" else f"k16.f32.{b}.{b}"
-    names = ", ".join(f"%{index}" for index in sums)
-    operands = ", ".join(f'"+f"(sum({index}))' for index in sums)
+    names = ", ".join(f"%{index}" for index in accumulators)
+    operands = ", ".join(f'"+f"(at({index}))' for index in accumulators)
     return [
         f'#define WGMMA_SHAPE "m64n{n}"',
         f'#define WGMMA_DEPTH_AND_TYPES "{types}"',
-        f'#define WGMMA_SUM_NAMES "{names}"',
-        f"#define WGMMA_SUM_OPERANDS(sum) {operands}",
-        *(f'#define WGMMA_INPUT_{index} "%{len(sums) + index}"' for index in range(6)),
+        f'#define WGMMA_ACCUM_NAMES "{names}"',
+        f"#define WGMMA_ACCUM_OPERANDS(at) {operands}",
+        *(f'#define WGMMA_INPUT_{index} "%{len(accumulators) + index}"' for index in range(6)),
     ]
 
 
 def _expression(epilogue: Graph) -> str:
     lines = [
         "#pragma once",
-        "DEVICE void evaluate(const Sums& sums, const Chunk* inputs, const float* scalars, Chunk* outputs, "
+        "DEVICE void evaluate(const AccumChunk& accum, const Chunk* inputs, const float* scalars, Chunk* outputs, "
         "int value) {",
     ]
     for index, node in enumerate(epilogue.nodes):

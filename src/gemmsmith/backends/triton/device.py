@@ -54,7 +54,7 @@ class Device:
         self._threads = threading.local()
 
     def is_current(self) -> bool:
-        """False on a thread that has not launched for us yet, and so may have no context."""
+        """It is not on a thread that has not launched for us yet, since that may have no context."""
         return hasattr(self._threads, "known") and current_gpu() == self.torch_device.index
 
     def run_as_current(self, function: Callable[..., object], *arguments: Any) -> None:

@@ -147,7 +147,7 @@ def _run_ratios(
     for name, cases in groups.items():
         cases = _sized_for(device, cases)
         if device == "cuda":
-            backends.compile_all(plan for own in _explained(cases, request, "cuda") for plan in own.plans)
+            backends.compile_all(plan for explained in _explained(cases, request, "cuda") for plan in explained.plans)
         rows = [
             measure(
                 case,

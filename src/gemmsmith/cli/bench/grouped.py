@@ -61,11 +61,11 @@ class RaggedCase(Workload):
     def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
         a, b, offsets = inputs
         for group, ends in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-            own = slice(*ends)
+            span = slice(*ends)
             if self.part == "weight":
-                yield 0, group, a[:, own].double() @ b[own].double()
+                yield 0, group, a[:, span].double() @ b[span].double()
             else:
-                yield 0, own, a[own].double() @ b[group].double()
+                yield 0, span, a[span].double() @ b[group].double()
 
     def shrunk(self, limit: int) -> "RaggedCase":
         return replace(self, experts=4, rows=limit, n=limit, k=limit)

@@ -65,14 +65,14 @@ def _poisoned_results(product: Product, inputs: Sequence[Any]) -> list[Tensor]:
 
 
 def errors(case: Workload, products: Mapping[str, Product], *inputs: Any) -> dict[str, float]:
-    """Of each product's worst result, on poisoned outputs. Raises if one is further off than rounding explains."""
+    """Measures each product's worst error, on poisoned outputs. Raises if one is more than rounding explains."""
     results = {name: _poisoned_results(product, inputs) for name, product in products.items()}
     count = len(next(iter(results.values())))
     squares, totals = torch.zeros(len(products), count, dtype=torch.float64), torch.zeros(count, dtype=torch.float64)
     for index, subscript, exact in case.exact(inputs):
         totals[index] += float(exact.square().sum())
-        for row, own in enumerate(results.values()):
-            squares[row, index] += float((own[index][subscript] - exact).square().sum())
+        for row, outputs in enumerate(results.values()):
+            squares[row, index] += float((outputs[index][subscript] - exact).square().sum())
     relative = dict(zip(products, (squares / totals).sqrt().amax(1).tolist(), strict=True))
     for name, error in relative.items():
         if name != "rival" and not error <= case.roundings**0.5 * torch.finfo(results[name][0].dtype).eps:
@@ -124,7 +124,7 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
 
 
 def _planning_us(plans: Sequence[Plan]) -> float:
-    """The planner remembers its menus, but nothing about a size."""
+    """Times the planner, which remembers its configs but nothing about a size."""
     calls = {
         index: [partial(best_plan, plan.gemm, plan.gpu, plan.asked, plan.mode)] for index, plan in enumerate(plans)
     }
@@ -139,4 +139,4 @@ def _with_kernels_between(calls: Mapping[str, Sequence[timing.Call]]) -> dict[st
         call()
         small.add_(1)
 
-    return {name: [partial(spaced, call) for call in own] for name, own in calls.items()}
+    return {name: [partial(spaced, call) for call in each] for name, each in calls.items()}

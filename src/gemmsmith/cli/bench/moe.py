@@ -82,10 +82,10 @@ class MoeCase(Workload):
             tokens, places = torch.where(ids == expert)
             first, second = (in_float64(tensor[expert]).requires_grad_(self.backward) for tensor in (gate_up, down))
             g, u = (x[tokens] @ first.T).chunk(2, -1)
-            own = F.silu(g) * u @ second.T * weights[tokens, places, None]
-            result.index_add_(0, tokens, own.detach())
+            weighted = F.silu(g) * u @ second.T * weights[tokens, places, None]
+            result.index_add_(0, tokens, weighted.detach())
             if self.backward:
-                own.backward(grad[0][tokens].double())
+                weighted.backward(grad[0][tokens].double())
                 assert first.grad is not None and second.grad is not None
                 yield from ((2, expert, first.grad), (3, expert, second.grad))
         yield 0, ..., result
@@ -112,9 +112,9 @@ class QuantizedMoeCase(MoeCase):
     def operands(self, device: str) -> tuple[Any, ...]:
         x, gate_up, down, *choices = MoeCase.operands(self, device)
         codes = gs.quantize(gate_up, self.format), gs.quantize(down, self.format)
-        for values, own in zip((gate_up, down), codes, strict=True):
+        for values, experts in zip((gate_up, down), codes, strict=True):
             for expert in range(self.experts * (device != "meta")):  # One at a time, to save memory.
-                values[expert] = own[expert].dequantize(values.dtype)
+                values[expert] = experts[expert].dequantize(values.dtype)
         return x, gate_up, down, *choices, *codes
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:

@@ -46,12 +46,12 @@ class QuantizedCase(Workload):
         return codes, weight, codes.codes, weight.codes.T, scales, weight.scales.T
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
-        def rival(x: Any, weight: Any, *own: Any) -> Any:
+        def rival(x: Any, weight: Any, *parts: Any) -> Any:
             if self.x_format is None:
-                return F.linear(*own)
+                return F.linear(*parts)
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
-            a, b, a_scales, b_scales = own
+            a, b, a_scales, b_scales = parts
             return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
 
         return {"rival": rival, "gemmsmith": lambda x, weight, *_: gs.linear(x, weight, schedule=schedule)}

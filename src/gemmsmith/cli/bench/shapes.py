@@ -69,7 +69,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_table(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:
-    """The index of the first row after any title and header, the separator, and the columns' names."""
+    """Returns the index of the first row after any title and header, the separator, and the columns' names."""
     readings = [
         (index, separator, _names(_cells(line, separator)))
         for index, (_, line) in enumerate(lines)

@@ -46,7 +46,7 @@ class Workload(ABC):
 
 
 def normal(shape: tuple[int, ...], device: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Not zeros, which draw less power and run faster."""
+    """Draws normal values, since zeros draw less power and run faster."""
     return (torch.empty if device == "meta" else torch.randn)(shape, dtype=dtype, device=device)
 
 

@@ -7,20 +7,20 @@
 #include "geometry.cuh"
 #include "ptx/tma.cuh"
 
-// Places in `Arguments::tensors` and in `TRAITS`. A second product takes the twin in place of operand TWIN_OF.
-constexpr int OPERAND_A = 0, OPERAND_B = 1, OPERAND_TWIN = 2, FIRST_INPUT = 1 + PRODUCTS;
+// Places in `Arguments::tensors` and in `TRAITS`. A dual GEMM's second product has OPERAND_SECOND on DUAL_SIDE.
+constexpr int OPERAND_A = 0, OPERAND_B = 1, OPERAND_SECOND = 2, FIRST_INPUT = 1 + PRODUCTS;
 constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTPUTS;
 
-DEVICE constexpr int side_of(int operand) { return operand == OPERAND_TWIN ? TWIN_OF : operand; }
+DEVICE constexpr int side_of(int operand) { return operand == OPERAND_SECOND ? DUAL_SIDE : operand; }
 
-// Scales come last: in the order of their operands, and then those of the coded outputs.
+// Scales come last: in the order of their operands, and then those of the quantised outputs.
 DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
 DEVICE constexpr bool stages_scales(int operand) {
   return has_scales(operand) && TRAITS[operand].access != Access::dequantized;
 }
-DEVICE constexpr bool is_coded(int tensor) { return TRAITS[tensor].access == Access::quantized; }
+DEVICE constexpr bool is_quantized(int tensor) { return TRAITS[tensor].access == Access::quantized; }
 DEVICE constexpr int scales_of(int tensor) {
-  return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_coded(tensor - 1));
+  return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_quantized(tensor - 1));
 }
 constexpr int TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
 
@@ -30,7 +30,7 @@ struct View {
   i64 row_stride, column_stride;
 };
 
-// A batch of matrices. Any number of batch dimensions, broadcast or not, folds into the one
+// A batch of matrices. Any number of batch dimensions, broadcast or not, merges into the one
 // third coordinate of the tensor map: a matrix's offset in `layer_stride`s.
 struct Tensor {
   View first;
@@ -44,14 +44,14 @@ struct ListEntry {
   u32 m, n, k;            // The rest is of the group with this entry's number.
   View views[TENSORS_AND_SCALES];
 };
-DEVICE const ListEntry* list_entries(const WorkGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
+DEVICE const ListEntry* list_entries(const TileGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
 
 // What every launch reads comes first, in as few lines of the constant cache as can be.
 struct Arguments {
   u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
   u32 batch_sizes[BATCH_RANK];
-  WorkGrid grid;
-  Quad* partial_sums;
+  TileGrid grid;
+  Quad* partials;
   u32* counters;         // Zero at launch, and zero again at the end.
   const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
   TensorMap* map_slots;  // For a list.

@@ -1,35 +1,35 @@
 // The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
-//   Work       which tile and K range come next     work.cuh, groups.cuh
-//   Step       how a stage is loaded and multiplied step.cuh, load/, multiply/
-//   Reduction  how partial sums meet                reduction/
-//   Epilogue   what is stored                       epilogue/
+//   Scheduler  which tile and K range come next      scheduler.cuh, groups.cuh
+//   MainLoop   how a stage is loaded and multiplied  main_loop.cuh, load/, multiply/
+//   Reduction  how a tile's splits are summed        reduction/
+//   Epilogue   what is stored                        epilogue/
 #include "epilogue/epilogue.cuh"
 #include "parts.cuh"
 #include "ring.cuh"
-#include "step.cuh"
+#include "main_loop.cuh"
 
 template <class Refill>
 DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill refill) {
-  const Seat seat{BlockSeat::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
-  RingReader ring(seat, refill);
-  Epilogue epilogue(arguments, seat);
+  const ThreadCoords coords{BlockCoords::mine(), consumer, consumer % TEAM_WARPGROUPS, thread_index() % WARPGROUP};
+  RingReader ring(coords, refill);
+  Epilogue epilogue(arguments, coords);
   Unit unit;
-  for (Work work(arguments.grid, worker, seat.block.split); work.next(unit);) {
+  for (Scheduler scheduler(arguments.grid, worker, coords.block.split); scheduler.next(unit);) {
     if (!ring.claim(unit.steps())) continue;
-    if (GROUPED && REDUCTION == ReductionKind::none && seat.crew_is_outside(unit)) {
+    if (GROUPED && REDUCTION == ReductionKind::none && coords.crew_is_outside(unit)) {
       ring.let_pass(unit.steps());  // Most groups end in a tile that is partly empty.
       continue;
     }
-    epilogue.load_ahead(unit, Chunk::first_owned(seat.on_chip_split()), CHUNKS);
+    epilogue.load_ahead(unit, Chunk::first_owned(coords.on_chip_split()), CHUNKS);
     ring.await_turn();
-    Accumulators sums;
-    Step::accumulate(sums, ring, unit.steps(), seat);
+    Accumulators accum;
+    MainLoop::accumulate(accum, ring, unit.steps(), coords);
     epilogue.begin();
     // The reduction passes on the chunks that this warpgroup must finish: all, none, or its share.
-    Reduction::combine(sums, Workspace(arguments, seat), unit.meeting,
-                       [&](u32 chunk, const Sums& total) { epilogue.store(chunk, total); });
+    Reduction::combine(accum, Workspace(arguments, coords), unit.peers,
+                       [&](u32 chunk, const AccumChunk& total) { epilogue.store(chunk, total); });
     epilogue.end();
-    if constexpr (SUMS_ON_CHIP) break;  // The ring is overwritten, so there is no other unit.
+    if constexpr (REDUCES_ON_CHIP) break;  // The ring is overwritten, so there is no other unit.
     sync_warp();  // Shows the assembler that the warp stays together, so descriptors can be in uniform registers.
   }
   epilogue.drain();
@@ -37,13 +37,13 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
 
 // Whether this thread is one of the loading threads of a group that starts at `first_warp`.
 DEVICE bool loads_from(u32 first_warp, u32 warp) {
-  if constexpr (Step::LOADING_THREADS == 1) return warp == first_warp && elect_one();
-  return warp - first_warp < Step::LOADING_THREADS / WARP;
+  if constexpr (MainLoop::LOADING_THREADS == 1) return warp == first_warp && elect_one();
+  return warp - first_warp < MainLoop::LOADING_THREADS / WARP;
 }
 
-template <Cargo CARGO>
+template <LoadRole ROLE>
 DEVICE void produce(const Arguments& arguments, u32 worker, u32 thread) {
-  RingWriter<Work, Step, CARGO> writer(arguments, worker, thread);
+  RingWriter<Scheduler, MainLoop, ROLE> writer(arguments, worker, thread);
   writer.seek();
   follow_previous_kernel();  // Late, so that the first tile is found by then.
   while (writer.load_next()) {}
@@ -53,11 +53,11 @@ DEVICE void produce(const Arguments& arguments, u32 worker, u32 thread) {
 DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
   if (warp >= CONSUMER_THREADS / WARP) {
     if constexpr (PRODUCER_REGISTERS > 0) give_up_registers<PRODUCER_REGISTERS>();
-    constexpr Cargo CARGO = Step::SCALES_APART ? Cargo::operands : Cargo::everything;
-    if (Step::SCALES_APART && warp - (CONSUMER_THREADS / WARP + 1) < Step::SCALE_THREADS / WARP)
-      produce<Cargo::scales>(arguments, worker, thread_index() % WARPGROUP - WARP);
+    constexpr LoadRole ROLE = MainLoop::SCALES_APART ? LoadRole::operands : LoadRole::everything;
+    if (MainLoop::SCALES_APART && warp - (CONSUMER_THREADS / WARP + 1) < MainLoop::SCALE_THREADS / WARP)
+      produce<LoadRole::scales>(arguments, worker, thread_index() % WARPGROUP - WARP);
     else if (loads_from(CONSUMER_THREADS / WARP, warp))
-      produce<CARGO>(arguments, worker, thread_index() % Step::LOADING_THREADS);
+      produce<ROLE>(arguments, worker, thread_index() % MainLoop::LOADING_THREADS);
   } else {
     if constexpr (PRODUCER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
     follow_previous_kernel();
@@ -67,7 +67,8 @@ DEVICE void run_specialized(const Arguments& arguments, u32 worker, u32 warp) {
 
 // The first consumer fills the ring, and then loads one stage for each that it releases.
 DEVICE void run_unspecialized(const Arguments& arguments, u32 worker, u32 warp) {
-  RingWriter<Work, Step, Cargo::everything> writer(arguments, worker, thread_index() % Step::LOADING_THREADS);
+  using Writer = RingWriter<Scheduler, MainLoop, LoadRole::everything>;
+  Writer writer(arguments, worker, thread_index() % MainLoop::LOADING_THREADS);
   const bool loads = loads_from(0, warp);
   const auto refill = [&] {
     if (loads) writer.load_next();
@@ -85,21 +86,21 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) 
   const u32 warp = warp_uniform(thread_index() / WARP), lane = thread_index() % WARP;
   u32 worker = block_index() / CLUSTER_BLOCKS;
   if (warp == 0) {
-    initialize_ring(Step::OPERAND_THREADS + Step::SCALE_THREADS, lane);
+    initialize_ring(MainLoop::OPERAND_THREADS + MainLoop::SCALE_THREADS, lane);
     Reduction::initialize(lane);
     Epilogue::initialize(CONSUMERS, lane);
-    fence_barrier_initialization();  // Orders the barriers' set-up before peers and TMA use them.
+    fence_barrier_initialization();  // Orders the barriers' set-up before other blocks and TMA use them.
   } else if (!LISTED && warp == 1 && elect_one()) {
-    Step::prefetch_maps(arguments);
+    MainLoop::prefetch_maps(arguments);
     Epilogue::prefetch_maps(arguments);
   }
   if constexpr (GROUPED) await_previous_kernel();  // It may have written the offsets.
   if (warp == 2) Tiles::survey(arguments.grid, lane);
-  // No thread, here or in a peer, may use a barrier before it is set up, or the survey before it is done.
+  // No thread, here or in the cluster, may use a barrier before it is set up, or the survey before it is done.
   if constexpr (MULTICAST_BLOCKS > 1) sync_cluster_relaxed();
   sync_block();
   if constexpr (!GROUPED)
-    if (warp == 0 && elect_one()) prefetch_first_steps<Work, Step>(arguments, worker);
+    if (warp == 0 && elect_one()) prefetch_first_steps<Scheduler, MainLoop>(arguments, worker);
   sync_warp();
   if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments);
 
@@ -111,23 +112,23 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) 
 // The epilogue with no main loop: each block sums and stores one bundle.
 KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   const u32 first = block_index() % BUNDLES * BUNDLE_CHUNKS, slice = block_index() / BUNDLES % SLICES;
-  const Seat seat{BlockSeat::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
-  const Workspace workspace(arguments, seat);
-  Epilogue epilogue(arguments, seat);
-  if (seat.thread == 0) Epilogue::prefetch_maps(arguments);
-  if (seat.warp() == 0) Epilogue::initialize(1, seat.lane()), fence_barrier_initialization();
+  const ThreadCoords coords{BlockCoords::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
+  const Workspace workspace(arguments, coords);
+  Epilogue epilogue(arguments, coords);
+  if (coords.thread == 0) Epilogue::prefetch_maps(arguments);
+  if (coords.warp() == 0) Epilogue::initialize(1, coords.lane()), fence_barrier_initialization();
   if constexpr (GROUPED) await_previous_kernel();
-  if (seat.warp() == 2) Tiles::survey(arguments.grid, seat.lane());
+  if (coords.warp() == 2) Tiles::survey(arguments.grid, coords.lane());
   sync_block();  // No thread may use a barrier before it is set up, or the survey before it is done.
   let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
   Unit unit;
   if (!Tiles::find(arguments.grid, block_index() / (BUNDLES * SLICES), unit)) return;
-  unit.meeting.count = arguments.grid.parties;
-  Reduction::await_partial_sums(workspace, unit.meeting);
+  unit.peers.count = arguments.grid.peers;
+  Reduction::await_partials(workspace, unit.peers);
   epilogue.load_ahead(unit, first, first + BUNDLE_CHUNKS);
 #pragma unroll 1
   for (u32 place = 0; place < BUNDLE_CHUNKS; ++place) {
-    const Sums total = sum_slots<Work, BUNDLE_CHUNKS == 1 ? 96 : 48>(workspace, unit.meeting, first + place);
+    const AccumChunk total = sum_slots<Scheduler, BUNDLE_CHUNKS == 1 ? 96 : 48>(workspace, unit.peers, first + place);
     if (place == 0) epilogue.begin();  // By now the inputs have come.
     epilogue.store(first + place, total);
   }

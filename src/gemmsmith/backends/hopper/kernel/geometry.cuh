@@ -2,7 +2,7 @@
 #pragma once
 #include "config.cuh"
 #include "ptx/threads.cuh"
-#include "work.cuh"
+#include "scheduler.cuh"
 
 constexpr int WGMMA_M = 64, WGMMA_K = 16;
 
@@ -23,17 +23,17 @@ static_assert(CREW == 1 || (WARPGROUPS_M % CREW == 0 && BUNDLE_M == WARP_M && !S
 
 // A cluster is CLUSTER_SPLITS groups of blocks, and each group multicasts within itself.
 constexpr int MULTICAST_BLOCKS = CLUSTER_M * CLUSTER_N, CLUSTER_BLOCKS = MULTICAST_BLOCKS * CLUSTER_SPLITS;
-constexpr bool SUMS_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
+constexpr bool REDUCES_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
 constexpr int ON_CHIP_SPLITS = CLUSTER_SPLITS * BLOCK_SPLITS;
 
 // A block's place in its cluster.
-struct BlockSeat {
+struct BlockCoords {
   u32 row, column, split;
 
-  DEVICE static BlockSeat of_rank(u32 rank) {
+  DEVICE static BlockCoords of_rank(u32 rank) {
     return {rank % CLUSTER_M, rank / CLUSTER_M % CLUSTER_N, rank / MULTICAST_BLOCKS % CLUSTER_SPLITS};
   }
-  DEVICE static BlockSeat mine() { return of_rank(CLUSTER_BLOCKS > 1 ? cluster_rank() : 0); }
+  DEVICE static BlockCoords mine() { return of_rank(CLUSTER_BLOCKS > 1 ? cluster_rank() : 0); }
   DEVICE u32 rank() const { return split * MULTICAST_BLOCKS + column * CLUSTER_M + row; }
   DEVICE u32 first_row(const Unit& unit) const { return unit.rows.begin + (unit.tile_row * CLUSTER_M + row) * TILE_M; }
   DEVICE u32 first_column(const Unit& unit) const {
@@ -44,8 +44,8 @@ struct BlockSeat {
 // A consumer thread's place. Its warpgroup holds one *slice* of the cluster's tile.
 constexpr int SLICES = MULTICAST_BLOCKS * TEAM_WARPGROUPS;
 
-struct Seat {
-  BlockSeat block;
+struct ThreadCoords {
+  BlockCoords block;
   u32 consumer;  // Owns a named barrier and the epilogue's shared memory.
   u32 member;    // Within its team.
   u32 thread;    // Within its warpgroup.
@@ -102,16 +102,20 @@ struct Chunk {
     return chunk + 1 + ((chunk + 1) % BUNDLE_CHUNKS ? 0 : (ON_CHIP_SPLITS - 1) * BUNDLE_CHUNKS);
   }
 
-  DEVICE static u32 row(const Seat& seat, int value) { return seat.warp() * 16 + seat.lane() / 4 + value / 2 % 2 * 8; }
-  DEVICE static u32 column(const Seat& seat, int value) { return value / 4 * 8 + seat.lane() % 4 * 2 + value % 2; }
+  DEVICE static u32 row(const ThreadCoords& coords, int value) {
+    return coords.warp() * 16 + coords.lane() / 4 + value / 2 % 2 * 8;
+  }
+  DEVICE static u32 column(const ThreadCoords& coords, int value) {
+    return value / 4 * 8 + coords.lane() % 4 * 2 + value % 2;
+  }
 };
 
 // One chunk of each product.
-constexpr int PRODUCTS = TWIN_OF < 0 ? 1 : 2;
-constexpr int SUM_QUADS = PRODUCTS * CHUNK_QUADS, SUM_VALUES = 4 * SUM_QUADS;
+constexpr int PRODUCTS = DUAL_SIDE < 0 ? 1 : 2;
+constexpr int ACCUM_QUADS = PRODUCTS * CHUNK_QUADS, ACCUM_VALUES = 4 * ACCUM_QUADS;
 
-struct Sums {
-  float values[SUM_VALUES];
+struct AccumChunk {
+  float values[ACCUM_VALUES];
 
   DEVICE Quad quad(int index) const {
     return {{values[4 * index], values[4 * index + 1], values[4 * index + 2], values[4 * index + 3]}};
@@ -120,15 +124,15 @@ struct Sums {
 #pragma unroll
     for (int value = 0; value < 4; ++value) values[4 * index + value] = quad.values[value];
   }
-  DEVICE void operator+=(const Sums& other) {
+  DEVICE void operator+=(const AccumChunk& other) {
 #pragma unroll
-    for (int value = 0; value < SUM_VALUES; ++value) values[value] += other.values[value];
+    for (int value = 0; value < ACCUM_VALUES; ++value) values[value] += other.values[value];
   }
 };
 
 // Index only with constants, or the compiler moves the registers to local memory.
 struct Accumulators {
-  Sums chunks[CHUNKS];
+  AccumChunk chunks[CHUNKS];
 
   // The registers of one wgmma: 64 rows by WARP_N columns.
   DEVICE float& of_wgmma(int product, int row_block, int value) {
@@ -146,9 +150,9 @@ struct Accumulators {
     if constexpr (!LONG_EPILOGUE) return for_each_chunk(finish);
 #pragma unroll 1
     for (u32 wanted = 0; wanted < CHUNKS; ++wanted) {
-      Sums own = chunks[0];
-      for_each_chunk([&](u32 chunk, const Sums& sums) { if (chunk == wanted) own = sums; });
-      finish(wanted, own);
+      AccumChunk picked = chunks[0];
+      for_each_chunk([&](u32 chunk, const AccumChunk& accum) { if (chunk == wanted) picked = accum; });
+      finish(wanted, picked);
     }
   }
 };

@@ -9,7 +9,7 @@ struct GroupShape {
   DEVICE u32 tile_rows() const { return ceil_div(rows.size(), TILE_M * CLUSTER_M); }
   DEVICE u32 tile_columns() const { return ceil_div(columns.size(), TILE_N * CLUSTER_N); }
 
-  DEVICE Unit whole_tile(const WorkGrid& grid, u32 group, u32 tile, u32 first_tile) const {
+  DEVICE Unit whole_tile(const TileGrid& grid, u32 group, u32 tile, u32 first_tile) const {
     Unit unit{group, 0, 0, 0, ceil_div(depth.size(), TILE_K), {tile, 0, 1}, rows, columns, depth};
     unit.place(grid, tile_rows(), tile_columns(), tile - first_tile);
     return unit;
@@ -27,30 +27,30 @@ class RaggedTiles {
   };
 
  public:
-  DEVICE static void survey(const WorkGrid& grid, u32 lane) {
-    constexpr int OWN_MARKS = MARKS / WARP;
-    const u32 spacing = groups_per_mark(grid), first = lane * OWN_MARKS * spacing, end = first + OWN_MARKS * spacing;
+  DEVICE static void survey(const TileGrid& grid, u32 lane) {
+    constexpr int LANE_MARKS = MARKS / WARP;
+    const u32 spacing = groups_per_mark(grid), first = lane * LANE_MARKS * spacing, end = first + LANE_MARKS * spacing;
     u32 furthest = 0;
 #pragma unroll 4
     for (u32 group = first; group < end; ++group) furthest = larger(furthest, offset(grid, group));
     const u32 edge = over_lanes_before(furthest, lane, [](u32 a, u32 b) { return larger(a, b); });
 
-    Mark own[OWN_MARKS + 1] = {{0, edge}};
+    Mark marks[LANE_MARKS + 1] = {{0, edge}};
 #pragma unroll
-    for (int mark = 0; mark < OWN_MARKS; ++mark) {
-      own[mark + 1] = own[mark];
+    for (int mark = 0; mark < LANE_MARKS; ++mark) {
+      marks[mark + 1] = marks[mark];
 #pragma unroll 1
       for (u32 group = 0; group < spacing; ++group)
-        own[mark + 1] = after(grid, first + mark * spacing + group, own[mark + 1]);
+        marks[mark + 1] = after(grid, first + mark * spacing + group, marks[mark + 1]);
     }
-    const u32 tiles_before = over_lanes_before(own[OWN_MARKS].tile, lane, [](u32 a, u32 b) { return a + b; });
+    const u32 tiles_before = over_lanes_before(marks[LANE_MARKS].tile, lane, [](u32 a, u32 b) { return a + b; });
 #pragma unroll
-    for (int mark = 0; mark <= OWN_MARKS; ++mark)
-      if (mark < OWN_MARKS || lane == WARP - 1)
-        write_mark(lane * OWN_MARKS + mark, {tiles_before + own[mark].tile, own[mark].edge});
+    for (int mark = 0; mark <= LANE_MARKS; ++mark)
+      if (mark < LANE_MARKS || lane == WARP - 1)
+        write_mark(lane * LANE_MARKS + mark, {tiles_before + marks[mark].tile, marks[mark].edge});
   }
 
-  DEVICE static bool find(const WorkGrid& grid, u32 tile, Unit& unit) {
+  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
     if (tile >= read_mark(MARKS).tile) return false;
     u32 mark = 0;
 #pragma unroll
@@ -66,7 +66,7 @@ class RaggedTiles {
   }
 
  private:
-  DEVICE static u32 groups_per_mark(const WorkGrid& grid) {
+  DEVICE static u32 groups_per_mark(const TileGrid& grid) {
     return ceil_div(grid.group_count + (GROUPING != Grouping::depth), MARKS);
   }
 
@@ -77,7 +77,7 @@ class RaggedTiles {
     store_shared(Shared::mark(index), mark.tile), store_shared(Shared::mark(index) + 4, mark.edge);
   }
 
-  DEVICE static u32 offset(const WorkGrid& grid, u32 group) {
+  DEVICE static u32 offset(const TileGrid& grid, u32 group) {
     const u32 total = GROUPING == Grouping::rows ? grid.m : GROUPING == Grouping::columns ? grid.n : grid.k;
     const bool given = group < grid.group_count;
     const char* address = grid.groups + group * grid.offset_stride;
@@ -87,7 +87,7 @@ class RaggedTiles {
     return !given || high > 0 ? total : smaller(low, total);
   }
 
-  DEVICE static GroupShape shape(const WorkGrid& grid, u32 group, Range cut) {
+  DEVICE static GroupShape shape(const TileGrid& grid, u32 group, Range cut) {
     const Range rows{0, grid.m}, columns{0, grid.n};
     const bool given = group < grid.group_count;
     if constexpr (GROUPING == Grouping::rows) return {cut, columns, {0, given ? grid.k : 0}};
@@ -95,11 +95,11 @@ class RaggedTiles {
     return {rows, columns, cut};
   }
 
-  DEVICE static Mark after(const WorkGrid& grid, u32 group, Mark start) {
+  DEVICE static Mark after(const TileGrid& grid, u32 group, Mark start) {
     if (GROUPING == Grouping::depth && group >= grid.group_count) return start;
     const u32 edge = larger(start.edge, offset(grid, group));
-    const GroupShape own = shape(grid, group, {start.edge, edge});
-    return {start.tile + own.tile_rows() * own.tile_columns(), edge};
+    const GroupShape sizes = shape(grid, group, {start.edge, edge});
+    return {start.tile + sizes.tile_rows() * sizes.tile_columns(), edge};
   }
 
   // The values of all lower lanes combined, or 0.
@@ -117,9 +117,9 @@ class RaggedTiles {
 
 // A list of products, whose tiles the host has counted.
 struct ListedTiles {
-  DEVICE static void survey(const WorkGrid&, u32) {}
+  DEVICE static void survey(const TileGrid&, u32) {}
 
-  DEVICE static bool find(const WorkGrid& grid, u32 tile, Unit& unit) {
+  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
     if (tile >= grid.tiles) return false;
     const ListEntry* table = list_entries(grid);
     u32 turn = 0;

@@ -53,7 +53,7 @@ class Maps {
     u32 rows = unit.rows.end, columns = unit.columns.end, box_lines = ChunkTile<INDEX>::LINES;
     if constexpr (INDEX < FIRST_INPUT) {
       rows = Operand<INDEX>::IS_A ? rows : columns, columns = unit.depth.end / (TILE_K / STEP_LENGTH<INDEX>);
-      box_lines = larger(1, Operand<INDEX>::own_lines(unit, BlockSeat::mine()));
+      box_lines = larger(1, Operand<INDEX>::own_lines(unit, BlockCoords::mine()));
     }
     return {source.along(0, 0), Source::position(rows, columns), Source::line(rows, columns), box_lines,
             source.line_bytes()};

@@ -14,19 +14,19 @@ struct Operand {
   using Tile = SwizzledTile<INDEX, ROWS, STEP_LENGTH<INDEX>>;
   static constexpr bool K_MAJOR = Source::ROW_MAJOR;
 
-  DEVICE static u32 first_row(const Unit& unit, BlockSeat block) {
+  DEVICE static u32 first_row(const Unit& unit, BlockCoords block) {
     return IS_A ? block.first_row(unit) : block.first_column(unit);
   }
   // How many of the tile's rows are inside the group.
-  DEVICE static u32 rows_present(const Unit& unit, BlockSeat block) {
+  DEVICE static u32 rows_present(const Unit& unit, BlockCoords block) {
     return smaller(ROWS, excess(IS_A ? unit.rows.end : unit.columns.end, first_row(unit, block)));
   }
 
   // Blocks in one row of a cluster need the same A, and blocks in one column the same B.
   // By TMA, each of these sharers loads one share of the tile's lines and sends it to all.
   static constexpr int SHARERS = IS_A ? CLUSTER_N : CLUSTER_M, SHARE_LINES = Tile::LINES / SHARERS;
-  DEVICE static u32 first_own_line(BlockSeat block) { return (IS_A ? block.column : block.row) * SHARE_LINES; }
-  DEVICE static u32 own_lines(const Unit& unit, BlockSeat block) {
+  DEVICE static u32 first_own_line(BlockCoords block) { return (IS_A ? block.column : block.row) * SHARE_LINES; }
+  DEVICE static u32 own_lines(const Unit& unit, BlockCoords block) {
     return K_MAJOR ? smaller(SHARE_LINES, excess(rows_present(unit, block), first_own_line(block))) : SHARE_LINES;
   }
 
@@ -34,21 +34,23 @@ struct Operand {
   DEVICE static constexpr u32 distance(u32 row, u32 k) {
     return Tile::unswizzled(Source::line(row, k), Source::position(row, k));
   }
-  DEVICE static u32 first_own_row(const Seat& seat) { return IS_A ? seat.row_in_tile() : seat.column_in_tile(); }
+  DEVICE static u32 first_own_row(const ThreadCoords& coords) {
+    return IS_A ? coords.row_in_tile() : coords.column_in_tile();
+  }
   // For the start of this warpgroup's rows.
-  DEVICE static u64 descriptor(u32 stage, const Seat& seat) {
-    const u32 start = Shared::operand(INDEX, stage) + distance(first_own_row(seat), 0);
+  DEVICE static u64 descriptor(u32 stage, const ThreadCoords& coords) {
+    const u32 start = Shared::operand(INDEX, stage) + distance(first_own_row(coords), 0);
     return wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start);
   }
 };
 
 // The operands of each product.
 template <int PRODUCT>
-constexpr int A_OF = PRODUCT == 1 && TWIN_OF == OPERAND_A ? OPERAND_TWIN : OPERAND_A;
+constexpr int A_OF = PRODUCT == 1 && DUAL_SIDE == OPERAND_A ? OPERAND_SECOND : OPERAND_A;
 template <int PRODUCT>
-constexpr int B_OF = PRODUCT == 1 && TWIN_OF == OPERAND_B ? OPERAND_TWIN : OPERAND_B;
+constexpr int B_OF = PRODUCT == 1 && DUAL_SIDE == OPERAND_B ? OPERAND_SECOND : OPERAND_B;
 
-// Calls `body.operator()<PRODUCT, ROW_BLOCK>()` for each wgmma that covers a part of a warpgroup's sums.
+// Calls `body.operator()<PRODUCT, ROW_BLOCK>()` for each wgmma that covers a part of a warpgroup's accumulators.
 template <class Body>
 DEVICE void for_each_wgmma(Body&& body) {
   for_each_index<0, PRODUCTS * WARP_M / WGMMA_M>(

@@ -1,4 +1,4 @@
-// The work and reduction parts behind each of the schedule's names.
+// The tile scheduler and the reduction behind each of the schedule's names.
 #pragma once
 #include "groups.cuh"
 #include "reduction/chain.cuh"
@@ -7,17 +7,17 @@
 #include "reduction/second_kernel.cuh"
 #include "reduction/tree.cuh"
 
-template <class WorkPart, class ReductionPart>
+template <class SchedulerPart, class ReductionPart>
 struct Pair {
-  using Work = WorkPart;
+  using Scheduler = SchedulerPart;
   using Reduction = ReductionPart;
 };
 
 using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, DenseTiles>>;
-using Splits = SplitWork<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
+using Splits = SplitKScheduler<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
 
 template <ReductionKind> struct Parts;
-template <> struct Parts<ReductionKind::none> : Pair<TileWork<Tiles>, NoReduction> {};
+template <> struct Parts<ReductionKind::none> : Pair<TileScheduler<Tiles>, NoReduction> {};
 template <> struct Parts<ReductionKind::atomic> : Pair<Splits, AtomicSum<MEMORY_ORDER>> {};
 template <> struct Parts<ReductionKind::buffers> : Pair<Splits, Buffers<Splits>> {};
 template <> struct Parts<ReductionKind::counted> : Pair<Splits, CountedBuffers<Splits>> {};
@@ -25,8 +25,8 @@ template <> struct Parts<ReductionKind::last_arrival> : Pair<Splits, LastArrival
 template <> struct Parts<ReductionKind::serial> : Pair<Splits, Chain> {};
 template <> struct Parts<ReductionKind::cluster> : Pair<Splits, OnChip<Splits, BetweenBlocks>> {};
 template <> struct Parts<ReductionKind::local> : Pair<Splits, OnChip<Splits, BetweenTeams>> {};
-template <> struct Parts<ReductionKind::linear> : Pair<StreamWork, Chain> {};
-template <> struct Parts<ReductionKind::tree> : Pair<StreamWork, Tree<StreamWork>> {};
+template <> struct Parts<ReductionKind::linear> : Pair<StreamKScheduler, Chain> {};
+template <> struct Parts<ReductionKind::tree> : Pair<StreamKScheduler, Tree<StreamKScheduler>> {};
 
-using Work = Parts<REDUCTION>::Work;
+using Scheduler = Parts<REDUCTION>::Scheduler;
 using Reduction = Parts<REDUCTION>::Reduction;

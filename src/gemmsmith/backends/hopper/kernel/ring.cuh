@@ -28,14 +28,14 @@ DEVICE void initialize_ring(u32 loading_arrivals, u32 lane) {
   if (PINGPONG && lane < 2) barrier_initialize(Shared::turn(lane), READING_WARPS);
 }
 
-enum class Cargo { everything, operands, scales };
+enum class LoadRole { everything, operands, scales };
 
-// Walks the worker's K steps, across tiles, and loads its cargo of each into the next stage.
-template <class Work, class Step, Cargo CARGO>
+// Walks the worker's K steps, across tiles, and loads its role's part of each into the next stage.
+template <class Scheduler, class MainLoop, LoadRole ROLE>
 class RingWriter {
  public:
   DEVICE RingWriter(const Arguments& arguments, u32 worker, u32 thread)
-      : arguments_(arguments), block_(BlockSeat::mine()), work_(arguments.grid, worker, block_.split),
+      : arguments_(arguments), block_(BlockCoords::mine()), scheduler_(arguments.grid, worker, block_.split),
         maps_(arguments, 0), source_(arguments, Unit{}, block_, thread), thread_(thread) {}
 
   // Finds a step to load, and says whether there is one. In a dense product it touches no global memory.
@@ -43,9 +43,9 @@ class RingWriter {
     if (step_ == end_ && deferred_ > 0) step_ = first_, end_ = first_ + deferred_, deferred_ = 0;
     while (step_ == end_) {
       Unit unit;
-      if (!work_.next(unit)) return false;
+      if (!scheduler_.next(unit)) return false;
       if (unit.steps() > 0) maps_.move_to(unit, thread_);
-      source_ = Step(arguments_, unit, block_, thread_);
+      source_ = MainLoop(arguments_, unit, block_, thread_);
       first_ = unit.k_begin, deferred_ = unit.deferred;
       step_ = first_ + deferred_, end_ = unit.k_end;
     }
@@ -55,14 +55,14 @@ class RingWriter {
   DEVICE bool load_next() {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
-    source_.template load<CARGO>(maps_.current(), step_++, cursor_.stage, thread_);
+    source_.template load<ROLE>(maps_.current(), step_++, cursor_.stage, thread_);
     cursor_.advance();
     return true;
   }
 
-  // A block must outlive its peers' last arrivals on its barriers, and its multicasts to them.
+  // A block must outlive its cluster's last arrivals on its barriers, and its multicasts to them.
   DEVICE void drain() {
-    Step::finish_loading();
+    MainLoop::finish_loading();
     if constexpr (MULTICAST_BLOCKS > 1)
       for (int stage = 0; stage < STAGES; ++stage, cursor_.advance())
         barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
@@ -70,21 +70,21 @@ class RingWriter {
 
  private:
   const Arguments& arguments_;
-  BlockSeat block_;
-  Work work_;
+  BlockCoords block_;
+  Scheduler scheduler_;
   OperandMaps maps_;
-  Step source_;
+  MainLoop source_;
   u32 thread_, step_ = 0, end_ = 0, first_ = 0, deferred_ = 0;
   RingCursor cursor_;
 };
 
 // Pulls the worker's first steps into L2, which is safe while the previous kernel still runs.
-template <class Work, class Step>
+template <class Scheduler, class MainLoop>
 DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
-  const BlockSeat block = BlockSeat::mine();
+  const BlockCoords block = BlockCoords::mine();
   Unit unit;
-  if (arguments.prefetch_steps == 0 || !Work(arguments.grid, worker, block.split).next(unit)) return;
-  const Step source(arguments, unit, block, 0);
+  if (arguments.prefetch_steps == 0 || !Scheduler(arguments.grid, worker, block.split).next(unit)) return;
+  const MainLoop source(arguments, unit, block, 0);
 #pragma unroll 1
   for (u32 step = unit.deferred; step < smaller(unit.steps(), unit.deferred + arguments.prefetch_steps); ++step)
     source.prefetch(unit, unit.k_begin + step);
@@ -94,11 +94,11 @@ DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
 template <class Refill>
 class RingReader {
  public:
-  DEVICE RingReader(const Seat& seat, Refill refill) : seat_(seat), refill_(refill) {}
+  DEVICE RingReader(const ThreadCoords& coords, Refill refill) : coords_(coords), refill_(refill) {}
 
   // Says whether the next unit is this team's, and steps over its stages if not.
   DEVICE bool claim(u32 steps) {
-    if (!PINGPONG || units_++ % 2 == seat_.team()) return true;
+    if (!PINGPONG || units_++ % 2 == coords_.team()) return true;
     next_.advance(steps);
     oldest_ = next_.stage;
     return false;
@@ -107,13 +107,13 @@ class RingReader {
   // Waits until the other ping-pong team has issued its last wgmma.
   // That also keeps a team from mistaking a stage's phase for one a lap later.
   DEVICE void await_turn() {
-    if (PINGPONG && units_ > 1) barrier_wait(Shared::turn(seat_.team()), (units_ - 2) / 2 % 2);
+    if (PINGPONG && units_ > 1) barrier_wait(Shared::turn(coords_.team()), (units_ - 2) / 2 % 2);
   }
 
   DEVICE void pass_turn() {
     if constexpr (PINGPONG) {
       sync_warp();  // Every lane has seen this turn's phase before the other team can end the next.
-      if (seat_.lane() == 0) barrier_arrive(Shared::turn(1 - seat_.team()));
+      if (coords_.lane() == 0) barrier_arrive(Shared::turn(1 - coords_.team()));
     }
   }
 
@@ -127,9 +127,9 @@ class RingReader {
   // Hands back the oldest stage held. Each warp speaks for its own wgmmas alone.
   DEVICE void release() {
     if constexpr (MULTICAST_BLOCKS == 1) {
-      if (seat_.lane() == 0) barrier_arrive(Shared::empty(oldest_));
-    } else if (seat_.lane() < MULTICAST_BLOCKS) {
-      barrier_arrive_in_peer(Shared::empty(oldest_), seat_.block.split * MULTICAST_BLOCKS + seat_.lane());
+      if (coords_.lane() == 0) barrier_arrive(Shared::empty(oldest_));
+    } else if (coords_.lane() < MULTICAST_BLOCKS) {
+      barrier_arrive_remote(Shared::empty(oldest_), coords_.block.split * MULTICAST_BLOCKS + coords_.lane());
     }
     if (++oldest_ == STAGES) oldest_ = 0;
     refill_();
@@ -148,7 +148,7 @@ class RingReader {
   }
 
  private:
-  const Seat& seat_;
+  const ThreadCoords& coords_;
   Refill refill_;
   RingCursor next_;
   u32 oldest_ = 0, units_ = 0;

@@ -75,16 +75,17 @@ DEVICE constexpr u32 scale_bytes_before(int operand) {
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
   static constexpr u32 VECTOR_BYTES = vector_bytes_before<TENSORS>(), BUNDLE_BYTES = bundle_bytes_before<TENSORS>();
-  static constexpr u32 TWIN_BYTES = TWIN_OF == OPERAND_A ? TileA::BYTES : TWIN_OF == OPERAND_B ? TileB::BYTES : 0;
-  static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + TWIN_BYTES;
+  static constexpr u32 SECOND_BYTES = DUAL_SIDE == OPERAND_A ? TileA::BYTES : DUAL_SIDE == OPERAND_B ? TileB::BYTES : 0;
+  static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + SECOND_BYTES;
   static constexpr u32 STAGE_BYTES = TILE_BYTES + round_up(scale_bytes_before(FIRST_INPUT), SWIZZLE_PERIOD);
-  static constexpr u32 SUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
+  static constexpr u32 ACCUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
-  static constexpr u32 INBOX_BYTES = SUMS_ON_CHIP ? round_up(CHUNKS, BUNDLE_CHUNKS * ON_CHIP_SPLITS) * SUM_BYTES : 0;
+  static constexpr u32 INBOX_BYTES =
+      REDUCES_ON_CHIP ? round_up(CHUNKS, BUNDLE_CHUNKS * ON_CHIP_SPLITS) * ACCUM_BYTES : 0;
   static constexpr u32 GROUP_BYTES = LISTED ? (1 + CONSUMERS) * sizeof(TensorMap) : GROUPED ? 8 * (MARKS + 1) : 0;
 
-  static constexpr u32 CODED_BUNDLES = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
-  static constexpr u32 GROUPS = CODED_BUNDLES + CONSUMERS * BUNDLE_BYTES;
+  static constexpr u32 QUANTIZED_BUNDLES = CONSUMERS * STAGING_BUFFERS * STAGING_BYTES;
+  static constexpr u32 GROUPS = QUANTIZED_BUNDLES + CONSUMERS * BUNDLE_BYTES;
   static constexpr u32 VECTORS = GROUPS + GROUP_BYTES;
   static constexpr u32 INPUT_BARRIERS = VECTORS + CONSUMERS * VECTOR_BYTES;
   static constexpr u32 FULL = INPUT_BARRIERS + 8 * CONSUMERS * STAGING_BUFFERS;
@@ -105,7 +106,7 @@ struct Shared {
   }
   template <int INDEX>
   DEVICE static u32 bundle(u32 consumer) {
-    return shared_base() + CODED_BUNDLES + consumer * BUNDLE_BYTES + bundle_bytes_before<INDEX>();
+    return shared_base() + QUANTIZED_BUNDLES + consumer * BUNDLE_BYTES + bundle_bytes_before<INDEX>();
   }
   DEVICE static u32 mark(u32 index) { return shared_base() + GROUPS + 8 * index; }
   DEVICE static u32 draft_map(u32 owner) { return shared_base() + GROUPS + sizeof(TensorMap) * owner; }

@@ -7,11 +7,11 @@
 #define DEVICE inline
 #endif
 
-// Before CUDA 13, the assembler serialises wgmmas whose sums start out undefined.
+// Before CUDA 13, the assembler serialises wgmmas whose accumulators start out undefined.
 #if defined(__CUDACC__) && __CUDACC_VER_MAJOR__ < 13
-constexpr bool NEEDS_DEFINED_SUMS = true;
+constexpr bool NEEDS_DEFINED_ACCUM = true;
 #else
-constexpr bool NEEDS_DEFINED_SUMS = false;
+constexpr bool NEEDS_DEFINED_ACCUM = false;
 #endif
 
 using u16 = unsigned short;
@@ -23,8 +23,8 @@ constexpr int WARP = 32, WARPGROUP = 128;
 constexpr u32 E8M0_ONE = 127, E8M0_NAN = 255;
 
 enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
-enum class Fold { none, sum, amax };
-enum class StepKind { plain, fp8, mixed_input };
+enum class Partial { none, sum, amax };
+enum class MainLoopKind { plain, fp8, mixed_input };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.
@@ -40,7 +40,7 @@ enum class Access {
   quantized,    // Outputs: by a warpgroup, which turns values into codes.
   scales,       // With the codes that they belong to.
   direct,       // Epilogue inputs and outputs: each thread moves its own elements.
-  per_row,      // Epilogue inputs and folded outputs that hold one value for each row,
+  per_row,      // Epilogue inputs and partial reductions that hold one value for each row,
   per_column,   // or for each column.
 };
 
@@ -51,10 +51,10 @@ struct TensorTraits {
   Access access;
   int vector_bytes;  // The widest aligned access along a line. One element if lines are not contiguous.
   int span;          // Bytes of a line in one swizzled panel of shared memory. For scales, the rows that share one.
-  Fold fold;
+  Partial partial;
   bool clipped;     // TMA must stop at the last line of a group.
   bool per_group;   // An input that the rows past the last group do not have.
-  Type code;        // What a dequantised operand or a coded output is in memory.
+  Type code;        // What a dequantised operand or a quantised output is in memory.
   int block_depth;  // For scales, the columns that share one.
 };
 

@@ -1,4 +1,4 @@
-"""Lower bounds of cost.py's estimates for a whole menu at once, so that few designs need an estimate."""
+"""Lower bounds of cost.py's estimates for all candidate configs at once, so that few of them need an estimate."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _ROUNDING = 1 - 1e-9
 
 
 class Bounds(NamedTuple):
-    """Each field is an array with a number for each design. Tiles are a cluster's, in the caller's coordinates."""
+    """Each field is an array with a number for each config. Tiles are a cluster's, in the caller's coordinates."""
 
     tile_m: Any
     tile_n: Any
@@ -34,10 +34,10 @@ class Bounds(NamedTuple):
     unhidden: Any  # The share of an epilogue that adds to the main loop,
     storing: Any  # and the share that it takes with no main loop at all.
     finishes: Any  # Whether the last epilogue is this kernel's.
-    meets: Any  # Whether partial sums always meet in global memory.
-    meeting: Any  # The least that this takes, or infinity if they never do,
-    party: Any  # what each party adds,
-    slice: Any  # and what each party adds for each tile.
+    always_splits: Any  # Whether it always sums splits through global memory.
+    reducing: Any  # The least that this takes, or infinity if they never do,
+    peer: Any  # what each peer adds,
+    slice: Any  # and what each peer adds for each tile.
     copies_a: Any
     copies_b: Any
 
@@ -50,7 +50,7 @@ class Bounds(NamedTuple):
         return Bounds(*np.array(bounds, dtype=float).T.copy())
 
     def least_us(self, stats: GemmStats, extent: Extent, gpu: Gpu) -> list[float]:
-        """On any grid that the planner makes by itself."""
+        """Returns each config's bound, which holds on any grid that the planner makes by itself."""
         tiles, k_steps = self._tilings(extent)
         waves, depth, finish = (
             tiles / self.resident,
@@ -64,12 +64,12 @@ class Bounds(NamedTuple):
             sm = np.maximum(rounds * depth + self.unhidden * epilogues, self.storing * epilogues)
             return (sm**8 + fetching**8 + power) ** 0.125
 
-        # With one party to a tile, SMs may be idle. Each further one shortens the main loop and lengthens the meeting.
+        # With one peer to a tile, SMs may be idle. Each further one shortens the main loop and lengthens the reduction.
         rounds = np.maximum(np.where(self.in_waves, np.ceil(waves), waves), 1)
         alone = slowest(rounds, memory * np.minimum(waves + 1e-9, 1) ** -RATES.sparse_fetch)
-        party = self.party + tiles * self.slice
-        together = self.meeting + np.maximum(slowest(waves, memory) + 2 * party, 2 * np.sqrt(depth * party))
-        least = np.where(self.meets, together, np.minimum(alone, together))
+        peer = self.peer + tiles * self.slice
+        together = self.reducing + np.maximum(slowest(waves, memory) + 2 * peer, 2 * np.sqrt(depth * peer))
+        least = np.where(self.always_splits, together, np.minimum(alone, together))
         least += self.fixed + self.finishes * finish + self.late_start * (waves > 0.5)
         for copied, nbytes in zip((self.copies_a, self.copies_b), stats.operand_bytes, strict=True):
             least += copied * copy_us(nbytes, gpu)
@@ -102,12 +102,12 @@ def _ragged_tiles(extent: Extent, size: int, side: Any) -> Any:
 def _bounds_of(config: KernelConfig, cost: TileCost, resident: int, gpu: Gpu) -> Bounds:
     reduction, has_sm = config.reduction, config.threads.blocks_per_sm == 1
     second, streams = reduction in SECOND_KERNEL_REDUCTIONS, reduction in STREAM_REDUCTIONS
-    speed = min(1, (1 + RATES.expanded_crowding) / 2) if config.main_loop == "mixed_input" and not has_sm else 1
+    speed = min(1, (1 + RATES.mixed_input_crowding) / 2) if config.main_loop == "mixed_input" and not has_sm else 1
     exposed = 1 if has_sm else 0 if config.main_loop == "mixed_input" else min(1, RATES.paired_share)
     unhidden, storing = (RATES.unhidden_share, RATES.unhidden_share + 0.5) if config.pipeline == "pingpong" else (1, 1)
-    meeting = RATES.second_kernel if second else RATES.counter if reduction else np.inf
+    reducing = RATES.second_kernel if second else RATES.counter if reduction else np.inf
     if streams:
-        meeting = RATES.stream_hop + cost.accumulator_bytes / RATES.sm_stream_bytes + RATES.counter / 2
+        reducing = RATES.stream_hop + cost.accumulator_bytes / RATES.sm_stream_bytes + RATES.counter / 2
     return Bounds(
         *oriented(config.cluster_tile, config.swap),
         tile_k=config.tile[2],
@@ -122,9 +122,9 @@ def _bounds_of(config: KernelConfig, cost: TileCost, resident: int, gpu: Gpu) ->
         unhidden=unhidden * exposed,
         storing=storing * exposed,
         finishes=not second,
-        meets=reduction not in (None, *ON_CHIP_REDUCTIONS),
-        meeting=meeting,
-        party=RATES.summed_slice * second,
+        always_splits=reduction not in (None, *ON_CHIP_REDUCTIONS),
+        reducing=reducing,
+        peer=RATES.summed_slice * second,
         slice=config.multicast_blocks
         * cost.accumulator_bytes
         / RATES.workspace_bytes

@@ -1,4 +1,4 @@
-"""The block designs that the planner weighs: a short menu, overlaid with whatever the user asked for."""
+"""The kernel configs that the planner weighs: a short table of tiles, overlaid with what the user asked for."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -23,25 +23,25 @@ from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, S
 def candidate_configs(
     both_traits: tuple[GemmTraits, GemmTraits], asked: Schedule, gpu: Gpu, in_order: bool
 ) -> tuple[KernelConfig, ...]:
-    """Every design that keeps all of `asked`, given the traffic without and with `swap`. Raises if there is none.
+    """Lists the configs that keep all of `asked`, given the traits without and with `swap`. Raises if there is none.
 
     With `in_order`, a split of K is summed by any reduction that adds the splits one after another.
     """
-    blocks: dict[KernelConfig, None] = {}
+    configs: dict[KernelConfig, None] = {}
     errors = []
     for schedule in dict.fromkeys(_schedules(both_traits, asked, in_order)):
         try:
-            blocks[complete_config(both_traits[bool(schedule.swap)], schedule, gpu)] = None
+            configs[complete_config(both_traits[bool(schedule.swap)], schedule, gpu)] = None
         except ScheduleError as error:
             errors.append(error.with_traceback(None))  # Its frames would keep the caller's tensors alive.
-    if not blocks:
-        raise errors[0]  # From the plainest design, so it speaks of what the user set.
-    roomy = [config for config in blocks if not _is_cramped(config, both_traits[config.swap])]
-    return tuple(roomy or blocks)
+    if not configs:
+        raise errors[0]  # From the plainest config, so it speaks of what the user set.
+    roomy = [config for config in configs if not _is_cramped(config, both_traits[config.swap])]
+    return tuple(roomy or configs)
 
 
 def _is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
-    """A dish that has grown to hold a quantised result's blocks may leave too short a ring, or too few registers."""
+    """A tile that has grown to hold a quantised result's blocks may leave too short a ring, or too few registers."""
     if not config.output_scales:
         return False
     spare = (
@@ -86,12 +86,12 @@ def _schedules(both_traits: tuple[GemmTraits, GemmTraits], asked: Schedule, in_o
 def _would_spill(row: TileConfig, traits: GemmTraits) -> bool:
     """The largest warp tiles leave no registers for many tensors, or for any that threads must address."""
     m, n, _ = row.tile
-    sums = n // 2 * (m // 64 if row.pipeline == "pingpong" else 2 if m == 256 else 1)
-    sums += n // 2 * (traits.main_loop == "fp8")
+    accumulators = n // 2 * (m // 64 if row.pipeline == "pingpong" else 2 if m == 256 else 1)
+    accumulators += n // 2 * (traits.main_loop == "fp8")
     tensors = traits.inputs + traits.outputs
-    crowded = sums > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
-    crowded |= m == 192 and sums >= 96 and any(operand.access == "dequantized" for operand in traits.operands)
-    return crowded or (sums > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
+    crowded = accumulators > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8
+    crowded |= m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands)
+    return crowded or (accumulators > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors))
 
 
 def _swaps(asked: Schedule, both_traits: tuple[GemmTraits, GemmTraits]) -> tuple[bool, ...]:
@@ -105,11 +105,9 @@ def _swaps(asked: Schedule, both_traits: tuple[GemmTraits, GemmTraits]) -> tuple
 
 def _tile(row: TileConfig, swap: bool, traits: GemmTraits, asked: Schedule) -> tuple[int, int, int]:
     (m, n, _), dual_side = row.tile, traits.dual_side
-    # Two products share the dish between them, where it is wide enough.
+    # Two products share the tile between them, where it is wide enough.
     m, n = m // 2 if dual_side == 0 and m >= 128 else m, n // 2 if dual_side == 1 and n >= 32 else n
-    m, n = oriented(
-        [-(-side // config) * config for side, config in zip((m, n), traits.output_block, strict=True)], swap
-    )
+    m, n = oriented([-(-side // block) * block for side, block in zip((m, n), traits.output_block, strict=True)], swap)
     if asked.warp_tile:
         m, n = (max(1, side // warp) * warp for side, warp in zip((m, n), asked.warp_tile, strict=True))
     # A ring that the user wants deep must have shallow stages.
@@ -117,7 +115,7 @@ def _tile(row: TileConfig, swap: bool, traits: GemmTraits, asked: Schedule) -> t
 
 
 def _sharings(row: TileConfig, asked: Schedule, in_order: bool) -> Iterator[tuple[str | None, int | None]]:
-    """Pairs of a reduction and its on-chip splits."""
+    """Yields the ways to share K, each a reduction with its on-chip splits."""
     splits, reduction = asked.split_k, asked.reduction
     if reduction in ON_CHIP_REDUCTIONS:
         if asked.on_chip_splits or splits:
@@ -138,7 +136,7 @@ def _sharings(row: TileConfig, asked: Schedule, in_order: bool) -> Iterator[tupl
             if way == 1:
                 yield None, None
             elif way == "local":
-                # Its teams each hold a stage, so it is only for the dish's own deep ring.
+                # Its teams each hold a stage, so it is only for the row's own deep ring.
                 if not (splits or asked.tile or asked.stages) and asked.distribution != "persistent":
                     yield "local", MOST_CONSUMERS
             elif isinstance(way, str):
@@ -149,7 +147,7 @@ def _sharings(row: TileConfig, asked: Schedule, in_order: bool) -> Iterator[tupl
 
 
 def _on_chip_splits(splits: int, reduction: str | None, asked: Schedule) -> int:
-    """As few workers for a tile as can hold the splits, evenly filled. It depends on nothing but `asked`."""
+    """Spreads the splits evenly over as few workers as can hold them. The count depends on nothing but `asked`."""
     if reduction == "cluster":
         cluster = asked.cluster or (1, 1)
         most = MOST_CLUSTER_BLOCKS // (cluster[0] * cluster[1])

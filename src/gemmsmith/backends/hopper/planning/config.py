@@ -21,10 +21,10 @@ WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 
-_FRAGMENT_REGISTERS, _CODING_REGISTERS = 32, 32
-_MOST_HELD_REGISTERS, _MOST_HELD_WHILE_EXPANDING = 192, 160  # By a warpgroup that then codes its sums.
+_FRAGMENT_REGISTERS, _QUANTIZING_REGISTERS = 32, 32
+_MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
 _LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
-_SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Beyond the sums: the least, and enough never to spill.
+_SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
 
 
 class Threads(NamedTuple):
@@ -71,7 +71,7 @@ class KernelConfig(NamedTuple):
 
     @property
     def loaded_tile(self) -> tuple[int, int, int]:
-        """The rows of A, the rows of B and the depth of one stage, counting a twin."""
+        """The rows of A, the rows of B and the depth of one stage, counting both operands of a dual GEMM's side."""
         m, n, k = self.tile
         return m * (2 if self.dual_side == 0 else 1), n * (2 if self.dual_side == 1 else 1), k
 
@@ -89,7 +89,7 @@ class KernelConfig(NamedTuple):
 
     @property
     def slices(self) -> int:
-        """How many warpgroups' sums make up a cluster's tile."""
+        """How many warpgroups' accumulators make up a cluster's tile."""
         return self.multicast_blocks * self.tile[0] * self.tile[1] // (self.warp_tile[0] * self.warp_tile[1])
 
     @property
@@ -115,7 +115,7 @@ class KernelConfig(NamedTuple):
         return self.shared.store
 
     def side_of(self, name: str) -> int:
-        """Which of the kernel's operands the caller's "a" or "b" is."""
+        """Says which of the kernel's operands the caller's "a" or "b" is."""
         return (name == "b") ^ self.swap
 
     def copied_operands(self, gemm: Gemm) -> list[GemmTensor]:
@@ -129,7 +129,7 @@ class KernelConfig(NamedTuple):
 
 
 def oriented(pair: Sequence[int], swap: bool | None) -> tuple[int, int]:
-    """Between the caller's (m, n) and the kernel's, either way."""
+    """Converts between the caller's (m, n) and the kernel's, either way."""
     return (pair[1], pair[0]) if swap else (pair[0], pair[1])
 
 
@@ -147,7 +147,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         _check_quantized(asked)
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, traits, asked)
-    _check_coded(tile, warp_tile, traits, asked)
+    _check_quantized_outputs(tile, warp_tile, traits, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
         raise ScheduleError(
@@ -190,10 +190,12 @@ def _check_quantized(asked: Schedule) -> None:
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
 
-def _check_coded(tile: tuple[int, int, int], warp_tile: tuple[int, int], traits: GemmTraits, asked: Schedule) -> None:
+def _check_quantized_outputs(
+    tile: tuple[int, int, int], warp_tile: tuple[int, int], traits: GemmTraits, asked: Schedule
+) -> None:
     crew = crew_of(traits, warp_tile)
     sides = *tile[:2], crew * warp_tile[0], warp_tile[1]
-    if any(side % config for side, config in zip(sides, traits.output_block * 2, strict=True)):
+    if any(side % block for side, block in zip(sides, traits.output_block * 2, strict=True)):
         raise ScheduleError(f"tile={asked.tile} must be in warp tiles that hold whole blocks of the quantised result")
     if crew > 1 and asked.reduction in SECOND_KERNEL_REDUCTIONS:
         raise ScheduleError(
@@ -236,13 +238,13 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traits: GemmTraits, asked
 
 
 def _wants_a_crew(n: int, traits: GemmTraits, asked: Schedule) -> bool:
-    """Whether a block of the quantised results is too much for one warpgroup: to hold, or to code several times."""
+    """Says whether a block of the quantised results is too much for one warpgroup to hold, or to quantise again."""
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return False
     if len(traits.output_scales) > 1:
         return True
     if traits.main_loop == "mixed_input":  # Its `swap` is fixed, so a tile that is too wide has no other way round.
-        return held_registers((traits.output_block[0], n), traits) > _MOST_HELD_WHILE_EXPANDING
+        return held_registers((traits.output_block[0], n), traits) > _MOST_HELD_WITH_MIXED_INPUT
     return held_registers(traits.output_block, traits) > _MOST_HELD_REGISTERS
 
 
@@ -265,7 +267,7 @@ def _operands(
             operand = operand._replace(access=access, vector_bytes=vector_bytes)
         if copied and traits.grouping == "list":
             raise ScheduleError("load='tma' needs every address and stride of a list to be a multiple of 16 bytes")
-        # The copy has a line for each index of a ragged axis, and is K-major for a quantised step.
+        # The copy has a line for each index of a ragged axis, and is K-major for a main loop of codes.
         if copied and (traits.grouping in axes or traits.main_loop != "plain"):
             operand = operand._replace(row_major=traits.grouping != "k")
         if operand.access != "tma" and sharers > 1:
@@ -289,7 +291,7 @@ def _operands(
 
 
 def _span(line_bytes: int) -> int:
-    """The widest swizzle that cuts a line evenly; the narrowest pads it."""
+    """Returns the widest swizzle that cuts a line evenly. The narrowest pads it."""
     return next((span for span in (128, 64) if line_bytes % span == 0), 32)
 
 
@@ -299,11 +301,11 @@ def _covering_span(line_bytes: int) -> int:
 
 
 def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
-    """What a consumer holds through the main loop: its sums, any partial sums to be scaled, and expanded codes."""
+    """Counts what a consumer holds through the main loop: accumulators, any to be promoted, and decoded values."""
     scales = traits.scales[0]
     promotes = traits.main_loop == "fp8" or (scales is not None and scales.dtype == torch.float32)
-    sums = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
-    return sums + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traits.main_loop == "mixed_input")
+    accumulators = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
+    return accumulators + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traits.main_loop == "mixed_input")
 
 
 def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
@@ -312,29 +314,29 @@ def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
     return min(255, 512 // warps // 8 * 8)
 
 
-def _producer_registers(sums: int, traits: GemmTraits, consumers: int, shared: SharedMemory) -> int:
-    """What a producer warpgroup keeps when it gives the rest to the consumers."""
+def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, shared: SharedMemory) -> int:
+    """Counts the registers that a producer warpgroup keeps when it gives the rest to the consumers."""
     operands = shared.tensors[:2]
     if any(operand.access != "tma" for operand in operands):
-        if consumers > 2 or (sums > 184 and traits.main_loop == "fp8"):
+        if consumers > 2 or (accumulators > 184 and traits.main_loop == "fp8"):
             return 56
         by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
-        return 136 if by_registers and sums <= 128 else 72
-    if any(traits.scales) and consumers == 2 and sums <= 160:
+        return 136 if by_registers and accumulators <= 128 else 72
+    if any(traits.scales) and consumers == 2 and accumulators <= 160:
         return 56
-    return 24 if sums > 192 and traits.main_loop == "plain" else 40 if consumers == 2 else 32
+    return 24 if accumulators > 192 and traits.main_loop == "plain" else 40 if consumers == 2 else 32
 
 
 def _threads(
     warp_tile: tuple[int, int], traits: GemmTraits, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
 ) -> Threads:
-    sums, products = held_registers(warp_tile, traits), traits.products
+    accumulators, products = held_registers(warp_tile, traits), traits.products
     by_threads = any(operand.access != "tma" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
-    wanted = sums + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
-    wanted += _CODING_REGISTERS * bool(traits.output_scales)
+    wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
+    wanted += _QUANTIZING_REGISTERS * bool(traits.output_scales)
 
     two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
     if two_fit and wanted <= _register_limit(count, 2):
@@ -342,13 +344,13 @@ def _threads(
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = _producer_registers(sums, traits, consumers, shared)
+        kept = _producer_registers(accumulators, traits, consumers, shared)
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
-    if sums + _SPARE_REGISTERS > threads.consumer_registers:
+    if accumulators + _SPARE_REGISTERS > threads.consumer_registers:
         raise ScheduleError(
             f"tile={asked.tile} with warp_tile={oriented(warp_tile, asked.swap)} and pipeline={asked.pipeline!r} needs "
-            f"{sums + _SPARE_REGISTERS} registers for each thread and can have {threads.consumer_registers}; "
+            f"{accumulators + _SPARE_REGISTERS} registers for each thread and can have {threads.consumer_registers}; "
             "use a smaller tile"
         )
     # The assembler fits each wgmma into the registers that the block starts with.

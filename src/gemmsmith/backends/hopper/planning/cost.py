@@ -1,4 +1,4 @@
-"""Estimates how long a block design takes on a grid.
+"""Estimates how long a kernel config takes on a grid.
 
 A kernel takes about as long as the slowest of its busiest SM, L2, device memory and the power limit,
 plus what nothing overlaps: the launch, the last epilogue and the reduction.
@@ -22,7 +22,7 @@ _CROWDED_SHARE = 0.75  # Of the SMs.
 
 
 class GemmStats(NamedTuple):
-    """What a problem asks of any design."""
+    """What a Gemm asks of any config."""
 
     bytes: int
     operand_bytes: tuple[int, int]
@@ -68,7 +68,7 @@ def estimate_us(
 def _busiest_sm(
     config: KernelConfig, cost: TileCost, grid: Grid, workers: int, resident: int, finish: float, rates: Rates
 ) -> tuple[float, float]:
-    """Its time but for the last epilogue, and its count of units."""
+    """Returns the busiest SM's time without its last epilogue, and its count of units."""
     if grid.distribution == "stream_k":
         shared_tiles, whole_waves = grid.tiles - grid.whole_tiles, -(-grid.whole_tiles // workers)
         units = whole_waves + -(-shared_tiles // workers)
@@ -79,7 +79,7 @@ def _busiest_sm(
     waves: float = -(-workers // resident)
     paired = waves > 1 and config.threads.blocks_per_sm == 2
     if paired and config.main_loop == "mixed_input":  # A second block hides the first's latency.
-        waves = (waves + 1) // 2 + waves // 2 * rates.expanded_crowding
+        waves = (waves + 1) // 2 + waves // 2 * rates.mixed_input_crowding
     multiplying = waves * steps * cost.step
     storing = max(0, waves * units - 1) * finish * (rates.paired_share if paired else 1)
     if config.pipeline == "pingpong":
@@ -98,7 +98,7 @@ def copy_us(nbytes: int, gpu: Gpu, rates: Rates = RATES) -> float:
 def _shared_limits_us(
     stats: GemmStats, config: KernelConfig, cost: TileCost, grid: Grid, sparseness: float, gpu: Gpu, rates: Rates
 ) -> tuple[float, float, float]:
-    """The times that L2, device memory and the power limit would each allow."""
+    """Returns the times that L2, device memory and the power limit would each allow."""
     steps, (a_bytes, b_bytes) = grid.likely_tiles * grid.k_steps * config.multicast_blocks, cost.step_l2_bytes
     asked = a_bytes * _l2_share(grid.tile_columns, config.cluster[1], rates)
     asked += b_bytes * _l2_share(grid.tile_rows, config.cluster[0], rates)
@@ -119,7 +119,7 @@ def _l2_share(readers: int, sharers: int, rates: Rates) -> float:
 
 
 def _fetched_again(stats: GemmStats, grid: Grid, running_share: float, gpu: Gpu, rates: Rates) -> float:
-    """Bytes of the operands that have left L2 when a later tile needs them."""
+    """Estimates the bytes of the operands that have left L2 when a later tile needs them."""
     (a, b), matrix_tiles = stats.operand_bytes, grid.tile_rows * grid.tile_columns
     if matrix_tiles <= 1 or grid.tiles == 0:
         return 0.0
@@ -131,7 +131,7 @@ def _fetched_again(stats: GemmStats, grid: Grid, running_share: float, gpu: Gpu,
 
 
 def _fetched_again_in_groups(stats: GemmStats, config: KernelConfig, grid: Grid, rates: Rates) -> float:
-    """Of the weights, by the further tiles of a group's ragged rows or columns."""
+    """Estimates the bytes of weights that the further tiles of a group's ragged rows or columns fetch again."""
     if config.grouping not in ("m", "n"):
         return 0.0
     side = int(config.grouping == "m")
@@ -140,7 +140,7 @@ def _fetched_again_in_groups(stats: GemmStats, config: KernelConfig, grid: Grid,
 
 
 def _reduction_us(config: KernelConfig, cost: TileCost, grid: Grid, units: float, rates: Rates) -> float:
-    """What it costs to bring partial sums together through global memory."""
+    """Estimates the time to sum a tile's splits through global memory."""
     if config.reduction in ON_CHIP_REDUCTIONS and grid.peers == 1:
         return 0.0
     if grid.distribution == "stream_k":

@@ -37,13 +37,13 @@ class Rates(NamedTuple):
     promotion_gaps: float = 0.13  # Idle time of the tensor cores with fewer than three warpgroups,
     scaling_gaps: float = 0.05  # and with scales, however many there are.
 
-    # Expanded steps: for such a round, and scaling for each column.
-    e2m1_expansion: float = 0.114
-    fp8_expansion: float = 0.184
+    # Mixed-input steps: for such a round, and scaling for each column.
+    e2m1_decoding: float = 0.114
+    fp8_decoding: float = 0.184
     row_scaling: float = 3.75e-05
     round_latency: float = 0.102
     exposed_share: float = 0.554  # Of the tensor cores' time, that nothing else overlaps.
-    expanded_crowding: float = 0.635  # How much of a further wave it costs to put two blocks on an SM.
+    mixed_input_crowding: float = 0.635  # How much of a further wave it costs to put two blocks on an SM.
 
     # What all SMs share.
     l2_bytes: float = 6.14e6

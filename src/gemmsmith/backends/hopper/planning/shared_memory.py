@@ -44,8 +44,8 @@ class SharedMemory(NamedTuple):
     @property
     def epilogue_bytes(self) -> int:
         buffer_bytes = self.staging_bytes + 8  # With its barrier.
-        own_bytes = self.staging_buffers * buffer_bytes + self.bundle_bytes + self.vector_bytes
-        return self.group_bytes + self.consumers * own_bytes
+        consumer_bytes = self.staging_buffers * buffer_bytes + self.bundle_bytes + self.vector_bytes
+        return self.group_bytes + self.consumers * consumer_bytes
 
     @property
     def bytes(self) -> int:
@@ -68,7 +68,7 @@ def fit_shared_memory(
     asked: Schedule,
     gpu: Gpu,
 ) -> SharedMemory:
-    """The deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits beside it."""
+    """Picks the deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits."""
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     modest = None
     for modest in _epilogues(traits, tile, warp_tile, consumers, least_stages, asked):
@@ -107,7 +107,7 @@ def _epilogues(
     stages: int,
     asked: Schedule,
 ) -> Iterator[SharedMemory]:
-    """The ways to store, best first."""
+    """Yields the ways to store, best first."""
     sides = [0, 1] if traits.dual_side is None else [0, 1, traits.dual_side]
     operands = [traits.operands[side] for side in sides]
     stage_bytes = sum(
@@ -126,19 +126,21 @@ def _epilogues(
             tensors += [_chunked(tensor, store, chunk_n) for tensor in traits.outputs]
             staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
             bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
-            coded = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized")
+            quantized = sum(
+                _tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized"
+            )
             inbox = 0
             if asked.reduction in ON_CHIP_REDUCTIONS:
                 inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
             yield SharedMemory(
                 (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle, crew_of(traits, warp_tile),
-                min(buffers, stored) if staging else 1, consumers, staging, coded * _chunks(bundle, chunk_n),
+                min(buffers, stored) if staging else 1, consumers, staging, quantized * _chunks(bundle, chunk_n),
                 vector_bytes, inbox, group_bytes,
             )  # fmt: skip
 
 
 def _stores(traits: GemmTraits, asked: Schedule) -> list[tuple[str, str, int]]:
-    """Each store that may be used, with the way to read input matrices, and the number of staging buffers."""
+    """Lists each store that may be used, with its way to read input matrices and its count of staging buffers."""
     if all(output.access == "quantized" for output in traits.outputs):
         if asked.store not in (None, "threads"):
             raise ScheduleError(f"store={asked.store!r} cannot store a quantised result; use store='threads'")
@@ -163,12 +165,15 @@ def _stores(traits: GemmTraits, asked: Schedule) -> list[tuple[str, str, int]]:
 def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
     tensors = traits.inputs + traits.outputs
     matrices = [tensor for tensor in tensors if tensor.access != "per_row"]
-    # A chunk of each tensor is in registers beside the sums.
+    # A chunk of each tensor is in registers beside the accumulators.
     spare = 232 - traits.products * warp_tile[0] * warp_tile[1] // 128
     widest = max(16, min(64, 2 * spare // (len(matrices) + 1)))
     if asked.reduction:
-        widest = min(widest, 32 // traits.products)  # So that several partial sums can be in flight.
-    if any(own.dtype.itemsize == 4 and own.row_major and own.access in (*_STAGED, "quantized") for own in tensors):
+        widest = min(widest, 32 // traits.products)  # So that several slots can be in flight.
+    if any(
+        tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in (*_STAGED, "quantized")
+        for tensor in tensors
+    ):
         widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         widest = min(widest, max(8, traits.output_block[1]))  # The second kernel has a block for each bundle.
@@ -199,7 +204,7 @@ def _bundle(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int) -> tup
 
 
 def _chunks_stored(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
-    """The most by one warpgroup, for one tile."""
+    """Returns the most chunks that one warpgroup stores for one tile."""
     bundled = _chunks(_bundle(traits, warp_tile, chunk_n), chunk_n)
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return bundled

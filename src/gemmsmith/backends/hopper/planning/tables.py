@@ -1,6 +1,6 @@
 """The tiles that the planner weighs.
 
-A menu is short so that few kernels serve all sizes. It depends on layouts and dtypes, never on sizes.
+A table is short so that few kernels serve all sizes. It depends on layouts and dtypes, never on sizes.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from gemmsmith.backends.hopper.planning.traits import GemmTraits
 
 
 class TileConfig(NamedTuple):
-    """One row of the menu, in the kernel's coordinates."""
+    """One row of a table, in the kernel's coordinates."""
 
     tile: tuple[int, int, int]
     cluster: tuple[int, int] = (1, 1)
@@ -106,7 +106,7 @@ FP8_TABLE = (
     TileConfig((256, 128, 128)),
 )
 
-# The quantised operand is the first. Expanding takes instructions, so several warpgroups share an SM.
+# The quantised operand is the first. Decoding takes instructions, so several warpgroups share an SM.
 # A deep ring delays its first stage. But one under half of shared memory lets two blocks land on an SM while another
 # SM idles, which the splits of "buffers" cannot afford.
 MIXED_INPUT_TABLE = (
@@ -124,7 +124,7 @@ MIXED_INPUT_TABLE = (
     TileConfig((128, 128, 128), (2, 1)),
     TileConfig((128, 192, 128), (2, 1)),
     TileConfig((128, 256, 128), (2, 1)),
-    TileConfig((256, 128, 128)),  # The two products of a gate halve a dish, and this one still has two warpgroups.
+    TileConfig((256, 128, 128)),  # The two products of a gate halve a tile, and this one still has two warpgroups.
 )
 
 GROUPED_FP8_TABLE = tuple(row._replace(sharing=(1,)) for row in FP8_TABLE)

@@ -1,4 +1,4 @@
-"""What a block design costs whatever the problem's size: a step, an epilogue and a start."""
+"""What a kernel config costs whatever the Gemm's size: a K step, an epilogue and a start."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
-_TIE_BREAK = 0.003  # Where designs are this close, the plainer one wins.
+_TIE_BREAK = 0.003  # Where configs are this close, the plainer one wins.
 
 
 class Lines(NamedTuple):
@@ -82,21 +82,21 @@ def tile_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates 
 
 
 def _run_bytes(config: KernelConfig, side: int) -> int:
-    """How much of a line of an operand a worker reads at a time."""
+    """Returns how much of a line of an operand a worker reads at a time."""
     operand = config.tensors[side]
     length = stored_length(operand, config.tile[2]) if operand.row_major else config.cluster_tile[side]
     return length * operand.dtype.itemsize
 
 
 def _finishers(config: KernelConfig) -> int:
-    """How many splits share the epilogue of a tile."""
+    """Counts the splits that share the epilogue of a tile."""
     return min(config.on_chip_splits, config.bundles) if config.output_scales else config.on_chip_splits
 
 
 def _step(config: KernelConfig, lines: Sequence[Lines], flops: int, rates: Rates) -> tuple[float, tuple[float, ...]]:
-    """The time of one K step, and the bytes that it asks of L2."""
+    """Returns the time of one K step, and the bytes that it asks of L2."""
     (m, n, k), warp_n, shared = config.tile, config.warp_tile[1], config.shared
-    times, l2_bytes = zip(*(_loading(config, side, own, rates) for side, own in enumerate(lines)), strict=True)
+    times, l2_bytes = zip(*(_loading(config, side, kind, rates) for side, kind in enumerate(lines)), strict=True)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])
     wgmma_bytes = config.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     multiplying = max(flops / rates.sm_flops, (wgmma_bytes + shared.stage_bytes) / rates.sm_shared_bytes)
@@ -105,14 +105,14 @@ def _step(config: KernelConfig, lines: Sequence[Lines], flops: int, rates: Rates
         multiplying = _fp8_us(config, multiplying, rates)
         loading += rates.scaled_stage if any(config.scales) else rates.fp8_stage
     elif config.main_loop == "mixed_input":
-        multiplying = _expanded_us(config, multiplying, rates)
+        multiplying = _mixed_input_us(config, multiplying, rates)
     step = rates.step + slowest(multiplying, loading, rates.load_latency / (shared.stages - config.prefetch_gap))
     extra = rates.swapped * config.swap + rates.thread_loads * (config.load == "threads")
     return step * (1 + extra + _TIE_BREAK * (config.pipeline == "pingpong")), l2_bytes
 
 
 def _loading(config: KernelConfig, side: int, lines: Lines, rates: Rates) -> tuple[float, float]:
-    """The time and the bytes of a block's own share of an operand's stage."""
+    """Returns the time and the bytes of one block's share of an operand's stage."""
     operand = config.tensors[side]
     rows, depth = config.loaded_tile[side], stored_length(operand, config.tile[2])
     count, length = (rows, depth) if operand.row_major else (depth, rows)
@@ -139,10 +139,10 @@ def _fp8_us(config: KernelConfig, multiplying: float, rates: Rates) -> float:
     return slowest(multiplying * (1 + gaps), (multiplying + _rounds(config) * promoting) / config.consumers)
 
 
-def _expanded_us(config: KernelConfig, multiplying: float, rates: Rates) -> float:
-    """Each warpgroup expands, multiplies and scales in turn, and the others hide only a part of that."""
+def _mixed_input_us(config: KernelConfig, multiplying: float, rates: Rates) -> float:
+    """Each warpgroup decodes, multiplies and scales in turn, and the others hide only a part of that."""
     row_scales = config.scales[0]
-    beside = rates.e2m1_expansion if config.tensors[0].dtype == E2M1 else rates.fp8_expansion
+    beside = rates.e2m1_decoding if config.tensors[0].dtype == E2M1 else rates.fp8_decoding
     beside += rates.row_scaling * config.tile[1] * (row_scales is not None and row_scales.dtype == torch.float32)
     beside = _rounds(config) * (beside + rates.round_latency / config.consumers)
     return slowest(multiplying, beside + rates.exposed_share * multiplying)
@@ -153,7 +153,7 @@ def _rounds(config: KernelConfig) -> int:
 
 
 def _store_us(config: KernelConfig, finished: float, rates: Rates) -> float:
-    """Moving the epilogue's matrices, for this many elements of a tile."""
+    """Estimates the time to move the epilogue's matrices, for this many elements of a tile."""
     tensors, splits, moved = config.tensors[1 + config.products :], _finishers(config), 0.0
     for tensor in tensors:
         if tensor.access == "direct":

@@ -45,14 +45,14 @@ class GemmTraits(NamedTuple):
         None,
         None,
     )  # With the rows that share one as their `span`.
-    output_scales: tuple[TensorTraits, ...] = ()  # Of each coded output.
+    output_scales: tuple[TensorTraits, ...] = ()  # Of each quantised output.
 
     @property
     def output_block(self) -> tuple[int, int]:
-        """The fewest rows and columns of the result that hold whole blocks of every coded output."""
+        """The fewest rows and columns of the result that hold whole blocks of every quantised output."""
         rows = columns = 1
-        coded = (output for output in self.outputs if output.access == "quantized")
-        for output, scales in zip(coded, self.output_scales, strict=True):
+        quantized = (output for output in self.outputs if output.access == "quantized")
+        for output, scales in zip(quantized, self.output_scales, strict=True):
             down, across = (scales.span, scales.block_depth)[:: 1 if output.row_major else -1]
             rows, columns = max(rows, down), max(columns, across)
         return rows, columns
@@ -186,7 +186,10 @@ def _list_traits(members: Sequence[Gemm]) -> list[TensorTraits]:
             continue
         # Where a matrix has a single row or column, its lines may run either way.
         options = [
-            (min((own if own.row_major == row_major else own.turned).vector_bytes for _, own in used), row_major)
+            (
+                min((layout if layout.row_major == row_major else layout.turned).vector_bytes for _, layout in used),
+                row_major,
+            )
             for row_major in (False, True)
         ]
         vector_bytes, row_major = max(options)

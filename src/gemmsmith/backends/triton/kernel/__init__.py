@@ -1,1 +1,1 @@
-"""Device code. `gemm.py` is the one skeleton, and `D` is always the `Design` that it is compiled for."""
+"""Device code. `gemm.py` is the one skeleton, and `C` is always the `KernelConfig` that it is compiled for."""

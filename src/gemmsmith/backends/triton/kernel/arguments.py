@@ -67,7 +67,7 @@ def _bytes_of(dtype: tl.dtype) -> int:
 
 @triton.jit
 def known_multiple(value: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
-    """The value itself, in a form that tells the compiler, which may then use vectors."""
+    """Returns the value in a form that tells the compiler its multiple, so that it may use vectors."""
     return value // MULTIPLE * MULTIPLE if MULTIPLE > 1 else value
 
 
@@ -77,16 +77,16 @@ def pointer_to(address: tl.tensor, TYPE: tl.constexpr, ALIGNED_ELEMENTS: tl.cons
 
 
 @triton.jit
-def member_of(arguments: Arguments, member: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return pointer_to(arguments.places.groups, tl.int64) + member.to(tl.int64) * member_words(D)
+def member_of(arguments: Arguments, member: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return pointer_to(arguments.places.groups, tl.int64) + member.to(tl.int64) * member_words(C)
 
 
 @triton.jit
-def locate(arguments: Arguments, batch: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> Matrix:
-    ACCESS: tl.constexpr = access_of(D, INDEX)
+def locate(arguments: Arguments, batch: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> Matrix:
+    ACCESS: tl.constexpr = access_of(C, INDEX)
     offset = tl.zeros((), tl.int64)
-    if D.traits.grouping == "list":
-        words = member_of(arguments, batch, D) + MEMBER_WORDS + TENSOR_WORDS * INDEX
+    if C.traits.grouping == "list":
+        words = member_of(arguments, batch, C) + MEMBER_WORDS + TENSOR_WORDS * INDEX
         address, strides = tl.load(words), (tl.load(words + 1), tl.load(words + 2))
     else:
         address, strides = arguments.addresses[INDEX], arguments.strides[INDEX]
@@ -112,11 +112,11 @@ def window(matrix: Matrix, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr
 
 @triton.jit
 def inside(rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The mask of a window from whose corner this many rows and columns exist."""
+    """Returns the mask of a window from whose corner this many rows and columns exist."""
     return (tl.arange(0, ROWS)[:, None] < rows) & (tl.arange(0, COLUMNS)[None, :] < columns)
 
 
 @triton.jit
 def ceil_div(count: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """Also for counts just under 2^31."""
+    """Rounds up without overflow, even for counts just under 2^31."""
     return tl.where(count > 0, (count - 1) // divisor + 1, 0)

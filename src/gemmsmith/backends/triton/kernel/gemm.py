@@ -1,46 +1,46 @@
-"""The skeleton: work, step, reduction and epilogue."""
+"""The skeleton: a tile scheduler, a main loop, a reduction and an epilogue."""
 
 import triton
 import triton.language as tl
 
-from gemmsmith.backends.triton.kernel import epilogue, reduction, step, work
+from gemmsmith.backends.triton.kernel import epilogue, main_loop, reduction, scheduler
 from gemmsmith.backends.triton.kernel.arguments import Arguments
 from gemmsmith.backends.triton.kernel.launching import let_next_kernel_start, name_of, wait_for_previous_kernel
 
 
 @triton.jit(repr=name_of)
-def gemm(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr, NAME: tl.constexpr) -> None:
-    LEFT: tl.constexpr = D.left
-    RIGHT: tl.constexpr = D.right if D.is_wide else D
-    wait_for_previous_kernel(D.dependent_launch)
-    let_next_kernel_start(D.dependent_launch)  # After the wait, which "counted" relies on.
-    worker, groups = reduction.worker_number(arguments, D), work.read_groups(arguments, D)
-    turns = work.turns_of(arguments, groups, worker, D)
-    for turn in tl.range(turns, flatten=D.flattens, warp_specialize=D.specialized and D.flattens):
-        unit = work.unit_at(arguments, groups, worker, turn, D)
-        sums = step.accumulate(arguments, unit, D)
-        if D.is_wide:
-            epilogue.store((sums[0],), arguments, unit, GRAPH, LEFT)
-            epilogue.store((sums[1],), arguments, work.right_panel(unit, D), GRAPH, RIGHT)
-        elif D.reduction is None:
-            epilogue.store(sums, arguments, unit, GRAPH, D)
-        elif D.reduction == "buffers" or D.reduction == "counted":
-            reduction.leave_for_second_kernel(sums, arguments, unit, D)
+def gemm(arguments: Arguments, GRAPH: tl.constexpr, C: tl.constexpr, NAME: tl.constexpr) -> None:
+    LEFT: tl.constexpr = C.left
+    RIGHT: tl.constexpr = C.right if C.is_wide else C
+    wait_for_previous_kernel(C.dependent_launch)
+    let_next_kernel_start(C.dependent_launch)  # After the wait, which "counted" relies on.
+    worker, groups = reduction.worker_number(arguments, C), scheduler.read_groups(arguments, C)
+    turns = scheduler.turns_of(arguments, groups, worker, C)
+    for turn in tl.range(turns, flatten=C.flattens, warp_specialize=C.specialized and C.flattens):
+        unit = scheduler.unit_at(arguments, groups, worker, turn, C)
+        accum = main_loop.accumulate(arguments, unit, C)
+        if C.is_wide:
+            epilogue.store((accum[0],), arguments, unit, GRAPH, LEFT)
+            epilogue.store((accum[1],), arguments, scheduler.right_panel(unit, C), GRAPH, RIGHT)
+        elif C.reduction is None:
+            epilogue.store(accum, arguments, unit, GRAPH, C)
+        elif C.reduction == "buffers" or C.reduction == "counted":
+            reduction.leave_for_second_kernel(accum, arguments, unit, C)
         else:
-            sums, whole = reduction.combine(sums, arguments, unit, worker, D)
+            accum, whole = reduction.combine(accum, arguments, unit, worker, C)
             if whole:
-                epilogue.store(sums, arguments, unit, GRAPH, D)
+                epilogue.store(accum, arguments, unit, GRAPH, C)
 
 
 @triton.jit(repr=name_of)
-def finish(arguments: Arguments, GRAPH: tl.constexpr, D: tl.constexpr, NAME: tl.constexpr) -> None:
+def finish(arguments: Arguments, GRAPH: tl.constexpr, C: tl.constexpr, NAME: tl.constexpr) -> None:
     """The second kernel of a split. With "counted" it waits for its own tile, and only then for the whole first."""
-    PARTS: tl.constexpr = D.tile[0] // D.finish_rows
-    wait_for_previous_kernel(D.dependent_launch and D.reduction == "buffers")
-    let_next_kernel_start(D.dependent_launch)
-    groups = work.read_groups(arguments, D)
-    tile, skipped = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * D.finish_rows
+    PARTS: tl.constexpr = C.tile[0] // C.finish_rows
+    wait_for_previous_kernel(C.dependent_launch and C.reduction == "buffers")
+    let_next_kernel_start(C.dependent_launch)
+    groups = scheduler.read_groups(arguments, C)
+    tile, skipped = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * C.finish_rows
     if tile < groups.tiles:
-        part = work.moved(work.tile_at(arguments, groups, tile, D), skipped, 0)
-        epilogue.store(reduction.collect(arguments, part, skipped, D), arguments, part, GRAPH, D)
-    wait_for_previous_kernel(D.dependent_launch and D.reduction == "counted")
+        part = scheduler.moved(scheduler.tile_at(arguments, groups, tile, C), skipped, 0)
+        epilogue.store(reduction.collect(arguments, part, skipped, C), arguments, part, GRAPH, C)
+    wait_for_previous_kernel(C.dependent_launch and C.reduction == "counted")

@@ -18,7 +18,7 @@ TOPS_OF_SIZES = tl.constexpr(0x01000100)
 
 @triton.constexpr_function
 def type_named(name: str) -> tl.dtype:
-    """As it is loaded and stored."""
+    """Returns the type in which elements are loaded and stored."""
     if name in ("bfloat16", "float16", "float32", "int32", "int64"):
         return getattr(tl, name)
     return tl.uint32 if name == "e2m1" else tl.uint8
@@ -26,7 +26,7 @@ def type_named(name: str) -> tl.dtype:
 
 @triton.constexpr_function
 def code_limits(name: str) -> tuple[float, int, int]:
-    """The largest value, the bits of the mantissa, and the least exponent of a normal number."""
+    """Returns a code's largest value, the bits of its mantissa, and the least exponent of a normal number."""
     return {"float8_e4m3fn": (448.0, 3, -6), "float8_e5m2": (57344.0, 2, -14), "e2m1": (6.0, 1, 0)}[name]
 
 
@@ -49,7 +49,7 @@ def widened(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrowed(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """From fp32, to nearest even. A byte is a truth value."""
+    """Rounds fp32 values to nearest even. A byte is a truth value."""
     if tl.uint8 == TYPE:
         x = tl.where(x == 0, 0, 1)
     elif INTERPRETED and tl.bfloat16 == TYPE:
@@ -65,7 +65,7 @@ def rounded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def computable(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """In TYPE, which must hold its values exactly."""
+    """Converts to TYPE, which must hold the values exactly."""
     return widened(x) if INTERPRETED else x.to(TYPE)
 
 
@@ -86,7 +86,7 @@ def scale_value(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fp8_values(codes: tl.tensor, NAME: tl.constexpr, BY_THE_CHIP: tl.constexpr) -> tl.tensor:
-    """From bytes, in fp16."""
+    """Decodes FP8 bytes into fp16."""
     if NAME == "float8_e5m2":
         values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif BY_THE_CHIP and not INTERPRETED:
@@ -133,7 +133,7 @@ def tiny_e2m1_values(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def e2m1_bytes(words: tl.tensor) -> tl.tensor:
-    """As checkpoints and the block-scaled instructions have them."""
+    """Unpacks words into the bytes that checkpoints and the block-scaled instructions have."""
     pairs = _e2m1_pairs(words)
     nibbles = pairs >> 6 & 0x00070007 | pairs >> 12 & 0x00080008
     return (nibbles | nibbles >> 12).to(tl.uint8)
@@ -141,7 +141,7 @@ def e2m1_bytes(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def packed_e2m1(codes: tl.tensor) -> tl.tensor:
-    """From a code in each element to a word for each eight."""
+    """Packs a code in each element into a word for each eight."""
     LINES: tl.constexpr = codes.shape[0]
     WORDS: tl.constexpr = codes.shape[1] // 8
     low, high = tl.split(((codes & 7) << 6 | (codes & 8) << 12).reshape(LINES, WORDS * 4, 2))

@@ -7,9 +7,9 @@ import triton.language as tl
 
 from gemmsmith.backends.triton.kernel import numbers
 from gemmsmith.backends.triton.kernel.arguments import Arguments, access_of, ceil_div, locate, pointer_to
-from gemmsmith.backends.triton.kernel.work import Unit
+from gemmsmith.backends.triton.kernel.scheduler import Unit
 
-# Folded values are a quarter of their size, at which bf16 holds every E2M1 code times every scale exactly.
+# Exactly scaled values are a quarter of their size, at which bf16 holds every E2M1 code times every scale exactly.
 EXACT_GAIN = tl.constexpr(4.0)
 
 
@@ -42,52 +42,52 @@ def _loaded_type(config: Any, index: int) -> tl.dtype:
 
 @triton.constexpr_function
 def _packing(config: Any, index: int) -> tuple[int, int]:
-    """The codes in one loaded element, down the rows and along K."""
+    """Counts the codes in one loaded element, down the rows and along K."""
     access = config.traits.tensors[index]
     return (1, 1) if access.dtype != "e2m1" else (1, 8) if access.row_major else (8, 1)
 
 
 @triton.jit
-def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, D: tl.constexpr) -> Source:
-    OPERAND: tl.constexpr = operand_of(D, INDEX)
-    DOWN: tl.constexpr = _packing(D, INDEX)[0]
-    ROWS: tl.constexpr = D.tile[OPERAND.side] // DOWN
-    DEPTH: tl.constexpr = D.tile[2] // _packing(D, INDEX)[1]
+def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, C: tl.constexpr) -> Source:
+    OPERAND: tl.constexpr = operand_of(C, INDEX)
+    DOWN: tl.constexpr = _packing(C, INDEX)[0]
+    ROWS: tl.constexpr = C.tile[OPERAND.side] // DOWN
+    DEPTH: tl.constexpr = C.tile[2] // _packing(C, INDEX)[1]
     first, end = (unit.row, unit.rows) if OPERAND.side == 0 else (unit.column, unit.columns)
-    matrix = locate(arguments, unit.batch, INDEX, D)
-    data = matrix.data.to(tl.pointer_type(_loaded_type(D, INDEX)))
-    if D.descriptors and access_of(D, INDEX).addressable:
+    matrix = locate(arguments, unit.batch, INDEX, C)
+    data = matrix.data.to(tl.pointer_type(_loaded_type(C, INDEX)))
+    if C.descriptors and access_of(C, INDEX).addressable:
         # Another group's rows do no harm, and one descriptor then serves all groups.
-        rows = tl.maximum((arguments.sizes.m if OPERAND.side == 0 and D.traits.grouping == "m" else end) // DOWN, 1)
-        depth = tl.maximum(unit.depth // _packing(D, INDEX)[1], 1)
-        if access_of(D, INDEX).row_major:
+        rows = tl.maximum((arguments.sizes.m if OPERAND.side == 0 and C.traits.grouping == "m" else end) // DOWN, 1)
+        depth = tl.maximum(unit.depth // _packing(C, INDEX)[1], 1)
+        if access_of(C, INDEX).row_major:
             codes = tl.make_tensor_descriptor(data, [rows, depth], [matrix.row_stride, 1], [ROWS, DEPTH])
         else:
             codes = tl.make_tensor_descriptor(data, [depth, rows], [matrix.column_stride, 1], [DEPTH, ROWS])
     else:
         row = (first // DOWN).to(tl.int64) + tl.arange(0, ROWS)
-        if INDEX == 0 and D.traits.gathered:
+        if INDEX == 0 and C.traits.gathered:
             row = tl.load(pointer_to(arguments.places.sources, tl.int32) + row, row < end, other=0)
             row = tl.minimum(tl.maximum(row, 0), arguments.sizes.gathered_from - 1)
         codes = data + row[:, None] * matrix.row_stride
     scales, scales_k_stride = 0, 0
     if OPERAND.scaling is not None:
-        factors = locate(arguments, unit.batch, OPERAND.scales, D)
-        row = tl.minimum(first.to(tl.int64) + tl.arange(0, D.tile[OPERAND.side]), end - 1)
-        scales = factors.data + (row // access_of(D, OPERAND.scales).block[0])[:, None] * factors.row_stride
+        factors = locate(arguments, unit.batch, OPERAND.scales, C)
+        row = tl.minimum(first.to(tl.int64) + tl.arange(0, C.tile[OPERAND.side]), end - 1)
+        scales = factors.data + (row // access_of(C, OPERAND.scales).block[0])[:, None] * factors.row_stride
         scales_k_stride = factors.column_stride
     return Source(codes, matrix.column_stride, first, end - first, scales, scales_k_stride)
 
 
 @triton.jit
-def _load_codes(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    DOWN: tl.constexpr = _packing(D, INDEX)[0]
-    ALONG: tl.constexpr = _packing(D, INDEX)[1]
-    if not (D.descriptors and access_of(D, INDEX).addressable):
-        row, column = tl.arange(0, source.codes.shape[0])[:, None], tl.arange(0, D.tile[2] // ALONG)[None, :]
+def _load_codes(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    DOWN: tl.constexpr = _packing(C, INDEX)[0]
+    ALONG: tl.constexpr = _packing(C, INDEX)[1]
+    if not (C.descriptors and access_of(C, INDEX).addressable):
+        row, column = tl.arange(0, source.codes.shape[0])[:, None], tl.arange(0, C.tile[2] // ALONG)[None, :]
         exists = (row < source.rows // DOWN) & (column < (depth - k) // ALONG)
         codes = tl.load(source.codes + column * source.k_stride + k // ALONG * source.k_stride, exists, other=0.0)
-    elif access_of(D, INDEX).row_major:
+    elif access_of(C, INDEX).row_major:
         codes = source.codes.load([source.first // DOWN, k // ALONG])
     else:
         codes = source.codes.load([k // ALONG, source.first // DOWN]).T
@@ -95,20 +95,20 @@ def _load_codes(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.conste
 
 
 @triton.jit
-def _load_scales(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> tl.tensor:
-    """For each code, for each block, or for the whole step. Past the end of K they are one."""
-    OPERAND: tl.constexpr = operand_of(D, INDEX)
-    SCALES: tl.constexpr = access_of(D, OPERAND.scales)
+def _load_scales(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """Loads a scale for each code, for each block, or for the whole step. Past the end of K they are one."""
+    OPERAND: tl.constexpr = operand_of(C, INDEX)
+    SCALES: tl.constexpr = access_of(C, OPERAND.scales)
     if OPERAND.scaling == "promoted":
         scales = tl.load(source.scales + k // SCALES.block[1] * source.scales_k_stride)
     elif OPERAND.scaling == "loaded":
-        column = tl.arange(0, D.tile[2])[None, :]
+        column = tl.arange(0, C.tile[2])[None, :]
         block = (k.to(tl.int64) + column) // SCALES.block[1]
         scales = tl.load(source.scales + block * source.scales_k_stride, column < depth - k, other=1)
     else:
         # Rows of E8M0 scales end on whole words, and loading whole words lets the loads be asynchronous.
-        column, count = tl.arange(0, D.tile[2] // 32)[None, :], ceil_div(depth - k, 32)
-        readable = (count + 3) // 4 * 4 if D.tile[2] >= 128 else count
+        column, count = tl.arange(0, C.tile[2] // 32)[None, :], ceil_div(depth - k, 32)
+        readable = (count + 3) // 4 * 4 if C.tile[2] >= 128 else count
         scales = tl.load(source.scales + (k // 32 + column) * source.scales_k_stride, column < readable, other=0)
         scales = tl.where(column < count, scales, numbers.E8M0_ONE).to(tl.uint8)
     return scales
@@ -121,26 +121,26 @@ def _e2m1_values(words: tl.tensor, ALONG_K: tl.constexpr, FACTOR: tl.constexpr) 
 
 
 @triton.jit
-def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, D: tl.constexpr) -> Loaded:
-    ACCESS: tl.constexpr = access_of(D, INDEX)
-    SCALING: tl.constexpr = operand_of(D, INDEX).scaling
-    values, scales = _load_codes(source, k, depth, INDEX, D), 1.0
+def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> Loaded:
+    ACCESS: tl.constexpr = access_of(C, INDEX)
+    SCALING: tl.constexpr = operand_of(C, INDEX).scaling
+    values, scales = _load_codes(source, k, depth, INDEX, C), 1.0
     if SCALING is not None:
-        scales = _load_scales(source, k, depth, INDEX, D)
-    if D.traits.dtype == "fnuz":
+        scales = _load_scales(source, k, depth, INDEX, C)
+    if C.traits.dtype == "fnuz":
         values = numbers.as_fnuz(values)
-    elif D.traits.dtype == "mx" and ACCESS.dtype == "e2m1":
+    elif C.traits.dtype == "mx" and ACCESS.dtype == "e2m1":
         values = numbers.e2m1_bytes(values)
-    elif D.traits.dtype != "mx" and D.traits.dtype != "ocp":
-        TYPE: tl.constexpr = numbers.type_named(D.traits.dtype)
+    elif C.traits.dtype != "mx" and C.traits.dtype != "ocp":
+        TYPE: tl.constexpr = numbers.type_named(C.traits.dtype)
         if ACCESS.dtype == "e2m1":
             values = _e2m1_values(values, ACCESS.row_major, 1 / EXACT_GAIN if SCALING == "exact" else 1.0)
-        elif ACCESS.dtype != D.traits.dtype:
-            values = numbers.fp8_values(values, tl.constexpr(ACCESS.dtype), D.has_fp8)
+        elif ACCESS.dtype != C.traits.dtype:
+            values = numbers.fp8_values(values, tl.constexpr(ACCESS.dtype), C.has_fp8)
         if SCALING == "exact":
             blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
             values = (blocks * numbers.computable(numbers.scale_value(scales), TYPE)[:, :, None]).reshape(values.shape)
         elif SCALING == "loaded":
             values = numbers.narrowed(numbers.widened(values) * numbers.scale_value(scales), TYPE)
-        values = numbers.rounded_to_tf32(values.to(TYPE)) if D.tf32 else numbers.computable(values, TYPE)
+        values = numbers.rounded_to_tf32(values.to(TYPE)) if C.tf32 else numbers.computable(values, TYPE)
     return Loaded(values, scales)

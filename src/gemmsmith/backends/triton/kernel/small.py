@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Matrix, ceil_div, inside, known_multiple, pointer_to, window
-from gemmsmith.backends.triton.kernel.coder import coded, codes_for, scale_for, sizes_of
 from gemmsmith.backends.triton.kernel.epilogue import store_blocks
 from gemmsmith.backends.triton.kernel.launching import name_of
 from gemmsmith.backends.triton.kernel.numbers import narrowed, type_named, widened
+from gemmsmith.backends.triton.kernel.quantizer import codes_for, quantized, scale_for, sizes_of
 
 
 @triton.jit(repr=name_of)
@@ -18,13 +18,13 @@ def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl
     expert, lane, ids = tl.program_id(0), tl.arange(0, WIDTH), pointer_to(ids, type_named(ID))
     earlier = tl.zeros((WIDTH,), tl.int32)
     for chunk in range(ceil_div(choices, WIDTH)):
-        own = tl.load(ids + chunk * WIDTH + lane, lane < choices - chunk * WIDTH, other=-1)
-        earlier += ((own >= 0) & (own < expert)).to(tl.int32)
+        chosen = tl.load(ids + chunk * WIDTH + lane, lane < choices - chunk * WIDTH, other=-1)
+        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
     end = tl.sum(earlier)
     for chunk in range(ceil_div(choices, WIDTH)):
         choice, exists = chunk * WIDTH + lane, lane < choices - chunk * WIDTH
-        own = tl.load(ids + choice, exists, other=-1)
-        taken = exists & (tl.where((own >= 0) & (own < experts), own, experts) == expert)
+        chosen = tl.load(ids + choice, exists, other=-1)
+        taken = exists & (tl.where((chosen >= 0) & (chosen < experts), chosen, experts) == expert)
         row = end + tl.cumsum(taken.to(tl.int32), 0) - 1
         weight = tl.load(pointer_to(weights, type_named(WEIGHT)) + choice, taken & (expert < experts), other=0)
         tl.store(pointer_to(tokens, tl.int32) + row, choice // top_k, taken)
@@ -96,7 +96,7 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
             tile = _tile_of_sums(values.data, pointer_to(arguments[0][3], tl.int32), top_k, corner, ends, Q)
         else:
             tile = _tile(values, corner, ends, Q)
-        tile_codes, tile_scales = coded(tile, CODE, Q.is_mx, Q.block[0], Q.block[1])
+        tile_codes, tile_scales = quantized(tile, CODE, Q.is_mx, Q.block[0], Q.block[1])
         store_blocks(codes, tile_codes, corner, ends, 1, Q.codes_per_element)
         store_blocks(scales, tile_scales, corner, ends, Q.block[0], Q.block[1])
     else:

@@ -1,4 +1,4 @@
-"""The Triton designs that the planner weighs: a short menu, overlaid with whatever the user asked for."""
+"""The kernel configs that the planner weighs: a short table of tiles, overlaid with what the user asked for."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -36,7 +36,7 @@ TABLE = (
     TileConfig((128, 256, 64), 8, 4, sharing=(None, "buffers")),
 )
 
-# Codes that are expanded in registers are best the instruction's first operand.
+# Codes that are decoded in registers are best the instruction's first operand.
 MIXED_INPUT_TABLE = (
     TileConfig((64, 16, 256), 4, 3, swap=True),
     TileConfig((128, 64, 128), 8, 3, swap=True),
@@ -74,7 +74,7 @@ def check_honoured(asked: Schedule, gpu: Gpu) -> None:
 
 
 def candidate_configs(traits: GemmTraits, asked: Schedule, gpu: Gpu, mode: Mode) -> tuple[KernelConfig, ...]:
-    """Every design that keeps all of `asked`. Raises if there is none."""
+    """Lists the configs that keep all of `asked`. Raises if there is none."""
     configs: dict[KernelConfig, None] = {}
     errors = []
     for row in _table(traits, mode):
@@ -91,26 +91,26 @@ def candidate_configs(traits: GemmTraits, asked: Schedule, gpu: Gpu, mode: Mode)
 def _table(traits: GemmTraits, mode: Mode) -> tuple[TileConfig, ...]:
     if traits.dtype == "float32":
         return FP32_TABLE[:1] if mode.batch_invariant else FP32_TABLE
-    expands_b = traits.dtype in ("bfloat16", "float16") and traits.tensors[1].dtype != traits.dtype
+    decodes_b = traits.dtype in ("bfloat16", "float16") and traits.tensors[1].dtype != traits.dtype
     if mode.batch_invariant:
-        return (INVARIANT_TILE._replace(swap=expands_b),)
-    return MIXED_INPUT_TABLE if expands_b else TABLE
+        return (INVARIANT_TILE._replace(swap=decodes_b),)
+    return MIXED_INPUT_TABLE if decodes_b else TABLE
 
 
 def _variants(row: TileConfig, traits: GemmTraits, asked: Schedule, gpu: Gpu, mode: Mode) -> Iterator[KernelConfig]:
     features = gpu.features
     swap = asked.swap if asked.swap is not None else row.swap and not asked.tile
     tile = asked.tile or _tile(row, swap, traits, gpu)
-    sums = (len(traits.operands) - 1) * tile[0] * tile[1]
-    as_listed = not asked.tile and not _is_heavy(traits) and sums <= 128 * 128
-    warps = row.warps if as_listed else 8 if sums >= 128 * 128 else 4
-    addressable = [traits.tensors[own.index].addressable for own in traits.operands]
+    accumulators = (len(traits.operands) - 1) * tile[0] * tile[1]
+    as_listed = not asked.tile and not _is_heavy(traits) and accumulators <= 128 * 128
+    warps = row.warps if as_listed else 8 if accumulators >= 128 * 128 else 4
+    addressable = [traits.tensors[operand.index].addressable for operand in traits.operands]
     if asked.load == "tma" and not any(addressable):
         raise ScheduleError("load='tma' needs an operand with 16-byte aligned lines on the Triton back end")
     if asked.load or asked.pipeline == "cooperative":
         loads = [asked.load != "threads"]
     else:
-        loads = descriptor_choices(traits, sums, gpu) if features.descriptors and any(addressable) else [False]
+        loads = descriptor_choices(traits, accumulators, gpu) if features.descriptors and any(addressable) else [False]
     for descriptors, reduction in product(loads, _reductions(row, traits, asked)):
         persistent = bool(asked.blocks or mode.reserved_sms or descriptors or reduction in STREAM_REDUCTIONS)
         loops = asked.distribution != "tile" if asked.distribution else persistent
@@ -136,19 +136,19 @@ def _variants(row: TileConfig, traits: GemmTraits, asked: Schedule, gpu: Gpu, mo
         )  # fmt: skip
 
 
-def descriptor_choices(traits: GemmTraits, sums: int, gpu: Gpu) -> list[bool]:
+def descriptor_choices(traits: GemmTraits, accumulators: int, gpu: Gpu) -> list[bool]:
     """A small tile does not pay for making descriptors, and fp32 spills with them."""
-    if sums < 128 * 128 or traits.dtype == "float32":
+    if accumulators < 128 * 128 or traits.dtype == "float32":
         return [False]
     return [True] if gpu.features.specializes_warps else [False, True]
 
 
 def _is_heavy(traits: GemmTraits) -> bool:
-    """Whether a thread holds a second set of sums, inputs or results."""
+    """Says whether a thread holds a second set of accumulators, inputs or results."""
     matrices = traits.tensors[len(traits.operands) :][: traits.inputs + traits.outputs]
     return (
-        bool(traits.step_depth or traits.has_coded_output)
-        or sum(own.row_varies and own.column_varies for own in matrices) > 1
+        bool(traits.step_depth or traits.has_quantized_output)
+        or sum(matrix.row_varies and matrix.column_varies for matrix in matrices) > 1
     )
 
 
@@ -170,14 +170,14 @@ def _reductions(row: TileConfig, traits: GemmTraits, asked: Schedule) -> tuple[s
         return (asked.reduction,)
     if asked.distribution == "stream_k":
         return ("tree",)
-    one_launch = traits.grouping or traits.has_coded_output
+    one_launch = traits.grouping or traits.has_quantized_output
     if asked.split_k:
         return (None,) if asked.split_k == 1 else ("last_arrival",) if one_launch else ("buffers", "last_arrival")
     return tuple(way for way in row.sharing if way != "buffers" or not one_launch)
 
 
 def _fitted(config: KernelConfig, asked: Schedule, gpu: Gpu) -> KernelConfig:
-    """With as many of its stages as fit, and then with a shallower tile."""
+    """Drops stages, and then makes the tile shallower, until the config fits in shared memory."""
     # Triton 3.8 takes a CDNA4 loop of four stages and two products for attention's, and fails on FP8 and MX operands.
     if gpu.architecture == "gfx950" and config.products == 2 and config.traits.dtype in ("ocp", "mx"):
         if asked.stages == 4:

@@ -9,7 +9,7 @@ from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
 
 _ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5}  # The rest take one.
-_MOST_SUMS = 256 * 256
+_MOST_ACCUMULATORS = 256 * 256
 _MOST_THREADS = 1024
 _REGISTERS = 65536  # Of an SM.
 _BARRIER_BYTES = 2 * KIB  # With reductions' scratch, and descriptors as they are made.
@@ -21,7 +21,7 @@ class KernelConfig:
     tile: tuple[int, int, int]  # In the caller's M and N.
     warps: int
     stages: int
-    swap: bool = False  # The step multiplies the transposes, and turns the sums back.
+    swap: bool = False  # The main loop multiplies the transposes, and turns the result back.
     descriptors: bool = False  # For the operands that TMA can address.
     specialized: bool = False
     loops: bool = False  # Whether a worker may have more than one unit.
@@ -44,7 +44,7 @@ class KernelConfig:
 
     @property
     def left(self) -> "KernelConfig":
-        """For the first panel, or the only one."""
+        """The config of the first panel, or of the only one."""
         return replace(self, tile=(self.tile[0], 1 << self.tile[1].bit_length() - 1, self.tile[2]))
 
     @property
@@ -58,7 +58,7 @@ class KernelConfig:
     @cached_property
     def flattens(self) -> bool:
         """Whether the next tile's loads run beside this one's epilogue."""
-        # With two sets of sums, the flattened loop makes the assembler wait for each wgmma.
+        # With two sets of accumulators, the flattened loop makes the assembler wait for each wgmma.
         one_set = self.products == 1 and not (self.is_wide or self.traits.step_depth)
         plain = one_set and not (self.reduction or self.traits.grouping)
         return self.loops and self.descriptors and plain
@@ -74,34 +74,36 @@ class KernelConfig:
 
     @property
     def cache_key(self) -> str:
-        """For Triton's cache, which sees the kernel's source and not that of these properties."""
+        """The key for Triton's cache, which sees the kernel's source and not that of these properties."""
         return f"{self!r} {self.flattens} {self.finish_rows} {self.left.tile}"
 
     @cached_property
     def operand_bytes(self) -> int:
-        """Of one step."""
+        """The bytes that one K step loads."""
         traits = self.traits
-        sizes = (element_bytes(traits.tensors[own.index].dtype) * self.tile[own.side] for own in traits.operands)
+        sizes = (
+            element_bytes(traits.tensors[operand.index].dtype) * self.tile[operand.side] for operand in traits.operands
+        )
         return int(sum(sizes) * self.tile[2])
 
     @cached_property
     def shared_bytes(self) -> int:
         """An estimate of what Triton allocates, which is seldom too low."""
         (m, n, k), traits = self.tile, self.traits
-        stage, staged, coded = self.operand_bytes, 0.0, traits.has_coded_output
-        for own in traits.operands:
-            rows, dtype = self.tile[own.side], traits.tensors[own.index].dtype
-            if own.scaling:
-                scales = traits.tensors[own.scales]
-                count = k if own.scaling == "loaded" else -(-k // scales.block[1])
+        stage, staged, quantized = self.operand_bytes, 0.0, traits.has_quantized_output
+        for operand in traits.operands:
+            rows, dtype = self.tile[operand.side], traits.tensors[operand.index].dtype
+            if operand.scaling:
+                scales = traits.tensors[operand.scales]
+                count = k if operand.scaling == "loaded" else -(-k // scales.block[1])
                 stage += rows * count * int(element_bytes(scales.dtype))
             as_it_is = dtype == traits.dtype != "float32" or (
-                traits.dtype == "ocp" and traits.tensors[own.index].row_major
+                traits.dtype == "ocp" and traits.tensors[operand.index].row_major
             )
-            from_registers = own.side == self.swap and traits.tensors[own.index].row_major and not coded
+            from_registers = operand.side == self.swap and traits.tensors[operand.index].row_major and not quantized
             staged += 0 if as_it_is or from_registers else rows * k * element_bytes(traits.dtype)
-        widest = max(element_bytes(own.dtype) for own in traits.tensors[len(traits.operands) :])
-        turning = min(m * n * (4 if self.reduction or coded else widest), 64 * KIB)
+        widest = max(element_bytes(tensor.dtype) for tensor in traits.tensors[len(traits.operands) :])
+        turning = min(m * n * (4 if self.reduction or quantized else widest), 64 * KIB)
         ring = self.stages * stage + staged + _BARRIER_BYTES
         return int(ring + turning if self.flattens else max(ring, turning))
 
@@ -120,9 +122,9 @@ def element_bytes(dtype: str) -> float:
 
 def least_tile(traits: GemmTraits, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
     sides = [max(16, side) for side in (*traits.output_block, 16 if traits.dtype in _ELEMENT_BYTES else 32)]
-    for own in traits.operands:
-        if (access := traits.tensors[own.index]).dtype == "e2m1":
-            axis = 2 if access.row_major else own.side
+    for operand in traits.operands:
+        if (access := traits.tensors[operand.index]).dtype == "e2m1":
+            axis = 2 if access.row_major else operand.side
             sides[axis] = max(sides[axis], MX_BLOCK)
     if traits.dtype == "mx":
         sides[swap], sides[1 - swap] = max(sides[swap], gpu.features.block_scaled_rows), max(sides[1 - swap], 32)
@@ -131,7 +133,7 @@ def least_tile(traits: GemmTraits, gpu: Gpu, swap: bool) -> tuple[int, int, int]
 
 
 def can_be_wide(config: KernelConfig) -> bool:
-    plain = all(own.dtype in ("bfloat16", "float16") for own in config.traits.tensors[:2])
+    plain = all(tensor.dtype in ("bfloat16", "float16") for tensor in config.traits.tensors[:2])
     return plain and config.products == 1 and not (config.swap or config.reduction or config.specialized)
 
 
@@ -151,10 +153,14 @@ def check_tile(config: KernelConfig, gpu: Gpu) -> None:
     most_warps = _MOST_THREADS // gpu.features.warp_size
     if config.warps & (config.warps - 1) or config.warps > most_warps:
         raise ScheduleError(f"warps={config.warps} must be a power of two up to {most_warps}")
-    # Blackwell keeps MX scales beside the sums, in its tensor memory.
-    most_sums = _MOST_SUMS // 2 if config.traits.dtype == "mx" and config.has_tensor_memory else _MOST_SUMS
-    if (sums := config.products * tile[0] * tile[1]) > most_sums:
-        raise ScheduleError(f"tile={tile} makes {sums} sums, and a block of the Triton back end holds {most_sums}")
+    # Blackwell keeps MX scales beside the accumulators, in its tensor memory.
+    most_accumulators = (
+        _MOST_ACCUMULATORS // 2 if config.traits.dtype == "mx" and config.has_tensor_memory else _MOST_ACCUMULATORS
+    )
+    if (accumulators := config.products * tile[0] * tile[1]) > most_accumulators:
+        raise ScheduleError(
+            f"tile={tile} needs {accumulators} accumulators, and the Triton back end holds {most_accumulators}"
+        )
     if config.shared_bytes > gpu.shared_bytes:
         raise ScheduleError(
             f"tile={tile} with stages={config.stages} needs {config.shared_bytes // KIB} KiB of shared memory on the "

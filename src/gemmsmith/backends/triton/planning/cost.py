@@ -1,4 +1,4 @@
-"""Estimates how long a Triton design takes on a grid. The rates are Hopper's, scaled by the chip's own peaks."""
+"""Estimates how long a Triton kernel config takes on a grid. The rates are Hopper's, scaled by the chip's peaks."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Rates(NamedTuple):
     peak_share: float = 1.47
     sm_load_bytes: float = 1.79e5
     pointer_bytes: float = 8.84e5  # What addressing loads adds to the time of a step.
-    expanded_codes: float = 3.3e4
+    decoded_codes: float = 3.3e4
     second_panel: float = 1.12e5  # Elements of a that the tensor cores read again.
     overlap: float = 0.576  # How much of a step's other work further blocks on the SM can hide.
     sustained_l2_bytes: float = 3.12e7  # Loads take power from the tensor cores.
@@ -48,17 +48,19 @@ def _slowest(*times: float) -> float:
 
 def estimate_us(config: KernelConfig, grid: Grid, nbytes: int, gpu: Gpu, rates: Rates = RATES) -> float:
     sms, room = gpu.sm_count, config.blocks_per_sm(gpu)
-    jobs = grid.likely_tiles * grid.splits
+    unit_count = grid.likely_tiles * grid.splits
     if config.streams:
         units, steps, together = grid.tiles / grid.workers + 1, grid.tiles * grid.k_steps / grid.workers, 1
     else:
-        workers = max(1, min(grid.workers, jobs))
-        units = -(-jobs // workers) * -(-workers // sms)
+        workers = max(1, min(grid.workers, unit_count))
+        units = -(-unit_count // workers) * -(-workers // sms)
         steps, together = units * -(-grid.k_steps // grid.splits), min(-(-workers // sms), room)
     l2_bytes = grid.likely_tiles * grid.k_steps * config.operand_bytes
     exposed_tiles = 1 + max(0, units / together - 1) * (rates.flattened_share if config.flattens else 1)
     sm = steps * _step_us(config, together, gpu, rates) + exposed_tiles * _tile_us(config, rates)
-    total = rates.start + rates.descriptor * config.flattens + rates.late_start * (room * sms < 2 * min(jobs, sms))
+    total = (
+        rates.start + rates.descriptor * config.flattens + rates.late_start * (room * sms < 2 * min(unit_count, sms))
+    )
     total += _slowest(
         sm + l2_bytes / rates.sustained_l2_bytes,
         l2_bytes / (rates.l2_over_memory * gpu.bytes_per_us),
@@ -68,19 +70,19 @@ def estimate_us(config: KernelConfig, grid: Grid, nbytes: int, gpu: Gpu, rates: 
 
 
 def _step_us(config: KernelConfig, together: int, gpu: Gpu, rates: Rates) -> float:
-    """With `together` blocks on the SM, which hide each other's waits."""
+    """Estimates one K step with `together` blocks on the SM, which hide each other's waits."""
     (m, n, k), traits = config.tile, config.traits
     rows = n if config.swap else m
     flops = 2 * config.products * m * n * k * _SLOWDOWNS.get(traits.dtype, 1) * (2 if rows < 64 else 1)
     loading = config.operand_bytes / rates.sm_load_bytes
     beside = rates.step + (not config.descriptors) * config.operand_bytes / rates.pointer_bytes
     beside += config.is_wide * m * k / rates.second_panel
-    for own in traits.operands:
-        access, count = traits.tensors[own.index], config.tile[own.side] * k
+    for operand in traits.operands:
+        access, count = traits.tensors[operand.index], config.tile[operand.side] * k
         if access.line_multiple == 1:
             loading += _UNALIGNED_SLOWDOWN * count / rates.sm_load_bytes
         if access.dtype != traits.dtype and traits.dtype not in ("ocp", "mx"):
-            beside += count / rates.expanded_codes * (1 if own.side == config.swap else 2)
+            beside += count / rates.decoded_codes * (1 if operand.side == config.swap else 2)
     beside *= 1 - min(1.0, rates.overlap) * (1 - 1 / together)
     multiplying = flops * gpu.sm_count / (gpu.flops_per_us * rates.peak_share)
     return _slowest(multiplying + beside, loading, rates.load_latency / max(1, config.stages - 1) / together)
@@ -94,13 +96,17 @@ def _tile_us(config: KernelConfig, rates: Rates) -> float:
 
 
 def _reduction_us(config: KernelConfig, grid: Grid, rates: Rates) -> float:
-    sum_bytes = 4 * config.products * config.tile[0] * config.tile[1]
-    hop = sum_bytes / rates.sm_workspace_bytes
+    accumulator_bytes = 4 * config.products * config.tile[0] * config.tile[1]
+    hop = accumulator_bytes / rates.sm_workspace_bytes
     if config.streams:
         sharers = -(-grid.workers // max(1, grid.tiles - grid.whole_tiles))
         hops = max(1, sharers - 1 if config.reduction == "linear" else (sharers - 1).bit_length())
-        return rates.counter + hops * (rates.counter + 2 * hop) + grid.workers * sum_bytes / rates.workspace_bytes / 2
-    moving = grid.likely_tiles * grid.splits * sum_bytes / rates.workspace_bytes
+        return (
+            rates.counter
+            + hops * (rates.counter + 2 * hop)
+            + grid.workers * accumulator_bytes / rates.workspace_bytes / 2
+        )
+    moving = grid.likely_tiles * grid.splits * accumulator_bytes / rates.workspace_bytes
     if config.reduction in SECOND_KERNEL_REDUCTIONS:
         return rates.second_kernel + grid.splits * rates.slot + moving + (config.reduction == "counted") * rates.counter
     turns = grid.splits - 1 if config.reduction == "serial" else 1

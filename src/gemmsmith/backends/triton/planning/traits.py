@@ -1,4 +1,4 @@
-"""What a Triton kernel knows of a problem when it is compiled, whatever its tile. It holds no size."""
+"""What a Triton kernel knows of a Gemm when it is compiled, whatever its tile. It holds no size."""
 
 import math
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class TensorTraits:
 class Operand:
     """`scaling` says where its scales apply.
 
-    "promoted": to each step's sums. "exact": to E2M1 codes, exactly, in bf16. "native": in the matrix instruction.
+    "promoted": to each step's product. "exact": to E2M1 codes, exactly, in bf16. "native": in the matrix instruction.
     "loaded": to every code, with a rounding, since its blocks do not run along K.
     """
 
@@ -67,13 +67,13 @@ class GemmTraits:
     output_block: tuple[int, int]  # The fewest rows and columns that hold whole blocks of every quantised output.
 
     @property
-    def has_coded_output(self) -> bool:
+    def has_quantized_output(self) -> bool:
         return self.output_block != (1, 1)
 
     @property
     def step_depth(self) -> int | None:
         """The most of K that one step may take, where scales or FP8's short sums limit it."""
-        depths = [self.tensors[own.scales].block[1] for own in self.operands if own.scaling == "promoted"]
+        depths = [self.tensors[operand.scales].block[1] for operand in self.operands if operand.scaling == "promoted"]
         return min(depths + [128] * (self.dtype in ("ocp", "fnuz")), default=None)
 
 
@@ -149,7 +149,7 @@ def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
 
 
 def _group_slots(groups: int) -> int:
-    """Few sizes, and so few kernels, while they cost few registers."""
+    """Rounds up to one of a few sizes, so that kernels are few while slots cost few registers."""
     return next((slots for slots in (16, 256) if groups < slots), 1 << groups.bit_length())
 
 
@@ -172,28 +172,30 @@ def _instruction_dtype(gemm: Gemm, operands: Sequence[Operand], features: Featur
     dtypes = {gemm.a.dtype, gemm.b.dtype}
     # CDNA3's E5M2 has no infinity.
     taken = {"ocp": set(FP8_DTYPES), "fnuz": {torch.float8_e4m3fn}, None: set()}[features.fp8]
-    as_codes = dtypes <= taken and all(own.scaling != "loaded" for own in operands)
+    as_codes = dtypes <= taken and all(operand.scaling != "loaded" for operand in operands)
     return str(features.fp8) if as_codes else dtype_name(gemm.plain_dtype)
 
 
 def _traits(layouts: Sequence[Layout], is_input: bool) -> TensorTraits:
-    """What holds for this tensor of every member."""
-    first = max(layouts, key=lambda own: min(own.rows, own.columns))  # A vector's lines may run either way.
-    lines = [own if first.row_major else own.transposed for own in layouts]
+    """Finds what holds for this tensor in every member."""
+    first = max(layouts, key=lambda layout: min(layout.rows, layout.columns))  # A vector's lines may run either way.
+    lines = [layout if first.row_major else layout.transposed for layout in layouts]
     size = WORD_BYTES if first.dtype == E2M1 else first.dtype.itemsize
-    contiguous = all(own.column_stride == 1 or own.columns <= 1 for own in lines)
-    common = math.gcd(*(math.gcd(own.alignment, own.row_stride * size, own.layer_stride * size) for own in lines))
+    contiguous = all(layout.column_stride == 1 or layout.columns <= 1 for layout in lines)
+    common = math.gcd(
+        *(math.gcd(layout.alignment, layout.row_stride * size, layout.layer_stride * size) for layout in lines)
+    )
     return TensorTraits(
         type_name(first.dtype),
         first.row_major,
         contiguous,
         max(1, common // size) if contiguous else 1,
-        not is_input or any(own.row_stride for own in layouts),
-        not is_input or any(own.column_stride for own in layouts),
+        not is_input or any(layout.row_stride for layout in layouts),
+        not is_input or any(layout.column_stride for layout in layouts),
         any(first.batch_strides),
         contiguous
         and common == VECTOR_BYTES
-        and all(own.row_stride >= own.stored.columns * own.dtype.itemsize / size > 0 for own in lines),
+        and all(layout.row_stride >= layout.stored.columns * layout.dtype.itemsize / size > 0 for layout in lines),
         partial=first.partial and first.partial.operation,
         partial_over_rows=bool(first.partial and first.partial.over_rows),
         per_group=first.per_group,
@@ -203,19 +205,21 @@ def _traits(layouts: Sequence[Layout], is_input: bool) -> TensorTraits:
 def _size_multiples(
     members: Sequence[Gemm], tensors: Sequence[TensorTraits], operands: Sequence[Operand], end: int
 ) -> tuple[int, int, int]:
-    """Vector accesses need them. Leaving the others out saves kernels."""
-    sides = [("mn"[own.side], "k") for own in operands] + [("m", "n")] * (end - len(operands))
+    """Finds the multiples of M, N and K that vector accesses need. Leaving the others out saves kernels."""
+    sides = [("mn"[operand.side], "k") for operand in operands] + [("m", "n")] * (end - len(operands))
     vectors = {
-        axes[own.row_major]
-        for axes, own in zip(sides, tensors, strict=False)
-        if own.line_multiple > 1 and (own.column_varies if own.row_major else own.row_varies)
+        axes[tensor.row_major]
+        for axes, tensor in zip(sides, tensors, strict=False)
+        if tensor.line_multiple > 1 and (tensor.column_varies if tensor.row_major else tensor.row_varies)
     }
     most = (
         32
-        if any(own.dtype == "e2m1" for own in tensors)
+        if any(tensor.dtype == "e2m1" for tensor in tensors)
         else 16
         if members[0].is_quantized or members[0].quantized_outputs
         else 8
     )
-    m, n, k = (math.gcd(most, *(getattr(own, axis) for own in members)) if axis in vectors else 1 for axis in "mnk")
+    m, n, k = (
+        math.gcd(most, *(getattr(member, axis) for member in members)) if axis in vectors else 1 for axis in "mnk"
+    )
     return m, n, k

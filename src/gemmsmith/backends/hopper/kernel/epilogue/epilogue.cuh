@@ -1,7 +1,7 @@
-// The epilogue part: runs the printed graph on a chunk of finished sums, and stores its outputs.
+// The epilogue part: runs the printed graph on a chunk of finished accumulators, and stores its outputs.
 // Each consumer warpgroup has its own, and needs no warpgroup outside its crew.
 #pragma once
-#include "epilogue/coded_output.cuh"
+#include "epilogue/quantized_output.cuh"
 #include "epilogue/functions.cuh"
 #include "epilogue/input_stream.cuh"
 #include "epilogue/inputs.cuh"
@@ -14,8 +14,8 @@ class Epilogue {
   static constexpr bool STORES_BY_TMA = STAGES_OUTPUTS && STORE == Access::tma;
 
  public:
-  DEVICE Epilogue(const Arguments& arguments, const Seat& seat)
-      : arguments_(arguments), seat_(seat), maps_(arguments, 1 + seat.consumer) {}
+  DEVICE Epilogue(const Arguments& arguments, const ThreadCoords& coords)
+      : arguments_(arguments), coords_(coords), maps_(arguments, 1 + coords.consumer) {}
 
   // For one warp, before the block's first barrier.
   DEVICE static void initialize(u32 consumers, u32 lane) { InputStream::initialize(consumers, lane); }
@@ -30,52 +30,53 @@ class Epilogue {
   // store the chunks that it owns from `first` up to `end`, in that order.
   DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
     const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
-    slice_ = output.shifted(seat_.first_row(unit), seat_.first_column(unit)).uniform();
+    slice_ = output.shifted(coords_.first_row(unit), coords_.first_column(unit)).uniform();
     if (!maps_.serves(unit)) drain();  // The last group's stores are done with its maps.
-    maps_.move_to(unit, seat_.thread);
-    stream_.start(arguments_, maps_.current(), seat_, slice_, first, end);
-    inputs_.for_each([&](auto& input, int) { input.load_ahead(arguments_, seat_, slice_); });
+    maps_.move_to(unit, coords_.thread);
+    stream_.start(arguments_, maps_.current(), coords_, slice_, first, end);
+    inputs_.for_each([&](auto& input, int) { input.load_ahead(arguments_, coords_, slice_); });
   }
 
   // After the main loop, before the first `store`.
   DEVICE void begin() {
     if constexpr (vector_bytes_before<FIRST_OUTPUT>() > 0) {
-      seat_.sync_warpgroup();  // The previous tile's vectors have been read.
-      inputs_.for_each([&](auto& input, int) { input.begin(seat_); });
-      seat_.sync_warpgroup();  // Orders the new ones' stores before their reads.
+      coords_.sync_warpgroup();  // The previous tile's vectors have been read.
+      inputs_.for_each([&](auto& input, int) { input.begin(coords_); });
+      coords_.sync_warpgroup();  // Orders the new ones' stores before their reads.
     }
   }
 
-  DEVICE void store(u32 chunk, const Sums& sums) {
+  DEVICE void store(u32 chunk, const AccumChunk& accum) {
     const Region region = slice_.chunk(chunk);
-    const u32 arrived = stream_.acquire(seat_);
+    const u32 arrived = stream_.acquire(coords_);
     Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
     inputs_.for_each(
-        [&](auto& input, int number) { inputs[number] = input.read(arguments_, seat_, chunk, region, arrived); });
+        [&](auto& input, int number) { inputs[number] = input.read(arguments_, coords_, chunk, region, arrived); });
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(sums, inputs, arguments_.scalars, outputs, value);
+    for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(accum, inputs, arguments_.scalars, outputs, value);
 
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       const Chunk& output = outputs[INDEX - FIRST_OUTPUT];
-      if constexpr (TRAITS[INDEX].fold != Fold::none) Output<INDEX>::store_folded(arguments_, seat_, region, output);
+      if constexpr (TRAITS[INDEX].partial != Partial::none)
+        Output<INDEX>::store_partial(arguments_, coords_, region, output);
       else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
-        Output<INDEX>::store_directly(arguments_, seat_, region, output);
+        Output<INDEX>::store_directly(arguments_, coords_, region, output);
     });
     if constexpr (Shared::STAGING_BYTES > 0) {
-      if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
-      seat_.sync_warpgroup();  // This chunk's inputs have been read, and the output buffer's previous chunk has left.
-      stream_.request(arguments_, maps_.current(), seat_, slice_);
+      if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
+      coords_.sync_warpgroup();  // This chunk's inputs have been read, and the output buffer's previous chunk has left.
+      stream_.request(arguments_, maps_.current(), coords_, slice_);
     }
     if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
-    if constexpr (Shared::BUNDLE_BYTES > 0) store_coded(arguments_, seat_, slice_, chunk, outputs);
+    if constexpr (Shared::BUNDLE_BYTES > 0) store_quantized(arguments_, coords_, slice_, chunk, outputs);
   }
 
   // After the last `store` of a unit, if there was any.
-  DEVICE void end() { stream_.finish(seat_); }
+  DEVICE void end() { stream_.finish(coords_); }
 
   // Shared memory must outlive TMA's reads of it.
   DEVICE void drain() const {
-    if (STORES_BY_TMA && seat_.thread == 0) tma_wait_until_read<0>();
+    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<0>();
   }
 
  private:
@@ -84,19 +85,19 @@ class Epilogue {
   DEVICE void for_each_staged_output(Body&& body) const {
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       if constexpr (Matrix<INDEX>::STAGED)
-        body.template operator()<INDEX>(Shared::staging<INDEX>(seat_.consumer, buffer_));
+        body.template operator()<INDEX>(Shared::staging<INDEX>(coords_.consumer, buffer_));
     });
   }
 
   DEVICE void store_staged(const Region& region, const Chunk (&outputs)[OUTPUTS]) {
     for_each_staged_output(
-        [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, seat_, outputs[INDEX - FIRST_OUTPUT]); });
+        [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, coords_, outputs[INDEX - FIRST_OUTPUT]); });
     if constexpr (STORES_BY_TMA) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
-    seat_.sync_warpgroup();  // The whole chunk is staged.
+    coords_.sync_warpgroup();  // The whole chunk is staged.
     if constexpr (!STORES_BY_TMA) {
       for_each_staged_output(
-          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, seat_, region); });
-    } else if (seat_.thread == 0) {
+          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, coords_, region); });
+    } else if (coords_.thread == 0) {
       for_each_staged_output(
           [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, maps_.current()[INDEX], tile, region); });
       tma_commit_stores();
@@ -105,7 +106,7 @@ class Epilogue {
   }
 
   const Arguments& arguments_;
-  const Seat& seat_;
+  const ThreadCoords& coords_;
   EpilogueMaps maps_;
   Inputs<> inputs_;
   InputStream stream_;

@@ -14,23 +14,24 @@ class InputStream {
         barrier_initialize(Shared::input_barrier(0, index), 1);
   }
 
-  DEVICE void start(const Arguments& arguments, const TensorMap* maps, const Seat& seat, const Region& slice, u32 first,
-                    u32 end) {
+  DEVICE void start(const Arguments& arguments, const TensorMap* maps, const ThreadCoords& coords, const Region& slice,
+                    u32 first, u32 end) {
     next_ = first, end_ = end;
 #pragma unroll 1
-    for (int buffer = 0; BYTES > 0 && buffer < STAGING_BUFFERS; ++buffer) request(arguments, maps, seat, slice);
+    for (int buffer = 0; BYTES > 0 && buffer < STAGING_BUFFERS; ++buffer) request(arguments, maps, coords, slice);
   }
 
   // Starts the next chunk's loads, if there is one. A buffer must be free.
-  DEVICE void request(const Arguments& arguments, const TensorMap* maps, const Seat& seat, const Region& slice) {
+  DEVICE void request(const Arguments& arguments, const TensorMap* maps, const ThreadCoords& coords,
+                      const Region& slice) {
     if (BYTES == 0 || next_ >= end_) return;
-    if (seat.thread == 0) {
-      const u32 buffer = requested_ % STAGING_BUFFERS, barrier = Shared::input_barrier(seat.consumer, buffer);
+    if (coords.thread == 0) {
+      const u32 buffer = requested_ % STAGING_BUFFERS, barrier = Shared::input_barrier(coords.consumer, buffer);
       barrier_arrive_expecting(barrier, BYTES);
       for_each_index<FIRST_INPUT, FIRST_OUTPUT>([&]<int INDEX>() {
         if constexpr (Matrix<INDEX>::STAGED)
           StagedChunk<INDEX>::for_each_box(
-              arguments, Shared::staging<INDEX>(seat.consumer, buffer), slice.chunk(next_),
+              arguments, Shared::staging<INDEX>(coords.consumer, buffer), slice.chunk(next_),
               [&](u32 target, Box box) { tma_load(target, maps[INDEX], box, barrier); });
       });
     }
@@ -38,18 +39,18 @@ class InputStream {
   }
 
   // The buffer of the oldest chunk requested, once it has landed.
-  DEVICE u32 acquire(const Seat& seat) {
+  DEVICE u32 acquire(const ThreadCoords& coords) {
     if constexpr (BYTES == 0) return 0;
     const u32 buffer = taken_ % STAGING_BUFFERS;
-    barrier_wait(Shared::input_barrier(seat.consumer, buffer), taken_++ / STAGING_BUFFERS % 2);
+    barrier_wait(Shared::input_barrier(coords.consumer, buffer), taken_++ / STAGING_BUFFERS % 2);
     return buffer;
   }
 
   // Where another worker finished the tile, lets the loads that nobody needs land.
-  DEVICE void finish(const Seat& seat) {
+  DEVICE void finish(const ThreadCoords& coords) {
     if (BYTES == 0 || REDUCTION == ReductionKind::none || taken_ == requested_) return;
-    while (taken_ != requested_) acquire(seat);
-    seat.sync_warpgroup();  // Every thread has seen these phases before the next ones begin.
+    while (taken_ != requested_) acquire(coords);
+    coords.sync_warpgroup();  // Every thread has seen these phases before the next ones begin.
   }
 
  private:

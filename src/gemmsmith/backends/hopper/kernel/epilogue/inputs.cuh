@@ -15,26 +15,26 @@ class VectorInput {
   static constexpr int LENGTH = PER_ROW ? WARP_M : WARP_N, HELD = ceil_div(LENGTH, WARPGROUP);
 
  public:
-  DEVICE void load_ahead(const Arguments& arguments, const Seat& seat, const Region& slice) {
+  DEVICE void load_ahead(const Arguments& arguments, const ThreadCoords& coords, const Region& slice) {
     const Source source(arguments, slice.batch);
     const bool exists = !TRAITS[INDEX].per_group || slice.batch < arguments.grid.group_count;
 #pragma unroll
     for (int turn = 0; turn < HELD; ++turn) {
-      const int index = turn * WARPGROUP + seat.thread, down = PER_ROW ? index : 0, right = PER_ROW ? 0 : index;
+      const int index = turn * WARPGROUP + coords.thread, down = PER_ROW ? index : 0, right = PER_ROW ? 0 : index;
       held_[turn] = load_global_if<Source::ELEMENT_BYTES>(exists && index < LENGTH && slice.contains(down, right),
                                                           source.at(slice.row + down, slice.column + right));
     }
   }
 
-  DEVICE void begin(const Seat& seat) const {
+  DEVICE void begin(const ThreadCoords& coords) const {
 #pragma unroll
     for (int turn = 0; turn < HELD; ++turn) {
-      const int index = turn * WARPGROUP + seat.thread;
-      if (index < LENGTH) store_shared(address(seat, index), encode<Type::fp32>(decode<Source::TYPE>(held_[turn])));
+      const int index = turn * WARPGROUP + coords.thread;
+      if (index < LENGTH) store_shared(address(coords, index), encode<Type::fp32>(decode<Source::TYPE>(held_[turn])));
     }
   }
 
-  DEVICE Chunk read(const Arguments&, const Seat& seat, u32 chunk, const Region&, u32 /*buffer*/) const {
+  DEVICE Chunk read(const Arguments&, const ThreadCoords& coords, u32 chunk, const Region&, u32 /*buffer*/) const {
     Chunk result;
     float* values = result.values;
 #pragma unroll
@@ -42,9 +42,9 @@ class VectorInput {
       if constexpr (PER_ROW) {
 #pragma unroll
         for (int part = value; part < value + 4; ++part)
-          values[part] = part % 2 ? values[part - 1] : part >= 4 ? values[part - 4] : at_row(seat, chunk, part);
+          values[part] = part % 2 ? values[part - 1] : part >= 4 ? values[part - 4] : at_row(coords, chunk, part);
       } else {
-        load_shared_pair(address(seat, Chunk::first_column(chunk) + Chunk::column(seat, value)), values[value],
+        load_shared_pair(address(coords, Chunk::first_column(chunk) + Chunk::column(coords, value)), values[value],
                          values[value + 1]);
         values[value + 2] = values[value], values[value + 3] = values[value + 1];
       }
@@ -53,9 +53,11 @@ class VectorInput {
   }
 
  private:
-  DEVICE static u32 address(const Seat& seat, u32 index) { return Shared::vector<INDEX>(seat.consumer) + 4 * index; }
-  DEVICE static float at_row(const Seat& seat, u32 chunk, int value) {
-    return decode<Type::fp32>(load_shared<4>(address(seat, Chunk::first_row(chunk) + Chunk::row(seat, value))));
+  DEVICE static u32 address(const ThreadCoords& coords, u32 index) {
+    return Shared::vector<INDEX>(coords.consumer) + 4 * index;
+  }
+  DEVICE static float at_row(const ThreadCoords& coords, u32 chunk, int value) {
+    return decode<Type::fp32>(load_shared<4>(address(coords, Chunk::first_row(chunk) + Chunk::row(coords, value))));
   }
 
   u32 held_[HELD];
@@ -69,28 +71,30 @@ class MatrixInput {
   using Source = Matrix<INDEX>;
 
  public:
-  DEVICE void load_ahead(const Arguments& arguments, const Seat& seat, const Region& slice) const {
+  DEVICE void load_ahead(const Arguments& arguments, const ThreadCoords& coords, const Region& slice) const {
     constexpr int PER_CACHE_LINE = 128 / Source::ELEMENT_BYTES;
     constexpr int PIECES = ceil_div(Source::position(WARP_M, WARP_N), PER_CACHE_LINE);
     const Source source(arguments, slice.batch);
 #pragma unroll 1
-    for (u32 index = seat.thread; index < Source::line(WARP_M, WARP_N) * PIECES; index += WARPGROUP) {
+    for (u32 index = coords.thread; index < Source::line(WARP_M, WARP_N) * PIECES; index += WARPGROUP) {
       const u32 line = index / PIECES, position = index % PIECES * PER_CACHE_LINE;
       const u32 down = Source::line(line, position), right = Source::position(line, position);
       if (slice.contains(down, right)) prefetch_to_l2(source.at(slice.row + down, slice.column + right));
     }
   }
 
-  DEVICE void begin(const Seat&) const {}
+  DEVICE void begin(const ThreadCoords&) const {}
 
-  DEVICE Chunk read(const Arguments& arguments, const Seat& seat, u32, const Region& region, u32 buffer) const {
-    if constexpr (Source::STAGED) return StagedChunk<INDEX>::read(Shared::staging<INDEX>(seat.consumer, buffer), seat);
-    const OwnElements<INDEX> own(arguments, seat, region);
+  DEVICE Chunk read(const Arguments& arguments, const ThreadCoords& coords, u32, const Region& region,
+                    u32 buffer) const {
+    if constexpr (Source::STAGED)
+      return StagedChunk<INDEX>::read(Shared::staging<INDEX>(coords.consumer, buffer), coords);
+    const ThreadElements<INDEX> elements(arguments, coords, region);
     Chunk result;
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value)
       result.values[value] =
-          decode<Source::TYPE>(load_global_if<Source::ELEMENT_BYTES>(own.inside(value), own.at(value)));
+          decode<Source::TYPE>(load_global_if<Source::ELEMENT_BYTES>(elements.inside(value), elements.at(value)));
     return result;
   }
 };

@@ -22,22 +22,22 @@ struct Region {
 
 // The elements of a tensor that one thread's values of a chunk stand for.
 template <int INDEX>
-class OwnElements {
+class ThreadElements {
   using Source = Matrix<INDEX>;
 
  public:
-  DEVICE OwnElements(const Arguments& arguments, const Seat& seat, const Region& chunk)
-      : source_(arguments, chunk.batch), own_(chunk.shifted(Chunk::row(seat, 0), Chunk::column(seat, 0))),
-        first_(source_.at(own_.row, own_.column)) {}
+  DEVICE ThreadElements(const Arguments& arguments, const ThreadCoords& coords, const Region& chunk)
+      : source_(arguments, chunk.batch), corner_(chunk.shifted(Chunk::row(coords, 0), Chunk::column(coords, 0))),
+        first_(source_.at(corner_.row, corner_.column)) {}
 
-  DEVICE bool inside(int value) const { return own_.contains(down(value), right(value)); }
+  DEVICE bool inside(int value) const { return corner_.contains(down(value), right(value)); }
   DEVICE char* at(int value) const { return first_ + (source_.at(down(value), right(value)) - source_.at(0, 0)); }
 
  private:
-  DEVICE static u32 down(int value) { return Chunk::row(Seat{}, value); }
-  DEVICE static u32 right(int value) { return Chunk::column(Seat{}, value); }
+  DEVICE static u32 down(int value) { return Chunk::row(ThreadCoords{}, value); }
+  DEVICE static u32 right(int value) { return Chunk::column(ThreadCoords{}, value); }
 
   Source source_;
-  Region own_;
+  Region corner_;
   char* first_;
 };

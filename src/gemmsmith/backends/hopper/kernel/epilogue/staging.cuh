@@ -14,19 +14,19 @@ class StagedChunk {
 
  public:
   // None of the three ways has a bank conflict.
-  DEVICE static void write(u32 tile, const Seat& seat, const Chunk& chunk) {
-    if constexpr (Target::ELEMENT_BYTES == 2) write_halves(tile, seat, chunk);
-    else if constexpr (Target::ROW_MAJOR) write_float_pairs(tile, seat, chunk);
-    else write_floats(tile, seat, chunk);
+  DEVICE static void write(u32 tile, const ThreadCoords& coords, const Chunk& chunk) {
+    if constexpr (Target::ELEMENT_BYTES == 2) write_halves(tile, coords, chunk);
+    else if constexpr (Target::ROW_MAJOR) write_float_pairs(tile, coords, chunk);
+    else write_floats(tile, coords, chunk);
   }
 
-  DEVICE static Chunk read(u32 tile, const Seat& seat) {
+  DEVICE static Chunk read(u32 tile, const ThreadCoords& coords) {
     Chunk chunk;
     if constexpr (Target::ELEMENT_BYTES == 2) {
 #pragma unroll
       for (int quad = 0; quad < CHUNK_QUADS; quad += QUADS_AT_ONCE) {
         u32 pairs[2 * QUADS_AT_ONCE];
-        load_matrices<!Target::ROW_MAJOR>(tile + matrix_line(seat, quad), pairs);
+        load_matrices<!Target::ROW_MAJOR>(tile + matrix_line(coords, quad), pairs);
 #pragma unroll
         for (int half = 0; half < 4 * QUADS_AT_ONCE; ++half)
           chunk.values[4 * quad + half] = decode<TYPE>(pairs[half / 2] >> half % 2 * 16);
@@ -34,7 +34,7 @@ class StagedChunk {
     } else {
 #pragma unroll
       for (int value = 0; value < CHUNK_VALUES; ++value)
-        chunk.values[value] = decode<TYPE>(load_shared<4>(tile + element(seat, value)));
+        chunk.values[value] = decode<TYPE>(load_shared<4>(tile + element(coords, value)));
     }
     return chunk;
   }
@@ -51,47 +51,47 @@ class StagedChunk {
   }
 
  private:
-  DEVICE static u32 element(const Seat& seat, int value) {
-    const u32 row = Chunk::row(seat, value), column = Chunk::column(seat, value);
+  DEVICE static u32 element(const ThreadCoords& coords, int value) {
+    const u32 row = Chunk::row(coords, value), column = Chunk::column(coords, value);
     return Tile::offset(Target::line(row, column), Target::position(row, column));
   }
 
   // A quad is one thread's part of two 8x8 matrices, and each lane gives the address of one of their lines.
-  DEVICE static u32 matrix_line(const Seat& seat, int quad) {
-    const u32 matrix = seat.lane() / 8 % (2 * QUADS_AT_ONCE);
-    const u32 row = seat.warp() * 16 + matrix % 2 * 8, column = (quad + matrix / 2) * 8;
-    return Tile::offset(Target::line(row, column) + seat.lane() % 8, Target::position(row, column));
+  DEVICE static u32 matrix_line(const ThreadCoords& coords, int quad) {
+    const u32 matrix = coords.lane() / 8 % (2 * QUADS_AT_ONCE);
+    const u32 row = coords.warp() * 16 + matrix % 2 * 8, column = (quad + matrix / 2) * 8;
+    return Tile::offset(Target::line(row, column) + coords.lane() % 8, Target::position(row, column));
   }
 
-  DEVICE static void write_halves(u32 tile, const Seat& seat, const Chunk& chunk) {
+  DEVICE static void write_halves(u32 tile, const ThreadCoords& coords, const Chunk& chunk) {
 #pragma unroll
     for (int quad = 0; quad < CHUNK_QUADS; quad += QUADS_AT_ONCE) {
       u32 pairs[2 * QUADS_AT_ONCE];
 #pragma unroll
       for (int pair = 0; pair < 2 * QUADS_AT_ONCE; ++pair)
         pairs[pair] = encode_pair<TYPE>(chunk.values[4 * quad + 2 * pair], chunk.values[4 * quad + 2 * pair + 1]);
-      store_matrices<!Target::ROW_MAJOR>(tile + matrix_line(seat, quad), pairs);
+      store_matrices<!Target::ROW_MAJOR>(tile + matrix_line(coords, quad), pairs);
     }
   }
 
   // The swizzle alone would put neighbouring 128-byte lines on the same banks, so threads on odd
   // ones write the two halves of their row in the other order.
-  DEVICE static void write_float_pairs(u32 tile, const Seat& seat, const Chunk& chunk) {
+  DEVICE static void write_float_pairs(u32 tile, const ThreadCoords& coords, const Chunk& chunk) {
     constexpr int HALF = CHUNK_QUADS / 2 * 4;
-    const bool odd = Chunk::row(seat, 0) * Tile::SPAN / 128 % 2;
+    const bool odd = Chunk::row(coords, 0) * Tile::SPAN / 128 % 2;
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; value += 2) {
       const int other = value ^ HALF;
-      const u32 column = odd ? Chunk::column(seat, other) : Chunk::column(seat, value);
-      store_shared_pair(tile + Tile::offset(Chunk::row(seat, value), column),
+      const u32 column = odd ? Chunk::column(coords, other) : Chunk::column(coords, value);
+      store_shared_pair(tile + Tile::offset(Chunk::row(coords, value), column),
                         odd ? chunk.values[other] : chunk.values[value],
                         odd ? chunk.values[other + 1] : chunk.values[value + 1]);
     }
   }
 
-  DEVICE static void write_floats(u32 tile, const Seat& seat, const Chunk& chunk) {
+  DEVICE static void write_floats(u32 tile, const ThreadCoords& coords, const Chunk& chunk) {
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value)
-      store_shared(tile + element(seat, value), encode<TYPE>(chunk.values[value]));
+      store_shared(tile + element(coords, value), encode<TYPE>(chunk.values[value]));
   }
 };

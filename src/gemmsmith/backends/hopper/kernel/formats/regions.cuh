@@ -4,7 +4,7 @@
 // With one scale for a matrix, regions are slabs of it: one launch measures them, and a second codes them.
 #pragma once
 #include "config.cuh"
-#include "formats/coder.cuh"
+#include "formats/quantizer.cuh"
 #include "ptx/threads.cuh"
 
 // `quantizing.py` mirrors it.
@@ -18,7 +18,7 @@ struct Arguments {
   u32 top_k;
 };
 
-using BlockCoder = Coder<CODE, SCALE>;
+using BlockQuantizer = Quantizer<CODE, SCALE>;
 constexpr bool MEASURES_ONLY = PASS == 1, MEASURED = PASS == 2;
 constexpr int BYTES = bytes_of(TYPE);
 constexpr int HELD = TEAM == THREADS ? 2 : 1;  // Pieces that stay in registers. Further ones are read twice.
@@ -106,18 +106,18 @@ DEVICE void quantize_region(const Arguments& arguments) {
     for (u32 slab = member; slab < arguments.regions_down; slab += TEAM)
       largest = fmaxf(largest, decode<Type::fp32>(load_global_if<4>(true, maxima + 4 * slab)));
   } else {
-    for_each_piece([&](const auto& piece) { largest = max_keeping_nan(largest, BlockCoder::largest_in(piece)); });
+    for_each_piece([&](const auto& piece) { largest = max_keeping_nan(largest, BlockQuantizer::largest_in(piece)); });
   }
   largest = largest_in_team(largest);
   if constexpr (MEASURES_ONLY) return store_global_if<4>(member == 0, maxima + 4 * region.down, bits_of(largest));
 
-  const BlockCoder coder(largest);
+  const BlockQuantizer quantizer(largest);
   for_each_piece([&](const PlacedPiece& piece) {
-    coder.store<ALIGNED>(arguments.codes + piece.first / BlockCoder::CODES_PER_BYTE, piece);
+    quantizer.store<ALIGNED>(arguments.codes + piece.first / BlockQuantizer::CODES_PER_BYTE, piece);
   });
   const u32 down = MEASURED ? 0 : region.down;
   const u64 place = u64(region.matrix) * arguments.scale_strides[0] + u64(down) * arguments.scale_strides[1] +
                     u64(region.across) * arguments.scale_strides[2];
   store_global_if<bytes_of(SCALE)>(region.exists() && member == 0 && down == region.down,
-                                   arguments.scales + place * bytes_of(SCALE), coder.scale);
+                                   arguments.scales + place * bytes_of(SCALE), quantizer.scale);
 }

@@ -4,19 +4,19 @@
 
 template <int INDEX>
 class ThreadLoader : public Loader {
-  using Own = Operand<INDEX>;
-  using Source = Own::Source;
-  using Tile = Own::Tile;
+  using Loaded = Operand<INDEX>;
+  using Source = Loaded::Source;
+  using Tile = Loaded::Tile;
   static constexpr int BYTES = Source::ELEMENT_BYTES;
 
  public:
   static constexpr bool BY_ASYNC_COPY = Source::VECTOR_BYTES > BYTES;
 
   // Strides are copied here, or the loops would read them again after every access.
-  DEVICE ThreadLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
-      : rows_(Own::rows_present(unit, block)), depth_(unit.depth.size()) {
+  DEVICE ThreadLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 /*thread*/)
+      : rows_(Loaded::rows_present(unit, block)), depth_(unit.depth.size()) {
     const Source source(arguments, unit.batch);
-    corner_ = source.at(rows_ ? Own::first_row(unit, block) : 0, unit.depth.begin);
+    corner_ = source.at(rows_ ? Loaded::first_row(unit, block) : 0, unit.depth.begin);
     line_bytes_ = source.line_bytes(), step_bytes_ = source.step() * BYTES;
   }
 
@@ -55,9 +55,9 @@ class ThreadLoader : public Loader {
   DEVICE void copy_vectors(u32 step, u32 tile, u32 thread) const {
 #pragma unroll 8
     for (int index = 0; index < PIECES; ++index) {
-      const Piece own = piece(step, thread, index);
-      if (own.in_tile)
-        async_copy<WIDTH * BYTES>(tile + own.offset, own.present() ? own.source : corner_, own.present() * BYTES);
+      const Piece part = piece(step, thread, index);
+      if (part.in_tile)
+        async_copy<WIDTH * BYTES>(tile + part.offset, part.present() ? part.source : corner_, part.present() * BYTES);
     }
   }
 
@@ -66,31 +66,31 @@ class ThreadLoader : public Loader {
   DEVICE void shift_words(u32 step, u32 tile, u32 thread) const {
     constexpr int WORDS = sizeof(Words) / 4, IN_FLIGHT = ceil_div(PIECES, ceil_div(PIECES, PIECES_IN_FLIGHT));
     const u32 lead = u64(piece(step, thread, 0).source) % 4;  // All of a thread's pieces are alike in this.
-    const auto extent_of = [&](const Piece& own) { return own.length ? lead + own.length * BYTES : 0; };
+    const auto extent_of = [&](const Piece& part) { return part.length ? lead + part.length * BYTES : 0; };
 #pragma unroll 1
     for (int first = 0; first < PIECES; first += IN_FLIGHT) {
       u32 words[IN_FLIGHT][WORDS], halves[IN_FLIGHT];
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
-        const Piece own = piece(step, thread, first + turn);
-        const bool wanted = own.in_group && first + turn < PIECES;
-        const u32 bytes = extent_of(own);
+        const Piece part = piece(step, thread, first + turn);
+        const bool wanted = part.in_group && first + turn < PIECES;
+        const u32 bytes = extent_of(part);
 #pragma unroll
         for (int word = 0; word < WORDS; ++word)
-          words[turn][word] = load_global_if<4>(wanted && word < bytes / 4, own.source - lead + 4 * word);
-        halves[turn] = load_global_if<2>(wanted && bytes % 4 > 0, own.source - lead + bytes / 4 * 4);
+          words[turn][word] = load_global_if<4>(wanted && word < bytes / 4, part.source - lead + 4 * word);
+        halves[turn] = load_global_if<2>(wanted && bytes % 4 > 0, part.source - lead + bytes / 4 * 4);
       }
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn) {
-        const Piece own = piece(step, thread, first + turn);
+        const Piece part = piece(step, thread, first + turn);
         const auto word_at = [&](int word) {
-          return word == extent_of(own) / 4 ? halves[turn] : word < WORDS ? words[turn][word % WORDS] : 0;
+          return word == extent_of(part) / 4 ? halves[turn] : word < WORDS ? words[turn][word % WORDS] : 0;
         };
         Words vector;
 #pragma unroll
         for (int word = 0; word < WORDS; ++word)
           vector.bits[word] = funnel_right(word_at(word), word_at(word + 1), 8 * lead);
-        if (own.in_tile && first + turn < PIECES) store_shared_words(tile + own.offset, vector);
+        if (part.in_tile && first + turn < PIECES) store_shared_words(tile + part.offset, vector);
       }
     }
   }
@@ -98,13 +98,13 @@ class ThreadLoader : public Loader {
   DEVICE void gather_elements(u32 step, u32 tile, u32 thread) const {
 #pragma unroll 1
     for (int index = 0; index < PIECES; ++index) {
-      const Piece own = piece(step, thread, index);
+      const Piece part = piece(step, thread, index);
       Words vector = {};
 #pragma unroll
       for (int element = 0; element < WIDTH; ++element)
-        vector.bits[element / 2] |= load_global_if<BYTES>(element < own.present(), own.source + element * step_bytes_)
+        vector.bits[element / 2] |= load_global_if<BYTES>(element < part.present(), part.source + element * step_bytes_)
                                     << element % 2 * 16;
-      if (own.in_tile) store_shared_words(tile + own.offset, vector);
+      if (part.in_tile) store_shared_words(tile + part.offset, vector);
     }
   }
 

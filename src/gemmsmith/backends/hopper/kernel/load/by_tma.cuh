@@ -9,21 +9,21 @@
 
 template <int INDEX>
 class TmaLoader : public Loader {
-  using Own = Operand<INDEX>;
-  using Source = Own::Source;
-  using Tile = Own::Tile;
-  static constexpr bool IS_A = Own::IS_A;
-  static constexpr int SHARERS = Own::SHARERS, SHARE_LINES = Own::SHARE_LINES;
+  using Loaded = Operand<INDEX>;
+  using Source = Loaded::Source;
+  using Tile = Loaded::Tile;
+  static constexpr bool IS_A = Loaded::IS_A;
+  static constexpr int SHARERS = Loaded::SHARERS, SHARE_LINES = Loaded::SHARE_LINES;
   static constexpr bool HAS_EDGE_MAP =
-      Own::K_MAJOR && !LISTED && GROUPING != (IS_A ? Grouping::rows : Grouping::columns);
+      Loaded::K_MAJOR && !LISTED && GROUPING != (IS_A ? Grouping::rows : Grouping::columns);
 
  public:
-  DEVICE TmaLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
+  DEVICE TmaLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 /*thread*/)
       : arguments_(&arguments), source_(arguments, unit.batch), depth_(unit.depth),
-        first_row_(Own::first_row(unit, block)), rows_(Own::rows_present(unit, block)),
-        first_line_(Own::first_own_line(block)) {
+        first_row_(Loaded::first_row(unit, block)), rows_(Loaded::rows_present(unit, block)),
+        first_line_(Loaded::first_own_line(block)) {
     for (u32 sharer = 0; sharer < SHARERS; ++sharer)
-      sharers_ |= 1 << BlockSeat{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
+      sharers_ |= 1 << BlockCoords{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
   }
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
@@ -39,7 +39,7 @@ class TmaLoader : public Loader {
   }
 
   DEVICE u32 tma_bytes() const {
-    if constexpr (!Own::K_MAJOR) return ceil_div(rows_, Tile::PANEL_LENGTH) * Tile::PANEL_BYTES;
+    if constexpr (!Loaded::K_MAJOR) return ceil_div(rows_, Tile::PANEL_LENGTH) * Tile::PANEL_BYTES;
     return (HAS_EDGE_MAP || LISTED ? rows_ : round_up(rows_, SHARE_LINES)) * Tile::SPAN * Tile::PANELS;
   }
 
@@ -62,7 +62,7 @@ class TmaLoader : public Loader {
 #pragma unroll
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const u32 position = panel * Tile::PANEL_LENGTH;
-      if ((Own::K_MAJOR ? first_line_ : position) < rows_)
+      if ((Loaded::K_MAJOR ? first_line_ : position) < rows_)
         visit(Tile::unswizzled(first_line_, position),
               source_.box(line, Source::position(first_row_, k) + position, excess(depth_.end, line)));
     }

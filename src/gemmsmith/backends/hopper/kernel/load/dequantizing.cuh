@@ -6,8 +6,8 @@
 
 template <int INDEX>
 class DequantizingLoader : public Loader {
-  using Own = Operand<INDEX>;
-  using Tile = Own::Tile;
+  using Loaded = Operand<INDEX>;
+  using Tile = Loaded::Tile;
   static constexpr Type CODE = TRAITS[INDEX].code;
   using Source = Matrix<INDEX, CODE>;
   static constexpr int SCALES = has_scales(INDEX) ? scales_of(INDEX) : INDEX;  // Otherwise the epilogue has them.
@@ -16,9 +16,9 @@ class DequantizingLoader : public Loader {
   static constexpr int IN_FLIGHT = smaller(ceil_div(PIECES, WARPGROUP), 2);
 
  public:
-  DEVICE DequantizingLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 /*thread*/)
+  DEVICE DequantizingLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 /*thread*/)
       : source_(arguments, unit.batch), scales_(arguments, unit.batch), depth_(unit.depth),
-        rows_{Own::first_row(unit, block), Own::IS_A ? unit.rows.end : unit.columns.end} {}
+        rows_{Loaded::first_row(unit, block), Loaded::IS_A ? unit.rows.end : unit.columns.end} {}
 
   DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
 #pragma unroll 1
@@ -69,7 +69,7 @@ class DequantizingLoader : public Loader {
         const auto value = [&](int half) {
           return element + half < piece.present ? code_at(piece, element, half) * scale : 0.0f;
         };
-        values.bits[pair] = encode_pair<Own::Source::TYPE>(value(0), value(1));
+        values.bits[pair] = encode_pair<Loaded::Source::TYPE>(value(0), value(1));
       }
       const u32 offset = Tile::offset(index / PER_LINE, index % PER_LINE * WIDTH + 8 * part);
       store_shared_words(Shared::operand(INDEX, stage) + offset, values);

@@ -5,22 +5,22 @@
 
 template <int INDEX>
 class GatherLoader : public Loader {
-  using Own = Operand<INDEX>;
-  using Source = Own::Source;
-  using Tile = Own::Tile;
+  using Loaded = Operand<INDEX>;
+  using Source = Loaded::Source;
+  using Tile = Loaded::Tile;
   static constexpr int BYTES = 16, WIDTH = BYTES / Source::ELEMENT_BYTES, THREADS_PER_ROW = Tile::SPAN / BYTES;
-  static constexpr int ROWS_AT_ONCE = WARPGROUP / THREADS_PER_ROW, TURNS = ceil_div(Own::ROWS, ROWS_AT_ONCE);
+  static constexpr int ROWS_AT_ONCE = WARPGROUP / THREADS_PER_ROW, TURNS = ceil_div(Loaded::ROWS, ROWS_AT_ONCE);
 
  public:
   static constexpr bool BY_ASYNC_COPY = true;
 
-  DEVICE GatherLoader(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
-      : depth_(unit.depth.end), rows_(excess(Own::rows_present(unit, block), thread / THREADS_PER_ROW)) {
+  DEVICE GatherLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 thread)
+      : depth_(unit.depth.end), rows_(excess(Loaded::rows_present(unit, block), thread / THREADS_PER_ROW)) {
     const Source source(arguments, 0);
-    const char* own = arguments.sources + sizeof(u32) * (Own::first_row(unit, block) + thread / THREADS_PER_ROW);
+    const char* indices = arguments.sources + sizeof(u32) * (Loaded::first_row(unit, block) + thread / THREADS_PER_ROW);
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      const u32 row = load_global_if<4>(turn * ROWS_AT_ONCE < rows_, own + sizeof(u32) * turn * ROWS_AT_ONCE);
+      const u32 row = load_global_if<4>(turn * ROWS_AT_ONCE < rows_, indices + sizeof(u32) * turn * ROWS_AT_ONCE);
       starts_[turn] = source.along(row, 0);
     }
   }

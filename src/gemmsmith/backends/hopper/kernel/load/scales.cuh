@@ -9,14 +9,14 @@ struct Scales {
   static constexpr bool EXIST = false, BY_BLOCKS_OF_32 = false;
   static constexpr int SPACING = WARP_N;
 
-  DEVICE Scales(const Arguments&, const Unit&, BlockSeat) {}
+  DEVICE Scales(const Arguments&, const Unit&, BlockCoords) {}
   template <int THREADS>
   DEVICE void load(u32, u32, u32) const {}
 };
 
 template <int INDEX>
 class Scales<INDEX, true> {
-  using Own = Operand<INDEX>;
+  using Loaded = Operand<INDEX>;
   using Source = Matrix<scales_of(INDEX)>;
   static constexpr int WORDS = TILE_K / SCALED_K, PER_WORD = 4 / Source::ELEMENT_BYTES;
 
@@ -24,11 +24,11 @@ class Scales<INDEX, true> {
   static constexpr bool EXIST = true, BY_BLOCKS_OF_32 = Source::TYPE == Type::e8m0;
   static constexpr int BLOCK_ROWS = Source::SPAN;
   // Runs of this many of a warpgroup's rows have one scale, and only the first of each has a word.
-  static constexpr int SPACING = GROUPING == (Own::IS_A ? Grouping::rows : Grouping::columns)
-                                     ? 1 : common_divisor(BLOCK_ROWS, Own::IS_A ? WARP_M : WARP_N);
+  static constexpr int SPACING = GROUPING == (Loaded::IS_A ? Grouping::rows : Grouping::columns)
+                                     ? 1 : common_divisor(BLOCK_ROWS, Loaded::IS_A ? WARP_M : WARP_N);
 
-  DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockSeat block)
-      : first_row_(Own::first_row(unit, block)), last_row_((Own::IS_A ? unit.rows : unit.columns).end - 1),
+  DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockCoords block)
+      : first_row_(Loaded::first_row(unit, block)), last_row_((Loaded::IS_A ? unit.rows : unit.columns).end - 1),
         count_(ceil_div(unit.depth.end, SCALED_K / PER_WORD)) {
     const Source source(arguments, unit.batch);
     corner_ = source.at(0, 0), row_bytes_ = source.line_bytes(), word_bytes_ = 4 * source.step();
@@ -55,26 +55,27 @@ class Scales<INDEX, true> {
   }
 
   // Rows count from the warpgroup's first.
-  DEVICE static u32 read(u32 stage, int word, const Seat& seat, u32 row) {
-    return load_shared<4>(address(stage, word, Own::first_own_row(seat) + row / SPACING * SPACING));
+  DEVICE static u32 read(u32 stage, int word, const ThreadCoords& coords, u32 row) {
+    return load_shared<4>(address(stage, word, Loaded::first_own_row(coords) + row / SPACING * SPACING));
   }
-  DEVICE static void read_pair(u32 stage, int word, const Seat& seat, u32 row, float& first, float& second) {
-    load_shared_pair(address(stage, word, Own::first_own_row(seat) + row), first, second);
+  DEVICE static void read_pair(u32 stage, int word, const ThreadCoords& coords, u32 row, float& first, float& second) {
+    load_shared_pair(address(stage, word, Loaded::first_own_row(coords) + row), first, second);
   }
 
  private:
-  static constexpr bool FOURS_PAY = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32 && Own::ROWS * WORDS > 2 * WARP;
+  static constexpr bool FOURS_PAY = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32 && Loaded::ROWS * WORDS > 2 * WARP;
 
   template <int THREADS, int APART, class Visit>
   DEVICE static void for_each_own_row(u32 thread, Visit&& visit) {
     constexpr u32 ROWS_AT_ONCE = THREADS / WORDS * APART;
 #pragma unroll
-    for (u32 first = 0; first < Own::ROWS; first += ROWS_AT_ONCE)
-      if (const u32 row = first + thread / WORDS * APART; Own::ROWS % ROWS_AT_ONCE == 0 || row < Own::ROWS) visit(row);
+    for (u32 first = 0; first < Loaded::ROWS; first += ROWS_AT_ONCE)
+      if (const u32 row = first + thread / WORDS * APART; Loaded::ROWS % ROWS_AT_ONCE == 0 || row < Loaded::ROWS)
+        visit(row);
   }
 
   DEVICE static u32 address(u32 stage, int word, u32 row) {
-    return Shared::scales<INDEX>(stage) + 4 * (word * Own::ROWS + row);
+    return Shared::scales<INDEX>(stage) + 4 * (word * Loaded::ROWS + row);
   }
 
   const char* corner_;

@@ -1,9 +1,9 @@
-// Expands a thread's codes of operand A into wgmma's registers, in the type of operand B.
+// Decodes a thread's codes of operand A into wgmma's registers, in the type of operand B.
 #pragma once
 #include "formats/e2m1.cuh"
 #include "operand.cuh"
 
-constexpr int MX_BLOCK = 32, RUN = 64;  // Codes are expanded a run of K at a time.
+constexpr int MX_BLOCK = 32, RUN = 64;  // Codes are decoded a run of K at a time.
 
 // How codes take their E8M0 scales. E2M1 codes land at the bottom of the type's range, so their factor must
 // make up for that too, and for a scale above 1 it takes two multiplications.
@@ -34,12 +34,12 @@ struct Fragments {
 
   // The run from `k` on, of 64 rows from `first_row`. `scales` has a word for a thread's upper row and its lower.
   template <Scaling WAY>
-  DEVICE void expand(u32 stage, u32 first_row, int k, const Seat& seat, const u32 (&scales)[2] = {}) {
+  DEVICE void decode_run(u32 stage, u32 first_row, int k, const ThreadCoords& coords, const u32 (&scales)[2] = {}) {
     const u32 tile = Shared::operand(INDEX, stage);
     u32 words[4];  // Of the first block's upper and lower row, and then the second's.
     if constexpr (PACKED) {
-      const u32 row = first_row + seat.warp() * 16 + seat.lane() % 16;
-      load_matrices<false>(tile + Tile::offset(row, k / 2 + seat.lane() / 16 * 16), words);
+      const u32 row = first_row + coords.warp() * 16 + coords.lane() % 16;
+      load_matrices<false>(tile + Tile::offset(row, k / 2 + coords.lane() / 16 * 16), words);
     }
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
@@ -51,8 +51,8 @@ struct Fragments {
         if constexpr (PACKED) {
           bits = from_e2m1(e2m1_pair(words[part], pair));
         } else {
-          const u32 position = k + block * MX_BLOCK + Chunk::column(seat, 4 * pair);
-          bits = from_fp8(load_shared<2>(tile + Tile::offset(first_row + Chunk::row(seat, 2 * lower), position)));
+          const u32 position = k + block * MX_BLOCK + Chunk::column(coords, 4 * pair);
+          bits = from_fp8(load_shared<2>(tile + Tile::offset(first_row + Chunk::row(coords, 2 * lower), position)));
         }
         steps[2 * block + pair / 2].bits[pair % 2 * 2 + lower] = scaled<WAY>(bits, of_blocks, block);
       }

@@ -1,22 +1,22 @@
-// Multiplies one stage of 16-bit operands, straight into the sums. Its wgmmas are left in flight.
+// Multiplies one stage of 16-bit operands, straight into the accumulators. Its wgmmas are left in flight.
 #pragma once
 #include "operand.cuh"
 
 struct PlainMultiply {
-  static constexpr bool OVERWRITES = true;  // The first stage needs no zeros in the sums.
+  static constexpr bool OVERWRITES = true;  // The first stage needs no zeros in the accumulators.
 
   template <class Totals>
-  DEVICE static void run(Totals& sums, u32 stage, const Seat& seat, bool keep_sums) {
-    wgmma_fence();  // Orders earlier register accesses to the sums before the wgmmas.
+  DEVICE static void run(Totals& accum, u32 stage, const ThreadCoords& coords, bool keep_accum) {
+    wgmma_fence();  // Orders earlier register accesses to the accumulators before the wgmmas.
 #pragma unroll
     for (int k = 0; k < TILE_K; k += WGMMA_K) {
       for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
         using A = Operand<A_OF<PRODUCT>>;
         using B = Operand<B_OF<PRODUCT>>;
-        const u64 a = advance_descriptor(A::descriptor(stage, seat), A::distance(ROW_BLOCK * WGMMA_M, k));
-        const u64 b = advance_descriptor(B::descriptor(stage, seat), B::distance(0, k));
-        const auto sum = [&](int value) -> float& { return sums.of_wgmma(PRODUCT, ROW_BLOCK, value); };
-        wgmma<!A::K_MAJOR, !B::K_MAJOR>(sum, a, b, keep_sums || k > 0);
+        const u64 a = advance_descriptor(A::descriptor(stage, coords), A::distance(ROW_BLOCK * WGMMA_M, k));
+        const u64 b = advance_descriptor(B::descriptor(stage, coords), B::distance(0, k));
+        const auto registers = [&](int value) -> float& { return accum.of_wgmma(PRODUCT, ROW_BLOCK, value); };
+        wgmma<!A::K_MAJOR, !B::K_MAJOR>(registers, a, b, keep_accum || k > 0);
       });
     }
     wgmma_commit();

@@ -1,4 +1,4 @@
-// One wgmma's sums over SCALED_K of K, which are then scaled and added to the true sums in fp32.
+// One wgmma's accumulators over SCALED_K of K, which are then scaled and added to the true accumulators in fp32.
 #pragma once
 #include "load/scales.cuh"
 
@@ -13,7 +13,7 @@ class Promotion {
 
   // After the wgmmas are committed.
   template <int PRODUCT, int ROW_BLOCK>
-  DEVICE void finish(Accumulators& sums, u32 stage, int word, const Seat& seat) {
+  DEVICE void finish(Accumulators& accum, u32 stage, int word, const ThreadCoords& coords) {
     using OfRows = Scales<A_OF<PRODUCT>>;
     using OfColumns = Scales<B_OF<PRODUCT>>;
     constexpr bool EACH_COLUMN = OfColumns::SPACING < 8;
@@ -22,10 +22,10 @@ class Promotion {
 #pragma unroll
     for (int index = 0; index < WARP_N / SEGMENT * 2; ++index) {
       float& factor = factors[index / 2][index % 2] = 1.0f;
-      const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(seat, index % 2 * 2), column = index / 2 * SEGMENT;
-      if constexpr (OfRows::EXIST) factor = decode<Type::fp32>(OfRows::read(stage, word, seat, row));
+      const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(coords, index % 2 * 2), column = index / 2 * SEGMENT;
+      if constexpr (OfRows::EXIST) factor = decode<Type::fp32>(OfRows::read(stage, word, coords, row));
       if constexpr (OfColumns::EXIST && !EACH_COLUMN)
-        factor *= decode<Type::fp32>(OfColumns::read(stage, word, seat, column));
+        factor *= decode<Type::fp32>(OfColumns::read(stage, word, coords, column));
     }
     wgmma_wait<0>();
 #pragma unroll
@@ -34,10 +34,10 @@ class Promotion {
     for (int quad = 0; quad < VALUES; quad += 4) {
       float columns[2] = {1.0f, 1.0f};
       if constexpr (EACH_COLUMN)
-        OfColumns::read_pair(stage, word, seat, Chunk::column(seat, quad), columns[0], columns[1]);
+        OfColumns::read_pair(stage, word, coords, Chunk::column(coords, quad), columns[0], columns[1]);
 #pragma unroll
       for (int value = quad; value < quad + 4; ++value) {
-        float& total = sums.of_wgmma(PRODUCT, ROW_BLOCK, value);
+        float& total = accum.of_wgmma(PRODUCT, ROW_BLOCK, value);
         // The scales meet first, so that `swap` changes no bit.
         total = fmaf(partial_[value], factors[2 * quad / SEGMENT][value / 2 % 2] * columns[value % 2], total);
       }

@@ -29,8 +29,8 @@ DEVICE void fence_barrier_initialization() { asm volatile("fence.mbarrier_init.r
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-DEVICE void barrier_arrive_in_peer(u32 barrier, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_peer(barrier, rank)) : "memory");
+DEVICE void barrier_arrive_remote(u32 barrier, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(remote_address(barrier, rank)) : "memory");
 }
 DEVICE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -59,8 +59,8 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
   });
 }
 
-// Likewise, and acquires what other blocks sent with `send_to_peer`.
-DEVICE void barrier_wait_for_peers(u32 barrier, u32 parity) {
+// Likewise, and acquires what other blocks sent with `send_remote`.
+DEVICE void barrier_wait_for_cluster(u32 barrier, u32 parity) {
   spin_until([&] {
     u32 done;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"

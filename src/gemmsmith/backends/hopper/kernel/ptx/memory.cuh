@@ -167,19 +167,19 @@ DEVICE void load_matrices(u32 address, u32 (&pairs)[COUNT]) {
 
 // Distributed shared memory.
 
-DEVICE u32 in_peer(u32 address, u32 rank) {
+DEVICE u32 remote_address(u32 address, u32 rank) {
   u32 mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-DEVICE void store_in_peer(u32 address, u32 rank, u32 bits) {
-  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(in_peer(address, rank)), "r"(bits) : "memory");
+DEVICE void store_remote(u32 address, u32 rank, u32 bits) {
+  asm volatile("st.shared::cluster.u32 [%0], %1;" ::"r"(remote_address(address, rank)), "r"(bits) : "memory");
 }
 
-// Counts its bytes on the peer's barrier when they land, so it needs no fence.
-DEVICE void send_to_peer(u32 address, u32 rank, const Quad& quad, u32 barrier) {
+// Counts its bytes on the remote barrier when they land, so it needs no fence.
+DEVICE void send_remote(u32 address, u32 rank, const Quad& quad, u32 barrier) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(in_peer(address, rank)), "r"(in_peer(barrier, rank)),
+               ::"r"(remote_address(address, rank)), "r"(remote_address(barrier, rank)),
                "f"(quad.values[0]), "f"(quad.values[1]), "f"(quad.values[2]), "f"(quad.values[3]) : "memory");
 }

@@ -16,44 +16,44 @@ DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
   return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16);
 }
 
-// sums = a * b, plus the old sums if `keep_sums`. `sum(i)` names the thread's i-th register.
-template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum>
-DEVICE void wgmma(Sum&& sum, u64 a, u64 b, bool keep_sums) {
+// accumulators = a * b, plus their old values if `keep_accum`. `registers(i)` names the thread's i-th register.
+template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Registers>
+DEVICE void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
-               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, "
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1, " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "; }"
-               : WGMMA_SUM_OPERANDS(sum)
-               : "r"(u32(keep_sums)), "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
+               : WGMMA_ACCUM_OPERANDS(registers)
+               : "r"(u32(keep_accum)), "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
 }
 
 // Likewise for FP8 operands, which are K-major.
-template <class Sum>
-DEVICE void wgmma_fp8(Sum&& sum, u64 a, u64 b, bool keep_sums) {
+template <class Registers>
+DEVICE void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
-               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, "
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, "
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1; }"
-               : WGMMA_SUM_OPERANDS(sum) : "r"(u32(keep_sums)), "l"(a), "l"(b));
+               : WGMMA_ACCUM_OPERANDS(registers) : "r"(u32(keep_accum)), "l"(a), "l"(b));
 }
 
 // Likewise with `a` in registers, as pairs along K: of the upper row, the lower, and then both 8 further on.
-template <class Sum>
-DEVICE void wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+template <class Registers>
+DEVICE void wgmma_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
-               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_SUM_NAMES "}, {"
+               "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, {"
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "}, "
                WGMMA_INPUT_5 ", keep, 1, 1, 0; }"
-               : WGMMA_SUM_OPERANDS(sum)
-               : "r"(u32(keep_sums)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
+               : WGMMA_ACCUM_OPERANDS(registers)
+               : "r"(u32(keep_accum)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
 }
 
 // The same for 8 columns.
-template <class Sum>
-DEVICE void narrow_wgmma_from_registers(Sum&& sum, const Words& a, u64 b, bool keep_sums) {
+template <class Registers>
+DEVICE void narrow_wgmma_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, %4, 0;"
                "  wgmma.mma_async.sync.aligned.m64n8" WGMMA_DEPTH_AND_TYPES
                " {%0, %1, %2, %3}, {%5, %6, %7, %8}, %9, keep, 1, 1, 0; }"
-               : "+f"(sum(0)), "+f"(sum(1)), "+f"(sum(2)), "+f"(sum(3))
-               : "r"(u32(keep_sums)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
+               : "+f"(registers(0)), "+f"(registers(1)), "+f"(registers(2)), "+f"(registers(3))
+               : "r"(u32(keep_accum)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -41,13 +41,13 @@ DEVICE void for_each_choice(const Arguments& arguments, Visit&& visit) {
 }
 
 KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
-  const u32 own = block_index(), warp = thread_index() / WARP, lane = thread_index() % WARP;
+  const u32 block_expert = block_index(), warp = thread_index() / WARP, lane = thread_index() % WARP;
   const auto counts = [](u32 warp) { return shared_base() + 8 * warp; };
   follow_previous_kernel();
 
   u32 lower = 0, equal = 0;
   for_each_choice(arguments, [&](u32, u32 expert) {
-    lower += count_bits(warp_votes(expert < own)), equal += count_bits(warp_votes(expert == own));
+    lower += count_bits(warp_votes(expert < block_expert)), equal += count_bits(warp_votes(expert == block_expert));
   });
   if (lane == 0) store_shared(counts(warp), lower), store_shared(counts(warp) + 4, equal);
   sync_block();  // Orders every warp's counts before their sums.
@@ -56,14 +56,14 @@ KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
 #pragma unroll
   for (int other = 0; other < WARPS; ++other)
     row += load_shared<4>(counts(other)) + (other < warp ? load_shared<4>(counts(other) + 4) : 0);
-  const bool exists = own < arguments.experts;
-  store_global_if<4>(exists && thread_index() == THREADS - 1, arguments.offsets + 4 * own, row + equal);
+  const bool exists = block_expert < arguments.experts;
+  store_global_if<4>(exists && thread_index() == THREADS - 1, arguments.offsets + 4 * block_expert, row + equal);
   if (equal == 0) return;
 
   for_each_choice(arguments, [&](u32 choice, u32 expert) {
-    const u32 votes = warp_votes(expert == own), place = row + count_bits(votes & ((1u << lane) - 1));
+    const u32 votes = warp_votes(expert == block_expert), place = row + count_bits(votes & ((1u << lane) - 1));
     row += count_bits(votes);
-    if (expert != own) return;
+    if (expert != block_expert) return;
     constexpr int WEIGHT_BYTES = bytes_of(TYPE);
     const u32 weight = load_global_if<WEIGHT_BYTES>(exists, arguments.weights + u64(choice) * WEIGHT_BYTES);
     store_global_if<4>(true, arguments.rows + 4 * u64(choice), exists ? place : ~0u);

@@ -1,11 +1,11 @@
-// The work part: which tile and K range does this worker take next?
+// The tile scheduler: which tile and K range does this worker take next?
 //
 // A worker is a cluster of blocks, or one block. Tiles here are a whole cluster's, since blocks
 // that multicast must walk in step. This file is plain C++ so that a host test can enumerate it.
 #pragma once
 #include "types.cuh"
 
-struct WorkGrid {
+struct TileGrid {
   u32 m, n, k;
   u32 tile_rows, tile_columns;
   u32 tiles;             // Over all batches. Ragged groups may have fewer.
@@ -14,7 +14,7 @@ struct WorkGrid {
   u32 band;              // Width of a raster band, in tiles.
   u32 bands_of_columns;  // Otherwise bands of rows.
   u32 splits;            // Split-K: K ranges of a tile,
-  u32 parties;           // and the workers that they are dealt to.
+  u32 peers;           // and the workers that they are dealt to.
   u32 whole_tiles;       // Stream-K: how many tiles are not shared.
   u32 group_count;
   const char* groups;  // The offsets, or the table of a list.
@@ -22,9 +22,9 @@ struct WorkGrid {
   u32 wide_offsets;
 };
 
-// Where the workers that share a tile bring their partial sums. `index` follows the order of K.
-struct Meeting {
-  u32 place, index, count;
+// The workers that share a tile's K. They count their arrivals at `lock`, and `index` follows the order of K.
+struct SplitPeers {
+  u32 lock, index, count;
 };
 
 struct Range {
@@ -36,7 +36,7 @@ struct Range {
 struct Unit {
   u32 batch, tile_row, tile_column;  // A group is a batch, and counts its tiles from its own corner.
   u32 k_begin, k_end;                // In steps. May be empty.
-  Meeting meeting;
+  SplitPeers peers;
   Range rows, columns, depth;  // Of the whole group, in elements.
   u32 deferred = 0;            // This many of the first steps are taken last.
 
@@ -44,7 +44,7 @@ struct Unit {
 
   // Tiles that run together form a near-square patch of a band, so their operands meet in L2.
   // Every other band runs backwards and starts on the operand that the last one ended on.
-  DEVICE void place(const WorkGrid& grid, u32 tile_rows, u32 tile_columns, u32 tile_in_batch) {
+  DEVICE void place(const TileGrid& grid, u32 tile_rows, u32 tile_columns, u32 tile_in_batch) {
     const u32 across = grid.bands_of_columns ? tile_columns : tile_rows;
     const u32 along = grid.bands_of_columns ? tile_rows : tile_columns;
     const u32 band = tile_in_batch / (grid.band * along), in_band = tile_in_batch - band * grid.band * along;
@@ -60,16 +60,16 @@ struct Unit {
 // Numbers the tiles of a batch of equal products. groups.cuh has the other ways.
 struct DenseTiles {
   // For one warp, before the block's first barrier.
-  DEVICE static void survey(const WorkGrid&, u32 /*lane*/) {}
+  DEVICE static void survey(const TileGrid&, u32 /*lane*/) {}
 
   // The whole of a tile, or false if the number is past the last.
-  DEVICE static bool find(const WorkGrid& grid, u32 tile, Unit& unit) {
+  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
     if (tile >= grid.tiles) return false;
     unit = whole_tile(grid, tile);
     return true;
   }
 
-  DEVICE static Unit whole_tile(const WorkGrid& grid, u32 tile) {
+  DEVICE static Unit whole_tile(const TileGrid& grid, u32 tile) {
     const u32 per_batch = grid.tile_rows * grid.tile_columns, batch = tile / per_batch;
     Unit unit{batch, 0, 0, 0, grid.k_steps, {tile, 0, 1}, {0, grid.m}, {0, grid.n}, {0, grid.k}};
     unit.place(grid, grid.tile_rows, grid.tile_columns, tile - batch * per_batch);
@@ -90,9 +90,9 @@ struct EvenShares {
 
 // Whole tiles, dealt round-robin. With a worker for each tile this is the classic grid.
 template <class Tiles>
-class TileWork {
+class TileScheduler {
  public:
-  DEVICE TileWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/) : grid_(grid), tile_(worker) {}
+  DEVICE TileScheduler(const TileGrid& grid, u32 worker, u32 /*split_in_cluster*/) : grid_(grid), tile_(worker) {}
 
   DEVICE bool next(Unit& unit) {
     if (!Tiles::find(grid_, tile_, unit)) return false;
@@ -101,37 +101,37 @@ class TileWork {
   }
 
  private:
-  const WorkGrid& grid_;
+  const TileGrid& grid_;
   u32 tile_;
 };
 
 // Split-K. A worker takes CLUSTER_SPLITS * BLOCK_SPLITS neighbouring K ranges of a tile, which it
-// sums on chip; ranges past the last are empty. Where `workers` is a multiple of `parties`, a
-// worker always has the same index in its meetings, and the index before it is the worker before it.
+// sums on chip; ranges past the last are empty. Where `workers` is a multiple of `peers`, a
+// worker always has the same index among its peers, and the index before it is the worker before it.
 template <class Tiles, int CLUSTER_SPLITS, int BLOCK_SPLITS>
-class SplitWork {
+class SplitKScheduler {
  public:
-  DEVICE SplitWork(const WorkGrid& grid, u32 worker, u32 split_in_cluster)
-      : grid_(grid), job_(worker), split_in_cluster_(split_in_cluster) {}
+  DEVICE SplitKScheduler(const TileGrid& grid, u32 worker, u32 split_in_cluster)
+      : grid_(grid), number_(worker), split_in_cluster_(split_in_cluster) {}
 
   DEVICE bool next(Unit& unit) {
-    const u32 tile = job_ / grid_.parties, party = job_ - tile * grid_.parties;
+    const u32 tile = number_ / grid_.peers, peer = number_ - tile * grid_.peers;
     if (!Tiles::find(grid_, tile, unit)) return false;
     const EvenShares shares(unit.steps(), grid_.splits);
-    const u32 split = (party * CLUSTER_SPLITS + split_in_cluster_) * BLOCK_SPLITS;
+    const u32 split = (peer * CLUSTER_SPLITS + split_in_cluster_) * BLOCK_SPLITS;
     unit.k_begin = shares.begin(smaller(split, grid_.splits));
     unit.k_end = shares.begin(smaller(split + BLOCK_SPLITS, grid_.splits));
-    unit.meeting = {tile, party, grid_.parties};
-    job_ += grid_.workers;
+    unit.peers = {tile, peer, grid_.peers};
+    number_ += grid_.workers;
     return true;
   }
 
-  // The workspace slot of one party to a meeting.
-  DEVICE static u32 slot(const Meeting& meeting, u32 index) { return meeting.place * meeting.count + index; }
+  // The workspace slot of one of the peers.
+  DEVICE static u32 slot(const SplitPeers& peers, u32 index) { return peers.lock * peers.count + index; }
 
  private:
-  const WorkGrid& grid_;
-  u32 job_, split_in_cluster_;
+  const TileGrid& grid_;
+  u32 number_, split_in_cluster_;
 };
 
 // Stream-K: whole tiles first, then an equal share of the K steps of all other tiles.
@@ -140,9 +140,9 @@ class SplitWork {
 //
 // Workers share operands in L2 only while they are at the same depth. Those on a tile's head are, since they
 // start together, and so are those on a tail, since they end together. Any other unit is rotated to join the heads.
-class StreamWork {
+class StreamKScheduler {
  public:
-  DEVICE StreamWork(const WorkGrid& grid, u32 worker, u32 /*split_in_cluster*/)
+  DEVICE StreamKScheduler(const TileGrid& grid, u32 worker, u32 /*split_in_cluster*/)
       : grid_(grid), worker_(worker), tile_(worker), end_(shares().begin(worker + 1)) {}
 
   DEVICE bool next(Unit& unit) {
@@ -159,7 +159,7 @@ class StreamWork {
     unit = DenseTiles::whole_tile(grid_, grid_.whole_tiles + tile);
     unit.k_begin = larger(begin, tile_begin) - tile_begin;
     unit.k_end = end_ - tile_begin;
-    unit.meeting = {first, worker_ - first, last - first + 1};
+    unit.peers = {first, worker_ - first, last - first + 1};
     const bool tail = unit.k_begin > 0 && unit.k_end == grid_.k_steps;
     const u32 steps = unit.steps(), steps_done = all.begin(worker_ + 1) - end_;
     if (!tail) unit.deferred = (steps_done + steps - unit.k_begin % steps) % steps;
@@ -167,21 +167,21 @@ class StreamWork {
     return true;
   }
 
-  // A worker is in at most two meetings, and comes first in at most one of them.
-  DEVICE static u32 slot(const Meeting& meeting, u32 index) { return 2 * (meeting.place + index) + (index == 0); }
+  // A worker shares at most two tiles, and comes first in at most one of them.
+  DEVICE static u32 slot(const SplitPeers& peers, u32 index) { return 2 * (peers.lock + index) + (index == 0); }
 
  private:
   DEVICE EvenShares shares() const { return {(grid_.tiles - grid_.whole_tiles) * grid_.k_steps, grid_.workers}; }
 
-  const WorkGrid& grid_;
+  const TileGrid& grid_;
   u32 worker_, tile_, end_;
 };
 
-// Where a party's subtree of `leaves` leaves joins its sibling, if `sibling < meeting.count`.
+// Where a peer's subtree of `leaves` leaves joins its sibling, if `sibling < peers.count`.
 // A subtree goes by the index of its first leaf, and a node by the first worker on its right.
 struct TreeNode {
-  u32 own, sibling, place;
+  u32 subtree, sibling, lock;
 
-  DEVICE TreeNode(const Meeting& meeting, u32 leaves)
-      : own(meeting.index & ~(leaves - 1)), sibling(own ^ leaves), place(meeting.place + larger(own, sibling)) {}
+  DEVICE TreeNode(const SplitPeers& peers, u32 leaves)
+      : subtree(peers.index & ~(leaves - 1)), sibling(subtree ^ leaves), lock(peers.lock + larger(subtree, sibling)) {}
 };

@@ -1,27 +1,27 @@
-// The step part: how one stage is loaded, and how a run of stages is multiplied.
+// The main loop: how one stage is loaded, and how a run of stages is multiplied.
 #pragma once
 #include "load/by_threads.cuh"
 #include "load/by_tma.cuh"
 #include "load/dequantizing.cuh"
 #include "load/gathered.cuh"
 #include "load/scales.cuh"
-#include "multiply/expanded.cuh"
+#include "multiply/mixed_input.cuh"
 #include "multiply/fp8.cuh"
 #include "multiply/plain.cuh"
 #include "ptx/barriers.cuh"
 #include "ring.cuh"
 
-template <int INDEX, Access = Matrix<INDEX>::ACCESS> struct Loaders { using Own = ThreadLoader<INDEX>; };
-template <int INDEX> struct Loaders<INDEX, Access::tma> { using Own = TmaLoader<INDEX>; };
-template <int INDEX> struct Loaders<INDEX, Access::gathered> { using Own = GatherLoader<INDEX>; };
-template <int INDEX> struct Loaders<INDEX, Access::dequantized> { using Own = DequantizingLoader<INDEX>; };
-template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Own;
+template <int INDEX, Access = Matrix<INDEX>::ACCESS> struct Loaders { using Loader = ThreadLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::tma> { using Loader = TmaLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::gathered> { using Loader = GatherLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::dequantized> { using Loader = DequantizingLoader<INDEX>; };
+template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Loader;
 
-using Multiply = Conditional<STEP == StepKind::plain, PlainMultiply,
-                             Conditional<STEP == StepKind::fp8, Fp8Multiply, ExpandedMultiply>>;
+using Multiply = Conditional<MAIN_LOOP == MainLoopKind::plain, PlainMultiply,
+                             Conditional<MAIN_LOOP == MainLoopKind::fp8, Fp8Multiply, MixedInputMultiply>>;
 
-class Step {
-  static constexpr int TWIN = PRODUCTS == 2 ? OPERAND_TWIN : OPERAND_B;  // Unused with one product.
+class MainLoop {
+  static constexpr int SECOND = PRODUCTS == 2 ? OPERAND_SECOND : OPERAND_B;  // Unused with one product.
   using A = Operand<OPERAND_A>;
   using B = Operand<OPERAND_B>;
   static constexpr bool SCALED = stages_scales(OPERAND_A) || stages_scales(OPERAND_B);
@@ -31,7 +31,7 @@ class Step {
   template <class Visit>
   DEVICE void for_each_loader(Visit&& visit) const {
     visit(a_), visit(b_);
-    if constexpr (PRODUCTS == 2) visit(twin_);
+    if constexpr (PRODUCTS == 2) visit(second_);
   }
 
  public:
@@ -41,13 +41,13 @@ class Step {
   // Each of these threads arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
   static constexpr int OPERAND_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
   static constexpr int SCALE_THREADS = !SCALED ? 0 : SCALES_APART ? 2 * WARP : ONLY_TMA ? WARP : WARPGROUP;
-  // Those that call `load` with the operands in their cargo.
+  // Those that call `load` in a role that has the operands.
   static constexpr int LOADING_THREADS = SCALED && !SCALES_APART ? SCALE_THREADS : OPERAND_THREADS;
 
-  DEVICE Step(const Arguments& arguments, const Unit& unit, BlockSeat block, u32 thread)
+  DEVICE MainLoop(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 thread)
       : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
-        twin_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread), a_scales_(arguments, unit, block),
-        b_scales_(arguments, unit, block), twin_scales_(arguments, unit, block) {}
+        second_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread), a_scales_(arguments, unit, block),
+        b_scales_(arguments, unit, block), second_scales_(arguments, unit, block) {}
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     if (arguments.grid.k > 0)
@@ -58,13 +58,13 @@ class Step {
     for_each_loader([&](const auto& loader) { loader.prefetch(unit, step); });
   }
 
-  template <Cargo CARGO>
+  template <LoadRole ROLE>
   DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
-    constexpr bool SCALES = CARGO != Cargo::operands && SCALED;
+    constexpr bool SCALES = ROLE != LoadRole::operands && SCALED;
     // E8M0 scales come from device memory too, and would otherwise queue there behind the operands.
     constexpr bool SCALES_FIRST = Scales<OPERAND_A>::BY_BLOCKS_OF_32;
     if constexpr (SCALES && SCALES_FIRST) load_scales(step, stage, thread);
-    if constexpr (CARGO != Cargo::scales) load_operands(maps, step, stage, thread);
+    if constexpr (ROLE != LoadRole::scales) load_operands(maps, step, stage, thread);
     if constexpr (SCALES && !SCALES_FIRST) load_scales(step, stage, thread);
   }
 
@@ -74,11 +74,11 @@ class Step {
 
   // A stage goes back PREFETCH_GAP steps late, when the wait has shown that its wgmmas are done.
   template <class Reader>
-  DEVICE static void accumulate(Accumulators& sums, Reader& ring, u32 steps, const Seat& seat) {
+  DEVICE static void accumulate(Accumulators& accum, Reader& ring, u32 steps, const ThreadCoords& coords) {
     constexpr bool SKIPS_STEPS = BLOCK_SPLITS > 1;
-    if (SKIPS_STEPS || NEEDS_DEFINED_SUMS || !Multiply::OVERWRITES || steps == 0) {
-      sums = {};
-      pin(sums);
+    if (SKIPS_STEPS || NEEDS_DEFINED_ACCUM || !Multiply::OVERWRITES || steps == 0) {
+      accum = {};
+      pin(accum);
       if (steps == 0) return ring.pass_turn();
     }
     Multiply multiply;
@@ -87,17 +87,17 @@ class Step {
     do {
       const u32 stage = ring.acquire();
       if constexpr (ASYNC_COPIES) fence_async_proxy();  // Orders the copies, now landed, before wgmma's reads.
-      if (step % BLOCK_SPLITS == (SKIPS_STEPS ? seat.team() : 0)) {
-        multiply.run(sums, stage, seat, SKIPS_STEPS || step > 0);
+      if (step % BLOCK_SPLITS == (SKIPS_STEPS ? coords.team() : 0)) {
+        multiply.run(accum, stage, coords, SKIPS_STEPS || step > 0);
       } else {
         wgmma_wait<0>();
       }
-      if constexpr (STEP != StepKind::plain) sync_warp();  // Every lane has read its codes and scales.
+      if constexpr (MAIN_LOOP != MainLoopKind::plain) sync_warp();  // Every lane has read its codes and scales.
       if (step >= PREFETCH_GAP) ring.release();
     } while (++step < steps);
     ring.pass_turn();
     wgmma_wait<0>();
-    pin(sums);
+    pin(accum);
 #pragma unroll 1
     for (u32 held = smaller(steps, PREFETCH_GAP); held > 0; --held) ring.release();
   }
@@ -123,13 +123,13 @@ class Step {
   DEVICE void load_scales(u32 step, u32 stage, u32 thread) const {
     const u32 opposite = SCALE_THREADS - (thread + 1);
     a_scales_.load<SCALE_THREADS>(step, stage, thread), b_scales_.load<SCALE_THREADS>(step, stage, opposite);
-    twin_scales_.load<SCALE_THREADS>(step, stage, TWIN_OF == 0 ? thread : opposite);
+    second_scales_.load<SCALE_THREADS>(step, stage, DUAL_SIDE == 0 ? thread : opposite);
     barrier_arrive_after_async_copies(Shared::full(stage));  // Orders the scales before the consumers' reads.
   }
 
-  // Keeps the compiler from moving accesses to the sums across a wgmma wait.
-  DEVICE static void pin(Accumulators& sums) {
-    sums.for_each_chunk([](int, Sums& chunk) {
+  // Keeps the compiler from moving accesses to the accumulators across a wgmma wait.
+  DEVICE static void pin(Accumulators& accum) {
+    accum.for_each_chunk([](int, AccumChunk& chunk) {
 #pragma unroll
       for (float& value : chunk.values) pin_register(value);
     });
@@ -137,8 +137,8 @@ class Step {
 
   LoaderOf<OPERAND_A> a_;
   LoaderOf<OPERAND_B> b_;
-  LoaderOf<TWIN> twin_;
+  LoaderOf<SECOND> second_;
   Scales<OPERAND_A> a_scales_;
   Scales<OPERAND_B> b_scales_;
-  Scales<OPERAND_TWIN> twin_scales_;
+  Scales<OPERAND_SECOND> second_scales_;
 };

@@ -1,7 +1,7 @@
-"""On a GPU, times the planner's best few designs for each case, for fit_costs.py.
+"""On a GPU, times the planner's best few plans for each case, for fit_costs.py.
 
-python tools/race_designs.py times.jsonl medium decode deep grouped [--backend triton]
-python tools/race_designs.py times.jsonl edges --shapes shapes.csv --random 200
+python tools/race_plans.py times.jsonl medium decode deep grouped [--backend triton]
+python tools/race_plans.py times.jsonl edges --shapes shapes.csv --random 200
 """
 
 import argparse
@@ -31,7 +31,7 @@ def candidates(case, asked, count, gpu):
 
 def race(case, plans, seconds):
     sets = measure.input_sets(case, "cuda")
-    products = {to_text(own.schedule): case.contenders("cuda", own.schedule)["gemmsmith"] for own in plans}
+    products = {to_text(plan.schedule): case.contenders("cuda", plan.schedule)["gemmsmith"] for plan in plans}
     measure.errors(case, products, *sets[0])
     products["rival"] = case.contenders("cuda", None)["rival"]
     return timing.race(measure.calls_over(products, sets), seconds, rounds=3)
@@ -46,10 +46,10 @@ def record(case, gpu, times):
 
 def main(path, cases, backend, count, seconds):
     plans = [candidates(case, gs.Schedule(backend=backend), count, "cuda") for case in cases]
-    backends.compile_all(plan for own in plans for plan in own)
+    backends.compile_all(plan for rivals in plans for plan in rivals)
     with path.open("w") as file:  # A line for each case, so that a run that is cut short is still of use.
-        for case, own in zip(cases, plans, strict=True):
-            print(json.dumps(record(case, own[0].gpu, race(case, own, seconds))), file=file, flush=True)
+        for case, rivals in zip(cases, plans, strict=True):
+            print(json.dumps(record(case, rivals[0].gpu, race(case, rivals, seconds))), file=file, flush=True)
 
 
 if __name__ == "__main__":
@@ -59,9 +59,9 @@ if __name__ == "__main__":
     parser.add_argument("--shapes", type=Path, help="a file as for gemmsmith bench; rows over 2 GB are skipped")
     parser.add_argument("--random", type=int, default=0, metavar="COUNT")
     parser.add_argument("--backend")
-    parser.add_argument("--designs", type=int, default=12)
-    parser.add_argument("--seconds", type=float, default=0.15, help="for each case; 0 gives each design three samples")
+    parser.add_argument("--plans", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each case; 0 gives each plan three samples")
     given = parser.parse_args()
     cases = [case for suite in given.suites for case in SUITES[suite]] + random_cases(given.random, SEED)
     cases += [case for case in (read_shapes(given.shapes) if given.shapes else ()) if case.bytes <= MOST_BYTES]
-    main(given.file, cases, given.backend, given.designs, given.seconds)
+    main(given.file, cases, given.backend, given.plans, given.seconds)

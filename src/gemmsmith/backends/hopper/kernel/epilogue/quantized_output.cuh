@@ -2,17 +2,17 @@
 // with its lines along the blocks. A crew's bundles make one matrix, and each thread codes pieces of its lines.
 #pragma once
 #include "epilogue/staging.cuh"
-#include "formats/coder.cuh"
+#include "formats/quantizer.cuh"
 
 template <int INDEX>
-class CodedOutput {
+class QuantizedOutput {
   using Values = Matrix<INDEX>;
   using Tile = ChunkTile<INDEX>;
   using Codes = Matrix<INDEX, TRAITS[INDEX].code>;
-  static constexpr int SCALES = is_coded(INDEX) ? scales_of(INDEX) : INDEX;  // So that it always exists.
+  static constexpr int SCALES = is_quantized(INDEX) ? scales_of(INDEX) : INDEX;  // So that it always exists.
   using Scales = Matrix<SCALES>;  // With a row for each block of lines.
-  using BlockCoder = Coder<Codes::TYPE, Scales::TYPE>;
-  using OwnPiece = Piece<Values::TYPE>;
+  using BlockQuantizer = Quantizer<Codes::TYPE, Scales::TYPE>;
+  using ValuePiece = Piece<Values::TYPE>;
 
   static constexpr int BLOCK_LINES = TRAITS[SCALES].span, BLOCK_LENGTH = TRAITS[SCALES].block_depth;
   static constexpr int ROWS = CREW * BUNDLE_M;
@@ -21,8 +21,8 @@ class CodedOutput {
   static constexpr bool ALIGNED = Values::VECTOR_BYTES == sizeof(Words);
 
  public:
-  DEVICE CodedOutput(const Seat& seat, const Region& own_bundle)
-      : seat_(seat), bundle_(own_bundle.shifted(-seat.place_in_crew() * BUNDLE_M, 0)) {}
+  DEVICE QuantizedOutput(const ThreadCoords& coords, const Region& bundle)
+      : coords_(coords), bundle_(bundle.shifted(-coords.place_in_crew() * BUNDLE_M, 0)) {}
 
   // Once the crew's bundles are staged.
   DEVICE void send(const Arguments& arguments) const {
@@ -31,15 +31,15 @@ class CodedOutput {
     const float shared_largest = BLOCK_LINES > 1 ? largest_in_bundle() : 0.0f;
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; ++turn) {
-      const Spot spot(turn, seat_.thread_in_crew());
-      const OwnPiece piece = read(spot);
-      const BlockCoder coder(BLOCK_LINES > 1 ? shared_largest : largest_in_line(piece));
+      const Spot spot(turn, coords_.thread_in_crew());
+      const ValuePiece piece = read(spot);
+      const BlockQuantizer quantizer(BLOCK_LINES > 1 ? shared_largest : largest_in_line(piece));
       if (piece.present == 0) continue;
       const u32 line = Values::line(bundle_.row, bundle_.column) + spot.line;
       const u32 position = Values::position(bundle_.row, bundle_.column) + spot.position;
-      coder.template store<ALIGNED>(codes.along(line, position / BlockCoder::CODES_PER_BYTE), piece);
+      quantizer.template store<ALIGNED>(codes.along(line, position / BlockQuantizer::CODES_PER_BYTE), piece);
       store_global_if<Scales::ELEMENT_BYTES>(line % BLOCK_LINES == 0 && position % BLOCK_LENGTH == 0,
-                                             scales.at(line / BLOCK_LINES, position / BLOCK_LENGTH), coder.scale);
+                                             scales.at(line / BLOCK_LINES, position / BLOCK_LENGTH), quantizer.scale);
     }
   }
 
@@ -55,21 +55,21 @@ class CodedOutput {
   };
 
   // What lies past the output's edges may be anything, so it is cleared.
-  DEVICE OwnPiece read(Spot spot) const {
+  DEVICE ValuePiece read(Spot spot) const {
     const int lines = Values::line(bundle_.rows, bundle_.columns);
     const int left = int(Values::position(bundle_.rows, bundle_.columns)) - int(spot.position);
-    OwnPiece piece{spot.line < LINES && int(spot.line) < lines && left > 0 ? smaller(PIECE, left) : 0, {}};
+    ValuePiece piece{spot.line < LINES && int(spot.line) < lines && left > 0 ? smaller(PIECE, left) : 0, {}};
     if (piece.present == 0) return piece;
 #pragma unroll
-    for (int part = 0; part < OwnPiece::VECTORS; ++part)
-      piece.vectors[part] = load_shared_words(address(spot.line, spot.position + part * OwnPiece::PER_VECTOR));
+    for (int part = 0; part < ValuePiece::VECTORS; ++part)
+      piece.vectors[part] = load_shared_words(address(spot.line, spot.position + part * ValuePiece::PER_VECTOR));
 #pragma unroll
     for (int element = 0; !ALIGNED && element < PIECE; ++element)
-      if (element >= piece.present) piece.word_of(element) &= element % OwnPiece::PER_WORD ? 0xFFFF : 0;
+      if (element >= piece.present) piece.word_of(element) &= element % ValuePiece::PER_WORD ? 0xFFFF : 0;
     return piece;
   }
 
-  DEVICE u32 consumer_at(u32 place_in_crew) const { return seat_.consumer - seat_.place_in_crew() + place_in_crew; }
+  DEVICE u32 consumer_at(u32 place_in_crew) const { return coords_.consumer - coords_.place_in_crew() + place_in_crew; }
 
   DEVICE u32 address(u32 line, u32 position) const {
     const u32 row = Values::line(line, position), holder = CREW > 1 ? row / BUNDLE_M : 0;
@@ -85,8 +85,8 @@ class CodedOutput {
     return value;
   }
 
-  DEVICE static float largest_in_line(const OwnPiece& piece) {
-    return largest_in_lanes(BlockCoder::largest_in(piece), 8, 8 * BLOCK_LENGTH / PIECE);
+  DEVICE static float largest_in_line(const ValuePiece& piece) {
+    return largest_in_lanes(BlockQuantizer::largest_in(piece), 8, 8 * BLOCK_LENGTH / PIECE);
   }
 
   DEVICE float largest_in_bundle() const {
@@ -94,10 +94,11 @@ class CodedOutput {
     float largest = 0.0f;
 #pragma unroll 1
     for (int turn = 0; turn < TURNS; ++turn)
-      largest = fmaxf(largest, BlockCoder::largest_in(read(Spot(turn, seat_.thread_in_crew()))));
+      largest = fmaxf(largest, BlockQuantizer::largest_in(read(Spot(turn, coords_.thread_in_crew()))));
     largest = largest_in_lanes(largest, 1, WARP);
-    if (seat_.lane() == 0) store_shared(Shared::vector<INDEX>(seat_.consumer) + 4 * seat_.warp(), bits_of(largest));
-    seat_.sync_crew();  // Orders the store of every warp of the crew before the loads.
+    if (coords_.lane() == 0)
+      store_shared(Shared::vector<INDEX>(coords_.consumer) + 4 * coords_.warp(), bits_of(largest));
+    coords_.sync_crew();  // Orders the store of every warp of the crew before the loads.
 #pragma unroll
     for (int warp = 0; warp < CREW * WARPS; ++warp) {
       const u32 stored = Shared::vector<INDEX>(consumer_at(warp / WARPS)) + 4 * (warp % WARPS);
@@ -106,23 +107,23 @@ class CodedOutput {
     return largest;
   }
 
-  const Seat& seat_;
+  const ThreadCoords& coords_;
   Region bundle_;  // The crew's.
 };
 
 // For a whole crew, each of whose warpgroups passes the chunks of its bundle in order.
-DEVICE void store_coded(const Arguments& arguments, const Seat& seat, const Region& slice, u32 chunk,
+DEVICE void store_quantized(const Arguments& arguments, const ThreadCoords& coords, const Region& slice, u32 chunk,
                         const Chunk (&outputs)[OUTPUTS]) {
   const u32 place = chunk % BUNDLE_CHUNKS;
-  if (place == 0) seat.sync_crew();  // Orders the reads of the last bundles and maxima before these writes.
+  if (place == 0) coords.sync_crew();  // Orders the reads of the last bundles and maxima before these writes.
   for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    if constexpr (is_coded(INDEX))
-      StagedChunk<INDEX>::write(Shared::bundle<INDEX>(seat.consumer) + place * ChunkTile<INDEX>::BYTES, seat,
+    if constexpr (is_quantized(INDEX))
+      StagedChunk<INDEX>::write(Shared::bundle<INDEX>(coords.consumer) + place * ChunkTile<INDEX>::BYTES, coords,
                                 outputs[INDEX - FIRST_OUTPUT]);
   });
   if (place < BUNDLE_CHUNKS - 1) return;
-  seat.sync_crew();  // Orders the staging of every bundle of the crew before the reads.
+  coords.sync_crew();  // Orders the staging of every bundle of the crew before the reads.
   for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    if constexpr (is_coded(INDEX)) CodedOutput<INDEX>(seat, slice.chunk(chunk - place)).send(arguments);
+    if constexpr (is_quantized(INDEX)) QuantizedOutput<INDEX>(coords, slice.chunk(chunk - place)).send(arguments);
   });
 }

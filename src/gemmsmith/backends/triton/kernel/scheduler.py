@@ -1,4 +1,4 @@
-"""The work part: which tile and K range next? A worker is one program, and takes its units in turns."""
+"""The tile scheduler: which tile and K range come next? A worker is one program, and takes its units in turns."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from gemmsmith.backends.triton.kernel.numbers import type_named
 
 
 class Groups(NamedTuple):
-    """A vector each. With ragged rows, those past the last offset are one more group, which has no depth."""
+    """Each field is a vector. With ragged rows, those past the last offset are one more group, with no depth."""
 
     ends: Any
     tile_ends: Any
@@ -40,25 +40,25 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _pick(vector: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """Zero for an index of -1."""
+    """Returns an element of the vector, or zero for an index of -1."""
     return tl.sum(tl.where(tl.arange(0, vector.shape[0]) == index, vector, 0))
 
 
 @triton.jit
-def read_groups(arguments: Arguments, D: tl.constexpr) -> Groups:
+def read_groups(arguments: Arguments, C: tl.constexpr) -> Groups:
     sizes, ends, tile_ends, tiles = arguments.sizes, 0, 0, arguments.sizes.tiles
-    if D.traits.grouping == "list":
-        group = tl.arange(0, D.traits.group_slots)
-        tile_ends = tl.load(member_of(arguments, tl.minimum(group, sizes.batches - 1), D)).to(tl.int32)
-    elif D.traits.grouping is not None:
-        group, size = tl.arange(0, D.traits.group_slots), sizes.m if D.traits.grouping == "m" else sizes.k
-        offsets = pointer_to(arguments.places.groups, type_named(D.traits.offsets_dtype))
+    if C.traits.grouping == "list":
+        group = tl.arange(0, C.traits.group_slots)
+        tile_ends = tl.load(member_of(arguments, tl.minimum(group, sizes.batches - 1), C)).to(tl.int32)
+    elif C.traits.grouping is not None:
+        group, size = tl.arange(0, C.traits.group_slots), sizes.m if C.traits.grouping == "m" else sizes.k
+        offsets = pointer_to(arguments.places.groups, type_named(C.traits.offsets_dtype))
         offsets += group.to(tl.int64) * arguments.strides[len(arguments.strides) - 1][0]
         ends = _clamped_ends(offsets, group, sizes.batches, size)
-        if D.traits.grouping == "m":
+        if C.traits.grouping == "m":
             step = arguments.strides[len(arguments.strides) - 1][0]
             begins = tl.where(group > 0, _clamped_ends(offsets - step, group - 1, sizes.batches, size), 0)
-            counts = ceil_div(ends - begins, D.tile[0]) * ceil_div(sizes.n, D.tile[1])
+            counts = ceil_div(ends - begins, C.tile[0]) * ceil_div(sizes.n, C.tile[1])
             tile_ends, tiles = tl.cumsum(counts, 0), tl.sum(counts)
     return Groups(ends, tile_ends, tiles)
 
@@ -71,35 +71,35 @@ def _clamped_ends(offsets: tl.tensor, group: tl.tensor, groups: tl.tensor, size:
 
 
 @triton.jit
-def tile_at(arguments: Arguments, groups: Groups, tile: tl.tensor, D: tl.constexpr) -> Unit:
-    """With all of its K."""
+def tile_at(arguments: Arguments, groups: Groups, tile: tl.tensor, C: tl.constexpr) -> Unit:
+    """Returns the unit that has all of a tile's K."""
     sizes, zero = arguments.sizes, tl.zeros((), tl.int32)
     m, n, depth, first_row, first_k = sizes.m, sizes.n, sizes.k, zero, zero
-    if D.traits.grouping == "list" or D.traits.grouping == "m":
+    if C.traits.grouping == "list" or C.traits.grouping == "m":
         batch = tl.sum((groups.tile_ends <= tile).to(tl.int32))
         number = tile - _pick(groups.tile_ends, batch - 1)
     else:
-        each = ceil_div(m, D.tile[0]) * ceil_div(n, D.tile[1])
+        each = ceil_div(m, C.tile[0]) * ceil_div(n, C.tile[1])
         batch, number = tile // each, tile % each
-    if D.traits.grouping == "list":
-        member = member_of(arguments, batch, D)
+    if C.traits.grouping == "list":
+        member = member_of(arguments, batch, C)
         m, n, depth = (
             tl.load(member + 1).to(tl.int32),
             tl.load(member + 2).to(tl.int32),
             tl.load(member + 3).to(tl.int32),
         )
-    m, n = known_multiple(m, D.traits.size_multiples[0]), known_multiple(n, D.traits.size_multiples[1])
-    depth = known_multiple(depth, D.traits.size_multiples[2])
-    if D.traits.grouping == "m":
+    m, n = known_multiple(m, C.traits.size_multiples[0]), known_multiple(n, C.traits.size_multiples[1])
+    depth = known_multiple(depth, C.traits.size_multiples[2])
+    if C.traits.grouping == "m":
         first_row, m = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
-    elif D.traits.grouping == "k":
+    elif C.traits.grouping == "k":
         first_k, depth = _pick(groups.ends, batch - 1), _pick(groups.ends, batch)
-    steps = ceil_div(depth - first_k, D.tile[2])
-    if D.traits.grouping == "m":
+    steps = ceil_div(depth - first_k, C.tile[2])
+    if C.traits.grouping == "m":
         steps = tl.where(batch < sizes.batches, steps, 0)
-    down, across = _rastered(arguments, number, ceil_div(m - first_row, D.tile[0]), ceil_div(n, D.tile[1]))
+    down, across = _rastered(arguments, number, ceil_div(m - first_row, C.tile[0]), ceil_div(n, C.tile[1]))
     return Unit(
-        tile, batch, first_row + down * D.tile[0], m, across * D.tile[1], n, first_k, depth, steps, zero, zero + 1
+        tile, batch, first_row + down * C.tile[0], m, across * C.tile[1], n, first_k, depth, steps, zero, zero + 1
     )
 
 
@@ -117,9 +117,9 @@ def _rastered(arguments: Arguments, number: tl.tensor, rows: tl.tensor, columns:
 
 @triton.jit
 def _part_of(
-    whole: Unit, begin: tl.tensor, end: tl.tensor, index: tl.tensor, count: tl.tensor, D: tl.constexpr
+    whole: Unit, begin: tl.tensor, end: tl.tensor, index: tl.tensor, count: tl.tensor, C: tl.constexpr
 ) -> Unit:
-    k = whole.k + begin * D.tile[2]
+    k = whole.k + begin * C.tile[2]
     return Unit(
         whole.tile, whole.batch, whole.row, whole.rows, whole.column, whole.columns, k, whole.depth,
         end - begin, index, count,
@@ -127,9 +127,9 @@ def _part_of(
 
 
 @triton.jit
-def _stream(arguments: Arguments, worker: tl.tensor, D: tl.constexpr) -> tl.tuple:
-    """The steps of a tile, all that are shared, the workers that have any, and this one's range of them."""
-    steps = tl.maximum(ceil_div(arguments.sizes.k, D.tile[2]), 1)
+def _stream(arguments: Arguments, worker: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Returns the steps of a tile, all that are shared, the workers that have any, and this one's range of them."""
+    steps = tl.maximum(ceil_div(arguments.sizes.k, C.tile[2]), 1)
     total = ((arguments.sizes.tiles - arguments.sizes.whole_tiles) * steps).to(tl.int64)
     sharers = tl.maximum(tl.minimum(tl.num_programs(0), total), 1)
     begin, end = tl.minimum(worker * total // sharers, total), tl.minimum((worker + 1) * total // sharers, total)
@@ -137,18 +137,18 @@ def _stream(arguments: Arguments, worker: tl.tensor, D: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _shared_turns(arguments: Arguments, worker: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    steps, _, _, begin, end = _stream(arguments, worker, D)
+def _shared_turns(arguments: Arguments, worker: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    steps, _, _, begin, end = _stream(arguments, worker, C)
     return tl.where(end > begin, ceil_div(end, steps) - begin // steps, 0)
 
 
 @triton.jit
-def turns_of(arguments: Arguments, groups: Groups, worker: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    if D.streams:
-        turns = _shared_turns(arguments, worker, D) + ceil_div(arguments.sizes.whole_tiles - worker, tl.num_programs(0))
-    elif D.loops:
+def turns_of(arguments: Arguments, groups: Groups, worker: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    if C.streams:
+        turns = _shared_turns(arguments, worker, C) + ceil_div(arguments.sizes.whole_tiles - worker, tl.num_programs(0))
+    elif C.loops:
         turns = ceil_div(groups.tiles * arguments.sizes.splits - worker, tl.num_programs(0))
-    elif D.traits.grouping == "m":
+    elif C.traits.grouping == "m":
         turns = (worker < groups.tiles * arguments.sizes.splits).to(tl.int32)
     else:
         turns = 1
@@ -156,27 +156,27 @@ def turns_of(arguments: Arguments, groups: Groups, worker: tl.tensor, D: tl.cons
 
 
 @triton.jit
-def unit_at(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, D: tl.constexpr) -> Unit:
-    if D.streams:
-        unit = _stream_unit(arguments, groups, worker, turn, D)
-    elif D.reduction is None:
-        unit = tile_at(arguments, groups, worker + turn * tl.num_programs(0), D)
+def unit_at(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, C: tl.constexpr) -> Unit:
+    if C.streams:
+        unit = _stream_unit(arguments, groups, worker, turn, C)
+    elif C.reduction is None:
+        unit = tile_at(arguments, groups, worker + turn * tl.num_programs(0), C)
     else:
-        job, splits = worker + turn * tl.num_programs(0), arguments.sizes.splits
-        whole, split = tile_at(arguments, groups, job // splits, D), job % splits
+        number, splits = worker + turn * tl.num_programs(0), arguments.sizes.splits
+        whole, split = tile_at(arguments, groups, number // splits, C), number % splits
         begin, end = whole.steps.to(tl.int64) * split // splits, whole.steps.to(tl.int64) * (split + 1) // splits
-        unit = _part_of(whole, begin.to(tl.int32), end.to(tl.int32), split, splits, D)
+        unit = _part_of(whole, begin.to(tl.int32), end.to(tl.int32), split, splits, C)
     return unit
 
 
 @triton.jit
-def _stream_unit(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, D: tl.constexpr) -> Unit:
+def _stream_unit(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: tl.tensor, C: tl.constexpr) -> Unit:
     """A share is taken from its end: the next worker may wait for the last tile, which itself waits for nobody."""
-    steps, total, sharers, begin, end = _stream(arguments, worker, D)
-    later = turn - _shared_turns(arguments, worker, D)
+    steps, total, sharers, begin, end = _stream(arguments, worker, C)
+    later = turn - _shared_turns(arguments, worker, C)
     shared, number = later < 0, tl.maximum(ceil_div(end, steps) - 1 - turn, 0)
     tile = tl.where(shared, arguments.sizes.whole_tiles + number, worker + later * tl.num_programs(0))
-    whole, start = tile_at(arguments, groups, tile, D), number * steps
+    whole, start = tile_at(arguments, groups, tile, C), number * steps
     first, last = (
         (((start + 1) * sharers - 1) // total).to(tl.int32),
         (((start + steps) * sharers - 1) // total).to(tl.int32),
@@ -187,7 +187,7 @@ def _stream_unit(arguments: Arguments, groups: Groups, worker: tl.tensor, turn: 
         tl.where(shared, tl.minimum(end - start, steps), whole.steps),
         tl.where(shared, worker - first, 0),
         tl.where(shared, last - first + 1, 1),
-        D,
+        C,
     )
 
 
@@ -200,5 +200,5 @@ def moved(unit: Unit, down: tl.tensor, across: tl.tensor) -> Unit:
 
 
 @triton.jit
-def right_panel(unit: Unit, D: tl.constexpr) -> Unit:
-    return moved(unit, 0, D.left.tile[1])
+def right_panel(unit: Unit, C: tl.constexpr) -> Unit:
+    return moved(unit, 0, C.left.tile[1])

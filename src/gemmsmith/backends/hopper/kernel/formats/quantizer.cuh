@@ -43,7 +43,7 @@ class Divisor {
 
 // For one block.
 template <Type CODE, Type SCALE>
-class Coder {
+class Quantizer {
  public:
   static constexpr bool PACKED = CODE == Type::e2m1;
   static constexpr int CODES_PER_BYTE = PACKED ? 2 : 1;
@@ -61,7 +61,7 @@ class Coder {
     return largest;
   }
 
-  DEVICE explicit Coder(float largest) : scale(scale_for(largest)), divisor_(scale) {}
+  DEVICE explicit Quantizer(float largest) : scale(scale_for(largest)), divisor_(scale) {}
 
   // ALIGNED promises a whole piece, and a target on a 16-byte boundary.
   template <bool ALIGNED, Type TYPE>

@@ -19,13 +19,13 @@ LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 @triton.jit
 def sizes_of(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """What a block's scale is chosen by. E2M1 has no code for a value that is not finite, so there it counts."""
+    """Returns the magnitudes that choose a scale. Values that are not finite count only for E2M1, which lacks them."""
     return tl.where(tl.abs(values) < INFINITY, tl.abs(values), INFINITY if CODE == "e2m1" else 0.0)
 
 
 @triton.jit
 def scale_for(largest: tl.tensor, CODE: tl.constexpr, IS_MX: tl.constexpr) -> tl.tensor:
-    """As it is stored."""
+    """Returns a block's scale as it is stored."""
     if CODE == "e2m1":
         exponent = tl.maximum((bits_of(largest) >> 23).to(tl.int32) - 2, 0)
         scale = tl.where(largest < INFINITY, exponent, E8M0_NAN).to(tl.uint8)
@@ -40,7 +40,7 @@ def scale_for(largest: tl.tensor, CODE: tl.constexpr, IS_MX: tl.constexpr) -> tl
 
 @triton.jit
 def codes_for(values: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """One in each element. The scales broadcast."""
+    """Returns one code in each element. The scales broadcast."""
     codes = nearest_code(tl.div_rn(values, scale_value(scales)), CODE)
     if CODE == "e2m1":
         codes = tl.where(scales == E8M0_NAN, 0, codes)
@@ -50,10 +50,10 @@ def codes_for(values: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def coded(
+def quantized(
     values: tl.tensor, CODE: tl.constexpr, IS_MX: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """The codes as they are stored, and the scales, of a tile of whole blocks."""
+    """Returns the codes as they are stored, and the scales, of a tile of whole blocks."""
     ROWS: tl.constexpr = values.shape[0]
     COLUMNS: tl.constexpr = values.shape[1]
     blocks = values.reshape(ROWS // BLOCK_ROWS, BLOCK_ROWS, COLUMNS // BLOCK_COLUMNS, BLOCK_COLUMNS)

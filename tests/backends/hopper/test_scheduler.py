@@ -1,4 +1,4 @@
-"""The work part, built for the host and fed the planner's own grids."""
+"""The tile scheduler, built for the host and fed the planner's own grids."""
 
 import collections
 import ctypes
@@ -19,14 +19,14 @@ from tests.support import meta
 
 pytestmark = pytest.mark.skipif(not COMPILER, reason="needs g++")
 
-Unit = collections.namedtuple("Unit", "batch row column begin end place index count deferred worker")
+Unit = collections.namedtuple("Unit", "batch row column begin end lock index count deferred worker")
 KINDS = {None: 0, "last_arrival": 1, "serial": 1, "cluster": 2, "local": 3, "linear": 4, "tree": 4}
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    target = tmp_path_factory.mktemp("work") / "work.so"
-    source = Path(__file__).with_name("list_work.cpp")
+    target = tmp_path_factory.mktemp("scheduler") / "scheduler.so"
+    source = Path(__file__).with_name("list_units.cpp")
     subprocess.run([COMPILER, "-std=c++20", "-shared", "-fPIC", f"-I{KERNEL_FOLDER}", source, "-o", target], check=True)
     return ctypes.CDLL(target)
 
@@ -80,7 +80,7 @@ def test_every_k_step_of_every_tile_is_covered_once_and_in_order(library, reduct
         for parts in tiles.values():
             assert [step for part in parts for step in range(part.begin, part.end)] == list(range(grid.k_steps))
             assert all(part.deferred < max(1, part.end - part.begin) for part in parts)
-            assert len({(part.place, part.count) for part in parts}) == 1
+            assert len({(part.lock, part.count) for part in parts}) == 1
             blocks = plan.config.cluster_blocks
             assert [part.index for part in parts] == sorted(list(range(parts[0].count)) * blocks)
 
@@ -96,13 +96,13 @@ def test_a_worker_waits_only_for_the_ticket_before_its_own(library, reduction):
 
 
 @pytest.mark.parametrize("reduction", ["last_arrival", "serial", "linear", "tree"])
-def test_meetings_share_no_slot_and_fit_the_workspace(library, reduction):
+def test_peers_share_no_slot_and_fit_the_workspace(library, reduction):
     for plan in random_plans(reduction):
         shared = [parts for parts in by_tile(units_of(library, plan)).values() if len(parts) > 1]
-        slots = places = [parts[0].place for parts in shared]
+        slots = locks = [parts[0].lock for parts in shared]
         if reduction in ("last_arrival", "tree"):
             slots = [library.slot(reduction == "tree", *unit[5:8]) for parts in shared for unit in parts]
-        for used, room in zip((slots, places), slots_and_locks(plan.schedule.reduction, plan.choice.grid), strict=True):
+        for used, room in zip((slots, locks), slots_and_locks(plan.schedule.reduction, plan.choice.grid), strict=True):
             assert len(set(used)) == len(used)
             assert all(number < room for number in used)
 
@@ -135,8 +135,8 @@ def test_a_tree_has_logarithmic_depth_and_a_counter_for_each_node(library, count
     node, children, depth = (ctypes.c_uint32 * 3)(), collections.defaultdict(set), (count - 1).bit_length()
     for index, level in itertools.product(range(count), range(depth)):
         library.tree_node(100, index, count, 2**level, node)
-        own, sibling, place = node
+        subtree, sibling, lock = node
         if sibling < count:
-            children[place].add((level, own))
+            children[lock].add((level, subtree))
     assert sorted(children) == list(range(101, 100 + count))
     assert all(len(pair) == 2 for pair in children.values())
