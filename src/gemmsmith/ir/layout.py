@@ -133,8 +133,11 @@ class Layout(NamedTuple):
 
     def layers(self, batch: tuple[int, ...]) -> int:
         """Counts the multiples of `layer_stride` that the batch spans."""
-        span = sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True))
-        return span // (self.layer_stride or 1) + 1
+        if not (layer_stride := self.layer_stride):
+            return 1
+        return (
+            sum((size - 1) * stride for size, stride in zip(batch, self.batch_strides, strict=True)) // layer_stride + 1
+        )
 
     @property
     def vector_bytes(self) -> int:

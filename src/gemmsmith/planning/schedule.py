@@ -115,6 +115,15 @@ def _checked(name: str, value: Any) -> Any:
     raise ScheduleError(f"{name}={value!r} must be {expected}")
 
 
+def unchecked_schedule(**fields: Any) -> Schedule:
+    """Builds a schedule from the planner's own values, in a fraction of the time that checking them takes."""
+    schedule, values = object.__new__(Schedule), dict.fromkeys(_FIELDS) | fields
+    vars(schedule).update(
+        values, _text=", ".join([f"{name}={value!r}" for name, value in values.items() if value is not None])
+    )
+    return schedule
+
+
 def to_text(schedule: Schedule) -> str:
     text: str = schedule._text  # type: ignore[attr-defined]
     return text

@@ -14,7 +14,7 @@ from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.gpus import MIB
 from gemmsmith.planning.grid import Footprint, Grid, Raster, asked_workers, split_grids, stream_grids, workspace_bytes
 from gemmsmith.planning.plan import Choice, Launch, Plan, Request
-from gemmsmith.planning.schedule import STREAM_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError, unchecked_schedule
 
 WORKSPACE_LIMIT = 64 * MIB
 _HOPELESS = 2  # Times the best estimate.
@@ -110,7 +110,7 @@ class Search(ABC):
         if footprint.finish_blocks:
             launches.append(details.finish._replace(blocks=grid.tiles * footprint.finish_blocks))
         whole_waves = -(-grid.whole_tiles // grid.workers) if grid.distribution == "stream_k" else None
-        schedule = Schedule(
+        schedule = unchecked_schedule(
             distribution=grid.distribution,
             blocks=grid.workers * footprint.cluster_blocks or None,
             raster="column" if details.raster.bands_of_columns != footprint.transposed else "row",

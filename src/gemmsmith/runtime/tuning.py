@@ -7,6 +7,7 @@ import os
 import uuid
 import warnings
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ VERSION = 1
 Table = dict[str, dict[str, dict[str, Any]]]  # By GPU and then by Gemm.
 
 _LOCK_SECONDS = 30
+_PATH_VARIABLES = (
+    "GEMMSMITH_TUNING_FILE",
+    "GEMMSMITH_CACHE_DIR",
+    "XDG_CACHE_HOME",
+    "LOCALAPPDATA",
+    "HOME",
+    "USERPROFILE",
+)
 
 _log = logging.getLogger("gemmsmith")
 _tables: dict[Path, Table] = {}
@@ -31,6 +40,12 @@ _warned: set[Path] = set()
 
 
 def path() -> Path:
+    return _path_under(tuple(map(os.environ.get, _PATH_VARIABLES)))
+
+
+@lru_cache(maxsize=16)
+def _path_under(environment: tuple[str | None, ...]) -> Path:
+    """Building a Path would be a tenth of the time of a plan."""
     named = os.environ.get("GEMMSMITH_TUNING_FILE")
     return Path(os.path.expanduser(named)) if named else folder() / "tuning.json"
 

@@ -94,12 +94,19 @@ def new_arguments(gemm: Gemm, layouts: Sequence[Layout], plan: Plan) -> Any:
     arguments = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
     for tensor, layout in zip(arguments.tensors, layouts, strict=True):
         tensor.row_stride, tensor.column_stride = layout.row_stride, layout.column_stride
-        tensor.layer_stride = layer_stride = layout.layer_stride
-        tensor.layers_per_index[:] = [stride // (layer_stride or 1) for stride in layout.batch_strides]
-    grid, numbers = arguments.grid, dealt._asdict() | raster._asdict()
-    for name in _GRID_FIELDS:
-        setattr(grid, name, numbers[name])
-    grid.m, grid.n, grid.k = gemm.m, gemm.n, gemm.k
+        if layer_stride := layout.layer_stride:
+            tensor.layer_stride = layer_stride
+            tensor.layers_per_index[:] = [stride // layer_stride for stride in layout.batch_strides]
+    grid = arguments.grid
+    grid.m, grid.n, grid.k, grid.k_steps = gemm.m, gemm.n, gemm.k, dealt.k_steps
+    grid.tile_rows, grid.tile_columns, grid.tiles = dealt.tile_rows, dealt.tile_columns, dealt.tiles
+    grid.workers, grid.splits, grid.peers, grid.whole_tiles = (
+        dealt.workers,
+        dealt.splits,
+        dealt.peers,
+        dealt.whole_tiles,
+    )
+    grid.band, grid.bands_of_columns = raster
     if gemm.grouping:
         grid.group_count = gemm.batches
     if gemm.ragged:

@@ -34,7 +34,7 @@ class Bounds(NamedTuple):
     unhidden: Any  # The share of an epilogue that adds to the main loop,
     storing: Any  # and the share that it takes with no main loop at all.
     finishes: Any  # Whether the last epilogue is this kernel's.
-    always_splits: Any  # Whether it always sums splits through global memory.
+    never_alone: Any  # Infinity if it always sums splits through global memory, and otherwise zero.
     reducing: Any  # The least that this takes, or infinity if they never do,
     peer: Any  # what each peer adds,
     slice: Any  # and what each peer adds for each tile.
@@ -57,19 +57,19 @@ class Bounds(NamedTuple):
             k_steps * self.step,
             self.store + self.instruction * stats.instructions,
         )
-        memory, power = stats.bytes / gpu.bytes_per_us, (tiles * k_steps * self.power) ** 8
+        memory, power = stats.bytes / gpu.bytes_per_us, _eighth_power(tiles * k_steps * self.power)
 
         def slowest(rounds: Any, fetching: Any) -> Any:
-            epilogues = np.maximum(rounds - 1, 0) * finish
+            epilogues = np.maximum(rounds - 1.0, 0.0) * finish
             sm = np.maximum(rounds * depth + self.unhidden * epilogues, self.storing * epilogues)
-            return (sm**8 + fetching**8 + power) ** 0.125
+            return (_eighth_power(sm) + (fetching + power)) ** 0.125
 
         # With one peer to a tile, SMs may be idle. Each further one shortens the main loop and lengthens the reduction.
-        rounds = np.maximum(np.where(self.in_waves, np.ceil(waves), waves), 1)
-        alone = slowest(rounds, memory * np.minimum(waves + 1e-9, 1) ** -RATES.sparse_fetch)
+        rounds = np.maximum(np.where(self.in_waves, np.ceil(waves), waves), 1.0)
+        alone = slowest(rounds, memory**8 * np.minimum(waves + 1e-9, 1.0) ** (-8 * RATES.sparse_fetch))
         peer = self.peer + tiles * self.slice
-        together = self.reducing + np.maximum(slowest(waves, memory) + 2 * peer, 2 * np.sqrt(depth * peer))
-        least = np.where(self.always_splits, together, np.minimum(alone, together))
+        together = self.reducing + np.maximum(slowest(waves, memory**8) + (peer + peer), 2.0 * np.sqrt(depth * peer))
+        least = np.minimum(alone + self.never_alone, together)
         least += self.fixed + self.finishes * finish + self.late_start * (waves > 0.5)
         for copied, nbytes in zip((self.copies_a, self.copies_b), stats.operand_bytes, strict=True):
             least += copied * copy_us(nbytes, gpu)
@@ -91,6 +91,10 @@ class Bounds(NamedTuple):
         if extent.grouping in ("m", "n"):
             return rows * columns, k_steps
         return rows * columns * float(extent.batches), np.ceil(k_steps / extent.batches) if extent.grouping else k_steps
+
+
+def _eighth_power(values: Any) -> Any:
+    return np.square(np.square(np.square(values)))  # Several times quicker than `**`.
 
 
 def _ragged_tiles(extent: Extent, size: int, side: Any) -> Any:
@@ -122,7 +126,7 @@ def _bounds_of(config: KernelConfig, cost: TileCost, resident: int, gpu: Gpu) ->
         unhidden=unhidden * exposed,
         storing=storing * exposed,
         finishes=not second,
-        always_splits=reduction not in (None, *ON_CHIP_REDUCTIONS),
+        never_alone=0 if reduction in (None, *ON_CHIP_REDUCTIONS) else np.inf,
         reducing=reducing,
         peer=RATES.summed_slice * second,
         slice=config.multicast_blocks

@@ -12,7 +12,7 @@ from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, o
 from gemmsmith.backends.hopper.planning.cost import GemmStats, estimate_us
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.tile_cost import Lines, TileCost, lines_of, tile_cost_of
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, traits_of
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, both_traits_of
 from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import INDEX_LIMIT, Footprint, Grid, Raster
@@ -45,7 +45,7 @@ class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         gemm = request.gemm
-        options = _options((traits_of(gemm), traits_of(gemm.transposed)), lines_of(gemm), *request[1:])
+        options = _options(both_traits_of(gemm), lines_of(gemm), *request[1:])
         self.configs, self.footprints, self._costs, self._bounds = options
         self._stats = GemmStats.of(gemm)
 

@@ -34,9 +34,8 @@ class Lines(NamedTuple):
 
     @staticmethod
     def of(operand: Layout) -> "Lines":
-        lines, size = operand.stored.by_lines, operand.dtype.itemsize
-        pitch = lines.row_stride * size
-        return Lines(pitch % _LINE_BYTES > 0, pitch % SECTOR_BYTES > 0, lines.columns * size < _LINE_BYTES)
+        (length, _, stride), size = operand.stored.line, operand.dtype.itemsize
+        return Lines(stride * size % _LINE_BYTES > 0, stride * size % SECTOR_BYTES > 0, length * size < _LINE_BYTES)
 
 
 def lines_of(gemm: Gemm) -> tuple[Lines, Lines]:

@@ -1,6 +1,7 @@
 """What a Hopper kernel knows of a Gemm at compile time: how each tensor can move between memory and a block."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -100,6 +101,32 @@ def traits_of(gemm: Gemm) -> GemmTraits:
         gemm.grouping,
         (a_scales and _scale_traits(a_scales), b_scales and _scale_traits(b_scales)),
         tuple([_scale_traits(tensor) for tensor in gemm.tensors if tensor.role == "output scales"]),
+    )
+
+
+def both_traits_of(gemm: Gemm) -> tuple[GemmTraits, GemmTraits]:
+    """Returns the traits without and with `swap`. The second mostly follow from the first, which saves time."""
+    traits = traits_of(gemm)
+    if gemm.members or gemm.is_empty:
+        return traits, traits_of(gemm.transposed)
+    varying = tuple([bool(tensor.layout.row_stride or tensor.layout.column_stride) for tensor in gemm.inputs])
+    return traits, _swapped(traits, varying)
+
+
+@lru_cache(maxsize=512)
+def _swapped(traits: GemmTraits, varying_inputs: tuple[bool, ...]) -> GemmTraits:
+    def turned(tensor: TensorTraits) -> TensorTraits:
+        other = {"per_row": "per_column", "per_column": "per_row"}.get(tensor.access)
+        return tensor._replace(access=other) if other else tensor._replace(row_major=not tensor.row_major)
+
+    inputs = zip(traits.inputs, varying_inputs, strict=True)
+    return traits._replace(
+        operands=(traits.operands[1], traits.operands[0]),
+        inputs=tuple(turned(tensor) if varies else tensor for tensor, varies in inputs),
+        outputs=tuple(map(turned, traits.outputs)),
+        dual_side=None if traits.dual_side is None else 1 - traits.dual_side,
+        grouping={"m": "n", "n": "m"}.get(traits.grouping or "", traits.grouping),
+        scales=(traits.scales[1], traits.scales[0]),
     )
 
 
