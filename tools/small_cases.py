@@ -1,9 +1,8 @@
 """One small product for each part of the kernel, checked, to run under NVIDIA's tools.
 
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no \\
-    --kernel-name kne=gemm --kernel-name kne=finish --kernel-name kne=route --kernel-name kne=combine \\
-    --kernel-name kne=quantize python tools/small_cases.py
-ncu --clock-control none -k gemm --metrics memory_l1_wavefronts_shared,memory_l1_wavefronts_shared_ideal \\
+    --kernel-name kns=gemmsmith_ python tools/small_cases.py
+ncu --clock-control none -k regex:gemmsmith_ --metrics memory_l1_wavefronts_shared,memory_l1_wavefronts_shared_ideal \\
     python tools/small_cases.py stores
 """
 

@@ -17,3 +17,4 @@ fp32_precision: Any = torch._C._get_fp32_precision_getter  # The public attribut
 empty_on_current_gpu: Any = getattr(
     getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None
 )
+scaled_mm: Any = torch._scaled_mm  # The FP8 product that the benchmarks launch as their rival.

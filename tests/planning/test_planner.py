@@ -9,8 +9,10 @@ import torch
 import gemmsmith as gs
 from gemmsmith.backends.hopper.planning.planner import HopperSearch
 from gemmsmith.backends.hopper.planning.quantized import must_dequantize
+from gemmsmith.backends.hopper.planning.traits import both_traits_of, traits_of
 from gemmsmith.cli.bench.cases import SUITES, random_cases
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.plan import Mode, Request
 from tests.support import h100_plan, meta
@@ -53,6 +55,35 @@ def test_pruning_loses_no_candidate_within_the_margin(mode):
             every = search.ranked()
             near = [one for one in every if one.estimated_us <= 1.2 * every[0].estimated_us]
             assert search.ranked(margin=1.2)[: len(near)] == near
+
+
+def shortcut_plans():
+    """Those of the suites, and of epilogues and groups that they lack."""
+    x, offsets = meta(300, 256), meta(5, dtype=torch.int32)
+    fused = gs.fuse(lambda x, w, row, column, one: ((h := x @ w.T * row + column + one), h > 0, h.sum(0), h.amax(1)))
+    reports = [
+        case.explained(case.operands("meta"), None, "h100") for suite in ALL_SUITES.values() for case in suite[::3]
+    ]
+    reports += [
+        gs.explain(fused, x, meta(77, 256), meta(77), meta(300, 1), meta(1, 1), gpu="h100"),
+        gs.explain(gs.matmul, x, x.T, c=meta(300, 300).T, beta=2, out_dtype="fp8_group", gpu="h100"),
+        gs.explain(gs.grouped_matmul, x, meta(5, 256, 72), bias=meta(5, 72), offsets=offsets, gpu="h100"),
+        gs.explain(gs.grouped_matmul, x.T, x, offsets=offsets, gpu="h100"),
+        gs.explain(gs.grouped_matmul, [x, x[:7], x[:, :0]], [x.T, x.T, x.T[:0]], gpu="h100"),
+    ]
+    return [plan for report in reports for plan in report.plans]
+
+
+def test_the_planners_shortcuts_give_what_the_long_ways_do():
+    for plan in shortcut_plans():
+        assert both_traits_of(plan.gemm) == (traits_of(plan.gemm), traits_of(plan.gemm.transposed))
+        assert vars(plan.schedule) == vars(dataclasses.replace(plan.schedule))
+        search = HopperSearch(Request(plan.gemm, plan.gpu, gs.Schedule(), Mode()))
+        extents = Extent.of(plan.gemm), Extent.of(plan.gemm.transposed)
+        assert extents[0].transposed == extents[1]
+        tilings = [extents[footprint.transposed].tiling(*footprint.tile) for footprint in search.footprints]
+        tiles, k_steps = search._bounds._tilings(extents[0])
+        assert list(zip(tiles, k_steps, strict=True)) == [(tiling.likely_tiles, tiling.k_steps) for tiling in tilings]
 
 
 def test_large_aligned_products_need_no_workspace():

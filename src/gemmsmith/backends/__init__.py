@@ -77,15 +77,14 @@ def can_list(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> bool:
 
 def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     """Returns the cheapest plan that keeps every field of `asked`, or raises a ScheduleError."""
-    request = Request(gemm, _available(gpu, asked.backend), with_implications(asked, gemm.grouping), mode)
-    name, obstacle = _chosen(gemm, gpu := request.gpu, asked.backend)
+    gpu = _available(gpu, asked.backend)
+    request = Request(gemm, gpu, with_implications(asked, gemm.grouping), mode)
+    name, obstacle = _chosen(gemm, gpu, asked.backend)
     if obstacle and asked.backend:
         raise ScheduleError(f"backend={asked.backend!r} cannot run this product: {obstacle}")
     if name == "reference":
-        plan = REFERENCE.best_plan(_checked_for_a_gpu(request))
-        return replace(
-            plan, asked=asked, notes=(f"runs in plain PyTorch because {obstacle or 'the schedule asks for it'}",)
-        )
+        note = f"runs in plain PyTorch because {obstacle or 'the schedule asks for it'}"
+        return replace(REFERENCE.best_plan(_checked_for_a_gpu(request)), asked=asked, notes=(note,))
     if mode.reserved_sms >= gpu.sm_count:
         raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
     plan = backend_named(name).best_plan(request)
@@ -152,9 +151,8 @@ def _do_nothing(*arguments: object) -> None:
 
 
 def _of_plain_copies(plan: Plan) -> Plan:
-    return (
-        replace(plan, gemm=plan.gemm.with_dequantized(plan.dequantized), dequantized="") if plan.dequantized else plan
-    )
+    sides = plan.dequantized
+    return replace(plan, gemm=plan.gemm.with_dequantized(sides), dequantized="") if sides else plan
 
 
 def _after_dequantizing(run: Runner, plan: Plan, plain: Gemm) -> Runner:
@@ -182,10 +180,8 @@ def _checking_offsets(run: Runner, plan: Plan) -> Runner:
 
     def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
         offsets = tensors[place]
-        if on_host or (
-            os.environ.get("GEMMSMITH_DEBUG") == "1"
-            and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        debug = os.environ.get("GEMMSMITH_DEBUG") == "1"
+        if on_host or (debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())):
             ends = offsets_of(offsets, gemm).tolist()
             for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
                 if not begin <= end <= size:

@@ -89,6 +89,7 @@ def facts(kernel, gpu):
     text = binary.asm.get("ptx") or binary.asm["amdgcn"]
     words = set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z][\w.:]+)", text, re.MULTILINE))
     orders = re.findall(r"atomicrmw fadd .* (\w+), align", binary.asm["llir"])
+    assert binary.name == kernel.constants[-1] and binary.name.startswith("gemmsmith_") and binary.name in text
     return {
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),

@@ -4,8 +4,9 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
+from ctypes import c_uint32, c_uint64
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
@@ -34,25 +35,22 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
         return _bind_quantize(node, device, dependent)
     if isinstance(node, Route):
         launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP)
-        numbers = node.tokens * node.top_k, node.top_k, node.experts
+        numbers = (c_uint32 * 3)(node.tokens * node.top_k, node.top_k, node.experts)
         return _bind(route_source(node.ids_dtype, node.dtype), launch, 6, numbers, device, dependent)
-    return _bind_combine(node, device, dependent)
+    size = node.dtype.itemsize
+    width = 1 if (node.columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
+    per_token = -(-node.columns // (width * _COMBINE_THREADS))
+    launch = Launch("combine", node.tokens * per_token, _COMBINE_THREADS)
+    numbers = (c_uint32 * 3)(node.top_k, node.columns, per_token)
+    return _bind(combine_source(node.dtype, width), launch, 3, numbers, device, dependent)
 
 
-def _bind(
-    source: Source,
-    launch: Launch,
-    tensors: int,
-    numbers: Sequence[int],
-    device: "Device",
-    dependent: bool,
-    wide: bool = False,
-) -> SmallRunner:
-    """Binds a kernel whose argument is some addresses and then some numbers, of 64 bits if `wide` and else of 32."""
-    arguments = (ctypes.c_uint64 * (tensors + len(numbers)))()
-    ((ctypes.c_uint64 if wide else ctypes.c_uint32) * len(numbers)).from_buffer(arguments, 8 * tensors)[:] = numbers
+def _bind(source: Source, launch: Launch, count: int, numbers: Any, device: "Device", dependent: bool) -> SmallRunner:
+    """Binds a kernel whose argument is `count` addresses and then a C array of numbers."""
+    arguments = (c_uint64 * (count + len(numbers)))()
+    ctypes.memmove(ctypes.addressof(arguments) + 8 * count, numbers, ctypes.sizeof(numbers))
     kernel = device.kernel(source, launch, ctypes.addressof(arguments), dependent)
-    write_addresses, address_of = struct.Struct(f"{tensors}Q").pack_into, Tensor.data_ptr
+    write_addresses, address_of = struct.Struct(f"{count}Q").pack_into, Tensor.data_ptr
 
     def run(tensors: Sequence[Tensor]) -> None:
         if not device.is_current():
@@ -74,17 +72,6 @@ def route_source(ids: torch.dtype, weights: torch.dtype) -> Source:
 def combine_source(dtype: torch.dtype, width: int) -> Source:
     name = kernel_name("combine", dtype)
     return small_source("routing/combine.cu", name, {"TYPE": dtype}, THREADS=_COMBINE_THREADS, WIDTH=width)
-
-
-def _bind_combine(node: Combine, device: "Device", dependent: bool) -> SmallRunner:
-    size = node.dtype.itemsize
-    width = 1 if (node.columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
-    per_token = -(-node.columns // (width * _COMBINE_THREADS))
-    launch, numbers = (
-        Launch("combine", node.tokens * per_token, _COMBINE_THREADS),
-        (node.top_k, node.columns, per_token),
-    )
-    return _bind(combine_source(node.dtype, width), launch, 3, numbers, device, dependent)
 
 
 def _quantize_threads(format: Format, combines: bool) -> tuple[int, int]:
@@ -115,16 +102,10 @@ def _bind_quantize(node: Quantize, device: "Device", dependent: bool) -> SmallRu
     numbers = math.prod(batch), rows, columns, *region, *counts, *(0, *node.outputs[1].strides)[-3:], node.top_k or 0
     launch = Launch("quantize", -(-regions * team // threads), threads, 1, 4 * threads // WARP)
     aligned = columns % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
+    stages = _PASSES[1:] if two_passes else _PASSES[:1]
+    sources = (quantize_source(node.dtype, format, node.code_dtype, aligned, combines, stage) for stage in stages)
     first, *second = (
-        _bind(
-            quantize_source(node.dtype, format, node.code_dtype, aligned, combines, stage),
-            launch,
-            4,
-            numbers,
-            device,
-            dependent,
-        )
-        for stage in (_PASSES[1:] if two_passes else _PASSES[:1])
+        _bind(source, launch, 4, (c_uint32 * len(numbers))(*numbers), device, dependent) for source in sources
     )
     # The kernel takes values, codes and scales, and then the tokens' rows or room for the slabs' maxima.
     if combines:
@@ -148,9 +129,8 @@ def _turns(layout: Layout) -> bool:
 
 def pad_source(layout: Layout) -> Source:
     numbers = {"BYTES": layout.dtype.itemsize, "AXES": 2 + len(layout.batch_strides), "ALONG": int(_turns(layout))}
-    return small_source(
-        "load/pad.cu", kernel_name("pad", f"b{8 * layout.dtype.itemsize}"), {}, THREADS=_PAD_THREADS, **numbers
-    )
+    name = kernel_name("pad", f"b{8 * layout.dtype.itemsize}")
+    return small_source("load/pad.cu", name, {}, THREADS=_PAD_THREADS, **numbers)
 
 
 def bind_pad(layout: Layout, batch: tuple[int, ...], device: "Device", dependent: bool) -> Callable[[Tensor], Tensor]:
@@ -167,7 +147,7 @@ def bind_pad(layout: Layout, batch: tuple[int, ...], device: "Device", dependent
     numbers = [given.columns, given.column_stride * size]
     numbers += [number for count, stride, copied in axes for number in (count, stride * size, copied * size)]
     launch = Launch("pad", -(-math.prod(axis[0] for axis in axes) // _PAD_THREADS), _PAD_THREADS)
-    kernel = _bind(pad_source(layout), launch, 2, numbers, device, dependent, wide=True)
+    kernel = _bind(pad_source(layout), launch, 2, (c_uint64 * len(numbers))(*numbers), device, dependent)
     new_copy = allocator((layout.padded_bytes(batch),), (1,), torch.uint8, device.torch_device)
 
     def run(tensor: Tensor) -> Tensor:

@@ -86,12 +86,7 @@ class TritonLauncher(Launcher):
         )  # fmt: skip
         self._may_use_tf32 = config.traits.dtype == "float32" and plan.gpu.features.tf32
         self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
-
-    def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        """A kernel is compiled at its first launch, and outside the device's lock."""
-        if self._uses_tf32() not in self._kernels:
-            self._triton.run_as_current(self._load, self._uses_tf32())
-        super().launch(tensors, scalars)
+        self._triton.run_as_current(self._load, self._uses_tf32())  # Now, so that no lock is held while it compiles.
 
     def _uses_tf32(self) -> bool:
         return bool(self._may_use_tf32 and fp32_precision("cuda", "matmul") == "tf32")
@@ -111,7 +106,8 @@ class TritonLauncher(Launcher):
             addresses, indices = (0,), (table.data_ptr(), 0)
         places = Places(*(scratch[:2] if scratch else (0, 0)), *indices)
         argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), places, *self._fixed)
-        for kernel in self._kernels.get(tf32 := self._uses_tf32()) or self._load(tf32):
+        tf32 = self._may_use_tf32 and self._uses_tf32()
+        for kernel in self._kernels.get(tf32) or self._load(tf32):
             kernel(argument, stream)
 
     def _upload(self, table: "array[int]", addresses: tuple[int, ...]) -> Tensor:

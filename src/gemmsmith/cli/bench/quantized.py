@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.cli.bench.grouped import RaggedCase
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
+from gemmsmith.internals import scaled_mm
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class QuantizedCase(Workload):
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
             a, b, a_scales, b_scales = parts
-            return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+            return scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
 
         return {"rival": rival, "gemmsmith": lambda x, weight, *_: gs.linear(x, weight, schedule=schedule)}
 
