@@ -70,7 +70,7 @@ def cases(name):
         found["list"] = gs.grouped_matmul, ([big] * 3, [big] * 3), {}, {}
     if name == "b200":
         found["mxfp4 paired"] = paired, (fp4, quantized("mxfp4", 4096, 4096), quantized("mxfp4", 4096, 4096)), {}, None
-        found["expanded gated"] = gated, (quantized("fp8_row", 4096, 4096), fp4), {}, None
+        found["mixed-input gated"] = gated, (quantized("fp8_row", 4096, 4096), fp4), {}, None
     if name == "mi355":
         found["mxfp4 gated"] = gated, (fp4, fp4), {}, None
     for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():
@@ -89,6 +89,7 @@ def facts(kernel, gpu):
     text = binary.asm.get("ptx") or binary.asm["amdgcn"]
     words = set(re.findall(r"^\s*(?:@!?%p\d+\s+)?([a-z][\w.:]+)", text, re.MULTILINE))
     orders = re.findall(r"atomicrmw fadd .* (\w+), align", binary.asm["llir"])
+    assert binary.name == kernel.constants[-1] and binary.name.startswith("gemmsmith_") and binary.name in text
     return {
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.cli.bench.grouped import RaggedCase
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
+from gemmsmith.internals import scaled_mm
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +47,13 @@ class QuantizedCase(Workload):
         return codes, weight, codes.codes, weight.codes.T, scales, weight.scales.T
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
-        def rival(x: Any, weight: Any, *own: Any) -> Any:
+        def rival(x: Any, weight: Any, *parts: Any) -> Any:
             if self.x_format is None:
-                return F.linear(*own)
+                return F.linear(*parts)
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
-            a, b, a_scales, b_scales = own
-            return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+            a, b, a_scales, b_scales = parts
+            return scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
 
         return {"rival": rival, "gemmsmith": lambda x, weight, *_: gs.linear(x, weight, schedule=schedule)}
 
