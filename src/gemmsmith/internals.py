@@ -6,7 +6,6 @@ PyTorch may change any of them in any release, so no other file names one, and t
 import copy
 import datetime
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,6 +28,14 @@ TO_COPY = torch.ops.aten._to_copy.default  # What `to`, `float` and `cuda` reach
 CACHE_KEY_METHOD = "_stable_hash_for_caching"  # AOTAutograd's cache calls it, and warns of a subclass that lacks it.
 
 
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback  # It is None outside a compiled function.
+
+
+def forbid_data_access(wrapper: torch.Tensor, message: str) -> None:
+    """Makes a kernel that is handed a wrapper's absent memory raise, where it would follow a null pointer."""
+    torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(wrapper), message)  # type: ignore[attr-defined]
+
+
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes a subclass's instance count as an `nn.Parameter` in place, where `nn.Parameter(tensor)` makes another."""
     tensor._is_param = True  # type: ignore[attr-defined]
@@ -40,16 +47,17 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | dict(kwargs)
     written = [given.get(argument.name) for argument in schema.arguments if argument.is_write]
     # The collectives' schemas declare no writes, but their names end as those of all in-place operators do.
-    return written or list(args[:1] if schema.name.endswith("_") else ())
+    return list(args[:1]) if schema.name.startswith("c10d::") and schema.name.endswith("_") else written
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `torch.compiler.disable`, but it does not import Dynamo, which takes seconds."""
+    """As `torch.compiler.disable`, but outside a compiled function it is cheap, and does not import Dynamo."""
     disabled = torch._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        watched = torch.compiler.is_dynamo_compiling() or _frame_callback()
+        return (disabled if watched else function)(*args, **kwargs)
 
     return call
 
@@ -78,6 +86,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copies a list of tensors in one launch."""
     torch._foreach_copy_(targets, sources)
+
+
+scaled_mm = torch._scaled_mm  # The FP8 product that the benchmarks race. Its public form takes other arguments.
 
 
 # Transfers between ranks.

@@ -55,8 +55,10 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("doctor", help="check this installation, and each feature on this machine")
     check.set_defaults(run=lambda given: doctor.run(given.backend))
 
-    for own in (bench, explain, tune, check):
-        own.add_argument("--backend", choices=("hopper", "triton", "reference"), help="default: the best for the GPU")
+    for subcommand in (bench, explain, tune, check):
+        subcommand.add_argument(
+            "--backend", choices=("hopper", "triton", "reference"), help="default: the best for the GPU"
+        )
     return parser
 
 

@@ -55,7 +55,7 @@ class Checks:
         yield self._product(a.T, b.T)
 
     def _large(self) -> Pairs:
-        """Those that take the chip's own loads and pipeline."""
+        """Checks products large enough to take the chip's own loads and pipeline."""
         rows = 2048 if self._device == "cuda" else 128
         a, b = self._integers((rows, 256), (2 * rows, 256))
         yield self._product(a, b.T)
@@ -79,7 +79,10 @@ class Checks:
 
     def _gradients(self) -> Pairs:
         tensors = self._integers((70, 40), (72, 40), (72,), most=1)
-        ours, exact = [own.requires_grad_() for own in tensors], [_exact(own).requires_grad_() for own in tensors]
+        ours, exact = (
+            [tensor.requires_grad_() for tensor in tensors],
+            [_exact(tensor).requires_grad_() for tensor in tensors],
+        )
         results = (
             gs.linear(*ours, activation="relu", schedule=self._schedule()),
             torch.nn.functional.linear(*exact).relu(),
@@ -116,12 +119,14 @@ class Checks:
         )
 
     def _format(self, name: str) -> Pairs:
-        """Values are of one size, so every scale is a power of two."""
-        x, weight = (torch.where(own < 0, -448, 448).to(own.dtype) for own in self._integers((150, 288), (160, 288)))
-        coded = gs.quantize(weight, name)
-        yield coded.dequantize(), _exact(gs.quantize(weight.cpu(), name))
-        yield self._product(x.sign(), coded.T)
-        yield self._product(gs.quantize(x, name), coded.T)
+        """Checks one format. All values are of one size, so that every scale is a power of two."""
+        x, weight = (
+            torch.where(tensor < 0, -448, 448).to(tensor.dtype) for tensor in self._integers((150, 288), (160, 288))
+        )
+        quantized = gs.quantize(weight, name)
+        yield quantized.dequantize(), _exact(gs.quantize(weight.cpu(), name))
+        yield self._product(x.sign(), quantized.T)
+        yield self._product(gs.quantize(x, name), quantized.T)
         result = gs.linear(x.sign(), weight.sign(), out_dtype=name, schedule=self._schedule())
         yield result.dequantize(torch.float64), _exact(gs.quantize(_exact(x.sign()) @ _exact(weight.sign()).T, name))
 
@@ -134,9 +139,9 @@ class Checks:
         yield result, _exact(a) @ _exact(b)
 
 
-def _exact(operand: Tensor | gs.QuantizedTensor) -> Tensor:
-    """On the CPU."""
-    return (operand.detach().double() if isinstance(operand, Tensor) else operand.dequantize(torch.float64)).cpu()
+def _exact(operand: Tensor) -> Tensor:
+    """Returns a plain or quantised tensor's values in float64, on the CPU."""
+    return operand.detach().double().cpu()
 
 
 def verify(feature: Callable[[], Pairs]) -> None:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import gemmsmith as gs
 from gemmsmith import internals
-from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
+from gemmsmith.formats.table import format_named
+from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES, check_shape
 
 # What checkpoints append to a weight's name, for its codes and its scales: ours, DeepSeek's and Qwen's, and gpt-oss's.
 _SUFFIXES = (("", "_scale"), ("", "_scale_inv"), ("_blocks", "_scales"))
@@ -23,7 +24,7 @@ def check_format(name: str, format: Any, width: int) -> None:
     """Raises unless `format` is None or can quantise rows of `width` values."""
     if format is not None:
         try:
-            gs.quantize(torch.empty(1, width, device="meta"), format)
+            check_shape("tensor", (1, width), format_named(format))
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}={format!r} cannot take rows of {width} values: {error}") from None
 

@@ -17,7 +17,7 @@ LAYOUTS = ("TN", "TT", "NN", "NT")
 
 @dataclass(frozen=True, slots=True)
 class Case(Workload):
-    """In `layout`, T means row-major, for `a` [M, K] and then `b` [K, N]. So TN is `x @ weight.T`."""
+    """A dense product. In `layout`, T means row-major, for `a` [M, K] and then `b` [K, N]. So TN is `x @ weight.T`."""
 
     m: int
     n: int
@@ -68,7 +68,7 @@ class Case(Workload):
 
 
 def random_cases(count: int, seed: int, most_bytes: int = 2**29) -> list[Case]:
-    """Log-uniform sizes in any layout. A quarter are drawn with no alignment, and some are batches."""
+    """Draws cases of log-uniform sizes in any layout. A quarter have no alignment, and some are batches."""
     draw = random.Random(seed)
     cases: list[Case] = []
     while len(cases) < count:

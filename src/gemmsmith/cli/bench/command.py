@@ -109,7 +109,7 @@ def _groups(request: Request) -> dict[str, Sequence[Workload]]:
 
 
 def _check_outputs(request: Request) -> None:
-    """Before the run, so that its results are not lost at the end."""
+    """Checks the output files before the run, so that its results are not lost at the end."""
     for flag, path in (("--json", request.json), ("--plot", request.plot)):
         if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
             raise ValueError(f"{flag} {path} cannot be written")
@@ -135,7 +135,7 @@ def _progress(cases: Sequence[Item], name: str) -> Iterable[Item]:
 
 
 def _print(console: Console, table: Table) -> None:
-    """At its full width: a narrow terminal may wrap lines, but no figure is cut."""
+    """Prints the table at its full width: a narrow terminal may wrap lines, but no figure is cut."""
     width = console.measure(table, options=console.options.update_width(1000)).maximum
     Console(width=max(width, console.width)).print(table)
 
@@ -147,7 +147,9 @@ def _run_ratios(
     for name, cases in groups.items():
         cases = _sized_for(device, cases)
         if device == "cuda":
-            backends.compile_all(plan for own in _explained(cases, request, "cuda") for plan in own.plans)
+            backends.compile_all(
+                plan for explanation in _explained(cases, request, "cuda") for plan in explanation.plans
+            )
         rows = [
             measure(
                 case,

@@ -37,7 +37,7 @@ def residual(x: Tensor, w: Tensor, c: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True, slots=True)
 class FusedCase(Workload):
-    """`function(x, w, third)`, where `third` is a "bias", a "matrix" like the result, or a second "weight"."""
+    """A call `function(x, w, third)`, where `third` is a "bias", a "matrix" like the result, or a second "weight"."""
 
     function: Callable[..., Any]
     third: str

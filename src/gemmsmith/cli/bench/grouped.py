@@ -16,7 +16,7 @@ from gemmsmith.cli.bench.workload import Exact, Product, Workload, normal
 
 
 def uneven_choices(experts: int, tokens: int, top_k: int) -> Tensor:
-    """Each token's experts, where popularity is log-normal: the busiest of 128 gets about three times the mean."""
+    """Draws each token's experts. Popularity is log-normal: the busiest of 128 gets about three times the mean."""
     generator = torch.Generator().manual_seed(experts + tokens)
     popularity = torch.empty(experts).log_normal_(0, 0.5, generator=generator)
     return torch.multinomial(popularity.expand(tokens, -1), top_k, generator=generator)
@@ -61,11 +61,11 @@ class RaggedCase(Workload):
     def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
         a, b, offsets = inputs
         for group, ends in enumerate(itertools.pairwise([0, *offsets.tolist()])):
-            own = slice(*ends)
+            span = slice(*ends)
             if self.part == "weight":
-                yield 0, group, a[:, own].double() @ b[own].double()
+                yield 0, group, a[:, span].double() @ b[span].double()
             else:
-                yield 0, own, a[own].double() @ b[group].double()
+                yield 0, span, a[span].double() @ b[group].double()
 
     def shrunk(self, limit: int) -> "RaggedCase":
         return replace(self, experts=4, rows=limit, n=limit, k=limit)
@@ -73,7 +73,7 @@ class RaggedCase(Workload):
 
 @dataclass(frozen=True, slots=True)
 class ListCase(Workload):
-    """Each M, N and K is a multiple of `multiple`, drawn from 64 to `largest`."""
+    """A list of products, where each M, N and K is a multiple of `multiple`, drawn from 64 to `largest`."""
 
     groups: int
     largest: int

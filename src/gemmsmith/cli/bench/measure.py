@@ -57,7 +57,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def _poisoned_results(product: Product, inputs: Sequence[Any]) -> list[Tensor]:
-    """The allocator hands out again the memory of a first call's results."""
+    """Runs a product into poisoned memory: that of a first call's results, which the allocator hands out again."""
     for result in _tensors(product(*inputs)):
         result.fill_(torch.nan)
     del result
@@ -65,14 +65,14 @@ def _poisoned_results(product: Product, inputs: Sequence[Any]) -> list[Tensor]:
 
 
 def errors(case: Workload, products: Mapping[str, Product], *inputs: Any) -> dict[str, float]:
-    """Of each product's worst result, on poisoned outputs. Raises if one is further off than rounding explains."""
+    """Returns the error of each product's worst result. Raises if one is further off than rounding explains."""
     results = {name: _poisoned_results(product, inputs) for name, product in products.items()}
     count = len(next(iter(results.values())))
     squares, totals = torch.zeros(len(products), count, dtype=torch.float64), torch.zeros(count, dtype=torch.float64)
     for index, subscript, exact in case.exact(inputs):
         totals[index] += float(exact.square().sum())
-        for row, own in enumerate(results.values()):
-            squares[row, index] += float((own[index][subscript] - exact).square().sum())
+        for row, outputs in enumerate(results.values()):
+            squares[row, index] += float((outputs[index][subscript] - exact).square().sum())
     relative = dict(zip(products, (squares / totals).sqrt().amax(1).tolist(), strict=True))
     for name, error in relative.items():
         if name != "rival" and not error <= case.roundings**0.5 * torch.finfo(results[name][0].dtype).eps:
@@ -92,12 +92,12 @@ def input_sets(case: Workload, device: str) -> list[tuple[Any, ...]]:
 
 
 def floor_us(case: Workload, plans: Sequence[Plan]) -> float:
-    """The case's own count of operations includes a backward pass, which the plans leave out."""
+    """Returns the least time that the GPU could take. The case's count of operations covers any backward pass."""
     return max(sum(plan.floor_us for plan in plans), plans[0].arithmetic_us(case.flops))
 
 
 def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
-    """On a CPU, times are the host's."""
+    """Checks and times one case. On a CPU, times are the host's."""
     products, sets = case.contenders(device, schedule), input_sets(case, device)
     calls, spaced, rival = calls_over(products, sets), None, "rival"
     with gs.batch_invariant(invariant):
@@ -124,7 +124,7 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
 
 
 def _planning_us(plans: Sequence[Plan]) -> float:
-    """The planner remembers its menus, but nothing about a size."""
+    """Times the making of these plans again. The planner remembers its config tables, but nothing about a size."""
     calls = {
         index: [partial(best_plan, plan.problem, plan.gpu, plan.asked, Mode(plan.batch_invariant))]
         for index, plan in enumerate(plans)
@@ -133,11 +133,11 @@ def _planning_us(plans: Sequence[Plan]) -> float:
 
 
 def _with_kernels_between(calls: Mapping[str, Sequence[timing.Call]]) -> dict[str, list[timing.Call]]:
-    """So that a launch cannot overlap the product before it, as in a model."""
+    """Puts another kernel between the calls, as a model does, so that none overlaps the product before it."""
     small = torch.zeros(4096, device="cuda")
 
     def spaced(call: timing.Call) -> None:
         call()
         small.add_(1)
 
-    return {name: [partial(spaced, call) for call in own] for name, own in calls.items()}
+    return {name: [partial(spaced, call) for call in variants] for name, variants in calls.items()}

@@ -55,7 +55,7 @@ STEPS = (
 
 
 class Row(NamedTuple):
-    """Microseconds for a step, or bytes of weights."""
+    """One line of the report: a step's time in µs, or the bytes of the weights."""
 
     case: str
     ours: float
@@ -88,8 +88,8 @@ def _runner(model: Any, step: Step, x: torch.Tensor) -> Callable[[], torch.Tenso
 
     def run() -> torch.Tensor:
         hidden = x
-        for own in cache.layers if cache is not None else ():  # Every step is the same one.
-            own.keys = own.values = past
+        for layer in cache.layers if cache is not None else ():  # Every step is the same one.
+            layer.keys = layer.values = past
         with torch.set_grad_enabled(step.kind == "training"):
             for layer in model.layers:
                 hidden = layer(hidden, attention_mask=None, position_embeddings=positions, **kept)
@@ -110,13 +110,15 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
     tokens = step.tokens if device == "cuda" else min(step.tokens, 16)
     x = torch.randn(step.batch, tokens, stock.config.hidden_size, dtype=torch.bfloat16, device=device)
     settings = [
-        own for own in MODELS[name][2] if own != "batched_mm" or step.batch * step.tokens <= _MOST_BATCHED_TOKENS
+        setting
+        for setting in MODELS[name][2]
+        if setting != "batched_mm" or step.batch * step.tokens <= _MOST_BATCHED_TOKENS
     ]
     calls: dict[str, list[Callable[[], Any]]] = {
-        own: [partial(_under, stock, own, _runner(stock, step, x))] for own in settings
+        setting: [partial(_under, stock, setting, _runner(stock, step, x))] for setting in settings
     }
     calls["gemmsmith"] = [_runner(ours, step, x)]
-    result, expected = (calls[own][0]().float() for own in ("gemmsmith", settings[0]))
+    result, expected = (calls[contender][0]().float() for contender in ("gemmsmith", settings[0]))
     # A rounding can send a token to another expert, so this takes the median token.
     if not (error := float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())) < 0.1:
         raise WrongResultError(f"{name}, {step}: the converted model is off by {error:.2g}")
@@ -139,10 +141,10 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
 
 
 def _weight_bytes(model: Any) -> int:
-    held = [own for module in model.modules() for own in vars(module).values() if isinstance(own, gs.QuantizedTensor)]
-    return int(
-        sum(own.nbytes for own in (*model.parameters(), *(part for own in held for part in (own.codes, own.scales))))
-    )
+    def parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (weight.codes, weight.scales) if isinstance(weight, gs.QuantizedTensor) else (weight,)
+
+    return sum(part.nbytes for weight in model.parameters() for part in parts(weight))
 
 
 def _memory(name: str, stock: Any, format: str, device: str) -> Row:

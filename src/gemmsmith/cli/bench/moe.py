@@ -18,7 +18,7 @@ from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, n
 
 
 def sorted_layer(x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """Sort, gather, multiply, gate, multiply and combine, with nothing read by the host."""
+    """The rival: it sorts, gathers, multiplies, gates, multiplies and combines, and the host reads nothing."""
     sorted_ids, choices = ids.flatten().sort()
     experts = torch.arange(gate_up.shape[0], device=x.device)
     offsets = (sorted_ids <= experts[:, None]).sum(1, dtype=torch.int32)
@@ -37,7 +37,7 @@ def _with_gradients(layer: Product, *inputs: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True, slots=True)
 class MoeCase(Workload):
-    """With `backward`, a call is the forward pass and every gradient."""
+    """A layer of experts. With `backward`, a call is the forward pass and every gradient."""
 
     experts: int
     top_k: int
@@ -82,10 +82,10 @@ class MoeCase(Workload):
             tokens, places = torch.where(ids == expert)
             first, second = (in_float64(tensor[expert]).requires_grad_(self.backward) for tensor in (gate_up, down))
             g, u = (x[tokens] @ first.T).chunk(2, -1)
-            own = F.silu(g) * u @ second.T * weights[tokens, places, None]
-            result.index_add_(0, tokens, own.detach())
+            answers = F.silu(g) * u @ second.T * weights[tokens, places, None]
+            result.index_add_(0, tokens, answers.detach())
             if self.backward:
-                own.backward(grad[0][tokens].double())
+                answers.backward(grad[0][tokens].double())
                 assert first.grad is not None and second.grad is not None
                 yield from ((2, expert, first.grad), (3, expert, second.grad))
         yield 0, ..., result
@@ -98,7 +98,7 @@ class MoeCase(Workload):
 
 @dataclass(frozen=True, slots=True)
 class QuantizedMoeCase(MoeCase):
-    """Our quantised experts follow the rival's operands."""
+    """A layer of quantised experts. Its operands are the rival's, and then our quantised weights."""
 
     format: str = "mxfp4"
 
@@ -112,9 +112,9 @@ class QuantizedMoeCase(MoeCase):
     def operands(self, device: str) -> tuple[Any, ...]:
         x, gate_up, down, *choices = MoeCase.operands(self, device)
         codes = gs.quantize(gate_up, self.format), gs.quantize(down, self.format)
-        for values, own in zip((gate_up, down), codes, strict=True):
+        for values, quantized in zip((gate_up, down), codes, strict=True):
             for expert in range(self.experts * (device != "meta")):  # One at a time, to save memory.
-                values[expert] = own[expert].dequantize(values.dtype)
+                values[expert] = quantized[expert].dequantize(values.dtype)
         return x, gate_up, down, *choices, *codes
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:

@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.cli.bench.grouped import RaggedCase
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizedCase(Workload):
-    """`x @ weight.T`. Its operands are ours, and then the rival's."""
+    """A quantised `x @ weight.T`. Its operands are ours, and then the rival's."""
 
     m: int
     n: int
@@ -46,13 +47,13 @@ class QuantizedCase(Workload):
         return codes, weight, codes.codes, weight.codes.T, scales, weight.scales.T
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
-        def rival(x: Any, weight: Any, *own: Any) -> Any:
+        def rival(x: Any, weight: Any, *operands: Any) -> Any:
             if self.x_format is None:
-                return F.linear(*own)
+                return F.linear(*operands)
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
-            a, b, a_scales, b_scales = own
-            return torch._scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+            a, b, a_scales, b_scales = operands
+            return internals.scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
 
         return {"rival": rival, "gemmsmith": lambda x, weight, *_: gs.linear(x, weight, schedule=schedule)}
 
@@ -69,7 +70,7 @@ class QuantizedCase(Workload):
 
 @dataclass(frozen=True, slots=True)
 class QuantizedExperts(RaggedCase):
-    """The forward product. Our MXFP4 weights follow the rival's operands."""
+    """The experts' forward product. Its operands are the rival's, and then our MXFP4 weights."""
 
     def __str__(self) -> str:
         return f"{self.experts} experts, {self.rows}x{self.n}x{self.k} bf16 by mxfp4"

@@ -23,7 +23,7 @@ class Pass(NamedTuple):
 
 
 def measure(format: str, size: int, device: str, seconds: float) -> Pass:
-    """Of a square of bf16 values."""
+    """Times the quantising of a square of bf16 values."""
     first = normal((size, size), device)
     result = gs.quantize(first, format)
     error = float((result.dequantize(torch.float64) - first).norm() / first.double().norm())

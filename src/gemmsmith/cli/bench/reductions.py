@@ -58,10 +58,10 @@ SWEEPS: dict[str, Callable[[bool], Sweep]] = {"reductions": _over_k, "mxfp4-redu
 
 
 def on_backend(point: Point, backend: str | None) -> Point:
-    """Without the reductions that it lacks."""
+    """Returns the point with its schedules on `backend`, less the reductions that this lacks."""
     schedules = {
-        name: replace(own or gs.Schedule(), backend=backend)
-        for name, own in point.schedules.items()
+        name: replace(schedule or gs.Schedule(), backend=backend)
+        for name, schedule in point.schedules.items()
         if backend != "triton" or name not in ON_CHIP_REDUCTIONS
     }
     return point._replace(schedules=schedules)

@@ -83,7 +83,7 @@ def slowdown_table(title: str, rows: Sequence[Slowdown]) -> Table:
 def model_table(title: str, rows: Sequence[Row]) -> Table:
     table = _table(title, ("case", "converted", "stock", "ratio", "stock's experts"))
     for row in rows:
-        figures = (f"{own / 2**20:.0f} MiB" if "weights" in row.case else f"{own:.0f} µs" for own in row[1:3])
+        figures = (f"{figure / 2**20:.0f} MiB" if "weights" in row.case else f"{figure:.0f} µs" for figure in row[1:3])
         table.add_row(row.case, *figures, f"{row.ratio:.3f}", row.setting)
     table.caption = "a ratio is the stock model's time over ours, or our memory over its"
     return table

@@ -44,7 +44,7 @@ def _reserving(a: Tensor, b: Tensor) -> object:
 
 
 def measure(case: Workload, device: str, seconds: float) -> Slowdown:
-    """On a CPU, times are the host's and nothing is held."""
+    """Times a case alone and beside a kernel that holds SMs. On a CPU, times are the host's and nothing is held."""
     products: dict[str, Product] = {"alone": gs.matmul, "held": _reserving}
     sets = input_sets(case, device)
     errors(case, products, *sets[0])

@@ -16,7 +16,7 @@ _WHOLE_NUMBER = re.compile(r"\+?(\d+)([.,]0{1,2})?|(\d{1,3}(?:[,.' _]\d{3})+)(\.
 
 
 def parse_shape(text: str) -> Case:
-    """`MxNxK`, with an optional layout as in `4096x4096x1024:NT`."""
+    """Parses `MxNxK`, with an optional layout as in `4096x4096x1024:NT`."""
     match = re.fullmatch(r"(\d+)[x×](\d+)[x×](\d+)(?::(\w+))?", text, re.IGNORECASE)
     if not match:
         raise ValueError(f"{text!r} is not a shape such as 4096x4096x1024 or 4096x4096x1024:NT")
@@ -24,7 +24,7 @@ def parse_shape(text: str) -> Case:
 
 
 def read_shapes(path: Path) -> list[Case]:
-    """Columns M, N, K and optionally layout, in that order unless a header names them."""
+    """Reads the columns M, N, K and optionally layout, in that order unless a header names them."""
     lines = [(number, line) for number, line in enumerate(_text(path).splitlines(), 1) if not _COMMENT.match(line)]
     start, separator, columns = _find_table(path, lines)
     cases = []
@@ -69,7 +69,7 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_table(path: Path, lines: list[tuple[int, str]]) -> tuple[int, str, list[str]]:
-    """The index of the first row after any title and header, the separator, and the columns' names."""
+    """Returns the index of the first row after any title and header, the separator, and the columns' names."""
     readings = [
         (index, separator, _names(_cells(line, separator)))
         for index, (_, line) in enumerate(lines)
@@ -99,7 +99,7 @@ def _case(cells: dict[str, str]) -> Case:
 
 
 def _size(name: str, text: str) -> int:
-    """Sizes are whole, so `4.096` and `4,096` can only be thousands. `128.000` could be either, and is refused."""
+    """Parses a whole size. `4.096` and `4,096` can only be thousands; `128.000` is ambiguous, and is refused."""
     match = _WHOLE_NUMBER.fullmatch(text)
     if re.fullmatch(r"\d{1,3}\.000", text):
         raise ValueError(f"{name} is {text!r}, which may or may not mean thousands; write it with digits alone")

@@ -21,7 +21,7 @@ class Workload(ABC):
 
     @property
     def family(self) -> str:
-        """Any part of its suite that is also summed up by itself."""
+        """The name of the part of its suite that is also summed up by itself, if any."""
         return ""
 
     @property
@@ -33,7 +33,7 @@ class Workload(ABC):
 
     @abstractmethod
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
-        """ "gemmsmith" and "rival", and perhaps a "compiled" rival and our "plain" product."""
+        """Returns "gemmsmith" and "rival", and perhaps a "compiled" rival and our "plain" product."""
 
     @abstractmethod
     def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any: ...
@@ -46,15 +46,15 @@ class Workload(ABC):
 
 
 def normal(shape: tuple[int, ...], device: str, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """Not zeros, which draw less power and run faster."""
+    """Returns random values. Zeros would draw less power and run faster."""
     return (torch.empty if device == "meta" else torch.randn)(shape, dtype=dtype, device=device)
 
 
-def in_float64(operand: Tensor | gs.QuantizedTensor) -> Tensor:
-    return operand.double() if isinstance(operand, Tensor) else operand.dequantize(torch.float64)
+def in_float64(operand: Tensor) -> Tensor:
+    return operand.double()
 
 
 def row_blocks(rows: int, row_elements: int) -> Iterator[tuple[Any, ...]]:
-    """Subscripts of a matrix, each small enough to hold in float64."""
+    """Yields subscripts that cut a matrix into pieces small enough to hold in float64."""
     count = max(1, _CHECKED_ELEMENTS // row_elements)
     return ((..., slice(first, first + count), slice(None)) for first in range(0, rows, count))

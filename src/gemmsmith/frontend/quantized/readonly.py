@@ -17,6 +17,12 @@ Rule = Callable[..., Any]
 # An entry takes the arguments of its ATen operator, and returns NotImplemented to leave a call to `dequantizing`.
 OPERATORS: dict[Any, Rule] = {}
 
+# PyTorch lets `plain.data = quantized` through without asking us, so the next use of `plain` has to say this.
+NO_MEMORY = (
+    "a QuantizedTensor's values have no address; use its .codes and .scales, or .dequantize(). "
+    "To quantise a plain parameter, replace the parameter and not its .data"
+)
+
 
 def refuse_write(operation: object) -> NoReturn:
     # Not a TypeError, on which Python would turn `tensor += 1` into `tensor = tensor + 1`.
@@ -55,7 +61,7 @@ class ReadOnly(Tensor):
         return array
 
     def data_ptr(self) -> NoReturn:
-        raise RuntimeError("a QuantizedTensor's values have no address; use its .codes and .scales, or .dequantize()")
+        raise RuntimeError(NO_MEMORY)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.data_ptr()
@@ -72,10 +78,12 @@ class DequantizedView(ReadOnly):
     _dense: Tensor
 
     @staticmethod
+    @internals.never_compiled
     def __new__(cls, dense: Tensor) -> "DequantizedView":
         view: DequantizedView = internals.make_wrapper(
             cls, dense.shape, dense.stride(), dense.storage_offset(), dtype=dense.dtype, device=dense.device
         )
+        internals.forbid_data_access(view, NO_MEMORY)
         view._dense = dense
         return view
 
@@ -83,6 +91,7 @@ class DequantizedView(ReadOnly):
         return self._dense
 
     @classmethod
+    @internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == SET_DATA:
             refuse_write("assigning to .data")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gemmsmith import internals
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS, WHOLE, Format, format_named
-from gemmsmith.frontend.quantized.readonly import ReadOnly, Rule, like_in_inference, refuse_write
+from gemmsmith.frontend.quantized.readonly import NO_MEMORY, ReadOnly, Rule, like_in_inference, refuse_write
 
 STATE_VERSION = 1
 NOMINAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -178,6 +178,7 @@ class QuantizedTensor(ReadOnly):
     # Dispatch and tracing.
 
     @classmethod
+    @internals.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FUNCTIONS:
@@ -323,7 +324,7 @@ class QuantizedTensor(ReadOnly):
 
 
 def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
-    """Returns `_codes` and `_scales`. Code that `torch.export` may trace must read them so, or they become constants."""
+    """Returns `_codes` and `_scales`. Code that `torch.export` may trace must call this, or gets constants."""
     if torch.compiler.is_exporting() and (torch.compiler.is_dynamo_compiling() or tensor._is_traced()):
         return torch.ops.gemmsmith.parts_of.default(tensor)  # type: ignore[no-any-return]
     return tensor._codes, tensor._scales
@@ -355,6 +356,7 @@ def _wrap(
     tensor: QuantizedTensor = internals.make_wrapper(
         QuantizedTensor, shape, strides, dtype=form.dtype, device=codes.device
     )
+    internals.forbid_data_access(tensor, NO_MEMORY)
     tensor._codes, tensor._scales, tensor._form = codes, scales, form
     tensor._given, tensor._shares_scales = given, shares_scales
     return tensor

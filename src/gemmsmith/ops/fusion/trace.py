@@ -108,6 +108,7 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             name = func.__self__.__name__
         origin = f"{name.removesuffix('.default').strip('_')} {_place(traceback.extract_stack())}"
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = [part for tensor in tensors for part in _tensors_of(tensor)]
         if not all(isinstance(tensor, fake_tensor.FakeTensor) for tensor in tensors):
             raise unfusable(
                 origin,
