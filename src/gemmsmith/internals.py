@@ -52,7 +52,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """As `torch.compiler.disable`, but outside a compiled function it is cheap, and does not import Dynamo."""
-    disabled = torch._disable_dynamo(function)
+    disabled = torch._compile._disable_dynamo(function)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

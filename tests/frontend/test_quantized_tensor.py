@@ -112,9 +112,9 @@ WRITES = [
     "torch.mm(x[:, :8], x, out=q)", "torch.mm(x[:, :8], q, out=q.view(8, 64))", "torch._foreach_add_([q], 1)",
     "nn.init.zeros_(q)", "nn.init.kaiming_uniform_(q)", "nn.init.trunc_normal_(q)", "nn.init.eye_(q)",
     "F.relu(q, inplace=True)", "F.embedding(torch.tensor([1]), q, max_norm=0.1)", "q.t_()", "q.resize_(4)",
-    "q.set_(x)", "x.set_(q)", "x.data = q; x + 1", "q[0].data = x[0]", "q.apply_(abs)", "q.data_ptr()", "q[0].data_ptr()",
+    "q.set_(x)", "x.set_(q)", "x.data = q; x + 1", "q[0].data = x[0]", "q.apply_(abs)",
     "q.view(torch.int16).numpy()[0] = 0", "np.asarray(q.view(torch.int16))[0] = 0", "torch.from_dlpack(q)",
-    "q.untyped_storage().data_ptr()",
+    "q.data_ptr()", "q[0].data_ptr()", "q.untyped_storage().data_ptr()",
 ]  # fmt: skip
 
 

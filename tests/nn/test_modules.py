@@ -201,9 +201,10 @@ def test_modules_compile_and_autocast(native, options):
     )
     x = native.normal(16, 32, dtype=torch.float32).requires_grad_()
     torch.compiler.reset()
+    trained = [parameter for parameter in mlp.parameters() if not isinstance(parameter, gs.QuantizedTensor)]
     with torch.autocast(native.device, torch.bfloat16):
-        eager = gradients(lambda: mlp(x), x, *mlp.parameters())
-        compiled = gradients(lambda: torch.compile(mlp, fullgraph=True, backend="aot_eager")(x), x, *mlp.parameters())
+        eager = gradients(lambda: mlp(x), x, *trained)
+        compiled = gradients(lambda: torch.compile(mlp, fullgraph=True, backend="aot_eager")(x), x, *trained)
     assert eager[0].dtype == torch.bfloat16
     for result, wanted in zip(compiled, eager, strict=True):
         assert relative_error(result, wanted.detach().double()) < 0.01

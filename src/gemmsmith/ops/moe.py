@@ -186,8 +186,8 @@ def _check_shapes(tensors: dict[str, Tensor]) -> None:
 def _check_dtypes(layer: Layer, dtype: torch.dtype, ids: Tensor, weights: Tensor) -> None:
     for name, own, allowed in (
         ("x", dtype, FLOATS),
-        ("gate_up", getattr(layer.gate_up, "dtype", dtype), (dtype,)),
-        ("down", getattr(layer.down, "dtype", dtype), (dtype,)),
+        ("gate_up", layer.gate_up.dtype if is_plain(layer.gate_up) else dtype, (dtype,)),
+        ("down", layer.down.dtype if is_plain(layer.down) else dtype, (dtype,)),
         ("expert_ids", ids.dtype, INDEX_DTYPES),
         ("expert_weights", weights.dtype, FLOATS),
         ("gate_up_bias", dtype if layer.gate_up_bias is None else layer.gate_up_bias.dtype, (dtype, torch.float32)),

@@ -114,7 +114,7 @@ class QuantizedMoeCase(MoeCase):
         codes = gs.quantize(gate_up, self.format), gs.quantize(down, self.format)
         for values, quantized in zip((gate_up, down), codes, strict=True):
             for expert in range(self.experts * (device != "meta")):  # One at a time, to save memory.
-                values[expert] = quantized[expert].dequantize(values.dtype)
+                values[expert] = quantized[expert]
         return x, gate_up, down, *choices, *codes
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.frontend.quantized import is_plain
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -50,7 +52,7 @@ def check_dtype(name: str, dtype: Any) -> None:
 def check_workspace(name: str, workspace: Any) -> None:
     """Checks the type of a workspace. It is never used, but anything else in its place is a misplaced argument."""
     for part in workspace if isinstance(workspace, list | tuple) else [workspace]:
-        if not (part is None or isinstance(part, Tensor)):
+        if not (part is None or is_plain(part)):
             raise TypeError(f"{name} must be None or come from get_cublas_workspace, not {type(part).__name__}")
 
 

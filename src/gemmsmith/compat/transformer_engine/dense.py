@@ -17,7 +17,6 @@ from gemmsmith.compat.transformer_engine.epilogue import (
 )
 from gemmsmith.compat.transformer_engine.operands import product_of
 from gemmsmith.distributed import CommOverlapType, Communicator
-from gemmsmith.frontend.quantized import is_plain
 
 
 @torch.no_grad()
@@ -112,7 +111,7 @@ def general_gemm(
             result, made = multiply(terms, epilogue)
         else:
             result, made, gathered = overlap.multiply_overlapped(ub, ub_type, terms, epilogue, keeps_b or sums_b)
-        if keeps_b and is_plain(gathered):
+        if keeps_b and gathered is not None:
             kept.copy_(gathered)
         bias_grad = bias_gradient(product.b if gathered is None else gathered, dtype) if sums_b else None
     preactivation = quantized.shaped(made, shape) if grad or gelu_input is None else gelu_input

@@ -49,6 +49,9 @@ class QuantizedTensor(ReadOnly):
 
     __module__ = "gemmsmith"  # Saved files name it so.
 
+    T: "QuantizedTensor"
+    mT: "QuantizedTensor"
+
     _codes: Tensor  # Both parts are in the kernels' layout, and never transposed.
     _scales: Tensor
     _form: Form
@@ -160,6 +163,18 @@ class QuantizedTensor(ReadOnly):
                     f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
                 )
         return _joined(tensors, lambda parts: torch.stack(parts, dim))
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Moves the codes and scales to a device. Given another dtype, it returns the values as a plain tensor."""
+        return super().to(*args, **kwargs)
+
+    def narrow(self, dim: int, start: int, length: int) -> Any:  # type: ignore[override]
+        """Returns a quantised view. Both cuts must lie between blocks."""
+        return super().narrow(dim, start, length)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Any:
+        """Copies another `QuantizedTensor` in place, so that views and captured graphs see it."""
+        return super().copy_(other, non_blocking)
 
     # Tensor's own two would replace the message of any TypeError by "unsupported operand".
 

@@ -144,7 +144,7 @@ class _Described(NamedTuple):
 
 def _described(traced: Any, manner: Manner, needs: tuple[bool, ...]) -> _Described:
     returned = len(traced.program.outputs)
-    result = _picture(traced.rebuild([torch.empty(0)] * returned), [], [])
+    result = _picture(traced.rebuild([torch.empty(0, 0)] * returned), [], [])
     return _Described(calls.Training(traced.program, needs, manner), result, returned, traced.scale_formats)
 
 
