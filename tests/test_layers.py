@@ -66,7 +66,6 @@ def test_a_folder_does_not_know_what_it_need_not(folder, pattern):
 
 
 def test_only_one_file_names_anything_private_to_pytorch():
-    rivals = {"torch._scaled_mm"}  # What the benchmarks race.
     found = set()
     for module, tree in TREES.items():
         for node in ast.walk(tree) if module != "gemmsmith.internals" else ():
@@ -76,4 +75,4 @@ def test_only_one_file_names_anything_private_to_pytorch():
             found |= {
                 (module, name) for name in names if re.match(r"(torch|Tensor|F|nn|dist)(\.\w+)*\._[A-Za-z]", name)
             }
-    assert not {(module, name) for module, name in found if name not in rivals}
+    assert not found

@@ -4,16 +4,16 @@ import importlib
 import inspect
 import json
 import os
-import re
 import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
 
-import gemmsmith as gs
 import pytest
 import torch
 from safetensors.torch import load_file
+
+import gemmsmith as gs
 
 HERE = Path(__file__).parent / "0.1.0"
 MODULES = [(kind, format) for kind in ("linear", "mlp", "experts") for format in (None, "fp8_block", "mxfp4")]

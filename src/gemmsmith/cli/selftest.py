@@ -119,7 +119,7 @@ class Checks:
         )
 
     def _format(self, name: str) -> Pairs:
-        """Values are of one size, so every scale is a power of two."""
+        """Checks one format. All values are of one size, so that every scale is a power of two."""
         x, weight = (
             torch.where(tensor < 0, -448, 448).to(tensor.dtype) for tensor in self._integers((150, 288), (160, 288))
         )
@@ -139,9 +139,9 @@ class Checks:
         yield result, _exact(a) @ _exact(b)
 
 
-def _exact(operand: Tensor | gs.QuantizedTensor) -> Tensor:
-    """Makes an exact copy on the CPU."""
-    return (operand.detach().double() if isinstance(operand, Tensor) else operand.dequantize(torch.float64)).cpu()
+def _exact(operand: Tensor) -> Tensor:
+    """Returns a plain or quantised tensor's values in float64, on the CPU."""
+    return operand.detach().double().cpu()
 
 
 def verify(feature: Callable[[], Pairs]) -> None:

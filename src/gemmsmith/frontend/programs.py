@@ -1,4 +1,4 @@
-"""Finds the program of a call, or builds it. One program serves every call of the same structure that meets its guards."""
+"""Finds the program of a call, or builds it. A program serves every call of one structure that meets its guards."""
 
 import inspect
 import types

@@ -55,7 +55,7 @@ STEPS = (
 
 
 class Row(NamedTuple):
-    """Microseconds for a step, or bytes of weights."""
+    """One line of the report: a step's time in µs, or the bytes of the weights."""
 
     case: str
     ours: float
@@ -118,7 +118,7 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
         setting: [partial(_under, stock, setting, _runner(stock, step, x))] for setting in settings
     }
     calls["gemmsmith"] = [_runner(ours, step, x)]
-    result, expected = (calls[setting][0]().float() for setting in ("gemmsmith", settings[0]))
+    result, expected = (calls[contender][0]().float() for contender in ("gemmsmith", settings[0]))
     # A rounding can send a token to another expert, so this takes the median token.
     if not (error := float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())) < 0.1:
         raise WrongResultError(f"{name}, {step}: the converted model is off by {error:.2g}")
@@ -141,18 +141,10 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
 
 
 def _weight_bytes(model: Any) -> int:
-    held = [
-        tensor
-        for module in model.modules()
-        for tensor in vars(module).values()
-        if isinstance(tensor, gs.QuantizedTensor)
-    ]
-    return int(
-        sum(
-            tensor.nbytes
-            for tensor in (*model.parameters(), *(part for tensor in held for part in (tensor.codes, tensor.scales)))
-        )
-    )
+    def parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return (weight.codes, weight.scales) if isinstance(weight, gs.QuantizedTensor) else (weight,)
+
+    return sum(part.nbytes for weight in model.parameters() for part in parts(weight))
 
 
 def _memory(name: str, stock: Any, format: str, device: str) -> Row:

@@ -58,7 +58,7 @@ SWEEPS: dict[str, Callable[[bool], Sweep]] = {"reductions": _over_k, "mxfp4-redu
 
 
 def on_backend(point: Point, backend: str | None) -> Point:
-    """Without the reductions that it lacks."""
+    """Returns the point with its schedules on `backend`, less the reductions that this lacks."""
     schedules = {
         name: replace(schedule or gs.Schedule(), backend=backend)
         for name, schedule in point.schedules.items()
