@@ -81,7 +81,7 @@ def test_a_module_builds_its_program_once_and_traces_nothing(native, options, bu
 def heads(x, w, bias, keep):
     g, u = F.linear(x, w, bias).chunk(2, -1)
     y = (F.relu(g) * u * keep).view(x.shape[0], 2, 4).float()
-    return y, y.sum((1, 2)) * x.shape[0]
+    return y, (y * x.shape[0]).sum((1, 2))
 
 
 @pytest.mark.parametrize("first", [0, 1, 5])

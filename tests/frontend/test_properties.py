@@ -144,7 +144,8 @@ def check(make, table, count, tolerance, order, form=lambda function: function):
             return outcomes.append(False)
         outcomes.append(True)
         for index, (result, wanted) in enumerate(zip(found, expected, strict=True)):
-            assert result.shape == wanted.shape
+            assert torch.equal(result.isnan(), wanted.isnan())  # The mean of nothing is NaN.
+            result, wanted = result.nan_to_num(), wanted.nan_to_num()
             assert (result.double() - wanted).norm() <= tolerance * (1 + wanted.norm()), f"result or gradient {index}"
         for pair in itertools.combinations(range(1 + len(program["outputs"])), 2):
             shares = [len({group[at].untyped_storage().data_ptr() for at in pair}) == 1 for group in (found, expected)]

@@ -37,7 +37,7 @@ def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbe
             bound = cache.entries.get(key) or cache.remember(key, bind(program, tensors, sizes, settings_in(signature)))
             return bound(tensors, numbers)  # type: ignore[no-any-return]
         if internals.is_transforming():
-            return _run_transformed(program, tensors, sizes, numbers)
+            return run_transformed(program, tensors, sizes, numbers)
     return run_operator(program.text, program.written, tensors, sizes, numbers)
 
 
@@ -173,7 +173,7 @@ class _Differentiable(torch.autograd.Function):
 _record = internals.direct_apply(_Differentiable)
 
 
-def _run_transformed(
+def run_transformed(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
 ) -> Sequence[Tensor]:
     """Here no tensor says whether an outer transform wants its derivative."""

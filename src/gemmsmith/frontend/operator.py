@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.formats import codec
-from gemmsmith.frontend.autograd import run_recording, training_of
+from gemmsmith.frontend.autograd import run_recording, run_transformed, training_of
 from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
 from gemmsmith.ir import text
 from gemmsmith.ir.program import Program
@@ -62,6 +62,8 @@ def _run_with_autograd(source: str, tensors: list[Tensor], sizes: list[Any], num
     if not torch.is_grad_enabled() and is_direct() and (signature := signature_of(tensors)):
         return _run(source, tensors, sizes, numbers, signature)
     _teach_flop_counters()
+    if internals.is_transforming():
+        return list(run_transformed(program_of(source), tensors, sizes, numbers))
     if training := training_of(program_of(source), tensors):
         text_of(training.forward)
         return list(run_recording(training, tensors, sizes, numbers))

@@ -104,7 +104,7 @@ class _Lowering:
                 if not (is_own and layouts.has_strides(place.layout, promised[index])):
                     layout = Strided(node.shape, tuple(promised[index]), node.dtype, VECTOR_BYTES)
                     places[index] = script.copy(script.allocate(layout, layouts.scales_format(node)), place)
-        # Autograd forbids changing a view that came out of a custom function. That is needed only where two share memory.
+        # Autograd forbids changing a view that a custom function made. That is needed only where two share memory.
         return [
             script.call("detach", place.layout, [place], None).slot
             if place.slot != place.root and owners.get(place.root) == 1
