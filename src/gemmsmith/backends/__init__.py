@@ -175,7 +175,7 @@ def _checking_offsets(run: Runner, plan: Plan) -> Runner:
     gemm = plan.gemm
     assert gemm.ragged
     place, size, on_host = gemm.names.index(OFFSETS), getattr(gemm, gemm.ragged.axis), plan.gpu in (HOST, INTERPRETER)
-    if not on_host and os.environ.get("GEMMSMITH_DEBUG") != "1":
+    if not on_host and "GEMMSMITH_DEBUG" not in os.environ:  # Looking at each call would cost a microsecond.
         return run
 
     def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
