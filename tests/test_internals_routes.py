@@ -18,6 +18,7 @@ from gemmsmith import internals
     [
         (internals.dispatch_mode_count, FakeTensorMode),
         (internals.is_any_autocast_enabled, lambda: torch.autocast("cpu")),
+        (internals.has_function_mode, lambda: torch.device("cpu")),
         (internals.is_profiling, torch.profiler.profile),
         (internals.is_transforming, forward_ad.dual_level),
     ],
@@ -45,6 +46,12 @@ def test_a_hidden_batch_comes_back():
     x = torch.arange(6.0).view(2, 3)
     level, (batch, plain) = internals.unbatched([internals.batched(x, 0, 2), x])
     assert level == 2 and torch.equal(batch, x) and plain is None
+
+
+def test_an_operator_can_be_given_another_entry():
+    torch.library.custom_op("entries::twice", lambda x: x * 2, mutates_args=(), schema="(Tensor x) -> Tensor")
+    dispatch = internals.replace_entry(torch.ops.entries.twice.default, lambda x: dispatch(x) + 1)
+    assert torch.ops.entries.twice.default(torch.ones(())) == 3
 
 
 def test_nothing_is_recorded_below_autograd():

@@ -32,8 +32,9 @@ empty_on_current_gpu: Any = getattr(
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+has_function_mode = torch._C._is_torch_function_mode_enabled
 is_jit_tracing = torch._C._is_tracing
-is_profiling = torch.autograd._profiler_enabled
+is_profiling = torch._C._autograd._profiler_enabled
 is_zero_tensor = torch.Tensor._is_zerotensor  # It has a shape and no memory. Some gradients are such tensors.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _has_transforms = torch._C._are_functorch_transforms_active
@@ -56,9 +57,15 @@ def unbatched(tensors: Sequence[torch.Tensor]) -> tuple[int, list[torch.Tensor |
     raise ValueError("a batch of gradients is empty, or is nested more than eight deep")
 
 
+def replace_entry(operator: Any, entry: Callable[..., Any]) -> Callable[..., Any]:
+    """Sends Python's calls of one of our operators to `entry`. Returns the dispatcher's entry, which they went to."""
+    dispatch, operator._op = operator._op, entry
+    return dispatch  # type: ignore[no-any-return]
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the microseconds of Python that only the transforms need."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 # torch.compile. None of these loads Dynamo.
@@ -133,8 +140,6 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass  # The one sp
 swap_metadata = torch._C._swap_tensor_impl  # Unlike `torch.utils.swap_tensors`, it allows Dynamo's weak references.
 TO_COPY = torch.ops.aten._to_copy.default  # What `to`, `float` and `cuda` reach when they must copy.
 CACHE_KEY_METHOD = "_stable_hash_for_caching"  # AOTAutograd's cache calls it, and warns of a subclass that lacks it.
-
-
 
 
 def forbid_data_access(wrapper: torch.Tensor, message: str) -> None:

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.memory import output_allocators
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.formats import codec
 from gemmsmith.formats.table import E2M1, E8M0, FORMATS
@@ -87,7 +86,7 @@ def test_segments_of_k_run_on_the_reference_and_no_kernel_takes_them(reference, 
 
 
 def filled(node, *inputs, backend=None):
-    outputs = [allocate() for allocate in output_allocators(node, inputs[0].device)]
+    outputs = [torch.empty_strided(*out[:2], dtype=out.dtype, device=inputs[0].device) for out in node.outputs]
     backends.bind_kernel(node, inputs[0].device, backend, Mode())((*inputs, *outputs))
     return outputs
 

@@ -35,7 +35,7 @@ assert s1 == (s3 * 2)
 return [v5]"""
     x, weight = torch.randn(5, 64), gs.quantize(torch.randn(8, 64), "mxfp4")
     program, tensors = program_of(gs.linear, x, weight, activation="relu")
-    assert program.text == text
+    assert str(program) == text and program.text == text.replace("\n", "; ")
     torch.testing.assert_close(run(parse(text), tensors, (), ())[0], (x @ weight.dequantize().T).relu())
 
 
@@ -101,7 +101,7 @@ def test_a_damaged_text_is_refused(old, new, message):
 
 def test_sizes_and_dtypes_are_checked_when_a_text_runs_even_without_its_assertions():
     text = program_of(gs.fuse(F.linear), torch.ones(3, 8), torch.ones(8, 8))[0].text
-    bare = "\n".join(line for line in text.splitlines() if not line.startswith("assert"))
+    bare = "; ".join(line for line in text.split("; ") if not line.startswith("assert"))
     for source in (text + "\n", bare):
         with pytest.raises(ValueError, match=r"needs s1 == s3|inner sizes"):
             torch.ops.gemmsmith.run(source, [torch.ones(3, 8), torch.ones(8, 9)], [], [])

@@ -15,9 +15,8 @@ from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.ir.program import ORDINARY, Node, ProductOptions
 from gemmsmith.planning.schedule import Schedule
 
-OUT = (
-    "out"  # Stands for a `c` that is `out` itself, since an operator may not be given one tensor to read and to write.
-)
+# Stands for a `c` that is `out` itself, since an operator may not be given one tensor to read and to write.
+OUT: Any = "out"
 
 
 def matmul(
@@ -90,7 +89,7 @@ def other_terms(a: Any, alpha: Any, beta: Any, c: Any, out: Any) -> tuple[Any, .
     alpha, factor = _factor("alpha", alpha, a), None if beta is None else _factor("beta", beta, a)
     if c is None and beta is not None and beta != 0:
         raise ValueError(f"beta={beta} scales c, which was not given")
-    return alpha, factor, OUT if c is out is not None else c, out
+    return alpha, factor, OUT if isinstance(c, Tensor) and c is out else c, out
 
 
 def _factor(name: str, value: Any, operand: Any) -> Any:
@@ -104,7 +103,7 @@ def _factor(name: str, value: Any, operand: Any) -> Any:
         return value * 1.0 if isinstance(value, int | float) else float(value)
     if value % 1:
         raise TypeError(f"{name}={value} must be an integer with {operand.dtype} operands")
-    return int(value)
+    return int(value)  # type: ignore[arg-type]
 
 
 def product(

@@ -62,6 +62,8 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
             specs.append(TENSOR)
         elif kind is str or kind is torch.dtype:
             specs.append(item)
+        elif kind is bool:
+            specs.append(("value", True, True) if item else ("value", True, False))  # With its kind, since True == 1.
         elif isinstance(item, QuantizedTensor):
             tensors += parts_of(item) if kind is QuantizedTensor else (item._codes, item._scales)
             specs.append(("quantized", *item._form))
@@ -71,8 +73,8 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
 
 
 def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
-    if kind is bool or kind is int:
-        return "value", kind is bool, internals.settled(item)  # With its type, since True == 1.
+    if kind is int or isinstance(item, torch.SymInt):
+        return "value", False, internals.settled(item)
     if kind is types.FunctionType and (original := getattr(item, ORIGINAL, None)) is not None:
         return flatten((original,), tensors, floats, walk)[0]  # Inside another, a fused function is just more code.
     if kind is types.FunctionType:
@@ -91,8 +93,6 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
         return "library", item.__name__
     if item is _UNSET:
         return ABSENT
-    if isinstance(item, torch.SymInt):
-        return "value", False, int(item)
     if isinstance(item, _VALUES) or (kind in _BUILTINS and closures.is_library_builtin(item)):
         return "value", kind, item
     if kind is slice:
@@ -109,12 +109,8 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if kind is list:
         return "list", flatten(item, tensors, floats, walk)
     if kind in _DICTIONARIES:
-        return (
-            "dict",
-            None if kind is dict else kind,
-            flatten(item.keys(), tensors, floats, walk),
-            flatten(item.values(), tensors, floats, walk),
-        )
+        keys = flatten(item.keys(), tensors, floats, walk)
+        return "dict", None if kind is dict else kind, keys, flatten(item.values(), tensors, floats, walk)
     if isinstance(item, types.ModuleType) or closures.is_record(kind):
         return _object_spec(item, item.__name__ if isinstance(item, types.ModuleType) else kind, tensors, floats, walk)
     if torch.compiler.is_dynamo_compiling():
@@ -187,8 +183,8 @@ class Leaves(Protocol):
     def python_float(self) -> Any: ...
 
 
-class Results:
-    """The leaves of a call's result: a program's outputs."""
+class _Outputs:
+    """The leaves of a call's result."""
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self._outputs = iter(outputs)
@@ -212,11 +208,11 @@ class Unflattener:
         self._replaced = 0
 
     def item(self, spec: Spec) -> Any:
+        if spec == ABSENT:
+            return _UNSET
         if isinstance(spec, int):
-            self._replaced += spec != ABSENT
-            return (
-                self._leaves.tensor() if spec == TENSOR else self._leaves.python_float() if spec == NUMBER else _UNSET
-            )
+            self._replaced += 1
+            return self._leaves.tensor() if spec == TENSOR else self._leaves.python_float()
         if not isinstance(spec, tuple):
             return spec
         match spec[0]:
@@ -264,7 +260,7 @@ class Unflattener:
             case "function":
                 return self._function(spec[1], spec[2], {} if original is None else original.__globals__)
             case "object":
-                return self._stand_in(*spec[1:], original=original)
+                return self._stand_in(original, *spec[1:])
         return original
 
     def _function(self, code: types.CodeType, specs: tuple[Spec, ...], scope: dict[str, Any]) -> Any:
@@ -279,13 +275,17 @@ class Unflattener:
         return function
 
     def _stand_in(
-        self, scope: Any, kind: Any, is_callable: bool, names: tuple[str, ...], specs: tuple[Spec, ...], original: Any
+        self, original: Any, scope: Any, kind: Any, is_callable: bool, names: tuple[str, ...], specs: tuple[Spec, ...]
     ) -> Any:
         self._replaced += 1
         attributes, absent = dict[str, Any](), [name for name, spec in zip(names, specs, strict=True) if spec == ABSENT]
-        stand_in = (closures.CallableStandIn if is_callable else closures.StandIn)(
-            scope, kind, attributes, absent, original
-        )
+        make = closures.CallableStandIn if is_callable else closures.StandIn
+        stand_in = make(scope, kind, attributes, absent, original)
         read = zip(names, self._within(stand_in, specs), strict=True)
         attributes.update(pair for pair in read if pair[1] is not _UNSET)
         return stand_in
+
+
+def result_of(spec: Spec, outputs: Iterable[Tensor]) -> Any:
+    """Puts a program's outputs together into what the call returns."""
+    return Unflattener(_Outputs(outputs)).item(spec)

@@ -47,9 +47,7 @@ def text_of(program: Program) -> str:
 
 def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any], signature: Any = None) -> Any:
     if not (signature := signature or signature_of(tensors)):
-        kinds = sorted(
-            {type(tensor).__name__ if tensor.layout == torch.strided else str(tensor.layout) for tensor in tensors}
-        )
+        kinds = sorted({type(one).__name__ if one.layout == torch.strided else str(one.layout) for one in tensors})
         raise TypeError(f"gemmsmith's kernels take dense tensors with memory of their own, and were given {kinds}")
     key = source, signature, *sizes
     if (bound := cache.entries.get(key)) is None:
@@ -57,10 +55,15 @@ def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any
     return bound(tensors, numbers)
 
 
+def _run_at_once(*arguments: Any, **named: Any) -> Any:
+    """A compiled graph calls the operator for every product. The dispatcher would add half to the time of each."""
+    is_plain = not (named or torch.is_grad_enabled() or internals.has_function_mode()) and is_direct()
+    if is_plain and (signature := signature_of(arguments[1])):
+        return list(_run(*arguments, signature))  # type: ignore[call-arg]
+    return _dispatch(*arguments, **named)
+
+
 def _run_with_autograd(source: str, tensors: list[Tensor], sizes: list[Any], numbers: list[Any]) -> Any:
-    """A compiled graph calls this for every product, so where it can it skips the rest of the dispatcher."""
-    if not torch.is_grad_enabled() and is_direct() and (signature := signature_of(tensors)):
-        return _run(source, tensors, sizes, numbers, signature)
     _teach_flop_counters()
     if internals.is_transforming():
         return list(run_transformed(program_of(source), tensors, sizes, numbers))
@@ -95,9 +98,8 @@ def _fake_run(source: str, tensors: list[Tensor], sizes: list[Any], numbers: lis
         if format := scales_format(output):
             results.append(codec.empty_scales(shape, format, device))
         else:
-            results.append(
-                torch.empty_strided(shape, promised_strides(output, shape), dtype=output.dtype, device=device)
-            )
+            strides = promised_strides(output, shape)
+            results.append(torch.empty_strided(shape, strides, dtype=output.dtype, device=device))
     return results
 
 
@@ -113,15 +115,10 @@ def _run_each(
     """The rule for vmap, which runs the program once for each index."""
     if info.batch_size == 0:
         raise ValueError("vmap over a dimension of size 0 is not supported")
-    pairs, run = list(zip(tensors, dimensions[1], strict=True)), torch.ops.gemmsmith.run.default
-    results = [
-        run(
-            source,
-            [tensor if dimension is None else tensor.select(dimension, index) for tensor, dimension in pairs],
-            *rest,
-        )
-        for index in range(info.batch_size)
-    ]
+    pairs, results = list(zip(tensors, dimensions[1], strict=True)), []
+    for index in range(info.batch_size):
+        picked = [tensor if dimension is None else tensor.select(dimension, index) for tensor, dimension in pairs]
+        results.append(torch.ops.gemmsmith.run.default(source, picked, *rest))
     return [torch.stack(outputs) for outputs in zip(*results, strict=True)], [0] * len(results[0])
 
 
@@ -138,7 +135,8 @@ def _run_batched(source: str, tensors: list[Tensor], *rest: Any) -> list[Tensor]
 def _flops(source: str, *arguments: Any, **_: Any) -> Any:
     """Counts the products as PyTorch does, and so not those with ones that only sum a gradient."""
     program, (*outs, tensors, sizes, _) = program_of(source), arguments
-    values = program.size_values([tensor.shape for tensor in _with_outs(source, *outs or [[]], tensors)], sizes)
+    inputs = _with_outs(source, outs[0], tensors) if outs else tensors
+    values = program.size_values([tensor.shape for tensor in inputs], sizes)
     total = 0
     for node in program.nodes:
         if node.operation == "product" and node.arguments[0].operation != "ones":
@@ -152,6 +150,7 @@ def _teach_flop_counters() -> None:
         internals.teach_flop_counters(operator, _flops)
 
 
+_dispatch = internals.replace_entry(torch.ops.gemmsmith.run.default, _run_at_once)  # First, as it changes the hash.
 library.impl("run", _run, "CompositeExplicitAutograd")
 library.impl("run", _run_with_autograd, "Autograd")
 library.impl("run", _run_batched, "Batched")

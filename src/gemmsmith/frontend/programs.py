@@ -37,15 +37,9 @@ class Call(NamedTuple):
     numbers: list[Any]
 
 
-def describe(tensor: Tensor) -> tuple[Any, ...]:
-    """Returns the fields of a `Description`. torch.compile traces this, and takes only dense tensors anyway."""
-    dense = torch.compiler.is_dynamo_compiling() or (tensor.layout == torch.strided and not tensor.is_nested)
-    return (
-        tensor.dtype,
-        tensor.ndim,
-        tensor.device,
-        "strided" if dense else "nested" if tensor.is_nested else str(tensor.layout),
-    )
+def _describe(tensor: Tensor) -> Description:
+    layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+    return Description(tensor.dtype, tensor.ndim, tensor.device, layout)
 
 
 def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
@@ -67,7 +61,7 @@ def prepare(build: Build, arguments: Sequence[Any], batch_invariant: bool) -> Ca
     numbers: list[Any] = []
     originals: list[Any] = []
     spec = flatten(arguments, tensors, numbers, Walk(originals=originals))
-    descriptions = tuple([describe(tensor) for tensor in tensors])
+    descriptions = tuple([_describe(tensor) for tensor in tensors])
     paths: list[Built] = cache.cached(structure_key(build, spec, descriptions, batch_invariant), list)
     values = symbol_values(tensors, numbers) if not paths or paths[0].guards else {}
 
@@ -126,14 +120,11 @@ def _finished(recording: Recording, result: Any, name: str, batch_invariant: boo
     if not tensors or not set(_leaves(spec)) <= {None, TENSOR} or not all(isinstance(t, Traced) for t in tensors):
         raise ValueError("a fused function must return tensors that it has computed, alone or in a tuple, list or dict")
     outputs = _outputs(recording, tensors) if recording.has_traced else [tensor.node for tensor in tensors]
-    fields = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
+    fields: Any = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
     program = recording.program(outputs, must_fuse=len(outputs) * recording.has_traced, **fields)
-    if recording.in_float64 and any(
-        node.operation == "product" and node.dtype != torch.float64 for node in program.nodes
-    ):
-        raise unfusable(
-            recording.in_float64, "it is in float64, and the epilogue of this product is fp32; do it outside"
-        )
+    if recording.in_float64 and {node.dtype for node in program.nodes if node.operation == "product"} - {torch.float64}:
+        reason = "it is in float64, and the epilogue of this product is fp32; do it outside"
+        raise unfusable(recording.in_float64, reason)
     return Built(program, spec, tuple((question, repr(value)) for question, value in recording.guards.items()))
 
 

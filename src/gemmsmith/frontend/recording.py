@@ -27,6 +27,7 @@ from gemmsmith.ir.sizes import Symbolic, compute, element_count, substitute, sym
 from gemmsmith.planning.schedule import Schedule, ScheduleError, to_text
 
 _MOST_TERMS = 64  # Of an expression. A longer one is asked for its value, so that the text stays short.
+_NOWHERE = torch.device("meta")
 
 Build = Callable[..., Any]  # Takes a Recording and a call's arguments, with a node for each tensor.
 
@@ -147,7 +148,7 @@ class Recording(Builder):
 
     def traced(self, node: Node, memory: Memory | None = None, layout: str = "dense") -> "Traced":
         kind = TracedQuantized if node.is_quantized else Traced
-        tensor: Traced = internals.make_wrapper(kind, (1,) * node.ndim, dtype=node.dtype, device="meta")
+        tensor: Traced = internals.make_wrapper(kind, (1,) * node.ndim, dtype=node.dtype, device=_NOWHERE)
         tensor.recording, tensor.memory, tensor.order = self, memory or Memory(), layout
         tensor.become(node)
         return tensor
@@ -169,7 +170,7 @@ class Recording(Builder):
             return item.expression
         if isinstance(item, Tensor) and getattr(item, "recording", None) is not self:
             raise self.refuse("it uses a tensor that the function does not name itself; pass it in as an argument")
-        return item.node if isinstance(item, Tensor) else item
+        return item.node if isinstance(item, Traced) else item
 
     def run(self, build: Build, arguments: Sequence[Any]) -> Any:
         """Adds an operation's nodes, and returns its result with stand-ins for them."""
@@ -212,7 +213,7 @@ class Shape(tuple[Any, ...]):
 
 
 class Traced(Tensor):
-    """Stands for a tensor. tracer.py gives it its operations."""
+    """Stands for a tensor. tracer/trace.py gives it its operations."""
 
     recording: Recording
     memory: Memory

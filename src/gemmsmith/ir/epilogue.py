@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -74,19 +74,3 @@ class GraphBuilder:
 
     def finish(self, *outputs: int) -> Graph:
         return Graph(tuple(self._nodes), outputs)
-
-
-@cache
-def affine_graph(*, alpha: bool, c: bool, beta: bool, bias: bool, activation: str | None, preactivation: bool) -> Graph:
-    """`activation(alpha * product + beta * c + bias)` with only the terms asked for, leaves in that order."""
-    graph = GraphBuilder()
-    value = graph.leaf("product")
-    if alpha:
-        value = graph.apply("mul", value, graph.leaf("scalar"))
-    if c:
-        term = graph.leaf("input")
-        value = graph.apply("add", value, graph.apply("mul", term, graph.leaf("scalar")) if beta else term)
-    if bias:
-        value = graph.apply("add", value, graph.leaf("input"))
-    result = graph.apply(activation, value) if activation else value
-    return graph.finish(result, value) if preactivation else graph.finish(result)

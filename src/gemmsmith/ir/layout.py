@@ -50,10 +50,6 @@ class Strided(NamedTuple):
         return Strided(shape, tuple(strides[::-1]), dtype, VECTOR_BYTES)
 
     @property
-    def reversed(self) -> "Strided":
-        return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
-
-    @property
     def transposed(self) -> "Strided":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
         return Strided(shape, strides, *self[2:])

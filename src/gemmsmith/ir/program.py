@@ -126,7 +126,11 @@ class Program:
 
     @cached_property
     def text(self) -> str:
-        """The program in Python's syntax. Two programs are equal if their texts are."""
+        """The statements on one line, since Inductor copies an operator's arguments into its comments."""
+        return "; ".join(self._statements())
+
+    def _statements(self) -> list[str]:
+        """Prints the program in Python's syntax. Two programs are equal if they print alike."""
         names = {node: f"v{index}" for index, node in enumerate(dict.fromkeys((*self.inputs, *self.nodes)))}
         fields = ("name", "schedule", "batch_invariant", "must_fuse", "sizes")
         lines = [f"program(version={VERSION}, {', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"]
@@ -136,7 +140,7 @@ class Program:
             shape = ", ".join(map(repr, node.shape)) or "()"
             lines.append(f"{name}: {node.dtype}[{shape}] = {node.operation}({', '.join(parts)})")
         lines += [f"assert {check.condition}" for check in self.checks]
-        return "\n".join([*lines, f"return [{', '.join(names[output] for output in self.outputs)}]"])
+        return [*lines, f"return [{', '.join(names[output] for output in self.outputs)}]"]
 
     @cached_property
     def digest(self) -> str:
@@ -149,7 +153,7 @@ class Program:
         return hash(self.text)
 
     def __repr__(self) -> str:
-        return self.text
+        return "\n".join(self._statements())
 
     def size_values(self, shapes: Sequence[Sequence[Any]], sizes: Sequence[Any] = ()) -> dict[str, Any]:
         """Gives each size symbol its value in a call whose tensors have these shapes."""

@@ -74,7 +74,7 @@ class Symbolic(NamedTuple):
     def __mul__(self, other: Any) -> Any:
         return self if other == 1 else compute("mul", self, other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__, __rmul__ = __add__, __mul__  # type: ignore[misc]
 
     def __sub__(self, other: Any) -> Any:
         return self if other == 0 else 0 if other == self else compute("sub", self, other)
@@ -94,7 +94,7 @@ class Symbolic(NamedTuple):
     def __bool__(self, *_: Any) -> bool:
         raise TypeError(f"{self} is not known until the program runs")
 
-    __lt__ = __le__ = __gt__ = __ge__ = __bool__
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__  # type: ignore[misc]
 
     def __repr__(self) -> str:
         if self.operation == "symbol":

@@ -60,20 +60,19 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        format = gate.activation_format if _is_bare(gate) and _is_bare(up) and _is_bare(down) else False
-        if (
-            format is False
-            or not format == up.activation_format == down.activation_format
-            or (format and not is_plain(x))
-        ):
-            hidden = gate(x)
-            return down(
-                (_FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation)(hidden) * up(x)
-            )  # type: ignore[no-any-return]
+        if not (_is_bare(gate) and _is_bare(up) and _is_bare(down)):
+            return self._layer_by_layer(x)
+        format = gate.activation_format
+        if not format == up.activation_format == down.activation_format or (format and not is_plain(x)):
+            return self._layer_by_layer(x)
         tensors: Any = x, gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
         if internals.is_any_autocast_enabled():
             tensors = autocast(tensors[:4], tensors[4:])
         return call(gated_mlp, (*tensors, self.activation, format))  # type: ignore[no-any-return]
+
+    def _layer_by_layer(self, x: Tensor) -> Tensor:
+        activation = _FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
+        return self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
 
 
 def _is_bare(layer: nn.Module) -> bool:

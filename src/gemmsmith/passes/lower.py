@@ -78,14 +78,13 @@ class _Lowering:
         self._places: dict[Node, Any] = {
             node: Place(slot, layout, slot, slot) for slot, (node, layout) in given if layout
         }
-        self._layouts = {node: place.layout for node, place in self._places.items()}
+        self._layouts: dict[Node, Strided] = {node: place.layout for node, place in self._places.items()}
         self._written: dict[_Output, Place] = {}
         if 0 < program.must_fuse < len(program.outputs):  # What is saved for the gradients may have kernels of its own.
             results = program.outputs[: program.must_fuse]
             Partition(ancestors(results), results, self._alike, strict=True)
-        self._partition = Partition(
-            program.nodes, program.outputs, self._alike, program.must_fuse == len(program.outputs)
-        )
+        strict = program.must_fuse == len(program.outputs)
+        self._partition = Partition(program.nodes, program.outputs, self._alike, strict)
 
     def lowered(self) -> Lowered:
         for kernel, outputs in self._kernel_outputs().items():
@@ -123,10 +122,9 @@ class _Lowering:
         if first.is_quantized or second.is_quantized:
             same = (first.operation, first.attribute) == (second.operation, second.attribute)
             return same and all(map(self._alike, first.arguments, second.arguments))
-        same = (first.shape, first.dtype) == (second.shape, second.dtype)
-        return same and self._layout(first).broadcast_strides(first.ndim) == self._layout(second).broadcast_strides(
-            first.ndim
-        )
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return False
+        return self._layout(first).broadcast_strides(first.ndim) == self._layout(second).broadcast_strides(first.ndim)
 
     def _kernel_outputs(self) -> dict[Kernel, dict[_Output, None]]:
         """Finds what each kernel stores: whatever is used outside it."""
@@ -182,13 +180,12 @@ class _Lowering:
         if operation in VIEWS and (seen := layouts.view_of(node, arguments[0].layout)):
             return script.view(arguments[0], *seen)
         if operation in VIEWS:
-            return script.view(
-                script.copy(script.allocate(Strided.fresh(*arguments[0].layout[:3:2])), arguments[0]), layout, 0
-            )
+            packed = script.allocate(Strided.fresh(node.arguments[0].shape, node.dtype))
+            return script.view(script.copy(packed, arguments[0]), layout, 0)
+        if node.is_pointwise and layouts.is_alias(node):
+            return arguments[0]
         if node.is_pointwise:
-            return (
-                arguments[0] if layouts.is_alias(node) else script.copy(script.allocate(layout), arguments[0], "cast")
-            )
+            return script.copy(script.allocate(layout), arguments[0], "cast")
         return script.call(operation, layout, arguments, _LABELS.get(operation, operation), layout, node.attribute)
 
     def _launching(self, node: Node) -> Placing:
@@ -201,9 +198,9 @@ class _Lowering:
         inputs = [script.contiguous(place) for place in inputs]
         first, last = inputs[0].layout, inputs[-1].layout
         if node.operation == "route":
-            kernel: SmallKernel = Route(*first.shape, node.attribute, first.dtype, last.dtype)
+            kernel: SmallKernel = Route(first.shape[0], first.shape[1], node.attribute, first.dtype, last.dtype)
         elif node.operation == "combine":
-            kernel = Combine(*last.shape, first.shape[1], first.dtype, first.alignment)
+            kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
             kernel = _quantizing(node, first.alignment, last.shape[1] if sums else None)
         outputs = self._allocate_outputs(kernel)
@@ -282,9 +279,8 @@ class _Lowering:
         for product in kernel.products:
             for side, operand in enumerate(product.arguments[:2]):
                 if is_scaled_afterwards(operand, side):
-                    known[product] = graph.apply(
-                        "mul", known[product], read(scales_as_input(operand, side, kernel, self._place))
-                    )
+                    scales = read(scales_as_input(operand, side, kernel, self._place))
+                    known[product] = graph.apply("mul", known[product], scales)
         return graph.finish(*[recurse(step, output, known) for output in outputs]), inputs, scalars
 
     def _no_operands(self, kernel: Kernel, dtype: torch.dtype) -> Operands:
@@ -297,11 +293,9 @@ class _Lowering:
     def _emit(self, kernel: Kernel, outputs: dict[_Output, None]) -> None:
         nodes = [output.node for output in outputs]
         epilogue, read, scalars = self._epilogue(kernel, nodes)
-        if len(read) + len(outputs) > MOST_TENSORS:
-            raise unfusable(
-                nodes[0].origin or "the gradients",
-                f"one kernel may read and write at most {MOST_TENSORS} tensors besides its operands, and this has {len(read) + len(outputs)}; fuse it in parts",
-            )
+        if (count := len(read) + len(outputs)) > MOST_TENSORS:
+            limit = f"one epilogue may read and write at most {MOST_TENSORS} tensors, and this has {count}"
+            raise unfusable(nodes[0].origin or "the gradients", f"{limit}; fuse it in parts")
         if kernel.products:
             operands, products, places = operands_of(kernel, self._program.nodes, self._place, self._script)
         else:
@@ -309,13 +303,12 @@ class _Lowering:
         inputs = {f"input{index}": place for index, place in enumerate(read)}
         stored: dict[str, Any] = {}
         targets: dict[str, Place] = {}
-        for index, output in enumerate(outputs):
-            name, (node, target) = f"output{index}", output
+        for number, output in enumerate(outputs):
+            name, (node, target) = f"output{number}", output
             if target.operation == "quantize" and target is not node:
                 small = _quantizing(target)
-                codes, scales = targets[name], targets[scales_name(name)] = self._places[target] = (
-                    self._allocate_outputs(small)
-                )
+                codes, scales = self._places[target] = self._allocate_outputs(small)
+                targets[name], targets[scales_name(name)] = codes, scales
                 parts = small.format, codes.layout, scales.layout, small.format.block
                 stored[name] = Quantized(*parts, target.attribute.transposed, node.dtype)
             else:

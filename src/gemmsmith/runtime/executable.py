@@ -58,11 +58,8 @@ def planned(
     shapes = [tuple(tensor.shape) for tensor in tensors]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
     inputs = [Strided.of(tensor) if tensor.device == device else None for tensor in tensors]
-    gpu, asked, mode = (
-        gpu or backends.gpu_of(device),
-        from_text(program.schedule),
-        Mode(program.batch_invariant, settings.reserved_sms),
-    )
+    gpu, asked = gpu or backends.gpu_of(device), from_text(program.schedule)
+    mode = Mode(program.batch_invariant, settings.reserved_sms)
     outputs = zip(program.outputs, sized.outputs, strict=True)
     promised = [promised_strides(given, node.shape) for given, node in outputs] if own_memory else None
     apart: set[Node] = set()
@@ -134,29 +131,32 @@ def _straight_line(program: Program, planned: Planned, device: torch.device, mod
 
     lines = [f"[{_names(range(inputs))}] = tensors"]
     for index, step in enumerate(steps):
-        if isinstance(step, Launch):
-            plan = planned.plans.get(index)
-            run = backends.bind(plan, device) if plan else backends.bind_kernel(step.kernel, device, backend, mode)
-            scalars = f", ({''.join(f'{scalar(number)}, ' for number in step.scalars)})" if plan else ""
-            lines.append(f"{name(run)}(({_names(reads[index])}){scalars})")
+        read = _names(reads[index])
+        if not isinstance(step, Launch):
+            lines.append(f"t{step.slot} = {name(_function(step, device))}({read})")
+        elif isinstance(step.kernel, Gemm):
+            scalars = "".join([f"{scalar(number)}, " for number in step.scalars])
+            lines.append(f"{name(backends.bind(planned.plans[index], device))}(({read}), ({scalars}))")
         else:
-            lines.append(f"t{step.slot} = {name(_function(step, device))}({_names(reads[index])})")
+            lines.append(f"{name(backends.bind_kernel(step.kernel, device, backend, mode))}(({read}))")
         # An intermediate is dropped after its last use, so a chain of products holds no more than two.
-        if index < len(steps) - 1 and (
-            dead := [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]
-        ):
+        dead = [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]
+        if dead and index < len(steps) - 1:
             lines.append(f"del {_names(dead)}")
     body = "\n        ".join([*lines, f"return ({_names(outputs)})"])
     source = _TEMPLATE.format(functions=", ".join(f"f{index}" for index in range(len(bound))), body=body)
     make = cache.cached((_compiled, source), partial(_compiled, source), weight=1 + len(steps) // 32)
-    return make(f"gemmsmith::{program.name}", *bound)  # type: ignore[no-any-return]
+    return make(f"gemmsmith::{program.name}", device.index if device.type == "cuda" else None, *bound)  # type: ignore[no-any-return]
 
 
 _TEMPLATE = """\
-def make(label, {functions}):
+def make(label, gpu, {functions}):
     def run(tensors, numbers, is_labelled=False):
+        if gpu is not None and current_gpu() != gpu:
+            with torch.cuda.device(gpu):
+                return run(tensors, numbers)
         if is_profiling() and not is_labelled:
-            with record_function(label):
+            with torch.profiler.record_function(label):
                 return run(tensors, numbers, True)
         {body}
     return run
@@ -164,7 +164,7 @@ def make(label, {functions}):
 
 
 def _compiled(source: str) -> Any:
-    scope = {"is_profiling": internals.is_profiling, "record_function": torch.profiler.record_function}
+    scope = {"is_profiling": internals.is_profiling, "current_gpu": internals.current_gpu, "torch": torch}
     exec(compile(source, "<gemmsmith executable>", "exec"), scope)
     return scope["make"]
 
@@ -182,11 +182,9 @@ def _function(step: Step, device: torch.device) -> Callable[..., Tensor]:
         return partial(between.FUNCTIONS[step.operation], device, *step.options)
     assert isinstance(step, Allocate | View)
     shape, strides, dtype = step.layout[:3]
+    if isinstance(step, Allocate) and step.scales_of:
+        return scales_allocator(shape, step.scales_of, device)
     if isinstance(step, Allocate):
-        return (
-            scales_allocator(shape, step.scales_of, device)
-            if step.scales_of
-            else allocator(shape, strides, dtype, device)
-        )
+        return allocator(shape, strides, dtype, device, is_current=True)
     offset = step.offset
     return lambda base: base.as_strided(shape, strides, base.storage_offset() + offset)

@@ -67,7 +67,7 @@ def repeated(width: int, device: str) -> Iterator[HostTime]:
 def new_token_counts(width: int, device: str) -> Iterator[HostTime]:
     """Times the first call at each count. The counts next to them have run before, so most kernels are loaded."""
     options: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
-    layers = {
+    layers: dict[str, Any] = {
         "linear": gs.nn.Linear(width, width, False, **options),
         "linear in mxfp4": gs.nn.Linear(width, width, False, format="mxfp4", **options),
         "GatedMLP": gs.nn.GatedMLP(width, 2 * width, **options),

@@ -5,6 +5,6 @@ it quantised, and `readonly.py` handles all the others.
 """
 
 from gemmsmith.frontend.quantized import rules as rules  # Importing it registers them.
-from gemmsmith.frontend.quantized.tensor import Form, QuantizedTensor, check_shape, is_plain, parts_of, wrap_parts
+from gemmsmith.frontend.quantized.tensor import Form, QuantizedTensor, is_plain, parts_of, wrap_parts
 
-__all__ = ["Form", "QuantizedTensor", "check_shape", "is_plain", "parts_of", "wrap_parts"]
+__all__ = ["Form", "QuantizedTensor", "is_plain", "parts_of", "wrap_parts"]

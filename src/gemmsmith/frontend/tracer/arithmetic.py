@@ -112,17 +112,12 @@ def _category(dtype: torch.dtype) -> int:
 def _number_dtype(number: Any) -> torch.dtype:
     if type(number) is Symbolic:
         is_float = number.operation == "truediv" or any(name[0] == "n" for name in symbols_in(number))
-        is_float = is_float or any(
-            _number_dtype(term).is_floating_point for term in number.arguments if term != str(term)
-        )
+        terms = () if number.operation == "symbol" else number.arguments
+        is_float = is_float or any(_number_dtype(term).is_floating_point for term in terms)
         return torch.get_default_dtype() if is_float else torch.int64
-    return (
-        torch.bool
-        if isinstance(number, bool)
-        else torch.int64
-        if isinstance(number, int)
-        else torch.get_default_dtype()
-    )
+    if isinstance(number, int):
+        return torch.bool if isinstance(number, bool) else torch.int64
+    return torch.get_default_dtype()
 
 
 def _promoted(values: Sequence[Any]) -> torch.dtype:
@@ -183,9 +178,8 @@ def convert(recording: Recording, value: Node, dtype: torch.dtype) -> Node:
         value = recording.cast(value, dtype)
         recording.rounded_sums |= {value, *value.arguments}
         return value
-    return recording.apply(
-        "copy" if dtype == torch.float64 else f"to_{str(dtype)[len('torch.') :]}", value, dtype=dtype
-    )
+    rounding = "copy" if dtype == torch.float64 else f"to_{str(dtype).removeprefix('torch.')}"
+    return recording.apply(rounding, value, dtype=dtype)
 
 
 def _clone(recording: Recording, input: Node, *, memory_format: Any = None) -> Node:
@@ -238,9 +232,8 @@ def _reduce(
     value = _operand(recording, input)
     if (dtype is not None and dtype != torch.promote_types(dtype, value.dtype)) or dtype == torch.float64:
         value = convert(recording, value, dtype)
-    dtype = dtype or _under_autocast(
-        recording, name, torch.int64 if name == "sum" and value.dtype == torch.bool else value.dtype
-    )
+    counts = name == "sum" and value.dtype == torch.bool
+    dtype = dtype or _under_autocast(recording, name, torch.int64 if counts else value.dtype)
     check_dtypes(recording, dtype)
     listed = [] if dim is None else [dimension_of(value, index) for index in sizes_of([dim])]
     dimensions = listed if listed and value.ndim else list(range(value.ndim))

@@ -195,7 +195,7 @@ def _plain_product(ranks: tuple[int, int] | None) -> Handler:
 def _added_product(ranks: tuple[int, int]) -> Handler:
     def handler(recording: Recording, input: Any, *given: Any, beta: Any = 1, alpha: Any = 1, **named: Any) -> Traced:
         a, b, *dtype = *given, *(named[name] for name in sorted(named))
-        return _product(recording, a, b, None, input, alpha, beta, *dtype, ranks=ranks)
+        return _product(recording, a, b, None, input, alpha, beta, next(iter(dtype), None), ranks=ranks)
 
     return handler
 
@@ -226,10 +226,8 @@ _HANDLERS |= {
     "detach_": _detach_in_place,
     **dict.fromkeys(("copy_", "fill_"), functools.partial(_in_place, _copied)),
     "zero_": lambda r, input: _in_place(_copied, r, input, 0),
-    **{
-        name: _plain_product(ranks)
-        for name, ranks in (("matmul", None), ("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))
-    },
+    "matmul": _plain_product(None),
+    **{name: _plain_product(ranks) for name, ranks in (("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))},
     **{name: _added_product(ranks) for name, ranks in (("addmm", (2, 2)), ("baddbmm", (3, 3)))},
     "linear": lambda r, input, weight, bias=None: _product(r, input, weight, bias, is_linear=True),
 }
@@ -251,10 +249,8 @@ for _operator, _name in _OPERATORS.items():
     _METHODS[f"__{_operator}__"] = _name, _HANDLERS[_name]
     if hasattr(Tensor, f"__r{_operator}__"):
         # A sum or a product keeps its tensor first, as PyTorch's does.
-        _METHODS[f"__r{_operator}__"] = (
-            _name,
-            (_HANDLERS[_name] if _name in ("add", "mul") else _reflected(_HANDLERS[_name])),
-        )
+        _handler = _HANDLERS[_name] if _name in ("add", "mul") else _reflected(_HANDLERS[_name])
+        _METHODS[f"__r{_operator}__"] = _name, _handler
     if hasattr(Tensor, f"__i{_operator}__"):
         _METHODS[f"__i{_operator}__"] = _name, functools.partial(_in_place, _HANDLERS[_name])
 _METHODS["__rtruediv__"] = "div", lambda r, right, left: _HANDLERS["mul"](r, _HANDLERS["reciprocal"](r, right), left)

@@ -3,7 +3,6 @@
 Sizes stay symbolic. A function asks for one only where it decides how many results there are, or their rank.
 """
 
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -46,11 +45,8 @@ def _unflatten(recording: Recording, input: Node, dim: int, sizes: Sequence[Size
 
 
 def _squeeze(recording: Recording, input: Node, *dims: Any, dim: Any = None) -> Node:
-    given = (
-        sizes_of(dims or [range(input.ndim) if dim is None else dim]) if dims or dim is not None else range(input.ndim)
-    )
-    ones = [index for index in map(functools.partial(dimension_of, input), given) if input.ndim]
-    ones = [index for index in ones if recording.ask(equal(input.shape[index], 1))]
+    given = [dimension_of(input, at) for at in sizes_of(dims or [list(range(input.ndim)) if dim is None else dim])]
+    ones = [index for index in given if input.ndim and recording.ask(equal(input.shape[index], 1))]
     return recording.reshape(input, tuple(size for index, size in enumerate(input.shape) if index not in ones))
 
 
@@ -108,9 +104,8 @@ def _slice(recording: Recording, value: Node, dim: int, start: Any = None, stop:
         raise recording.refuse("a slice must be of integers, with a step above zero")
     start = 0 if start in (None, 0) else compute("clamp_index", start, size)
     stop = size if stop in (None, size) else compute("clamp_index", stop, size)
-    return _cut(
-        recording, value, Cut(dim, start, stop if start == 0 or stop == size else compute("max", start, stop), step)
-    )
+    stop = stop if start == 0 or stop == size else compute("max", start, stop)
+    return _cut(recording, value, Cut(dim, start, stop, step))
 
 
 def _position(recording: Recording, index: Size, size: Size, room: Size) -> Size:
@@ -134,10 +129,9 @@ def _select(recording: Recording, input: Node, dim: int, index: Size) -> Node:
     unflattened = base.ndim == rank - 1 > 0 and dim >= rank - 2
     if unflattened and all(recording.ask(equal(*pair)) for pair in zip(base.shape[:-1], shape, strict=False)):
         width = input.shape[-1]  # The columns were unflattened: into interleaved ones, or into halves.
-        bounds = (
-            (start, base.shape[-1], recording.ask(width)) if dim == rank - 1 else (start * width, (start + 1) * width)
-        )
-        return recording.slice(base, Cut(rank - 2, *bounds))
+        if dim == rank - 1:
+            return recording.slice(base, Cut(rank - 2, start, base.shape[-1], recording.ask(width)))
+        return recording.slice(base, Cut(rank - 2, start * width, (start + 1) * width))
     part = _cut(recording, input, Cut(dim, start, start + 1))
     if input.is_quantized and dim < rank - 2:
         parts = [recording.reshape(node, node.shape[:dim] + node.shape[dim + 1 :]) for node in part.arguments]
@@ -198,6 +192,10 @@ def _unbind(recording: Recording, input: Node, dim: int = 0) -> list[Node]:
     return [_select(recording, input, dim, at) for at in range(recording.ask(input.shape[dimension_of(input, dim)]))]
 
 
+def _named(names: str, spelling: Spelling) -> dict[str, Spelling]:
+    return dict.fromkeys(names.split(), spelling)
+
+
 RESHAPES: dict[str, Spelling] = {
     "view": _reshape,
     "reshape": _reshape,
@@ -216,10 +214,10 @@ RESHAPES: dict[str, Spelling] = {
 }
 PERMUTATIONS: dict[str, Spelling] = {
     "permute": _permute,
-    **dict.fromkeys(("transpose", "swapaxes", "swapdims"), _transpose),
-    **dict.fromkeys(("movedim", "moveaxis"), _movedim),
-    **dict.fromkeys(("t", "T", "H"), lambda r, input: r.permute(input, range(input.ndim)[::-1])),
-    **dict.fromkeys(("mT", "mH", "adjoint"), lambda r, input: _transpose(r, input, -2, -1)),
+    **_named("transpose swapaxes swapdims", _transpose),
+    **_named("movedim moveaxis", _movedim),
+    **_named("t T H", lambda r, input: r.permute(input, range(input.ndim)[::-1])),
+    **_named("mT mH adjoint", lambda r, input: _transpose(r, input, -2, -1)),
 }
 SLICES: dict[str, Spelling] = {
     "getitem": _index,
@@ -227,8 +225,8 @@ SLICES: dict[str, Spelling] = {
     "select": _select,
     "unbind": _unbind,
     "chunk": _chunk,
-    **dict.fromkeys(("split", "split_with_sizes"), _split),
+    **_named("split split_with_sizes", _split),
     "tensor_split": _tensor_split,
-    **dict.fromkeys(("expand", "broadcast_to"), _expand),
+    **_named("expand broadcast_to", _expand),
     "expand_as": lambda r, input, other: r.expand(input, other.shape),
 }
