@@ -140,6 +140,7 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass  # The one sp
 swap_metadata = torch._C._swap_tensor_impl  # Unlike `torch.utils.swap_tensors`, it allows Dynamo's weak references.
 TO_COPY = torch.ops.aten._to_copy.default  # What `to`, `float` and `cuda` reach when they must copy.
 CACHE_KEY_METHOD = "_stable_hash_for_caching"  # AOTAutograd's cache calls it, and warns of a subclass that lacks it.
+PARAMETER_FLAG = "_is_param"  # `isinstance(tensor, nn.Parameter)` reads it of a subclass.
 
 
 def forbid_data_access(wrapper: torch.Tensor, message: str) -> None:
@@ -149,7 +150,7 @@ def forbid_data_access(wrapper: torch.Tensor, message: str) -> None:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes a subclass's instance count as an `nn.Parameter` in place, where `nn.Parameter(tensor)` makes another."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    setattr(tensor, PARAMETER_FLAG, True)
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -268,6 +268,9 @@ class Unflattener:
         function = types.FunctionType(code, dict(scope), closure=cells)
         *read, function.__defaults__, function.__kwdefaults__, attributes = self._within(function, specs)
         function.__dict__.update(attributes or {})
+        if "type" in names:
+            function.__globals__["type"] = closures.TypeOf
+            self._replaced += 1
         function.__globals__.update(pair for pair in zip(names, read, strict=False) if pair[1] is not _UNSET)
         for cell, value in zip(cells, read[len(names) :], strict=True):
             if value is not _UNSET:

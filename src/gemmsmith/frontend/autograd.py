@@ -38,6 +38,8 @@ def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbe
             return bound(tensors, numbers)  # type: ignore[no-any-return]
         if internals.is_transforming():
             return run_transformed(program, tensors, sizes, numbers)
+        if any(tensors[at].is_neg() for at in program.written):
+            raise ValueError("out is a negated view, whose memory does not hold its values; use out.resolve_neg()")
     return run_operator(program.text, program.written, tensors, sizes, numbers)
 
 
@@ -82,9 +84,8 @@ class Training:
         varying = gradients.differentiable(self.forward, wanted.needs)
         self.constant_outputs = [index for index, node in enumerate(self.forward.outputs) if node not in varying]
         # From the inputs and then the outputs, as a tuple however many there are.
-        self.keep = (
-            operator.itemgetter(*self.kept) if len(self.kept) > 1 else lambda items: [items[at] for at in self.kept]
-        )
+        kept = self.kept
+        self.keep = operator.itemgetter(*kept) if len(kept) > 1 else lambda items: [items[at] for at in kept]
 
     def backward(self, needs: tuple[bool, ...], present: tuple[bool, ...]) -> Derivative:
         wanted = self.wanted._replace(needs=needs)
@@ -111,9 +112,8 @@ def training_of(program: Program, tensors: Sequence[Tensor], everything: bool = 
         return None
     if program.written:
         raise ValueError(OUT_WITH_GRADIENT)
-    wanted = Wanted(
-        needs, tuple(needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True))
-    )
+    column_major = [needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True)]
+    wanted = Wanted(needs, tuple(column_major))
     return cache.cached((Training, program, wanted), lambda: Training(program, wanted))
 
 

@@ -13,9 +13,8 @@ from gemmsmith.frontend import autograd, operator, programs
 from gemmsmith.frontend.arguments import TENSOR, Unflattenable, flatten, result_of
 from gemmsmith.frontend.compiling import call_in_graph
 from gemmsmith.frontend.recording import Build, thread
-from gemmsmith.frontend.signature import autocast_state, is_direct, settings_in, signature_of
+from gemmsmith.frontend.signature import ambient_state, is_direct, settings_in, signature_of
 from gemmsmith.frontend.tracer.trace import record
-from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.settings import settings
 
@@ -36,7 +35,7 @@ def call(build: Build, arguments: Sequence[Any]) -> Any:
     spec = flatten(arguments, tensors, numbers)
     if (signature := signature_of(tensors)) is None:
         return _call_indirectly(build, arguments)
-    key = build, spec, signature, is_any_autocast_enabled() and autocast_state()
+    key = build, spec, signature, ambient_state()
     entry = cache.entries.get(key)
     if entry is _BY_NUMBERS:
         entry = cache.entries.get((key, repr(numbers)))
@@ -54,7 +53,7 @@ def _bind_and_call(build: Build, arguments: Sequence[Any]) -> Any:
         return _call_indirectly(build, arguments)
     signature = invariant, *signature[1:]
     run = autograd.bind(built.program, tensors, (), settings_in(signature))
-    key: Any = build, spec, signature, is_any_autocast_enabled() and autocast_state()
+    key: Any = build, spec, signature, ambient_state()
     if built.depends_on_numbers:
         cache.remember(key, _BY_NUMBERS)
         key = key, repr(numbers)

@@ -92,6 +92,18 @@ def attribute_names(scope: Any, kind: Any) -> tuple[str, ...]:
     return cache.entries.get((StandIn, scope, kind), ())  # type: ignore[no-any-return]
 
 
+class _AsksForTheClass(type):
+    def __call__(cls, item: Any, *rest: Any) -> Any:
+        return type(item, *rest) if rest else item.__class__
+
+    def __instancecheck__(cls, item: Any) -> bool:
+        return isinstance(item, type)
+
+
+class TypeOf(metaclass=_AsksForTheClass):
+    """Takes the place of `type` while a function is traced, since that would tell a stand-in from its original."""
+
+
 class StandIn:
     """Takes an object's place while a function is traced, and has only the attributes that are part of the key.
 

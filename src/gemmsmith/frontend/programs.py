@@ -1,7 +1,6 @@
 """Finds the program of a call, or builds it. A program serves every call of one structure that meets its guards."""
 
 import inspect
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,9 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattener, Walk, flatten
-from gemmsmith.frontend.closures import Unread, global_names
+from gemmsmith.frontend.closures import Unread
 from gemmsmith.frontend.recording import Build, Description, Memory, Recording, Traced
-from gemmsmith.frontend.signature import autocast_state
+from gemmsmith.frontend.signature import ambient_state
 from gemmsmith.ir.program import Node, Program, unfusable, viewed
 from gemmsmith.ir.sizes import Symbolic, evaluate, symbols_in
 from gemmsmith.runtime import cache
@@ -51,8 +50,7 @@ def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str
 
 
 def structure_key(build: Build, spec: Spec, descriptions: Any, batch_invariant: bool) -> tuple[Any, ...]:
-    ambient = torch.is_grad_enabled(), autocast_state(), torch.get_default_dtype()
-    return Built, build, spec, descriptions, batch_invariant, ambient
+    return Built, build, spec, descriptions, batch_invariant, torch.is_grad_enabled(), ambient_state()
 
 
 def prepare(build: Build, arguments: Sequence[Any], batch_invariant: bool) -> Call:
@@ -98,20 +96,13 @@ def record(
         return _finished(recording, recording.run(build, arguments), build.__name__.strip("_"), batch_invariant)
 
     described = [Description(*fields) for fields in descriptions]
-    recording = Recording(described, answer, concrete=_asks_for_types(spec))
+    recording = Recording(described, answer, concrete=False)
     try:
         return attempt(recording)
     except Exception:
         if not (recording.has_traced and recording.has_symbols):
             raise
     return attempt(Recording(described, answer, concrete=True))
-
-
-def _asks_for_types(spec: Spec) -> bool:
-    """A stand-in can pass `isinstance`, but `type` would tell it from a number."""
-    if isinstance(spec, types.CodeType):
-        return "type" in (global_names(spec) or ())
-    return type(spec) is tuple and any(map(_asks_for_types, spec))
 
 
 def _finished(recording: Recording, result: Any, name: str, batch_invariant: bool) -> Built:

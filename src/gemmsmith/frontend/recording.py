@@ -219,6 +219,10 @@ class Traced(Tensor):
     memory: Memory
     order: str  # Whether eager PyTorch's tensor would be "dense", "permuted" or "sliced".
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return Tensor
+
     def become(self, node: Node) -> None:
         self._node, self._seen = node, self.memory.version
 
@@ -249,6 +253,13 @@ class Traced(Tensor):
         raise ValueError(f"cannot fuse {func}: it was given a tensor from inside a fused function, which has no values")
 
 
+def _is_parameter(tensor: Traced) -> bool:
+    if tensor.memory.is_input:  # One program serves parameters and other tensors.
+        with tensor.recording.at_users_line("isinstance"):
+            raise tensor.recording.refuse("it asks whether an argument is a Parameter; ask outside")
+    return False
+
+
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "dtype": lambda self: self._node.dtype,
     "ndim": lambda self: self._node.ndim,
@@ -257,6 +268,7 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "layout": lambda self: torch.strided,
     "is_nested": lambda self: False,
     "is_sparse": lambda self: False,
+    internals.PARAMETER_FLAG: _is_parameter,
     **{f"is_{kind}": lambda self, kind=kind: self.device.type == kind for kind in ("cuda", "cpu", "meta")},  # type: ignore[misc]
 }
 for _name, _read in _PROPERTIES.items():

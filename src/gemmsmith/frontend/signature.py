@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, get_default_dtype, is_grad_enabled, is_inference_mode_enabled
 from torch.nn import Parameter
 
-from gemmsmith.internals import dispatch_mode_count, is_jit_tracing, is_transforming, is_zero_tensor
+from gemmsmith.internals import (
+    dispatch_mode_count,
+    is_any_autocast_enabled,
+    is_jit_tracing,
+    is_transforming,
+    is_zero_tensor,
+)
 from gemmsmith.runtime.settings import Settings, settings
 
 
@@ -38,5 +44,11 @@ def settings_in(signature: tuple[Any, ...]) -> Settings:
     return Settings(*signature[:3])
 
 
-def autocast_state() -> tuple[Any, ...]:
-    return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))
+def ambient_state() -> tuple[Any, ...]:
+    """Returns the settings of PyTorch's that can change what a function does, but for the gradient mode."""
+    autocast = is_any_autocast_enabled() and (_autocast_dtype("cuda"), _autocast_dtype("cpu"))
+    return autocast, get_default_dtype(), is_inference_mode_enabled()
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None

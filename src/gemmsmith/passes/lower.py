@@ -18,7 +18,9 @@ from gemmsmith.passes.operands import Operands, is_scaled_afterwards, operands_o
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
 
-MOST_TENSORS = 24  # That one epilogue reads and writes. Each has a tensor map among the kernel's 4 KiB of arguments.
+# Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
+# A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
+EPILOGUE_LIMITS = {"input tensors": (64, 82), "output tensors": (16, 66), "numbers": (256, 768)}
 
 _LABELS = {"spread": "a bias for each row", "dequantize": "dequantisation", "conjugate": "conjugation"}
 
@@ -293,9 +295,10 @@ class _Lowering:
     def _emit(self, kernel: Kernel, outputs: dict[_Output, None]) -> None:
         nodes = [output.node for output in outputs]
         epilogue, read, scalars = self._epilogue(kernel, nodes)
-        if (count := len(read) + len(outputs)) > MOST_TENSORS:
-            limit = f"one epilogue may read and write at most {MOST_TENSORS} tensors, and this has {count}"
-            raise unfusable(nodes[0].origin or "the gradients", f"{limit}; fuse it in parts")
+        for (what, limits), used in zip(EPILOGUE_LIMITS.items(), (read, outputs, scalars), strict=True):
+            if len(used) > (most := limits[not self._program.must_fuse]):
+                reason = f"one epilogue may have at most {most} {what}, and this has {len(used)}; fuse it in parts"
+                raise unfusable(nodes[0].origin or "the gradients", reason)
         if kernel.products:
             operands, products, places = operands_of(kernel, self._program.nodes, self._place, self._script)
         else:

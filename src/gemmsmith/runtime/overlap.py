@@ -24,36 +24,28 @@ class OverlapCheck:
             seen[name] += 1
         self._is_list = len(written) > 1
         device = tensors[written[0]].device
-        used = [
-            at for at, tensor in enumerate(tensors) if tensor.numel() and tensor.device == device and not tensor.is_meta
-        ]
-        self._extents = [(at, _extent_bytes(tensors[at])) for at in used]
+        used = [at for at, tensor in enumerate(tensors) if tensor.numel() and tensor.device == device]
+        self._extents = [] if device.type == "meta" else [(at, _extent_bytes(tensors[at])) for at in used]
         for at in written:
             if not _has_distinct_elements(out := tensors[at]):
-                raise self._error(
-                    at,
-                    f"out overlaps itself: with shape {tuple(out.shape)} and strides {out.stride()}, "
-                    "each stride must step past all that the smaller ones cover",
-                )
+                layout = f"with shape {tuple(out.shape)} and strides {out.stride()}"
+                rule = "each stride must step past all that the smaller ones cover"
+                raise self._error(at, f"out overlaps itself: {layout}, {rule}")
 
     def __call__(self, tensors: Sequence[Tensor]) -> bool:
         """Returns whether kernels may store straight into `out`, which they may not if a user's function reads it."""
         is_apart = True
         for out, other in self._suspects(tensors):
-            name, is_own = self._names[other], self._groups[other] == self._groups[out]
-            if (name == "c" and is_own and _elements(tensors[other]) == _elements(tensors[out])) or not _share_memory(
-                tensors[out], tensors[other]
-            ):
+            name, pair = self._names[other], (tensors[out], tensors[other])
+            is_its_c = name == "c" and self._groups[other] == self._groups[out]
+            if (is_its_c and _elements(pair[0]) == _elements(pair[1])) or not _share_memory(*pair):
                 continue
             if name.startswith(_FUNCTIONS_OWN):
                 is_apart = False
                 continue
-            way_out = (
-                "c must be out itself, or lie apart from it" if name == "c" and is_own else "give out memory of its own"
-            )
-            raise self._error(
-                out, f"out overlaps {name}{f' of group {self._groups[other]}' * self._is_list}; {way_out}"
-            )
+            way_out = "c must be out itself, or lie apart from it" if is_its_c else "give out memory of its own"
+            whose = f" of group {self._groups[other]}" if self._is_list else ""
+            raise self._error(out, f"out overlaps {name}{whose}; {way_out}")
         return is_apart
 
     def _suspects(self, tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
@@ -86,26 +78,26 @@ class OverlapCheck:
 
 def _within_a_row(run: list[tuple[int, int, int]], tensors: Sequence[Tensor]) -> list[tuple[int, int, int]] | None:
     """Slices of one buffer's columns all reach into each other, but can meet only if they do so modulo its pitch."""
-    period, spans = 0, []
-    for _, _, at in run:
-        tensor = tensors[at]
-        period = math.gcd(period, _outer_stride(tensor) * tensor.element_size())
+    period, spans = math.gcd(*[_pitch_bytes(tensors[at]) for _, _, at in run]), []
     for begin, _, at in run if period else ():
         start, length = (begin - run[0][0]) % period, _extent_bytes(tensors[at], period)
         if length > period:
             return None
-        spans += [(start, start + length, at)] + [(start - period, start + length - period, at)] * (
-            start + length > period
-        )
+        spans.append((start, start + length, at))
+        if start + length > period:  # It wraps around.
+            spans.append((start - period, start + length - period, at))
     return spans or None
 
 
-def _outer_stride(tensor: Tensor) -> int:
-    """Returns the largest stride of a tensor that has gaps, and 0 for one that has none."""
-    has_gaps = _extent_bytes(tensor) > tensor.numel() * tensor.element_size()
-    return (
-        max(stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1) if has_gaps else 0
-    )
+def _pitch_bytes(tensor: Tensor) -> int:
+    """Returns what divides every step from one run of adjacent elements to another, or 0 if there is only one run."""
+    run, pitch = 1, 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride > run:
+            pitch = math.gcd(pitch, stride)
+        else:
+            run += (size - 1) * stride
+    return pitch * tensor.element_size()
 
 
 def _extent_bytes(tensor: Tensor, period: int = 0) -> int:
