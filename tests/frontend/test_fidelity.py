@@ -219,6 +219,7 @@ class Options:
         (lambda: bytearray([1]), lambda o, s: o.append(int(s)), lambda o: o[-1]),
         (lambda: types.SimpleNamespace(s=1.0), lambda o, s: setattr(o, "s", s), lambda o: o.s),
         (lambda: Options(1.0), lambda o, s: setattr(o, "s", s), lambda o: o.s),
+        (lambda: type("Constants", (), {"s": 1.0}), lambda o, s: setattr(o, "s", s), lambda o: o.s),
         (lambda: Options(1.0), lambda o, s: setattr(o, "s", s), lambda o: vars(o)["s"]),
         (lambda: Options(1.0), lambda o, s: setattr(o, "s", s), lambda o: o.s if type(o) is Options else 0),
     ],

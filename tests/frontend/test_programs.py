@@ -192,6 +192,18 @@ def test_an_attribute_that_changes_is_never_stale(form, monkeypatch):
     assert function(X).amax() == 100
 
 
+@pytest.mark.parametrize("form", [lambda function: function, compiled])
+def test_a_class_s_number_is_never_stale(form):
+    class Settings:
+        scale = 2.0
+
+    activation = lambda z: z * Settings.scale  # noqa: E731
+    function = form(lambda x: gs.matmul(x, W, activation=activation))
+    before = function(X)
+    Settings.scale = 6.0
+    assert torch.equal(function(X), 3 * before)
+
+
 def test_a_function_that_counts_its_calls_is_traced_once():
     calls = []
     fused = gs.fuse(lambda x, w, by: calls.append(x.shape) or x @ w * by)

@@ -30,7 +30,7 @@ TENSOR, NUMBER, ABSENT = 0, 1, 2
 ORIGINAL = "_gemmsmith_original"  # The attribute of a fused function that holds the user's own.
 
 _DICTIONARIES = (dict, collections.OrderedDict, collections.Counter)
-_VALUES = (bytes, range, frozenset, type, enum.Enum, numbers.Number, torch.device, torch.memory_format, type(...))
+_VALUES = (bytes, range, frozenset, enum.Enum, numbers.Number, torch.device, torch.memory_format, type(...))
 _BUILTINS = (types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 _UNSET = object()
 
@@ -93,6 +93,9 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
         return "library", item.__name__
     if item is _UNSET:
         return ABSENT
+    if isinstance(item, type):
+        constants = [internals.settled(getattr(item, name, None)) for name in closures.constant_names(item)]
+        return "value", tuple(constants), item
     if isinstance(item, _VALUES) or (kind in _BUILTINS and closures.is_library_builtin(item)):
         return "value", kind, item
     if kind is slice:

@@ -87,6 +87,19 @@ def _is_record(kind: type) -> bool:
 
 
 @internals.constant_result
+def constant_names(kind: type) -> tuple[str, ...]:
+    """Returns the attributes of a user's class that are numbers or strings."""
+    return _constant_names(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _constant_names(kind: type) -> tuple[str, ...]:
+    own = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
+    plain = {name for scope in own for name, value in scope.items() if isinstance(value, int | float | str | None)}
+    return tuple(sorted(name for name in plain if not name.startswith("__")))
+
+
+@internals.constant_result
 def attribute_names(scope: Any, kind: Any) -> tuple[str, ...]:
     """Returns the attributes that the function with the code `scope` is known to read of such objects."""
     return cache.entries.get((StandIn, scope, kind), ())  # type: ignore[no-any-return]
