@@ -140,7 +140,8 @@ def _function_spec(function: Any, tensors: list[Tensor], floats: list[Any], walk
             read.append(function.__closure__[index].cell_contents)
         except ValueError:  # It is not assigned yet.
             read.append(_UNSET)
-    read += (function.__defaults__, function.__kwdefaults__, None if compiling else function.__dict__ or None)
+    keywords = function.__kwdefaults__ if code.co_kwonlyargcount else None  # Dynamo 2.11 cannot always read it.
+    read += (function.__defaults__, keywords, None if compiling else function.__dict__ or None)
     return "function", code, flatten(read, tensors, floats, walk.into(function, code))
 
 
