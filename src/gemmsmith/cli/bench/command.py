@@ -221,7 +221,7 @@ def _run_host(request: Request, device: str, machine: str, console: Console) -> 
 
 def _run_model(request: Request, device: str, machine: str, console: Console) -> Any:
     if not find_spec("transformers"):
-        raise ValueError('the model suite needs Transformers; run: pip install "gemmsmith[transformers]"')
+        raise ValueError('the model suite needs Transformers; run: pip install "transformers>=5.17,<6"')
     rows = [row for name in _progress(list(model.MODELS), "model") for row in model.rows(name, device, request.seconds)]
     title = f"model against stock Transformers, on {machine}"
     _print(console, report.model_table(title, rows))

@@ -1,10 +1,10 @@
-"""Hugging Face Transformers 5 on gemmsmith. It needs `pip install gemmsmith[transformers]`."""
+"""Hugging Face Transformers 5 on gemmsmith. It needs Transformers 5.17 or later."""
 
 from importlib.util import find_spec
 
 if not find_spec("transformers"):
     raise ModuleNotFoundError(
-        'this module needs Transformers; run: pip install "gemmsmith[transformers]"', name="transformers"
+        'this module needs Transformers; run: pip install "transformers>=5.17,<6"', name="transformers"
     )
 
 from gemmsmith.compat.transformers.conversion import convert, load_gpt_oss
