@@ -84,6 +84,21 @@ def is_serialized(ptx):
     return "serialized" in subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
 
 
+def early_releases(text):
+    """Counts AMD's releases of a counter, and those of them whose barrier a wave may reach with stores in flight."""
+    releases, early, in_flight, at_barrier = 0, 0, False, False
+    for line in map(str.strip, text.splitlines()):
+        if re.match(r"(global|buffer|flat)_(store|atomic_add_f32)", line):
+            in_flight = True
+        elif re.match(r"s_waitcnt.* vmcnt\(0\)", line):
+            in_flight = False
+        elif line.startswith("s_barrier"):
+            at_barrier = in_flight
+        elif re.match(r"(global|buffer|flat)_atomic_(add|swap) ", line):
+            releases, early = releases + 1, early + at_barrier
+    return releases, early
+
+
 def facts(kernel, gpu):
     binary = compiler.compiled(kernel._replace(least_stages=kernel.stages), gpu)
     text = binary.asm.get("ptx") or binary.asm["amdgcn"]
@@ -95,6 +110,7 @@ def facts(kernel, gpu):
         "llvm_orders": sorted(set(orders)),
         "serialized": gpu.architecture == "sm_90" and is_serialized(text),
         "races": overwritten_operands(disassembled(binary.asm["cubin"])) if gpu.architecture == "sm_90" else [],
+        "releases": early_releases(text),
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],

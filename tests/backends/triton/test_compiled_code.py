@@ -62,6 +62,9 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
     assert not any(found[case][0]["serialized"] for case in {"dense", "grouped", "two panels", "pointers"} & set(found))
     assert not re.search("tf32|xf32", found["fp32"][0]["instructions"])
     assert all(found[case][0]["specialized"] == (name == "b200") for case in ("dense", "grouped"))
+    for case in ("relaxed", "counted", "serial", "tree") if name.startswith("mi") else ():
+        releases, early = found[case][0]["releases"]
+        assert releases and not early, case
     for order in ("relaxed", "release", "acquire", "acq_rel"):
         (kernel,) = found[order]
         if name.startswith("mi"):

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Arguments, pointer_to
+from gemmsmith.backends.triton.kernel.numbers import INTERPRETED
 from gemmsmith.backends.triton.kernel.scheduler import Unit
 
 PATIENCE = tl.constexpr(1 << 23)  # Spins, of about a microsecond each, before a debug build traps.
@@ -32,9 +33,17 @@ def worker_number(arguments: Arguments, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _is_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Releases this block's accumulators, and acquires those of all who arrived before."""
+def _barrier(C: tl.constexpr) -> None:
+    """On AMD a release waits only for its own wave's accesses, so each wave first waits for its own to reach L2."""
+    if C.awaits_stores and not INTERPRETED:
+        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v,~{memory}", [], tl.int32, is_pure=False, pack=1)
     tl.debug_barrier()
+
+
+@triton.jit
+def _is_last(counter: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Releases this block's accumulators, and acquires those of all who arrived before."""
+    _barrier(C)
     last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
     tl.store(counter, 0, last)
     return last
@@ -112,7 +121,7 @@ def _last_arrival(accum: tl.tuple, arguments: Arguments, unit: Unit, C: tl.const
     """With "atomic" the splits share one slot, which starts as zeros."""
     slots = tl.full((), 1, tl.int32) if C.reduction == "atomic" else unit.count
     _publish(accum, arguments, unit.tile * slots + unit.index % slots, unit, C)
-    last = _is_last(_counter(arguments, unit.tile), unit.count)
+    last = _is_last(_counter(arguments, unit.tile), unit.count, C)
     if last:
         accum = _sum_of_slots(arguments, unit.tile * slots, slots, unit, 0, C.tile[0], C)
     return accum, last
@@ -126,12 +135,12 @@ def _chain(
     if unit.index > 0:
         _wait_for(_counter(arguments, before), unit.index)
         accum = _plus_slot(accum, arguments, before, unit, C)
-        tl.debug_barrier()  # All threads have read the slot before any writes it again.
+        _barrier(C)  # All threads have read the slot before any writes it again.
         tl.store(_counter(arguments, before), 0)
     last = unit.index == unit.count - 1
     if not last:
         _publish(accum, arguments, after, unit, C)
-        tl.debug_barrier()
+        _barrier(C)
         tl.atomic_xchg(_counter(arguments, after), unit.index + 1, sem="release")
     return accum, last
 
@@ -147,9 +156,9 @@ def _tree(accum: tl.tuple, arguments: Arguments, unit: Unit, worker: tl.tensor, 
         half = unit.index // width * width
         other = half ^ width
         if other < unit.count:
-            tl.debug_barrier()  # All threads have read the level below before any writes its slot again.
+            _barrier(C)  # All threads have read the level below before any writes its slot again.
             _publish(accum, arguments, 2 * (first + half) + (half == 0).to(tl.int32), unit, C)
-            carries = _is_last(_counter(arguments, first + tl.maximum(half, other)), 2)
+            carries = _is_last(_counter(arguments, first + tl.maximum(half, other)), 2, C)
             if carries:
                 accum = _plus_slot(accum, arguments, 2 * (first + other) + (other == 0).to(tl.int32), unit, C)
         width *= 2
@@ -173,7 +182,7 @@ def combine(accum: tl.tuple, arguments: Arguments, unit: Unit, worker: tl.tensor
 def leave_for_second_kernel(accum: tl.tuple, arguments: Arguments, unit: Unit, C: tl.constexpr) -> None:
     _publish(accum, arguments, unit.tile * unit.count + unit.index, unit, C)
     if C.reduction == "counted":
-        tl.debug_barrier()
+        _barrier(C)
         tl.atomic_add(_counter(arguments, unit.tile), 1, sem="release")
 
 
@@ -183,5 +192,5 @@ def collect(arguments: Arguments, part: Unit, skipped: tl.tensor, C: tl.constexp
     splits = arguments.sizes.splits
     if C.reduction == "counted":
         _wait_for(_counter(arguments, part.tile), splits)
-        _is_last(_counter(arguments, part.tile), splits + C.tile[0] // C.finish_rows)  # The last reader resets it.
+        _is_last(_counter(arguments, part.tile), splits + C.tile[0] // C.finish_rows, C)  # The last reader resets it.
     return _sum_of_slots(arguments, part.tile * splits, splits, part, skipped, C.finish_rows, C)

@@ -132,7 +132,7 @@ def _variants(row: TileConfig, traits: GemmTraits, asked: Schedule, gpu: Gpu, mo
             can_specialize and asked.pipeline != "unspecialized", loops, reduction,
             (asked.memory_order or "relaxed") if reduction == "atomic" else None,
             features.dependent_launch and mode.dependent_launch, features.fp8 == "ocp", features.specializes_warps,
-            gpu.architecture == "sm_90",
+            gpu.architecture == "sm_90", gpu.architecture.startswith("gfx"),
         )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ class KernelConfig:
     has_fp8: bool = False  # Whether the chip converts FP8 codes itself.
     has_tensor_memory: bool = False
     has_wgmma: bool = False
+    awaits_stores: bool = False  # Whether a barrier alone leaves a warp's stores in flight, as on AMD.
     tf32: bool = False
 
     @property
