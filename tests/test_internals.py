@@ -52,6 +52,23 @@ def test_the_quick_allocator_allocates_on_the_current_gpu():
     assert tensor.device == torch.device("cuda", torch.cuda.current_device())
 
 
+def test_whether_an_autograd_function_is_running():
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * internals.is_in_autograd_function()
+
+    assert Asking.apply(torch.ones(1, requires_grad=True)) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not internals.is_in_autograd_function()
+
+
+def test_the_back_end_of_symmetric_memory():
+    assert internals.symmetric_backend(torch.device("meta")) is None
+    assert internals.symmetric_backend(torch.device("cuda", 0)) in (None, "CUDA", "NCCL", "NVSHMEM")
+
+
 def test_the_scaled_product():
     a, scale = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.tensor(2.0)
     result = internals.scaled_mm(a, a.T, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=False)

@@ -28,6 +28,12 @@ empty_on_current_gpu: Any = getattr(
     getattr(getattr(torch._C, "_dynamo", None), "guards", None), "_empty_strided_cuda", None
 )
 
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of an autograd function is running, which turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 # Choosing a call's route. Every call reads these, and PyTorch has no public form of any.
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -192,6 +198,13 @@ def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
     """Returns how long a process group waits for its peers."""
     timeout: datetime.timedelta = group._get_backend(device).options._timeout
     return timeout
+
+
+def symmetric_backend(device: torch.device) -> str | None:
+    """Returns the name of what allocates symmetric memory on the device."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory.get_backend(device)
 
 
 def symmetric_buffer(nbytes: int, device: torch.device) -> torch.Tensor:

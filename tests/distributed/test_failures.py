@@ -1,6 +1,7 @@
 import os
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,6 +116,20 @@ def test_bad_settings_are_named(world):
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_symmetric_memory_is_refused_under_nvshmem(monkeypatch):
+    group = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    monkeypatch.setattr("gemmsmith.distributed.checks.checked_group", lambda _: group)
+    communicator, on_gpu = (
+        gs.distributed.Communicator(symmetric_memory=True),
+        SimpleNamespace(device=torch.device("cuda")),
+    )
+    monkeypatch.setattr("gemmsmith.internals.symmetric_backend", lambda _: "CUDA")
+    assert communicator._link("a", on_gpu)
+    monkeypatch.setattr("gemmsmith.internals.symmetric_backend", lambda _: "NVSHMEM")
+    with pytest.raises(ValueError, match="NVSHMEM back end"):
+        communicator._link("a", on_gpu)
 
 
 def test_a_group_is_needed(monkeypatch):

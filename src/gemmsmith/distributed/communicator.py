@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemmsmith import Schedule, matmul
+from gemmsmith import Schedule, internals, matmul
 from gemmsmith.distributed import checks, pipelines
 from gemmsmith.distributed.agreement import agreement
 from gemmsmith.distributed.epilogue import Epilogue
@@ -165,6 +165,11 @@ class Communicator:
         device, reserved = operand.device, self._reserved_sms
         if self._symmetric_memory and device.type != "cuda":
             raise ValueError(f"symmetric_memory=True needs a GPU, and {name} is on {device}")
+        if self._symmetric_memory and internals.symmetric_backend(device) == "NVSHMEM":
+            raise ValueError(
+                "symmetric_memory=True needs a barrier, and PyTorch's NVSHMEM back end for symmetric memory has none; "
+                "use its CUDA back end, or symmetric_memory=False"
+            )
         if reserved is None and device.type == "cuda" and self.size > 1:
             share = torch.cuda.get_device_properties(device).multi_processor_count // _SMS_PER_RESERVED
             reserved = _SMS_FOR_BARRIERS if self._symmetric_memory else share
