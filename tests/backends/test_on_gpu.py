@@ -114,7 +114,7 @@ def test_everything_may_be_first_needed_during_capture(gpu, reduction, monkeypat
         f"gemmsmith.backends.{'hopper.driver' if gpu.name == 'hopper' else 'triton.device'}._devices", {}
     )
     monkeypatch.setattr("gemmsmith.runtime.cache.entries", {})
-    gs.backends.gpu_of.cache_clear()
+    gs.backends._gpu_in.cache_clear()
     a, b = gpu.operands(100, 200, 3000)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = gs.matmul(a, b, schedule=sharing(reduction) if reduction else None)

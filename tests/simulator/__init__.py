@@ -87,9 +87,6 @@ class SimulatedDevice:
         self.pool = torch.zeros(nbytes // 4, dtype=torch.int32)
         return self.pool.data_ptr()
 
-    def is_current(self):
-        return True
-
     def current_stream(self):
         return 0
 

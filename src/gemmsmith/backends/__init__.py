@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,14 +12,16 @@ from importlib.util import find_spec
 
 import torch
 
+from gemmsmith.backends.contexts import Green, contexts_of
 from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend
 from gemmsmith.backends.protocol import Runner as Runner
 from gemmsmith.backends.protocol import SmallRunner as SmallRunner
 from gemmsmith.backends.reference import REFERENCE, offsets_of, values_of, view
 from gemmsmith.ir.gemm import OFFSETS, Gemm
 from gemmsmith.ir.kernels import SmallKernel
-from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, model_for
+from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_green_context
 from gemmsmith.planning.invariance import with_fixed_order
+from gemmsmith.planning.limits import check_small_kernel
 from gemmsmith.planning.plan import Mode, Plan, Request
 from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
 
@@ -29,28 +32,38 @@ def backend_named(name: str | None) -> Backend:
     return REFERENCE if name == "reference" else import_module(f"{__name__}.{name}.backend").BACKEND  # type: ignore[no-any-return]
 
 
-@cache
 def gpu_of(device: torch.device) -> Gpu:
-    if device.type != "cuda":
-        return HOST
+    """Describes the GPU as the caller's context has it, which in a green context is with fewer SMs."""
+    return _gpu_in(device, contexts_of(device).green()) if device.type == "cuda" else HOST
+
+
+@cache
+def _gpu_in(device: torch.device, green: Green | None) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     architecture = (
         properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
     )
-    model = model_for(architecture, properties.name)
-    gpu = replace(
-        model,
-        name=model.name if model.name in properties.name else properties.name,
-        architecture=architecture,
-        sm_count=properties.multi_processor_count,
-        shared_bytes=min(model.shared_bytes, getattr(properties, "shared_memory_per_block_optin", model.shared_bytes)),
-        l2_bytes=properties.L2_cache_size,
-        flops_per_us=model.flops_per_us * properties.multi_processor_count / model.sm_count,
-        backends=tuple(name for name in model.backends if name != "triton" or find_spec("triton")),
-    )
+    gpu = described(architecture, properties)
+    gpu = in_green_context(gpu, green.sm_count) if green else gpu
     for name in gpu.backends:
-        gpu = backend_named(name).described(gpu, device)
+        if advice := backend_named(name).missing():
+            gpu = replace(gpu, missing=(*gpu.missing, (name, advice)))
+        else:
+            gpu = backend_named(name).described(gpu, device)
     return gpu
+
+
+def _missing(name: str, gpu: Gpu, asked: str | None) -> str | None:
+    """Says what a back end lacks on this machine. Unless it was asked for, another will run, so this also warns."""
+    advice = dict(gpu.missing).get(name)
+    if advice and not asked:
+        _warn_once(f"gemmsmith runs on a slower back end in place of {name!r}, because {advice}")
+    return advice
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def _available(gpu: Gpu, asked: str | None) -> Gpu:
@@ -65,7 +78,7 @@ def _chosen(gemm: Gemm, gpu: Gpu, asked: str | None) -> tuple[str, str | None]:
         hint = ", and Triton's interpreter needs TRITON_INTERPRET=1" * (asked == "triton")
         return "reference", f"the tensors are not on a GPU{hint}"
     for name in (asked,) if asked else gpu.backends or ("triton",):
-        if (obstacle := backend_named(name).obstacle(gemm, gpu)) is None:
+        if (obstacle := backend_named(name).obstacle(gemm, gpu) or _missing(name, gpu, asked)) is None:
             return name, None
     return "reference", obstacle
 
@@ -102,6 +115,8 @@ def _checked_for_a_gpu(request: Request) -> Request:
 
 def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list[Plan]:
     """Returns the planner's own choice, and then its next best on that back end: `count` plans at most."""
+    if plan.gpu.is_green:
+        raise ValueError("tune times on its own stream, which has the whole GPU; call it outside the green context")
     if plan.dequantized or mode.batch_invariant:
         return [plan]
     request = Request(plan.gemm, plan.gpu, with_implications(asked, plan.gemm.grouping), mode)
@@ -126,9 +141,19 @@ def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lamb
             advance(1 / len(kernels))
 
 
-def bind(plan: Plan, device: torch.device) -> Runner:
+def bind(plan: Plan, device: torch.device, planner: Callable[[Gemm, Gpu, Schedule, Mode], Plan] = best_plan) -> Runner:
+    """Binds a plan that was made for the caller's context. A call from another context gets a plan from `planner`."""
     if device.type == "meta":
         return _do_nothing
+    run = _bound(plan, device)
+    if device.type != "cuda" or not plan.choice:
+        return run
+    return contexts_of(device).following(
+        run, lambda: _bound(planner(plan.gemm, gpu_of(device), plan.asked, plan.mode), device)
+    )
+
+
+def _bound(plan: Plan, device: torch.device) -> Runner:
     run: Runner = _do_nothing
     if plan.launches:
         plain = _of_plain_copies(plan)
@@ -139,11 +164,16 @@ def bind(plan: Plan, device: torch.device) -> Runner:
 
 def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode: Mode) -> SmallRunner:
     """Binds a small kernel on the back end asked for. Where that cannot run, the products say so, and this does not."""
+    check_small_kernel(node)
     if device.type == "meta":
         return _do_nothing
     gpu = _available(gpu_of(device), asked)
     names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and not node.is_empty else ("reference",)
-    return backend_named(asked if asked in names else names[0]).bind_kernel(node, device, gpu, mode)
+    name = next(name for name in ((asked, *names) if asked in names else names) if not _missing(name, gpu, asked))
+    run = backend_named(name).bind_kernel(node, device, gpu, mode)
+    if device.type != "cuda" or name == "reference":
+        return run
+    return contexts_of(device).following(run, lambda: run)  # Its grid does not depend on the SMs.
 
 
 def _do_nothing(*arguments: object) -> None:

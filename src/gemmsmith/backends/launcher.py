@@ -1,9 +1,9 @@
-"""What every launch of a Gemm does, on any GPU back end: take the device, its lock, the workspace and the counters."""
+"""What every launch of a Gemm does, on any GPU back end: take the device's lock, the workspace and the counters."""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -24,10 +24,6 @@ class Device(Protocol):
     counters: CounterPool
     current_stream: Callable[[], int]
 
-    def is_current(self) -> bool: ...
-
-    def run_as_current(self, function: Callable[..., None], *arguments: Any) -> None: ...
-
 
 class Launcher(ABC):
     def __init__(self, choice: Choice, device: Device) -> None:
@@ -38,9 +34,8 @@ class Launcher(ABC):
         self._new_workspace = allocator((nbytes,), (1,), torch.uint8, device.torch_device) if nbytes else None
 
     def launch(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        """Launches in the current context, which `contexts.py` has seen to."""
         device = self._device
-        if not device.is_current():
-            return device.run_as_current(self.launch, tensors, scalars)
         stream = device.current_stream()
         with device.lock:
             scratch = self._take_scratch(self._new_workspace(), stream) if self._new_workspace else None

@@ -21,7 +21,11 @@ _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
 
 
 class Backend(Protocol):
-    """Only `described` and the methods that bind or compile may load a driver or a compiler."""
+    """Only `missing`, `described` and the methods that bind or compile may load a driver or a compiler."""
+
+    def missing(self) -> str | None:
+        """Says what this machine lacks for the back end, and how to install it."""
+        return None
 
     def described(self, gpu: Gpu, device: torch.device) -> Gpu:
         """Adds to a real GPU's description what only this back end can ask of it."""

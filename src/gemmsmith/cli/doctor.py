@@ -9,7 +9,7 @@ from importlib import import_module, metadata
 import torch
 
 import gemmsmith as gs
-from gemmsmith.backends import gpu_of
+from gemmsmith.backends import backend_named, gpu_of
 from gemmsmith.backends.hopper import disk_cache
 from gemmsmith.cli.selftest import Checks, verify
 
@@ -78,10 +78,9 @@ def _nvrtc() -> str:
 
 
 def _triton() -> str:
-    try:
-        return str(import_module("triton").__version__)
-    except ImportError:
-        raise RuntimeError("Triton is not installed; it comes with PyTorch's CUDA and ROCm builds for Linux") from None
+    if advice := backend_named("triton").missing():
+        raise RuntimeError(advice)
+    return f"{import_module('triton').__version__}, with a C compiler and Python's headers"
 
 
 def _backend(device: str) -> str:
@@ -105,7 +104,8 @@ def _cache() -> str:
 
 
 def _self_test(device: str, backend: str | None) -> str:
-    backend = backend or (*gpu_of(torch.empty(0, device=device).device).backends, "reference")[0]
+    gpu = gpu_of(torch.empty(0, device=device).device)
+    backend = backend or next((name for name in gpu.backends if name not in dict(gpu.missing)), "reference")
     features, failures = Checks(device, backend).features(), []
     for name, feature in features.items():
         started = time.perf_counter()

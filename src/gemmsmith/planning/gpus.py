@@ -1,7 +1,8 @@
 """Descriptions of GPUs. Rates are what a large product sustains, not the data sheet's."""
 
+import re
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -31,6 +32,8 @@ class Gpu:
     backends: tuple[str, ...] = ("triton",)  # Those with kernels for it, in the order of preference.
     # How many clusters of 1, 2, ... blocks run at once, a block to an SM. SMs come in uneven groups.
     resident_clusters: tuple[int, ...] = ()
+    missing: tuple[tuple[str, str], ...] = ()  # Each back end that this machine cannot run, with what to install.
+    is_green: bool = False  # Whether it is the part of a GPU that a green context has.
 
     def floor_us(self, flops: int, nbytes: int) -> float:
         return max(flops / self.flops_per_us, nbytes / self.bytes_per_us)
@@ -60,6 +63,15 @@ GPUS = {
 # Architectures that take the kernels of one above.
 _RELATIVES = {"sm_86": "sm_80", "sm_87": "sm_80", "sm_103": "sm_100", "sm_120": "sm_89", "sm_121": "sm_89"}
 
+# The data sheet's rate of one SM's tensor cores, over the SXM's. No property of the device gives it.
+_SXM_TFLOPS = 989 / 132
+_HOPPER_SM_SPEEDS = {
+    r"\bH20\b": 148 / 78 / _SXM_TFLOPS,
+    r"\bH[18]00 PCIe": 756 / 114 / _SXM_TFLOPS,
+    r"\bH[18]00 NVL": 835 / 132 / _SXM_TFLOPS,
+}
+_SUSTAINED_SHARE = 0.9  # Of the memory's peak.
+
 # Stands for any device that is not a GPU, so that a plan always has an order of magnitude.
 HOST = Gpu("CPU", "host", 1, 0, 0, 2e4, 1e5, backends=())
 INTERPRETER = replace(GPUS["a100"], name="Triton's interpreter", architecture="host", sm_count=4)
@@ -70,6 +82,32 @@ def model_for(architecture: str, name: str) -> Gpu:
     known = _RELATIVES.get(architecture, architecture)
     models = [gpu for gpu in GPUS.values() if gpu.architecture == known] or [replace(GPUS["a100"], backends=())]
     return next((gpu for gpu in models if gpu.name in name), models[0])
+
+
+def described(architecture: str, properties: Any) -> Gpu:
+    """Fits the nearest description to a device's properties, which for a MIG slice are the slice's own."""
+    name, sm_count = properties.name, properties.multi_processor_count
+    model = model_for(architecture, name)
+    speed = next((speed for pattern, speed in _HOPPER_SM_SPEEDS.items() if re.search(pattern, name)), 1)
+    # Two transfers to a cycle, with the clock in kHz and the width in bits. AMD's clocks count otherwise.
+    peak = properties.memory_clock_rate * properties.memory_bus_width / 4e3 if architecture.startswith("sm_") else 0
+    rate = _SUSTAINED_SHARE * peak
+    return replace(
+        model,
+        name=model.name if model.name in name else name,
+        architecture=architecture,
+        sm_count=sm_count,
+        shared_bytes=min(model.shared_bytes, getattr(properties, "shared_memory_per_block_optin", model.shared_bytes)),
+        l2_bytes=properties.L2_cache_size,
+        bytes_per_us=rate if rate and abs(rate / model.bytes_per_us - 1) > 0.1 else model.bytes_per_us,
+        flops_per_us=model.flops_per_us * speed * sm_count / model.sm_count,
+    )
+
+
+def in_green_context(gpu: Gpu, sm_count: int) -> Gpu:
+    """A green context has only some of the SMs, and all of L2 and the memory."""
+    name, flops = f"{gpu.name} (green context of {sm_count} SMs)", gpu.flops_per_us * sm_count / gpu.sm_count
+    return replace(gpu, name=name, sm_count=sm_count, flops_per_us=flops, is_green=True)
 
 
 def gpu_named(name: str) -> Gpu:

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gemmsmith.planning.extent import Tiling
+from gemmsmith.planning.limits import INDEX_LIMIT, too_many_blocks
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
-
-INDEX_LIMIT = 2**31
 
 
 class Footprint(NamedTuple):
@@ -54,7 +53,8 @@ class Raster(NamedTuple):
 def asked_workers(footprint: Footprint, asked: Schedule, reserved_sms: int) -> int | None:
     size, resident = footprint.cluster_blocks, footprint.resident
     if resident == 0:
-        raise ScheduleError(f"a cluster of {size} blocks does not fit beside reserve_sms({reserved_sms})")
+        where = f"beside reserve_sms({reserved_sms})" if reserved_sms else "on the SMs of this context"
+        raise ScheduleError(f"a cluster of {size} blocks does not fit {where}")
     if asked.blocks is None:
         return None
     if asked.blocks % size:
@@ -73,8 +73,8 @@ def split_grids(
     tiles, size, resident = tiling.tiles, footprint.cluster_blocks, footprint.resident
     for splits in counts:
         peers = -(-splits // footprint.on_chip_splits)
-        if tiles * peers * size >= INDEX_LIMIT:
-            raise ScheduleError(f"{tiles} tiles with split_k={splits} pass the limit of 2^31 - 1 blocks")
+        if (blocks := tiles * max(peers * size, footprint.finish_blocks)) >= INDEX_LIMIT:
+            raise too_many_blocks(f"a product of {tiles:,} tiles with split_k={splits}", blocks)
         distribution, count = _deal(tiles * peers, peers, footprint, asked, workers)
         if reserved_sms and count > resident:
             raise ScheduleError(

@@ -26,8 +26,16 @@ def _open(device: torch.device) -> "Device":
 
 
 class Hopper(Backend):
+    def missing(self) -> str | None:
+        try:
+            compiler.version()
+        except RuntimeError as error:
+            return str(error)
+        return None
+
     def described(self, gpu: Gpu, device: torch.device) -> Gpu:
-        return replace(gpu, resident_clusters=_open(device).resident_clusters(gpu.shared_bytes))
+        counts = enumerate(_open(device).resident_clusters(gpu.shared_bytes), 1)
+        return replace(gpu, resident_clusters=tuple(min(count, gpu.sm_count // size) for size, count in counts))
 
     def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
         if "hopper" not in gpu.backends:

@@ -1,7 +1,5 @@
 """Turns a kernel's source into a cubin with NVRTC, through the disk cache. It needs no GPU."""
 
-import contextlib
-import ctypes
 import hashlib
 import logging
 import os
@@ -36,12 +34,7 @@ class Compiled(NamedTuple):
 
 @cache
 def version() -> tuple[int, int]:
-    """Asks the NVRTC that PyTorch has loaded, if any: importing the bindings takes longer than a cache hit."""
-    cuda = (torch.version.cuda or "13").split(".")[0]
-    with contextlib.suppress(OSError, AttributeError):
-        major, minor = ctypes.c_int(), ctypes.c_int()
-        ctypes.CDLL(f"libnvrtc.so.{cuda}", os.RTLD_NOLOAD).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        return major.value, minor.value
+    """Asks the NVRTC that compiles, which need not be the one that PyTorch has loaded."""
     return _bindings().nvrtcVersion()[1:]  # type: ignore[no-any-return]
 
 
@@ -50,10 +43,11 @@ def _bindings() -> Any:
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         cuda = (torch.version.cuda or "13").split(".")[0]
         package = "nvidia-cuda-nvrtc" + ("-cu12" if cuda == "12" else "")
-        raise RuntimeError(f'NVRTC cannot be loaded; run: pip install "cuda-bindings=={cuda}.*" {package}') from error
+        advice = f'run: pip install "cuda-bindings=={cuda}.*" {package}'
+        raise RuntimeError(f"cuda-bindings or NVRTC cannot be loaded; {advice}") from error
     return nvrtc
 
 

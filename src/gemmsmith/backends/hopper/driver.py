@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+from gemmsmith.backends.contexts import Green, contexts_of
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
 from gemmsmith.backends.hopper.compiler import cubin_of
@@ -65,18 +66,15 @@ class Device:
             lambda nbytes: self._permanent_copy(array("B", bytes(nbytes))), self._identify, self._identify_capture
         )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
-        self._context_handle = int(self._context)
+        self._contexts = contexts_of(device)
         self._modules: dict[Source, Any] = {}  # Never unloaded, since a captured graph may launch them.
         self._functions: dict[tuple[Source, str, int], Any] = {}
 
-    def is_current(self) -> bool:
-        """It is not on a thread that has not used CUDA yet, such as autograd's, or that is on another GPU."""
-        return int(driver.cuCtxGetCurrent()[1]) == self._context_handle
-
     @contextmanager
-    def made_current(self) -> Iterator[None]:
-        """Makes the context current, and lets this thread load and allocate during a capture."""
-        _checked(driver.cuCtxPushCurrent(self._context))
+    def made_current(self, green: Green | None = None) -> Iterator[None]:
+        """Makes the primary context or a green one current, and lets this thread load and allocate during a capture."""
+        context = _checked(driver.cuCtxFromGreenCtx(driver.CUgreenCtx(green.handle))) if green else self._context
+        _checked(driver.cuCtxPushCurrent(context))
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         previous = _checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
         try:
@@ -85,18 +83,16 @@ class Device:
             driver.cuThreadExchangeStreamCaptureMode(previous)
             driver.cuCtxPopCurrent()
 
-    def run_as_current(self, function: Callable[..., None], *arguments: Any) -> None:
-        with self.made_current():
-            function(*arguments)
-
     def resident_clusters(self, shared_bytes: int) -> tuple[int, ...]:
+        """Counts the clusters of each size that run at once in the caller's context."""
+        probes = [Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)]
         with self.made_current():
-            probes = [
-                Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)
-            ]
             function = self._function(Source("probe.cu"), probes[0])
+        with self.made_current(self._contexts.green()):
             configs = [_config(probe, [_cluster_attribute(probe)]) for probe in probes]
-            return tuple(_checked(driver.cuOccupancyMaxActiveClusters(function, config)) for config in configs)
+            results = [driver.cuOccupancyMaxActiveClusters(function, config) for config in configs]
+        too_large = driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE
+        return tuple(0 if result[0] == too_large else _checked(result) for result in results)
 
     def kernel(self, source: Source, launch: Launch, arguments: int, dependent: bool) -> Callable[[int], None]:
         """Returns a function of a stream that launches with whatever is then at the address `arguments`."""
@@ -166,11 +162,13 @@ class Device:
             _checked(driver.cuStreamDestroy(stream))
             return int(address)
 
-    @staticmethod
-    def _identify(stream: int) -> int | None:
-        if stream == 0:
-            return -1  # The default stream is unique, and cannot be captured.
-        return None if _checked(driver.cuStreamIsCapturing(stream)) else int(_checked(driver.cuStreamGetId(stream)))
+    def _identify(self, stream: int) -> int | None:
+        """Each context has a stream 0 of its own. The primary one's cannot be captured, and a green one's can."""
+        if not stream and not (green := self._contexts.of_stream_zero()):
+            return -1
+        if _checked(driver.cuStreamIsCapturing(stream)):
+            return None
+        return int(_checked(driver.cuStreamGetId(stream))) if stream else -green
 
     @staticmethod
     def _identify_capture(stream: int) -> int:

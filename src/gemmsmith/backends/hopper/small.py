@@ -53,8 +53,6 @@ def _bind(source: Source, launch: Launch, count: int, numbers: Any, device: "Dev
     write_addresses, address_of = struct.Struct(f"{count}Q").pack_into, Tensor.data_ptr
 
     def run(tensors: Sequence[Tensor]) -> None:
-        if not device.is_current():
-            return device.run_as_current(run, tensors)
         with device.lock:
             write_addresses(arguments, 0, *map(address_of, tensors))
             kernel(device.current_stream())

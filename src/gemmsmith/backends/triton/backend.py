@@ -1,5 +1,9 @@
 """The Triton back end as a `Backend`. Its methods import Triton when they need it, since planning never does."""
 
+import os
+import shutil
+import sys
+import sysconfig
 from importlib.util import find_spec
 
 import torch
@@ -15,10 +19,30 @@ from gemmsmith.planning.gpus import INTERPRETER, Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
 
 
+def _has_python_headers() -> bool:
+    """Looks where Triton does, and then where the user has told the compiler to."""
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    named = [folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in os.environ.get(name, "").split(os.pathsep)]
+    return any(os.path.exists(os.path.join(at, "Python.h")) for at in (sysconfig.get_path("include", scheme), *named))
+
+
 class Triton(Backend):
+    def missing(self) -> str | None:
+        """Triton builds a C module before its first launch, unless it is on Windows or has been given a builder."""
+        if not find_spec("triton"):
+            return "Triton is not installed; it comes with PyTorch's CUDA and ROCm builds for Linux"
+        if os.name == "nt" or ((knobs := sys.modules.get("triton.knobs")) and knobs.build.impl):
+            return None
+        if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+            return "Triton needs a C compiler; install gcc or clang, or set CC to the path of one"
+        if not _has_python_headers():
+            package = f"python3.{sys.version_info.minor}-dev"
+            return f"Triton needs Python's headers; install them, as {package} on Debian or python3-devel on Fedora"
+        return None
+
     def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
         if "triton" not in gpu.backends:
-            return f"there are no kernels for {gpu.architecture}" if find_spec("triton") else "Triton is not installed"
+            return f"there are no kernels for {gpu.architecture}"
         return skeleton_obstacle(gemm, FLOAT_DTYPES)
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:

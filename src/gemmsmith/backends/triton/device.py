@@ -13,6 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
+from gemmsmith.backends.contexts import Contexts, contexts_of
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.triton.compiler import Kernel, compiled
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED
@@ -45,34 +46,31 @@ class Device:
         self.current_stream: Callable[[], int] = (
             partial(current_raw_stream, device.index) if device.type == "cuda" else lambda: 0
         )
-        self.counters = CounterPool(self._permanent_zeros, lambda stream: None if self.is_capturing() else stream)
+        self.counters = CounterPool(self._permanent_zeros, self._identify)
+        self._contexts = contexts_of(device) if device.type == "cuda" else Contexts(device)
         self._kept: list[Tensor] = []
         self._compiled: dict[tuple[Kernel, Gpu], Any] = {}
         # Triton asks for the memory of descriptors through a context variable, which may be the user's to set.
         self._context = contextvars.Context()
         self._context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device))
-        self._threads = threading.local()
-
-    def is_current(self) -> bool:
-        """It is not on a thread that has not launched for us yet, since that may have no context."""
-        return hasattr(self._threads, "known") and current_gpu() == self.torch_device.index
-
-    def run_as_current(self, function: Callable[..., object], *arguments: Any) -> None:
-        with torch.cuda.device(self.torch_device):
-            torch.cuda.set_device(self.torch_device)
-            self._threads.known = True
-            function(*arguments)
 
     def is_capturing(self) -> bool:
-        return bool(is_capturing())
+        if current_gpu() == self.torch_device.index:
+            return bool(is_capturing())
+        with torch.cuda.device(self.torch_device):
+            return bool(is_capturing())
+
+    def _identify(self, stream: int) -> int | None:
+        return None if self.is_capturing() else stream or -self._contexts.of_stream_zero()
 
     def kernel(self, kernel: Kernel, blocks: int, gpu: Gpu) -> Launch:
-        """Compiles and loads the kernel. The device must be current."""
+        """Compiles the kernel, and loads it in the primary context, which outlives any green one."""
         if (binary := self._compiled.get((kernel, gpu))) is None:
             binary = self._compiled[kernel, gpu] = compiled(kernel, gpu)
         constants = kernel.constants
         try:
-            run = binary[blocks, 1, 1]
+            with self._contexts.primary():
+                run = binary[blocks, 1, 1]
         except triton.OutOfResources as error:
             raise ScheduleError(f"the schedule's tile and stages do not fit the {gpu.name}: {error}") from None
         if getattr(binary.metadata, "global_scratch_size", 0):
@@ -107,12 +105,6 @@ class Device:
 
 class Interpreter(Device):
     """Programs run one after another, in the order of their numbers."""
-
-    def is_current(self) -> bool:
-        return True
-
-    def run_as_current(self, function: Callable[..., object], *arguments: Any) -> None:
-        function(*arguments)
 
     def is_capturing(self) -> bool:
         return False

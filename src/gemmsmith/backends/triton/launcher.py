@@ -86,7 +86,7 @@ class TritonLauncher(Launcher):
         )  # fmt: skip
         self._may_use_tf32 = config.traits.dtype == "float32" and plan.gpu.features.tf32
         self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
-        self._triton.run_as_current(self._load, self._uses_tf32())  # Now, so that no lock is held while it compiles.
+        self._load(self._uses_tf32())  # Now, so that no lock is held while it compiles.
 
     def _uses_tf32(self) -> bool:
         return bool(self._may_use_tf32 and fp32_precision("cuda", "matmul") == "tf32")

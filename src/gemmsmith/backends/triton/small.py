@@ -68,8 +68,6 @@ def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: t
     bound: list[Launch] = []
 
     def run(tensors: Sequence[Tensor]) -> None:
-        if not device.is_current():
-            return device.run_as_current(run, tensors)
         if not bound:
             bound.append(device.kernel(kernel, blocks, gpu))
         with device.lock:

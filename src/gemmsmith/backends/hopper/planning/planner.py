@@ -11,12 +11,14 @@ from gemmsmith.backends.hopper.planning.candidates import candidate_configs
 from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, oriented
 from gemmsmith.backends.hopper.planning.cost import GemmStats, estimate_us
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, loads_can_dequantize, must_dequantize
+from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.tile_cost import Lines, TileCost, lines_of, tile_cost_of
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, both_traits_of
 from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import INDEX_LIMIT, Footprint, Grid, Raster
+from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
+from gemmsmith.planning.limits import INDEX_LIMIT, check_copy
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request, after_dequantizing
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.search import Details, Search
@@ -47,7 +49,7 @@ class HopperSearch(Search):
         gemm = request.gemm
         options = _options(both_traits_of(gemm), lines_of(gemm), *request[1:])
         self.configs, self.footprints, self._costs, self._bounds = options
-        self._stats = GemmStats.of(gemm)
+        self._stats, self._rates = GemmStats.of(gemm), rates_of(request.gpu)
 
     def lower_bounds_us(self) -> Sequence[float]:
         return self._bounds.least_us(self._stats, self.extent, self.request.gpu)
@@ -65,13 +67,15 @@ class HopperSearch(Search):
         return {max(1, min(most, tiles * tiling.k_steps // 4)), min(most, max(1, 2 * tiles))}
 
     def estimate_us(self, number: int, grid: Grid) -> float:
-        resident = self.footprints[number].resident
-        return estimate_us(self._stats, self.configs[number], self._costs[number], grid, resident, self.request.gpu)
+        config, cost, resident = self.configs[number], self._costs[number], self.footprints[number].resident
+        return estimate_us(self._stats, config, cost, grid, resident, self.request.gpu, self._rates)
 
     def details(self, number: int, grid: Grid) -> Details:
         config: KernelConfig = self.configs[number]
         gemm, asked = self.request.gemm, self.request.asked
         raster, copied, size = _raster(config, grid, asked), config.copied_operands(gemm), config.cluster_blocks
+        for operand in copied:
+            check_copy(operand.side, operand.layout.padded_bytes(gemm.batch))
         why = "{} is not aligned and K-major" if copied and gemm.is_quantized else "TMA cannot address {}"
         fields = {
             "backend": "hopper",
@@ -115,7 +119,7 @@ def _options(
 ) -> _Options:
     configs = _configs(both_traits, asked, gpu, mode)
     footprints = [_footprint(config, gpu, mode.reserved_sms) for config in configs]
-    costs = [tile_cost_of(config, lines) for config in configs]
+    costs = [tile_cost_of(config, lines, rates_of(gpu)) for config in configs]
     return _Options(configs, footprints, costs, Bounds.of(configs, costs, footprints, gpu))
 
 

@@ -1,6 +1,9 @@
 """The constants of the cost model, which tools/fit_costs.py fits to races on an H100."""
 
+from functools import lru_cache
 from typing import NamedTuple
+
+from gemmsmith.planning.gpus import GPUS, Gpu
 
 
 class Rates(NamedTuple):
@@ -89,3 +92,15 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+
+
+@lru_cache(maxsize=64)
+def rates_of(gpu: Gpu) -> Rates:
+    """Scales the rates down for a GPU whose tensor cores are slower than the H100 SXM's, or that has less of its L2."""
+    fitted = GPUS["h100"]
+    speed = min(1.0, gpu.flops_per_us * fitted.sm_count / (fitted.flops_per_us * gpu.sm_count))
+    return RATES._replace(
+        sm_flops=RATES.sm_flops * speed,
+        sustained_flops=RATES.sustained_flops * speed,
+        l2_bytes=RATES.l2_bytes * min(1.0, gpu.l2_bytes / fitted.l2_bytes),
+    )
