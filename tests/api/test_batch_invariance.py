@@ -73,9 +73,7 @@ def test_backward_keeps_the_mode_of_its_forward(monkeypatch):
     x, modes, run = torch.ones(3, 4, requires_grad=True), [], gs.backends.bind
     result = gs.linear(x, x)
     cache.clear()
-    monkeypatch.setattr(
-        gs.backends, "bind", lambda plan, device: modes.append(plan.batch_invariant) or run(plan, device)
-    )
+    monkeypatch.setattr(gs.backends, "bind", lambda plan, *rest: modes.append(plan.batch_invariant) or run(plan, *rest))
     with gs.batch_invariant(False):
         result.sum().backward()
     assert modes == [True, True]

@@ -45,9 +45,9 @@ def test_the_fastest_right_plan_wins_and_later_calls_take_it(tunable, monkeypatc
     gs.matmul(a, b, out=out).fill_(7)
     bind, times = backends.bind, trial.Trial.times
 
-    def second_is_wrong(plan, device):
+    def second_is_wrong(plan, *rest):
         bound.append(plan.schedule)
-        return (lambda *_: None) if len(bound) == 2 else bind(plan, device)
+        return (lambda *_: None) if len(bound) == 2 else bind(plan, *rest)
 
     def last_is_fastest(self, plans):
         timed.extend(plan.schedule for plan in plans)

@@ -134,7 +134,7 @@ def test_gradients_run_on_the_kernels(backend, name):
 
 def test_an_activations_derivative_is_in_the_product_that_feeds_it(monkeypatch):
     epilogues, bind = [], gs.backends.bind
-    monkeypatch.setattr(gs.backends, "bind", lambda plan, device: epilogues.append(plan.gemm) or bind(plan, device))
+    monkeypatch.setattr(gs.backends, "bind", lambda plan, *rest: epilogues.append(plan.gemm) or bind(plan, *rest))
     inputs = [torch.randn(shape, requires_grad=True) for shape in (X, W, (32, 48))]
     result = gs.fuse(lambda x, up, down: F.linear(F.silu(F.linear(x, up)), down))(*inputs)
     assert [len(problem.outputs) for problem in epilogues] == [2, 1]

@@ -136,7 +136,11 @@ def _straight_line(program: Program, planned: Planned, device: torch.device, mod
     for index, step in enumerate(steps):
         if isinstance(step, Launch):
             plan = planned.plans.get(index)
-            run = backends.bind(plan, device) if plan else backends.bind_kernel(step.kernel, device, backend, mode)
+            run = (
+                backends.bind(plan, device, plan_for)
+                if plan
+                else backends.bind_kernel(step.kernel, device, backend, mode)
+            )
             scalars = f", ({''.join(f'{scalar(number)}, ' for number in step.scalars)})" if plan else ""
             lines.append(f"{name(run)}(({_names(reads[index])}){scalars})")
         else:
