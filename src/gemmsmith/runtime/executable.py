@@ -136,7 +136,8 @@ def _straight_line(program: Program, planned: Planned, device: torch.device, mod
             lines.append(f"t{step.slot} = {name(_function(step, device))}({read})")
         elif isinstance(step.kernel, Gemm):
             scalars = "".join([f"{scalar(number)}, " for number in step.scalars])
-            lines.append(f"{name(backends.bind(planned.plans[index], device))}(({read}), ({scalars}))")
+            launch = backends.bind(planned.plans[index], device, plan_for)
+            lines.append(f"{name(launch)}(({read}), ({scalars}))")
         else:
             lines.append(f"{name(backends.bind_kernel(step.kernel, device, backend, mode))}(({read}))")
         # An intermediate is dropped after its last use, so a chain of products holds no more than two.
