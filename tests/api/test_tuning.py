@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -90,6 +92,7 @@ def test_a_winner_is_for_its_own_problem_and_never_overrides_a_mode_or_a_schedul
             assert not is_tuned(96)
 
 
+@pytest.mark.no_launch
 def test_tuning_under_batch_invariance_changes_nothing(tunable):
     a, b = tunable.operands(40, 72, 300)
     with gs.batch_invariant():
@@ -110,6 +113,18 @@ def test_a_winner_that_cannot_run_is_passed_over():
     store.path().write_text(store.path().read_text().replace("tile=(64, 32, 128)", "tile=(1, 1, 1)"))
     in_a_new_process()
     assert not is_tuned(96)
+
+
+def test_an_edited_winner_is_read_whatever_its_spaces_and_a_misspelt_one_is_named():
+    record(96)
+    text = store.path().read_text()
+    store.path().write_text(text.replace("(64, 32, 128)", r"(64,\u00a032,\n128) "))
+    in_a_new_process()
+    assert is_tuned(96)
+    store.path().write_text(text.replace("split_k=", "splits="))
+    in_a_new_process()
+    with pytest.warns(UserWarning, match="tuning file .* no field 'splits'"):
+        assert not is_tuned(96)
 
 
 def test_writers_at_once_lose_nothing():
@@ -140,6 +155,47 @@ def test_a_file_that_cannot_be_written_gives_a_warning(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="cannot be written"):
         record(96)
     assert is_tuned(96)
+
+
+def assert_one_warning_and_no_change(message):
+    before = {file: file.read_bytes() for file in store.path().parent.iterdir()}
+    in_a_new_process()
+    with pytest.warns(UserWarning, match=message) as seen:
+        record(97), record(98)
+    assert len(seen) == 1 and is_tuned(96) and is_tuned(98) and not store.is_saved()
+    assert {file: file.read_bytes() for file in store.path().parent.iterdir()} == before
+
+
+@pytest.fixture
+def own_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMSMITH_TUNING_FILE", str(tmp_path / "tuning.json"))
+    record(96)
+    return store.path()
+
+
+def test_a_read_only_file_is_left_alone_even_by_root(own_file):
+    own_file.chmod(0o444)
+    own_file.with_suffix(".json.lock").unlink(missing_ok=True)
+    assert_one_warning_and_no_change("it is read-only")
+
+
+@pytest.mark.parametrize("admits_it", [True, False])
+def test_a_file_on_a_read_only_mount_is_left_alone(own_file, admits_it, monkeypatch):
+    """There even the removal of a missing file fails. A network mount may claim that it can be written."""
+
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    monkeypatch.setattr(os, "access", lambda *_: not admits_it)
+    for method in ("write_text", "replace", "unlink"):
+        monkeypatch.setattr(Path, method, refuse)
+    assert_one_warning_and_no_change("(?i)read-only")
+
+
+def test_a_shared_file_keeps_its_permissions(own_file):
+    own_file.chmod(0o660)
+    record(97)
+    assert own_file.stat().st_mode & 0o777 == 0o660 and store.is_saved()
 
 
 def test_meta_tensors_cannot_be_tuned():

@@ -107,7 +107,7 @@ def _tune(given: argparse.Namespace) -> int:
                 backends.compile_ahead(plan)
                 chosen = plan.schedule
             print(f"{case}: {chosen}", flush=True)
-    if on_gpu and store.path().exists():
+    if on_gpu and store.is_saved():
         print(f"The winners are in {store.path()}.")
     return 0
 

@@ -1,9 +1,11 @@
 """The winners of tuning, in memory and in a JSON file. docs/tuning.md gives the file's format."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
+import shutil
 import uuid
 import warnings
 from dataclasses import replace
@@ -53,13 +55,22 @@ def _path_under(environment: tuple[str | None, ...]) -> Path:
 def plan_for(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     """Plans by a tuned schedule if there is one that still runs. Nothing tuned applies under batch invariance."""
     winners = None if mode.batch_invariant or gpu is HOST else _table().get(_gpu_key(gpu))
-    if winners and (winner := winners.get(gemm_key(gemm, asked, mode))):
+    if winners and (winner := winners.get(gemm_key(gemm, asked, mode))) and (tuned := _parsed(winner["schedule"])):
         try:
-            plan = best_plan(gemm, gpu, from_text(winner["schedule"]), mode)
+            plan = best_plan(gemm, gpu, tuned, mode)
             return replace(plan, asked=asked, notes=(*plan.notes, f"the schedule is tuned, from {path()}"))
         except ScheduleError as error:
             _log.info("the tuned schedule of %s no longer runs: %s", gemm, error)
     return best_plan(gemm, gpu, asked, mode)
+
+
+def _parsed(text: str) -> Schedule | None:
+    """People edit these, and paste them with line ends and no-break spaces."""
+    try:
+        return from_text(" ".join(text.split()))
+    except ScheduleError as error:
+        warnings.warn(f"a winner in the tuning file {path()} is passed over: {error}", stacklevel=2)
+        return None
 
 
 def record(plan: Plan, asked: Schedule, mode: Mode, us: float, untuned_us: float) -> None:
@@ -69,19 +80,29 @@ def record(plan: Plan, asked: Schedule, mode: Mode, us: float, untuned_us: float
     gpu, key, file = _gpu_key(plan.gpu), gemm_key(plan.gemm, asked, mode), path()
     winner = {"schedule": to_text(plan.schedule), "us": round(us, 2), "untuned_us": round(untuned_us, 2)}
     _table().setdefault(gpu, {})[key] = winner
-    target = file.resolve()
+    target = Path(os.path.realpath(file))
     draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}.draft")
     try:
+        # A rename would replace a read-only file, and root has access to any.
+        if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+            raise PermissionError("it is read-only")
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target}.lock", timeout=_LOCK_SECONDS):  # Others may have written since we read.
             if (contents := _read(file)) is not None:
                 contents["gpus"].setdefault(gpu, {})[key] = winner
                 draft.write_text(json.dumps(contents, indent=1, sort_keys=True) + "\n")
+                if target.exists():
+                    shutil.copymode(target, draft)
                 draft.replace(target)
     except OSError as error:
         _warn(file, f"cannot be written ({error})")
-        if draft.parent.is_dir():
-            draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def is_saved() -> bool:
+    """Says whether the file holds this process's winners."""
+    return path() not in _warned and path().exists()
 
 
 def _table() -> Table:

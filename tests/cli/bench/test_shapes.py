@@ -31,6 +31,7 @@ def read(tmp_path, contents):
         "M (tokens),K (in),N (out),layout\n16,1024,4096,NT\n1,3,2\n",
         "M (all tokens)  K [in]  N (out)  layout\n16 1024 4096 NT\n1 3 2\n",
         'tokens (M),"K\n(in)",N,N (padded),layout,note\n16,1024,4096,8,NT,"was\n7,7,7,7"\n1,3,2\n',
+        "```csv\nname,M,N,K,layout\nq\0kv,16,4096,1024,NT\nmlp,1,2,3\n```\n",
         "# M K N\n16 1024 4096 NT\n1 3 2\n",
         "#,M,K,N,layout\n1,16,1024,4096,NT\n2,1,3,2\n",
         "# sizes are M N K\n16 4096 1024 NT\n#7 7 7\n1 2 3\n",

@@ -71,7 +71,7 @@ def read_shapes(path: Path) -> list[Case]:
     cases: list[Case] = []
     for line in lines[start:]:
         cells = line.cells(separator)
-        if not re.search(r"[^\s,;|:=+\"'-]", line.text) or line.names(separator) == columns:
+        if not re.search(r"[^\s,;|:=+`\"'-]", line.text) or line.names(separator) == columns:
             continue
         if line.is_comment:
             if columns[0] in _COLUMNS or sum(map(_is_number, cells[1:])) < len(_SIZES):
@@ -100,7 +100,7 @@ def _lines(path: Path) -> Iterator[_Line]:
 
     # Only digits and separators matter, and a guess among all code pages could take them into its letters.
     text = str(from_path(path, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"], threshold=100).best())
-    if "\0" in text:
+    if text.count("\0") > 2:  # A stray one in a name does no harm.
         raise ValueError(f"{path} is not text; save it as CSV, in UTF-8")
     # Wide digits and odd spaces become plain ones, but the 2¹² of category No must not become 212.
     text = "".join(c if unicodedata.category(c) == "No" else unicodedata.normalize("NFKC", c) for c in text)
