@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SUITE ?= large
+TEST_OPTIONS ?=
 
 # Compiling all of PyTorch at installation takes over a minute, so modules are compiled and kept as they are used.
 unexport PYTHONDONTWRITEBYTECODE
@@ -8,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test bench lint
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 $(TEST_OPTIONS)
 
 bench: .venv/installed
 	$(BIN)/gemmsmith bench $(SUITE)

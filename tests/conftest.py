@@ -1,7 +1,9 @@
 import functools
+import itertools
 import math
 import os
 import random
+import re
 import uuid
 from collections import defaultdict
 from dataclasses import replace
@@ -19,6 +21,30 @@ from tests.support import Backend
 
 SHARES = {"simulated": 0.33, "interpreted": 0.5}
 HAS_GPU = torch.cuda.is_available()
+MUST_LAUNCH = pytest.StashKey[set]()  # Pairs of a back end and a kind of device. A launch on any one will do.
+
+# Tests name their schedules for Hopper. These refusals by Triton skip a test, and any other fails it.
+HOPPER_ONLY_FIELDS = (
+    r"(warp_tile|prefetch_gap|on_chip_splits|tensormap_update)=",
+    r"cluster=(?!\(1, 1\))",
+    r"pipeline='(pingpong|cooperative)'",
+    r"reduction='(cluster|local)'",
+    r"store='(tma|direct)'",
+    r"load='tma'",
+)
+REFUSALS_BY_TEST = {
+    "test_a_schedule_that_holds_no_whole_block_gets_a_second_pass": r"tile=\(16, 192, 64\) must",
+    "test_every_dish": r"tile=",  # It takes its tiles from Hopper's tables.
+    "test_every_layout_of_both_ragged_forms": r"load='tma' needs",
+    "test_every_pipeline_store_and_reduction_runs_it": r"tile=\(24, 64, 64\) must",
+    "test_fp8_tiles_that_cut_across_blocks": r"tile=\(128, (192, 128|40, 256)\) must",
+    "test_nothing_needs_to_be_aligned": r"load='tma' needs",
+    "test_one_block_may_have_a_scale_unlike_its_neighbours": r"tile=\(16, 128, 256\) must",
+    "test_scales_are_loaded_in_fours_only_where_aligned": r"tile=\(64, 64, 256\) must",
+    "test_under_every_reduction_beside_other_tensors": r"tile=\(24, 128, 64\) must",
+}
+
+_launched = set()
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # A process can only do one or the other.
@@ -35,7 +61,25 @@ def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="emulate and compile every case, not a sample")
 
 
+def _record_launches(name, method):
+    """This lasts for the whole run, because on a GPU a test may launch what an earlier one has bound."""
+    backend = backends.backend_named(name)
+
+    def bind(work, device, *arguments, **keywords):
+        run, place = getattr(type(backend), method)(backend, work, device, *arguments, **keywords), (name, device.type)
+
+        def record_and_run(*arguments):
+            _launched.add(place)
+            return run(*arguments)
+
+        return record_and_run
+
+    setattr(backend, method, bind)
+
+
 def pytest_configure(config):
+    for name, method in itertools.product(("hopper", "triton"), ("bind", "bind_kernel")):
+        _record_launches(name, method)
     if not (loads := config.getoption("--triton")):
         return
     if not HAS_GPU:
@@ -52,6 +96,7 @@ def _gpu_backend():
 
 def _left_out(items):
     """The simulator and the interpreter are slow, so each test gives them a fixed sample of its cases."""
+    yield from (item for item in items if item.get_closest_marker("every_case"))
     cases = defaultdict(list)
     for item in items:
         values = getattr(item, "callspec", None) and map(str, item.callspec.params.values())
@@ -70,15 +115,28 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+def _is_expected(refusal, item):
+    expected = [f"the Triton back end cannot honour {field}" for field in HOPPER_ONLY_FIELDS]
+    if own := REFUSALS_BY_TEST.get(item.originalname):
+        expected.append(f"{own}.* Triton back end")
+    return "triton" not in item.path.parts and bool(re.search("|".join(expected), refusal))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Tests name their schedules for Hopper. tests/backends/triton checks which fields Triton refuses."""
+    """Fails a test whose back end never ran, and skips one whose schedule Triton is known to refuse."""
+    _launched.clear()
     try:
-        return (yield)
+        result = yield
     except gs.ScheduleError as error:
-        if "Triton back end" in str(error) and "triton" not in item.path.parts:
+        if _is_expected(str(error), item):
             pytest.skip(str(error))
         raise
+    places = item.stash.get(MUST_LAUNCH, None)
+    if places and not places & _launched and not item.get_closest_marker("no_launch"):
+        names = " or ".join(f"{name} on {device}" for name, device in sorted(places))
+        pytest.fail(f"the test launched nothing with {names}; if it should not, mark it no_launch", pytrace=False)
+    return result
 
 
 def _forget_calls(monkeypatch):
@@ -99,7 +157,7 @@ def _seeded():
 
 
 @pytest.fixture
-def simulated(monkeypatch):
+def simulated(request, monkeypatch):
     """Sends products of CPU tensors to the Hopper back end, on the simulator."""
     if not simulator.COMPILER:
         pytest.skip("the simulator needs g++")
@@ -108,6 +166,7 @@ def simulated(monkeypatch):
     monkeypatch.setattr(backends, "gpu_of", lambda _: simulator.GPU)
     monkeypatch.setattr(driver, "open_device", lambda _: device)
     _forget_calls(monkeypatch)
+    request.node.stash[MUST_LAUNCH] = {("hopper", "cpu")}
     yield Backend("simulated", "cpu")
     assert device.pool is None or not device.pool.any(), "a kernel left a counter raised"
 
@@ -119,12 +178,14 @@ def interpreted(request, monkeypatch):
     chip = interpreter.like(getattr(request, "param", "a100"))
     monkeypatch.setattr(backends, "gpu_of", lambda _: chip)
     _forget_calls(monkeypatch)
+    request.node.stash[MUST_LAUNCH] = {("triton", "cpu")}
     yield Backend("interpreted", "cpu")
     assert not any(pool.any() for pool in device._kept), "a kernel left a counter raised"
 
 
 @pytest.fixture
-def gpu():
+def gpu(request):
+    request.node.stash[MUST_LAUNCH] = {("hopper", "cuda"), ("triton", "cuda")}  # Hopper leaves fp32 to Triton.
     return Backend(_gpu_backend(), "cuda")
 
 

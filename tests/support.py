@@ -53,6 +53,11 @@ class Backend(NamedTuple):
         return inner if row_major else inner.mT
 
 
+def no_launch(*values):
+    """A case that is empty, or that only the reference can run."""
+    return pytest.param(*values, marks=pytest.mark.no_launch)
+
+
 def assert_guards_intact(out):
     """For a tensor from `poisoned`, once it holds no NaN."""
     memory = torch.empty(0, dtype=out.dtype, device=out.device).set_(out.untyped_storage())

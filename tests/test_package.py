@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import no_launch
+
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
@@ -69,8 +71,13 @@ def test_docstring_examples(name):
     assert results.attempted and not results.failed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page if "is_available" in page.read_text() else no_launch(page) for page in PAGES],
+    ids=lambda page: page.name,
+)
 def test_the_examples_in_the_docs_run(page, native, monkeypatch):
+    """A page that never asks for a GPU only plans, or runs on the CPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):

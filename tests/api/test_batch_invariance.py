@@ -64,6 +64,7 @@ def test_the_order_of_summation_depends_on_n_and_k_alone(n, k, reserved):
 
 
 @pytest.mark.parametrize("fields", [{"reduction": "atomic"}, {"distribution": "stream_k"}, {"reduction": "tree"}])
+@pytest.mark.no_launch
 def test_a_schedule_that_would_break_it_is_refused(native, fields):
     with pytest.raises(gs.ScheduleError, match="batch_invariant"):
         gs.matmul(*native.operands(8, 8, 8), schedule=gs.Schedule(**fields))

@@ -6,11 +6,12 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.runtime import cache
-from tests.support import ACTIVATIONS, assert_exact_product, assert_same, exact, meta, relative_error
+from tests.support import ACTIVATIONS, assert_exact_product, assert_same, exact, meta, no_launch, relative_error
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 70, 33), (70, 1, 33), (33, 70, 1), (0, 5, 8), (5, 0, 8), (129, 257, 65)]
+    "shape",
+    [(1, 1, 1), (1, 70, 33), (70, 1, 33), (33, 70, 1), no_launch((0, 5, 8)), no_launch((5, 0, 8)), (129, 257, 65)],
 )
 def test_any_size_is_exact(backend, shape):
     assert_exact_product(backend, *backend.operands(*shape))
@@ -33,7 +34,7 @@ def test_no_k_stores_the_epilogue_of_zero(backend):
         ((8, 16), (2, 3, 16, 24)),
         ((3, 1, 16), (3, 16, 24)),
         ((2, 1, 2, 1, 8, 16), (3, 1, 2, 16, 24)),
-        ((0, 8, 16), (1, 16, 24)),
+        no_launch((0, 8, 16), (1, 16, 24)),
     ],
 )
 def test_shapes_broadcast_as_in_torch_matmul(backend, left, right):
@@ -125,7 +126,7 @@ def test_a_repeated_call_sees_new_tensors_scalars_and_alignment(backend):
 
 
 @pytest.mark.parametrize(
-    ("x", "weight"), [((2, 5, 32), (24, 32)), ((32,), (24, 32)), ((5, 32), (32,)), ((0, 32), (24, 32))]
+    ("x", "weight"), [((2, 5, 32), (24, 32)), ((32,), (24, 32)), ((5, 32), (32,)), no_launch((0, 32), (24, 32))]
 )
 def test_linear_follows_f_linear(backend, x, weight):
     x, weight, bias = backend.integers(*x), backend.integers(*weight), backend.integers(*weight[:-1])
@@ -134,7 +135,7 @@ def test_linear_follows_f_linear(backend, x, weight):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.float32, no_launch(torch.float64), no_launch(torch.complex64)])
 def test_other_dtypes_run_on_triton_or_the_reference_and_say_so(native, dtype):
     a, b = torch.randn(9, 20, dtype=dtype, device=native.device), torch.randn(20, 7, dtype=dtype, device=native.device)
     torch.testing.assert_close(gs.matmul(a.conj(), b, alpha=2), 2 * a.conj() @ b)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.frontend.calls import call
-from tests.support import assert_close_with_gradients, assert_same, meta
+from tests.support import assert_close_with_gradients, assert_same, meta, no_launch
 
 ROUNDING = 2**-6  # A gradient passes several roundings to bf16.
 
@@ -69,7 +69,7 @@ def test_gradients(backend):
     )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-5), (torch.float64, 1e-12)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-5), no_launch(torch.float64, 1e-12)])
 @pytest.mark.parametrize(("width", "inner"), [(72, 40), (37, 19)])
 def test_gradients_with_biases_and_an_interleaved_gate(native, width, inner, dtype, tolerance):
     """In 16 bits, a few rounded pre-activations fall on the other side of a clamp."""

@@ -404,6 +404,7 @@ def test_beside_a_sum(backend):
     assert_coded(coded, expected, "fp8_block")
 
 
+@pytest.mark.no_launch
 def test_of_float64(backend):
     x, weight = backend.integers(8, 64), backend.integers(128, 64)
     result = gs.fuse(lambda x, weight: gs.quantize((x @ weight.T).double(), "fp8_group"))(x, weight)

@@ -11,7 +11,7 @@ import gemmsmith as gs
 from gemmsmith.compat import transformer_engine as te
 from gemmsmith.compat.transformer_engine import CommOverlapType, epilogue, general_gemm, general_grouped_gemm
 from tests.distributed.ranks import Ranks
-from tests.support import Backend, assert_guards_intact, assert_same
+from tests.support import Backend, assert_guards_intact, assert_same, no_launch
 
 IN, OUT = 64, 32
 SPLITS = [1, 0, 19]
@@ -97,7 +97,7 @@ def launches(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["TN", "NN", "NT"])
-@pytest.mark.parametrize("tokens", [(24,), (6, 4), (0,), (0, 4)])
+@pytest.mark.parametrize("tokens", [(24,), (6, 4), no_launch((0,)), no_launch((0, 4))])
 def test_each_layout_is_exact_and_writes_only_out(native, layout, tokens):
     a, b = operands(native, layout, tokens)
     expected = exact(a, b, layout)
@@ -140,7 +140,7 @@ def test_a_weight_gradient_accumulates_in_fp32_beside_its_bias_gradient(native, 
     assert_same(bias_grad, dy.double().sum((0, 1)))
 
 
-@pytest.mark.parametrize("tokens", [(6, 4), (0, 4)])
+@pytest.mark.parametrize("tokens", [(6, 4), no_launch((0, 4))])
 @pytest.mark.parametrize("buffers", [False, True])
 def test_gelu_returns_its_preactivation(native, tokens, buffers):
     (weight, x), bias = operands(native, "TN", tokens), native.integers(OUT)
@@ -421,6 +421,7 @@ def test_bad_grouped_input_is_named_and_nothing_is_written(options, error, messa
     assert torch.cat(outs).isnan().all()
 
 
+@pytest.mark.no_launch
 def test_a_workspace_is_made_once_for_each_device(native):
     size = te.get_cublas_workspace_size_bytes() if native.device == "cuda" else 4 << 20
     workspace = te.get_cublas_workspace(native.device, False, False)
@@ -448,6 +449,7 @@ def test_a_scale_that_is_not_required_must_be_zero():
         te.validate_gemm_scale(1.0, False)
 
 
+@pytest.mark.no_launch
 def test_any_operand_tells_its_device(native):
     x = native.integers(4, 32)
     given = x, exactly_quantized(x, "fp8"), (None, x), Foreign(x)
