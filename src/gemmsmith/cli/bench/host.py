@@ -67,8 +67,9 @@ def repeated(width: int, device: str) -> Iterator[HostTime]:
 def new_token_counts(width: int, device: str) -> Iterator[HostTime]:
     """Times the first call at each count. The counts next to them have run before, so most kernels are loaded."""
     options: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
+    linear = gs.nn.Linear(width, width, False, **options)
     layers = {
-        "linear": gs.nn.Linear(width, width, False, **options),
+        "linear": linear,
         "linear in mxfp4": gs.nn.Linear(width, width, False, format="mxfp4", **options),
         "GatedMLP": gs.nn.GatedMLP(width, 2 * width, **options),
         "moe": gs.nn.Experts(_EXPERTS, width, width, **options),
@@ -78,7 +79,7 @@ def new_token_counts(width: int, device: str) -> Iterator[HostTime]:
         samples = []
         for tokens in [count + 1 for count in counts] + counts:
             x, *routing = _routed(tokens, width, device)
-            ours, rival = partial(layer, x, *routing * (name == "moe")), partial(F.linear, x, layers["linear"].weight)
+            ours, rival = partial(layer, x, *routing * (name == "moe")), partial(F.linear, x, linear.weight)
             samples.append([_first_call_us(call) for call in (ours, rival)])
         yield HostTime(f"new token count, {name}", *map(statistics.median, zip(*samples[len(counts) :], strict=True)))
 
