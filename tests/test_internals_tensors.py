@@ -66,6 +66,8 @@ def test_the_cache_key_method_is_the_one_that_pytorch_calls():
 def test_mark_as_parameter():
     internals.mark_as_parameter(tensor := gs.quantize(torch.ones(2, 2), "fp8"))
     assert isinstance(tensor, nn.Parameter)
+    setattr(tensor, internals.PARAMETER_FLAG, False)
+    assert not isinstance(tensor, nn.Parameter)
 
 
 def test_written_arguments():

@@ -11,14 +11,7 @@ import gemmsmith
 
 SOURCE = Path(gemmsmith.__file__).parents[1]
 LAYERS = ["internals", "formats", "ir", "passes", "planning", "backends", "runtime", "frontend", "api"]
-LAYERS += [
-    "gemmsmith",
-    "nn",
-    "distributed",
-    "compat",
-    "cli",
-    "__main__",
-]  # The first is the package's own public names.
+LAYERS += ["gemmsmith", "nn", "distributed", "compat", "cli", "__main__"]  # The first has the public names.
 TREES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in SOURCE.glob("gemmsmith/**/*.py")

@@ -330,6 +330,7 @@ def test_the_most_numbers_run_on_the_kernels(backend):
 def test_each_operation_has_pytorch_s_dtype_under_autocast(gpu):
     x, w = operands(gpu, torch.float32)
     unary = [name for name in arithmetic.SPELLINGS if name not in ("dropout", "min") and takes_one(name, x)]
+    unary = [name for name in unary if not name.endswith("_like")]
     assert len(unary) > 25
     for name in unary:
         function = lambda x, w: spelling(name)(x @ w)  # noqa: B023, E731

@@ -74,7 +74,8 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
 
 def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
     if kind is int or isinstance(item, torch.SymInt):
-        return "value", False, internals.settled(item)
+        is_leaked = kind is not int and isinstance(item, int)  # A stand-in for a size, which a function has kept.
+        return "value", False, int(item) if is_leaked else internals.settled(item)
     if kind is types.FunctionType and (original := getattr(item, ORIGINAL, None)) is not None:
         return flatten((original,), tensors, floats, walk)[0]  # Inside another, a fused function is just more code.
     if kind is types.FunctionType:

@@ -39,6 +39,7 @@ def parse(text: str) -> Program:
 def verify(program: Program) -> None:
     """Builds every node again, and raises a ValueError unless it has the dtype and the rank that it claims."""
     builder, rebuilt = Builder(), dict[Node, Any]()
+    builder.checks |= {check.condition: check for check in program.checks}
     for node in program.nodes:
         if node.operation in OPERATIONS and len(node.arguments) != _argument_count(node.operation):
             raise ValueError(f"{node.operation} takes {_argument_count(node.operation)} arguments")
