@@ -24,7 +24,7 @@ SEEN_INSIDE_FIRST = ["reduction counted", "reduction tree", "grouped", "mxfp4", 
 SEEN_INSIDE_FIRST += ["reduction cluster"] * (BACKEND == "hopper")
 SCHEDULE = gs.Schedule(backend=BACKEND)
 
-failures, planned_for, bound = [], set(), backends._bound
+failures, planned_for, bound = [], set(), backends.bind
 
 
 def recording(plan, device):
@@ -106,7 +106,7 @@ def check(stage, names, least_sms, most_sms):
 
 
 def main():
-    backends._bound = recording
+    backends.bind = recording
     torch.ones(1, device="cuda"), torch.cuda.Stream()  # PyTorch makes its streams in the context that is current.
     sms, every = torch.cuda.get_device_properties(0).multi_processor_count, SEEN_OUTSIDE_FIRST + SEEN_INSIDE_FIRST
     small, large = (GreenContext.create(num_sms=count, device_id=0) for count in (16, 48))

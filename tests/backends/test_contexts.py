@@ -11,11 +11,13 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
+from gemmsmith.api.explain import calls_of
 from gemmsmith.backends import contexts
 from gemmsmith.planning.gpus import GPUS, in_green_context
 from gemmsmith.planning.plan import Mode
-from gemmsmith.runtime.tuning import plan_for
-from tests.support import h100_plan
+from gemmsmith.runtime import executable
+from gemmsmith.runtime.settings import settings
+from tests.support import meta
 
 CUDA = torch.device("cuda", 0)
 PRIMARY, GREEN, OTHER_GREEN, FOREIGN, OTHER_GPU = (2**40 + number for number in range(5))
@@ -75,13 +77,13 @@ def driver(monkeypatch):
         return lambda tensors, scalars: ran.append((plan.gpu.sm_count, fake.stack[-1]))
 
     def bind():
-        plan = backends.best_plan(h100_plan(4096, 4096, 4096).gemm, gpu_of(CUDA), gs.Schedule(), Mode())
-        run = backends.bind(plan, CUDA, plan_for)
-        return lambda: run((), ()) or ran.pop()
+        ((program, tensors),) = calls_of(gs.linear, (meta(4096, 4096), meta(4096, 4096)), {})
+        run = executable.executable(program, tensors, (), settings.read())
+        return lambda: run(tensors, ()) and ran.pop()
 
-    monkeypatch.setattr(backends, "contexts_of", lambda _: fake.contexts)
+    monkeypatch.setattr(executable, "following", lambda _, *rest: fake.contexts.following(*rest))
     monkeypatch.setattr(backends, "gpu_of", gpu_of)
-    monkeypatch.setattr(backends, "_bound", bound)
+    monkeypatch.setattr(backends, "bind", bound)
     fake.bind = bind
     return fake
 

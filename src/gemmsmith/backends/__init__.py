@@ -141,19 +141,10 @@ def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lamb
             advance(1 / len(kernels))
 
 
-def bind(plan: Plan, device: torch.device, planner: Callable[[Gemm, Gpu, Schedule, Mode], Plan] = best_plan) -> Runner:
-    """Binds a plan that was made for the caller's context. A call from another context gets a plan from `planner`."""
+def bind(plan: Plan, device: torch.device) -> Runner:
+    """The result launches in whichever context is current. `contexts.following` sees that it is the plan's."""
     if device.type == "meta":
         return _do_nothing
-    run = _bound(plan, device)
-    if device.type != "cuda" or not plan.choice:
-        return run
-    return contexts_of(device).following(
-        run, lambda: _bound(planner(plan.gemm, gpu_of(device), plan.asked, plan.mode), device)
-    )
-
-
-def _bound(plan: Plan, device: torch.device) -> Runner:
     run: Runner = _do_nothing
     if plan.launches:
         plain = _of_plain_copies(plan)
@@ -170,10 +161,7 @@ def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode
     gpu = _available(gpu_of(device), asked)
     names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and not node.is_empty else ("reference",)
     name = next(name for name in ((asked, *names) if asked in names else names) if not _missing(name, gpu, asked))
-    run = backend_named(name).bind_kernel(node, device, gpu, mode)
-    if device.type != "cuda" or name == "reference":
-        return run
-    return contexts_of(device).following(run, lambda: run)  # Its grid does not depend on the SMs.
+    return backend_named(name).bind_kernel(node, device, gpu, mode)
 
 
 def _do_nothing(*arguments: object) -> None:

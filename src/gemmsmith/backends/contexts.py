@@ -1,4 +1,4 @@
-"""Finds where PyTorch would run a kernel now, and sends each launch to a binding that was planned for there.
+"""Finds where PyTorch would run a kernel now, and sends each call to a binding that was planned for there.
 
 A *green context* is a GPU's primary context with only some of its SMs. The two share modules and memory, so kernels
 and counters are loaded once, in the primary one, and only plans and streams differ. The stream decides where a kernel
@@ -20,7 +20,8 @@ import torch
 
 from gemmsmith.internals import current_gpu, current_raw_stream, is_in_autograd_function
 
-Run = Callable[..., None]
+Run = Callable[[Any, Any], Any]  # Takes a call's tensors and its numbers.
+Rebind = Callable[[Any], Run]  # Takes the tensors.
 
 _Handle = ctypes.c_uint64 * 1
 _Resource = ctypes.c_uint32 * 256  # Room for a CUdevResource.
@@ -32,6 +33,11 @@ class Green(NamedTuple):
 
     handle: int
     sm_count: int
+
+
+def following(device: torch.device, run: Run, rebind: Rebind) -> Run:
+    """Returns `run` for any thread and context. It is bound for the caller's, and `rebind` binds for another."""
+    return contexts_of(device).following(run, rebind) if device.type == "cuda" else run
 
 
 @cache
@@ -64,14 +70,12 @@ class Contexts:
             self._threads.known = True
             yield
 
-    def following(self, run: Run, rebind: Callable[[], Run]) -> Run:
-        """Returns `run` for any thread and context. It is bound for the caller's, and `rebind` binds for another."""
-
-        def follow(*arguments: Any) -> None:
+    def following(self, run: Run, rebind: Rebind) -> Run:
+        def follow(tensors: Any, numbers: Any) -> Any:
             if hasattr(self._threads, "known") and current_gpu() == self._device.index:
-                return run(*arguments)
+                return run(tensors, numbers)
             with self.primary():
-                run(*arguments)
+                return run(tensors, numbers)
 
         return follow
 
@@ -112,21 +116,21 @@ class CudaContexts(Contexts):
         finally:
             self._asked("cuCtxPopCurrent_v2", None)
 
-    def following(self, run: Run, rebind: Callable[[], Run]) -> Run:
+    def following(self, run: Run, rebind: Rebind) -> Run:
         twins = {self.green(): run}
         get_current, primary = self._driver.cuCtxGetCurrent, self._primary
         current_stream, primary_streams, whole = self._current_stream, self._primary_streams, twins.get(None)
 
-        def follow(*arguments: Any) -> None:
+        def follow(tensors: Any, numbers: Any) -> Any:
             nonlocal whole
             get_current(current := _Handle())
             if current[0] == primary and current_stream() in primary_streams and whole:
-                return whole(*arguments)
+                return whole(tensors, numbers)
             green = self.green()
-            twin = twins.get(green) or twins.setdefault(green, rebind())
+            twin = twins.get(green) or twins.setdefault(green, rebind(tensors))
             whole = twins.get(None)
             with self._entered(current[0], green):
-                twin(*arguments)
+                return twin(tensors, numbers)
 
         return follow
 

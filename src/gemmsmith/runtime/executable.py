@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends, internals
+from gemmsmith.backends.contexts import following
 from gemmsmith.backends.memory import allocator, scales_allocator
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import Strided
@@ -90,10 +91,14 @@ def executable(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, own_memory: bool = False
 ) -> Executable:
     """With `own_memory`, outputs share none with the inputs or each other, and lie as the operator promises."""
+    device, mode = device_of(tensors), Mode(program.batch_invariant, settings.reserved_sms)
+
+    def bind_here(stores_directly: bool, tensors: Sequence[Tensor]) -> Executable:
+        steps = planned(program, tensors, sizes, settings, None, own_memory, stores_directly)
+        return _straight_line(program, steps, device, mode)
 
     def bind(tensors: Sequence[Tensor], stores_directly: bool) -> Executable:
-        steps = planned(program, tensors, sizes, settings, None, own_memory, stores_directly)
-        return _straight_line(program, steps, device_of(tensors), Mode(program.batch_invariant, settings.reserved_sms))
+        return following(device, bind_here(stores_directly, tensors), partial(bind_here, stores_directly))
 
     if not program.written:
         return bind(tensors, True)
@@ -136,7 +141,7 @@ def _straight_line(program: Program, planned: Planned, device: torch.device, mod
             lines.append(f"t{step.slot} = {name(_function(step, device))}({read})")
         elif isinstance(step.kernel, Gemm):
             scalars = "".join([f"{scalar(number)}, " for number in step.scalars])
-            launch = backends.bind(planned.plans[index], device, plan_for)
+            launch = backends.bind(planned.plans[index], device)
             lines.append(f"{name(launch)}(({read}), ({scalars}))")
         else:
             lines.append(f"{name(backends.bind_kernel(step.kernel, device, backend, mode))}(({read}))")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import backends
+from gemmsmith.backends.contexts import following
 from gemmsmith.formats.table import E8M0
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
@@ -38,7 +39,7 @@ class Trial:
         given, expected, right = [self._filled(*place, exact=True) for place in self._places], None, []
         for plan in plans:
             tensors = self._refilled(given, _WRITTEN, exact=True)
-            backends.bind(plan, self._device)([*tensors, *self._indices], self._scalars)
+            self._bound(plan)([*tensors, *self._indices], self._scalars)
             results = self._with_role(tensors, _WRITTEN)
             expected = expected or results
             if all(map(_same, results, expected)):
@@ -49,18 +50,20 @@ class Trial:
 
     def times(self, plans: Sequence[Plan]) -> list[float]:
         first = [self._filled(*place, exact=False) for place in self._places]
-        on_gpu, read = (
-            self._device.type == "cuda",
-            sum(tensor.nbytes for tensor in self._with_role(first, ("operand",))),
-        )
+        on_gpu = self._device.type == "cuda"
+        read = sum(tensor.nbytes for tensor in self._with_role(first, ("operand",)))
         further = min(timing.input_sets(read), 32) - 1 if on_gpu else 0
         sets = [first, *(self._refilled(first, ("operand",), exact=False) for _ in range(further))]
-        runs = [backends.bind(plan, self._device) for plan in plans]
+        runs = [self._bound(plan) for plan in plans]
         calls = {
             index: [partial(run, [*tensors, *self._indices], self._scalars) for tensors in sets]
             for index, run in enumerate(runs)
         }
         return list((timing.race(calls, _SECONDS, rounds=5) if on_gpu else timing.host_us(calls, 1, 1)).values())
+
+    def _bound(self, plan: Plan) -> backends.Runner:
+        run = backends.bind(plan, self._device)
+        return following(self._device, run, lambda _: run)
 
     def _with_role(self, tensors: list[Tensor], roles: Sequence[str]) -> list[Tensor]:
         return [tensor for tensor, place in zip(tensors, self._places, strict=True) if place[1].role in roles]
