@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import sys
+import threading
 import types
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -131,7 +134,7 @@ class Reversed(torch.autograd.Function):
         with_a_hook,
         lambda x: Reversed.apply(x @ x),
         lambda x: ((x @ x).double() + 1e10) - 1e10,
-        lambda x: (x @ x).t_(),
+        lambda x: x.t_() @ x,
         lambda x: (x @ x).requires_grad_(),
         lambda x: (x @ x).div(2, rounding_mode="floor"),
         lambda x: (x @ x) // 2,
@@ -149,6 +152,78 @@ class Reversed(torch.autograd.Function):
 def test_what_the_tracer_does_not_know_is_refused(function):
     with pytest.raises(ValueError, match="fuse"):
         gs.fuse(function)(torch.ones(4, 4, requires_grad=True))
+
+
+@pytest.mark.parametrize("strided", [lambda h: h.T.clone(), lambda h: h[:, :2].unsqueeze(0), lambda h: h[0, 0] * h.T])
+def test_a_change_to_a_contiguous_copy_never_reaches_its_original(strided):
+    def function(x):
+        original = strided(x @ x)
+        original.contiguous().add_(1)
+        return original
+
+    with pytest.raises(ValueError, match="memory that another view shows"):
+        gs.fuse(function)(torch.ones(4, 4))
+
+
+@pytest.mark.parametrize("form", [lambda f: f, functools.partial(torch.compile, backend="eager", fullgraph=True)])
+def test_a_decorator_around_a_fused_function_is_not_skipped(form):
+    inner = gs.fuse(lambda x: x @ x)
+
+    @functools.wraps(inner)
+    def doubled(x):
+        return 2 * inner(x)
+
+    assert form(gs.fuse(doubled))(torch.ones(4, 4)).amax() == 8
+
+
+def test_a_memoised_function_of_a_size_keeps_a_plain_number():
+    scale = functools.cache(lambda width: width**-0.5)
+    x, w = torch.ones(9, 4), torch.ones(4, 16)
+    assert gs.fuse(lambda x, w: x @ w * scale(x.shape[1]))(x, w).amax() == 2
+    assert gs.fuse(lambda w, x: x @ w * scale(x.shape[1]))(w, x).amax() == 2
+    assert type(scale(4)) is float
+
+
+def test_a_number_that_outlives_its_trace_is_its_value():
+    kept = []
+    x, w = torch.ones(9, 4), torch.ones(4, 16)
+    gs.fuse(lambda x, w: kept.append(x.shape[1] / 2) or x @ w)(x, w)
+    assert (x * kept[0]).amax() == 2 and torch.mul(x, other=kept[0]).amax() == 2 and type(kept[0] + 1) is float
+    assert gs.fuse(lambda w, x: x @ w * kept[0])(w, x).amax() == 8
+
+
+class Bag(dict):
+    """It has attributes besides its items."""
+
+
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.__getitem__, dict.__setitem__
+
+
+@pytest.mark.parametrize("make", [threading.local, Bag, Dotted, lambda: type("Settings", (), {})])
+@pytest.mark.parametrize("wrap", [lambda by: [by], lambda by: (by,), lambda by: {0: by}])
+def test_a_number_on_a_class_or_an_unusual_object_is_never_stale(make, wrap):
+    holder, x = make(), torch.ones(4, 4)
+    holder.by = wrap(1.0)
+    fused = gs.fuse(lambda x: x @ x / holder.by[0])
+    for by in (2.0, 4.0, 0.0, -0.0):
+        holder.by = wrap(by)
+        assert_same(fused(x), x @ x / by)
+
+
+def test_a_number_behind_a_bound_method_or_from_numpy_is_never_stale():
+    table, x = {}, torch.ones(4, 4)
+    look_up = table.get
+    looks_up, takes = gs.fuse(lambda x: x @ x / look_up("by")), gs.fuse(lambda x, by: x @ x / by)
+    for table["by"] in (2.0, 0.0, -0.0):
+        assert_same(looks_up(x), x @ x / table["by"])
+        assert_same(takes(x, np.float32(table["by"])), x @ x / table["by"])
+
+
+def test_a_frozen_record_may_be_a_key():
+    Key = dataclasses.make_dataclass("Key", ["name"], frozen=True, namespace={"__module__": __name__})
+    key = Key("a")
+    assert gs.fuse(lambda x: x @ x * {Key("a"): 2}[key])(torch.ones(4, 4)).amax() == 8
 
 
 def test_float64_is_kept_where_the_product_has_it(native):

@@ -9,7 +9,9 @@ import collections
 import enum
 import functools
 import numbers
+import pkgutil
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -76,9 +78,10 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if kind is int or isinstance(item, torch.SymInt):
         is_leaked = kind is not int and isinstance(item, int)  # A stand-in for a size, which a function has kept.
         return "value", False, int(item) if is_leaked else internals.settled(item)
-    if kind is types.FunctionType and (original := getattr(item, ORIGINAL, None)) is not None:
-        return flatten((original,), tensors, floats, walk)[0]  # Inside another, a fused function is just more code.
     if kind is types.FunctionType:
+        # Inside another, a fused function is just more code. `functools.wraps` copies the attribute to its wrappers.
+        if (original := getattr(item, ORIGINAL, None)) is not None and getattr(item, "__wrapped__", None) is original:
+            return flatten((original,), tensors, floats, walk)[0]
         return _function_spec(item, tensors, floats, walk)
     if kind is Schedule:
         return "schedule", to_text(item)
@@ -95,8 +98,9 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if item is _UNSET:
         return ABSENT
     if isinstance(item, type):
-        constants = [internals.settled(getattr(item, name, None)) for name in closures.constant_names(item)]
-        return "value", tuple(constants), item
+        return "value", tuple([_constant(getattr(item, name, None)) for name in closures.constant_names(item)]), item
+    if isinstance(item, numbers.Number) and not torch.compiler.is_dynamo_compiling():
+        return "value", (kind, repr(item)), item  # NumPy's 0.0 equals its -0.0.
     if isinstance(item, _VALUES) or (kind in _BUILTINS and closures.is_library_builtin(item)):
         return "value", kind, item
     if kind is slice:
@@ -119,7 +123,8 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
         return _object_spec(item, item.__name__ if isinstance(item, types.ModuleType) else kind, tensors, floats, walk)
     if torch.compiler.is_dynamo_compiling():
         raise Unflattenable(f"a fused function reads a {kind.__name__}, which torch.compile cannot guard on")
-    return "opaque", _Identity(item), _contents(item, walk)
+    owner = item.__self__ if kind is types.BuiltinMethodType else item
+    return "opaque", _Identity(item), _contents(owner, walk), _attributes(owner)
 
 
 def _function_spec(function: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
@@ -153,9 +158,25 @@ def _object_spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any],
     return "object", walk.scope, kind, callable(item), names, flatten(read, tensors, floats, walk.into(item))
 
 
+def _constant(item: Any, depth: int = 3) -> Any:
+    """Describes the numbers, strings and dtypes in an item that a function reads itself, and not through a stand-in."""
+    if isinstance(item, int | float):
+        return repr(internals.settled(item))
+    if depth and isinstance(item, tuple | list | dict):
+        parts = [*item.keys(), *item.values()] if isinstance(item, dict) else item
+        return tuple([_constant(part, depth - 1) for part in parts])
+    return (item,) if isinstance(item, str | torch.dtype) else item is None
+
+
+def _attributes(item: Any) -> Any:
+    """Describes the public attributes of an object that has no stand-in, such as a `threading.local`."""
+    held = vars(item) if type(item).__dictoffset__ or isinstance(item, threading.local) else {}
+    return _constant({name: value for name, value in held.items() if not name.startswith("_")})
+
+
 def _contents(item: Any, walk: Walk) -> Any:
     """Describes what a container of an unknown kind holds. Its floats are constants, and its tensors out of reach."""
-    if hasattr(item, "tobytes"):
+    if hasattr(type(item), "tobytes"):
         return item.tobytes()
     if not isinstance(item, Collection):
         return None
@@ -231,7 +252,7 @@ class Unflattener:
             case "schedule":
                 return from_text(spec[1])
             case "library":
-                return sys.modules[spec[1]]
+                return sys.modules.get(spec[1]) or pkgutil.resolve_name(spec[1])  # As for `torch.ops.aten`.
             case "slice":
                 return slice(*self._items(spec[1]))
             case "method":

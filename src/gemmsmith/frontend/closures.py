@@ -88,14 +88,20 @@ def _is_record(kind: type) -> bool:
 
 @internals.constant_result
 def constant_names(kind: type) -> tuple[str, ...]:
-    """Returns the attributes of a user's class that are numbers or strings."""
+    """Returns the attributes of a user's class that are numbers, strings or dtypes, or public containers."""
     return _constant_names(kind)
 
 
 @functools.lru_cache(maxsize=256)
 def _constant_names(kind: type) -> tuple[str, ...]:
     own = [vars(base) for base in kind.__mro__ if not is_library(base.__module__)]
-    plain = {name for scope in own for name, value in scope.items() if isinstance(value, int | float | str | None)}
+    plain = {
+        name
+        for scope in own
+        for name, value in scope.items()
+        if isinstance(value, int | float | str | torch.dtype | None)
+        or (isinstance(value, tuple | list | dict) and not name.startswith("_"))
+    }
     return tuple(sorted(name for name in plain if not name.startswith("__")))
 
 
@@ -159,7 +165,10 @@ class StandIn:
             raise ValueError("cannot fuse a function that compares objects by identity; compare their attributes")
         return bool(self.__class__.__eq__(self, other))
 
-    __hash__ = None  # type: ignore[assignment]
+    def __hash__(self) -> int:
+        if self.__class__.__hash__ is object.__hash__:
+            raise ValueError(f"cannot fuse a function that keeps {self!r} in a set or as a key; look it up outside")
+        return self.__class__.__hash__(self)
 
 
 class CallableStandIn(StandIn):

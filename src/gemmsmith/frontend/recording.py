@@ -7,6 +7,7 @@ asks for it, and the answer becomes a *guard*: the program then serves every cal
 import contextlib
 import linecache
 import math
+import numbers
 import operator
 import sys
 import threading
@@ -28,6 +29,7 @@ from gemmsmith.planning.schedule import Schedule, ScheduleError, to_text
 
 _MOST_TERMS = 64  # Of an expression. A longer one is asked for its value, so that the text stays short.
 _NOWHERE = torch.device("meta")
+_DEVICE_TYPES = ("cuda", "cpu", "meta", "mps", "xpu")
 
 Build = Callable[..., Any]  # Takes a Recording and a call's arguments, with a node for each tensor.
 
@@ -167,7 +169,9 @@ class Recording(Builder):
 
     def _node_of(self, item: Any) -> Any:
         if isinstance(item, TracedNumber):
-            return item.expression
+            return _term(item, self)
+        if isinstance(item, numbers.Real) and not isinstance(item, int | float):  # One of NumPy's.
+            return int(item) if isinstance(item, numbers.Integral) else float(item)
         if isinstance(item, Tensor) and getattr(item, "recording", None) is not self:
             raise self.refuse("it uses a tensor that the function does not name itself; pass it in as an argument")
         return item.node if isinstance(item, Traced) else item
@@ -248,6 +252,9 @@ class Traced(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self._node.dtype}{list(self._node.shape)}>"
 
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise ValueError(f"cannot fuse {func}: it was given a tensor from inside a fused function, which has no values")
@@ -266,10 +273,10 @@ _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "itemsize": lambda self: self._node.dtype.itemsize,
     "device": lambda self: self.recording.device_of(self._node),
     "layout": lambda self: torch.strided,
-    "is_nested": lambda self: False,
-    "is_sparse": lambda self: False,
+    "nbytes": lambda self: self.numel() * self.itemsize,
+    **dict.fromkeys(("is_nested", "is_sparse", "is_quantized"), lambda self: False),
     internals.PARAMETER_FLAG: _is_parameter,
-    **{f"is_{kind}": lambda self, kind=kind: self.device.type == kind for kind in ("cuda", "cpu", "meta")},  # type: ignore[misc]
+    **{f"is_{kind}": lambda self, kind=kind: self.device.type == kind for kind in _DEVICE_TYPES},  # type: ignore[misc]
 }
 for _name, _read in _PROPERTIES.items():
     setattr(Traced, _name, property(_read))
@@ -317,13 +324,25 @@ class TracedNumber:
     def value(self) -> Any:
         return self.recording.ask(self.expression)
 
+    def __hash__(self) -> int:
+        if self.recording is thread.recording:  # The function is then traced with values, which a cache may keep.
+            raise TypeError("a size or a float of a fused function cannot be a key")
+        return hash(self.value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Gives PyTorch the value of a number that was kept after its trace, which it would otherwise read as NaN."""
+        return func(*_values(args), **{name: _values(item) for name, item in (kwargs or {}).items()})
+
     def _compute(self, operation: str, *operands: Any) -> Any:
+        if self.recording is not thread.recording:
+            return getattr(operator, operation)(*(self.value if item is self else item for item in operands))
         if not all(isinstance(operand, int | float) for operand in operands):
             return NotImplemented
         is_float = operation == "truediv" or any(isinstance(operand, float) for operand in operands)
         if operation == "pow" and not is_float:  # The sign of the power decides the result's type.
             return operator.pow(*map(int, operands))
-        terms = [_term(operand) for operand in operands]
+        terms = [_term(operand, self.recording) for operand in operands]
         if operation not in _COMPARISONS:
             return self.recording.traced_number(compute(operation, *terms), TracedFloat if is_float else TracedInt)
         if not is_float and terms[0] == terms[1]:
@@ -331,9 +350,15 @@ class TracedNumber:
         return self.recording.ask(compute(operation, *terms))
 
 
-def _term(number: Any) -> Any:
-    if isinstance(number, TracedNumber):
-        return number.expression
+def _values(item: Any) -> Any:
+    if type(item) in (tuple, list, Shape):
+        return (list if type(item) is list else tuple)(map(_values, item))
+    return item.value if isinstance(item, TracedNumber) else item
+
+
+def _term(number: Any, recording: Recording) -> Any:
+    if isinstance(number, TracedNumber):  # The symbols of another trace mean other things in this one.
+        return number.expression if number.recording is recording else number.value
     return float(number) if isinstance(number, float) else int(number)  # A subclass would print as something else.
 
 
@@ -350,7 +375,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(TracedNumber, f"__r{_name}__", _arithmetic(_name, reflected=True))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs", *_COMPARISONS):
     setattr(TracedNumber, f"__{_name}__", _arithmetic(_name))
-for _name in ("int", "float", "hash", "repr", "str", "format", "round", "floor", "ceil", "trunc", "pos"):
+for _name in ("int", "float", "repr", "str", "format", "round", "floor", "ceil", "trunc", "pos"):
     setattr(TracedNumber, f"__{_name}__", _of_the_value(f"__{_name}__"))
 TracedNumber.__bool__ = lambda self: self != 0  # type: ignore[attr-defined]
 

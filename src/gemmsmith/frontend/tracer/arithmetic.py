@@ -120,7 +120,7 @@ def _number_dtype(number: Any) -> torch.dtype:
     return torch.get_default_dtype()
 
 
-def _promoted(values: Sequence[Any]) -> torch.dtype:
+def promoted(values: Sequence[Any]) -> torch.dtype:
     """By PyTorch's rule: tensors with no dimensions, and then numbers, count only if they are of a higher category."""
     tensors = [value for value in values if isinstance(value, Node)]
     ranks = [node.dtype for node in tensors if node.ndim], [node.dtype for node in tensors if not node.ndim]
@@ -142,7 +142,7 @@ def _operand(recording: Recording, value: Any) -> Any:
 
 def _pointwise(name: str, form: Spelling, recording: Recording, *args: Any, **kwargs: Any) -> Node:
     given = [*args, *(value for key, value in kwargs.items() if key not in ("alpha", "value"))]
-    dtype = _promoted(given)
+    dtype = promoted(given)
     if name.startswith("bitwise") and dtype != torch.bool:
         raise recording.refuse(f"it takes the bits of {dtype}")
     if name in _FLOATING and not dtype.is_floating_point:
@@ -160,6 +160,8 @@ def _pointwise(name: str, form: Spelling, recording: Recording, *args: Any, **kw
 
 
 def _masked_fill(recording: Recording, input: Node, mask: Node, value: Any) -> Node:
+    if input.dtype == torch.bool:
+        value = convert(recording, value, torch.bool) if isinstance(value, Node) else bool(recording.ask(value))
     operands = [_operand(recording, item) for item in (mask, value, input)]
     return recording.apply("where", *operands, dtype=input.dtype)
 
@@ -209,6 +211,14 @@ def _full(
     return recording.number(_rounded(recording.ask(fill_value), dtype), tuple(size), dtype)
 
 
+def _tensor(recording: Recording, data: Any, **options: Any) -> Node:
+    """Only one number can be a constant, though it may be in lists."""
+    size: tuple[int, ...] = ()
+    while type(data) in (tuple, list) and len(data) == 1:
+        size, data = (*size, 1), recording.nodes_of(data[0])
+    return _full(recording, size, data, **options)
+
+
 def sizes_of(given: Sequence[Any]) -> tuple[Any, ...]:
     """PyTorch takes sizes one by one, or as one sequence."""
     return tuple(given[0]) if len(given) == 1 and type(given[0]) in (tuple, list) else tuple(given)
@@ -222,7 +232,9 @@ def _fills(name: str, value: float) -> dict[str, Spelling]:
     return {
         name: lambda r, *size, **options: _full(r, options.pop("size", sizes_of(size)), value, **options),
         f"{name}_like": lambda r, input, **options: _like(r, input, input.shape, value, **options),
-        f"new_{name}": lambda r, input, *size, **options: _like(r, input, sizes_of(size), value, **options),
+        f"new_{name}": lambda r, input, *size, **options: _like(
+            r, input, options.pop("size", sizes_of(size)), value, **options
+        ),
     }
 
 
@@ -236,6 +248,8 @@ def _reduce(
     dtype = dtype or _under_autocast(recording, name, torch.int64 if counts else value.dtype)
     check_dtypes(recording, dtype)
     listed = [] if dim is None else [dimension_of(value, index) for index in sizes_of([dim])]
+    if len(set(listed)) < len(listed):
+        raise recording.refuse(f"it names a dimension twice in {dim}")
     dimensions = listed if listed and value.ndim else list(range(value.ndim))
     if not dimensions:
         return convert(recording, value, dtype)
@@ -274,8 +288,8 @@ SPELLINGS: dict[str, Spelling] = {
     "full": _full,
     "full_like": lambda r, input, fill_value, **options: _like(r, input, input.shape, fill_value, **options),
     "new_full": _like,
-    "new_tensor": lambda r, input, data, **options: _like(r, input, (), data, **options),
-    "tensor": lambda r, data, **options: _full(r, (), data, **options),
+    "new_tensor": lambda r, input, data, dtype=None, **options: _tensor(r, data, dtype=dtype or input.dtype, **options),
+    "tensor": _tensor,
     "scalar_tensor": lambda r, s, dtype=None, **options: _full(
         r, (), s, dtype=dtype or torch.get_default_dtype(), **options
     ),
@@ -287,5 +301,7 @@ SPELLINGS: dict[str, Spelling] = {
 ALIASES = {
     "multiply": "mul", "subtract": "sub", "divide": "div", "true_divide": "div", "negative": "neg", "absolute": "abs",
     "clip": "clamp", "expit": "sigmoid", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt",
-    "greater_equal": "ge", "as_tensor": "tensor",
+    "greater_equal": "ge",
+    **dict.fromkeys(("dropout1d", "dropout2d", "dropout3d", "feature_dropout"), "dropout"),
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), "dropout"),
 }  # fmt: skip

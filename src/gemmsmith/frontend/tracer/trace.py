@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast
 from gemmsmith.frontend.recording import Recording, Traced, TracedNumber, TracedQuantized, thread
-from gemmsmith.frontend.tracer import arithmetic, views
+from gemmsmith.frontend.tracer import arithmetic, composites, views
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import Node
 
@@ -22,8 +22,18 @@ Handler = Callable[..., Any]  # Takes the recording and PyTorch's own arguments.
 
 MOST_OPERATIONS = 2000
 
+_OTHER_ARGUMENTS = "an epilogue does not have it with these arguments"
 _READS_A_VALUE = ("bool", "float", "int", "index", "item", "tolist", "numpy", "array", "nonzero", "equal", "allclose")
 _RANDOM = ("rand", "dropout", "bernoulli", "normal", "uniform", "multinomial", "empty")
+_ABOUT_MEMORY = ("is_contiguous", "stride", "storage_offset", "data_ptr", "requires_grad", "is_leaf", "grad_fn")
+
+# PyTorch's parser takes NumPy's keywords and Python's types too, and ATen calls the first argument `self`.
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "x2": "other", **dict.fromkeys(("x", "a", "x1", "self"), "input")}
+_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
+_TYPE_NAMES = {
+    f"{name}Tensor": getattr(torch, name.lower())
+    for name in ("BFloat16", "Half", "Float", "Double", "Bool", "Int", "Long")
+}
 
 
 def trace(recording: Recording, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -49,7 +59,15 @@ def record(recording: Recording, name: str, handler: Handler, /, *args: Any, **k
         recording.operation_count += 1
         if recording.operation_count > MOST_OPERATIONS:
             raise recording.refuse(f"a fused function may have at most {MOST_OPERATIONS} operations; fuse it in parts")
+        kwargs = {_KEYWORDS.get(keyword, keyword): _as_dtype(value) for keyword, value in kwargs.items()}
+        if not args and "input" in kwargs and name != "where":
+            args = (kwargs.pop("input"),)
         return handler(recording, *args, **kwargs)
+
+
+def _as_dtype(item: Any) -> Any:
+    """Returns the dtype that a type such as `float` stands for, and any other item as it is."""
+    return _DTYPES.get(item, item) if isinstance(item, type) else item
 
 
 class _Mode(torch.overrides.TorchFunctionMode):
@@ -68,6 +86,8 @@ class _Mode(torch.overrides.TorchFunctionMode):
         with recording.at_users_line(name := name.strip("_")):
             if name in _READS_A_VALUE:
                 raise recording.refuse("it needs a tensor's value on the host, as a branch does; use torch.where")
+            if name in _ABOUT_MEMORY:
+                raise recording.refuse("one trace serves all strides, with or without gradients; do that outside")
             if any(word in name for word in _RANDOM):
                 raise recording.refuse("an epilogue draws no random numbers")
             raise recording.refuse(f"{name} is not an operation that an epilogue has")
@@ -81,8 +101,15 @@ def _apply(form: Handler, recording: Recording, args: tuple[Any, ...], kwargs: d
     nodes = recording.nodes_of
     try:
         return form(recording, *map(nodes, args), **{name: nodes(value) for name, value in kwargs.items()})
-    except (TypeError, KeyError, AttributeError) as error:
-        raise recording.refuse("an epilogue does not have it with these arguments") from error
+    except (TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise recording.refuse(_OTHER_ARGUMENTS) from error
+
+
+def _composite(function: Callable[..., Any], recording: Recording, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except (TypeError, KeyError, NotImplementedError) as error:
+        raise recording.refuse(_OTHER_ARGUMENTS) from error
 
 
 def _new_tensor(form: Handler, recording: Recording, *args: Any, **kwargs: Any) -> Traced:
@@ -124,7 +151,7 @@ def _in_place(handler: Handler, recording: Recording, target: Traced, *args: Any
     return target
 
 
-def _copied(recording: Recording, target: Traced, src: Any, non_blocking: bool = False) -> Traced:
+def _copied(recording: Recording, target: Traced, src: Any) -> Traced:
     value = recording.nodes_of(src) if isinstance(src, Tensor) else _HANDLERS["full_like"](recording, target, src).node
     value = arithmetic.convert(recording, value, target.dtype)
     if value.shape != target.node.shape:  # Through a choice, so that it is still pointwise.
@@ -138,6 +165,10 @@ def _set_item(recording: Recording, target: Traced, index: Any, value: Any) -> N
     _in_place(_copied, recording, target, value)
 
 
+def _set_attribute(recording: Recording, target: Traced, value: Any) -> None:
+    raise recording.refuse("it sets an attribute of a tensor; use a new variable")
+
+
 def _detach_in_place(recording: Recording, target: Traced) -> Traced:
     if target.memory.is_input:
         raise recording.refuse("it changes an argument; use .detach()")
@@ -145,20 +176,52 @@ def _detach_in_place(recording: Recording, target: Traced) -> Traced:
     return target
 
 
-def _to(recording: Recording, tensor: Traced, *args: Any, copy: bool = False, **kwargs: Any) -> Traced:
-    dtype = tensor.dtype
-    for option in (*args, kwargs.pop("dtype", None), kwargs.pop("device", None), kwargs.pop("other", None)):
+def _view_in_place(handler: Handler, recording: Recording, target: Traced, *args: Any, **kwargs: Any) -> Traced:
+    if target.memory.is_input:
+        raise recording.refuse("it changes an argument; write it out of place")
+    view = handler(recording, target, *args, **kwargs)
+    node, target.order = view.node, view.order
+    target.memory.version += 1  # What `contiguous` gave may be this very tensor in eager PyTorch.
+    target.memory.last_change = recording.origin
+    target.become(node)
+    return target
+
+
+def _to(recording: Recording, tensor: Traced, /, *args: Any, memory_format: Any = None, **kwargs: Any) -> Traced:
+    flags = [option for option in args if type(option) is bool]  # They are `non_blocking` and `copy`.
+    dtype, copy = tensor.dtype, kwargs.pop("copy", any(flags[1:]))
+    named = [kwargs.pop(keyword, None) for keyword in ("dtype", "device", "other", "tensor")]
+    for option in map(_as_dtype, (*args, *named)):
         if isinstance(option, torch.dtype | Tensor):
             dtype = option.dtype if isinstance(option, Tensor) else option
         if isinstance(option, str | torch.device | Tensor) or type(option) is int:
             device = option.device if isinstance(option, Tensor) else torch.device(option)
             if device.type != recording.device.type or device.index not in (None, recording.device.index):
                 raise recording.refuse("it moves a tensor to another device")
-    if kwargs.keys() - {"non_blocking"} or args[1:].count(True):
-        raise recording.refuse("an epilogue does not have it with these arguments")
-    if dtype == tensor.dtype:
-        return _HANDLERS["clone"](recording, tensor) if copy else tensor  # type: ignore[no-any-return]
-    return _converted(recording, tensor, dtype)
+    if kwargs.keys() - {"non_blocking"}:
+        raise recording.refuse(_OTHER_ARGUMENTS)
+    if dtype != tensor.dtype:
+        tensor = _converted(recording, tensor, dtype)
+    elif copy:
+        tensor = _HANDLERS["clone"](recording, tensor)
+    return tensor if memory_format in (None, torch.preserve_format) else _contiguous(recording, tensor, memory_format)
+
+
+def _type(recording: Recording, tensor: Traced, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """Besides a dtype, it takes a type such as `torch.cuda.HalfTensor` or its name. With neither it returns that."""
+    if dtype is None:
+        prefix = "torch" if tensor.is_cpu else f"torch.{tensor.device.type}"
+        return f"{prefix}.{next(name for name, held in _TYPE_NAMES.items() if held == tensor.dtype)}"
+    if isinstance(dtype, torch.dtype):
+        return _to(recording, tensor, dtype)
+    *modules, name = (dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}").split(".")
+    if name not in _TYPE_NAMES:
+        raise recording.refuse(_OTHER_ARGUMENTS)
+    return _to(recording, tensor, "".join(modules[1:]) or "cpu", _TYPE_NAMES[name])
+
+
+def _as_tensor(recording: Recording, data: Any, *args: Any, **options: Any) -> Any:
+    return (_to if isinstance(data, Tensor) else _HANDLERS["tensor"])(recording, data, *args, **options)
 
 
 def _converted(recording: Recording, tensor: Traced, dtype: torch.dtype = torch.float32) -> Traced:
@@ -166,8 +229,28 @@ def _converted(recording: Recording, tensor: Traced, dtype: torch.dtype = torch.
     return recording.traced(arithmetic.convert(recording, recording.nodes_of(tensor), dtype), layout=order)
 
 
-def _contiguous(recording: Recording, tensor: Traced) -> Traced:
-    return tensor if tensor.order == "dense" else recording.traced(tensor.node, tensor.memory)  # It may be no copy.
+def _contiguous(recording: Recording, tensor: Traced, memory_format: Any = torch.contiguous_format) -> Traced:
+    """Strides decide whether eager PyTorch copies, so after a change to either tensor the other is refused."""
+    if memory_format != torch.contiguous_format:
+        raise recording.refuse(f"an epilogue does not store in {memory_format}")
+    is_surely_dense = tensor.order == "dense" and tensor.node.operation == "product"
+    return tensor if is_surely_dense else recording.traced(tensor.node, tensor.memory)
+
+
+def _itself(recording: Recording, input: Traced) -> Traced:
+    if input.dtype.is_complex:
+        arithmetic.check_dtypes(recording, input.dtype)
+    return input
+
+
+def _broadcast_tensors(recording: Recording, *tensors: Traced) -> tuple[Traced, ...]:
+    shape = functools.reduce(recording.broadcast, [node.shape for node in recording.nodes_of(tensors)])
+    return tuple(_HANDLERS["expand"](recording, tensor, shape) for tensor in tensors)
+
+
+def _for_each(handler: Handler, recording: Recording, *tensors: Any) -> Any:
+    results = tuple(handler(recording, tensor) for tensor in arithmetic.sizes_of(tensors))
+    return results[0] if isinstance(tensors[0], Tensor) and len(results) == 1 else results
 
 
 def _product(
@@ -205,8 +288,17 @@ def _reflected(handler: Handler) -> Handler:
 
 
 def _casting(dtype: torch.dtype) -> Handler:
-    return lambda recording, tensor: _to(recording, tensor, dtype)
+    return lambda recording, tensor, **options: _to(recording, tensor, dtype, **options)
 
+
+def _comparing(name: str) -> Handler:
+    """As in PyTorch, `tensor == None` is left to Python."""
+    return lambda r, input, other: (
+        NotImplemented if other is None or isinstance(other, str) else _HANDLERS[name](r, input, other)
+    )
+
+
+_VIEWS_IN_PLACE = ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
 
 _HANDLERS: dict[str, Handler] = {
     name: functools.partial(_new_tensor, form) for name, form in arithmetic.SPELLINGS.items()
@@ -217,14 +309,29 @@ for _table, _order in ((views.RESHAPES, None), (views.PERMUTATIONS, "permuted"),
     _HANDLERS |= {name: functools.partial(_view, form, _order) for name, form in _table.items()}
 _HANDLERS |= {
     **{name: _casting(getattr(torch, name)) for name in ("float", "half", "bfloat16", "double", "bool", "int", "long")},
-    **dict.fromkeys(("to", "type_as", "type"), _to),
+    **{name: functools.partial(_composite, function) for name, function in composites.COMPOSITES.items()},
+    **{f"{name}_": functools.partial(_view_in_place, _HANDLERS[name]) for name in _VIEWS_IN_PLACE},
+    **{f"atleast_{rank}d": functools.partial(_for_each, _HANDLERS[f"atleast_{rank}d"]) for rank in (1, 2, 3)},
+    **dict.fromkeys(("to", "type_as"), _to),
+    **dict.fromkeys(("as_tensor", "asarray"), _as_tensor),
+    **dict.fromkeys(("positive", "real", "conj", "conj_physical", "resolve_conj", "resolve_neg", "to_dense"), _itself),
+    "type": _type,
+    "_to_copy": functools.partial(_to, copy=True),
+    "cpu": lambda r, input, **options: _to(r, input, "cpu", **options),
+    "cuda": lambda r, input, device=None, *args, **options: _to(
+        r, input, "cuda" if device is None else device, *args, **options
+    ),
     "contiguous": _contiguous,
-    "positive": lambda r, input: input,
+    "broadcast_tensors": _broadcast_tensors,
+    "result_type": lambda r, tensor, other: arithmetic.promoted(r.nodes_of((tensor, other))),
+    "get_device": lambda r, input: -1 if input.device.index is None else input.device.index,
+    "is_signed": lambda r, input: input.dtype.is_signed,
     "is_floating_point": lambda r, input: input.dtype.is_floating_point,
     "is_complex": lambda r, input: input.dtype.is_complex,
     "numel": lambda r, input: input.numel(),
     "detach_": _detach_in_place,
-    **dict.fromkeys(("copy_", "fill_"), functools.partial(_in_place, _copied)),
+    "copy_": lambda r, input, other, non_blocking=False: _in_place(_copied, r, input, other),
+    "fill_": lambda r, input, value: _in_place(_copied, r, input, value),
     "zero_": lambda r, input: _in_place(_copied, r, input, 0),
     "matmul": _plain_product(None),
     **{name: _plain_product(ranks) for name, ranks in (("mm", (2, 2)), ("bmm", (3, 3)), ("mv", (2, 1)))},
@@ -254,15 +361,17 @@ for _operator, _name in _OPERATORS.items():
     if hasattr(Tensor, f"__i{_operator}__"):
         _METHODS[f"__i{_operator}__"] = _name, functools.partial(_in_place, _HANDLERS[_name])
 _METHODS["__rtruediv__"] = "div", lambda r, right, left: _HANDLERS["mul"](r, _HANDLERS["reciprocal"](r, right), left)
+_METHODS |= {f"__{name}__": (name, _comparing(name)) for name in ("eq", "ne")}
 _FUNCTIONS |= {getattr(Tensor, name): _METHODS[name][1] for name in _METHODS if callable(getattr(Tensor, name))}
 
 
 def _method(name: str, handler: Handler) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: record(self.recording, name, handler, self, *args, **kwargs)
+    return lambda self, /, *args, **kwargs: record(self.recording, name, handler, self, *args, **kwargs)
 
 
 # As methods of their own, they take symbolic sizes where PyTorch's parser would not.
 for _attribute, (_name, _handler) in _METHODS.items():
     _function = _method(_name, _handler)
-    setattr(Traced, _attribute, _function if callable(getattr(Tensor, _attribute)) else property(_function))
+    _property = property(_function, _method(_name, _set_attribute))
+    setattr(Traced, _attribute, _function if callable(getattr(Tensor, _attribute)) else _property)
 TracedQuantized.dequantize = _method("dequantize", _converted)  # type: ignore[method-assign]

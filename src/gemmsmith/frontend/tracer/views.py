@@ -31,6 +31,8 @@ def _reshape(recording: Recording, input: Node, *sizes: Any, shape: Any = None, 
     wanted = sizes_of(sizes or [size if shape is None else shape])
     if any(isinstance(size, torch.dtype) for size in wanted):
         raise recording.refuse("it reinterprets bits")
+    if wanted.count(-1) > 1 or any(type(size) is int and size < -1 for size in wanted):
+        raise recording.refuse(f"{wanted} is no shape: one size may be -1, and no other negative")
     return recording.reshape(input, _inferred(input.shape, wanted))
 
 
@@ -58,6 +60,8 @@ def _unsqueeze(recording: Recording, input: Node, dim: int) -> Node:
 def _expand(recording: Recording, input: Node, *sizes: Any, size: Any = None) -> Node:
     wanted = sizes_of(sizes or [size])
     kept = (None,) * (len(wanted) - input.ndim) + input.shape
+    if len(wanted) < input.ndim or (None, -1) in zip(kept, wanted, strict=True):
+        raise recording.refuse(f"a tensor of {input.ndim} dimensions cannot be expanded to {wanted}")
     return recording.expand(input, tuple(old if new == -1 else new for old, new in zip(kept, wanted, strict=True)))
 
 
@@ -179,13 +183,22 @@ def _chunk(recording: Recording, input: Node, chunks: int, dim: int = 0) -> list
     return _between(recording, input, dim, [0, *(size // chunks * index for index in range(1, chunks)), size])
 
 
-def _tensor_split(recording: Recording, input: Node, sections: Any, dim: int = 0) -> list[Node]:
-    dim = dimension_of(input, dim)
+def _tensor_split(
+    recording: Recording, input: Node, sections: Any = None, dim: int = 0, indices: Any = None
+) -> list[Node]:
+    dim, sections = dimension_of(input, dim), indices if sections is None else sections
     if type(sections) in (tuple, list):
         return [_slice(recording, input, dim, *pair) for pair in itertools.pairwise([None, *sections, None])]
     size, count = input.shape[dim], recording.ask(sections)
     longer = recording.ask(size % count)
     return _between(recording, input, dim, [0, *(size // count * at + min(at, longer) for at in range(1, count)), size])
+
+
+def _even_split(recording: Recording, input: Node, sections: Any, dim: int) -> list[Node]:
+    if type(sections) not in (tuple, list):
+        size = input.shape[dimension_of(input, dim)]
+        recording.require(equal(size % sections, 0), "a size of {} does not split into {} equal parts", size, sections)
+    return _tensor_split(recording, input, sections, dim)
 
 
 def _unbind(recording: Recording, input: Node, dim: int = 0) -> list[Node]:
@@ -197,8 +210,8 @@ def _named(names: str, spelling: Spelling) -> dict[str, Spelling]:
 
 
 RESHAPES: dict[str, Spelling] = {
-    "view": _reshape,
-    "reshape": _reshape,
+    **_named("view reshape _unsafe_view", _reshape),
+    "alias": lambda r, input: input,
     "view_as": lambda r, input, other: r.reshape(input, other.shape),
     "reshape_as": lambda r, input, other: r.reshape(input, other.shape),
     "flatten": _flatten,
@@ -208,13 +221,15 @@ RESHAPES: dict[str, Spelling] = {
     "unsqueeze": _unsqueeze,
     "atleast_1d": lambda r, input: r.reshape(input, (1,) * (1 - input.ndim) + input.shape),
     "atleast_2d": lambda r, input: r.reshape(input, (1,) * (2 - input.ndim) + input.shape),
+    "atleast_3d": lambda r, input: r.reshape(input, (1,) * (2 - input.ndim) + input.shape + (1,) * (input.ndim < 3)),
     "detach": lambda r, input: (
         input if input.is_quantized or not input.dtype.is_floating_point else r.apply("detach", input)
     ),
 }
 PERMUTATIONS: dict[str, Spelling] = {
     "permute": _permute,
-    **_named("transpose swapaxes swapdims", _transpose),
+    **_named("transpose swapdims", _transpose),
+    "swapaxes": lambda r, input, axis0, axis1: _transpose(r, input, axis0, axis1),
     **_named("movedim moveaxis", _movedim),
     **_named("t T H", lambda r, input: r.permute(input, range(input.ndim)[::-1])),
     **_named("mT mH adjoint", lambda r, input: _transpose(r, input, -2, -1)),
@@ -227,6 +242,12 @@ SLICES: dict[str, Spelling] = {
     "chunk": _chunk,
     **_named("split split_with_sizes", _split),
     "tensor_split": _tensor_split,
+    "hsplit": lambda r, input, sections: _even_split(r, input, sections, min(1, input.ndim - 1)),
+    "vsplit": lambda r, input, sections: _even_split(r, input, sections, 0),
+    "dsplit": lambda r, input, sections: _even_split(r, input, sections, 2),
+    "slice": lambda r, input, dim=0, start=None, end=None, step=1: _slice(
+        r, input, dimension_of(input, dim), start, end, step
+    ),
     **_named("expand broadcast_to", _expand),
     "expand_as": lambda r, input, other: r.expand(input, other.shape),
 }
