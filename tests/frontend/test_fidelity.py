@@ -226,6 +226,19 @@ def test_a_frozen_record_may_be_a_key():
     assert gs.fuse(lambda x: x @ x * {Key("a"): 2}[key])(torch.ones(4, 4)).amax() == 8
 
 
+@pytest.mark.parametrize("use", [lambda x, h: h.sum(), lambda x, h: h.expand(2, 4, 4), lambda x, h: x])
+def test_an_output_keeps_its_gradient_beside_its_detached_self(use):
+    def function(x):
+        h = x @ x
+        value = use(x, h)
+        return value, value.detach(), h
+
+    x = torch.ones(4, 4, requires_grad=True)
+    (value, detached, _), (expected, *_) = gs.fuse(function)(x), function(x)
+    assert not detached.requires_grad
+    assert_same(*(torch.autograd.grad(result.sum(), x)[0] for result in (value, expected)))
+
+
 def test_float64_is_kept_where_the_product_has_it(native):
     function = gs.fuse(lambda x, w: ((x @ w).double() + 1e10) - 1e10)
     x, w = operands(native, torch.float64)

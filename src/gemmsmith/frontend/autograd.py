@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
-from gemmsmith.ir.program import Program
+from gemmsmith.ir.program import Program, viewed
 from gemmsmith.ir.sizes import Values
 from gemmsmith.passes import gradients
 from gemmsmith.passes.gradients import Derivative, Wanted
@@ -61,10 +61,20 @@ def bind(program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], sett
     if (training := training_of(program, tensors)) is None:
         return executable(program, tensors, sizes, settings)
     values, count = program.size_values([tensor.shape for tensor in tensors], sizes), len(program.outputs)
-    step = _Step(training, values, executable(training.forward, tensors, sizes, settings))
+    step = _Step(training, values, _detaching(training, executable(training.forward, tensors, sizes, settings)))
     if len(training.forward.outputs) == count:
         return lambda tensors, numbers: _record(step, numbers, *tensors)
     return lambda tensors, numbers: _record(step, numbers, *tensors)[:count]
+
+
+def _detaching(training: "Training", forward: Executable) -> Executable:
+    """Makes each detached output an object of its own. As one with its original, both would lose the gradient."""
+    detached = {at for at, node in enumerate(training.forward.outputs) if viewed(node).operation == "detach"}
+    if not detached:
+        return forward
+    return lambda tensors, numbers: tuple(
+        [output.detach() if at in detached else output for at, output in enumerate(forward(tensors, numbers))]
+    )
 
 
 def run_recording(
