@@ -239,6 +239,17 @@ def test_an_output_keeps_its_gradient_beside_its_detached_self(use):
     assert_same(*(torch.autograd.grad(result.sum(), x)[0] for result in (value, expected)))
 
 
+def test_a_view_of_a_contiguous_copy_shares_no_memory_with_its_original():
+    def function(x):
+        h = x @ x
+        return h, h[:, 2:].contiguous()[0], x.T.contiguous().T
+
+    x = torch.ones(4, 4)
+    h, row, copy = gs.fuse(function)(x)
+    row.zero_(), copy.zero_()
+    assert h.amin() == 4 and x.amin() == 1
+
+
 def test_float64_is_kept_where_the_product_has_it(native):
     function = gs.fuse(lambda x, w: ((x @ w).double() + 1e10) - 1e10)
     x, w = operands(native, torch.float64)

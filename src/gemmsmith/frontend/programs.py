@@ -133,9 +133,10 @@ def _outputs(recording: Recording, tensors: Sequence[Traced]) -> list[Node]:
     outputs: list[Node] = []
     for tensor in tensors:
         node, memory = recording.nodes_of(tensor), None if tensor.memory.is_input else tensor.memory
+        may_share = tensor.may_be_copy and (memory is None or sum(other.memory is memory for other in tensors) > 1)
         if node.operation in ("store", "part"):
             pass
-        elif owners.setdefault(viewed(node), memory) is not memory:
+        elif owners.setdefault(viewed(node), memory) is not memory or may_share:
             node = recording.contiguous(node, len(outputs))
         elif tensor.order == "dense" and node.operation != "product":
             node = recording.contiguous(node)

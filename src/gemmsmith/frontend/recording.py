@@ -222,6 +222,7 @@ class Traced(Tensor):
     recording: Recording
     memory: Memory
     order: str  # Whether eager PyTorch's tensor would be "dense", "permuted" or "sliced".
+    may_be_copy = False  # Whether eager PyTorch's tensor may have left `memory`, through `contiguous`.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]

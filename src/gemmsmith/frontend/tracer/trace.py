@@ -131,8 +131,14 @@ def _view(form: Handler, order: str | None, recording: Recording, *args: Any, **
         arithmetic.check_dtypes(recording, base.dtype)
     order = "permuted" if base.order == "permuted" and order else order or "dense"
     if isinstance(result, Node):
-        return recording.traced(result, base.memory, base.order if result is base.node else order)
-    return tuple(recording.traced(node, base.memory, order) for node in result)
+        return _sharing(base, result, base.order if result is base.node else order, base.may_be_copy)
+    return tuple(_sharing(base, node, order, base.may_be_copy) for node in result)
+
+
+def _sharing(base: Traced, node: Node, order: str, may_be_copy: bool) -> Traced:
+    view = base.recording.traced(node, base.memory, order)
+    view.may_be_copy = may_be_copy
+    return view
 
 
 def _in_place(handler: Handler, recording: Recording, target: Traced, *args: Any, **kwargs: Any) -> Traced:
@@ -234,7 +240,7 @@ def _contiguous(recording: Recording, tensor: Traced, memory_format: Any = torch
     if memory_format != torch.contiguous_format:
         raise recording.refuse(f"an epilogue does not store in {memory_format}")
     is_surely_dense = tensor.order == "dense" and tensor.node.operation == "product"
-    return tensor if is_surely_dense else recording.traced(tensor.node, tensor.memory)
+    return tensor if is_surely_dense else _sharing(tensor, tensor.node, "dense", may_be_copy=True)
 
 
 def _itself(recording: Recording, input: Traced) -> Traced:
