@@ -177,11 +177,11 @@ def test_a_decorator_around_a_fused_function_is_not_skipped(form):
 
 
 def test_a_memoised_function_of_a_size_keeps_a_plain_number():
-    scale = functools.cache(lambda width: width**-0.5)
+    scale = functools.cache(lambda width, power: width**power)
     x, w = torch.ones(9, 4), torch.ones(4, 16)
-    assert gs.fuse(lambda x, w: x @ w * scale(x.shape[1]))(x, w).amax() == 2
-    assert gs.fuse(lambda w, x: x @ w * scale(x.shape[1]))(w, x).amax() == 2
-    assert type(scale(4)) is float
+    assert gs.fuse(lambda x, w: x @ w * scale(x.shape[1], -0.5))(x, w).amax() == 2
+    assert gs.fuse(lambda w, x: x @ w * scale(x.shape[1], -0.5))(w, x).amax() == 2
+    assert type(scale(4, -0.5)) is float
 
 
 def test_a_number_that_outlives_its_trace_is_its_value():
