@@ -151,6 +151,7 @@ def test_what_the_tracer_does_not_know_is_refused(function):
         gs.fuse(function)(torch.ones(4, 4, requires_grad=True))
 
 
+@pytest.mark.no_launch
 def test_float64_is_kept_where_the_product_has_it(native):
     function = gs.fuse(lambda x, w: ((x @ w).double() + 1e10) - 1e10)
     x, w = operands(native, torch.float64)

@@ -73,11 +73,13 @@ def test_a_vectorised_jacobian_and_hessian():
         torch.testing.assert_close(ours, derive(lambda x: exact(x, w, activation="silu").sum(), x))
 
 
+@pytest.mark.no_launch
 def test_a_negated_out_is_refused(native):
     with pytest.raises(ValueError, match="out is a negated view"):
         gs.matmul(native.integers(16, 32), native.integers(32, 16), out=torch._neg_view(native.integers(16, 16)))
 
 
+@pytest.mark.no_launch
 def test_a_conjugated_operand_and_gradient(native):
     x, w = (torch.randn(4, 4, dtype=torch.complex128, device=native.device, requires_grad=True) for _ in range(2))
     grad = torch.randn_like(x)

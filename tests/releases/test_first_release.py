@@ -1,5 +1,6 @@
 """What was written against version 0.1.0, or stored by it, still works. Its files are never changed."""
 
+import enum
 import importlib
 import inspect
 import json
@@ -23,7 +24,7 @@ def test_every_signature_takes_what_it_took():
     for name, old in json.loads((HERE / "signatures.json").read_text()).items():
         module, path = name.split(":")
         found = reduce(getattr, path.split("."), importlib.import_module(module))
-        if not old:
+        if not old or isinstance(found, enum.EnumType):  # An enum's signature is Python's own, and varies with it.
             continue
         new = inspect.signature(found)
         named = {parameter: None for parameter, kind, _ in old if kind == "KEYWORD_ONLY"}

@@ -88,8 +88,8 @@ def _spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: 
     if isinstance(item, float | torch.SymFloat):
         floats.append(item if kind is float or kind is torch.SymFloat else float(item))
         return NUMBER
-    if isinstance(item, tuple) and (kind is tuple or hasattr(kind, "_make") or hasattr(kind, "numel")):
-        return "tuple", kind if hasattr(kind, "_make") else None, flatten(item, tensors, floats, walk)
+    if isinstance(item, tuple) and (kind is tuple or hasattr(item, "_fields") or isinstance(item, torch.Size)):
+        return "tuple", kind if hasattr(item, "_fields") else None, flatten(item, tensors, floats, walk)
     if isinstance(item, types.ModuleType) and closures.is_library(item.__name__):
         return "library", item.__name__
     if item is _UNSET:
