@@ -10,12 +10,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from gemmsmith import internals
 from gemmsmith.formats import codec
 from gemmsmith.frontend.autograd import run_recording, run_transformed, training_of
 from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
+from gemmsmith.internals import has_function_mode
 from gemmsmith.ir import text
 from gemmsmith.ir.program import Program
 from gemmsmith.ir.sizes import Values, substitute
@@ -45,8 +46,8 @@ def text_of(program: Program) -> str:
     return cache.remember((Program, program.text), program).text
 
 
-def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any], signature: Any = None) -> Any:
-    if not (signature := signature or signature_of(tensors)):
+def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any]) -> Any:
+    if not (signature := signature_of(tensors)):
         kinds = sorted({type(one).__name__ if one.layout == torch.strided else str(one.layout) for one in tensors})
         raise TypeError(f"gemmsmith's kernels take dense tensors with memory of their own, and were given {kinds}")
     key = source, signature, *sizes
@@ -57,9 +58,10 @@ def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any
 
 def _run_at_once(*arguments: Any, **named: Any) -> Any:
     """A compiled graph calls the operator for every product. The dispatcher would add half to the time of each."""
-    is_plain = not (named or torch.is_grad_enabled() or internals.has_function_mode()) and is_direct()
-    if is_plain and (signature := signature_of(arguments[1])):
-        return list(_run(*arguments, signature))  # type: ignore[call-arg]
+    if not (named or is_grad_enabled() or has_function_mode()) and is_direct():
+        source, tensors, sizes, numbers = arguments
+        if bound := cache.entries.get((source, signature_of(tensors), *sizes)):
+            return [*bound(tensors, numbers)]
     return _dispatch(*arguments, **named)
 
 
