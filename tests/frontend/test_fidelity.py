@@ -250,6 +250,7 @@ def test_a_view_of_a_contiguous_copy_shares_no_memory_with_its_original():
     assert h.amin() == 4 and x.amin() == 1
 
 
+@pytest.mark.no_launch
 def test_float64_is_kept_where_the_product_has_it(native):
     function = gs.fuse(lambda x, w: ((x @ w).double() + 1e10) - 1e10)
     x, w = operands(native, torch.float64)
