@@ -87,3 +87,12 @@ def test_a_conjugated_operand_and_gradient(native):
         ours, plain = gs.matmul(view(x), w), view(x) @ w
         torch.testing.assert_close(ours, plain)
         torch.testing.assert_close(*(torch.autograd.grad(y, (x, w), view(grad)) for y in (ours, plain)))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8_block"])
+def test_saved_codes_may_come_back_in_another_layout(backend, format):
+    x, grad = backend.integers(16, 128).requires_grad_(), backend.integers(16, 128)
+    weight = gs.quantize(backend.integers(128, 128).sign() * 448, format)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.mT.contiguous().mT, lambda saved: saved):
+        y = gs.linear(x, weight)
+    assert_same(torch.autograd.grad(y, x, grad)[0], exact(grad, weight.dequantize()))

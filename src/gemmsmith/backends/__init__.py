@@ -23,7 +23,7 @@ from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import check_small_kernel
 from gemmsmith.planning.plan import Mode, Plan, Request
-from gemmsmith.planning.schedule import Schedule, ScheduleError, with_implications
+from gemmsmith.planning.schedule import Schedule, ScheduleError, to_text, with_implications
 
 
 @cache
@@ -108,7 +108,7 @@ def _checked_for_a_gpu(request: Request) -> Request:
     """The reference uses no field, but a schedule that no GPU could run should fail on a laptop too."""
     if request.mode.batch_invariant:
         request = request._replace(asked=with_fixed_order(request.asked, request.gemm))
-    if replace(request.asked, backend=None, split_k=None) != Schedule():
+    if to_text(request.asked) and replace(request.asked, backend=None, split_k=None) != Schedule():
         backend_named("triton" if request.asked.warps else "hopper").check_schedule(request._replace(gpu=GPUS["h100"]))
     return request
 

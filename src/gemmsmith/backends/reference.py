@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, PartialReduction
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request
+from gemmsmith.planning.schedule import Schedule
 
 Multiply = Callable[[Tensor, Tensor], Tensor]
 
@@ -47,9 +48,7 @@ class Reference(Backend):
     def best_plan(self, request: Request) -> Plan:
         gemm, gpu, asked, mode = request
         launches = () if gemm.is_empty else (Launch("PyTorch's own operations"),)
-        return Plan(
-            gemm, gpu, replace(asked, backend="reference"), launches, gpu.floor_us(gemm.flops, gemm.bytes), mode, asked
-        )
+        return Plan(gemm, gpu, _on_the_reference(asked), launches, gpu.floor_us(gemm.flops, gemm.bytes), mode, asked)
 
     def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
         return []
@@ -83,6 +82,11 @@ class Reference(Backend):
 
 
 REFERENCE = Reference()
+
+
+@lru_cache(maxsize=64)
+def _on_the_reference(asked: Schedule) -> Schedule:
+    return replace(asked, backend="reference")
 
 
 def values_of(gemm: Gemm, named: Mapping[str, Tensor], operand: GemmTensor, dtype: torch.dtype) -> Tensor:

@@ -152,7 +152,9 @@ class Gemm:
 
         A list takes the first tensor of every member, then the second of every member, and so on.
         """
-        members = zip(self.members or (self,), named, strict=True)
+        if not self.members:
+            return [named[0][name] for name in self.names]
+        members = zip(self.members, named, strict=True)
         rows = [[values[name] for name in member.names] for member, values in members]
         return [value for column in zip(*rows, strict=True) for value in column]
 

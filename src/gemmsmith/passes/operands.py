@@ -27,6 +27,8 @@ def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Sc
     def add(name: str, node: Node, side: int) -> str:
         stored = _stored(node)
         place = script.aligned(locate(stored.arguments[0])) if gathers and side == 0 else locate(stored)
+        if node.is_quantized and place.layout.strides[-1] != 1:  # Strides say which way the blocks and packing run.
+            place = script.contiguous(place)
         operands.places[name], operands.described[name] = place, place.layout
         if node.is_quantized:
             format, (_, block, transposed), scales = FORMATS[node.attribute.format], node.attribute, None

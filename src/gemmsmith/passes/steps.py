@@ -120,9 +120,8 @@ class Script:
         *others, along = place.layout.broadcast_strides(len(shape))
         if (along == 1 or shape[-1] == 1) and math.gcd(start, *(at * dtype.itemsize for at in others)) % alignment == 0:
             return place
-        padded = self.allocate(
-            Strided.fresh((*shape[:-1], shape[-1] + -shape[-1] % (VECTOR_BYTES // dtype.itemsize)), dtype)
-        )
+        pitch = shape[-1] + -shape[-1] % (VECTOR_BYTES // dtype.itemsize)
+        padded = self.allocate(Strided.fresh((*shape[:-1], pitch), dtype))
         return self.copy(self.view(padded, padded.layout._replace(shape=shape), 0), place)
 
 

@@ -221,12 +221,10 @@ class _ViewMover(Builder):
 
     def from_moved_slices(self, outputs: list[Node]) -> list[Node]:
         """Where a gate has computed the parts of a product, they serve for outputs that are its slices or the whole."""
-        live = set(ancestors(outputs)) if self._moved_slices else set()
-        moved = {
-            view: part
-            for view, part in self._moved_slices.items()
-            if live.intersection(ancestors([part])).difference(ancestors([view]))
-        }
+        anchors = {self._anchor(node.arguments[0] if node.operation == "contiguous" else node) for node in outputs}
+        moved = {view: part for view, part in self._moved_slices.items() if self._anchor(view) in anchors}
+        live = set(ancestors(outputs)) if moved else set()
+        moved = {view: part for view, part in moved.items() if live & {*ancestors([part])} - {*ancestors([view])}}
         return [self._from_moved(output, moved) for output in outputs] if moved else outputs
 
     def _from_moved(self, output: Node, moved: dict[Node, Node]) -> Node:
