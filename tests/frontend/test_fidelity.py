@@ -145,6 +145,7 @@ class Reversed(torch.autograd.Function):
         lambda x: x @ x + torch.arange(4),
         lambda x: x @ x * (x.stride(0) + x.data_ptr()),
         lambda x: x @ x * (1 + isinstance(x, torch.nn.Parameter)),
+        lambda x: x @ x * getattr(x, "scale", 1),
         lambda x: {x @ x},
         lambda x: types.SimpleNamespace(h=x @ x),
     ],

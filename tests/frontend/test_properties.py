@@ -1,6 +1,6 @@
 """Drawn functions give the values and gradients of eager float64, or are refused.
 
-Each is a list of steps over a pool of values. `pytest --examples 5000` runs them for long.
+Each is a list of steps over a pool of values. `--examples 5000 --hypothesis-seed 1` runs them for long.
 """
 
 import itertools
@@ -124,12 +124,10 @@ def derivatives(function, inputs, frozen, order):
     return found
 
 
-def check(make, table, count, tolerance, order, form=lambda function: function):
+def check(make, table, drawing, tolerance, order, form=lambda function: function):
     outcomes = []
 
-    @settings(
-        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-    )
+    @settings(drawing, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     @given(programs(table))
     def run(program):
         torch.manual_seed(0)
@@ -157,7 +155,8 @@ def check(make, table, count, tolerance, order, form=lambda function: function):
 
 @pytest.fixture
 def examples(pytestconfig):
-    return lambda usual: pytestconfig.getoption("--examples") or usual
+    count, seed = map(pytestconfig.getoption, ("--examples", "--hypothesis-seed"))
+    return lambda usual: settings(max_examples=count or usual, derandomize=seed is None)
 
 
 def doubles(*shape):

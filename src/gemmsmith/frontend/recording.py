@@ -250,6 +250,12 @@ class Traced(Tensor):
     def __len__(self) -> int:
         return int(self.shape[0])
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not self.memory.is_input:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        with self.recording.at_users_line(name):  # The real tensor may have it, and `hasattr` must not say no.
+            raise self.recording.refuse("it reads an attribute that was set on a tensor; pass its value in")
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self._node.dtype}{list(self._node.shape)}>"
 
