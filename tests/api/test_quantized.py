@@ -91,37 +91,37 @@ def test_the_planners_tiles(gpu, first, second, m, n, k):
     assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
 
 
-DISHES = [
-    *((*formats, dish) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for dish in FP8_TABLE),
-    *(("mxfp4", None, dish) for dish in MIXED_INPUT_TABLE),
+TABLE_ROWS = [
+    *((*formats, row) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for row in FP8_TABLE),
+    *(("mxfp4", None, row) for row in MIXED_INPUT_TABLE),
     # The largest leave no registers for the partial sums that fp32 scales need.
-    *(("fp8_block" if dish.tile[0] * dish.tile[1] < 128 * 128 else "mxfp8", None, dish) for dish in MIXED_INPUT_TABLE),
+    *(("fp8_block" if row.tile[0] * row.tile[1] < 128 * 128 else "mxfp8", None, row) for row in MIXED_INPUT_TABLE),
 ]
 
 
-def schedule_of(dish):
-    way = dish.sharing[-1]
+def schedule_of(row):
+    way = row.sharing[-1]
     reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
-    fields = {name: getattr(dish, name) for name in ("tile", "cluster", "stages", "store")}
+    fields = {name: getattr(row, name) for name in ("tile", "cluster", "stages", "store")}
     return gs.Schedule(**fields, swap=False, reduction=reduction, split_k=None if way == "tree" else splits)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("first", "second", "dish"), DISHES, ids=str)
-def test_every_dish(gpu, first, second, dish):
+@pytest.mark.parametrize(("first", "second", "row"), TABLE_ROWS, ids=str)
+def test_every_tile(gpu, first, second, row):
     """The planner reaches some only on large weights. K is ragged, and deep enough for each ring to wrap."""
-    x, weight = operand(gpu, first, 1096, 10016), operand(gpu, second, 2 * dish.tile[1] - 9, 10016)
-    assert_exact_linear(x, weight, schedule=schedule_of(dish))
+    x, weight = operand(gpu, first, 1096, 10016), operand(gpu, second, 2 * row.tile[1] - 9, 10016)
+    assert_exact_linear(x, weight, schedule=schedule_of(row))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dish", [dish for dish in MIXED_INPUT_TABLE if dish.tile[1] <= 16], ids=str)
+@pytest.mark.parametrize("row", [row for row in MIXED_INPUT_TABLE if row.tile[1] <= 16], ids=str)
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
-def test_every_dish_for_few_rows(gpu, format, dish):
+def test_every_tile_for_few_rows(gpu, format, row):
     """Swapped, as in a decode step."""
-    (m, n, k), way = dish.tile, dish.sharing[-1]
+    (m, n, k), way = row.tile, row.sharing[-1]
     reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
-    schedule = gs.Schedule(tile=(n, m, k), stages=dish.stages, store=dish.store, reduction=reduction, split_k=splits)
+    schedule = gs.Schedule(tile=(n, m, k), stages=row.stages, store=row.store, reduction=reduction, split_k=splits)
     assert_exact_linear(gpu.integers(7, 10016), operand(gpu, format, 1096, 10016), schedule=schedule)
 
 

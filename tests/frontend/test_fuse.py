@@ -53,8 +53,8 @@ CASES = {
     "one_row": (lambda v, w, bias: F.linear(v, w, bias).view(1, 1, -1).abs() * bias, [(32,), W, ROW], 1),
     "dot": (lambda v, u: (v @ u) ** 2, [(32,), (32,)], 1),
     "unflattened_halves": (lambda x, w: gate(*(x @ w.T).unflatten(-1, (2, -1)).unbind(-2)), [X, W], 1),
-    "twins": (both_and_gate, [X, W, W], 1),
-    "twins_on_the_left": (lambda x, y, w: torch.maximum(x @ w.T, y @ w.T), [X, X, W], 1),
+    "dual": (both_and_gate, [X, W, W], 1),
+    "dual_on_the_left": (lambda x, y, w: torch.maximum(x @ w.T, y @ w.T), [X, X, W], 1),
     "halves": (lambda x, w: gate(*(x @ w.T).chunk(2, -1)), [X, W], 1),
     "interleaved": (interleaved, [X, W, ROW], 1),
     "unflattened": (lambda x, w: gate(*(x @ w.T).unflatten(-1, (-1, 2)).unbind(-1)), [X, W], 1),
@@ -119,7 +119,7 @@ def test_gradients_to_second_order(name):
         assert (found - expected).norm() <= 1e-6 * expected.norm()
 
 
-@pytest.mark.parametrize("name", ["two_outputs", "vectors", "twins", "interleaved", "maxima", "gated_sequence"])
+@pytest.mark.parametrize("name", ["two_outputs", "vectors", "dual", "interleaved", "maxima", "gated_sequence"])
 def test_gradients_run_on_the_kernels(backend, name):
     function, shapes, _ = CASES[name]
     inputs = [backend.integers(*shape).requires_grad_() for shape in shapes]
