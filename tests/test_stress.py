@@ -24,10 +24,11 @@ def test_a_short_stress_finds_nothing(native):
 def test_the_stress_sees_a_write_beside_the_output(monkeypatch):
     run = reference_backend._run
 
-    def overrun(problem, tensors, *rest):
-        run(problem, tensors, *rest)
-        if problem.grouping == "k":
-            tensors[2].as_strided((1,), (1,), tensors[2].storage_offset() - 1).zero_()
+    def overrun(gemm, tensors, *rest):
+        run(gemm, tensors, *rest)
+        if gemm.grouping == "k":
+            out = tensors[gemm.outputs[0].name]
+            out.as_strided((1,), (1,), out.storage_offset() - 1).zero_()
 
     monkeypatch.setattr(reference_backend, "_run", overrun)
     wrong, _ = stress("cpu", 50, 0, 32)

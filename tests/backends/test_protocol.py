@@ -103,10 +103,13 @@ def test_small_kernels_fill_what_the_caller_allocated(backend):
     assert all(map(torch.equal, parts, codec.quantized(sums, format, torch.uint8)))
 
 
+@pytest.mark.no_launch
 def test_a_small_kernel_runs_on_the_back_end_that_is_asked_for(simulated, monkeypatch):
     monkeypatch.setattr("gemmsmith.backends.hopper.small.bind", None)
     node = Quantize((4, 32), torch.bfloat16, FORMATS["mxfp8"], torch.float8_e4m3fn)
-    filled(node, simulated.normal(4, 32), backend="reference")
+    found = filled(node, values := simulated.normal(4, 32), backend="reference")
+    expected = codec.quantized(values, node.format, node.code_dtype)
+    assert torch.equal(found[0].float(), expected[0].float()) and torch.equal(found[1], expected[1])
 
 
 def test_a_kernels_name_tells_it_apart():
