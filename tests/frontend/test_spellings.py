@@ -11,6 +11,7 @@ from tests.support import assert_close_with_gradients
 aten = torch.ops.aten
 
 SPELLINGS = {
+    "transposed_number": lambda h, c: h.sum().mT,
     "numpy_keywords": lambda h, c: torch.add(x1=h, x2=c).squeeze(axis=0).sum(axis=1, keepdims=True),
     "input_by_keyword": lambda h, c: torch.relu_(input=torch.dropout(input=h, p=0.5, train=False)),
     "self_by_keyword": lambda h, c: torch.where(h > 0, self=2.0, other=torch.pow(self=2, exponent=h)),

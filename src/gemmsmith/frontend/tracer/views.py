@@ -232,7 +232,7 @@ PERMUTATIONS: dict[str, Spelling] = {
     "swapaxes": lambda r, input, axis0, axis1: _transpose(r, input, axis0, axis1),
     **_named("movedim moveaxis", _movedim),
     **_named("t T H", lambda r, input: r.permute(input, range(input.ndim)[::-1])),
-    **_named("mT mH adjoint", lambda r, input: _transpose(r, input, -2, -1)),
+    **_named("mT mH adjoint", lambda r, input: _transpose(r, input, -2, -1) if input.ndim else input),
 }
 SLICES: dict[str, Spelling] = {
     "getitem": _index,
