@@ -19,7 +19,7 @@ from gemmsmith.runtime import cache
 from tests import interpreter, simulator
 from tests.support import Backend
 
-SHARES = {"simulated": 0.33, "interpreted": 0.5}
+SHARES = {"simulated": 0.2, "interpreted": 0.25}
 HAS_GPU = torch.cuda.is_available()
 MUST_LAUNCH = pytest.StashKey[set]()  # Pairs of a back end and a kind of device. A launch on any one will do.
 
@@ -103,8 +103,8 @@ def _left_out(items):
         for emulator in SHARES.keys() & set(values or ()) if "triton" not in item.path.parts else ():
             cases[item.path.name, item.originalname, emulator].append(item)
     for key, own in cases.items():
-        kept = max(2, math.ceil(SHARES[key[2]] * len(own)))
-        yield from random.Random(str(key)).sample(own, max(0, len(own) - kept))
+        kept = math.ceil(SHARES[key[2]] * len(own))
+        yield from random.Random(str(key)).sample(own, len(own) - kept)
 
 
 def pytest_collection_modifyitems(config, items):

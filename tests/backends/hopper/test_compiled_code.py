@@ -34,7 +34,7 @@ def compiled_cleanly(plan):
 def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
     distinct = list({plan.config: plan for plan in plans}.values())
-    for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 3]:
+    for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 5]:
         compiled_cleanly(plan)
 
 

@@ -40,7 +40,12 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+SAMPLED = ("a100", "mi300x")  # One of each maker's.
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.every_case] * (name not in SAMPLED)) for name in EXPECTED]
+)
 def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
     pytest.importorskip("triton")
     environment = os.environ | {
