@@ -40,7 +40,7 @@ EXPECTED = {
 }
 
 
-SAMPLED = ("a100", "mi300x")  # One of each maker's.
+SAMPLED = ("a100", "mi300")  # One of each maker's.
 
 
 @pytest.mark.parametrize(
