@@ -123,6 +123,17 @@ def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list
     return [plan, *backend_named(plan.schedule.backend).rivals(request, plan, count - 1)]
 
 
+def shortlist(plan: Plan, most_tokens: int) -> list[Plan]:
+    """Returns a plan for each kernel that the Gemm may get at any size of its `token_axis` up to `most_tokens`.
+
+    The nearest come first. They serve only to compile those kernels.
+    """
+    gemm, mode = _of_plain_copies(plan).gemm, plan.mode
+    asked = with_implications(plan.asked, gemm.grouping)
+    request = Request(gemm, plan.gpu, with_fixed_order(asked, gemm) if mode.batch_invariant else asked, mode)
+    return backend_named(plan.schedule.backend).shortlist(request, most_tokens)
+
+
 def source_text(plan: Plan) -> str:
     return backend_named(plan.schedule.backend).source_text(plan)
 

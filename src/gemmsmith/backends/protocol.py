@@ -46,6 +46,10 @@ class Backend(Protocol):
     def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
         """Returns up to `count` other plans that are worth timing."""
 
+    def shortlist(self, request: Request, most_tokens: int) -> list[Plan]:
+        """Returns a plan for each kernel that may be chosen at up to this many tokens, nearest first."""
+        return []
+
     def bind(self, plan: Plan, device: torch.device) -> Runner: ...
 
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner: ...

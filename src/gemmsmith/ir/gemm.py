@@ -190,6 +190,23 @@ class Gemm:
         return "list" if self.members else self.ragged.axis if self.ragged else None
 
     @property
+    def token_axis(self) -> str:
+        """The size that follows a model's token count, "m", "n" or "k", as far as the operands show it.
+
+        A weight's gradient sums over tokens: its K is the outer axis of both operands, or FP8 operands were turned
+        for it and both have a scale for each row. A weight on the left shows only if it alone is quantised.
+        """
+        if self.ragged:
+            return self.ragged.axis
+        a, b = self.operands[:2]
+        if not (a.format or b.format):
+            return "k" if b.layout.row_major and not a.layout.row_major and self.m > 1 else "m"
+        if not b.format:
+            return "n"
+        scales = self.scales_on("b")
+        return "k" if a.format and scales and not scales.format.is_mx and scales.block[1] == 1 else "m"  # type: ignore[union-attr]
+
+    @property
     def batches(self) -> int:
         return math.prod(self.batch)
 

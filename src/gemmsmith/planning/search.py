@@ -102,6 +102,11 @@ class Search(ABC):
         lean = (plan for plan in plans if plan.schedule != best.schedule and plan.workspace_bytes < WORKSPACE_LIMIT)
         return list(islice(lean, count))
 
+    def shortlist(self, most_tokens: int) -> list[Plan]:
+        """Returns a plan for each kernel that may be chosen at up to this many tokens, nearest first."""
+        firsts = {candidate.number: candidate for candidate in reversed(self.ranked())}
+        return [self.plan_of(candidate) for candidate in sorted(firsts.values(), key=lambda one: one.estimated_us)[:32]]
+
     def plan_of(self, candidate: Candidate) -> Plan:
         (gemm, gpu, asked, mode), (estimate, number, grid) = self.request, candidate
         footprint, details = self.footprints[number], self.details(number, grid)

@@ -55,6 +55,9 @@ class Hopper(Backend):
     def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
         return planner.HopperSearch(request).rivals(best, count)
 
+    def shortlist(self, request: Request, most_tokens: int) -> list[Plan]:
+        return planner.HopperSearch(request).shortlist(most_tokens)
+
     def bind(self, plan: Plan, device: torch.device) -> Runner:
         return launcher.bind(plan, _open(device))
 

@@ -58,6 +58,9 @@ class Triton(Backend):
     def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
         return planner.TritonSearch(request).rivals(best, count)
 
+    def shortlist(self, request: Request, most_tokens: int) -> list[Plan]:
+        return planner.TritonSearch(request).shortlist(most_tokens)
+
     def bind(self, plan: Plan, device: torch.device) -> Runner:
         from gemmsmith.backends.triton.launcher import TritonLauncher
 
