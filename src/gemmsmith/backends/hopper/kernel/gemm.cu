@@ -121,8 +121,9 @@ KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   if (coords.warp() == 2) Tiles::survey(arguments.grid, coords.lane());
   sync_block();  // No thread may use a barrier before it is set up, or the survey before it is done.
   let_next_kernel_start();  // It will wait for this kernel to end, and this one for the first.
-  Unit unit;
-  if (!Tiles::find(arguments.grid, block_index() / (BUNDLES * SLICES), unit)) return;
+  const u32 tile = block_index() / (BUNDLES * SLICES);
+  if (tile >= Tiles::count(arguments.grid)) return;
+  Unit unit = Tiles::whole_tile(arguments.grid, tile);
   unit.peers.count = arguments.grid.peers;
   Reduction::await_partials(workspace, unit.peers);
   epilogue.load_ahead(unit, first, first + BUNDLE_CHUNKS);

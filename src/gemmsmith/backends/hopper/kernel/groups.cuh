@@ -27,6 +27,8 @@ class RaggedTiles {
   };
 
  public:
+  static constexpr bool ONE_DEPTH = false;
+
   DEVICE static void survey(const TileGrid& grid, u32 lane) {
     constexpr int LANE_MARKS = MARKS / WARP;
     const u32 spacing = groups_per_mark(grid), first = lane * LANE_MARKS * spacing, end = first + LANE_MARKS * spacing;
@@ -50,8 +52,9 @@ class RaggedTiles {
         write_mark(lane * LANE_MARKS + mark, {tiles_before + marks[mark].tile, marks[mark].edge});
   }
 
-  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
-    if (tile >= read_mark(MARKS).tile) return false;
+  DEVICE static u32 count(const TileGrid&) { return load_shared<4>(Shared::mark(MARKS)); }
+
+  DEVICE static Unit whole_tile(const TileGrid& grid, u32 tile) {
     u32 mark = 0;
 #pragma unroll
     for (int stride = MARKS / 2; stride > 0; stride /= 2)
@@ -61,8 +64,7 @@ class RaggedTiles {
     Mark start = read_mark(mark), end = read_mark(mark + 1);
     if (spacing > 1)
       for (; (end = after(grid, group, start)).tile <= tile; ++group) start = end;
-    unit = shape(grid, group, {start.edge, end.edge}).whole_tile(grid, group, tile, start.tile);
-    return true;
+    return shape(grid, group, {start.edge, end.edge}).whole_tile(grid, group, tile, start.tile);
   }
 
  private:
@@ -117,10 +119,12 @@ class RaggedTiles {
 
 // A list of products, whose tiles the host has counted.
 struct ListedTiles {
-  DEVICE static void survey(const TileGrid&, u32) {}
+  static constexpr bool ONE_DEPTH = false;
 
-  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
-    if (tile >= grid.tiles) return false;
+  DEVICE static void survey(const TileGrid&, u32) {}
+  DEVICE static u32 count(const TileGrid& grid) { return grid.tiles; }
+
+  DEVICE static Unit whole_tile(const TileGrid& grid, u32 tile) {
     const ListEntry* table = list_entries(grid);
     u32 turn = 0;
     for (u32 end = grid.group_count; end - turn > 1;) {
@@ -130,7 +134,6 @@ struct ListedTiles {
     }
     const u32 group = table[turn].group;
     const GroupShape shape{{0, table[group].m}, {0, table[group].n}, {0, table[group].k}};
-    unit = shape.whole_tile(grid, group, tile, table[turn].first_tile);
-    return true;
+    return shape.whole_tile(grid, group, tile, table[turn].first_tile);
   }
 };

@@ -15,6 +15,7 @@ struct Pair {
 
 using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, DenseTiles>>;
 using Splits = SplitKScheduler<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
+using Streams = StreamKScheduler<Tiles>;
 
 template <ReductionKind> struct Parts;
 template <> struct Parts<ReductionKind::none> : Pair<TileScheduler<Tiles>, NoReduction> {};
@@ -25,8 +26,8 @@ template <> struct Parts<ReductionKind::last_arrival> : Pair<Splits, LastArrival
 template <> struct Parts<ReductionKind::serial> : Pair<Splits, Chain> {};
 template <> struct Parts<ReductionKind::cluster> : Pair<Splits, OnChip<Splits, BetweenBlocks>> {};
 template <> struct Parts<ReductionKind::local> : Pair<Splits, OnChip<Splits, BetweenTeams>> {};
-template <> struct Parts<ReductionKind::linear> : Pair<StreamKScheduler, Chain> {};
-template <> struct Parts<ReductionKind::tree> : Pair<StreamKScheduler, Tree<StreamKScheduler>> {};
+template <> struct Parts<ReductionKind::linear> : Pair<Streams, Chain> {};
+template <> struct Parts<ReductionKind::tree> : Pair<Streams, Tree<Streams>> {};
 
 using Scheduler = Parts<REDUCTION>::Scheduler;
 using Reduction = Parts<REDUCTION>::Reduction;

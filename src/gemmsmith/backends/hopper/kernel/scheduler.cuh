@@ -9,7 +9,7 @@ struct TileGrid {
   u32 m, n, k;
   u32 tile_rows, tile_columns;
   u32 tiles;             // Over all batches. Ragged groups may have fewer.
-  u32 k_steps;           // Of a whole tile.
+  u32 k_steps;           // Of a whole tile, or of a typical one among groups.
   u32 workers;
   u32 band;              // Width of a raster band, in tiles.
   u32 bands_of_columns;  // Otherwise bands of rows.
@@ -59,15 +59,12 @@ struct Unit {
 
 // Numbers the tiles of a batch of equal products. groups.cuh has the other ways.
 struct DenseTiles {
+  static constexpr bool ONE_DEPTH = true;
+
   // For one warp, before the block's first barrier.
   DEVICE static void survey(const TileGrid&, u32 /*lane*/) {}
 
-  // The whole of a tile, or false if the number is past the last.
-  DEVICE static bool find(const TileGrid& grid, u32 tile, Unit& unit) {
-    if (tile >= grid.tiles) return false;
-    unit = whole_tile(grid, tile);
-    return true;
-  }
+  DEVICE static u32 count(const TileGrid& grid) { return grid.tiles; }
 
   DEVICE static Unit whole_tile(const TileGrid& grid, u32 tile) {
     const u32 per_batch = grid.tile_rows * grid.tile_columns, batch = tile / per_batch;
@@ -95,7 +92,8 @@ class TileScheduler {
   DEVICE TileScheduler(const TileGrid& grid, u32 worker, u32 /*split_in_cluster*/) : grid_(grid), tile_(worker) {}
 
   DEVICE bool next(Unit& unit) {
-    if (!Tiles::find(grid_, tile_, unit)) return false;
+    if (tile_ >= Tiles::count(grid_)) return false;
+    unit = Tiles::whole_tile(grid_, tile_);
     tile_ += grid_.workers;
     return true;
   }
@@ -116,7 +114,8 @@ class SplitKScheduler {
 
   DEVICE bool next(Unit& unit) {
     const u32 tile = number_ / grid_.peers, peer = number_ - tile * grid_.peers;
-    if (!Tiles::find(grid_, tile, unit)) return false;
+    if (tile >= Tiles::count(grid_)) return false;
+    unit = Tiles::whole_tile(grid_, tile);
     const EvenShares shares(unit.steps(), grid_.splits);
     const u32 split = (peer * CLUSTER_SPLITS + split_in_cluster_) * BLOCK_SPLITS;
     unit.k_begin = shares.begin(smaller(split, grid_.splits));
@@ -140,14 +139,17 @@ class SplitKScheduler {
 //
 // Workers share operands in L2 only while they are at the same depth. Those on a tile's head are, since they
 // start together, and so are those on a tail, since they end together. Any other unit is rotated to join the heads.
+//
+// Groups differ in depth. Each of their tiles counts as `k_steps` shares, over which its own steps are spread.
+template <class Tiles>
 class StreamKScheduler {
  public:
   DEVICE StreamKScheduler(const TileGrid& grid, u32 worker, u32 /*split_in_cluster*/)
       : grid_(grid), worker_(worker), tile_(worker), end_(shares().begin(worker + 1)) {}
 
   DEVICE bool next(Unit& unit) {
-    if (tile_ < grid_.whole_tiles) {
-      unit = DenseTiles::whole_tile(grid_, tile_);
+    if (tile_ < whole_tiles()) {
+      unit = Tiles::whole_tile(grid_, tile_);
       tile_ += grid_.workers;
       return true;
     }
@@ -156,14 +158,19 @@ class StreamKScheduler {
     if (end_ == begin) return false;
     const u32 tile = (end_ - 1) / grid_.k_steps, tile_begin = tile * grid_.k_steps;
     const u32 first = all.owner(tile_begin), last = all.owner(tile_begin + grid_.k_steps - 1);
-    unit = DenseTiles::whole_tile(grid_, grid_.whole_tiles + tile);
-    unit.k_begin = larger(begin, tile_begin) - tile_begin;
-    unit.k_end = end_ - tile_begin;
+    const Range share{larger(begin, tile_begin) - tile_begin, end_ - tile_begin};
+    unit = Tiles::whole_tile(grid_, whole_tiles() + tile);
     unit.peers = {first, worker_ - first, last - first + 1};
-    const bool tail = unit.k_begin > 0 && unit.k_end == grid_.k_steps;
-    const u32 steps = unit.steps(), steps_done = all.begin(worker_ + 1) - end_;
-    if (!tail) unit.deferred = (steps_done + steps - unit.k_begin % steps) % steps;
-    end_ = tile_begin + unit.k_begin;
+    if constexpr (Tiles::ONE_DEPTH) {
+      const bool tail = share.begin > 0 && share.end == grid_.k_steps;
+      const u32 steps = share.size(), steps_done = all.begin(worker_ + 1) - end_;
+      unit.k_begin = share.begin, unit.k_end = share.end;
+      if (!tail) unit.deferred = (steps_done + steps - share.begin % steps) % steps;
+    } else {
+      const EvenShares spread(unit.steps(), grid_.k_steps);
+      unit.k_begin = spread.begin(share.begin), unit.k_end = spread.begin(share.end);
+    }
+    end_ = tile_begin + share.begin;
     return true;
   }
 
@@ -171,7 +178,11 @@ class StreamKScheduler {
   DEVICE static u32 slot(const SplitPeers& peers, u32 index) { return 2 * (peers.lock + index) + (index == 0); }
 
  private:
-  DEVICE EvenShares shares() const { return {(grid_.tiles - grid_.whole_tiles) * grid_.k_steps, grid_.workers}; }
+  // Ragged groups may make fewer tiles than the host allowed for.
+  DEVICE u32 whole_tiles() const {
+    return Tiles::ONE_DEPTH ? grid_.whole_tiles : smaller(grid_.whole_tiles, Tiles::count(grid_));
+  }
+  DEVICE EvenShares shares() const { return {(Tiles::count(grid_) - whole_tiles()) * grid_.k_steps, grid_.workers}; }
 
   const TileGrid& grid_;
   u32 worker_, tile_, end_;
