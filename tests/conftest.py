@@ -31,10 +31,10 @@ HOPPER_ONLY_FIELDS = (
     r"reduction='(cluster|local)'",
     r"store='(tma|direct)'",
     r"load='tma'",
+    r"distribution='stream_k' for groups",
 )
 REFUSALS_BY_TEST = {
     "test_a_schedule_that_holds_no_whole_block_gets_a_second_pass": r"tile=\(16, 192, 64\) must",
-    "test_every_tile": r"tile=",  # It takes its tiles from Hopper's tables.
     "test_every_layout_of_both_ragged_forms": r"load='tma' needs",
     "test_every_pipeline_store_and_reduction_runs_it": r"tile=\(24, 64, 64\) must",
     "test_fp8_tiles_that_cut_across_blocks": r"tile=\(128, (192, 128|40, 256)\) must",

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper.planning.cost import GemmStats
 from gemmsmith.backends.hopper.planning.rates import RATES
 from gemmsmith.cli.bench.cases import SUITES
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
@@ -19,7 +18,7 @@ def test_a_fit_finds_the_rate_that_made_the_times():
     true_rates, races = RATES._replace(second_kernel=2.5 * RATES.second_kernel), []
     for case in (*SUITES["deep"][::3], *SUITES["edges"][::5], ALL_SUITES["grouped"][0]):
         plans = race_plans.candidates(case, gs.Schedule(), 12, "h100")
-        times = fit_costs.estimates(plans, GemmStats.of(plans[0].gemm), true_rates)
+        times = fit_costs.estimates(plans, true_rates)
         named = {to_text(plan.schedule): time for plan, time in zip(plans, times, strict=True)}
         races.append(fit_costs.read_race(json.dumps(race_plans.record(case, plans[0].gpu, named | {"rival": 1}))))
     assert fit_costs.regrets(races, RATES).max() > 1.05

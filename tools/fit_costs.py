@@ -14,23 +14,26 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from gemmsmith.backends.hopper.planning import cost as hopper
-from gemmsmith.backends.hopper.planning import tile_cost
+from gemmsmith.backends.hopper.planning import rates as hopper
+from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.space import option_of
+from gemmsmith.backends.hopper.planning.traffic import Traffic
+from gemmsmith.backends.hopper.planning.traits import traits_of
 from gemmsmith.backends.triton.planning import cost as triton
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.command import SUITES
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.schedule import from_text
 
 # Races of plain products say little of Hopper's epilogue, and those long enough to reach the power limit are noisy.
 STIFF = ("memory_share", "sm_instructions", "sustained_flops", "sustained_l2_bytes")
 CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
-tile_cost_of = lru_cache(maxsize=1 << 16)(tile_cost.tile_cost_of)
+option_with = lru_cache(maxsize=1 << 16)(option_of)
 
 
 class Race(NamedTuple):
     plans: list
-    stats: hopper.GemmStats
     times: np.ndarray
     rival: float
 
@@ -43,19 +46,17 @@ def read_race(line):
         case = CASES[race["case"]]
     operands = case.operands("meta")
     plans = [case.explained(operands, from_text(text), race["gpu"]).plans[0] for text in race["times"]]
-    return Race(plans, hopper.GemmStats.of(plans[0].gemm), np.array(list(race["times"].values())), race["rival"])
+    return Race(plans, np.array(list(race["times"].values())), race["rival"])
 
 
-def estimate(plan, stats, rates):
-    config, footprint, grid, _ = plan.choice
-    if plan.schedule.backend == "triton":
-        return triton.estimate_us(config, grid, stats.bytes, plan.gpu, rates)
-    cost = tile_cost_of(config, tile_cost.lines_of(plan.gemm), rates)
-    return hopper.estimate_us(stats, config, cost, grid, footprint.resident, plan.gpu, rates)
-
-
-def estimates(plans, stats, rates):
-    return np.array([estimate(plan, stats, rates) for plan in plans])
+def estimates(plans, rates):
+    """The plans are for one Gemm."""
+    gemm, gpu = plans[0].gemm, plans[0].gpu
+    if plans[0].schedule.backend == "triton":
+        return np.array([triton.estimate_us(plan.config, plan.choice.grid, gemm.bytes, gpu, rates) for plan in plans])
+    model = CostModel.of(Traffic.of(gemm, traits_of(gemm), gemm.token_axis), Extent.of(gemm), gpu, rates)
+    costs = [option_with(plan.config, model.traffic, gpu, 0, rates).cost for plan in plans]
+    return np.array([model.estimate_us(cost, *plan.choice[1:3]) for cost, plan in zip(costs, plans, strict=True)])
 
 
 def present_rates(races):
@@ -77,14 +78,14 @@ def residuals(logarithms, names, races):
         changed(present_rates(races), names, logarithms),
         [logarithms * [1.0 if name in STIFF else 0.01 for name in names]],
     )
-    for plans, stats, times, _ in races:
-        errors, weights = np.log(estimates(plans, stats, rates) / times), (times.min() / times) ** 4
+    for plans, times, _ in races:
+        errors, weights = np.log(estimates(plans, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
     return np.concatenate(parts)
 
 
 def chosen_times(races, rates):
-    return np.array([race.times[estimates(race.plans, race.stats, rates).argmin()] for race in races])
+    return np.array([race.times[estimates(race.plans, rates).argmin()] for race in races])
 
 
 def regrets(races, rates):

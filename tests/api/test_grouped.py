@@ -279,7 +279,6 @@ X, W, ENDS, SHARED = ones(6, 4), ones(2, 4, 3), torch.tensor([2, 6]), ones(6, 3)
         (X, W.mT, {"offsets": ENDS}, ValueError, "inner sizes"),
         (W, W, {"offsets": ENDS}, ValueError, r"\[T, K\]"),
         (X, W, {"offsets": ENDS, "bias": ones(6, 3)}, ValueError, "bias has shape"),
-        (X, W, {"offsets": ENDS, "schedule": gs.Schedule(reduction="tree")}, gs.ScheduleError, "stream_k"),
         (X, W, {"offsets": ENDS, "schedule": gs.Schedule(tensormap_update="global")}, gs.ScheduleError, "list"),
         ([X, X], [W[0]], {}, ValueError, "group 1 has no b"),
         ([X], list(W), {}, ValueError, "group 1 has no a"),

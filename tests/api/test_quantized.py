@@ -1,13 +1,14 @@
 """Products of quantised operands. Codes are small integers and scales powers of two, so every sum is exact."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper.planning.tables import FP8_TABLE, MIXED_INPUT_TABLE
+from gemmsmith import backends
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.api.test_moe import exact_moe, layer
@@ -91,38 +92,21 @@ def test_the_planners_tiles(gpu, first, second, m, n, k):
     assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
 
 
-TABLE_ROWS = [
-    *((*formats, row) for formats in (("fp8", "fp8"), ("fp8_group", "fp8_block")) for row in FP8_TABLE),
-    *(("mxfp4", None, row) for row in MIXED_INPUT_TABLE),
-    # The largest leave no registers for the partial sums that fp32 scales need.
-    *(("fp8_block" if row.tile[0] * row.tile[1] < 128 * 128 else "mxfp8", None, row) for row in MIXED_INPUT_TABLE),
-]
-
-
-def schedule_of(row):
-    way = row.sharing[-1]
-    reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
-    fields = {name: getattr(row, name) for name in ("tile", "cluster", "stages", "store")}
-    return gs.Schedule(**fields, swap=False, reduction=reduction, split_k=None if way == "tree" else splits)
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(("first", "second", "row"), TABLE_ROWS, ids=str)
-def test_every_tile(gpu, first, second, row):
+@pytest.mark.parametrize("number", range(32))
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(None, None), ("fp8", "fp8"), ("fp8_group", "fp8_block"), (None, "mxfp4"), (None, "mxfp8"), (None, "fp8_block")],
+)
+def test_every_shortlisted_kernel(hopper, first, second, number):
     """The planner reaches some only on large weights. K is ragged, and deep enough for each ring to wrap."""
-    x, weight = operand(gpu, first, 1096, 10016), operand(gpu, second, 2 * row.tile[1] - 9, 10016)
-    assert_exact_linear(x, weight, schedule=schedule_of(row))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("row", [row for row in MIXED_INPUT_TABLE if row.tile[1] <= 16], ids=str)
-@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
-def test_every_tile_for_few_rows(gpu, format, row):
-    """Swapped, as in a decode step."""
-    (m, n, k), way = row.tile, row.sharing[-1]
-    reduction, splits = (way, 4) if isinstance(way, str) else ("cluster" if way > 1 else None, way)
-    schedule = gs.Schedule(tile=(n, m, k), stages=row.stages, store=row.store, reduction=reduction, split_k=splits)
-    assert_exact_linear(gpu.integers(7, 10016), operand(gpu, format, 1096, 10016), schedule=schedule)
+    x, weight = operand(hopper, first, 503, 10016), operand(hopper, second, 4136, 10016)
+    (plan,) = gs.explain(gs.linear, x, weight, out_dtype=torch.float32).plans
+    plans = backends.shortlist(plan, 16384)
+    if number >= len(plans):
+        pytest.skip("the shortlist is shorter")
+    dealt = ("distribution", "blocks", "split_k", "whole_waves", "raster", "swizzle")
+    assert_exact_linear(x, weight, schedule=replace(plans[number].schedule, **dict.fromkeys(dealt)))
 
 
 SHARINGS = [

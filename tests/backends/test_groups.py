@@ -17,6 +17,7 @@ FEW = [
     {},
     {"tile": (128, 64, 64), "cluster": (2, 2), "pipeline": "pingpong", "swap": True},
     {"split_k": 3, "reduction": "buffers"},
+    {"reduction": "tree", "blocks": 7, "whole_waves": 0},
 ]
 MORE = [
     {"tile": (256, 128, 64), "cluster": (2, 1)},
@@ -26,6 +27,7 @@ MORE = [
     {"load": "threads", "store": "threads"},
     {"tile": (128, 128, 64), "distribution": "persistent", "blocks": 2, "raster": "column", "swizzle": 2},
     *({"split_k": 3, "reduction": name} for name in SPLIT_REDUCTIONS if name != "buffers"),
+    {"reduction": "linear", "blocks": 6, "cluster": (2, 1)},
 ]
 
 
@@ -64,6 +66,15 @@ def test_ragged_depth(kernels, fields):
     a[:, -9:], b[-9:] = torch.nan, torch.nan
     c = kernels.integers(len(COUNTS), 136, 72, dtype=torch.float32)
     assert_exact_groups(kernels, a, b, ends(kernels, *COUNTS), schedule=schedule_of(fields), c=c)
+
+
+@pytest.mark.parametrize("whole_waves", [None, 0, 1, 50])
+@pytest.mark.parametrize(
+    ("counts", "tail"), [(COUNTS, 0), ((0, 0, 0), 130), ((0, 200, 0), 0), ((1,) * 9, 200)], ids=str
+)
+def test_stream_k_shares_the_tiles_that_the_offsets_really_make(kernels, counts, tail, whole_waves):
+    schedule = schedule_of({"reduction": "tree", "blocks": 7, "whole_waves": whole_waves})
+    assert_exact_groups(kernels, *rows_form(kernels, counts, 72, 200, tail=tail), schedule=schedule)
 
 
 @pytest.mark.parametrize("load", ["tma", "threads"])
@@ -125,7 +136,7 @@ def assert_exact_list(backend, pairs, schedule):
 @pytest.mark.parametrize("update", ["shared", "global"])
 @with_schedules
 def test_a_list(kernels, fields, update):
-    skip_if_slow(kernels, fields, [MORE[3], MORE[-2]] if update == "shared" else [])
+    skip_if_slow(kernels, fields, [MORE[3], MORE[-3]] if update == "shared" else [])
     pairs = [kernels.operands(*sizes) for sizes in SIZES[: 8 if kernels.name == "interpreted" else None]]
     plainly = update == "shared" and kernels.name in ("triton", "interpreted")  # Which have no such field.
     assert_exact_list(kernels, pairs, schedule_of(fields | ({} if plainly else {"tensormap_update": update})))

@@ -78,7 +78,7 @@ class Ragged(NamedTuple):
         return Ragged({"m": "n", "n": "m", "k": "k"}[self.axis], *self[1:])
 
 
-def likely_groups(groups: int, size: int) -> float:
+def likely_groups(groups: int, size: Any) -> Any:
     """Estimates how many groups are not empty when `size` rows fall on them at random."""
     return groups * (1 - (1 - 1 / groups) ** size)
 

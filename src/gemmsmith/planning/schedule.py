@@ -124,6 +124,11 @@ def unchecked_schedule(**fields: Any) -> Schedule:
     return schedule
 
 
+def overlaid(schedule: Schedule, **fields: Any) -> Schedule:
+    """Returns the schedule with some of the planner's own values in it."""
+    return unchecked_schedule(**{name: getattr(schedule, name) for name in _FIELDS} | fields)
+
+
 def to_text(schedule: Schedule) -> str:
     text: str = schedule._text  # type: ignore[attr-defined]
     return text
@@ -178,6 +183,4 @@ def with_implications(asked: Schedule, grouping: str | None) -> Schedule:
     for field, allowed in needs.items():
         if distribution and distribution not in allowed:
             raise ScheduleError(f"{field} needs distribution={' or '.join(map(repr, allowed))}, not {distribution!r}")
-    if grouping and distribution == "stream_k":
-        raise ScheduleError("distribution='stream_k' needs tiles of one depth, which groups lack; use split_k")
     return replace(asked, distribution=distribution)

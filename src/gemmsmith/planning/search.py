@@ -1,10 +1,8 @@
-"""The one search for a plan: each kernel config of a back end, on each grid worth an estimate.
+"""The one search for a plan: each kernel that a back end offers, on each grid worth an estimate.
 
-A back end subclasses `Search` with its configs and its cost model. Configs are taken in the order of a lower bound,
-until that passes the best estimate.
+A back end subclasses `Search` with its kernels and its cost model.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -12,18 +10,30 @@ from typing import Any, NamedTuple
 
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.gpus import MIB
-from gemmsmith.planning.grid import Footprint, Grid, Raster, asked_workers, split_grids, stream_grids, workspace_bytes
+from gemmsmith.planning.grid import Footprint, Grid, Raster, workspace_bytes
 from gemmsmith.planning.plan import Choice, Launch, Plan, Request
-from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError, unchecked_schedule
+from gemmsmith.planning.schedule import ScheduleError, unchecked_schedule
 
 WORKSPACE_LIMIT = 64 * MIB
 _HOPELESS = 2  # Times the best estimate.
 
 
+class Option(NamedTuple):
+    """A kernel config, with what the search needs of it at any size."""
+
+    config: Any
+    footprint: Footprint
+    cost: Any = None  # For the back end's cost model.
+
+
 class Candidate(NamedTuple):
     estimated_us: float
-    number: int  # Of its config.
+    option: Option
     grid: Grid
+
+    @property
+    def is_lean(self) -> bool:
+        return bool(workspace_bytes(self.option.footprint, self.grid) < WORKSPACE_LIMIT)
 
 
 class Details(NamedTuple):
@@ -39,82 +49,79 @@ class Details(NamedTuple):
 
 
 class Search(ABC):
-    """The search for one request. If no config can run, it raises the error of the first, which is the plainest."""
-
-    prefers_later = False  # Which of two configs wins a tie.
-    configs: Sequence[Any]
-    footprints: Sequence[Footprint]
+    """The search for one request."""
 
     def __init__(self, request: Request) -> None:
         self.request, self.extent = request, Extent.of(request.gemm)
 
-    def lower_bounds_us(self) -> Sequence[float]:
-        """Returns a time for each config that no estimate of it is below."""
-        return [0.0] * len(self.configs)
+    @abstractmethod
+    def options(self, count: int) -> Sequence[Option]:
+        """Lists the plainest kernel, and then at least the `count` that are most promising at this very size."""
 
     @abstractmethod
-    def split_counts(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
-        """Lists the counts worth an estimate, for a config that splits K where the schedule names no count."""
+    def shortlisted(self) -> Sequence[Option]:
+        """Lists the kernels that the call chooses among, unless none of them can run."""
 
     @abstractmethod
-    def stream_workers(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
-        """Lists the counts of workers worth an estimate under Stream-K, where the schedule names none."""
+    def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
+        """Lists all that `shortlisted` gives at up to this many tokens, those for the nearest counts first."""
 
     @abstractmethod
-    def estimate_us(self, number: int, grid: Grid) -> float: ...
+    def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
+        """Yields the grids worth an estimate, and raises at one that cannot run."""
 
     @abstractmethod
-    def details(self, number: int, grid: Grid) -> Details: ...
+    def estimate_us(self, option: Option, grid: Grid) -> float: ...
 
-    def ranked(self, margin: float = math.inf) -> list[Candidate]:
-        """Lists candidates, cheapest first: at least all whose estimate is within `margin` times the best."""
-        least, extents = self.lower_bounds_us(), (self.extent, self.extent.transposed)
-        candidates, errors, best = [], {}, math.inf
-        for number in sorted(range(len(least)), key=least.__getitem__):
-            if least[number] > margin * best:
-                break
-            footprint = self.footprints[number]
-            try:
-                for grid in self._grids(footprint, extents[footprint.transposed].tiling(*footprint.tile)):
-                    estimate = self.estimate_us(number, grid)
-                    candidates.append(Candidate(estimate, number, grid))
-                    if estimate < best and workspace_bytes(footprint, grid) < WORKSPACE_LIMIT:
-                        best = estimate
-            except ScheduleError as error:
-                errors[number] = error.with_traceback(None)  # Its frames would keep the caller's tensors alive.
-        if not candidates:
-            raise errors[0]
-        order = -1 if self.prefers_later else 1
-        return sorted(candidates, key=lambda candidate: (candidate.estimated_us, order * candidate.number))
+    @abstractmethod
+    def details(self, config: Any, grid: Grid) -> Details: ...
 
     def best_plan(self) -> Plan:
         """Returns the cheapest plan whose workspace is under the limit, or else the cheapest."""
-        ranked = self.ranked(margin=1)
-        lean = (one for one in ranked if workspace_bytes(self.footprints[one.number], one.grid) < WORKSPACE_LIMIT)
-        return self.plan_of(next(lean, ranked[0]))
+        ranked, _ = self._ranked(self.shortlisted())
+        if not ranked:
+            ranked, refusals = self._ranked(self.options(1))
+            if not ranked:
+                raise ScheduleError(refusals[0])  # That of the plainest kernel, so it speaks of what the user set.
+        return self._plan_of(next((one for one in ranked if one.is_lean), ranked[0]))
 
     def rivals(self, best: Plan, count: int) -> list[Plan]:
         """Returns the next best plans after `best`, with a preference for different kernels."""
-        ranked = [one for one in self.ranked() if one.estimated_us < _HOPELESS * best.estimated_us]
-        numbers = [one.number for one in ranked]
-        costs = [one.estimated_us * 1.15 ** numbers[:place].count(one.number) for place, one in enumerate(ranked)]
-        plans = (self.plan_of(ranked[place]) for place in sorted(range(len(ranked)), key=costs.__getitem__))
+        ranked, _ = self._ranked(self.options(count + 1))
+        ranked = [one for one in ranked if one.estimated_us < _HOPELESS * best.estimated_us]
+        configs = [one.option.config for one in ranked]
+        costs = [one.estimated_us * 1.15 ** configs[:place].count(configs[place]) for place, one in enumerate(ranked)]
+        plans = (self._plan_of(ranked[place]) for place in sorted(range(len(ranked)), key=costs.__getitem__))
         lean = (plan for plan in plans if plan.schedule != best.schedule and plan.workspace_bytes < WORKSPACE_LIMIT)
         return list(islice(lean, count))
 
     def shortlist(self, most_tokens: int) -> list[Plan]:
-        """Returns a plan for each kernel that may be chosen at up to this many tokens, nearest first."""
-        firsts = {candidate.number: candidate for candidate in reversed(self.ranked())}
-        return [self.plan_of(candidate) for candidate in sorted(firsts.values(), key=lambda one: one.estimated_us)[:32]]
+        """Returns a plan for each kernel that may be chosen at up to this many tokens. They serve only to compile."""
+        options = {option.config: option for option in self.shortlisted_up_to(most_tokens)}.values()
+        return [self._plan_of(Candidate(0.0, one, Grid(*self._tiling(one.footprint), 1, True))) for one in options]
 
-    def plan_of(self, candidate: Candidate) -> Plan:
-        (gemm, gpu, asked, mode), (estimate, number, grid) = self.request, candidate
-        footprint, details = self.footprints[number], self.details(number, grid)
+    def _tiling(self, footprint: Footprint) -> Tiling:
+        return (self.extent.transposed if footprint.transposed else self.extent).tiling(*footprint.tile)
+
+    def _ranked(self, options: Iterable[Option]) -> tuple[list[Candidate], list[str]]:
+        """Returns the candidates, cheapest first, and why any option cannot run."""
+        candidates, refusals = [], []
+        for option in options:
+            try:
+                for grid in self.grids(option.footprint, self._tiling(option.footprint)):
+                    candidates.append(Candidate(self.estimate_us(option, grid), option, grid))
+            except ScheduleError as error:
+                refusals.append(str(error))  # Its frames would keep the caller's tensors alive.
+        return sorted(candidates, key=lambda candidate: candidate.estimated_us), refusals
+
+    def _plan_of(self, candidate: Candidate) -> Plan:
+        (gemm, gpu, asked, mode), (estimate, (config, footprint, _), grid) = self.request, candidate
+        details = self.details(config, grid)
         launches = [*details.copies, *[Launch("zeroing of the workspace")] * (footprint.reduction == "atomic")]
         launches.append(details.main)
         if footprint.finish_blocks:
             launches.append(details.finish._replace(blocks=grid.tiles * footprint.finish_blocks))
-        whole_waves = -(-grid.whole_tiles // grid.workers) if grid.distribution == "stream_k" else None
+        whole_waves = -(-grid.whole_tiles // grid.workers) if grid.streams else None
         schedule = unchecked_schedule(
             distribution=grid.distribution,
             blocks=grid.workers * footprint.cluster_blocks or None,
@@ -127,14 +134,5 @@ class Search(ABC):
         nbytes = workspace_bytes(footprint, grid) + details.further_bytes
         if gemm.is_empty:
             launches, nbytes = [], 0
-        choice = Choice(self.configs[number], footprint, grid, details.raster)
+        choice = Choice(config, footprint, grid, details.raster)
         return Plan(gemm, gpu, schedule, tuple(launches), estimate, mode, asked, nbytes, tuple(details.notes), choice)
-
-    def _grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
-        asked, reserved = self.request.asked, self.request.mode.reserved_sms
-        workers = asked_workers(footprint, asked, reserved)
-        if footprint.reduction in STREAM_REDUCTIONS:
-            return stream_grids(tiling, (workers,) if workers else self.stream_workers(footprint, tiling), asked)
-        fixed = asked.split_k or footprint.reduction is None
-        counts = (asked.split_k or 1,) if fixed else self.split_counts(footprint, tiling)
-        return split_grids(tiling, footprint, counts, workers, asked, reserved)

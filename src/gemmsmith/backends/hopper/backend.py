@@ -7,7 +7,6 @@ import torch
 
 from gemmsmith.backends.hopper import compiler, launcher, small
 from gemmsmith.backends.hopper.planning import planner, traits
-from gemmsmith.backends.hopper.planning.candidates import candidate_configs
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
@@ -46,8 +45,7 @@ class Hopper(Backend):
         return traits.can_list(gemm, mode.batch_invariant)
 
     def check_schedule(self, request: Request) -> None:
-        aligned = traits.aligned_traits(request.gemm.grouping)
-        candidate_configs((aligned, aligned), request.asked, request.gpu, request.mode.batch_invariant)
+        planner.check_schedule(request)
 
     def best_plan(self, request: Request) -> Plan:
         return planner.best_plan(request)

@@ -10,20 +10,26 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
-from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES, SharedMemory, crew_of, fit_shared_memory
+from gemmsmith.backends.hopper.planning.shared_memory import (
+    MAP_BYTES,
+    SharedMemory,
+    crew_of,
+    fit_shared_memory,
+    half_of_an_sm,
+)
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, stored_length
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES
-from gemmsmith.planning.gpus import KIB, Gpu
+from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
 WARP, WARPGROUP = 32, 128
 WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
+LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 
 _FRAGMENT_REGISTERS, _QUANTIZING_REGISTERS = 32, 32
 _MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
-_LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
 
 
@@ -155,7 +161,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
             f"{consumers} consumer warpgroups and a block has at most {MOST_CONSUMERS}; use a larger warp_tile"
         )
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
-    shared = fit_shared_memory(traits._replace(operands=operands), tile, warp_tile, consumers, asked, gpu)
+    shared = fit_shared_memory(traits, operands, tile, warp_tile, consumers, asked, gpu)
     crowded = len(traits.output_scales) > 1 or shared.crew > 1
     if crowded and shared.stages == 1 and not asked.stages:  # A second pass costs less.
         raise ScheduleError(f"tile={asked.tile} leaves room for only one stage beside the quantised results")
@@ -173,10 +179,10 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
 
 def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
     for size, multiple, axis in zip(tile, (WGMMA_M, 8, WGMMA_K), "nmk" if asked.swap else "mnk", strict=True):
-        if size % multiple or size > _LONGEST_SIDE:
+        if size % multiple or size > LONGEST_SIDE:
             raise ScheduleError(
                 f"tile={asked.tile} with swap={asked.swap} needs its {axis} to be a multiple of {multiple}, "
-                f"up to {_LONGEST_SIDE}"
+                f"up to {LONGEST_SIDE}"
             )
 
 
@@ -234,7 +240,7 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traits: GemmTraits, asked
         return m, n
     latency_bound = traits.main_loop == "mixed_input" and n <= 64  # Then more warpgroups are better than fuller ones.
     least = WGMMA_M if _wants_a_crew(n, traits, asked) else traits.output_block[0]
-    return max(least, 2 * WGMMA_M if m == _LONGEST_SIDE and not latency_bound else WGMMA_M), n
+    return max(least, 2 * WGMMA_M if m == LONGEST_SIDE and not latency_bound else WGMMA_M), n
 
 
 def _wants_a_crew(n: int, traits: GemmTraits, asked: Schedule) -> bool:
@@ -279,15 +285,26 @@ def _operands(
             span = _covering_span(line_bytes)
         if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
-        if (rows if operand.row_major else tile[2]) // sharers * span % 128:
+        operand = operand._replace(span=span)
+        if sharers > most_sharers(operand, rows, tile[2]):
             raise ScheduleError(f"cluster={asked.cluster} cannot share out tile={asked.tile} on 128-byte boundaries")
         if operand.access == "dequantized" and (tile[2] if operand.row_major else rows) % 32:
             raise ScheduleError(
                 f"tile={asked.tile} must be in multiples of 32 along the blocks of a dequantised operand"
             )
         padded.append(copied)
-        operands.append(operand._replace(span=span))
+        operands.append(operand)
     return (operands[0], operands[1]), (padded[0], padded[1])
+
+
+def most_sharers(operand: TensorTraits, rows: int, k: int) -> int:
+    """Counts the blocks that can each load a part of an operand's stage for all of them."""
+    lines = rows if operand.row_major else k
+    return next(
+        count
+        for count in (4, 2, 1)
+        if count == 1 or (operand.access == "tma" and lines // count * operand.span % 128 == 0)
+    )
 
 
 def _span(line_bytes: int) -> int:
@@ -338,8 +355,7 @@ def _threads(
     wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
     wanted += _QUANTIZING_REGISTERS * bool(traits.output_scales)
 
-    two_fit = 2 * (shared.bytes + KIB) <= gpu.shared_bytes + KIB  # Each block costs a further KiB.
-    if two_fit and wanted <= _register_limit(count, 2):
+    if shared.bytes <= half_of_an_sm(gpu) and wanted <= _register_limit(count, 2):
         return Threads(count, 2, _register_limit(count, 2), 0)
     threads = Threads(count, 1, _register_limit(count), 0)
     if producers and consumers > 1 and wanted > threads.consumer_registers:

@@ -1,158 +1,141 @@
-"""Estimates how long a kernel config takes on a grid.
+"""Estimates how long a kernel config takes on a grid, or an array of them on an array of grids.
 
 A kernel takes about as long as the slowest of its busiest SM, L2, device memory and the power limit,
 plus what nothing overlaps: the launch, the last epilogue and the reduction.
 """
 
-import math
-from itertools import compress
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.config import KernelConfig, oriented
-from gemmsmith.backends.hopper.planning.rates import RATES, Rates
-from gemmsmith.backends.hopper.planning.tile_cost import TileCost, slowest
-from gemmsmith.ir.gemm import Gemm, likely_groups
-from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import Grid
+from gemmsmith.backends.hopper.planning.config import oriented
+from gemmsmith.backends.hopper.planning.rates import Rates, slowest
+from gemmsmith.backends.hopper.planning.tile_cost import TileCost
+from gemmsmith.backends.hopper.planning.traffic import Bytes, Traffic
+from gemmsmith.ir.gemm import likely_groups
+from gemmsmith.planning.elementwise import Numbers, anywhere, bit_length, ceil_div, floor_div, larger, smaller, where
+from gemmsmith.planning.extent import Extent
+from gemmsmith.planning.gpus import GPUS, Gpu
+from gemmsmith.planning.grid import Footprint, Grid
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
 
-_PARTIAL_INSTRUCTIONS = 8
-_QUANTIZING_INSTRUCTIONS = 12  # Counted, not timed.
 _CROWDED_SHARE = 0.75  # Of the SMs.
+_FITTED_SMS = GPUS["h100"].sm_count
 
 
-class GemmStats(NamedTuple):
-    """What a Gemm asks of any config."""
+class CostModel(NamedTuple):
+    """The cost model for one Gemm's traffic and sizes."""
 
-    bytes: int
-    operand_bytes: tuple[int, int]
-    instructions: int  # For each element of the result.
-    groups: float  # That are likely not to be empty.
+    traffic: Traffic
+    extent: Extent
+    bytes: Bytes
+    gpu: Gpu
+    rates: Rates
 
     @staticmethod
-    def of(gemm: Gemm) -> "GemmStats":
-        tensors, ragged, sides = gemm.tensor_bytes, gemm.ragged, [operand.side for operand in gemm.operands]
-        a, b = tensors[0] * sides.count("a"), tensors[1] * sides.count("b")
-        instructions = gemm.epilogue.instructions + _QUANTIZING_INSTRUCTIONS * bool(gemm.quantized_outputs)
-        instructions += _PARTIAL_INSTRUCTIONS * sum(bool(output.layout.partial) for output in gemm.outputs)
-        groups = likely_groups(gemm.batches, getattr(gemm, ragged.axis)) if ragged else 0
-        return GemmStats(sum(tensors), (a, b), instructions, groups)
+    def of(traffic: Traffic, extent: Extent, gpu: Gpu, rates: Rates) -> "CostModel":
+        return CostModel(traffic, extent, traffic.bytes_at(extent), gpu, rates)
 
+    def estimate_us(self, cost: TileCost, footprint: Footprint, grid: Grid) -> Numbers:
+        rates, block, size, reduction = self.rates, cost.block, footprint.cluster_blocks, footprint.reduction
+        grouping, resident, units = self.extent.grouping, larger(1, footprint.resident), grid.likely_tiles * grid.peers
+        workers = larger(1, smaller(grid.workers, units) if grouping and not grid.streams else grid.workers)
+        sm, turns = self._busiest_sm(cost, reduction, grid, workers, ceil_div(workers, resident))
+        shared = self._shared_limit_us(cost, footprint, grid, resident / workers)
+        total = slowest(sm, shared)
+        if not grid.streams:
+            # A thin last wave cannot borrow the bandwidth that the full ones before it lacked.
+            before = smaller(1.0, (turns - 1) * smaller(workers, resident * block.blocks_per_sm) / larger(1, units))
+            total = total + rates.last_wave * larger(0.0, before * shared + sm / larger(1, turns) - total)
+        total = total + cost.fixed + rates.late_start * (2 * workers > resident * block.blocks_per_sm)
+        total = total + rates.crowded_start * ((size > 2) & (workers * size > _CROWDED_SHARE * self.gpu.sm_count))
+        if reduction not in SECOND_KERNEL_REDUCTIONS:
+            total = total + cost.finish
+        elif self.traffic.quantizes:  # A block takes its bundle's chunks one after another.
+            total = total + rates.load_latency * (block.bundle_chunks - 1)
+        if grouping in ("m", "n"):
+            total = total * (1 + rates.ragged_multicast * (cost.cluster[0] * cost.cluster[1] > 1))
+        if reduction:
+            total = total + self._reduction_us(cost, footprint, grid, turns)
+        for operand, nbytes in ((block.a, self.bytes.a), (block.b, self.bytes.b)):
+            if anywhere(operand.copied):
+                total = total + operand.copied * (rates.copy_launch + 2 * nbytes / self.gpu.bytes_per_us)
+        return total
 
-def estimate_us(
-    stats: GemmStats, config: KernelConfig, cost: TileCost, grid: Grid, resident: int, gpu: Gpu, rates: Rates = RATES
-) -> float:
-    """`resident` workers run at once, with an SM to each block."""
-    workers = max(1, min(grid.workers, grid.likely_tiles * grid.peers) if config.grouping else grid.workers)
-    finish = cost.store + cost.instruction * stats.instructions
-    sm, units = _busiest_sm(config, cost, grid, workers, resident, finish, rates)
-    total = cost.fixed + slowest(sm, *_shared_limits_us(stats, config, cost, grid, resident / workers, gpu, rates))
-    if 2 * workers > resident * config.threads.blocks_per_sm:
-        total += rates.late_start
-    if (size := config.cluster_blocks) > 2 and workers * size > _CROWDED_SHARE * gpu.sm_count:
-        total += rates.crowded_start
-    if config.reduction not in SECOND_KERNEL_REDUCTIONS:
-        total += finish
-    elif config.output_scales:  # A block takes its bundle's chunks one after another.
-        total += rates.load_latency * (config.chunks // config.bundles - 1)
-    if config.grouping in ("m", "n") and config.multicast_blocks > 1:
-        total *= 1 + rates.ragged_multicast
-    if config.reduction:
-        total += _reduction_us(config, cost, grid, units, rates)
-    if True in config.padded:
-        copied = compress(stats.operand_bytes, oriented(config.padded, config.swap))
-        total += sum(copy_us(nbytes, gpu, rates) for nbytes in copied)
-    return total
-
-
-def _busiest_sm(
-    config: KernelConfig, cost: TileCost, grid: Grid, workers: int, resident: int, finish: float, rates: Rates
-) -> tuple[float, float]:
-    """Returns the busiest SM's time without its last epilogue, and its count of units."""
-    if grid.distribution == "stream_k":
-        shared_tiles, whole_waves = grid.tiles - grid.whole_tiles, -(-grid.whole_tiles // workers)
-        units = whole_waves + -(-shared_tiles // workers)
-        steps = (whole_waves * grid.k_steps + -(-shared_tiles * grid.k_steps // workers)) * (1 + rates.stream_step)
-    else:
-        units = -(-grid.likely_tiles * grid.peers // workers)
-        steps = units * -(-grid.k_steps // (grid.peers if config.reduction == "local" else grid.splits))
-    waves: float = -(-workers // resident)
-    paired = waves > 1 and config.threads.blocks_per_sm == 2
-    if paired and config.main_loop == "mixed_input":  # A second block hides the first's latency.
-        waves = (waves + 1) // 2 + waves // 2 * rates.mixed_input_crowding
-    multiplying = waves * steps * cost.step
-    storing = max(0, waves * units - 1) * finish * (rates.paired_share if paired else 1)
-    if config.pipeline == "pingpong":
-        time = slowest(multiplying, storing / 2) + rates.unhidden_share * storing
-    else:
+    def _busiest_sm(
+        self, cost: TileCost, reduction: str | None, grid: Grid, workers: Numbers, waves: Numbers
+    ) -> tuple[Numbers, Numbers]:
+        """Returns the busiest SM's time without its last epilogue, and its count of units."""
+        rates, block = self.rates, cost.block
+        if grid.streams:
+            shared_tiles = _shared_tiles(grid)
+            whole_waves = ceil_div(grid.likely_tiles - shared_tiles, workers)
+            units = whole_waves + ceil_div(shared_tiles, workers)
+            steps = whole_waves * grid.k_steps + ceil_div(shared_tiles * grid.k_steps, workers)
+            steps = steps * (1 + rates.stream_step + rates.wide_stream_step * (cost.cluster[0] * cost.cluster[1] > 2))
+        else:
+            units = ceil_div(grid.likely_tiles * grid.peers, workers)
+            steps = units * ceil_div(grid.k_steps, grid.peers if reduction == "local" else grid.splits)
+        paired, turns = (waves > 1) & (block.blocks_per_sm == 2), waves * units
+        if self.traffic.main_loop == "mixed_input":  # A second block hides the first's latency.
+            waves = where(paired, waves - floor_div(waves, 2) * (1 - rates.mixed_input_crowding), waves)
+        multiplying = waves * steps * cost.step
+        storing = larger(0, waves * units - 1) * cost.finish * where(paired, rates.paired_share, 1)
         time = multiplying + storing
-    if not paired:
-        time += (waves - 1) * (cost.fixed + rates.load_latency)  # Each wave starts with an empty ring.
-    return time, waves * units
+        if anywhere(in_turn := block.teams > 1):
+            time = where(in_turn, slowest(multiplying, storing / 2) + rates.unhidden_share * storing, time)
+        # Each wave starts with an empty ring.
+        return time + where(paired, 0, (waves - 1) * (cost.fixed + rates.load_latency)), turns
+
+    def _shared_limit_us(self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers) -> Numbers:
+        """Returns the time that L2, device memory and the power limit would allow."""
+        rates, gpu, (a, b, fetched), (above, beside) = self.rates, self.gpu, self.bytes, cost.cluster
+        rows, columns = oriented((grid.tile_rows, grid.tile_columns), footprint.transposed)
+        steps = grid.likely_tiles * grid.k_steps * (above * beside)
+        asked = cost.step_l2_bytes[0] * self._l2_share(columns, beside)
+        asked = asked + cost.step_l2_bytes[1] * self._l2_share(rows, above)
+        fetched = fetched + a * cost.fetching[0] + b * cost.fetching[1]
+        if (grouping := self.extent.grouping) in ("m", "n"):
+            # Each further tile of a group's rows fetches its weights again.
+            groups = likely_groups(self.extent.batches, getattr(self.extent, grouping))
+            readers = grid.likely_tiles / larger(1, groups * (columns if grouping == "m" else rows))
+            fetched = fetched + (b if grouping == "m" else a) * rates.ragged_reader * smaller(2, larger(0, readers - 1))
+        elif not grouping:
+            fetched = fetched + self._fetched_again(grid, smaller(1.0, sparseness * cost.block.blocks_per_sm))
+        sparseness = larger(1.0, sparseness)
+        asked = asked * where(footprint.cluster_blocks > 1, sparseness**rates.packing, 1)
+        fetching = fetched * sparseness**rates.sparse_fetch / gpu.bytes_per_us
+        return slowest(steps * asked / rates.l2_bytes, fetching, steps * (cost.step_power * _FITTED_SMS / gpu.sm_count))
+
+    def _l2_share(self, readers: Numbers, sharers: Numbers) -> Numbers:
+        share = where(sharers > 1, self.rates.hot_multicast_share, self.rates.hot_share)
+        return share + (1 - share) * self.rates.hot_readers / larger(self.rates.hot_readers, readers)
+
+    def _fetched_again(self, grid: Grid, running_share: Numbers) -> Numbers:
+        """Estimates the bytes of the operands that have left L2 when a later tile needs them."""
+        (a, b, _), matrix_tiles, rates = self.bytes, grid.tile_rows * grid.tile_columns, self.rates
+        patches = matrix_tiles * grid.peers / (larger(1, grid.workers) * running_share)  # Each is about square.
+        again = (larger(1.0, patches) ** 0.5 - 1) * (rates.later_waves * 2 * (a * b) ** 0.5)
+        if grid.streams:
+            again = again + rates.stream_reader * (a + b) * _shared_tiles(grid) / larger(1, grid.tiles)
+        return again * (matrix_tiles > 1) * smaller(1.0, (a + b) / max(1, self.extent.batches) / self.gpu.l2_bytes)
+
+    def _reduction_us(self, cost: TileCost, footprint: Footprint, grid: Grid, turns: Numbers) -> Numbers:
+        """Estimates the time to sum a tile's splits through global memory."""
+        rates, reduction, nbytes, peers = self.rates, footprint.reduction, cost.block.accumulator_bytes, grid.peers
+        if grid.streams:
+            others = ceil_div(grid.workers, larger(1, _shared_tiles(grid))) - 1
+            hops = larger(1, others if reduction == "linear" else bit_length(others))
+            passed = grid.workers * footprint.slot_bytes / rates.stream_bytes
+            return hops * (rates.stream_hop + nbytes / rates.sm_stream_bytes) + rates.counter / 2 + passed
+        moving = grid.likely_tiles * peers * footprint.slot_bytes / rates.workspace_bytes
+        if reduction in SECOND_KERNEL_REDUCTIONS:
+            second = rates.second_kernel + rates.counter / 2 * (reduction == "counted")
+            return second + rates.summed_slice * peers + moving
+        hop = nbytes / footprint.on_chip_splits / rates.sm_workspace_bytes
+        links = peers - 1 if reduction == "serial" else 1
+        reads = 1 if reduction in ("serial", "atomic") else peers
+        time = turns * links * (rates.counter + (1 + reads) * hop) + moving / 2
+        return time * (peers > 1) if reduction in ON_CHIP_REDUCTIONS else time
 
 
-def copy_us(nbytes: int, gpu: Gpu, rates: Rates = RATES) -> float:
-    return rates.copy_launch + 2 * nbytes / gpu.bytes_per_us
-
-
-def _shared_limits_us(
-    stats: GemmStats, config: KernelConfig, cost: TileCost, grid: Grid, sparseness: float, gpu: Gpu, rates: Rates
-) -> tuple[float, float, float]:
-    """Returns the times that L2, device memory and the power limit would each allow."""
-    steps, (a_bytes, b_bytes) = grid.likely_tiles * grid.k_steps * config.multicast_blocks, cost.step_l2_bytes
-    asked = a_bytes * _l2_share(grid.tile_columns, config.cluster[1], rates)
-    asked += b_bytes * _l2_share(grid.tile_rows, config.cluster[0], rates)
-    fetched = stats.bytes + stats.operand_bytes[0] * cost.fetching[0] + stats.operand_bytes[1] * cost.fetching[1]
-    if config.grouping:
-        fetched += _fetched_again_in_groups(stats, config, grid, rates)
-    else:
-        fetched += _fetched_again(stats, grid, min(1.0, sparseness * config.threads.blocks_per_sm), gpu, rates)
-    if sparseness > 1:
-        asked *= sparseness**rates.packing if config.cluster_blocks > 1 else 1
-        fetched *= sparseness**rates.sparse_fetch
-    return steps * asked / rates.l2_bytes, fetched / gpu.bytes_per_us, steps * cost.step_power * 132 / gpu.sm_count
-
-
-def _l2_share(readers: int, sharers: int, rates: Rates) -> float:
-    share = rates.hot_multicast_share if sharers > 1 else rates.hot_share
-    return share + (1 - share) * min(1.0, rates.hot_readers / (readers or 1))
-
-
-def _fetched_again(stats: GemmStats, grid: Grid, running_share: float, gpu: Gpu, rates: Rates) -> float:
-    """Estimates the bytes of the operands that have left L2 when a later tile needs them."""
-    (a, b), matrix_tiles = stats.operand_bytes, grid.tile_rows * grid.tile_columns
-    if matrix_tiles <= 1 or grid.tiles == 0:
-        return 0.0
-    patches = matrix_tiles * grid.peers / (grid.workers * running_share)  # Each is about square.
-    again = rates.later_waves * (math.sqrt(patches) - 1) * 2 * math.sqrt(a * b) if patches > 1 else 0.0
-    if grid.distribution == "stream_k":
-        again += rates.stream_reader * (a + b) * (1 - grid.whole_tiles / grid.tiles)
-    return again * min(1.0, (a + b) * matrix_tiles / grid.tiles / gpu.l2_bytes)
-
-
-def _fetched_again_in_groups(stats: GemmStats, config: KernelConfig, grid: Grid, rates: Rates) -> float:
-    """Estimates the bytes of weights that the further tiles of a group's ragged rows or columns fetch again."""
-    if config.grouping not in ("m", "n"):
-        return 0.0
-    side = int(config.grouping == "m")
-    readers = grid.likely_tiles / max(1, stats.groups * (grid.tile_rows, grid.tile_columns)[side])
-    return oriented(stats.operand_bytes, config.swap)[side] * rates.ragged_reader * min(2.0, max(0.0, readers - 1))
-
-
-def _reduction_us(config: KernelConfig, cost: TileCost, grid: Grid, units: float, rates: Rates) -> float:
-    """Estimates the time to sum a tile's splits through global memory."""
-    if config.reduction in ON_CHIP_REDUCTIONS and grid.peers == 1:
-        return 0.0
-    if grid.distribution == "stream_k":
-        sharers = -(-grid.workers // max(1, grid.tiles - grid.whole_tiles))
-        hops = max(1, sharers - 1 if config.reduction == "linear" else (sharers - 1).bit_length())
-        passed = grid.workers * config.multicast_blocks * cost.accumulator_bytes / rates.stream_bytes
-        return hops * (rates.stream_hop + cost.accumulator_bytes / rates.sm_stream_bytes) + rates.counter / 2 + passed
-    moving = grid.likely_tiles * grid.peers * config.multicast_blocks * cost.accumulator_bytes / rates.workspace_bytes
-    if config.reduction in SECOND_KERNEL_REDUCTIONS:
-        second = rates.second_kernel + rates.summed_slice * grid.peers
-        return second + moving + (config.reduction == "counted") * rates.counter / 2
-    hop = cost.accumulator_bytes / config.on_chip_splits / rates.sm_workspace_bytes
-    turns = grid.peers - 1 if config.reduction == "serial" else 1
-    reads = 1 if config.reduction in ("serial", "atomic") else grid.peers
-    return units * turns * (rates.counter + (1 + reads) * hop) + moving / 2
+def _shared_tiles(grid: Grid) -> Numbers:
+    return larger(0, grid.likely_tiles - grid.whole_tiles)

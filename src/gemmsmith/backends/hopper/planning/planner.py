@@ -1,27 +1,26 @@
-"""Hopper's part of the search: its configs with their bounds, its cost model, and the copies that operands need."""
+"""Hopper's part of the search: its kernels, its cost model, and the copies that operands need."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.bounds import Bounds
-from gemmsmith.backends.hopper.planning.candidates import candidate_configs
+from gemmsmith.backends.hopper.planning.axes import Axes
+from gemmsmith.backends.hopper.planning.choosing import Weight, favourites, winners_of
 from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, oriented
-from gemmsmith.backends.hopper.planning.cost import GemmStats, estimate_us
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K, loads_can_dequantize, must_dequantize
+from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.rates import rates_of
-from gemmsmith.backends.hopper.planning.tile_cost import Lines, TileCost, lines_of, tile_cost_of
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, both_traits_of
-from gemmsmith.planning.extent import Tiling
-from gemmsmith.planning.gpus import Gpu
+from gemmsmith.backends.hopper.planning.space import Space
+from gemmsmith.backends.hopper.planning.traffic import Traffic
+from gemmsmith.backends.hopper.planning.traits import aligned_traits, both_traits_of
+from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster
-from gemmsmith.planning.invariance import INVARIANT_TILE_K, with_fixed_order
+from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import INDEX_LIMIT, check_copy
-from gemmsmith.planning.plan import Launch, Mode, Plan, Request, after_dequantizing
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.search import Details, Search
+from gemmsmith.planning.plan import Launch, Plan, Request, after_dequantizing
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.search import Details, Option, Search
+from gemmsmith.planning.shortlist import band_of, bands_up_to, rounded, without_tokens
 
 
 def best_plan(request: Request) -> Plan:
@@ -41,37 +40,45 @@ def best_plan(request: Request) -> Plan:
     return replace(plan, notes=(*notes, *plan.notes))
 
 
-class HopperSearch(Search):
-    prefers_later = True
+def check_schedule(request: Request) -> None:
+    """Raises if no product at all could run with this schedule."""
+    gemm, gpu, asked, mode = request
+    aligned, extent = aligned_traits(gemm.grouping), Extent(1, 1, 1, 1)
+    Space(Axes((aligned, aligned), asked, gpu, mode), Traffic.of(gemm, aligned, "m"), extent, extent)
 
+
+class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        gemm = request.gemm
-        options = _options(both_traits_of(gemm), lines_of(gemm), *request[1:])
-        self.configs, self.footprints, self._costs, self._bounds = options
-        self._stats, self._rates = GemmStats.of(gemm), rates_of(request.gpu)
+        gemm, gpu, asked, mode = request
+        both_traits, axis = both_traits_of(gemm), gemm.token_axis
+        self._axes, traffic = Axes(both_traits, asked, gpu, mode), Traffic.of(gemm, both_traits[0], axis)
+        self._model = CostModel.of(traffic, self.extent, gpu, rates_of(gpu))
+        extent = self.extent.as_ragged(axis) if gemm.members else self.extent
+        self._tokens = getattr(extent, axis)
+        self._weight = Weight(self._axes, traffic, without_tokens(extent, axis), axis)
 
-    def lower_bounds_us(self) -> Sequence[float]:
-        return self._bounds.least_us(self._stats, self.extent, self.request.gpu)
+    def options(self, count: int) -> Sequence[Option]:
+        return favourites(self._axes, self._model.traffic, self.extent, count)
 
-    def split_counts(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
-        on_chip = footprint.on_chip_splits
-        filling = max(1, min(footprint.resident // max(1, tiling.likely_tiles), tiling.k_steps // on_chip))
-        peers = filling // 2, filling * 3 // 4, filling
-        if on_chip == 1:
-            return {max(2, count) for count in peers}
-        return {on_chip * max(1, count) for count in (1, *peers)}
+    def shortlisted(self) -> Sequence[Option]:
+        winners = winners_of(self._weight, band_of(self._tokens))
+        if self.extent.members:  # The winners are those of ragged groups, which a list is only about like.
+            return list({option.config: option for option in winners.values()}.values())
+        return [winner] if (winner := winners.get(rounded(self._tokens))) else []
 
-    def stream_workers(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
-        most, tiles = footprint.resident, tiling.tiles
-        return {max(1, min(most, tiles * tiling.k_steps // 4)), min(most, max(1, 2 * tiles))}
+    def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
+        winners = [pair for band in bands_up_to(most_tokens) for pair in winners_of(self._weight, band).items()]
+        winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
+        return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 
-    def estimate_us(self, number: int, grid: Grid) -> float:
-        config, cost, resident = self.configs[number], self._costs[number], self.footprints[number].resident
-        return estimate_us(self._stats, config, cost, grid, resident, self.request.gpu, self._rates)
+    def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
+        return self._axes.grids(footprint, tiling)
 
-    def details(self, number: int, grid: Grid) -> Details:
-        config: KernelConfig = self.configs[number]
+    def estimate_us(self, option: Option, grid: Grid) -> float:
+        return float(self._model.estimate_us(option.cost, option.footprint, grid))
+
+    def details(self, config: KernelConfig, grid: Grid) -> Details:
         gemm, asked = self.request.gemm, self.request.asked
         raster, copied, size = _raster(config, grid, asked), config.copied_operands(gemm), config.cluster_blocks
         for operand in copied:
@@ -102,63 +109,6 @@ class HopperSearch(Search):
             grid.workers * config.map_slot_bytes + sum(operand.layout.padded_bytes(gemm.batch) for operand in copied),
             [f"{why.format(operand.side)}, so it is first copied into padded lines" for operand in copied],
         )
-
-
-class _Options(NamedTuple):
-    """All that the search needs of the candidate configs, and that depends on no size."""
-
-    configs: Sequence[KernelConfig]
-    footprints: Sequence[Footprint]
-    costs: Sequence[TileCost]
-    bounds: Bounds
-
-
-@lru_cache(maxsize=1024)
-def _options(
-    both_traits: tuple[GemmTraits, GemmTraits], lines: tuple[Lines, Lines], gpu: Gpu, asked: Schedule, mode: Mode
-) -> _Options:
-    configs = _configs(both_traits, asked, gpu, mode)
-    footprints = [_footprint(config, gpu, mode.reserved_sms) for config in configs]
-    costs = [tile_cost_of(config, lines, rates_of(gpu)) for config in configs]
-    return _Options(configs, footprints, costs, Bounds.of(configs, costs, footprints, gpu))
-
-
-@lru_cache(maxsize=512)
-def _configs(
-    both_traits: tuple[GemmTraits, GemmTraits], asked: Schedule, gpu: Gpu, mode: Mode
-) -> Sequence[KernelConfig]:
-    # Another kernel's SMs may lie anywhere, and each may break up a cluster, which would then wait for a second wave.
-    singly = mode.reserved_sms and not asked.cluster and asked.reduction != "cluster"
-    fields = replace(asked, cluster=(1, 1)) if singly else asked
-    configs = list(candidate_configs(both_traits, fields, gpu, mode.batch_invariant))
-    if singly:
-        configs = [config for config in configs if config.cluster_blocks == 1] or configs
-    if mode.batch_invariant and asked.split_k != 1 and not asked.tile:
-        configs = [
-            config
-            for config in configs
-            if config.tile[2] == (INVARIANT_TILE_K if config.main_loop == "plain" else SCALED_K)
-        ]
-    if not configs:
-        raise ScheduleError("under batch_invariant(), this schedule needs a tile, whose k fixes where its splits end")
-    return configs
-
-
-def _footprint(config: KernelConfig, gpu: Gpu, reserved_sms: int) -> Footprint:
-    size, plain = config.cluster_blocks, not (reserved_sms or config.reduction or config.grouping)
-    return Footprint(
-        tile=config.cluster_tile,
-        transposed=config.swap,
-        reduction=config.reduction,
-        resident=min(gpu.resident_clusters[size - 1], (gpu.sm_count - reserved_sms) // size),  # An SM to each block.
-        slot_bytes=config.multicast_blocks * config.products * config.tile[0] * config.tile[1] * 4,
-        finish_blocks=config.slices * config.bundles * (config.reduction in SECOND_KERNEL_REDUCTIONS),
-        counters_per_lock=config.slices * config.on_chip_splits,
-        cluster_blocks=size,
-        on_chip_splits=config.on_chip_splits,
-        evens_waves=not config.grouping,
-        may_double=plain and config.threads.blocks_per_sm == 2,
-    )
 
 
 def _raster(config: KernelConfig, grid: Grid, asked: Schedule) -> Raster:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from gemmsmith.planning.elementwise import Numbers
 from gemmsmith.planning.gpus import GPUS, Gpu
 
 
@@ -90,8 +91,24 @@ class Rates(NamedTuple):
     stream_bytes: float = 2.91e6
     sm_stream_bytes: float = 4.69e4
 
+    # These are estimates from a few races, which no fit has had yet.
+    column_gaps: float = 0.36  # Idle time of the tensor cores in an FP8 step that has a scale for each column.
+    ring_filling: float = 5e5  # The bytes of a mixed-input ring that delay its first stage by a microsecond.
+    last_wave: float = 1.0  # How much of a thin last wave's time overlaps nothing.
+    wide_stream_step: float = 0.05  # Further cost of a step under Stream-K, on a cluster of four.
+
 
 RATES = Rates()
+
+
+def slowest(*times: Numbers) -> Numbers:
+    """Returns a little more than the longest time, because limits that are close never overlap perfectly."""
+    total = 0.0
+    for time in times:
+        time = time * time
+        time = time * time
+        total = total + time * time
+    return ((total**0.5) ** 0.5) ** 0.5  # On an array, several times quicker than other powers.
 
 
 @lru_cache(maxsize=64)

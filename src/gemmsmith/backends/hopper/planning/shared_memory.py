@@ -4,8 +4,8 @@ shared_memory.cuh lays it out, and asserts when it is compiled that the totals h
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
@@ -49,49 +49,78 @@ class SharedMemory(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        barriers = 8 * (2 * self.stages + 2 + self.consumers + 1)
-        ring = max(self.stages * self.stage_bytes, self.consumers * self.inbox_bytes)
+        return self._bytes_with(self.stages)
+
+    def _bytes_with(self, stages: int) -> int:
+        barriers = 8 * (2 * stages + 2 + self.consumers + 1)
+        ring = max(stages * self.stage_bytes, self.consumers * self.inbox_bytes)
         return _round_up(self.epilogue_bytes + barriers, _SWIZZLE_PERIOD) + ring
 
     def most_stages(self, room: int) -> int:
         stages = max(0, (room - self.epilogue_bytes) // self.stage_bytes)
-        while stages and self._replace(stages=stages).bytes > room:
+        while stages and self._bytes_with(stages) > room:
             stages -= 1
         return stages
 
 
+class _Storing(NamedTuple):
+    """The fields of a schedule that its epilogue depends on."""
+
+    store: str | None
+    reduction: str | None
+    on_chip_splits: int | None
+
+
+def half_of_an_sm(gpu: Gpu) -> int:
+    """Returns the most shared memory that leaves room for a second block. Each block costs a further KiB."""
+    return (gpu.shared_bytes + KIB) // 2 - KIB
+
+
 def fit_shared_memory(
     traits: GemmTraits,
+    pair: tuple[TensorTraits, TensorTraits],
     tile: tuple[int, int, int],
     warp_tile: tuple[int, int],
     consumers: int,
     asked: Schedule,
     gpu: Gpu,
 ) -> SharedMemory:
-    """Picks the deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits."""
+    """Picks the deepest ring that leaves room for a modest epilogue, and then the best epilogue that fits.
+
+    `pair` has the operands as this tile loads them.
+    """
+    sides = [0, 1] if traits.dual_side is None else [0, 1, traits.dual_side]
+    operands = [pair[side] for side in sides]
+    scale_words = sum([tile[side] * tile[2] // SCALED_K for side in sides if traits.staged_scales(side)])
+    stage_bytes = _round_up(4 * scale_words, _SWIZZLE_PERIOD)
+    for operand, side in zip(operands, sides, strict=True):
+        stage_bytes += _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
+    storing = _Storing(asked.store, asked.reduction, asked.on_chip_splits)
+    epilogues = _epilogues(traits, warp_tile, consumers, storing)
+
+    def with_ring(stages: int) -> Iterator[SharedMemory]:
+        return (SharedMemory((*operands, *one.tensors), one.store, stages, stage_bytes, *one[4:]) for one in epilogues)
+
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
-    modest = None
-    for modest in _epilogues(traits, tile, warp_tile, consumers, least_stages, asked):
+    for modest in with_ring(least_stages):
         optional_bytes = modest.epilogue_bytes - consumers * modest.bundle_bytes
-        small = optional_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
-        if modest.chunk_n <= 32 and small:
+        if modest.chunk_n <= 32 and (
+            optional_bytes <= _MODEST_EPILOGUE_BYTES or modest.most_stages(gpu.shared_bytes) >= _ENOUGH_STAGES
+        ):
             break
-    assert modest
     stages = asked.stages or max(least_stages, min(_MOST_STAGES, modest.most_stages(gpu.shared_bytes)))
-    options = partial(_epilogues, traits, tile, warp_tile, consumers, stages, asked)
-    fitting = next((option for option in options() if option.bytes <= gpu.shared_bytes), None)
+    fitting = next((option for option in with_ring(stages) if option.bytes <= gpu.shared_bytes), None)
     if fitting is None:
-        smallest = min(options(), key=lambda option: option.bytes)
+        smallest = min(with_ring(stages), key=lambda option: option.bytes)
         most = smallest.most_stages(gpu.shared_bytes)
         raise ScheduleError(
             f"tile={asked.tile} with stages={stages} needs {smallest.bytes // KIB} KiB of shared memory and the "
             f"{gpu.name} has {gpu.shared_bytes // KIB}; use {f'stages={most} or ' if most else ''}a smaller tile"
         )
     # Further buffers let the next tile start sooner, but must not cost room for a second block.
-    half = (gpu.shared_bytes + KIB) // 2 - KIB
-    room = half if fitting.bytes <= half else gpu.shared_bytes
-    most_buffers = _chunks_stored(traits, warp_tile, fitting.chunk_n, asked)
-    while fitting.staging_bytes and fitting.staging_buffers < most_buffers:
+    room = half_of_an_sm(gpu) if fitting.bytes <= half_of_an_sm(gpu) else gpu.shared_bytes
+    most_buffers = _chunks_stored(traits, warp_tile, fitting.chunk_n, storing) if fitting.staging_bytes else 0
+    while fitting.staging_buffers < most_buffers:
         roomier = fitting._replace(staging_buffers=fitting.staging_buffers + 1)
         if roomier.bytes > room:
             break
@@ -99,52 +128,36 @@ def fit_shared_memory(
     return fitting
 
 
-def _epilogues(
-    traits: GemmTraits,
-    tile: tuple[int, int, int],
-    warp_tile: tuple[int, int],
-    consumers: int,
-    stages: int,
-    asked: Schedule,
-) -> Iterator[SharedMemory]:
-    """Yields the ways to store, best first."""
-    sides = [0, 1] if traits.dual_side is None else [0, 1, traits.dual_side]
-    operands = [traits.operands[side] for side in sides]
-    stage_bytes = sum(
-        _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
-        for operand, side in zip(operands, sides, strict=True)
-    )
-    scale_words = sum(tile[side] * tile[2] // SCALED_K for side in sides if traits.staged_scales(side))
-    stage_bytes += _round_up(4 * scale_words, _SWIZZLE_PERIOD)
-    lengths = {"per_row": warp_tile[0], "per_column": warp_tile[1]}
+@lru_cache(maxsize=4096)
+def _epilogues(traits: GemmTraits, warp_tile: tuple[int, int], consumers: int, asked: _Storing) -> list[SharedMemory]:
+    """Lists the ways to store, best first and with no ring. Many tiles have the same."""
+    lengths, epilogues = {"per_row": warp_tile[0], "per_column": warp_tile[1]}, []
     vector_bytes = sum(4 * lengths.get(tensor.access, 0) for tensor in traits.inputs)
     vector_bytes += _MAXIMA_BYTES * len(traits.output_scales)
     group_bytes = (1 + consumers) * MAP_BYTES if traits.grouping == "list" else 8 * (MARKS + 1) * bool(traits.grouping)
-    for store, read, buffers in _stores(traits, asked):
-        for chunk_n in _chunk_widths(traits, warp_tile, asked):
-            tensors = [_chunked(tensor, read, chunk_n) for tensor in traits.inputs]
-            tensors += [_chunked(tensor, store, chunk_n) for tensor in traits.outputs]
-            staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
-            bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
-            quantized = sum(
-                _tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized"
-            )
-            inbox = 0
-            if asked.reduction in ON_CHIP_REDUCTIONS:
-                inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
-            yield SharedMemory(
-                (*operands, *tensors), store, stages, stage_bytes, chunk_n, bundle, crew_of(traits, warp_tile),
-                min(buffers, stored) if staging else 1, consumers, staging, quantized * _chunks(bundle, chunk_n),
-                vector_bytes, inbox, group_bytes,
-            )  # fmt: skip
+    stores, crew = _stores(traits, asked), crew_of(traits, warp_tile)
+    for (store, read, buffers), chunk_n in product(stores, _chunk_widths(traits, warp_tile, asked)):
+        tensors = [_chunked(tensor, read, chunk_n) for tensor in traits.inputs]
+        tensors += [_chunked(tensor, store, chunk_n) for tensor in traits.outputs]
+        staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
+        bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
+        quantized = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized")
+        inbox = 0
+        if asked.reduction in ON_CHIP_REDUCTIONS:
+            inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
+        epilogues.append(SharedMemory(
+            tuple(tensors), store, 0, 0, chunk_n, bundle, crew, min(buffers, stored) if staging else 1, consumers,
+            staging, quantized * _chunks(bundle, chunk_n), vector_bytes, inbox, group_bytes,
+        ))  # fmt: skip
+    return epilogues
 
 
-def _stores(traits: GemmTraits, asked: Schedule) -> list[tuple[str, str, int]]:
+def _stores(traits: GemmTraits, asked: _Storing) -> list[tuple[str, str, int]]:
     """Lists each store that may be used, with its way to read input matrices and its count of staging buffers."""
     if all(output.access == "quantized" for output in traits.outputs):
         if asked.store not in (None, "threads"):
             raise ScheduleError(f"store={asked.store!r} cannot store a quantised result; use store='threads'")
-        asked = replace(asked, store="threads")
+        asked = asked._replace(store="threads")
     addressable = all(output.access != "threads" for output in traits.outputs)
     if asked.store == "tma" and not addressable:
         raise ScheduleError(
@@ -162,7 +175,7 @@ def _stores(traits: GemmTraits, asked: Schedule) -> list[tuple[str, str, int]]:
     return [(store, "tma", 2), (store, "tma", 1), (asked.store or "direct", "direct", 1)]
 
 
-def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: Schedule) -> list[int]:
+def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: _Storing) -> list[int]:
     tensors = traits.inputs + traits.outputs
     matrices = [tensor for tensor in tensors if tensor.access != "per_row"]
     # A chunk of each tensor is in registers beside the accumulators.
@@ -203,7 +216,7 @@ def _bundle(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int) -> tup
     return max(rows // crew_of(traits, warp_tile), _CHUNK_ROWS), max(columns, chunk_n)
 
 
-def _chunks_stored(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int, asked: Schedule) -> int:
+def _chunks_stored(traits: GemmTraits, warp_tile: tuple[int, int], chunk_n: int, asked: _Storing) -> int:
     """Returns the most chunks that one warpgroup stores for one tile."""
     bundled = _chunks(_bundle(traits, warp_tile, chunk_n), chunk_n)
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:

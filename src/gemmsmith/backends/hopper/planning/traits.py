@@ -52,6 +52,8 @@ class GemmTraits(NamedTuple):
     def output_block(self) -> tuple[int, int]:
         """The fewest rows and columns of the result that hold whole blocks of every quantised output."""
         rows = columns = 1
+        if not self.output_scales:
+            return rows, columns
         quantized = (output for output in self.outputs if output.access == "quantized")
         for output, scales in zip(quantized, self.output_scales, strict=True):
             down, across = (scales.span, scales.block_depth)[:: 1 if output.row_major else -1]

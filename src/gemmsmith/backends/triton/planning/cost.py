@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gemmsmith.backends.triton.planning.config import KernelConfig
+from gemmsmith.planning.elementwise import Numbers
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Grid
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
@@ -95,7 +96,7 @@ def _tile_us(config: KernelConfig, rates: Rates) -> float:
     return rates.tile + storing + rates.descriptor * (config.descriptors and not config.flattens)
 
 
-def _reduction_us(config: KernelConfig, grid: Grid, rates: Rates) -> float:
+def _reduction_us(config: KernelConfig, grid: Grid, rates: Rates) -> Numbers:
     accumulator_bytes = 4 * config.products * config.tile[0] * config.tile[1]
     hop = accumulator_bytes / rates.sm_workspace_bytes
     if config.streams:

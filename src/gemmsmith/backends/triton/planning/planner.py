@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from gemmsmith.backends.triton.planning.candidates import candidate_configs, check_honoured
@@ -11,11 +11,11 @@ from gemmsmith.backends.triton.planning.cost import estimate_us
 from gemmsmith.backends.triton.planning.traits import GemmTraits, can_be_native, must_dequantize, traits_of
 from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.grid import Footprint, Grid, Raster
+from gemmsmith.planning.grid import Footprint, Grid, Raster, grids
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request, after_dequantizing
-from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
-from gemmsmith.planning.search import Details, Search
+from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, STREAM_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.search import Details, Option, Search
 
 FINISH_WARPS = 4
 
@@ -23,6 +23,8 @@ FINISH_WARPS = 4
 def best_plan(request: Request) -> Plan:
     gemm, gpu, asked, mode = request
     check_honoured(asked, gpu)
+    if gemm.grouping and asked.distribution == "stream_k":
+        raise ScheduleError("the Triton back end cannot honour distribution='stream_k' for groups; use split_k")
     if reasons := must_dequantize(gemm):
         return after_dequantizing(
             gemm, reasons, best_plan(request._replace(gemm=gemm.with_dequantized("".join(reasons))))
@@ -39,24 +41,36 @@ class TritonSearch(Search):
         if can_be_native(gemm, features):
             with contextlib.suppress(ScheduleError):  # A tile too small for the instruction converts the codes.
                 options = _options(traits_of(gemm, features, True), *request[1:])
-        self.configs, self.footprints = options or _options(traits_of(gemm, features, False), *request[1:])
+        self._options = options or _options(traits_of(gemm, features, False), *request[1:])
         self._bytes = gemm.bytes
 
-    def split_counts(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
+    def options(self, count: int) -> Sequence[Option]:
+        return self._options
+
+    def shortlisted(self) -> Sequence[Option]:
+        return self._options  # The table is short enough to serve every size.
+
+    def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
+        return self._options
+
+    def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
+        _, _, asked, mode = self.request
+        return grids(footprint, tiling, asked, mode.reserved_sms, self._counts(footprint, tiling))
+
+    def _counts(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
+        """Lists the counts of Stream-K's workers, or of splits, that about fill the GPU."""
         sms, resident = self.request.gpu.sm_count, footprint.resident
+        if footprint.reduction in STREAM_REDUCTIONS:
+            return (min(resident, sms),)
         fillings = (
             blocks // max(1, tiling.likely_tiles) for blocks in (sms // 2, sms, 2 * sms, resident, 2 * resident)
         )
         return {max(2, min(filling, tiling.k_steps // 2, 64)) for filling in fillings}
 
-    def stream_workers(self, footprint: Footprint, tiling: Tiling) -> Iterable[int]:
-        return (min(footprint.resident, self.request.gpu.sm_count),)
+    def estimate_us(self, option: Option, grid: Grid) -> float:
+        return estimate_us(option.config, grid, self._bytes, self.request.gpu)
 
-    def estimate_us(self, number: int, grid: Grid) -> float:
-        return estimate_us(self.configs[number], grid, self._bytes, self.request.gpu)
-
-    def details(self, number: int, grid: Grid) -> Details:
-        config: KernelConfig = self.configs[number]
+    def details(self, config: KernelConfig, grid: Grid) -> Details:
         gpu, size = self.request.gpu, self.request.gpu.features.warp_size
         raster = _raster(config, grid, self.request.asked, gpu)
         notes = [
@@ -84,11 +98,9 @@ class TritonSearch(Search):
 
 
 @lru_cache(maxsize=512)
-def _options(
-    traits: GemmTraits, gpu: Gpu, asked: Schedule, mode: Mode
-) -> tuple[Sequence[KernelConfig], Sequence[Footprint]]:
+def _options(traits: GemmTraits, gpu: Gpu, asked: Schedule, mode: Mode) -> Sequence[Option]:
     configs = candidate_configs(traits, asked, gpu, mode)
-    return configs, [_footprint(config, gpu, mode.reserved_sms) for config in configs]
+    return [Option(config, _footprint(config, gpu, mode.reserved_sms)) for config in configs]
 
 
 def _footprint(config: KernelConfig, gpu: Gpu, reserved_sms: int) -> Footprint:

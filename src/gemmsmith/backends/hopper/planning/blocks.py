@@ -1,0 +1,108 @@
+"""Completes a tile into the blocks that are worth weighing: with which ring, which store, and room for what cluster."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from gemmsmith.backends.hopper.planning.axes import Axes, Sharing, Tile
+from gemmsmith.backends.hopper.planning.config import (
+    WARPGROUP,
+    KernelConfig,
+    complete_config,
+    held_registers,
+    most_sharers,
+    oriented,
+)
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
+from gemmsmith.backends.hopper.planning.traits import GemmTraits
+from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, ScheduleError, overlaid
+
+_DIRECT_COLUMNS = 32  # So few are stored sooner than they are staged.
+_SHALLOWEST_RING = 3
+
+
+class Block(NamedTuple):
+    """A tile with its ring. `config` has it in the plainest cluster, with the sharing that it was completed for."""
+
+    tile: Tile
+    stages: int | None  # None for as many as fit.
+    config: KernelConfig
+    largest_cluster: tuple[int, int]
+    is_cramped: bool  # Then it is weighed only if all are.
+
+
+def config_of(axes: Axes, tile: Tile, stages: int | None, cluster: tuple[int, int], sharing: Sharing) -> KernelConfig:
+    """Raises if it cannot run."""
+    asked, traits = axes.asked, axes.both_traits[tile.swap]
+    direct = oriented(tile.sides, tile.swap)[1] <= _DIRECT_COLUMNS or sharing.reduction in SECOND_KERNEL_REDUCTIONS
+    store = asked.store or ("direct" if direct and not asked.tile and not traits.output_scales else None)
+    schedule = overlaid(
+        asked, tile=tile.sides, swap=tile.swap, pipeline=tile.pipeline, load=tile.load, stages=stages, store=store,
+        cluster=cluster, reduction=sharing.reduction, on_chip_splits=sharing.on_chip_splits,
+    )  # fmt: skip
+    return complete_config(traits, schedule, axes.gpu)
+
+
+class Blocks:
+    """The blocks of one space, each completed when it is first needed."""
+
+    def __init__(self, axes: Axes) -> None:
+        self._axes, self._cluster = axes, axes.clusters()[0]
+        self._completed: dict[tuple[Tile, Sharing], list[Block]] = {}
+
+    def of(self, tile: Tile, sharing: Sharing) -> list[Block]:
+        if (blocks := self._completed.get((tile, sharing))) is None:
+            try:
+                blocks = self.completed(tile, sharing)
+            except ScheduleError:
+                blocks = []
+            self._completed[tile, sharing] = blocks
+        return blocks
+
+    def completed(self, tile: Tile, sharing: Sharing) -> list[Block]:
+        """Returns the tile with its deepest ring, and with one in half of an SM. Raises if it cannot run."""
+        asked = self._axes.asked
+        deepest = self._block(tile, asked.stages, sharing)
+        config = deepest.config
+        shared, decodes = config.shared, config.main_loop == "mixed_input"
+        if asked.stages or asked.tile or asked.prefetch_gap or sharing.reduction == "local":
+            return [deepest]
+        # The widest tiles that decode fit only two stages, and are still the quickest.
+        if shared.stages - config.prefetch_gap < _SHALLOWEST_RING - (decodes and tile.sides[2] == SCALED_K):
+            return [deepest._replace(is_cramped=True)]
+        half = shared._replace(staging_buffers=1).most_stages(half_of_an_sm(self._axes.gpu))
+        # A deep ring delays its first stage, which a main loop that decodes never makes up for.
+        stages = max(half, _SHALLOWEST_RING) if decodes else half
+        if not _SHALLOWEST_RING <= stages < shared.stages:
+            return [deepest]
+        shallow = self._block(tile, stages, sharing)
+        return [deepest, shallow] if decodes or shallow.config.threads.blocks_per_sm == 2 else [deepest]
+
+    def _block(self, tile: Tile, stages: int | None, sharing: Sharing) -> Block:
+        config = config_of(self._axes, tile, stages, self._cluster, sharing)
+        a, b = (most_sharers(config.tensors[side], config.tile[side], config.tile[2]) for side in (0, 1))
+        return Block(
+            tile, stages, config, oriented((b, a), tile.swap), _is_cramped(config, self._axes.both_traits[tile.swap])
+        )
+
+
+@lru_cache(maxsize=256)
+def blocks_of(axes: Axes) -> Blocks:
+    return Blocks(axes)
+
+
+def _is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
+    """Says whether a block would spill registers, or has too short a ring beside a quantised result."""
+    (m, _, _), (warp_m, warp_n), tensors = config.tile, config.warp_tile, traits.inputs + traits.outputs
+    accumulators = config.products * warp_m * warp_n // WARPGROUP + warp_n // 2 * (config.main_loop == "fp8")
+    if accumulators > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8:
+        return True
+    if accumulators > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors):
+        return True
+    if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
+        return True
+    if not config.output_scales:
+        return False
+    spare = {"plain": 56, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
+    held = held_registers(config.warp_tile, traits)
+    return config.shared.stages < _SHALLOWEST_RING or held + spare > config.threads.consumer_registers
