@@ -1,10 +1,14 @@
-"""Times contenders side by side: graph replays over cold inputs, interleaved in short samples."""
+"""Times contenders side by side, over cold inputs: interleaved in short samples, or each alone for long.
+
+In a `race` all contenders share one clock, so it counts cycles. Under `sustained` load the GPU is limited by power and
+gives each the clock that it can afford, so that counts joules, as a training run does.
+"""
 
 import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
@@ -12,7 +16,10 @@ import torch
 Call = Callable[[], object]
 Name = TypeVar("Name", bound=Hashable)
 
+RACE_SECONDS = 0.6
+
 _SAMPLE_US = 500  # Long samples beat against the power limiter, and short ones measure the replay itself.
+_BACKLOG_US = 5000  # Of a sustained replay, so that the GPU has work while the host is held up.
 _MOST_CALLS = 256
 
 
@@ -55,12 +62,19 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
     return float(start.elapsed_time(end)) * 1e3
 
 
-def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds: int = 9) -> dict[Name, float]:
-    """Returns the median µs of a call on the GPU. Each contender gives one call for each set of inputs."""
+def _graphs(contenders: Mapping[Name, Sequence[Call]], us: float) -> tuple[dict[Name, torch.cuda.CUDAGraph], int]:
+    """Captures each contender's calls as often as fills about `us` for the first, and says how often that is."""
     torch.cuda.synchronize()
     first = next(iter(contenders.values()))
-    repeats = max(1, min(_MOST_CALLS // len(first), round(_SAMPLE_US / replay_us(capture(first)))))
-    graphs = {name: capture(list(calls) * repeats) for name, calls in contenders.items()}
+    repeats = max(1, min(_MOST_CALLS // len(first), round(us / replay_us(capture(first)))))
+    return {name: capture(list(calls) * repeats) for name, calls in contenders.items()}, repeats
+
+
+def race(
+    contenders: Mapping[Name, Sequence[Call]], seconds: float = RACE_SECONDS, rounds: int = 9
+) -> dict[Name, float]:
+    """Returns the median µs of a call on the GPU. Each contender gives one call for each set of inputs."""
+    graphs, repeats = _graphs(contenders, _SAMPLE_US)
     samples: dict[Name, list[float]] = {name: [] for name in graphs}
     order, shuffler, deadline = list(graphs), random.Random(0), time.perf_counter() + seconds
     while len(samples[order[0]]) < rounds or time.perf_counter() < deadline:
@@ -68,6 +82,52 @@ def race(contenders: Mapping[Name, Sequence[Call]], seconds: float = 0.6, rounds
         for name in order:
             samples[name].append(replay_us(graphs[name]) / (repeats * len(contenders[name])))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def sustained(
+    contenders: Mapping[Name, Sequence[Call]], seconds: float = 1.0, rounds: int = 3, eager: bool = False
+) -> dict[Name, float]:
+    """Returns the median µs of a call while its contender has the GPU to itself. It takes contenders as `race` does.
+
+    In each round, every contender runs for `seconds`, of which the second half is timed. The calls are replayed from a
+    graph unless they are `eager`, and then they must have run before.
+    """
+    if eager:
+        runs: dict[Name, Call] = {name: partial(_call_each, calls) for name, calls in contenders.items()}
+        repeats = 1
+    else:
+        graphs, repeats = _graphs(contenders, _BACKLOG_US)
+        runs = {name: graph.replay for name, graph in graphs.items()}
+    samples: dict[Name, list[float]] = {name: [] for name in runs}
+    shuffler = random.Random()  # The order moves a figure by 2%, so one seed would tilt every case the same way.
+    for _ in range(rounds):
+        for name in shuffler.sample(list(runs), len(runs)):
+            _, halfway = _keep_busy(runs[name], seconds / 2)
+            count, end = _keep_busy(runs[name], seconds / 2)
+            end.synchronize()
+            samples[name].append(halfway.elapsed_time(end) * 1e3 / (count * repeats * len(contenders[name])))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _call_each(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
+
+
+def _keep_busy(run: Call, seconds: float) -> tuple[int, torch.cuda.Event]:
+    """Repeats `run`, and returns the count and an event after the last one, which is then still running."""
+    count, latest, deadline = 0, _event(), time.perf_counter() + seconds
+    while not count or time.perf_counter() < deadline:
+        run()
+        count, before, latest = count + 1, latest, _event()
+        before.synchronize()  # The host stays one run ahead: the GPU never waits, and the two clocks agree.
+    return count, latest
+
+
+def _event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def host_us(

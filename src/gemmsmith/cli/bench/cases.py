@@ -40,6 +40,12 @@ class Case(Workload):
         return self.dtype.itemsize * self.batches * (self.m * self.k + self.k * self.n + self.m * self.n)
 
     @property
+    def alignment(self) -> int:
+        """The largest power of two that divides the bytes of a line, in both operands and in the result."""
+        lines = self.k if self.layout[0] == "T" else self.m, self.n if self.layout[1] == "T" else self.k, self.n
+        return self.dtype.itemsize * min(length & -length for length in lines)
+
+    @property
     def flops(self) -> int:
         return 2 * self.batches * self.m * self.n * self.k
 

@@ -2,11 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from rich.console import Console
@@ -15,9 +18,21 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.cli.bench import fused, grouped, host, model, moe, quantized, quantizing, reductions, report, reserved
+from gemmsmith.cli.bench import (
+    draws,
+    fused,
+    grouped,
+    host,
+    model,
+    moe,
+    quantized,
+    quantizing,
+    reductions,
+    report,
+    reserved,
+)
 from gemmsmith.cli.bench.cases import SUITES as DENSE_SUITES
-from gemmsmith.cli.bench.measure import measure
+from gemmsmith.cli.bench.measure import measure, turn_seconds
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.cli.bench.workload import Workload
 
@@ -27,15 +42,17 @@ SUITES: dict[str, Sequence[Workload]] = {
     "grouped": grouped.SUITE,
     "moe": moe.SUITE,
     "fp8": quantized.FP8_SUITE,
+    "grouped-fp8": quantized.GROUPED_FP8_SUITE,
     "mxfp4": quantized.MXFP4_SUITE,
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
-_SOLITARY_SUITES = (*reductions.SWEEPS, "quantize", "reserved", "model", "host")
-SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
+_SUSTAINED_SUITES = ("large",)
 _CPU_SIZE = 128
+_MOST_BYTES = 2 * 10**9  # Of a row of a shapes file. Its check takes several times as much.
 _RIVALS = {
     "fp8": "torch._scaled_mm",
+    "grouped-fp8": "our dense product of as many rows",
     "mxfp4": "bf16 weights in PyTorch",
     "quantized-moe": "gs.moe with bf16 experts",
     "fused": "the faster of eager and compiled PyTorch",
@@ -44,6 +61,7 @@ _RIVALS = {
 }
 
 Item = TypeVar("Item")
+Rows = TypeVar("Rows")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,10 +73,21 @@ class Request:
     schedule: gs.Schedule | None
     batch_invariant: bool
     seconds: float
+    seed: int | None = None
+
+
+class _Bench(NamedTuple):
+    """A request, and where it runs."""
+
+    request: Request
+    device: str
+    machine: str
+    console: Console
 
 
 def run(request: Request) -> None:
     groups = _groups(request)
+    _check_seed(request.seed, groups)
     _check_outputs(request)
     console = Console()
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -69,22 +98,16 @@ def run(request: Request) -> None:
         )
     torch.manual_seed(0)
     results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
-    if (name := next(iter(groups))) in reductions.SWEEPS:
-        results[name] = _run_sweep(request, name, device, machine, console)
-    elif name == "quantize":
-        results[name] = _run_quantize(request, device, machine, console)
-    elif name == "reserved":
-        results[name] = _run_reserved(request, device, machine, console)
-    elif name == "host":
-        results[name] = _run_host(request, device, machine, console)
-    elif name == "model":
-        results[name] = _run_model(request, device, machine, console)
+    bench = _Bench(request, device, machine, console)
+    if (name := next(iter(groups))) in _SOLITARY_SUITES:
+        results[name] = _SOLITARY_SUITES[name](bench)
+        _save(results, request.json)
     else:
-        results["suites"] = _run_ratios(request, groups, device, machine, console)
-    if request.json:
-        request.json.write_text(json.dumps(results, indent=1) + "\n")
+        for name, figures in _run_ratios(bench, groups):
+            results.setdefault("suites", {})[name] = figures
+            _save(results, request.json)  # A run that is cut short keeps its finished suites.
     if device == "cpu" and any(groups.values()):
-        _print_plans((case for cases in groups.values() for case in cases), request)
+        _print_plans(chain(*groups.values()), request)
 
 
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
@@ -96,8 +119,10 @@ def _groups(request: Request) -> dict[str, Sequence[Workload]]:
         points = reductions.SWEEPS[name](False).points if name in reductions.SWEEPS else ()
         return {name: list(dict.fromkeys(point.case for point in points))}
     groups: dict[str, Sequence[Workload]] = {}
-    for target in request.targets:
-        if target in SUITES:
+    for target in request.targets or (() if request.shapes else ("large",)):
+        if target in draws.RANGES and request.seed is not None:
+            groups[target] = draws.drawn(target, request.seed)
+        elif target in SUITES:
             groups[target] = SUITES[target]
         elif target[:1].isdigit():
             groups["shapes"] = [*groups.get("shapes", ()), parse_shape(target)]
@@ -106,8 +131,25 @@ def _groups(request: Request) -> dict[str, Sequence[Workload]]:
                 f"{target!r} is neither a suite ({', '.join(SUITE_NAMES)}) nor a shape such as 4096x4096x1024"
             )
     if request.shapes:
-        groups["shapes"] = [*groups.get("shapes", ()), *read_shapes(request.shapes)]
-    return groups or {"large": SUITES["large"]}
+        groups["shapes"] = [*groups.get("shapes", ()), *_rows_that_fit(request.shapes)]
+    return groups
+
+
+def _rows_that_fit(path: Path) -> list[Workload]:
+    rows = read_shapes(path)
+    kept: list[Workload] = [case for case in rows if case.bytes <= _MOST_BYTES]
+    advice = "give such a shape on the command line to time it"
+    if not kept:
+        raise ValueError(f"every row of {path} takes over 2 GB; {advice}")
+    if skipped := len(rows) - len(kept):
+        print(f"gemmsmith: skipped {skipped} of {len(rows)} rows of {path}, at over 2 GB; {advice}", file=sys.stderr)
+    return kept
+
+
+def _check_seed(seed: int | None, names: Iterable[str]) -> None:
+    """A seed that changed nothing would pass off the fitted shapes as fresh ones."""
+    if seed is not None and not set(names) & set(draws.RANGES):
+        raise ValueError(f"--seed draws nothing for {', '.join(names)}; it serves {', '.join(draws.RANGES)}")
 
 
 def _check_outputs(request: Request) -> None:
@@ -119,13 +161,17 @@ def _check_outputs(request: Request) -> None:
         raise ValueError(f"--plot {request.plot} must end in one of .{', .'.join(report.plot_formats())}")
 
 
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
 def _sized_for(device: str, cases: Sequence[Workload]) -> Sequence[Workload]:
     return cases if device == "cuda" else list(dict.fromkeys(case.shrunk(_CPU_SIZE) for case in cases))
 
 
-def _explained(cases: Iterable[Workload], request: Request, gpu: str) -> list[Any]:
-    with gs.batch_invariant(request.batch_invariant):
-        return [case.explained(case.operands("meta"), request.schedule, gpu) for case in cases]
+def _explained(cases: Iterable[Workload], schedule: gs.Schedule | None, gpu: str) -> list[Any]:
+    return [case.explained(case.operands("meta"), schedule, gpu) for case in cases]
 
 
 def _on_the_host(schedule: gs.Schedule | None) -> gs.Schedule | None:
@@ -142,94 +188,117 @@ def _print(console: Console, table: Table) -> None:
     Console(width=max(width, console.width)).print(table)
 
 
-def _run_ratios(
-    request: Request, groups: dict[str, Sequence[Workload]], device: str, machine: str, console: Console
-) -> Any:
-    results, everything = {}, []
+def _compile(cases: Iterable[Workload], schedule: gs.Schedule | None, device: str) -> None:
+    """Compiles the cases' kernels side by side. Otherwise each would wait for its own, with the GPU idle."""
+    if device == "cuda":
+        backends.compile_all(plan for explanation in _explained(cases, schedule, "cuda") for plan in explanation.plans)
+
+
+def _run_ratios(bench: _Bench, groups: dict[str, Sequence[Workload]]) -> Iterator[tuple[str, Any]]:
+    """Yields each group's name and figures as soon as it has been timed."""
+    (request, device, machine, console), everything = bench, []
+    schedule = request.schedule if device == "cuda" else _on_the_host(request.schedule)
+    with gs.batch_invariant(request.batch_invariant):
+        _compile(chain(*groups.values()), schedule, device)
     for name, cases in groups.items():
-        cases = _sized_for(device, cases)
-        if device == "cuda":
-            backends.compile_all(
-                plan for explanation in _explained(cases, request, "cuda") for plan in explanation.plans
-            )
+        cases, sustained = _sized_for(device, cases), name in _SUSTAINED_SUITES and device == "cuda"
         rows = [
-            measure(
-                case,
-                device,
-                request.schedule if device == "cuda" else _on_the_host(request.schedule),
-                request.batch_invariant,
-                request.seconds,
-            )
+            measure(case, device, schedule, request.batch_invariant, request.seconds, sustained)
             for case in _progress(cases, name)
         ]
+        families = report.families(rows) | (report.aligned(cases, rows) if name == "shapes" else {})
+        seed = request.seed if name in draws.RANGES else None
+        turn = turn_seconds(request.seconds) if sustained else None
+        title = name + f", seed {seed}" * (seed is not None) + ", batch-invariant" * request.batch_invariant
+        title += f", sustained for {turn:.2g} s" if sustained else ""
         rival = _RIVALS.get(name, "torch.matmul")
-        mode = ", batch-invariant" if request.batch_invariant else ""
-        _print(console, report.ratio_table(f"{name}{mode} against {rival}, on {machine}", rows))
+        _print(console, report.ratio_table(f"{title} against {rival}, on {machine}", rows, families))
         listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
-        results[name] = {"summary": report.summary(rows), "families": report.families(rows), "cases": listed}
+        figures = {"summary": report.summary(rows), "families": families, "cases": listed}
+        yield name, {"seed": seed, "sustained_seconds": turn, **figures}
         everything += rows
     if request.plot:
         report.plot_ratios(request.plot, f"{', '.join(groups)} on {machine}", everything)
-    return results
 
 
-def _run_sweep(request: Request, name: str, device: str, machine: str, console: Console) -> report.Rates:
+def _show(
+    bench: _Bench, title: str, rows: Rows, table: Callable[[str, Rows], Table], plot: Callable[[Path, str, Rows], None]
+) -> None:
+    title = f"{title}, on {bench.machine}"
+    _print(bench.console, table(title, rows))
+    if bench.request.plot:
+        plot(bench.request.plot, title, rows)
+
+
+def _listed(rows: Iterable[Any]) -> list[dict[str, Any]]:
+    """Returns records as JSON takes them, each with its ratio if it has one."""
+    return [row._asdict() | ({"ratio": row.ratio} if hasattr(row, "ratio") else {}) for row in rows]
+
+
+def _run_sweep(name: str, bench: _Bench) -> report.Rates:
+    request, device = bench.request, bench.device
     title, axis, rival, points = reductions.SWEEPS[name](device == "cpu")
     if request.schedule and device == "cuda":
         points = [reductions.on_backend(point, request.schedule.backend) for point in points]
+    if device == "cuda":
+        backends.compile_all(plan for point in points for plan in reductions.plans(point, "cuda"))
     rates = {
         point.position: reductions.tflops(point, rival, device, request.seconds) for point in _progress(points, name)
     }
-    _print(console, report.sweep_table(f"{title} on {machine}", axis, rates))
-    if request.plot:
-        report.plot_sweep(request.plot, f"{title} on {machine}", axis, rates)
+    _show(bench, title, rates, partial(report.sweep_table, axis), partial(report.plot_sweep, axis))
     return rates
 
 
-def _run_quantize(request: Request, device: str, machine: str, console: Console) -> Any:
-    size = quantizing.SIZE if device == "cuda" else _CPU_SIZE
-    rows = [
-        quantizing.measure(format, size, device, request.seconds)
-        for format in _progress(quantizing.FORMATS, "quantize")
-    ]
-    title = f"quantize of {size}x{size} bf16 values, on {machine}"
-    _print(console, report.bandwidth_table(title, rows))
-    if request.plot:
-        report.plot_bandwidths(request.plot, title, rows)
-    return [row._asdict() for row in rows]
+def _run_quantize(bench: _Bench) -> Any:
+    size = quantizing.SIZE if bench.device == "cuda" else _CPU_SIZE
+    formats = _progress(quantizing.FORMATS, "quantize")
+    rows = [quantizing.measure(format, size, bench.device, bench.request.seconds) for format in formats]
+    _show(bench, f"quantize of {size}x{size} bf16 values", rows, report.bandwidth_table, report.plot_bandwidths)
+    return _listed(rows)
 
 
-def _run_reserved(request: Request, device: str, machine: str, console: Console) -> Any:
-    cases = _sized_for(device, SUITES["large"])
-    rows = [reserved.measure(case, device, request.seconds) for case in _progress(cases, "reserved")]
-    title = f"large with {reserved.HELD_SMS} SMs reserved and held, on {machine}"
-    _print(console, report.slowdown_table(title, rows))
-    if request.plot:
-        report.plot_slowdowns(request.plot, title, rows)
-    return [row._asdict() | {"ratio": row.ratio} for row in rows]
+def _run_reserved(bench: _Bench) -> Any:
+    cases = _sized_for(bench.device, SUITES["large"])
+    for sms in (0, reserved.HELD_SMS):
+        with gs.reserve_sms(sms):
+            _compile(cases, None, bench.device)
+    rows = [reserved.measure(case, bench.device, bench.request.seconds) for case in _progress(cases, "reserved")]
+    title = f"large with {reserved.HELD_SMS} SMs reserved and held"
+    _show(bench, title, rows, report.slowdown_table, report.plot_slowdowns)
+    return _listed(rows)
 
 
-def _run_host(request: Request, device: str, machine: str, console: Console) -> Any:
-    small, large = (1024, 4096) if device == "cuda" else (_CPU_SIZE, _CPU_SIZE)
-    rows = [*host.repeated(small, device), *host.new_token_counts(large, device)]
-    title = f"host time over F.linear's, on {machine}"
-    _print(console, report.host_table(title, rows))
-    if request.plot:
-        report.plot_host_times(request.plot, title, rows)
-    return [row._asdict() | {"ratio": row.ratio} for row in rows]
+def _run_host(bench: _Bench) -> Any:
+    small, large = (1024, 4096) if bench.device == "cuda" else (_CPU_SIZE, _CPU_SIZE)
+    rows = [*host.repeated(small, bench.device), *host.new_token_counts(large, bench.device)]
+    _show(bench, "host time over F.linear's", rows, report.host_table, report.plot_host_times)
+    return _listed(rows)
 
 
-def _run_model(request: Request, device: str, machine: str, console: Console) -> Any:
+def _run_model(bench: _Bench) -> Any:
+    _need_transformers("model")
+    names = _progress(list(model.MODELS), "model")
+    rows = [row for name in names for row in model.rows(name, bench.device, bench.request.seconds)]
+    _show(bench, "model against stock Transformers", rows, report.model_table, report.plot_steps)
+    return _listed(rows)
+
+
+def _need_transformers(suite: str) -> None:
     if not find_spec("transformers"):
-        raise ValueError('the model suite needs Transformers; run: pip install "transformers>=5.17,<6"')
-    rows = [row for name in _progress(list(model.MODELS), "model") for row in model.rows(name, device, request.seconds)]
-    title = f"model against stock Transformers, on {machine}"
-    _print(console, report.model_table(title, rows))
-    if request.plot:
-        report.plot_ratios(request.plot, title, [row for row in rows if "weights" not in row.case])
-    return [row._asdict() for row in rows]
+        raise ValueError(f'the {suite} suite needs Transformers; run: pip install "transformers>=5.17,<6"')
+
+
+_SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
+    **{name: partial(_run_sweep, name) for name in reductions.SWEEPS},
+    "quantize": _run_quantize,
+    "reserved": _run_reserved,
+    "model": _run_model,
+    "host": _run_host,
+}
+SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
 
 
 def _print_plans(cases: Iterable[Workload], request: Request) -> None:
     print("The plans at full size, for an H100:")
-    print(*_explained(cases, request, "h100"), sep="\n\n")
+    with gs.batch_invariant(request.batch_invariant):
+        print(*_explained(cases, request.schedule, "h100"), sep="\n\n")

@@ -36,7 +36,7 @@ class Measurement:
     planning_us: float  # Paid once for each new shape.
     floor_us: float | None
     error: float
-    rival_error: float
+    rival_error: float | None  # None for a rival that computes something else.
     schedule: str
 
     @property
@@ -96,20 +96,31 @@ def floor_us(case: Workload, plans: Sequence[Plan]) -> float:
     return max(sum(plan.floor_us for plan in plans), plans[0].arithmetic_us(case.flops))
 
 
-def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float) -> Measurement:
+def turn_seconds(seconds: float) -> float:
+    """Returns the length of a contender's turn under sustained load: a second, and in proportion to a race's."""
+    return seconds / timing.RACE_SECONDS
+
+
+def measure(
+    case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float, sustained: bool = False
+) -> Measurement:
     """Checks and times one case. On a CPU, times are the host's."""
     products, sets = case.contenders(device, schedule), input_sets(case, device)
     calls, spaced, rival = calls_over(products, sets), None, "rival"
     with gs.batch_invariant(invariant):
         plans = case.explained(sets[0], schedule).plans
-        error = errors(case, {name: products[name] for name in ("rival", "gemmsmith")}, *sets[0])
+        error = errors(case, {name: products[name] for name in case.checked}, *sets[0])
         if device == "cpu":
             host = times = timing.host_us(calls, count=1, rounds=3)
         else:
             if case.eager:
                 times = timing.host_us(calls, rounds=15, until_done=True)
             else:
-                times = timing.race(calls, seconds * len(calls) / 2)
+                times = (
+                    timing.sustained(calls, turn_seconds(seconds))
+                    if sustained
+                    else timing.race(calls, seconds * len(calls) / 2)
+                )
                 rival = min(times.keys() & {"rival", "compiled"}, key=times.__getitem__)
                 finalists = {name: calls[name] for name in (rival, "gemmsmith")}
                 spaced = timing.race(_with_kernels_between(finalists), seconds / 2)
@@ -118,7 +129,7 @@ def measure(case: Workload, device: str, schedule: gs.Schedule | None, invariant
         str(case), case.family, case.flops, times["gemmsmith"], times[rival],
         spaced["gemmsmith"] if spaced else None, spaced[rival] if spaced else None,
         times.get("plain"), host["gemmsmith"], host["rival"], _planning_us(plans),
-        floor_us(case, plans) if device == "cuda" else None, error["gemmsmith"], error["rival"],
+        floor_us(case, plans) if device == "cuda" else None, error["gemmsmith"], error.get("rival"),
         "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip
 

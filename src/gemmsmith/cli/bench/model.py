@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import gemmsmith as gs
-from gemmsmith.cli.bench.measure import WrongResultError
+from gemmsmith.cli.bench.measure import WrongResultError, turn_seconds
 from gemmsmith.runtime import timing
 
 _ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}
@@ -62,9 +62,10 @@ class Row(NamedTuple):
     stock: float
     ratio: float  # The stock model's time over ours, or our bytes over its.
     setting: str = ""
+    spaced_ratio: float | None = None  # Of a sustained step: the ratio of single steps, with the GPU idle between them.
 
 
-def _build(name: str, device: str) -> Any:
+def build(name: str, device: str) -> Any:
     from transformers import AutoConfig, AutoModel
 
     kind, sizes, _ = MODELS[name]
@@ -106,6 +107,13 @@ def _under(model: Any, setting: str, run: Callable[[], torch.Tensor]) -> torch.T
     return run()
 
 
+def check(case: str, result: torch.Tensor, expected: torch.Tensor) -> None:
+    """A rounding can send a token to another expert, so this judges by the median token."""
+    errors = (result.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+    if not (error := float(errors.median())) < 0.1:
+        raise WrongResultError(f"{case}: the converted model is off by {error:.2g}")
+
+
 def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: float) -> Row:
     tokens = step.tokens if device == "cuda" else min(step.tokens, 16)
     x = torch.randn(step.batch, tokens, stock.config.hidden_size, dtype=torch.bfloat16, device=device)
@@ -118,10 +126,7 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
         setting: [partial(_under, stock, setting, _runner(stock, step, x))] for setting in settings
     }
     calls["gemmsmith"] = [_runner(ours, step, x)]
-    result, expected = (calls[contender][0]().float() for contender in ("gemmsmith", settings[0]))
-    # A rounding can send a token to another expert, so this takes the median token.
-    if not (error := float(((result - expected).norm(dim=-1) / expected.norm(dim=-1)).median())) < 0.1:
-        raise WrongResultError(f"{name}, {step}: the converted model is off by {error:.2g}")
+    check(f"{name}, {step}", calls["gemmsmith"][0](), calls[settings[0]][0]())
     if device == "cpu":
         times = timing.host_us(calls, count=1, rounds=1)
     elif step.graph:
@@ -130,13 +135,18 @@ def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: fl
         times = timing.host_us(
             calls, count=4 if step.kind == "decode" else 1, rounds=max(3, round(40 * seconds)), until_done=True
         )
-    best = min(settings, key=times.__getitem__)
+    best, spaced_ratio = min(settings, key=times.__getitem__), None
+    if device == "cuda" and step.kind != "decode":
+        spaced_ratio = times[best] / times["gemmsmith"]
+        times = timing.sustained(calls, turn_seconds(seconds), eager=True)
+        best = min(settings, key=times.__getitem__)
     return Row(
         f"{name}: {step}",
         times["gemmsmith"],
         times[best],
         times[best] / times["gemmsmith"],
         best * (len(MODELS[name][2]) > 1),
+        spaced_ratio,
     )
 
 
@@ -163,7 +173,7 @@ def _memory(name: str, stock: Any, format: str, device: str) -> Row:
 def rows(name: str, device: str, seconds: float) -> Iterator[Row]:
     from gemmsmith.compat.transformers import convert
 
-    stock = _build(name, device)
+    stock = build(name, device)
     yield from (_memory(name, stock, format, device) for format in ("fp8_block", "mxfp4"))
     ours = convert(copy.deepcopy(stock))
     yield from (_time(name, stock, ours, step, device, seconds) for step in STEPS)

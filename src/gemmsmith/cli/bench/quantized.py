@@ -1,4 +1,7 @@
-"""The `fp8` suite against `torch._scaled_mm`, and the `mxfp4` suite against the same weights in bf16."""
+"""The suites of quantised products.
+
+`fp8` is against `torch._scaled_mm`, `grouped-fp8` against our dense product, and `mxfp4` against the weights in bf16.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,11 +9,25 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.cli.bench.grouped import RaggedCase
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
+
+_SCALES_PER_LOAD = 4  # cuBLAS wants each line of block scales to start at a multiple of 16 bytes.
+
+
+def _for_cublas(x: Tensor, x_format: str, weight: gs.QuantizedTensor) -> tuple[Tensor, ...]:
+    """Returns the codes and scales that `torch._scaled_mm` takes. `x` gains up to three rows, but never a tile."""
+    codes = gs.quantize(F.pad(x, (0, 0, 0, -len(x) % _SCALES_PER_LOAD)), x_format)
+    if x_format != "fp8_group":
+        return codes.codes, weight.codes.T, codes.scales, weight.scales.T
+    # PyTorch demands packed strides of the weight's scales, while cuBLAS reads them as if their lines were padded.
+    blocks, steps = weight.scales.shape
+    padded = F.pad(weight.scales, (0, -steps % _SCALES_PER_LOAD)).contiguous()
+    return codes.codes, weight.codes.T, codes.scales.T.contiguous().T, padded.as_strided((steps, blocks), (1, steps))
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +39,7 @@ class QuantizedCase(Workload):
     k: int
     x_format: str | None
     weight_format: str
+    kind: str = ""  # Its family, if not that of its formats and rows.
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k} {self.x_format or 'bf16'} by {self.weight_format}"
@@ -29,7 +47,8 @@ class QuantizedCase(Workload):
     @property
     def family(self) -> str:
         rows = "M ≤ 16" if self.m <= 16 else f"M = {self.m}"
-        return f"{self.x_format} by {self.weight_format}" if self.x_format else f"{self.weight_format}, {rows}"
+        usual = f"{self.x_format} by {self.weight_format}" if self.x_format else f"{self.weight_format}, {rows}"
+        return self.kind or usual
 
     @property
     def flops(self) -> int:
@@ -42,9 +61,7 @@ class QuantizedCase(Workload):
         )
         if self.x_format is None:
             return x, weight, x, weight.dequantize(torch.bfloat16)
-        codes = gs.quantize(x, self.x_format)
-        scales = codes.scales.T.contiguous().T if self.x_format == "fp8_group" else codes.scales
-        return codes, weight, codes.codes, weight.codes.T, scales, weight.scales.T
+        return gs.quantize(x, self.x_format), weight, *_for_cublas(x, self.x_format, weight)
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
         def rival(x: Any, weight: Any, *operands: Any) -> Any:
@@ -53,7 +70,8 @@ class QuantizedCase(Workload):
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
             a, b, a_scales, b_scales = operands
-            return internals.scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+            result = internals.scaled_mm(a, b, a_scales, b_scales, out_dtype=torch.bfloat16, use_fast_accum=False)
+            return result[: self.m] if self.m % _SCALES_PER_LOAD else result
 
         return {"rival": rival, "gemmsmith": lambda x, weight, *_: gs.linear(x, weight, schedule=schedule)}
 
@@ -93,6 +111,35 @@ class QuantizedExperts(RaggedCase):
     def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
         return RaggedCase.exact(self, inputs[:3])
 
+
+@dataclass(frozen=True, slots=True)
+class GroupedFp8Case(RaggedCase):
+    """Experts with block scales and equal shares of the rows. The rival multiplies all the rows by the first expert."""
+
+    checked = ("gemmsmith",)
+
+    def __str__(self) -> str:
+        return f"{self.experts} of {self.rows // self.experts}x{self.n}x{self.k} fp8_group by fp8_block"
+
+    def operands(self, device: str) -> tuple[Any, ...]:
+        x = gs.quantize(normal((self.rows, self.k), device), "fp8_group")
+        weights = gs.quantize(normal((self.experts, self.n, self.k), device) / 32, "fp8_block")
+        offsets = torch.arange(1, self.experts + 1, dtype=torch.int32, device=device) * (self.rows // self.experts)
+        return x, weights.mT, offsets, weights[0]
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        return {
+            "rival": lambda x, _, __, first: gs.linear(x, first),
+            "gemmsmith": lambda x, weights, offsets, _: gs.grouped_matmul(
+                x, weights, offsets=offsets, schedule=schedule
+            ),
+        }
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        return RaggedCase.exact(self, (in_float64(inputs[0]), *inputs[1:3]))
+
+
+GROUPED_FP8_SUITE = GroupedFp8Case(8, 8 * 4096, 4096, 7168), GroupedFp8Case(32, 32 * 256, 7168, 2048)
 
 FP8_SUITE = tuple(
     QuantizedCase(m, n, k, *formats)

@@ -9,6 +9,7 @@ from gemmsmith.cli.bench import measure
 from gemmsmith.cli.bench.cases import DEEP_SWEEP, Case
 from gemmsmith.cli.bench.quantized import QuantizedCase
 from gemmsmith.cli.bench.workload import Workload
+from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS
 from gemmsmith.runtime import timing
 
@@ -65,6 +66,11 @@ def on_backend(point: Point, backend: str | None) -> Point:
         if backend != "triton" or name not in ON_CHIP_REDUCTIONS
     }
     return point._replace(schedules=schedules)
+
+
+def plans(point: Point, gpu: str) -> list[Plan]:
+    case, operands = point.case, point.case.operands("meta")
+    return [plan for schedule in point.schedules.values() for plan in case.explained(operands, schedule, gpu).plans]
 
 
 def tflops(point: Point, rival: str, device: str, seconds: float) -> dict[str, float]:

@@ -8,11 +8,14 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.host import HostTime
 from gemmsmith.cli.bench.measure import Measurement
 from gemmsmith.cli.bench.model import Row
 from gemmsmith.cli.bench.quantizing import Pass
 from gemmsmith.cli.bench.reserved import Slowdown
+from gemmsmith.cli.bench.workload import Workload
+from gemmsmith.ir.layout import SECTOR_BYTES, VECTOR_BYTES
 
 Rates = Mapping[int, Mapping[str, float]]  # TFLOP/s, by a position along a sweep and then a contender.
 
@@ -26,7 +29,7 @@ def _table(title: str, headers: Sequence[str]) -> Table:
 
 def summary(rows: Sequence[Measurement]) -> dict[str, float]:
     ratios, spaced = [row.ratio for row in rows], [row.spaced_ratio for row in rows if row.spaced_ratio]
-    result = {"geometric mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
+    result = {"cases": len(ratios), "geometric mean": statistics.geometric_mean(ratios), "worst": min(ratios)}
     if len(ratios) >= 20:
         result["5th percentile"] = statistics.quantiles(ratios, n=20, method="inclusive")[0]
     return result | ({"geometric mean, spaced": statistics.geometric_mean(spaced)} if spaced else {})
@@ -37,7 +40,22 @@ def families(rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
     return {name: summary([row for row in rows if row.family == name]) for name in names}
 
 
-def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
+def aligned(cases: Sequence[Workload], rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
+    """Sums up the dense cases whose lines TMA can address, and those whose lines also start with a sector of L2.
+
+    cuBLAS is several times slower on the rest, which would flatter a mean.
+    """
+    alignments = [case.alignment if isinstance(case, Case) else 0 for case in cases]
+    parts = {
+        f"aligned to {least} bytes": [
+            row for row, alignment in zip(rows, alignments, strict=True) if alignment >= least
+        ]
+        for least in (VECTOR_BYTES, SECTOR_BYTES)
+    }
+    return {name: summary(part) for name, part in parts.items() if part}
+
+
+def ratio_table(title: str, rows: Sequence[Measurement], parts: Mapping[str, Mapping[str, float]]) -> Table:
     headers = ("case", "µs", "rival\nµs", "ratio", "ratio,\nspaced", "TFLOP/s", "of\nfloor", "error", "rival\nerror")
     fused = any(row.plain_us for row in rows)
     table = _table(title, (*headers, "host\nµs", "rival\nhost", "plan\nµs", *["over\nplain"] * fused))
@@ -51,17 +69,19 @@ def ratio_table(title: str, rows: Sequence[Measurement]) -> Table:
             f"{row.tflops:.3g}" if row.tflops < 100 else f"{row.tflops:.0f}",
             f"{row.floor_us / row.us:.0%}" if row.floor_us else "-",
             f"{row.error:.1e}",
-            f"{row.rival_error:.1e}",
+            "-" if row.rival_error is None else f"{row.rival_error:.1e}",
             f"{row.host_us:.1f}",
             f"{row.rival_host_us:.1f}",
             f"{row.planning_us:.0f}",
             *[f"{row.us / row.plain_us:.3f}" if row.plain_us else "-"] * fused,
         )
-    lines = {"ratio is the rival's time over ours": summary(rows), **families(rows)}
-    table.caption = "\n".join(
-        f"{name}: " + "; ".join(f"{k} {v:.3f}" for k, v in figures.items()) for name, figures in lines.items()
-    )
+    lines = {"ratio is the rival's time over ours": summary(rows), **parts}
+    table.caption = "\n".join(f"{name}: {_in_words(figures)}" for name, figures in lines.items())
     return table
+
+
+def _in_words(figures: Mapping[str, float]) -> str:
+    return "; ".join(f"{name} {figure:{'.0f' if name == 'cases' else '.3f'}}" for name, figure in figures.items())
 
 
 def bandwidth_table(title: str, rows: Sequence[Pass]) -> Table:
@@ -89,15 +109,19 @@ def host_table(title: str, rows: Sequence[HostTime]) -> Table:
 
 
 def model_table(title: str, rows: Sequence[Row]) -> Table:
-    table = _table(title, ("case", "converted", "stock", "ratio", "stock's experts"))
+    table = _table(title, ("case", "converted", "stock", "ratio", "ratio,\nspaced", "stock's experts"))
     for row in rows:
         figures = (f"{figure / 2**20:.0f} MiB" if "weights" in row.case else f"{figure:.0f} µs" for figure in row[1:3])
-        table.add_row(row.case, *figures, f"{row.ratio:.3f}", row.setting)
-    table.caption = "a ratio is the stock model's time over ours, or our memory over its"
+        spaced = f"{row.spaced_ratio:.3f}" if row.spaced_ratio else "-"
+        table.add_row(row.case, *figures, f"{row.ratio:.3f}", spaced, row.setting)
+    table.caption = (
+        "a ratio is the stock model's time over ours, or our memory over its; a step with a spaced ratio is sustained\n"
+        "four layers with random weights stand for each model"
+    )
     return table
 
 
-def sweep_table(title: str, axis: str, sweep: Rates) -> Table:
+def sweep_table(axis: str, title: str, sweep: Rates) -> Table:
     names = list(next(iter(sweep.values())))
     table = _table(f"{title}: TFLOP/s", (axis, *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
     for position, rates in sweep.items():
@@ -130,6 +154,10 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> No
     figure.savefig(path, dpi=110)
 
 
+def plot_steps(path: Path, title: str, rows: Sequence[Row]) -> None:
+    plot_ratios(path, title, [row for row in rows if "weights" not in row.case])
+
+
 def plot_host_times(path: Path, title: str, rows: Sequence[HostTime]) -> None:
     _plot_bars(path, title, "µs", {row.case: row.us for row in rows})
 
@@ -150,7 +178,7 @@ def _plot_bars(path: Path, title: str, unit: str, values: Mapping[str, float]) -
     figure.savefig(path, dpi=110)
 
 
-def plot_sweep(path: Path, title: str, axis: str, sweep: Rates) -> None:
+def plot_sweep(axis: str, path: Path, title: str, sweep: Rates) -> None:
     figure = _figure(5.5)
     axes = figure.subplots()
     for index, name in enumerate(next(iter(sweep.values()))):

@@ -1,0 +1,106 @@
+"""Draws a suite's shapes afresh, so that a figure can come from shapes to which nothing was fitted.
+
+A draw is a pure function of the suite and the seed. It uses only `Random.random`, whose sequence Python promises to
+keep, and each range has a generator of its own, so a new range changes no other's shapes.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from gemmsmith.cli.bench.cases import Case
+from gemmsmith.cli.bench.quantized import QuantizedCase
+from gemmsmith.cli.bench.workload import Workload
+
+_TRAINING_LAYOUTS = ("TN", "TT", "NT")  # Of the forward product, the input's gradient and the weight's.
+_HEADLINE = 42  # Shapes in a range whose 5th percentile is quoted. Each layout of training gets as many.
+_OTHER = 10
+_LARGE_WEIGHT = 2**24  # Values.
+
+Shape = tuple[int, int, int]
+
+
+class Sizes(NamedTuple):
+    """The multiples of `step` from `least` to `most`."""
+
+    least: int
+    most: int
+    step: int = 1
+
+    def at(self, share: float) -> int:
+        """Returns the size that lies this share of the way up, on a logarithmic scale."""
+        first, past = self.least // self.step, self.most // self.step + 1
+        return self.step * min(int(first * (past / first) ** share), past - 1)
+
+
+class Range(NamedTuple):
+    """A part of a suite. One that has a name is also summed up by itself."""
+
+    name: str
+    shape_count: int
+    m: Sizes
+    n: Sizes
+    k: Sizes
+    layouts: tuple[str, ...] = ("TN",)  # They take turns.
+    formats: tuple[str | None, str] | None = None  # Of the input and of the weight.
+    admits: Callable[[int], bool] = lambda weight_values: True
+
+    def shapes(self, generator: random.Random) -> Iterator[Shape]:
+        while True:
+            m, n, k = (sizes.at(generator.random()) for sizes in (self.m, self.n, self.k))
+            if self.admits(n * k):
+                yield m, n, k
+
+    def cases(self, generator: random.Random) -> Iterator[Workload]:
+        for shape, layout in islice(zip(self.shapes(generator), cycle(self.layouts)), self.shape_count):
+            yield QuantizedCase(*shape, *self.formats, self.name) if self.formats else Case(*shape, layout)
+
+
+def _fp8(name: str, count: int, m: Sizes, x_format: str, weight_format: str) -> Range:
+    widths = Sizes(2048, 16384, 128)
+    return Range(name, count, m, widths, widths, formats=(x_format, weight_format))
+
+
+def _weights(format: str, name: str, count: int, m: Sizes) -> Range:
+    widths = Sizes(1024, 32768, 128)
+    return Range(f"{format}, {name}", count, m, widths, widths, formats=(None, format))
+
+
+def _four_bit_weights(format: str) -> tuple[Range, ...]:
+    few_rows = partial(_weights, format, m=Sizes(1, 16))
+    return (
+        few_rows("M ≤ 16, 16M values or more", _HEADLINE)._replace(admits=lambda values: values >= _LARGE_WEIGHT),
+        few_rows("M ≤ 16, under 16M values", _OTHER)._replace(admits=lambda values: values < _LARGE_WEIGHT),
+        _weights(format, "16 < M < 256", 2 * _OTHER, Sizes(17, 255)),
+        _weights(format, "M ≥ 256", _HEADLINE, Sizes(256, 8192)),
+    )
+
+
+def _dense(m: Sizes, n: Sizes, k: Sizes | None = None, layouts: tuple[str, ...] = ("TN",)) -> tuple[Range, ...]:
+    return (Range("", _HEADLINE, m, n, k or n, layouts),)
+
+
+RANGES: dict[str, tuple[Range, ...]] = {
+    "large": _dense(Sizes(2048, 32768, 128), Sizes(1024, 20480, 128), layouts=_TRAINING_LAYOUTS),
+    "medium": _dense(Sizes(129, 2047), Sizes(2048, 16384, 128)),
+    "decode": _dense(Sizes(1, 128), Sizes(1024, 32768, 128)),
+    "deep": _dense(Sizes(32, 1024, 8), Sizes(32, 1024, 8), Sizes(2048, 131072, 128), _TRAINING_LAYOUTS),
+    "fp8": (
+        _fp8("block scales, M ≥ 1024", _HEADLINE, Sizes(1024, 8192), "fp8_group", "fp8_block"),
+        _fp8("block scales, M < 1024", 2 * _OTHER, Sizes(16, 1023), "fp8_group", "fp8_block"),
+        _fp8("a scale for each row", _OTHER, Sizes(16, 8192), "fp8_row", "fp8_row"),
+        _fp8("a scale for the matrix", _OTHER, Sizes(16, 8192), "fp8", "fp8"),
+    ),
+    "mxfp4": (*_four_bit_weights("mxfp4"), _weights("fp8_block", "M ≤ 16", _OTHER, Sizes(1, 16))),
+}
+
+
+def drawn(suite: str, seed: int) -> tuple[Workload, ...]:
+    """Returns the cases of one of the suites in RANGES.
+
+    >>> str(drawn("medium", 0)[0])
+    '174x7168x14208 TN'
+    """
+    return tuple(case for part in RANGES[suite] for case in part.cases(random.Random(f"{suite} {part.name} {seed}")))

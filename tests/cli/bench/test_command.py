@@ -1,0 +1,58 @@
+import json
+
+import pytest
+import torch
+
+from gemmsmith.cli.bench import command, draws
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the benchmark on the CPU, and returns what it writes as JSON."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def run(*targets, shapes=None, seed=None, plot=None):
+        if shapes:
+            (tmp_path / "shapes.csv").write_text(shapes)
+        file = tmp_path / "results.json"
+        command.run(command.Request(targets, shapes and tmp_path / "shapes.csv", file, plot, None, False, 0.0, seed))
+        return json.loads(file.read_text())
+
+    return run
+
+
+def test_a_seed_draws_the_suites_that_have_ranges(bench, capsys):
+    suites = bench("medium", "16x32x64", seed=5)["suites"]
+    assert (suites["medium"]["seed"], suites["shapes"]["seed"]) == (5, None)
+    printed = capsys.readouterr().out
+    assert "medium, seed 5" in printed and all(str(case) in printed for case in draws.drawn("medium", 5))
+
+
+def test_a_seed_that_would_draw_nothing_is_refused(bench):
+    with pytest.raises(ValueError, match="--seed draws nothing for fused; it serves large, medium"):
+        bench("fused", seed=0)
+
+
+def test_the_aligned_rows_of_a_list_are_summed_up_by_themselves(bench, capsys):
+    rows = ["3,16,32,TN", "3,16,24,TN", "3,16,32,NT", "16,16,5,NT", "16,12,16,TT", "40000,40000,8,TN"]
+    suite = bench(shapes="\n".join(["M,N,K,layout", *rows]))["suites"]["shapes"]
+    ratios = [case["ratio"] for case in suite["cases"]]
+    assert {name: (part["cases"], part["worst"]) for name, part in suite["families"].items()} == {
+        "aligned to 16 bytes": (3, min(ratios[0], ratios[1], ratios[3])),
+        "aligned to 32 bytes": (2, min(ratios[0], ratios[3])),
+    }
+    assert len(ratios) == 5 and "skipped 1 of 6 rows" in capsys.readouterr().err
+
+
+def test_grouped_fp8_is_checked_though_its_rival_computes_something_else(bench, capsys):
+    (case,) = bench("grouped-fp8")["suites"]["grouped-fp8"]["cases"]
+    assert 0 < case["error"] < 4e-3 and case["rival_error"] is None
+    printed = capsys.readouterr().out
+    assert "8 groups along M of 32768x4096x7168" in printed and "32 groups along M of 8192x7168x2048" in printed
+
+
+def test_finished_suites_outlive_a_failure(bench, monkeypatch, tmp_path):
+    monkeypatch.setattr(command.quantized.GroupedFp8Case, "exact", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bench("16x32x64", "grouped-fp8")
+    assert list(json.loads((tmp_path / "results.json").read_text())["suites"]) == ["shapes"]
