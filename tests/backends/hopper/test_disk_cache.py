@@ -3,6 +3,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -56,13 +58,26 @@ def test_a_damaged_file_is_compiled_again_and_mended(folder, compiles, damage):
     assert len(compiles) == 2
 
 
-def test_a_home_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+def test_a_home_that_cannot_be_written_costs_one_compile_for_each_process(tmp_path, monkeypatch, compiles):
     (tmp_path / "home").write_text("a file, which not even root can make a folder in")
     monkeypatch.delenv("GEMMSMITH_CACHE_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     assert disk_cache.folder() == tmp_path / "home/.cache/gemmsmith"
     assert compiler.cubin_of(PROBE).startswith(b"\x7fELF")
+    assert compiler.cubin_of(PROBE) and len(compiles) == 1 and not disk_cache.is_writable()
+
+
+def test_a_thread_waits_for_the_kernel_that_another_is_compiling(folder, compiles):
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(compiler.cubin_of, [PROBE] * 4))) == 1
+    assert len(compiles) == 1
+
+
+def test_a_holder_that_never_finishes_is_not_awaited_for_ever(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_LOCK_SECONDS", 0.1)
+    with ThreadPoolExecutor(1) as pool, disk_cache.compiling(compiler.cache_key(PROBE)):
+        assert pool.submit(compiler.cubin_of, PROBE).result(timeout=30)
 
 
 def python(script):
@@ -72,9 +87,10 @@ def python(script):
     return subprocess.run([sys.executable, "-c", prelude + script], env=environment, capture_output=True, text=True)
 
 
-def test_eight_processes_compile_at_once(folder):
+def test_of_eight_processes_that_need_a_kernel_at_once_only_one_compiles_it(folder):
     finished = python(
-        "import multiprocessing\n"
+        "import logging, multiprocessing\n"
+        "logging.basicConfig(level='INFO')\n"
         "context = multiprocessing.get_context('fork')\n"
         "start = context.Barrier(8)\n"
         "def work():\n"
@@ -85,6 +101,7 @@ def test_eight_processes_compile_at_once(folder):
     )
     digests = finished.stdout.split()
     assert (len(digests), len(set(digests))) == (8, 1), finished.stderr
+    assert finished.stderr.count("compiled kernel") == 1
     assert len(list(folder.iterdir())) == 1
     assert disk_cache.read(compiler.cache_key(PROBE))
 
@@ -97,8 +114,10 @@ def test_a_kill_in_mid_write_leaves_no_kernel(folder):
         "compiler.cubin_of(probe)\n"
     )
     assert finished.returncode == -signal.SIGKILL
-    assert [path.suffix for path in folder.iterdir()] == [".draft"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".draft", ".lock"]
+    started = time.monotonic()
     assert compiler.cubin_of(PROBE) == disk_cache.read(compiler.cache_key(PROBE))
+    assert time.monotonic() - started < disk_cache._LOCK_SECONDS / 2, "the lock outlived its holder"
 
 
 def test_an_edit_of_any_source_file_changes_the_key(tmp_path, monkeypatch):

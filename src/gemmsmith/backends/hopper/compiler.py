@@ -53,12 +53,14 @@ def _bindings() -> Any:
 
 def cubin_of(source: Source) -> bytes:
     key = cache_key(source)
-    cubin = disk_cache.read(key)
-    if cubin is None:
-        started = time.perf_counter()
-        cubin = compile_source(source).cubin
-        _log.info("compiled kernel %s in %.2f s", key[:12], time.perf_counter() - started)
-        disk_cache.write(key, cubin)
+    if (cubin := disk_cache.read(key)) is not None:
+        return cubin
+    with disk_cache.compiling(key):
+        if (cubin := disk_cache.read(key)) is None:
+            started = time.perf_counter()
+            cubin = compile_source(source).cubin
+            _log.info("compiled kernel %s in %.2f s", key[:12], time.perf_counter() - started)
+            disk_cache.write(key, cubin)
     return cubin
 
 

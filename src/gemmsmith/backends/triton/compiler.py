@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from gemmsmith.backends.hopper import disk_cache
 from gemmsmith.backends.triton.kernel import functions
 from gemmsmith.backends.triton.source import epilogue_text
 from gemmsmith.ir.epilogue import Graph
@@ -64,7 +65,8 @@ def compiled(kernel: Kernel, gpu: Gpu) -> Any:
         options["launch_pdl"] = True
     source = ASTSource(kernel.function, signature, dict(zip(others, kernel.constants, strict=True)))
     started = time.perf_counter()
-    result = triton.compile(source, target_of(gpu), options)
+    with disk_cache.compiling(hashlib.sha256(repr((source.hash(), gpu.architecture, options)).encode()).hexdigest()):
+        result = triton.compile(source, target_of(gpu), options)
     _log.info("Triton made or found %s for %s in %.2f s", result.name, gpu.architecture, time.perf_counter() - started)
     if result.metadata.shared > gpu.shared_bytes and kernel.stages > kernel.least_stages:
         return compiled(kernel._replace(stages=kernel.stages - 1), gpu)
