@@ -37,7 +37,7 @@ def is_tuned(m, **options):
 def tunable(request, monkeypatch):
     if request.param == "interpreted":
         monkeypatch.setattr(tune, "CANDIDATES", 3)
-        monkeypatch.setattr(backends, "compile_ahead", lambda plan: None)
+        monkeypatch.setattr(backends.Kernel, "compile", lambda kernel: None)
     return request.getfixturevalue(request.param)
 
 

@@ -50,7 +50,7 @@ def _tuned(plan: Plan, reserved_sms: int, device: torch.device, offsets: Tensor 
     mode, asked = Mode(plan.batch_invariant, reserved_sms), plan.asked
     plans = candidate_plans(best_plan(plan.gemm, plan.gpu, asked, mode), asked, mode, CANDIDATES)
     if len(plans) == 1:
-        backends.compile_ahead(plan)
+        backends.compile_all([plan])
         return plan.estimated_us, plan.schedule
     from rich.console import Console  # `import gemmsmith` stays light.
     from rich.progress import Progress
@@ -64,5 +64,5 @@ def _tuned(plan: Plan, reserved_sms: int, device: torch.device, offsets: Tensor 
         times = trial.times(plans)
     best = min(range(len(plans)), key=lambda index: times[index] * (_NOISE if index else 1))
     store.record(plans[best], asked, mode, times[best], times[0])
-    settings.tunings += 1
+    settings.epoch += 1
     return times[best], plans[best].schedule

@@ -3,12 +3,13 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 
@@ -138,18 +139,53 @@ def source_text(plan: Plan) -> str:
     return backend_named(plan.schedule.backend).source_text(plan)
 
 
-def compile_ahead(plan: Plan) -> None:
-    """Compiles the plan's kernels into the caches, from any thread."""
-    if plan.launches:
-        backend_named(plan.schedule.backend).compile_ahead(_of_plain_copies(plan))
+class Kernel(NamedTuple):
+    """One kernel that can be compiled ahead of its use."""
+
+    backend: str
+    source: Hashable  # As that back end describes it.
+    gpu: Gpu
+
+    def compile(self) -> None:
+        """Puts it into the disk cache, from any thread and with no GPU."""
+        backend_named(self.backend).compile(self.source, self.gpu)
+
+
+def kernels_of(plan: Plan) -> list[Kernel]:
+    """Lists what `bind` would compile."""
+    name = str(plan.schedule.backend)
+    sources = backend_named(name).sources(_of_plain_copies(plan)) if plan.launches else ()
+    return [Kernel(name, source, plan.gpu) for source in sources]
+
+
+def small_kernels_of(node: SmallKernel, gpu: Gpu, asked: str | None) -> list[Kernel]:
+    """Lists what `bind_kernel` would compile."""
+    name = _chosen_for_small(node, gpu, asked)
+    return [Kernel(name, source, gpu) for source in backend_named(name).sources(node)]
+
+
+def startup_kernels(gpu: Gpu) -> list[Kernel]:
+    """Lists what `gpu_of` would compile."""
+    names = (name for name in gpu.backends if name not in dict(gpu.missing))
+    return [Kernel(name, source, gpu) for name in names for source in backend_named(name).startup_sources()]
+
+
+def core_count() -> int:
+    """Counts the cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compile_kernels(kernels: Iterable[Kernel], advance: Callable[[float], object] = lambda share: None) -> None:
+    """Compiles each kernel once, on all cores. `advance` is told the share of the work that each one was."""
+    distinct = dict.fromkeys(kernels)
+    with ThreadPoolExecutor(core_count()) as pool:
+        for _ in pool.map(Kernel.compile, distinct):
+            advance(1 / len(distinct))
 
 
 def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lambda share: None) -> None:
-    """Compiles each kernel once, side by side. `advance` is told the share of the work that each one was."""
-    kernels = {(plan.gemm.epilogue, plan.config): plan for plan in plans}
-    with ThreadPoolExecutor() as pool:
-        for _ in pool.map(compile_ahead, kernels.values()):
-            advance(1 / len(kernels))
+    """Compiles the kernels of these plans, as `compile_kernels` does."""
+    compile_kernels((kernel for plan in plans for kernel in kernels_of(plan)), advance)
 
 
 def bind(plan: Plan, device: torch.device) -> Runner:
@@ -170,9 +206,12 @@ def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode
     if device.type == "meta":
         return _do_nothing
     gpu = _available(gpu_of(device), asked)
+    return backend_named(_chosen_for_small(node, gpu, asked)).bind_kernel(node, device, gpu, mode)
+
+
+def _chosen_for_small(node: SmallKernel, gpu: Gpu, asked: str | None) -> str:
     names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and not node.is_empty else ("reference",)
-    name = next(name for name in ((asked, *names) if asked in names else names) if not _missing(name, gpu, asked))
-    return backend_named(name).bind_kernel(node, device, gpu, mode)
+    return next(name for name in ((asked, *names) if asked in names else names) if not _missing(name, gpu, asked))
 
 
 def _do_nothing(*arguments: object) -> None:

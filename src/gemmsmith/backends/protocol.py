@@ -1,7 +1,7 @@
 """What a back end offers. The rest of the library knows one only by this and by its name."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
 
 
 class Backend(Protocol):
-    """Only `missing`, `described` and the methods that bind or compile may load a driver or a compiler."""
+    """Only `missing`, `described` and the methods that bind may load a driver. Planning loads no compiler either."""
 
     def missing(self) -> str | None:
         """Says what this machine lacks for the back end, and how to install it."""
@@ -57,8 +57,16 @@ class Backend(Protocol):
     def source_text(self, plan: Plan) -> str:
         """Returns what is generated for the plan's kernel."""
 
-    def compile_ahead(self, plan: Plan) -> None:
-        """Fills the caches of kernels, from any thread and with no GPU."""
+    def sources(self, work: Plan | SmallKernel) -> Sequence[Hashable]:
+        """Lists all that binding this would compile. Equal sources are one kernel."""
+        return ()
+
+    def startup_sources(self) -> Sequence[Hashable]:
+        """Lists what `described` would compile."""
+        return ()
+
+    def compile(self, source: Any, gpu: Gpu) -> None:
+        """Puts a kernel into the disk cache, from any thread and with no GPU."""
 
 
 def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str | None:

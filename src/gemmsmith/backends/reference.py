@@ -77,7 +77,7 @@ class Reference(Backend):
     def source_text(self, plan: Plan) -> str:
         return f"// The reference back end evaluates: {plan.gemm.epilogue}\n"
 
-    def compile_ahead(self, plan: Plan) -> None:
+    def compile(self, source: object, gpu: Gpu) -> None:
         pass
 
 

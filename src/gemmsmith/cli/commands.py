@@ -104,7 +104,7 @@ def _tune(given: argparse.Namespace) -> int:
                 chosen = gs.tune(gs.matmul, *case.operands("cuda"), schedule=schedule)
             else:
                 (plan,) = case.explained(case.operands("meta"), schedule, "h100").plans
-                backends.compile_ahead(plan)
+                backends.compile_all([plan])
                 chosen = plan.schedule
             print(f"{case}: {chosen}", flush=True)
     if on_gpu and store.is_saved():

@@ -27,7 +27,7 @@ def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
     It is also the one place that reads the settings, so a key and the plans under it always agree.
     """
-    key = [settings.batch_invariant, settings.reserved_sms, settings.tunings, is_grad_enabled()]
+    key = [settings.batch_invariant, settings.reserved_sms, settings.epoch, is_grad_enabled()]
     try:
         for tensor in tensors:
             if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():

@@ -8,16 +8,16 @@ class Settings(NamedTuple):
 
     batch_invariant: bool
     reserved_sms: int
-    tunings: int  # How many winners this process has recorded. A call that was bound before the last is planned again.
+    epoch: int  # Raising it makes every call bind again, to take a new winner of tuning or to be seen by `warm`.
 
 
 class _Current:
     def __init__(self) -> None:
         self.batch_invariant = False
-        self.reserved_sms = self.tunings = 0
+        self.reserved_sms = self.epoch = 0
 
     def read(self) -> Settings:
-        return Settings(self.batch_invariant, self.reserved_sms, self.tunings)
+        return Settings(self.batch_invariant, self.reserved_sms, self.epoch)
 
 
 settings = _Current()

@@ -8,7 +8,7 @@ import torch
 from gemmsmith.backends.hopper import compiler, launcher, small
 from gemmsmith.backends.hopper.planning import planner, traits
 from gemmsmith.backends.hopper.planning.candidates import candidate_configs
-from gemmsmith.backends.hopper.source import gemm_source
+from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import SmallKernel
@@ -67,9 +67,14 @@ class Hopper(Backend):
     def source_text(self, plan: Plan) -> str:
         return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.config, plan.gemm.epilogue).generated)
 
-    def compile_ahead(self, plan: Plan) -> None:
-        for source in launcher.sources_of(plan):
-            compiler.cubin_of(source)
+    def sources(self, work: Plan | SmallKernel) -> list[Source]:
+        return launcher.sources_of(work) if isinstance(work, Plan) else small.sources_of(work)
+
+    def startup_sources(self) -> list[Source]:
+        return [compiler.PROBE]
+
+    def compile(self, source: Source, gpu: Gpu) -> None:
+        compiler.cubin_of(source)
 
 
 BACKEND = Hopper()

@@ -22,6 +22,7 @@ OPTIONS = (
     "-diag-suppress=111,128,186",
     "--ptxas-options=-v",
 )
+PROBE = Source("probe.cu")  # An empty kernel, for asking the driver how many clusters fit.
 
 _log = logging.getLogger("gemmsmith")
 

@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from gemmsmith.backends.contexts import Green, contexts_of
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
-from gemmsmith.backends.hopper.compiler import cubin_of
+from gemmsmith.backends.hopper.compiler import PROBE, cubin_of
 from gemmsmith.backends.hopper.planning.config import MOST_CLUSTER_BLOCKS, WARPGROUP
 from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES
 from gemmsmith.backends.hopper.source import Source
@@ -87,7 +87,7 @@ class Device:
         """Counts the clusters of each size that run at once in the caller's context."""
         probes = [Launch("probe", size, WARPGROUP, size, shared_bytes) for size in range(1, MOST_CLUSTER_BLOCKS + 1)]
         with self.made_current():
-            function = self._function(Source("probe.cu"), probes[0])
+            function = self._function(PROBE, probes[0])
         with self.made_current(self._contexts.green()):
             configs = [_config(probe, [_cluster_attribute(probe)]) for probe in probes]
             results = [driver.cuOccupancyMaxActiveClusters(function, config) for config in configs]

@@ -18,7 +18,7 @@ from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
@@ -30,19 +30,34 @@ _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _PASSES = (None, "measure", "encode")  # The only pass, or the two of a matrix that has one scale.
 
 
+def sources_of(node: SmallKernel) -> list[Source]:
+    """Lists the node's kernels in the order of their launches."""
+    if isinstance(node, Route):
+        return [route_source(node.ids_dtype, node.dtype)]
+    if isinstance(node, Combine):
+        return [combine_source(node.dtype, _combine_width(node))]
+    aligned = node.shape[-1] % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
+    stages, combines = _PASSES[1:] if node.format.block[0] == WHOLE else _PASSES[:1], node.top_k is not None
+    return [quantize_source(node.dtype, node.format, node.code_dtype, aligned, combines, stage) for stage in stages]
+
+
+def _combine_width(node: Combine) -> int:
+    size = node.dtype.itemsize
+    return 1 if (node.columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
+
+
 def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
     if isinstance(node, Quantize):
         return _bind_quantize(node, device, dependent)
+    (source,) = sources_of(node)
     if isinstance(node, Route):
         launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP)
         numbers = (c_uint32 * 3)(node.tokens * node.top_k, node.top_k, node.experts)
-        return _bind(route_source(node.ids_dtype, node.dtype), launch, 6, numbers, device, dependent)
-    size = node.dtype.itemsize
-    width = 1 if (node.columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
-    per_token = -(-node.columns // (width * _COMBINE_THREADS))
+        return _bind(source, launch, 6, numbers, device, dependent)
+    per_token = -(-node.columns // (_combine_width(node) * _COMBINE_THREADS))
     launch = Launch("combine", node.tokens * per_token, _COMBINE_THREADS)
     numbers = (c_uint32 * 3)(node.top_k, node.columns, per_token)
-    return _bind(combine_source(node.dtype, width), launch, 3, numbers, device, dependent)
+    return _bind(source, launch, 3, numbers, device, dependent)
 
 
 def _bind(source: Source, launch: Launch, count: int, numbers: Any, device: "Device", dependent: bool) -> SmallRunner:
@@ -99,11 +114,8 @@ def _bind_quantize(node: Quantize, device: "Device", dependent: bool) -> SmallRu
     regions = math.prod(batch) * math.prod(counts)
     numbers = math.prod(batch), rows, columns, *region, *counts, *(0, *node.outputs[1].strides)[-3:], node.top_k or 0
     launch = Launch("quantize", -(-regions * team // threads), threads, 1, 4 * threads // WARP)
-    aligned = columns % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
-    stages = _PASSES[1:] if two_passes else _PASSES[:1]
-    sources = (quantize_source(node.dtype, format, node.code_dtype, aligned, combines, stage) for stage in stages)
     first, *second = (
-        _bind(source, launch, 4, (c_uint32 * len(numbers))(*numbers), device, dependent) for source in sources
+        _bind(source, launch, 4, (c_uint32 * len(numbers))(*numbers), device, dependent) for source in sources_of(node)
     )
     # The kernel takes values, codes and scales, and then the tokens' rows or room for the slabs' maxima.
     if combines:

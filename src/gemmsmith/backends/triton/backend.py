@@ -5,6 +5,7 @@ import shutil
 import sys
 import sysconfig
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,6 +18,9 @@ from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import SmallKernel
 from gemmsmith.planning.gpus import INTERPRETER, Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
+
+if TYPE_CHECKING:
+    from gemmsmith.backends.triton.compiler import Kernel
 
 
 def _has_python_headers() -> bool:
@@ -74,12 +78,19 @@ class Triton(Backend):
     def source_text(self, plan: Plan) -> str:
         return f"# {plan.config}\n{epilogue_text(plan.gemm.epilogue)}"
 
-    def compile_ahead(self, plan: Plan) -> None:
-        from gemmsmith.backends.triton.compiler import compiled
-        from gemmsmith.backends.triton.launcher import kernels_of
+    def sources(self, work: Plan | SmallKernel) -> list["Kernel"]:
+        from gemmsmith.backends.triton import launcher, small
 
-        for kernel, _ in kernels_of(plan) if plan.gpu is not INTERPRETER else ():
-            compiled(kernel, plan.gpu)
+        if not isinstance(work, Plan):
+            return small.kernels_of(work)
+        tf32 = launcher.may_use_tf32(work) and launcher.is_tf32_allowed()
+        return [kernel for kernel, _ in launcher.kernels_of(work, tf32)]
+
+    def compile(self, source: "Kernel", gpu: Gpu) -> None:
+        from gemmsmith.backends.triton.compiler import compiled
+
+        if gpu is not INTERPRETER:
+            compiled(source, gpu)
 
 
 BACKEND = Triton()

@@ -21,6 +21,14 @@ from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.plan import Plan
 
 
+def may_use_tf32(plan: Plan) -> bool:
+    return bool(plan.config.traits.dtype == "float32" and plan.gpu.features.tf32)
+
+
+def is_tf32_allowed() -> bool:
+    return bool(fp32_precision("cuda", "matmul") == "tf32")
+
+
 def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
     """Lists the plan's kernels, each with its count of blocks."""
     config: KernelConfig = replace(plan.config, tf32=True) if tf32 else plan.config
@@ -84,12 +92,9 @@ class TritonLauncher(Launcher):
             (*([(0, 0)] if gemm.members else strides), (ragged.offsets_stride if ragged else 0,)),
             gemm.batch,
         )  # fmt: skip
-        self._may_use_tf32 = config.traits.dtype == "float32" and plan.gpu.features.tf32
+        self._may_use_tf32 = may_use_tf32(plan)
         self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
-        self._load(self._uses_tf32())  # Now, so that no lock is held while it compiles.
-
-    def _uses_tf32(self) -> bool:
-        return bool(self._may_use_tf32 and fp32_precision("cuda", "matmul") == "tf32")
+        self._load(self._may_use_tf32 and is_tf32_allowed())  # Now, so that no lock is held while it compiles.
 
     def _load(self, tf32: bool) -> list[Launch]:
         kernels = [self._triton.kernel(*kernel, self._plan.gpu) for kernel in kernels_of(self._plan, tf32)]
@@ -106,7 +111,7 @@ class TritonLauncher(Launcher):
             addresses, indices = (0,), (table.data_ptr(), 0)
         places = Places(*(scratch[:2] if scratch else (0, 0)), *indices)
         argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), places, *self._fixed)
-        tf32 = self._may_use_tf32 and self._uses_tf32()
+        tf32 = self._may_use_tf32 and is_tf32_allowed()
         for kernel in self._kernels.get(tf32) or self._load(tf32):
             kernel(argument, stream)
 

@@ -76,19 +76,27 @@ def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: t
     return run
 
 
-def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
+def kernels_of(node: SmallKernel) -> list[Kernel]:
+    """Lists the node's kernels in the order of their launches."""
     if isinstance(node, Route):
-        numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts
-        return _bind(route_kernel(node.ids_dtype, node.dtype), node.experts + 1, numbers, device, gpu)
+        return [route_kernel(node.ids_dtype, node.dtype)]
     columns, size = node.columns if isinstance(node, Combine) else node.shape[-1], node.dtype.itemsize
     vector = 1 if (columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
     if isinstance(node, Combine):
-        per_token = -(-columns // _WIDTH)
-        kernel = combine_kernel(node.dtype, vector)
-        return _bind(kernel, node.tokens * per_token, (node.top_k, columns, per_token), device, gpu)
+        return [combine_kernel(node.dtype, vector)]
+    return quantize_kernels(node.dtype, node.format, node.code_dtype, vector, node.top_k is not None)
 
-    kernels = quantize_kernels(node.dtype, node.format, node.code_dtype, vector, node.top_k is not None)
-    tile, matrices, rows = kernels[0].constants[0].tile, math.prod(node.shape[:-2]), node.shape[-2]
+
+def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
+    kernels = kernels_of(node)
+    if isinstance(node, Route):
+        numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts
+        return _bind(kernels[0], node.experts + 1, numbers, device, gpu)
+    if isinstance(node, Combine):
+        per_token = -(-node.columns // _WIDTH)
+        return _bind(kernels[0], node.tokens * per_token, (node.top_k, node.columns, per_token), device, gpu)
+
+    tile, matrices, (rows, columns) = kernels[0].constants[0].tile, math.prod(node.shape[:-2]), node.shape[-2:]
     counts = -(-rows // tile[0]), 1 if WHOLE in node.format.block else -(-columns // tile[1])
     sizes = rows, columns, *counts, node.top_k or 0, *(0, *node.outputs[1].strides)[-3:]
     runs = [_bind(kernel, matrices * math.prod(counts), sizes, device, gpu) for kernel in kernels]
