@@ -47,6 +47,7 @@ REFUSALS_BY_TEST = {
 _launched = set()
 
 os.environ.setdefault("GEMMSMITH_DEBUG", "1")  # A wait that would hang traps instead.
+os.environ["GEMMSMITH_BACKGROUND_COMPILE"] = "0"
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"  # A process can only do one or the other.
 torch.set_num_threads(1)  # Tests run side by side, and idle threads spin.
 

@@ -63,6 +63,7 @@ def test_importing_is_light_and_leaves_cuda_alone():
         "api.explain",
         "runtime.settings",
         "api.tune",
+        "api.warm",
         "planning.schedule",
     ],
 )

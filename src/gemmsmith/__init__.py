@@ -11,6 +11,7 @@ from gemmsmith.api.grouped import grouped_matmul
 from gemmsmith.api.moe import moe
 from gemmsmith.api.quantize import quantize
 from gemmsmith.api.tune import tune
+from gemmsmith.api.warm import warm
 from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.planning.schedule import Schedule, ScheduleError
 from gemmsmith.runtime.settings import batch_invariant, reserve_sms
@@ -33,6 +34,7 @@ __all__ = [
     "quantize",
     "reserve_sms",
     "tune",
+    "warm",
 ]
 __version__ = "0.1.0"
 

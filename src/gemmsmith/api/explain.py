@@ -47,11 +47,11 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
     >>> explain(matmul, a, a, gpu="h100").plans[0].schedule.backend
     'hopper'
     """
-    target, calls = None if gpu is None else _gpu(gpu), calls_of(op, args, kwargs)
+    target, calls = None if gpu is None else target_gpu(gpu), calls_of(op, args, kwargs)
     return Report(tuple(plan for call in calls for plan in plans_of(*call, settings.read(), target)))
 
 
-def _gpu(name: str) -> Gpu:
+def target_gpu(name: str) -> Gpu:
     if name != "cuda":
         return gpu_named(name)
     if not torch.cuda.is_available():

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import uuid
 import warnings
@@ -62,6 +63,13 @@ def plan_for(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
         except ScheduleError as error:
             _log.info("the tuned schedule of %s no longer runs: %s", gemm, error)
     return best_plan(gemm, gpu, asked, mode)
+
+
+def tuned_sizes(gemm: Gemm, gpu: Gpu) -> set[int]:
+    """Lists the sizes of the token axis at which a Gemm of these other sizes has a winner."""
+    sizes = (r"(\d+)" if axis == gemm.token_axis else str(getattr(gemm, axis)) for axis in "mnk")
+    pattern = re.compile("x".join([r"\d+", *sizes]) + " ")
+    return {int(found[1]) for key in list(_table().get(_gpu_key(gpu), ())) if (found := pattern.match(key))}
 
 
 def _parsed(text: str) -> Schedule | None:
