@@ -24,7 +24,7 @@ from gemmsmith.passes.views import at_sizes
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, from_text
-from gemmsmith.runtime import between, cache
+from gemmsmith.runtime import between, cache, watching
 from gemmsmith.runtime.overlap import OverlapCheck
 from gemmsmith.runtime.settings import Settings
 from gemmsmith.runtime.tuning import plan_for
@@ -95,6 +95,7 @@ def executable(
 
     def bind_here(stores_directly: bool, tensors: Sequence[Tensor]) -> Executable:
         steps = planned(program, tensors, sizes, settings, None, own_memory, stores_directly)
+        watching.note(program, tensors, sizes, device, mode, own_memory, stores_directly, steps.plans.values())
         return _straight_line(program, steps, device, mode)
 
     def bind(tensors: Sequence[Tensor], stores_directly: bool) -> Executable:
