@@ -200,7 +200,7 @@ class Gemm:
             return self.ragged.axis
         a, b = self.operands[:2]
         if not (a.format or b.format):
-            return "k" if b.layout.row_major and not a.layout.row_major and self.m > 1 else "m"
+            return "k" if b.layout.row_major and not a.layout.row_major and self.m > 1 and self.k else "m"
         if not b.format:
             return "n"
         scales = self.scales_on("b")
