@@ -303,11 +303,11 @@ def test_a_trace_does_not_disturb_a_compiled_function_on_another_thread():
 
 
 def test_another_threads_settings_cannot_poison_a_cached_plan(monkeypatch):
-    seen, at_sizes, plan_for = [], executable.at_sizes, executable.plan_for
+    seen, templated, plan_for = [], executable.templated, executable.plan_for
     monkeypatch.setattr(executable, "plan_for", lambda *terms: seen.append(terms[-1]) or plan_for(*terms))
     with gs.reserve_sms(0), gs.batch_invariant(False), monkeypatch.context() as patch:
         patch.setattr(
-            executable, "at_sizes", lambda *terms: (gs.reserve_sms(8), gs.batch_invariant(), at_sizes(*terms))[2]
+            executable, "templated", lambda *terms: (gs.reserve_sms(8), gs.batch_invariant(), templated(*terms))[2]
         )
         gs.matmul(X, W)
     assert seen == [(False, 0)]

@@ -4,6 +4,7 @@ Equal nodes are made once. A demand on known sizes raises at once, and one on sy
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,8 @@ class Builder:
     def __init__(self) -> None:
         self.origin = ""
         self.inputs: list[Node] = []
-        self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._nodes: dict[tuple[Any, ...], list[Node]] = {}  # By all but their shapes.
+        self._positions = itertools.count()
         self.checks: dict[Symbolic, Check] = {}
         self._fits: set[tuple[Size, Size]] = set()  # The first of each pair is known to broadcast to the second.
 
@@ -45,10 +47,12 @@ class Builder:
     ) -> Node:
         arguments, shape = tuple(arguments), tuple(shape)
         # As keys, 0.0 and -0.0 would be one number, and NaN none.
-        key = operation, arguments, shape, dtype, repr(attribute) if operation == "number" else attribute
-        if (node := self._nodes.get(key)) is None:
-            node = self._nodes[key] = Node(operation, arguments, shape, dtype, attribute, len(self._nodes), self.origin)
-        return node
+        key = operation, arguments, dtype, repr(attribute) if operation == "number" else attribute
+        for node in (alike := self._nodes.setdefault(key, [])):
+            if node.shape == shape:  # Hashing a size would tie a template to its value (runtime/templates.py).
+                return node
+        alike.append(Node(operation, arguments, shape, dtype, attribute, next(self._positions), self.origin))
+        return alike[-1]
 
     def program(self, outputs: Sequence[Node], inputs: Sequence[Node] | None = None, **fields: Any) -> Program:
         inputs = self.inputs if inputs is None else inputs
@@ -86,9 +90,9 @@ class Builder:
             return a
         rank, sizes = max(len(a), len(b)), []
         for first, second in zip((1,) * (rank - len(a)) + a, (1,) * (rank - len(b)) + b, strict=True):
-            if second in (1, first) or (second, first) in self._fits:
+            if second in (1, first) or self._is_known_to_fit(second, first):
                 sizes.append(first)
-            elif first == 1 or (first, second) in self._fits:
+            elif first == 1 or self._is_known_to_fit(first, second):
                 sizes.append(second)
             else:
                 fits = either(equal(first, second), equal(first, 1), equal(second, 1))
@@ -97,11 +101,13 @@ class Builder:
                 self._fits |= {(first, sizes[-1]), (second, sizes[-1])}
         return tuple(sizes)
 
+    def _is_known_to_fit(self, size: Size, target: Size) -> bool:
+        return Symbolic in (type(size), type(target)) and (size, target) in self._fits
+
     # Leaves.
 
     def input(self, name: str, shape: Shape, dtype: torch.dtype) -> Node:
-        node = Node("input", (), tuple(shape), dtype, name, len(self._nodes), self.origin)
-        self._nodes[node,] = node
+        node = Node("input", (), tuple(shape), dtype, name, next(self._positions), self.origin)
         self.inputs.append(node)
         return node
 
@@ -257,7 +263,7 @@ class Builder:
     def route(self, ids: Node, weights: Node, experts: Size) -> list[Node]:
         """Sorts the tokens' choices by expert. Returns the parts of a `Route` kernel."""
         choices = element_count(ids.shape)
-        if type(choices) is int and choices > LARGEST_SIZE:
+        if isinstance(choices, int) and choices > LARGEST_SIZE:
             raise ValueError(f"expert_ids has {choices} choices, and may have at most 2^31 - 1")
         self.require_shape(weights.shape, ids.shape, "weights have shape {} and ids {}", weights.shape, ids.shape)
         dtype = torch.promote_types(weights.dtype, torch.float32)
@@ -330,7 +336,7 @@ class Builder:
 
 
 def check_limit(name: str, shape: Shape) -> None:
-    if any([type(size) is int and size > LARGEST_SIZE for size in shape]):  # noqa: C419
+    if any(isinstance(size, int) and size > LARGEST_SIZE for size in shape):
         raise ValueError(f"{name} has shape {shape}, and a dimension may be at most 2^31 - 1")
 
 

@@ -14,6 +14,12 @@ SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
 PARTIAL_SIZE = 8
 
 
+def alignment_of(tensor: Tensor) -> int:
+    """Returns that of the first element in bytes, up to VECTOR_BYTES."""
+    real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    return math.gcd(tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size(), VECTOR_BYTES)
+
+
 class PartialReduction(NamedTuple):
     """Marks an output that holds the "sum" or "amax" of every PARTIAL_SIZE rows, or columns, in fp32.
 
@@ -36,9 +42,7 @@ class Strided(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Strided":
-        real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
-        address = tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size()
-        return Strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, math.gcd(address, VECTOR_BYTES))
+        return Strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, alignment_of(tensor))
 
     @staticmethod
     def fresh(shape: tuple[int, ...], dtype: torch.dtype) -> "Strided":

@@ -1,14 +1,14 @@
-"""Turns a program at its sizes, and its inputs' layouts, into steps: kernels, and the memory and views between them."""
+"""Turns a program and its inputs' layouts into steps: kernels, and the memory and views between them."""
 
 import math
-from collections.abc import Callable, Container, Generator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.formats.table import FORMATS, WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
-from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ir.program import VIEWS, Node, Program, ancestors, each, recurse, unfusable, viewed
@@ -16,7 +16,8 @@ from gemmsmith.passes import layouts
 from gemmsmith.passes.describe import Quantized, describe
 from gemmsmith.passes.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
 from gemmsmith.passes.partition import Kernel, Partition
-from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
+from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, without_unused
+from gemmsmith.passes.views import at_sizes
 
 # Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
 # A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
@@ -30,9 +31,8 @@ Placing = Generator[Node, Any, Any]
 class Choices(NamedTuple):
     """What lowering depends on besides the program and its inputs."""
 
-    can_join: Callable[[Gemm], bool]  # Whether the back end takes a Gemm as a member of a list.
-    apart: Container[Node] = ()  # The "quantize" nodes that get a pass of their own.
-    promised: Sequence[Sequence[int]] | None = None  # If given, outputs have these strides and memory of their own.
+    apart: frozenset[int] = frozenset()  # The "quantize" nodes that get a pass of their own, as a Launch names them.
+    own_memory: bool = False  # Whether outputs share none, and have the strides that the operator promises.
     stores_directly: bool = True  # Otherwise a result is copied into `out` when every kernel has run.
 
 
@@ -46,9 +46,13 @@ class _Output(NamedTuple):
     target: Node  # The node itself, or what a kernel can make of it as it stores it.
 
 
-def lower(program: Program, inputs: Sequence[Strided | None], choices: Choices) -> Lowered:
-    """`program` comes from `at_sizes`. `inputs` has None for each that is a HostScalar."""
-    return _Lowering(program, inputs, choices).lowered()
+def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[int], choices: Choices) -> Lowered:
+    """`inputs` has None for each that is a HostScalar. The members of a list are still a launch each."""
+    shapes = [layout.shape if layout else () for layout in inputs]
+    sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
+    outputs = zip(program.outputs, sized.outputs, strict=True)
+    promised = [layouts.promised_strides(given, node.shape) for given, node in outputs] if choices.own_memory else None
+    return _Lowering(sized, inputs, choices).lowered(promised)
 
 
 def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None:
@@ -88,15 +92,15 @@ class _Lowering:
         strict = program.must_fuse == len(program.outputs)
         self._partition = Partition(program.nodes, program.outputs, self._alike, strict)
 
-    def lowered(self) -> Lowered:
+    def lowered(self, promised: Sequence[Sequence[int]] | None) -> Lowered:
         for kernel, outputs in self._kernel_outputs().items():
             self._emit(kernel, outputs)
         places = [self._place(output) for output in self._program.outputs]
-        slots = self._output_slots(places)
-        return Lowered(with_lists_joined(without_unused(self._script.steps, slots), self._choices.can_join), slots)
+        slots = self._output_slots(places, promised)
+        return Lowered(without_unused(self._script.steps, slots), slots)
 
-    def _output_slots(self, places: list[Place]) -> list[int]:
-        script, promised, program = self._script, self._choices.promised, self._program
+    def _output_slots(self, places: list[Place], promised: Sequence[Sequence[int]] | None) -> list[int]:
+        script, program = self._script, self._program
         owners = dict.fromkeys(range(len(program.inputs)), 2)  # How many outputs show each allocation.
         for index, (node, place) in enumerate(zip(program.outputs, places, strict=True)):
             owners[place.root] = owners.get(place.root, 0) + 1
@@ -147,7 +151,7 @@ class _Lowering:
 
     def _is_made_as_it_is_stored(self, node: Node, kernel: Kernel) -> bool:
         if node.operation == "quantize":
-            return node not in self._choices.apart and _tile_can_quantize(node, kernel)
+            return node.position not in self._choices.apart and _tile_can_quantize(node, kernel)
         return node.operation in ("reduce", "assemble") or (node.operation == "store" and self._choices.stores_directly)
 
     # Nodes that no kernel computes.
@@ -327,7 +331,7 @@ class _Lowering:
                 ({name: place.start for name, place in (places | inputs | targets).items()},),
                 tuple(place.start for place in targets.values()),
                 tuple(scalars),
-                tuple(output.target for output in outputs if output.target.operation == "quantize"),
+                tuple(output.target.position for output in outputs if output.target.operation == "quantize"),
                 keys if all(keys) else None,
             )
         )

@@ -11,7 +11,6 @@ from gemmsmith.formats.table import Format
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import Node
 from gemmsmith.passes.layouts import has_strides
 
 
@@ -43,7 +42,7 @@ class Launch(NamedTuple):
     tensors: Any  # Slots: by name for a Gemm, with a mapping for each member of a list; otherwise in order.
     written: tuple[int, ...]
     scalars: tuple[Any, ...] = ()  # Each is a number, an expression, or a HostScalar.
-    quantized: tuple[Node, ...] = ()  # The "quantize" nodes that a Gemm's epilogue makes.
+    quantized: tuple[int, ...] = ()  # The positions of the "quantize" nodes that a Gemm's epilogue makes.
     list_key: Any = None  # Launches that share one can be the members of one list.
 
     @property

@@ -5,6 +5,7 @@ That function serves every call with the same layouts. It only allocates, patche
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,19 +15,18 @@ from gemmsmith import backends, internals
 from gemmsmith.backends.contexts import following
 from gemmsmith.backends.memory import allocator, scales_allocator
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.layout import Strided
-from gemmsmith.ir.program import Node, Program
+from gemmsmith.ir.layout import Strided, alignment_of
+from gemmsmith.ir.program import Program
 from gemmsmith.ir.sizes import Symbolic, evaluate
-from gemmsmith.passes.layouts import promised_strides
 from gemmsmith.passes.lower import Choices, Lowered, lower
-from gemmsmith.passes.steps import Allocate, HostScalar, Launch, Step, TorchCall, View, slots_read
-from gemmsmith.passes.views import at_sizes
+from gemmsmith.passes.steps import Allocate, HostScalar, Launch, Step, TorchCall, View, slots_read, with_lists_joined
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, from_text
 from gemmsmith.runtime import between, cache, watching
 from gemmsmith.runtime.overlap import OverlapCheck
 from gemmsmith.runtime.settings import Settings
+from gemmsmith.runtime.templates import templated
 from gemmsmith.runtime.tuning import plan_for
 
 Executable = Callable[[Sequence[Tensor], Sequence[Any]], tuple[Tensor, ...]]  # Takes the tensors and the numbers.
@@ -56,31 +56,38 @@ def planned(
             raise TypeError(
                 f"{node.attribute} is {tensor.dtype}{list(tensor.shape)} and must be {node.dtype}{list(node.shape)}"
             )
-    shapes = [tuple(tensor.shape) for tensor in tensors]
-    sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
-    inputs = [Strided.of(tensor) if tensor.device == device else None for tensor in tensors]
+    alignments = tuple([alignment_of(tensor) if tensor.device == device else None for tensor in tensors])
+    integers = [*[size for tensor in tensors for size in (*tensor.shape, *tensor.stride())], *sizes]
     gpu, asked = gpu or backends.gpu_of(device), from_text(program.schedule)
     mode = Mode(program.batch_invariant, settings.reserved_sms)
-    outputs = zip(program.outputs, sized.outputs, strict=True)
-    promised = [promised_strides(given, node.shape) for given, node in outputs] if own_memory else None
-    apart: set[Node] = set()
-    choices = Choices(lambda gemm: backends.can_list(gemm, gpu, asked, mode), apart, promised, stores_directly)
+    choices = Choices(frozenset(), own_memory, stores_directly)
     while True:
-        lowered, plans = lower(sized, inputs, choices), {}
-        for index, step in enumerate(lowered.steps):
+        steps, outputs = templated(_lowered, (program, alignments, choices), integers)
+        steps, plans = with_lists_joined(steps, lambda gemm: backends.can_list(gemm, gpu, asked, mode)), {}
+        for index, step in enumerate(steps):
             if isinstance(step, Launch) and isinstance(step.kernel, Gemm):
                 try:
                     plans[index] = plan_for(step.kernel, gpu, asked, mode)
                 except ScheduleError:
                     if not step.quantized:
                         raise
-                    apart.update(_hardest_to_quantize(step))  # No tile that is allowed holds whole blocks of them all.
+                    # No tile that is allowed holds whole blocks of them all.
+                    choices = choices._replace(apart=choices.apart.union(_hardest_to_quantize(step)))
                     break
         else:
-            return Planned(lowered, plans)
+            return Planned(Lowered(steps, outputs), plans)
 
 
-def _hardest_to_quantize(step: Launch) -> Sequence[Node]:
+def _lowered(program: Program, alignments: Sequence[int | None], choices: Choices, integers: Sequence[int]) -> Lowered:
+    """`integers` has each input's shape and strides, and then the program's other sizes."""
+    left, inputs = iter(integers), []
+    for node, alignment in zip(program.inputs, alignments, strict=True):
+        shape, strides = tuple(islice(left, node.ndim)), tuple(islice(left, node.ndim))
+        inputs.append(Strided(shape, strides, node.dtype, alignment) if alignment else None)
+    return lower(program, inputs, list(left), choices)
+
+
+def _hardest_to_quantize(step: Launch) -> Sequence[int]:
     """Returns, of each member, the last quantised result with the tallest block, and then the widest."""
     blocks = step.kernel.output_blocks  # type: ignore[union-attr]
     _, first = max((block, number) for number, block in enumerate(blocks))
