@@ -10,6 +10,7 @@ import gemmsmith as gs
 from gemmsmith.backends.hopper.planning.rates import RATES
 from gemmsmith.cli.bench.cases import SUITES
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
+from gemmsmith.cli.bench.draws import drawn
 from gemmsmith.planning.schedule import to_text
 from tools import fit_costs, plot_headlines, race_plans
 
@@ -26,6 +27,15 @@ def test_a_fit_finds_the_rate_that_made_the_times():
     assert rates.second_kernel == pytest.approx(true_rates.second_kernel, rel=0.01)
     assert np.all(fit_costs.regrets(races, rates) == 1)
     assert "mean 1.000" in fit_costs.verdict(races, rates)
+
+
+def test_a_drawn_case_is_found_again_by_its_seed():
+    case = drawn("mxfp4", 5)[0]
+    plans = race_plans.candidates(case, gs.Schedule(), 3, "h100")
+    times = {to_text(plan.schedule): 1.0 for plan in plans} | {"rival": 1}
+    race = fit_costs.read_race(json.dumps(race_plans.record(case, plans[0].gpu, times, 5)))
+    assert [plan.config for plan in race.plans] == [plan.config for plan in plans]
+    assert fit_costs.estimates(race.plans, RATES).tolist() == [plan.estimated_us for plan in plans]
 
 
 def test_the_readmes_figures_are_those_of_the_tables():

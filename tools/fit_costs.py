@@ -2,6 +2,7 @@
 
 python tools/fit_costs.py times.jsonl --hold-out
 python tools/fit_costs.py quantized.jsonl --only e2m1_decoding promotion
+python tools/fit_costs.py sustained.jsonl --only sustained_flops sustained_l2_bytes
 """
 
 import argparse
@@ -22,12 +23,13 @@ from gemmsmith.backends.hopper.planning.traits import traits_of
 from gemmsmith.backends.triton.planning import cost as triton
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.command import SUITES
+from gemmsmith.cli.bench.draws import RANGES, drawn
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.schedule import from_text
 
-# Races of plain products say little of Hopper's epilogue, and those long enough to reach the power limit are noisy.
+# Races of plain products say little of Hopper's epilogue, and short ones say little of the power limit.
+# So these move only when --only names them, as for the times from --sustained.
 STIFF = ("memory_share", "sm_instructions", "sustained_flops", "sustained_l2_bytes")
-CASES = {str(case): case for suite in SUITES.values() for case in suite}
 
 option_with = lru_cache(maxsize=1 << 16)(option_of)
 
@@ -38,12 +40,18 @@ class Race(NamedTuple):
     rival: float
 
 
+@lru_cache
+def cases_of(seed):
+    suites = SUITES.values() if seed is None else (drawn(name, seed) for name in RANGES)
+    return {str(case): case for suite in suites for case in suite}
+
+
 def read_race(line):
     race = json.loads(line)
     if fields := race["fields"]:
         case = Case(**fields | {"dtype": getattr(torch, fields["dtype"].removeprefix("torch."))})
     else:
-        case = CASES[race["case"]]
+        case = cases_of(race.get("seed"))[race["case"]]
     operands = case.operands("meta")
     plans = [case.explained(operands, from_text(text), race["gpu"]).plans[0] for text in race["times"]]
     return Race(plans, np.array(list(race["times"].values())), race["rival"])
@@ -74,10 +82,7 @@ def changed(rates, names, logarithms):
 
 def residuals(logarithms, names, races):
     """Above all, a case's fastest plans must be in the right order. Rates stay near the old ones unless it pays."""
-    rates, parts = (
-        changed(present_rates(races), names, logarithms),
-        [logarithms * [1.0 if name in STIFF else 0.01 for name in names]],
-    )
+    rates, parts = changed(present_rates(races), names, logarithms), [0.01 * logarithms]
     for plans, times, _ in races:
         errors, weights = np.log(estimates(plans, rates) / times), (times.min() / times) ** 4
         parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
@@ -103,7 +108,7 @@ def verdict(races, rates):
 def polished(races, names, rates):
     """Least squares is blind to which of two near-equal plans wins, so each rate is then nudged if that pays."""
     best = np.mean(np.square(np.log(regrets(races, rates)) + 0.03))
-    for name in [name for name in names if name not in STIFF] * 2:
+    for name in list(names) * 2:
         for factor in (0.97, 1.03, 0.85, 1.15, 0.5, 2):
             trial = rates._replace(**{name: getattr(rates, name) * factor})
             if (loss := np.mean(np.square(np.log(regrets(races, trial)) + 0.03))) < 0.97 * best:
@@ -125,7 +130,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     races = [read_race(line) for path in given.files for line in path.read_text().splitlines()]
     parts = {"fitted": races[::2], "not fitted": races[1::2]} if given.hold_out else {"fitted": races}
-    names = given.only or present_rates(races)._fields
+    names = given.only or [name for name in present_rates(races)._fields if name not in STIFF]
     rates = fit(parts["fitted"], names)
     for name in names:
         print(f"    {name}: float = {getattr(rates, name):.3g}")

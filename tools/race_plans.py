@@ -1,6 +1,8 @@
 """On a GPU, times the planner's best few plans for each case, for fit_costs.py.
 
 python tools/race_plans.py times.jsonl medium decode deep grouped [--backend triton]
+python tools/race_plans.py times.jsonl medium decode deep fp8 mxfp4 --seed 1
+python tools/race_plans.py times.jsonl large --seed 1 --sustained --plans 6 --seconds 0.3
 python tools/race_plans.py times.jsonl edges --shapes shapes.csv --random 200
 """
 
@@ -15,6 +17,7 @@ from gemmsmith.backends import candidate_plans
 from gemmsmith.cli.bench import measure
 from gemmsmith.cli.bench.cases import Case, random_cases
 from gemmsmith.cli.bench.command import SUITES
+from gemmsmith.cli.bench.draws import drawn
 from gemmsmith.cli.bench.shapes import read_shapes
 from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.schedule import to_text
@@ -29,27 +32,28 @@ def candidates(case, asked, count, gpu):
     return candidate_plans(plan, asked, Mode(), count)
 
 
-def race(case, plans, seconds):
+def race(case, plans, seconds, method):
     sets = measure.input_sets(case, "cuda")
     products = {to_text(plan.schedule): case.contenders("cuda", plan.schedule)["gemmsmith"] for plan in plans}
     measure.errors(case, products, *sets[0])
     products["rival"] = case.contenders("cuda", None)["rival"]
-    return timing.race(measure.calls_over(products, sets), seconds, rounds=3)
+    return method(measure.calls_over(products, sets), seconds, rounds=3)
 
 
-def record(case, gpu, times):
-    """A case of a suite is known by its name, and any dense one by its fields."""
+def record(case, gpu, times, seed=None):
+    """A case of a suite is known by its name and seed, and any dense one by its fields."""
     rival, fields = times.pop("rival"), asdict(case) | {"dtype": str(case.dtype)} if type(case) is Case else None
     print(f"{case}: ratio {rival / next(iter(times.values())):.3f}, best {rival / min(times.values()):.3f}", flush=True)
-    return {"gpu": gpu.name.lower(), "case": str(case), "fields": fields, "rival": rival, "times": times}
+    return {"gpu": gpu.name.lower(), "case": str(case), "seed": seed, "fields": fields, "rival": rival, "times": times}
 
 
-def main(path, cases, backend, count, seconds):
+def main(path, cases, seed, backend, count, seconds, method):
     plans = [candidates(case, gs.Schedule(backend=backend), count, "cuda") for case in cases]
     backends.compile_all(plan for rivals in plans for plan in rivals)
     with path.open("w") as file:  # A line for each case, so that a run that is cut short is still of use.
         for case, rivals in zip(cases, plans, strict=True):
-            print(json.dumps(record(case, rivals[0].gpu, race(case, rivals, seconds))), file=file, flush=True)
+            times = race(case, rivals, seconds, method)
+            print(json.dumps(record(case, rivals[0].gpu, times, seed)), file=file, flush=True)
 
 
 if __name__ == "__main__":
@@ -58,10 +62,14 @@ if __name__ == "__main__":
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     parser.add_argument("--shapes", type=Path, help="a file as for gemmsmith bench; rows over 2 GB are skipped")
     parser.add_argument("--random", type=int, default=0, metavar="COUNT")
+    parser.add_argument("--seed", type=int, help="draw the suites' shapes; a seed that is fitted must not be reported")
+    parser.add_argument("--sustained", action="store_true", help="time each plan alone, for --seconds at a turn")
     parser.add_argument("--backend")
     parser.add_argument("--plans", type=int, default=12)
     parser.add_argument("--seconds", type=float, default=0.15, help="for each case; 0 gives each plan three samples")
     given = parser.parse_args()
-    cases = [case for suite in given.suites for case in SUITES[suite]] + random_cases(given.random, SEED)
+    suites = [SUITES[name] if given.seed is None else drawn(name, given.seed) for name in given.suites]
+    cases = [case for suite in suites for case in suite] + random_cases(given.random, SEED)
     cases += [case for case in (read_shapes(given.shapes) if given.shapes else ()) if case.bytes <= MOST_BYTES]
-    main(given.file, cases, given.backend, given.plans, given.seconds)
+    method = timing.sustained if given.sustained else timing.race
+    main(given.file, cases, given.seed, given.backend, given.plans, given.seconds, method)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.axes import Axes, Sharing, Tile
 from gemmsmith.backends.hopper.planning.config import (
+    MOST_CONSUMERS,
     WARPGROUP,
     KernelConfig,
     complete_config,
@@ -82,7 +83,7 @@ class Blocks:
         config = config_of(self._axes, tile, stages, self._cluster, sharing)
         a, b = (most_sharers(config.tensors[side], config.tile[side], config.tile[2]) for side in (0, 1))
         return Block(
-            tile, stages, config, oriented((b, a), tile.swap), _is_cramped(config, self._axes.both_traits[tile.swap])
+            tile, stages, config, oriented((b, a), tile.swap), is_cramped(config, self._axes.both_traits[tile.swap])
         )
 
 
@@ -91,7 +92,7 @@ def blocks_of(axes: Axes) -> Blocks:
     return Blocks(axes)
 
 
-def _is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
+def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     """Says whether a block would spill registers, or has too short a ring beside a quantised result."""
     (m, _, _), (warp_m, warp_n), tensors = config.tile, config.warp_tile, traits.inputs + traits.outputs
     accumulators = config.products * warp_m * warp_n // WARPGROUP + warp_n // 2 * (config.main_loop == "fp8")
@@ -101,8 +102,9 @@ def _is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
+    spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
     if not config.output_scales:
-        return False
-    spare = {"plain": 56, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
-    held = held_registers(config.warp_tile, traits)
-    return config.shared.stages < _SHALLOWEST_RING or held + spare > config.threads.consumer_registers
+        gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
+        return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
+    wanted = {"plain": 64, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
+    return spare < wanted or config.shared.stages < _SHALLOWEST_RING

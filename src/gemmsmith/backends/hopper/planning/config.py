@@ -28,7 +28,7 @@ WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 
-_FRAGMENT_REGISTERS, _QUANTIZING_REGISTERS = 32, 32
+_FRAGMENT_REGISTERS, _QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 32, 8
 _MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
 
@@ -353,7 +353,7 @@ def _threads(
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
     wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
-    wanted += _QUANTIZING_REGISTERS * bool(traits.output_scales)
+    wanted += _QUANTIZING_REGISTERS * bool(traits.output_scales) + _TREE_REGISTERS * (asked.reduction == "tree")
 
     if shared.bytes <= half_of_an_sm(gpu) and wanted <= _register_limit(count, 2):
         return Threads(count, 2, _register_limit(count, 2), 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmsmith.backends.hopper.planning.axes import Axes, Sharing
 from gemmsmith.backends.hopper.planning.block_cost import BlockCost, OperandCost, block_cost_of
-from gemmsmith.backends.hopper.planning.blocks import Block, blocks_of, config_of
+from gemmsmith.backends.hopper.planning.blocks import Block, blocks_of, config_of, is_cramped
 from gemmsmith.backends.hopper.planning.config import MOST_CLUSTER_BLOCKS, KernelConfig, oriented
 from gemmsmith.backends.hopper.planning.cost import CostModel
 from gemmsmith.backends.hopper.planning.rates import Rates, rates_of
@@ -80,6 +80,8 @@ class Space:
         try:
             config = config_of(axes, block.tile, block.stages, (above, beside), self._sharings[sharing])
         except ScheduleError:
+            return None
+        if is_cramped(config, axes.both_traits[config.swap]) and not block.is_cramped and not axes.asked.reduction:
             return None
         return option_of(config, self._traffic, axes.gpu, axes.mode.reserved_sms, self._rates)
 
