@@ -1,14 +1,14 @@
 """Turns a program and its inputs' layouts into steps: kernels, and the memory and views between them."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.formats.table import FORMATS, WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
-from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ir.program import VIEWS, Node, Program, ancestors, each, recurse, unfusable, viewed
@@ -16,7 +16,8 @@ from gemmsmith.passes import layouts
 from gemmsmith.passes.describe import Quantized, describe
 from gemmsmith.passes.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
 from gemmsmith.passes.partition import Kernel, Partition
-from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, without_unused
+from gemmsmith.passes.printing import Printed, printed
+from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
 from gemmsmith.passes.views import at_sizes
 
 # Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
@@ -38,7 +39,18 @@ class Choices(NamedTuple):
 
 class Lowered(NamedTuple):
     steps: list[Step]
+    inputs: int  # How many of the first slots they take.
     outputs: list[int]
+    printed: Printed
+
+    @staticmethod
+    def of(steps: list[Step], inputs: int, outputs: list[int]) -> "Lowered":
+        return Lowered(steps, inputs, outputs, printed(steps, inputs, outputs))
+
+    def joined(self, can_join: Callable[[Gemm], bool]) -> "Lowered":
+        """Makes one launch of each list's members, as far as the back end takes them so."""
+        steps = with_lists_joined(self.steps, can_join)
+        return self if steps is self.steps else Lowered.of(steps, self.inputs, self.outputs)
 
 
 class _Output(NamedTuple):
@@ -97,7 +109,7 @@ class _Lowering:
             self._emit(kernel, outputs)
         places = [self._place(output) for output in self._program.outputs]
         slots = self._output_slots(places, promised)
-        return Lowered(without_unused(self._script.steps, slots), slots)
+        return Lowered.of(without_unused(self._script.steps, slots), len(self._program.inputs), slots)
 
     def _output_slots(self, places: list[Place], promised: Sequence[Sequence[int]] | None) -> list[int]:
         script, program = self._script, self._program

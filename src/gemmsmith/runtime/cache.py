@@ -35,8 +35,10 @@ def remember(key: Any, value: Kept, weight: int = 1) -> Kept:
 
 def cached(key: Any, make: Callable[[], Kept], weight: int = 1) -> Kept:
     """Returns the entry, made if it is missing. Using it this way keeps it from being dropped."""
-    value = entries.get(key)
-    return remember(key, make() if value is None else value, weight)
+    if (value := entries.pop(key, None)) is None:
+        return remember(key, make(), weight)
+    entries[key] = value
+    return value  # type: ignore[no-any-return]
 
 
 def clear() -> None:

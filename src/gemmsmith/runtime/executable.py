@@ -19,7 +19,7 @@ from gemmsmith.ir.layout import Strided, alignment_of
 from gemmsmith.ir.program import Program
 from gemmsmith.ir.sizes import Symbolic, evaluate
 from gemmsmith.passes.lower import Choices, Lowered, lower
-from gemmsmith.passes.steps import Allocate, HostScalar, Launch, Step, TorchCall, View, slots_read, with_lists_joined
+from gemmsmith.passes.steps import Allocate, Launch, Step, TorchCall, View
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, from_text
@@ -62,9 +62,9 @@ def planned(
     mode = Mode(program.batch_invariant, settings.reserved_sms)
     choices = Choices(frozenset(), own_memory, stores_directly)
     while True:
-        steps, outputs = templated(_lowered, (program, alignments, choices), integers)
-        steps, plans = with_lists_joined(steps, lambda gemm: backends.can_list(gemm, gpu, asked, mode)), {}
-        for index, step in enumerate(steps):
+        lowered = templated(_lowered, (program, alignments, choices), integers)
+        lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode)), {}
+        for index, step in enumerate(lowered.steps):
             if isinstance(step, Launch) and isinstance(step.kernel, Gemm):
                 try:
                     plans[index] = plan_for(step.kernel, gpu, asked, mode)
@@ -75,7 +75,7 @@ def planned(
                     choices = choices._replace(apart=choices.apart.union(_hardest_to_quantize(step)))
                     break
         else:
-            return Planned(Lowered(steps, outputs), plans)
+            return Planned(lowered, plans)
 
 
 def _lowered(program: Program, alignments: Sequence[int | None], choices: Choices, integers: Sequence[int]) -> Lowered:
@@ -123,68 +123,25 @@ def executable(
 
 
 def _straight_line(program: Program, planned: Planned, device: torch.device, mode: Mode) -> Executable:
-    """Prints the steps as Python. The source has no size in it, so it is compiled once for all of them."""
-    (steps, outputs), inputs, backend = planned.lowered, len(program.inputs), from_text(program.schedule).backend
-    reads = [slots_read(step) for step in steps]
-    last_read = {slot: index for index, slots in enumerate(reads) for slot in slots if slot >= inputs}
-    for slot in outputs:
-        last_read.pop(slot, None)
-    bound: list[Any] = []
-
-    def name(value: Any) -> str:
-        bound.append(value)
-        return f"f{len(bound) - 1}"
-
-    def scalar(number: Any) -> str:
-        if type(number) is Symbolic and number.operation == "symbol":
-            return f"numbers[{int(number.arguments[0][1:])}]"
-        if type(number) is Symbolic:
-            return f"{name(partial(_evaluated, number))}(numbers)"
-        return f"float(t{number.slot})" if type(number) is HostScalar else name(number)
-
-    lines = [f"[{_names(range(inputs))}] = tensors"]
+    """Binds each step, and gives them to the function that was printed for them."""
+    steps, (source, constants) = planned.lowered.steps, planned.lowered.printed
+    functions: list[Any] = []
     for index, step in enumerate(steps):
-        read = _names(reads[index])
         if not isinstance(step, Launch):
-            lines.append(f"t{step.slot} = {name(_function(step, device))}({read})")
+            functions.append(_function(step, device))
         elif isinstance(step.kernel, Gemm):
-            scalars = "".join([f"{scalar(number)}, " for number in step.scalars])
-            launch = backends.bind(planned.plans[index], device)
-            lines.append(f"{name(launch)}(({read}), ({scalars}))")
+            functions.append(backends.bind(planned.plans[index], device))
         else:
-            lines.append(f"{name(backends.bind_kernel(step.kernel, device, backend, mode))}(({read}))")
-        # An intermediate is dropped after its last use, so a chain of products holds no more than two.
-        dead = [slot for slot in dict.fromkeys(reads[index]) if last_read.get(slot) == index]
-        if dead and index < len(steps) - 1:
-            lines.append(f"del {_names(dead)}")
-    body = "\n        ".join([*lines, f"return ({_names(outputs)})"])
-    source = _TEMPLATE.format(functions=", ".join(f"f{index}" for index in range(len(bound))), body=body)
+            functions.append(backends.bind_kernel(step.kernel, device, from_text(program.schedule).backend, mode))
     make = cache.cached((_compiled, source), partial(_compiled, source), weight=1 + len(steps) // 32)
-    return make(f"gemmsmith::{program.name}", device.index if device.type == "cuda" else None, *bound)  # type: ignore[no-any-return]
-
-
-_TEMPLATE = """\
-def make(label, gpu, {functions}):
-    def run(tensors, numbers, is_labelled=False):
-        if gpu is not None and current_gpu() != gpu:
-            with torch.cuda.device(gpu):
-                return run(tensors, numbers)
-        if is_profiling() and not is_labelled:
-            with torch.profiler.record_function(label):
-                return run(tensors, numbers, True)
-        {body}
-    return run
-"""
+    return make(f"gemmsmith::{program.name}", device.index if device.type == "cuda" else None, functions, constants)  # type: ignore[no-any-return]
 
 
 def _compiled(source: str) -> Any:
-    scope = {"is_profiling": internals.is_profiling, "current_gpu": internals.current_gpu, "torch": torch}
+    scope: dict[str, Any] = {"is_profiling": internals.is_profiling, "current_gpu": internals.current_gpu}
+    scope |= {"torch": torch, "evaluated": _evaluated}
     exec(compile(source, "<gemmsmith executable>", "exec"), scope)
     return scope["make"]
-
-
-def _names(slots: Sequence[int]) -> str:
-    return "".join([f"t{slot}, " for slot in slots])
 
 
 def _evaluated(expression: Symbolic, numbers: Sequence[Any]) -> Any:

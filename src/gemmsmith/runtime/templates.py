@@ -89,7 +89,7 @@ class _Size:
     __eq__, __ne__ = _operation("==", operator.eq), _operation("!=", operator.ne)
     __lt__, __le__ = _operation("<", operator.lt), _operation("<=", operator.le)
     __gt__, __ge__ = _operation(">", operator.gt), _operation(">=", operator.ge)
-    __hash__, __repr__, __format__, __abs__ = map(_by_value, (hash, repr, format, abs))
+    __hash__, __repr__, __format__, __abs__ = _by_value(hash), _by_value(repr), _by_value(format), _by_value(abs)
     __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(lambda size, other: other / size)
     __pow__, __rpow__ = _by_value(operator.pow), _by_value(lambda size, other: other**size)
 
