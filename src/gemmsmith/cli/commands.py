@@ -10,10 +10,12 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.cli import doctor
+from gemmsmith.cli import doctor, warm
 from gemmsmith.cli.bench import command
+from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.measure import WrongResultError
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
+from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime import tuning as store
@@ -38,7 +40,6 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = commands.add_parser("explain", help="print the plan for a product")
     explain.add_argument("shape", metavar="MxNxK", help=_SHAPE_HELP)
-    explain.add_argument("--gpu", type=str.lower, choices=GPUS, help="default: this machine's, or h100 if it has none")
     explain.add_argument("--dtype", choices=_DTYPES, default="bf16")
     explain.set_defaults(run=_explain)
 
@@ -47,6 +48,20 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--shapes", type=Path, metavar="FILE", help="a CSV file of M, N, K and optionally layout")
     tune.add_argument("--dtype", choices=_DTYPES, default="bf16")
     tune.set_defaults(run=_tune)
+
+    ahead = commands.add_parser("warm", help="compile a Transformers model's kernels, with no weights and no GPU")
+    ahead.add_argument("model", metavar="MODEL", help="a folder, a config.json, or a name on the Hugging Face hub")
+    ahead.add_argument("--max-tokens", type=int, required=True, metavar="N", help="the most tokens in one batch")
+    ahead.add_argument("--dtype", choices=_DTYPES, help="default: the config's, or bf16 if it names none")
+    ahead.add_argument("--backward", action="store_true", help="compile the gradients' kernels too")
+    ahead.add_argument("--batch-invariant", action="store_true", help="plan under gs.batch_invariant()")
+    ahead.set_defaults(run=_warm)
+
+    for remote in (explain, ahead):
+        remote.add_argument("--gpu", type=str.lower, choices=GPUS, help="default: this machine's, or else h100")
+    for quantizing in (explain, tune, ahead):
+        quantizing.add_argument("--format", choices=FORMATS, help="quantise weights to this")
+        quantizing.add_argument("--activation-format", choices=FORMATS, help="quantise what they multiply to this")
 
     for planning in (bench, explain, tune):
         planning.add_argument("--schedule", metavar="FIELDS", help="such as \"tile=(128, 128, 64), store='tma'\"")
@@ -81,13 +96,35 @@ def _bench(given: argparse.Namespace) -> int:
     return 0
 
 
+def _gpu(given: argparse.Namespace, what: str) -> str:
+    if given.gpu or torch.cuda.is_available():
+        return given.gpu or "cuda"
+    print(f"No GPU found: {what} for an H100.")
+    return "h100"
+
+
+def _operands(case: Case, device: str, given: argparse.Namespace) -> list[torch.Tensor]:
+    """An operand is quantised along its lines, as it would have been stored."""
+    operands = []
+    formats = given.activation_format, given.format
+    for operand, letter, format in zip(case.operands(device), case.layout, formats, strict=True):
+        if format:
+            operand = gs.quantize(operand, format) if letter == "T" else gs.quantize(operand.mT, format).mT
+        operands.append(operand)
+    return operands
+
+
 def _explain(given: argparse.Namespace) -> int:
-    case, gpu = replace(parse_shape(given.shape), dtype=_DTYPES[given.dtype]), given.gpu
-    if gpu is None and not torch.cuda.is_available():
-        print("No GPU found: this is the plan for an H100.")
-        gpu = "h100"
+    case, gpu = replace(parse_shape(given.shape), dtype=_DTYPES[given.dtype]), _gpu(given, "this is the plan")
     with gs.batch_invariant(given.batch_invariant):
-        print(gs.explain(gs.matmul, *case.operands("meta"), gpu=gpu or "cuda", schedule=_schedule(given)))
+        print(gs.explain(gs.matmul, *_operands(case, "meta", given), gpu=gpu, schedule=_schedule(given)))
+    return 0
+
+
+def _warm(given: argparse.Namespace) -> int:
+    gpu, formats = _gpu(given, "the kernels are compiled"), (given.format, given.activation_format)
+    with gs.batch_invariant(given.batch_invariant):
+        warm.run(warm.Request(given.model, given.max_tokens, gpu, _DTYPES.get(given.dtype), *formats, given.backward))
     return 0
 
 
@@ -101,9 +138,9 @@ def _tune(given: argparse.Namespace) -> int:
     with gs.batch_invariant(given.batch_invariant):
         for case in dict.fromkeys(replace(case, dtype=_DTYPES[given.dtype]) for case in cases):
             if on_gpu:
-                chosen = gs.tune(gs.matmul, *case.operands("cuda"), schedule=schedule)
+                chosen = gs.tune(gs.matmul, *_operands(case, "cuda", given), schedule=schedule)
             else:
-                (plan,) = case.explained(case.operands("meta"), schedule, "h100").plans
+                (plan,) = case.explained(_operands(case, "meta", given), schedule, "h100").plans
                 backends.compile_all([plan])
                 chosen = plan.schedule
             print(f"{case}: {chosen}", flush=True)
