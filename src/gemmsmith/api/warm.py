@@ -53,7 +53,7 @@ def _compile_for(calls: list[RecordedCall], max_tokens: int) -> None:
     from rich.progress import Progress
 
     kernels = dict.fromkeys(kernel for call in calls for kernel in backends.startup_kernels(call.gpu))
-    with Progress(console=Console(stderr=True), transient=True) as progress:
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         for call in progress.track(calls, description=f"Planning for up to {max_tokens:,} tokens"):
             kernels |= dict.fromkeys(kernels_for(call, max_tokens))
         task = progress.add_task(f"Compiling {len(kernels)} kernels", total=1)

@@ -90,7 +90,9 @@ def _meeting_sizes(node: Node) -> Iterator[tuple[Size, Size]]:
         yield shapes[0][0], shapes[2][0]
     elif node.is_quantized:
         *batch, rows, columns = node.shape
-        sides = zip((columns, rows) if node.attribute.transposed else (rows, columns), node.attribute.block, strict=True)
+        sides = zip(
+            (columns, rows) if node.attribute.transposed else (rows, columns), node.attribute.block, strict=True
+        )
         yield from zip(shapes[1], (*batch, *((size + (side - 1)) // side for size, side in sides)), strict=False)
 
 

@@ -25,6 +25,7 @@ from gemmsmith.runtime.settings import Settings
 from gemmsmith.runtime.tuning import tuned_sizes
 
 _BLOCK = 128  # No block of scales is longer, and no line needs more alignment.
+_PIECE = 32  # The most elements that a thread moves at once.
 _SCALES_IN_A_VECTOR = 4
 _SHORT = (1, 8, 63, 127, _BLOCK)  # Up to these, tokens are one row, one partial sum, a short line or one block.
 
@@ -38,23 +39,28 @@ class _Work(NamedTuple):
 
 def kernels_for(call: RecordedCall, most_tokens: int) -> list[Kernel]:
     """Lists the kernels, each once. Those that the nearest counts need come first."""
-    own, counts = _work(call), _class_counts(most_tokens)
+    own = _work(call)
     symbols = _token_symbols(call, own)
-    others = list(_at_counts(call, symbols, counts))
-    others += _at_counts(call, symbols, _tuned_counts(_at_counts(call, symbols, [1]), most_tokens))
-
-    forms: dict[Any, tuple[Plan, int]] = {}  # Each with its first plan, and its largest size.
-    for work in (own, *others):
-        for plan in work.plans:
-            first, most = forms.get(form := _form(plan.gemm), (plan, 0))
-            forms[form] = first, max(most, _token_size(plan.gemm) * (work is not own or not symbols))
-    shortlists = [backends.shortlist(plan, most) for plan, most in forms.values() if most and plan.launches]
-
-    nearest_first = filter(None, itertools.chain(*itertools.zip_longest(*shortlists)))
-    plans = [*own.plans, *nearest_first, *(plan for work in others for plan in work.plans)]
+    one_token = [plan for work in _at_counts(call, symbols, [1]) for plan in work.plans if plan.launches]
+    counts = _class_counts(one_token, most_tokens) | _tuned_counts(one_token, most_tokens)
+    others = list(_at_counts(call, symbols, sorted(counts)))
+    resized = [plan for work in others for plan in work.plans]
+    plans = [*own.plans, *_shortlisted(own.plans, resized, most_tokens), *resized]
     nodes, asked = [node for work in (own, *others) for node in work.small], from_text(call.program.schedule).backend
     kernels = [kernel for node in nodes for kernel in backends.small_kernels_of(node, call.gpu, asked)]
     return list(dict.fromkeys([*kernels, *(kernel for plan in plans for kernel in backends.kernels_of(plan))]))
+
+
+def _shortlisted(own: list[Plan], resized: list[Plan], most_tokens: int) -> Iterator[Plan]:
+    """Merges the shortlists of each form of Gemm, so that the nearest plans of all come before the farther ones."""
+    firsts = {_form(plan.gemm): plan for plan in reversed([*own, *resized]) if plan.launches}
+    if resized:
+        by_size = sorted((plan.gemm for plan in resized if plan.launches), key=_token_size)
+        largest = {_form(gemm): _token_size(gemm) for gemm in by_size}
+    else:
+        largest = dict.fromkeys(firsts, most_tokens)
+    shortlists = [backends.shortlist(firsts[form], size) for form, size in largest.items()]
+    return filter(None, itertools.chain(*itertools.zip_longest(*shortlists)))
 
 
 def _work(call: RecordedCall) -> _Work:
@@ -101,22 +107,22 @@ def _token_symbols(call: RecordedCall, own: _Work) -> list[str]:
     return symbols[:1] if gemm.ragged else symbols  # A token has `top_k` rows, however many tokens there are.
 
 
-def _class_counts(most_tokens: int) -> list[int]:
-    """Returns the largest count of each class. A class has one alignment of the tokens, and one of their scales."""
-    period = _BLOCK * _SCALES_IN_A_VECTOR
+def _class_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
+    """Returns the largest count of each class, by the classes of its tokens and of the rows that they make."""
+    rows, period = {1, *(_token_size(plan.gemm) for plan in one_token)}, _BLOCK * _SCALES_IN_A_VECTOR
     counts = sorted({*range(1, min(_BLOCK, most_tokens) + 1), *range(max(1, most_tokens - period), most_tokens + 1)})
-
-    def class_of(count: int) -> tuple[int, ...]:
-        scales = -(-count // _BLOCK)
-        return bisect.bisect_left(_SHORT, count), math.gcd(count, _BLOCK), math.gcd(scales, _SCALES_IN_A_VECTOR)
-
-    return sorted({class_of(count): count for count in counts}.values())
+    return set({tuple(_class_of(count * each) for each in rows): count for count in counts}.values())
 
 
-def _tuned_counts(one_token: Iterable[_Work], most_tokens: int) -> set[int]:
+def _class_of(size: int) -> tuple[int, int, int]:
+    """Sizes of one class are alike in shortness, in alignment, and in the alignment of their scales."""
+    scales = -(-size // _BLOCK)
+    return bisect.bisect_left(_SHORT, size), math.gcd(size, _BLOCK), math.gcd(scales, _SCALES_IN_A_VECTOR)
+
+
+def _tuned_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
     """Finds the counts at which a Gemm has a tuned schedule, which need be on no shortlist."""
-    plans = [plan for work in one_token for plan in work.plans if plan.launches]
-    counts = {size // _token_size(plan.gemm) for plan in plans for size in tuned_sizes(plan.gemm, plan.gpu)}
+    counts = {size // _token_size(plan.gemm) for plan in one_token for size in tuned_sizes(plan.gemm, plan.gpu)}
     return {count for count in counts if 1 <= count <= most_tokens}
 
 
@@ -138,7 +144,8 @@ def _form(gemm: Gemm) -> tuple[Any, ...]:
     tensors = []
     for tensor in gemm.tensors:
         layout, (length, _, pitch) = tensor.layout, tensor.layout.line
-        lines = bisect.bisect_left(_SHORT, length), math.gcd(length, _BLOCK), math.gcd(pitch, _BLOCK)
+        alignment = layout.vector_bytes, math.gcd(length, _PIECE)
         varies = bool(layout.row_stride), bool(layout.column_stride), any(layout.batch_strides)
-        tensors.append((tensor.role, layout.dtype, layout.row_major, layout.vector_bytes, *lines, *varies))
+        loading = (bisect.bisect_left(_SHORT, length), math.gcd(pitch, _BLOCK)) if tensor.role == "operand" else ()
+        tensors.append((tensor.role, layout.dtype, layout.row_major, *alignment, *varies, *loading))
     return gemm.token_axis, gemm.epilogue, gemm.grouping, gemm.dequantized, gemm.batch, *sizes, *tensors

@@ -23,7 +23,7 @@ _MOST_THREADS = 16  # Each takes some hundred megabytes.
 _NICENESS = 5  # Mild, because a call may be waiting for the kernel.
 
 # The nearest kernels of every call come before the farther ones of any.
-_waiting: "queue.PriorityQueue[tuple[int, int, Kernel]]" = queue.PriorityQueue()
+_waiting = queue.PriorityQueue[tuple[int, int, Kernel]]()
 
 
 def _compile() -> None:
