@@ -16,7 +16,7 @@ from gemmsmith import backends
 from gemmsmith.backends.triton.planning import candidates
 from gemmsmith.planning.gpus import GPUS, HOST
 from gemmsmith.runtime import cache
-from tests import interpreter, simulator
+from tests import idle, interpreter, simulator
 from tests.support import Backend
 
 SHARES = {"simulated": 0.2, "interpreted": 0.25}
@@ -182,6 +182,13 @@ def interpreted(request, monkeypatch):
     request.node.stash[MUST_LAUNCH] = {("triton", "cpu")}
     yield Backend("interpreted", "cpu")
     assert not any(pool.any() for pool in device._kept), "a kernel left a counter raised"
+
+
+@pytest.fixture
+def idle_gpu(request, monkeypatch):
+    """Binds products of CPU and meta tensors as for a chip that a test may name, and compiles and launches nothing."""
+    _forget_calls(monkeypatch)
+    return idle.install(GPUS[getattr(request, "param", "h100")], monkeypatch)
 
 
 @pytest.fixture

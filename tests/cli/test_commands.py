@@ -8,6 +8,7 @@ from gemmsmith.cli import doctor, main
 from gemmsmith.cli.bench import measure, reserved
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.reductions import SWEEPS
+from tests.support import meta
 
 
 @pytest.fixture
@@ -119,6 +120,27 @@ def test_explain_prints_a_plan(capsys):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "title"),
+    [
+        ("16x256x256 --format mxfp4", "TN, bfloat16 by float4_e2m1fn_x2"),
+        ("16x256x256:TT --format fp8_block", "TT, bfloat16 by float8_e4m3fn"),
+        ("16x256x256 --format fp8_block --activation-format fp8_group", "TN, float8_e4m3fn -> bfloat16"),
+    ],
+)
+def test_explain_takes_formats(arguments, title, capsys):
+    assert main(["explain", *arguments.split(), "--gpu", "h100"]) == 0
+    assert title in capsys.readouterr().out
+
+
+def test_tune_with_a_format_compiles_what_a_quantised_layer_launches(no_gpu, idle_gpu):
+    assert main(["tune", "16x256x512", "--format", "mxfp4"]) == 0
+    weight = gs.quantize(meta(256, 512), "mxfp4")
+    idle_gpu.needed.clear()
+    gs.linear(meta(16, 512), weight)
+    assert not idle_gpu.missed() and "e2m1" in idle_gpu.compiled[0].name
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["bench", "huge"], "'huge' is neither a suite"),
@@ -126,6 +148,7 @@ def test_explain_prints_a_plan(capsys):
         (["bench", "--plot", "plot.doc"], "--plot plot.doc must end in"),
         (["bench", "--shapes", "missing.csv"], "missing.csv"),
         (["bench", "reductions", "large"], "runs by itself"),
+        (["explain", "1x2x3", "--format", "mxfp4"], "a multiple of 32"),
         (["explain", "1x2"], "is not a shape"),
         (["explain", "1x2x3", "--schedule", "tiles=3"], "no field 'tiles'"),
         (["explain", "1x2x3", "--schedule", "print(1)"], "must read like"),
