@@ -40,10 +40,7 @@ class _Work(NamedTuple):
 def kernels_for(call: RecordedCall, most_tokens: int) -> list[Kernel]:
     """Lists the kernels, each once. Those that the nearest counts need come first."""
     own = _work(call)
-    symbols = _token_symbols(call, own)
-    one_token = [plan for work in _at_counts(call, symbols, [1]) for plan in work.plans if plan.launches]
-    counts = _class_counts(one_token, most_tokens) | _tuned_counts(one_token, most_tokens)
-    others = list(_at_counts(call, symbols, sorted(counts)))
+    others = list(_at_other_counts(call, _token_symbols(call, own), most_tokens))
     resized = [plan for work in others for plan in work.plans]
     plans = [*own.plans, *_shortlisted(own.plans, resized, most_tokens), *resized]
     nodes, asked = [node for work in (own, *others) for node in work.small], from_text(call.program.schedule).backend
@@ -107,6 +104,21 @@ def _token_symbols(call: RecordedCall, own: _Work) -> list[str]:
     return symbols[:1] if gemm.ragged else symbols  # A token has `top_k` rows, however many tokens there are.
 
 
+def _at_other_counts(call: RecordedCall, symbols: list[str], most_tokens: int) -> Iterator[_Work]:
+    """Lowers the call with its tokens as one sequence, and as its own number of sequences."""
+    if not symbols:
+        return
+    *outer, length = symbols
+    one_sequence = call.resized(dict.fromkeys(outer, 1))
+    shortest = _work_if_any(one_sequence.resized({length: 1}))
+    one_token = [plan for plan in shortest.plans if plan.launches] if shortest else []
+    lengths = _class_counts(one_token, most_tokens) | _tuned_counts(one_token, most_tokens)
+    calls = [one_sequence.resized({length: count}) for count in sorted(lengths)]
+    if (sequences := math.prod(call.values[name] for name in outer)) > 1:
+        calls += [call.resized({length: count}) for count in sorted(_class_counts(one_token, most_tokens // sequences))]
+    yield from filter(None, map(_work_if_any, calls))
+
+
 def _class_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
     """Returns the largest count of each class, by the classes of its tokens and of the rows that they make."""
     rows, period = {1, *(_token_size(plan.gemm) for plan in one_token)}, _BLOCK * _SCALES_IN_A_VECTOR
@@ -124,18 +136,6 @@ def _tuned_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
     """Finds the counts at which a Gemm has a tuned schedule, which need be on no shortlist."""
     counts = {size // _token_size(plan.gemm) for plan in one_token for size in tuned_sizes(plan.gemm, plan.gpu)}
     return {count for count in counts if 1 <= count <= most_tokens}
-
-
-def _at_counts(call: RecordedCall, symbols: list[str], counts: Iterable[int]) -> Iterator[_Work]:
-    """Lowers the call with the tokens as one sequence, and as the call's own number of sequences."""
-    if not symbols:
-        return
-    *outer, inner = symbols
-    sequences = math.prod(call.values[name] for name in outer)
-    for count in counts:
-        changes = [dict.fromkeys(outer, 1) | {inner: count}]
-        changes += [{inner: count // sequences}] if 1 < sequences <= count else []
-        yield from filter(None, (_work_if_any(call.resized(change)) for change in changes))
 
 
 def _form(gemm: Gemm) -> tuple[Any, ...]:
