@@ -56,3 +56,15 @@ def test_finished_suites_outlive_a_failure(bench, monkeypatch, tmp_path):
     with pytest.raises(ZeroDivisionError):
         bench("16x32x64", "grouped-fp8")
     assert list(json.loads((tmp_path / "results.json").read_text())["suites"]) == ["shapes"]
+
+
+def test_requests_are_served_cold_and_warmed_in_each_format(bench, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(command.serving, "_NEW_COUNTS", 2)
+    rows = {row["case"]: row for row in bench("requests", seed=3, plot=tmp_path / "requests.svg")["requests"]}
+    assert list(rows) == ["stock", "bf16, warmed", "bf16, cold", "mxfp4, warmed", "mxfp4, cold"]
+    stock, warmed, cold = rows["stock"], rows["mxfp4, warmed"], rows["mxfp4, cold"]
+    assert warmed["worst_ratio"] == max(warmed["seconds"]) / max(stock["seconds"])
+    assert cold["waiting_seconds"] == cold["total_seconds"] - warmed["total_seconds"]
+    assert warmed["warm_seconds"] > 0 and cold["warm_seconds"] is None and min(warmed["new_count_us"].values()) > 0
+    assert "mxfp4, cold" in (tmp_path / "requests.svg").read_text()

@@ -23,6 +23,7 @@ from gemmsmith.cli.bench import (
     fused,
     grouped,
     host,
+    isolation,
     model,
     moe,
     quantized,
@@ -30,6 +31,7 @@ from gemmsmith.cli.bench import (
     reductions,
     report,
     reserved,
+    serving,
 )
 from gemmsmith.cli.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.cli.bench.measure import measure, turn_seconds
@@ -47,6 +49,7 @@ SUITES: dict[str, Sequence[Workload]] = {
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
 
+_SEEDED_SUITES = (*draws.RANGES, "requests")
 _SUSTAINED_SUITES = ("large",)
 _CPU_SIZE = 128
 _MOST_BYTES = 2 * 10**9  # Of a row of a shapes file. Its check takes several times as much.
@@ -99,13 +102,14 @@ def run(request: Request) -> None:
     torch.manual_seed(0)
     results: dict[str, Any] = {"device": machine, "torch": torch.__version__, "gemmsmith": gs.__version__}
     bench = _Bench(request, device, machine, console)
-    if (name := next(iter(groups))) in _SOLITARY_SUITES:
-        results[name] = _SOLITARY_SUITES[name](bench)
-        _save(results, request.json)
-    else:
-        for name, figures in _run_ratios(bench, groups):
-            results.setdefault("suites", {})[name] = figures
-            _save(results, request.json)  # A run that is cut short keeps its finished suites.
+    with isolation.compiling_in_background(False):  # It would take cores from the host's timings.
+        if (name := next(iter(groups))) in _SOLITARY_SUITES:
+            results[name] = _SOLITARY_SUITES[name](bench)
+            _save(results, request.json)
+        else:
+            for name, figures in _run_ratios(bench, groups):
+                results.setdefault("suites", {})[name] = figures
+                _save(results, request.json)  # A run that is cut short keeps its finished suites.
     if device == "cpu" and any(groups.values()):
         _print_plans(chain(*groups.values()), request)
 
@@ -148,8 +152,8 @@ def _rows_that_fit(path: Path) -> list[Workload]:
 
 def _check_seed(seed: int | None, names: Iterable[str]) -> None:
     """A seed that changed nothing would pass off the fitted shapes as fresh ones."""
-    if seed is not None and not set(names) & set(draws.RANGES):
-        raise ValueError(f"--seed draws nothing for {', '.join(names)}; it serves {', '.join(draws.RANGES)}")
+    if seed is not None and not set(names) & set(_SEEDED_SUITES):
+        raise ValueError(f"--seed draws nothing for {', '.join(names)}; it serves {', '.join(_SEEDED_SUITES)}")
 
 
 def _check_outputs(request: Request) -> None:
@@ -283,6 +287,16 @@ def _run_model(bench: _Bench) -> Any:
     return _listed(rows)
 
 
+def _run_requests(bench: _Bench) -> Any:
+    _need_transformers("requests")
+    count, longest = (200, 4096) if bench.device == "cuda" else (8, _CPU_SIZE)
+    seed = bench.request.seed or 0
+    rows = list(serving.rows(serving.Prompts.drawn(count, longest, seed), bench.device))
+    title = f"{count} requests of up to {longest} tokens to {serving.MODEL}, seed {seed}"
+    _show(bench, title, rows, report.requests_table, report.plot_requests)
+    return _listed(rows)
+
+
 def _need_transformers(suite: str) -> None:
     if not find_spec("transformers"):
         raise ValueError(f'the {suite} suite needs Transformers; run: pip install "transformers>=5.17,<6"')
@@ -293,6 +307,7 @@ _SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
     "quantize": _run_quantize,
     "reserved": _run_reserved,
     "model": _run_model,
+    "requests": _run_requests,
     "host": _run_host,
 }
 SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)

@@ -65,7 +65,7 @@ def repeated(width: int, device: str) -> Iterator[HostTime]:
 
 
 def new_token_counts(width: int, device: str) -> Iterator[HostTime]:
-    """Times the first call at each count. The counts next to them have run before, so most kernels are loaded."""
+    """Times the first call at each count. The kernels are compiled, and the counts next to them have loaded most."""
     options: dict[str, Any] = {"device": device, "dtype": torch.bfloat16}
     linear = gs.nn.Linear(width, width, False, **options)
     layers = {
@@ -75,17 +75,22 @@ def new_token_counts(width: int, device: str) -> Iterator[HostTime]:
         "moe": gs.nn.Experts(_EXPERTS, width, width, **options),
     }
     counts = random.Random(0).sample(range(3, width // 2, 2), 40 if device == "cuda" else 3)
-    for name, layer in layers.items():
-        samples = []
-        for tokens in [count + 1 for count in counts] + counts:
-            x, *routing = _routed(tokens, width, device)
-            ours, rival = partial(layer, x, *routing * (name == "moe")), partial(F.linear, x, linear.weight)
-            samples.append([_first_call_us(call) for call in (ours, rival)])
+
+    def calls(name: str, tokens: int) -> tuple[Callable[[], Any], ...]:
+        x, *routing = _routed(tokens, width, device)
+        return partial(layers[name], x, *routing * (name == "moe")), partial(F.linear, x, linear.weight)
+
+    with gs.warm(width // 2), torch.no_grad():
+        for name in layers:
+            calls(name, width // 2)[0]()
+    for name in layers:
+        neighbours = [count + 1 for count in counts]
+        samples = [[first_call_us(call) for call in calls(name, tokens)] for tokens in neighbours + counts]
         yield HostTime(f"new token count, {name}", *map(statistics.median, zip(*samples[len(counts) :], strict=True)))
 
 
 @torch.no_grad()
-def _first_call_us(call: Callable[[], Any]) -> float:
+def first_call_us(call: Callable[[], Any]) -> float:
     started = time.perf_counter()
     call()
     return (time.perf_counter() - started) * 1e6

@@ -8,6 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from gemmsmith.cli.bench import serving
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.host import HostTime
 from gemmsmith.cli.bench.measure import Measurement
@@ -121,6 +122,27 @@ def model_table(title: str, rows: Sequence[Row]) -> Table:
     return table
 
 
+def requests_table(title: str, rows: Sequence[serving.Row]) -> Table:
+    times = "total\ns", "median\nms", "worst\nms", "total\nratio", "median\nratio", "worst\nratio", "one\nprompt"
+    table = _table(title, ("case", *times, "waiting\ns", "compiles", "warm\ns", "warm\nkernels", "new count\nµs"))
+    for row in rows:
+        figures = row.total_seconds, row.median_ms, row.worst_ms, row.total_ratio, row.median_ratio, row.worst_ratio
+        table.add_row(
+            row.case,
+            *(f"{figure:.2f}" for figure in (*figures, row.worst_prompt_ratio)),
+            "-" if row.waiting_seconds is None else f"{row.waiting_seconds:.1f}",
+            str(row.compiles),
+            *((f"{row.warm_seconds:.1f}", str(row.warm_compiles)) if row.warm_seconds else ("-", "-")),
+            f"{max(row.new_count_us.values()):.0f}" if row.new_count_us else "-",
+        )
+    table.caption = (
+        "a ratio is our time over the stock model's, and under `one prompt` the largest for any one prompt\n"
+        "a new count is the host's time for each product, in the slowest layer\n"
+        "four layers with random weights stand for the model"
+    )
+    return table
+
+
 def sweep_table(axis: str, title: str, sweep: Rates) -> Table:
     names = list(next(iter(sweep.values())))
     table = _table(f"{title}: TFLOP/s", (axis, *(name.replace(", ", "\n").replace("_", "_\n") for name in names)))
@@ -156,6 +178,16 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> No
 
 def plot_steps(path: Path, title: str, rows: Sequence[Row]) -> None:
     plot_ratios(path, title, [row for row in rows if "weights" not in row.case])
+
+
+def plot_requests(path: Path, title: str, rows: Sequence[serving.Row]) -> None:
+    figure = _figure(4.5)
+    axes = figure.subplots()
+    for row in rows:
+        axes.semilogy([seconds * 1e3 for seconds in row.seconds], ".", label=row.case)
+    axes.set(title=title, xlabel="request", ylabel="ms")
+    figure.legend(loc="outside right upper", fontsize=9)
+    figure.savefig(path, dpi=110)
 
 
 def plot_host_times(path: Path, title: str, rows: Sequence[HostTime]) -> None:
