@@ -54,7 +54,7 @@ class Machine:
 def machine(monkeypatch):
     machine, nothing = Machine(), SimpleNamespace(synchronize=lambda: None, pool=lambda: None)
     cuda = {"Event": machine.event, "CUDAGraph": machine.graph, "stream": nullcontext, "current_device": int}
-    for name, stand_in in (cuda | {"synchronize": nothing.synchronize}).items():
+    for name, stand_in in (cuda | {"synchronize": nothing.synchronize, "mem_get_info": lambda: (1, 1)}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(timing, "_capture_context", lambda device: (nothing, nothing))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=machine.now))

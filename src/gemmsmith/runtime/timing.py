@@ -65,6 +65,9 @@ def replay_us(graph: torch.cuda.CUDAGraph) -> float:
 def _graphs(contenders: Mapping[Name, Sequence[Call]], us: float) -> tuple[dict[Name, torch.cuda.CUDAGraph], int]:
     """Captures each contender's calls as often as fills about `us` for the first, and says how often that is."""
     torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    if free < total // 4:  # During a capture, the allocator cannot make room by giving back what it has cached.
+        torch.cuda.empty_cache()
     first = next(iter(contenders.values()))
     repeats = max(1, min(_MOST_CALLS // len(first), round(us / replay_us(capture(first)))))
     return {name: capture(list(calls) * repeats) for name, calls in contenders.items()}, repeats

@@ -18,6 +18,7 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith import backends
+from gemmsmith.api.explain import target_gpu
 from gemmsmith.cli.bench import (
     draws,
     fused,
@@ -281,6 +282,8 @@ def _run_host(bench: _Bench) -> Any:
 
 def _run_model(bench: _Bench) -> Any:
     _need_transformers("model")
+    if bench.device == "cuda":
+        backends.compile_all(plan for name in model.MODELS for plan in model.plans(name, target_gpu("cuda")))
     names = _progress(list(model.MODELS), "model")
     rows = [row for name in names for row in model.rows(name, bench.device, bench.request.seconds)]
     _show(bench, "model against stock Transformers", rows, report.model_table, report.plot_steps)

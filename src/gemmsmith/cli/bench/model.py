@@ -11,7 +11,13 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.cli.bench.measure import WrongResultError, turn_seconds
+from gemmsmith.cli.bench.workload import normal
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.planning.plan import Plan
 from gemmsmith.runtime import timing
+from gemmsmith.runtime.executable import planned
+from gemmsmith.runtime.settings import Settings
+from gemmsmith.runtime.watching import watching
 
 _ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}
 _SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 8}
@@ -100,6 +106,18 @@ def _runner(model: Any, step: Step, x: torch.Tensor) -> Callable[[], torch.Tenso
         return hidden.detach()
 
     return run
+
+
+def plans(name: str, gpu: Gpu) -> list[Plan]:
+    """Returns the plans of every step, gradients included. It runs them on the meta device, and so compiles nothing."""
+    from gemmsmith.compat.transformers import convert
+
+    ours = convert(build(name, "meta"))
+    with watching() as calls:
+        for step in STEPS:
+            _runner(ours, step, normal((step.batch, step.tokens, ours.config.hidden_size), "meta"))()
+    found = (planned(call.program, call.tensors(), call.sizes, Settings(False, 0, 0), gpu) for call in calls)
+    return [plan for _, by_step in found for plan in by_step.values()]
 
 
 def _under(model: Any, setting: str, run: Callable[[], torch.Tensor]) -> torch.Tensor:
