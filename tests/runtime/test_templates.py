@@ -1,5 +1,7 @@
 import math
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +107,11 @@ def test_a_new_token_count_is_not_lowered_again_and_gets_the_same_steps(call, mo
     assert template_count() == first > 0
     for tokens in (0, 1, 2, 64, 128, 256):  # These may take other paths.
         call(tokens)
+
+
+def test_lowering_cannot_tell_a_stand_in_by_its_type():
+    files = [file for folder in ("formats", "ir", "passes") for file in Path(gs.__file__).parent.glob(f"{folder}/*.py")]
+    assert files and not [file.name for file in files if re.search(r"\bis (not )?int\b", file.read_text())]
 
 
 def test_a_template_skips_no_check():

@@ -1,4 +1,4 @@
-"""Works out a pure function of sizes once, as a *template* that gives its result at other sizes in a few microseconds.
+"""Works out a pure function of sizes once, as a *template* that quickly gives its result at other sizes.
 
 The function runs on stand-ins for its integers, which write down each sum and product that it takes and each comparison
 that it makes. Any other use of one, such as hashing it, is written down as a comparison with its value. The template is
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 Template = Callable[..., Any]  # Takes the sizes. It returns None where the function would take another path.
 
 _MOST_TEMPLATES = 32  # Of one structure. A function that needs the very value of a size gets one for each value.
-_MOST_SIZES = 128  # With more, as in a long list of products, a template is slow to make and seldom fits again.
+_MOST_SIZES = 128  # With more, as in a long list of products, making a template would stall the first call.
 _WEIGHT = 4  # In the cache.
 
 
