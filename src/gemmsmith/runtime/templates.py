@@ -1,4 +1,4 @@
-"""Works out a pure function of sizes once, as a *template* that gives its result at other sizes in a few microseconds.
+"""Works out a pure function of sizes once, as a *template* that quickly gives its result at other sizes.
 
 The function runs on stand-ins for its integers, which write down each sum and product that it takes and each comparison
 that it makes. Any other use of one, such as hashing it, is written down as a comparison with its value. The template is
@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 Template = Callable[..., Any]  # Takes the sizes. It returns None where the function would take another path.
 
 _MOST_TEMPLATES = 32  # Of one structure. A function that needs the very value of a size gets one for each value.
-_MOST_SIZES = 128  # With more, as in a long list of products, a template is slow to make and seldom fits again.
+_MOST_SIZES = 128  # With more, as in a long list of products, making a template would stall the first call.
 _WEIGHT = 4  # In the cache.
 
 
@@ -89,7 +89,7 @@ class _Size:
     __eq__, __ne__ = _operation("==", operator.eq), _operation("!=", operator.ne)
     __lt__, __le__ = _operation("<", operator.lt), _operation("<=", operator.le)
     __gt__, __ge__ = _operation(">", operator.gt), _operation(">=", operator.ge)
-    __hash__, __repr__, __format__, __abs__ = map(_by_value, (hash, repr, format, abs))
+    __hash__, __repr__, __format__, __abs__ = _by_value(hash), _by_value(repr), _by_value(format), _by_value(abs)
     __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(lambda size, other: other / size)
     __pow__, __rpow__ = _by_value(operator.pow), _by_value(lambda size, other: other**size)
 
