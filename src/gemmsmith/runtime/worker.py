@@ -56,4 +56,9 @@ def main(parent: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    status = 1
+    try:
+        main(int(sys.argv[1]))
+        status = 0
+    finally:
+        os._exit(status)  # After Ctrl-C or the parent's exit, a compiler may be running, and must not be unloaded.
