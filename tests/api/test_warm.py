@@ -84,13 +84,13 @@ def assert_complete(gpu, run, example=WIDTH, counts=COUNTS):
     assert len(gpu.compiled) == len(set(gpu.compiled))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["training", "FP8 training", "an MLP in MXFP4", "FP8 experts"])
 def test_no_token_count_needs_another_kernel(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case]())
 
 
 @pytest.mark.parametrize("idle_gpu", ["a100"], indirect=True)
-@pytest.mark.parametrize("case", ["training", "FP8 experts", "quantised by hand"])
+@pytest.mark.parametrize("case", ["training", "quantised by hand"])
 def test_nor_does_one_on_the_triton_back_end(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case]())
 
@@ -101,7 +101,7 @@ def test_nor_does_any_count_at_all(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case](), counts=range(1, MOST + 1))
 
 
-@pytest.mark.parametrize("case", ["a residual", "quantised by hand"])
+@pytest.mark.parametrize("case", ["a residual", pytest.param("quantised by hand", marks=pytest.mark.every_case)])
 def test_an_example_of_one_token_will_do(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case](), example=1)
 

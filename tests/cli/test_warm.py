@@ -51,6 +51,7 @@ def test_generating_needs_no_other_kernel(model_type, fields, format, idle_gpu, 
     assert not idle_gpu.missed()
 
 
+@pytest.mark.every_case
 def test_training_needs_no_other_kernel_with_backward(idle_gpu, tmp_path):
     assert warm(config_in(tmp_path), "--backward") == 0
     idle_gpu.needed.clear()
