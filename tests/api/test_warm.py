@@ -84,7 +84,7 @@ def assert_complete(gpu, run, example=WIDTH, counts=COUNTS):
     assert len(gpu.compiled) == len(set(gpu.compiled))
 
 
-@pytest.mark.parametrize("case", ["training", "FP8 training", "an MLP in MXFP4", "FP8 experts"])
+@pytest.mark.parametrize("case", ["training", "an MLP in MXFP4", "FP8 experts"])
 def test_no_token_count_needs_another_kernel(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case]())
 

@@ -8,7 +8,7 @@ takes. The planner's shortlist then has the kernels of that form at all the coun
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gemmsmith import backends
