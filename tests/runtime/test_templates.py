@@ -66,6 +66,14 @@ def test_a_result_that_could_hide_a_size_is_refused():
         templated(lambda sizes: lambda: sizes, (), (3,))
 
 
+@pytest.mark.parametrize("use", [lambda kept: kept[0], sum])
+def test_a_size_that_was_kept_from_an_earlier_call_is_refused(use):
+    kept = []
+    templated(lambda sizes: kept.extend(sizes) or 0, (), (3,))
+    with pytest.raises(AssertionError, match="kept a size"):
+        templated(lambda sizes: use([*kept, *sizes]), (), (4,))
+
+
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 

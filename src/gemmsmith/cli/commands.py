@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure here")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the results here, as .png, .svg or .pdf")
     bench.add_argument("--seconds", type=float, default=0.6, help="how long to time each case (default: 0.6)")
+    bench.add_argument("--seed", type=int, metavar="S", help="draw the suites' shapes afresh")
     bench.set_defaults(run=_bench)
 
     explain = commands.add_parser("explain", help="print the plan for a product")
@@ -87,12 +88,8 @@ def _schedule(given: argparse.Namespace) -> gs.Schedule | None:
 def _bench(given: argparse.Namespace) -> int:
     if not 0 <= given.seconds <= 3600:
         raise ValueError(f"--seconds {given.seconds} must be from 0 to 3600")
-    schedule = _schedule(given)
-    command.run(
-        command.Request(
-            given.targets, given.shapes, given.json, given.plot, schedule, given.batch_invariant, given.seconds
-        )
-    )
+    files, schedule = (given.shapes, given.json, given.plot), _schedule(given)
+    command.run(command.Request(given.targets, *files, schedule, given.batch_invariant, given.seconds, given.seed))
     return 0
 
 

@@ -22,6 +22,7 @@ Template = Callable[..., Any]  # Takes the sizes. It returns None where the func
 _MOST_TEMPLATES = 32  # Of one structure. A function that needs the very value of a size gets one for each value.
 _MOST_SIZES = 128  # With more, as in a long list of products, making a template would stall the first call.
 _WEIGHT = 4  # In the cache.
+_ESCAPED = "the function kept a size from an earlier call, as a cache would"
 
 
 def templated(function: Callable[..., Result], structure: tuple[Hashable, ...], sizes: Sequence[int]) -> Result:
@@ -42,6 +43,7 @@ def _operation(symbol: str, compute: Callable[[Any, Any], Any], reflected: bool 
         if not isinstance(other, numbers.Number):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
+        assert type(other) is not _Size or other.writer is self.writer, _ESCAPED
         if not isinstance(other, int):
             return compute(*(int(side) if side is self else side for side in (a, b)))
         return self.writer.computed(f"{_text(a)} {symbol} {_text(b)}", compute(_value(a), _value(b)))
@@ -135,6 +137,7 @@ class _Writer:
     def _variable(self, item: Any) -> str | None:
         """Writes the lines that build an item and returns its name, or None if it holds no size."""
         if type(item) is _Size:
+            assert item.writer is self, _ESCAPED
             return item.name
         if id(item) not in self._built:
             parts, build = _taken_apart(item)
