@@ -247,11 +247,14 @@ def test_any_number_of_groups_is_one_launch(groups):
         assert launch.blocks <= 132
 
 
-def test_few_deep_groups_split_k():
+def test_few_deep_groups_share_k():
     report = gs.explain(
         gs.grouped_matmul, meta(65536, 128).T, meta(65536, 128), offsets=meta(2, dtype=torch.int32), gpu="h100"
     )
-    assert report.plans[0].schedule.split_k > 4
+    (plan,) = report.plans
+    tiles = 2 * -(-128 // plan.schedule.tile[0]) * -(-128 // plan.schedule.tile[1])
+    assert plan.schedule.split_k > 4 or plan.schedule.distribution == "stream_k"
+    assert plan.launches[0].blocks > 4 * tiles
 
 
 def ones(*shape, dtype=torch.float32):

@@ -40,10 +40,10 @@ def templated(function: Callable[..., Result], structure: tuple[Hashable, ...], 
 
 def _operation(symbol: str, compute: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
     def method(self: "_Size", other: Any) -> Any:
+        assert type(other) is not _Size or other.writer is self.writer, _ESCAPED
         if not isinstance(other, numbers.Number):
             return NotImplemented
         a, b = (other, self) if reflected else (self, other)
-        assert type(other) is not _Size or other.writer is self.writer, _ESCAPED
         if not isinstance(other, int):
             return compute(*(int(side) if side is self else side for side in (a, b)))
         return self.writer.computed(f"{_text(a)} {symbol} {_text(b)}", compute(_value(a), _value(b)))
