@@ -135,7 +135,7 @@ def measure(
 
 
 def _planning_us(plans: Sequence[Plan]) -> float:
-    """Times the making of these plans again. The planner remembers its config tables, but nothing about a size."""
+    """Times the making of these plans again. The planner remembers a weight's shortlist, but no choice."""
     calls = {
         index: [partial(best_plan, plan.gemm, plan.gpu, plan.asked, plan.mode)] for index, plan in enumerate(plans)
     }
