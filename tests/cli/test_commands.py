@@ -148,6 +148,7 @@ def test_tune_with_a_format_compiles_what_a_quantised_layer_launches(no_gpu, idl
         (["bench", "--plot", "plot.doc"], "--plot plot.doc must end in"),
         (["bench", "--shapes", "missing.csv"], "missing.csv"),
         (["bench", "reductions", "large"], "runs by itself"),
+        (["bench", "fused", "--seed", "0"], "--seed draws nothing for fused"),
         (["explain", "1x2x3", "--format", "mxfp4"], "a multiple of 32"),
         (["explain", "1x2"], "is not a shape"),
         (["explain", "1x2x3", "--schedule", "tiles=3"], "no field 'tiles'"),

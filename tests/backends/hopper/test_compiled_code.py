@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith import backends
 from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
@@ -14,6 +15,7 @@ from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, overwritten_operands
+from tests.planning.test_shortlist import plan_at
 from tests.support import h100_plan, meta, needs_nvrtc
 
 compiler = needs_nvrtc()
@@ -36,6 +38,20 @@ def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
     distinct = list({plan.config: plan for plan in plans}.values())
     for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 5]:
         compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("kind", ["experts", "experts' gradient"])
+def test_nor_do_the_shortlisted_kernels_of_groups(kind, pytestconfig):
+    plans = backends.shortlist(plan_at(kind, 1024), 8 * 16384)
+    for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 5]:
+        compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("fields", [{"tile": (256, 128, 64), "split_k": 1}, {"distribution": "stream_k"}], ids=str)
+def test_nor_those_of_a_list_of_odd_sizes(fields):
+    a, b = [meta(1025, 2049)] * 8, [meta(2049, 1027)] * 8
+    (plan,) = gs.explain(gs.grouped_matmul, a, b, schedule=gs.Schedule(**fields), gpu="h100").plans
+    compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("formats", [(None, None), ("fp8", "fp8"), (None, "mxfp4")], ids=str)

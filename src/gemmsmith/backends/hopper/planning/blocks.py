@@ -16,7 +16,7 @@ from gemmsmith.backends.hopper.planning.config import (
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traits import GemmTraits
-from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, ScheduleError, overlaid
+from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, STREAM_REDUCTIONS, ScheduleError, overlaid
 
 _DIRECT_COLUMNS = 32  # So few are stored sooner than they are staged.
 _SHALLOWEST_RING = 3
@@ -103,6 +103,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
+    if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:  # It holds a group's ranges too.
+        return True
     if not config.output_scales:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)

@@ -338,7 +338,8 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
         if consumers > 2 or (accumulators > 184 and traits.main_loop == "fp8"):
             return 56
         by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
-        return 136 if by_registers and accumulators <= 128 else 72
+        plenty = 120 if traits.grouping == "list" else 136  # A list's kernels spill at 136.
+        return plenty if by_registers and accumulators <= 128 else 72
     if any(traits.scales) and consumers == 2 and accumulators <= 160:
         return 56
     return 24 if accumulators > 192 and traits.main_loop == "plain" else 40 if consumers == 2 else 32
