@@ -103,8 +103,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
-    if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:  # It holds a group's ranges too.
-        return True
+    if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:
+        return True  # A group's ranges and Stream-K's state both stay in registers.
     if not config.output_scales:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
