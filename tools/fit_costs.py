@@ -1,12 +1,12 @@
 """Fits the cost model's rates to the times from race_plans.py, and prints them for its `Rates`.
 
-python tools/fit_costs.py times.jsonl --hold-out
+python tools/fit_costs.py h100.jsonl h200.jsonl --hold-out
 python tools/fit_costs.py quantized.jsonl --only e2m1_decoding promotion
-python tools/fit_costs.py sustained.jsonl --only sustained_flops sustained_l2_bytes
 """
 
 import argparse
 import json
+from collections import defaultdict
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +16,10 @@ import torch
 from scipy.optimize import least_squares
 
 from gemmsmith.backends.hopper.planning import rates as hopper
+from gemmsmith.backends.hopper.planning.block_cost import block_cost_of
+from gemmsmith.backends.hopper.planning.config import oriented
 from gemmsmith.backends.hopper.planning.cost import CostModel
-from gemmsmith.backends.hopper.planning.space import option_of
+from gemmsmith.backends.hopper.planning.tile_cost import Worker, tile_cost_of
 from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import traits_of
 from gemmsmith.backends.triton.planning import cost as triton
@@ -27,11 +29,22 @@ from gemmsmith.cli.bench.draws import RANGES, drawn
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.schedule import from_text
 
-# Races of plain products say little of Hopper's epilogue, and short ones say little of the power limit.
-# So these move only when --only names them, as for the times from --sustained.
-STIFF = ("memory_share", "sm_instructions", "sustained_flops", "sustained_l2_bytes")
+# The races say little of these, or only in plans that lose by far, so they move only when --only names them.
+STIFF = (
+    "memory_share",
+    "sm_instructions",
+    "sm_store_bytes",
+    "promotion",
+    "promotion_latency",
+    "group_tile",
+    "split_pairing",
+    "sustained_l2_bytes",
+)
 
-option_with = lru_cache(maxsize=1 << 16)(option_of)
+_NUDGE = 1e-4  # Of a rate's logarithm, for the derivative.
+_PULL = 0.04  # Towards the present rates, so that one which the races say little of stays sensible.
+_SHARPNESS = 8  # A plan that takes 9% longer than the best counts half.
+_COMMON_ERROR = 0.85  # How much is forgiven of an error that all of a case's plans share.
 
 
 class Race(NamedTuple):
@@ -57,69 +70,131 @@ def read_race(line):
     return Race(plans, np.array(list(race["times"].values())), race["rival"])
 
 
-def estimates(plans, rates):
-    """The plans are for one Gemm."""
-    gemm, gpu = plans[0].gemm, plans[0].gpu
-    if plans[0].schedule.backend == "triton":
-        return np.array([triton.estimate_us(plan.config, plan.choice.grid, gemm.bytes, gpu, rates) for plan in plans])
-    model = CostModel.of(Traffic.of(gemm, traits_of(gemm), gemm.token_axis), Extent.of(gemm), gpu, rates)
-    costs = [option_with(plan.config, model.traffic, gpu, 0, rates).cost for plan in plans]
-    return np.array([model.estimate_us(cost, *plan.choice[1:3]) for cost, plan in zip(costs, plans, strict=True)])
+def stacked(items):
+    """Turns alike records into one whose numbers are arrays, with a row for each. What they agree on stays."""
+    first = items[0]
+    if isinstance(first, tuple):
+        return tuple.__new__(type(first), map(stacked, zip(*items, strict=True)))
+    width = max(item.size if isinstance(item, np.ndarray) else 0 for item in items)
+    if not width and all(item == first for item in items):
+        return first
+    result = np.empty((len(items), max(1, width)))
+    for row, item in enumerate(items):
+        result[row] = item
+    return result
 
 
-def present_rates(races):
-    return triton.RATES if races[0].plans[0].schedule.backend == "triton" else hopper.RATES
+def rows_of(record, rows):
+    if isinstance(record, tuple):
+        return tuple.__new__(type(record), (rows_of(field, rows) for field in record))
+    return record[rows] if isinstance(record, np.ndarray) else record
 
 
-def changed(rates, names, logarithms):
-    return rates._replace(
-        **{
-            name: getattr(rates, name) * float(np.exp(logarithm))
-            for name, logarithm in zip(names, logarithms, strict=True)
-        }
-    )
+class HopperEstimates:
+    """Estimates all plans at once. Each rate is an array, and the result has a column for each of its values."""
+
+    rates = hopper.RATES
+
+    def __init__(self, plans):
+        self._count, self._blocks, alike = len(plans), {}, defaultdict(list)
+        for place, plan in enumerate(plans):
+            gemm, (config, footprint, grid, _) = plan.gemm, plan.choice
+            traffic = Traffic.of(gemm, traits_of(gemm), gemm.token_axis)
+            model = CostModel.of(traffic, Extent.of(gemm), plan.gpu, None)
+            model = model._replace(extent=model.extent._replace(members=()))
+            block = self._blocks.setdefault((config, traffic.lines), len(self._blocks))
+            worker = Worker(None, oriented(config.cluster, config.swap), config.reduction, config.on_chip_splits)
+            kind = plan.gpu, traffic.main_loop, traffic.grouping, traffic.quantizes, config.reduction, config.swap
+            alike[kind].append((place, block, (model, worker, footprint, grid)))
+        self._groups = [
+            (list(places), list(blocks), stacked(rest))
+            for places, blocks, rest in (zip(*rows, strict=True) for rows in alike.values())
+        ]
+
+    def __call__(self, rates):
+        costs = stacked([block_cost_of(config, lines, rates) for config, lines in self._blocks])
+        result = np.empty((self._count, len(rates[0])))
+        for places, blocks, (model, worker, footprint, grid) in self._groups:
+            cost = tile_cost_of(worker._replace(block=rows_of(costs, blocks)), model.traffic, rates)
+            result[places] = model._replace(rates=rates).estimate_us(cost, footprint, grid)
+        return result
 
 
-def residuals(logarithms, names, races):
-    """Above all, a case's fastest plans must be in the right order. Rates stay near the old ones unless it pays."""
-    rates, parts = changed(present_rates(races), names, logarithms), [0.01 * logarithms]
-    for plans, times, _ in races:
-        errors, weights = np.log(estimates(plans, rates) / times), (times.min() / times) ** 4
-        parts.append((errors - 0.75 * np.average(errors, weights=weights)) * weights / np.linalg.norm(weights))
-    return np.concatenate(parts)
+class TritonEstimates:
+    rates = triton.RATES
+
+    def __init__(self, plans):
+        self._plans = [(plan.config, plan.choice.grid, plan.gemm.bytes, plan.gpu) for plan in plans]
+
+    def __call__(self, rates):
+        columns = [type(rates)(*values) for values in np.array(rates).T.tolist()]
+        return np.array([[triton.estimate_us(*plan, column) for column in columns] for plan in self._plans])
 
 
-def chosen_times(races, rates):
-    return np.array([race.times[estimates(race.plans, rates).argmin()] for race in races])
+class Races:
+    """The plans of all races, end to end."""
+
+    def __init__(self, races):
+        plans = [plan for race in races for plan in race.plans]
+        self._estimates = (TritonEstimates if plans[0].schedule.backend == "triton" else HopperEstimates)(plans)
+        self.rates, self._races, counts = self._estimates.rates, races, [len(race.plans) for race in races]
+        self._starts, self._race = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(races)), counts)
+        self._times = np.concatenate([race.times for race in races])[:, None]
+
+    def estimates(self, *all_rates):
+        return self._estimates(type(self.rates)(*np.array(all_rates).T))
+
+    def _over_races(self, combine, values):
+        return combine.reduceat(values, self._starts)[self._race]
+
+    def weights(self, rates):
+        """The plans that matter are those that are fast, and those that the model takes to be."""
+        nearness = [self._over_races(np.minimum, times) / times for times in (self._times, self.estimates(rates))]
+        weights = np.maximum(*nearness) ** _SHARPNESS
+        return weights / self._over_races(np.add, weights)
+
+    def errors(self, weights, *all_rates):
+        errors = np.log(self.estimates(*all_rates) / self._times)
+        return (errors - _COMMON_ERROR * self._over_races(np.add, errors * weights)) * weights**0.5
+
+    def chosen_times(self, rates):
+        estimates = np.split(self.estimates(rates)[:, 0], self._starts[1:])
+        return np.array([race.times[times.argmin()] for race, times in zip(self._races, estimates, strict=True)])
+
+    def verdict(self, rates):
+        chosen = self.chosen_times(rates)
+        over, ratios = (
+            chosen / [race.times.min() for race in self._races],
+            [race.rival for race in self._races] / chosen,
+        )
+        return (
+            f"the choice over the best: mean {over.mean():.3f}, 95th percentile {np.percentile(over, 95):.3f}; against "
+            f"the rival: geometric mean {np.exp(np.log(ratios).mean()):.3f}, "
+            f"5th percentile {np.percentile(ratios, 5):.3f}"
+        )
 
 
-def regrets(races, rates):
-    return chosen_times(races, rates) / [race.times.min() for race in races]
+def fit(races, names, rounds=2):
+    """Returns the rates that rank the plans best. They stay near the present ones unless it pays."""
+    logarithms, pull = np.zeros(len(names)), _PULL * np.eye(len(names))
 
+    def rates_at(point):
+        factors = zip(names, np.exp(point).tolist(), strict=True)
+        return races.rates._replace(**{name: getattr(races.rates, name) * factor for name, factor in factors})
 
-def verdict(races, rates):
-    over, ratios = regrets(races, rates), [race.rival for race in races] / chosen_times(races, rates)
-    return (
-        f"the choice over the best: mean {over.mean():.3f}, 95th percentile {np.percentile(over, 95):.3f}; against the "
-        f"rival: geometric mean {np.exp(np.log(ratios).mean()):.3f}, 5th percentile {np.percentile(ratios, 5):.3f}"
-    )
+    def residuals(point, weights):
+        return np.concatenate([races.errors(weights, rates_at(point))[:, 0], pull @ point])
 
+    def derivatives(point, weights):
+        errors = races.errors(weights, rates_at(point), *map(rates_at, point + _NUDGE * np.eye(len(names))))
+        return np.concatenate([(errors[:, 1:] - errors[:, :1]) / _NUDGE, pull])
 
-def polished(races, names, rates):
-    """Least squares is blind to which of two near-equal plans wins, so each rate is then nudged if that pays."""
-    best = np.mean(np.square(np.log(regrets(races, rates)) + 0.03))
-    for name in list(names) * 2:
-        for factor in (0.97, 1.03, 0.85, 1.15, 0.5, 2):
-            trial = rates._replace(**{name: getattr(rates, name) * factor})
-            if (loss := np.mean(np.square(np.log(regrets(races, trial)) + 0.03))) < 0.97 * best:
-                rates, best = trial, loss
-    return rates
-
-
-def fit(races, names):
-    start = np.zeros(len(names))
-    found = least_squares(residuals, start, args=(names, races), loss="soft_l1", f_scale=0.02, max_nfev=30)
-    return polished(races, names, changed(present_rates(races), names, found.x))
+    for _ in range(rounds):
+        given = (races.weights(rates_at(logarithms)),)
+        logarithms = least_squares(
+            residuals, logarithms, derivatives, args=given, loss="soft_l1", f_scale=0.02, max_nfev=8
+        ).x
+    return rates_at(logarithms)
 
 
 if __name__ == "__main__":
@@ -128,11 +203,11 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", metavar="RATE")
     parser.add_argument("--hold-out", action="store_true", help="fit every other case, and judge on the rest too")
     given = parser.parse_args()
-    races = [read_race(line) for path in given.files for line in path.read_text().splitlines()]
-    parts = {"fitted": races[::2], "not fitted": races[1::2]} if given.hold_out else {"fitted": races}
-    names = given.only or [name for name in present_rates(races)._fields if name not in STIFF]
+    read = [read_race(line) for path in given.files for line in path.read_text().splitlines()]
+    parts = {"fitted": Races(read[::2]), "not fitted": Races(read[1::2])} if given.hold_out else {"fitted": Races(read)}
+    names = given.only or [name for name in parts["fitted"].rates._fields if name not in STIFF]
     rates = fit(parts["fitted"], names)
     for name in names:
         print(f"    {name}: float = {getattr(rates, name):.3g}")
     for label, part in parts.items():
-        print(f"{label}, before: {verdict(part, present_rates(races))}\n{label}, after: {verdict(part, rates)}")
+        print(f"{label}, before: {part.verdict(part.rates)}\n{label}, after: {part.verdict(rates)}")

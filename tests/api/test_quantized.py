@@ -132,6 +132,47 @@ def test_under_every_reduction(kernels, first, second, fields):
     assert_exact_linear(operand(kernels, first, 20, 1696), operand(kernels, second, 72, 1696), schedule=schedule)
 
 
+GAPS = [
+    {"prefetch_gap": 0, "stages": 1},
+    {"prefetch_gap": 1, "stages": 2},
+    {"prefetch_gap": 1, "stages": 3, "pipeline": "pingpong", "cluster": (1, 2)},
+    {"prefetch_gap": 1, "stages": 2, "pipeline": "unspecialized"},
+]
+
+
+@pytest.mark.parametrize("fields", GAPS, ids=label)
+@pytest.mark.parametrize("second", ["fp8_block", "fp8_group"])
+def test_fp8_promotions_left_in_flight(kernels, second, fields):
+    """Whole tiles take their scales by TMA. The last rows, and the last half of a stage, take them by threads."""
+    schedule = gs.Schedule(**{"tile": (128, 32, 256), "swap": False, "cluster": (1, 1), "blocks": 2} | fields)
+    x, weight = operand(kernels, "fp8_group", 261, 1120), operand(kernels, second, 104, 1120)
+    assert_exact_linear(x, weight, schedule=replace(schedule, split_k=1, distribution="persistent"))
+
+
+@pytest.mark.parametrize("fields", GAPS, ids=label)
+def test_a_large_scale_may_come_at_any_step(kernels, fields):
+    """Each 64 rows of the weight meet their only scale above 1 at another step, and the last ones never do."""
+    scales = torch.randint(125, 128, (6 * 64, 5 * 4), dtype=torch.uint8)
+    scales[torch.arange(5) * 65, torch.arange(5) * 4 + 1] = 129
+    codes = torch.randint(256, (6 * 64, 5 * 64), dtype=torch.uint8)
+    weight = gs.QuantizedTensor.from_parts(codes, scales, "mxfp4").to(kernels.device)
+    schedule = gs.Schedule(**{"tile": (16, 64, 128), "cluster": (1, 1), "blocks": 2, "split_k": 1} | fields)
+    assert_exact_linear(kernels.integers(11, 5 * 128), weight, schedule=replace(schedule, distribution="persistent"))
+
+
+@pytest.mark.parametrize("fields", [{"prefetch_gap": 2}, {"prefetch_gap": 1, "reduction": "local"}], ids=label)
+def test_a_longer_gap_is_refused(fields):
+    with pytest.raises(gs.ScheduleError, match="prefetch_gap must be 0 or 1"):
+        gs.explain(
+            gs.linear, meta(8, 512), gs.quantize(meta(64, 512), "mxfp4"), schedule=gs.Schedule(**fields), gpu="h100"
+        )
+
+
+def test_scales_of_any_count_of_rows_lie_in_aligned_fours():
+    x, weight = gs.quantize(meta(4091, 512), "fp8_group"), gs.quantize(meta(128, 512), "fp8_block")
+    assert gs.explain(gs.linear, x, weight, gpu="h100").plans[0].gemm.scales_on("a").layout.column_stride == 4092
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("format", "codes"), [("mxfp4", None), ("mxfp8", E4M3), ("mxfp8", E5M2)])
 def test_every_code_under_every_e8m0_scale(backend, format, codes, dtype):

@@ -96,8 +96,8 @@ def test_a_choice_does_not_depend_on_what_was_planned_before():
 
 
 def test_tiles_follow_the_shape():
-    """No short menu holds these, and each was much the quickest in a race on an H100."""
-    assert h100_plan(320, 5120, 5120).schedule.tile == (80, 192, 64)
+    """No short menu holds these, and each was within 3% of the quickest in a race on an H100."""
+    assert h100_plan(320, 5120, 5120).schedule.tile in [(112, 128, 64), (80, 192, 64), (192, 80, 64)]
     assert h100_plan(1700, 3072, 8192).schedule.tile == (160, 256, 64)
     (plan,) = product(meta(12, 8192), quantized("mxfp4", 10240, 8192).mT).plans
     assert (plan.schedule.tile, plan.schedule.split_k) == ((16, 192, 256), 2)

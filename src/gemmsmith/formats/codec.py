@@ -46,14 +46,19 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
     """The layout in which kernels read scales fastest."""
     sizes: list[Any] = [torch.sym_max(1, size) for size in shape]
     *batch, rows, columns = sizes
-    pitch = (columns + SCALE_WORD - 1) // SCALE_WORD * SCALE_WORD if format.is_mx else columns
+    pitch = _whole_fours(columns) if format.is_mx else columns
     # Either way the rows of a whole batch follow each other, so that a product can take them as one matrix.
-    strides = [1, math.prod(sizes[:-1])] if format.name == "fp8_group" else [pitch, 1]
+    strides = [1, _whole_fours(math.prod(sizes[:-1]))] if format.name == "fp8_group" else [pitch, 1]
     layer = rows * strides[0]
     for size in reversed(batch):
         strides.insert(0, layer)
         layer = layer * size
     return tuple(strides)
+
+
+def _whole_fours(count: Any) -> Any:
+    """Kernels copy four scales at once: a word of E8M0 ones, or 16 bytes of fp32 ones."""
+    return (count + SCALE_WORD - 1) // SCALE_WORD * SCALE_WORD
 
 
 def empty_scales(shape: tuple[int, ...], format: Format, device: torch.device) -> Tensor:

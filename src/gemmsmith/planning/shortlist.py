@@ -4,7 +4,7 @@ A shortlist follows from the product's other sizes, and so never from what was c
 """
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, count, pairwise, takewhile
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ _LATER_GROWTH = 16  # Of each band past those.
 _SIGNIFICANT_BITS, _LEAST_STEP = 7, 8
 
 _GOOD_ENOUGH = 0.01  # No kernel is added for less than this share of the time.
+_POWER_OF_TWO = 0.2  # Its further weight, where an octave has 0.69. Batches and chunks of prompts mostly are one.
 _HOPELESS = 10.0
 
 
@@ -53,6 +54,7 @@ def _bands() -> Iterator[Band]:
     return (Band(number, *pair) for number, pair in enumerate(pairwise(edges)))
 
 
+@lru_cache(maxsize=1024)
 def band_of(tokens: int) -> Band:
     return next(band for band in _bands() if tokens <= band.last)
 
@@ -73,6 +75,7 @@ def cover(times: Numbers, band: Band, most: int, can_run: Callable[[int], bool])
     `can_run` is slow, and is asked only about a row that would be chosen.
     """
     weights = np.diff(np.log([band.after or 1, *band.points]))  # Each octave counts alike.
+    weights += _POWER_OF_TWO * np.array([point.bit_count() == 1 for point in band.points])
     times, regrets = times.copy(), _regrets(times)
 
     def extended(chosen: list[int]) -> list[int]:

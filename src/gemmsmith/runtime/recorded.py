@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith.formats.codec import scale_strides
+from gemmsmith.formats.table import FORMATS, Format
 from gemmsmith.ir import text
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ir.program import Node, Program
@@ -58,8 +60,9 @@ class RecordedCall(NamedTuple):
 
     def resized(self, changes: Mapping[str, int]) -> "RecordedCall":
         values, program = self.values | self.following(changes), self.program
+        scales = {node.arguments[1]: FORMATS[node.attribute.format] for node in program.nodes if node.is_quantized}
         pairs = zip(self.inputs, program.inputs, strict=True)
-        inputs = tuple(layout and _stretched(layout, substitute(node.shape, values)) for layout, node in pairs)
+        inputs = tuple(old and _stretched(old, substitute(node.shape, values), scales.get(node)) for old, node in pairs)
         return self._replace(inputs=inputs, sizes=tuple(values[name] for name in program.sizes))
 
 
@@ -106,10 +109,12 @@ def _is_symbol(size: Size) -> bool:
     return type(size) is Symbolic and size.operation == "symbol"
 
 
-def _stretched(layout: Strided, shape: tuple[int, ...]) -> Strided:
+def _stretched(layout: Strided, shape: tuple[int, ...], scales_of: Format | None) -> Strided:
     """Gives a tensor another shape. Its dimensions keep their order, and stay packed or keep their gaps' alignment."""
     if shape == layout.shape:
         return layout
+    if scales_of and layout.strides == scale_strides(layout.shape, scales_of):
+        return layout._replace(shape=shape, strides=scale_strides(shape, scales_of))
     strides, old_span, span = list(layout.strides), 1, 1
     for axis in sorted(range(len(shape)), key=lambda axis: (layout.strides[axis], layout.shape[axis] > 1, -axis)):
         if stride := layout.strides[axis]:

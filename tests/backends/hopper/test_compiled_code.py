@@ -68,6 +68,18 @@ def test_the_registers_of_a_wgmma(m, formats):
     assert "R2UR" not in code[code.index("GMMA.64x") : code.rindex("GMMA.64x")]
 
 
+@pytest.mark.parametrize(
+    "fields", [{"reduction": "tree"}, {"tile": (128, 128, 128), "pipeline": "pingpong"}], ids=label
+)
+def test_nor_when_a_promotion_is_left_in_flight(fields):
+    x, weight = gs.quantize(meta(4096, 4096), "fp8_group"), gs.quantize(meta(4096, 4096), "fp8_block")
+    schedule = gs.Schedule(**{"tile": (256, 128, 128), "swap": False, "prefetch_gap": 1} | fields)
+    (plan,) = gs.explain(gs.linear, x, weight, schedule=schedule, gpu="h100").plans
+    code = disassembled(compiler.cubin_of(gemm_source(plan.config, plan.gemm.epilogue)))
+    assert not overwritten_operands(code)
+    assert "R2UR" not in code[code.rindex("TRYWAIT", 0, code.rindex("GMMA.64x")) : code.rindex("GMMA.64x")]
+
+
 @pytest.mark.parametrize("size", [16, 600, 4096, 4099])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_nor_do_they_with_the_heaviest_epilogue(size, dtype):

@@ -14,7 +14,9 @@ void spin_until(Done&& done) {
 
 inline void barrier_initialize(u32 barrier, u32 arrivals) { simulator::set_up_barrier(barrier, arrivals); }
 inline void fence_barrier_initialization() {}
-inline void barrier_arrive(u32 barrier) { simulator::update_barrier(*simulator::current->block, barrier, 1, 0); }
+inline void barrier_arrive(u32 barrier, u32 arrivals = 1) {
+  simulator::update_barrier(*simulator::current->block, barrier, arrivals, 0);
+}
 inline void barrier_arrive_remote(u32 barrier, u32 rank) {
   simulator::update_barrier(simulator::remote(rank), barrier, 1, 0);
 }

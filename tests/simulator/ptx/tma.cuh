@@ -1,5 +1,6 @@
 #pragma once
 #include "config.cuh"
+#include "ptx/memory.cuh"
 #include "ptx/threads.cuh"
 
 struct Box { u32 position, line, layer; };
@@ -63,6 +64,19 @@ inline void tma_prefetch(const TensorMap&, Box) {}
 
 inline void tma_load(u32 target, const TensorMap& map, Box box, u32 barrier) {
   simulator::load_box(*simulator::current->block, target, map, box, barrier);
+}
+
+inline void tma_load_bytes(u32 target, const char* source, u32 bytes, u32 barrier) {
+  simulator::Block& block = *simulator::current->block;
+  simulator::require(bytes % 16 == 0, "a bulk copy of a part of a vector");
+  char* place = simulator::shared(block, target, bytes, 16);
+  std::vector<char> copy(bytes);
+  simulator::copy_global(copy.data(), source, source, bytes, 16);
+  std::memset(place, simulator::POISON, bytes);
+  simulator::in_flight.push_back([=, &block] {
+    std::memcpy(place, copy.data(), bytes);
+    simulator::update_barrier(block, barrier, 0, -i64(bytes));
+  });
 }
 
 inline void tma_multicast(u32 target, const TensorMap& map, Box box, u32 barrier, u16 blocks) {

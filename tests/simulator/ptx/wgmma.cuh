@@ -5,7 +5,7 @@
 
 template <int SPAN, int PANEL_STRIDE>
 u64 wgmma_descriptor(u32 address) { return address | u64(SPAN) << 32 | u64(PANEL_STRIDE) << 40; }
-inline u64 advance_descriptor(u64 descriptor, u32 bytes) { return descriptor + bytes; }
+inline u64 advance_descriptor(u64 descriptor, u32 bytes, u32 times = 1) { return descriptor + bytes * times; }
 
 namespace simulator {
 constexpr int DEPTH = MAIN_LOOP == MainLoopKind::fp8 ? 32 : 16;

@@ -71,7 +71,8 @@ struct ThreadCoords {
   DEVICE void sync_warpgroup() const { sync_threads(2 + consumer, WARPGROUP); }
   DEVICE u32 crew_barrier() const { return CREW == 1 ? 2 + consumer : 2 + CONSUMERS + consumer / CREW; }
   DEVICE void sync_crew() const { sync_threads(crew_barrier(), CREW_THREADS); }
-  DEVICE bool any_in_crew(bool vote) const { return sync_and_vote(crew_barrier(), CREW_THREADS, vote); }
+  // A branch on a vote that may differ in a warp would take the main loop's descriptors out of the uniform registers.
+  DEVICE bool any_in_crew(bool vote) const { return warp_uniform(sync_and_vote(crew_barrier(), CREW_THREADS, vote)); }
 };
 
 // A slice leaves the accumulators in *chunks* of 64 rows by CHUNK_N columns, in wgmma's layout:

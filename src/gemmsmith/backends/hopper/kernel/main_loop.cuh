@@ -72,7 +72,7 @@ class MainLoop {
     if constexpr (ASYNC_COPIES || SCALED) wait_async_copies();  // A thread must outlive its copies.
   }
 
-  // A stage goes back PREFETCH_GAP steps late, when the wait has shown that its wgmmas are done.
+  // A stage goes back PREFETCH_GAP steps late, when a wait has shown that its wgmmas are done.
   template <class Reader>
   DEVICE static void accumulate(Accumulators& accum, Reader& ring, u32 steps, const ThreadCoords& coords) {
     constexpr bool SKIPS_STEPS = BLOCK_SPLITS > 1;
@@ -82,27 +82,59 @@ class MainLoop {
       if (steps == 0) return ring.pass_turn();
     }
     Multiply multiply;
-    u32 step = 0;
-#pragma unroll 1
-    do {
-      const u32 stage = ring.acquire();
+    u32 step = 0, stage;
+    const auto take_step = [&](bool is_first) {
+      stage = ring.acquire();
       if constexpr (ASYNC_COPIES) fence_async_proxy();  // Orders the copies, now landed, before wgmma's reads.
-      if (step % BLOCK_SPLITS == (SKIPS_STEPS ? coords.team() : 0)) {
-        multiply.run(accum, stage, coords, SKIPS_STEPS || step > 0);
-      } else {
-        wgmma_wait<0>();
-      }
-      if constexpr (MAIN_LOOP != MainLoopKind::plain) sync_warp();  // Every lane has read its codes and scales.
-      if (step >= PREFETCH_GAP) ring.release();
-    } while (++step < steps);
-    ring.pass_turn();
-    wgmma_wait<0>();
+      const auto release = [&] { release_if(PREFETCH_GAP == 1 ? !is_first : step >= PREFETCH_GAP, ring); };
+      if (step % BLOCK_SPLITS == (SKIPS_STEPS ? coords.team() : 0))
+        return multiply.run(accum, stage, coords, is_first && !SKIPS_STEPS, release);
+      wgmma_wait<0>();
+      release();
+      return true;
+    };
+    if constexpr (Multiply::FIRST_STEP_APART) {
+      ring.agree();
+      take_step(true);
+#pragma unroll 1
+      while (++step < steps) take_step(false);
+    } else {
+#pragma unroll Multiply::UNROLLED_STEPS
+      while (take_step(step == 0) && ++step < steps) {}
+    }
+    const bool declined = Multiply::MAY_DECLINE && step < steps;
+    if (!declined) ring.pass_turn();
+    multiply.finish(accum, coords);
     pin(accum);
 #pragma unroll 1
-    for (u32 held = smaller(steps, PREFETCH_GAP); held > 0; --held) ring.release();
+    for (u32 held = smaller(step, PREFETCH_GAP); held > 0; --held) release_if(true, ring);
+    if constexpr (Multiply::MAY_DECLINE)
+      if (declined) take_declined_steps(multiply, accum, ring, stage, steps - step, coords);
   }
 
  private:
+  template <class Reader>
+  DEVICE static void release_if(bool is_due, Reader& ring) {
+    if constexpr (MAIN_LOOP != MainLoopKind::plain) sync_warp();  // Every lane has read its codes and scales.
+    if (is_due) ring.release();
+  }
+
+  // The first of them is in `stage`.
+  template <class Careful, class Reader>
+  DEVICE static void take_declined_steps(Careful& multiply, Accumulators& accum, Reader& ring, u32 stage, u32 steps,
+                                         const ThreadCoords& coords) {
+#pragma unroll 1
+    while (true) {
+      multiply.run_whatever_the_scales(accum, stage, coords);
+      release_if(true, ring);
+      if (--steps == 0) break;
+      stage = ring.acquire();
+      if constexpr (ASYNC_COPIES) fence_async_proxy();
+    }
+    ring.pass_turn();
+    pin(accum);
+  }
+
   DEVICE void load_operands(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
     // Unless its thread is elected, the assembler wraps each of a warp's TMA instructions in a loop over lanes.
@@ -122,17 +154,14 @@ class MainLoop {
   // The second operand's threads count from the other end, so that its scales mostly fall to another warp.
   DEVICE void load_scales(u32 step, u32 stage, u32 thread) const {
     const u32 opposite = SCALE_THREADS - (thread + 1);
-    a_scales_.load<SCALE_THREADS>(step, stage, thread), b_scales_.load<SCALE_THREADS>(step, stage, opposite);
-    second_scales_.load<SCALE_THREADS>(step, stage, DUAL_SIDE == 0 ? thread : opposite);
-    barrier_arrive_after_async_copies(Shared::full(stage));  // Orders the scales before the consumers' reads.
-  }
-
-  // Keeps the compiler from moving accesses to the accumulators across a wgmma wait.
-  DEVICE static void pin(Accumulators& accum) {
-    accum.for_each_chunk([](int, AccumChunk& chunk) {
-#pragma unroll
-      for (float& value : chunk.values) pin_register(value);
-    });
+    bool copies = a_scales_.load<SCALE_THREADS>(step, stage, thread);
+    copies |= b_scales_.load<SCALE_THREADS>(step, stage, opposite);
+    copies |= second_scales_.load<SCALE_THREADS>(step, stage, DUAL_SIDE == 0 ? thread : opposite);
+    // The arrivals order the scales before the consumers' reads. One lane speaks for all that copied nothing.
+    if (copies || MAIN_LOOP != MainLoopKind::fp8) barrier_arrive_after_async_copies(Shared::full(stage));
+    if constexpr (MAIN_LOOP == MainLoopKind::fp8)
+      if (const u32 idle = count_bits(warp_votes(!copies)); idle > 0 && thread % WARP == 0)
+        barrier_arrive(Shared::full(stage), idle);
   }
 
   LoaderOf<OPERAND_A> a_;

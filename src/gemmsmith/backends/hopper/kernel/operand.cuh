@@ -39,8 +39,9 @@ struct Operand {
   }
   // For the start of this warpgroup's rows.
   DEVICE static u64 descriptor(u32 stage, const ThreadCoords& coords) {
-    const u32 start = Shared::operand(INDEX, stage) + distance(first_own_row(coords), 0);
-    return wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start);
+    const u32 start = Shared::operand(INDEX, 0) + distance(first_own_row(coords), 0);
+    return advance_descriptor(wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start),
+                              Shared::STAGE_BYTES, stage);
   }
 };
 

@@ -117,6 +117,12 @@ class RingReader {
     }
   }
 
+  // Shows the assembler that the warp agrees on the stage, so that descriptors can be in uniform registers.
+  DEVICE void agree() {
+    next_ = {warp_uniform(next_.stage), warp_uniform(next_.parity)};
+    oldest_ = warp_uniform(oldest_);
+  }
+
   DEVICE u32 acquire() {
     const u32 stage = next_.stage;
     barrier_wait(Shared::full(stage), next_.parity);

@@ -5,18 +5,22 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.planning.config import WGMMA_M, KernelConfig
+from gemmsmith.backends.hopper.planning.config import MOST_CONSUMERS, WGMMA_M, KernelConfig
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
+from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
 from gemmsmith.backends.hopper.planning.traits import stored_length
 from gemmsmith.formats.table import E2M1
-from gemmsmith.planning.elementwise import Numbers
+from gemmsmith.ir.layout import SECTOR_BYTES
+from gemmsmith.planning.elementwise import Numbers, larger
+from gemmsmith.planning.gpus import GPUS
 
 # From a few measurements each, not from the fit.
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
+_HALF_OF_AN_SM = half_of_an_sm(GPUS["h100"])
 _TIE_BREAK = 0.003  # Where configs are this close, the plainer one wins, which more products then share.
 
 
@@ -24,6 +28,7 @@ class OperandCost(NamedTuple):
     """What a stage of one operand costs a block that loads all of it."""
 
     loading: Numbers
+    boxes: Numbers
     l2_bytes: Numbers
     run_bytes: Numbers  # How much of a line the block reads at a time.
     runs_across: Numbers  # Whether the next block of a cluster reads on from there.
@@ -36,52 +41,75 @@ class BlockCost(NamedTuple):
     m: Numbers
     n: Numbers
     k: Numbers
+    slice_m: Numbers  # One warpgroup's.
+    slice_n: Numbers
     multiplying: Numbers
+    issuing: Numbers  # The producer's own turn round its loop.
     staging: Numbers  # What loading takes besides its bytes.
     latency: Numbers  # That the ring does not hide.
     slowdown: Numbers
     starting: Numbers
-    flops: Numbers  # FP8 operations count as the 16-bit ones that take as long.
+    flops: Numbers  # Counted as the 16-bit ones that take as much energy.
     accumulator_bytes: Numbers
     storing: Numbers  # The whole tile, through one SM.
     buffer_turns: Numbers  # How often the staging buffers fill, if an input matrix waits for them.
+    chunks: Numbers
     bundle_chunks: Numbers
     bundles: Numbers
     warpgroups: Numbers  # That hold one tile.
     teams: Numbers  # That take tiles in turn.
     blocks_per_sm: Numbers
+    may_pair: Numbers  # Whether two fit on an SM, by design or not.
     a: OperandCost
     b: OperandCost
+
+
+class _Step(NamedTuple):
+    """A K step of codes."""
+
+    arithmetic: Numbers  # The time that the tensor cores would need,
+    wgmmas: Numbers  # and that or the time to read the stage, if longer.
+    rounds: int  # Of 64 rows by SCALED_K of K.
+    warpgroups: int  # That multiply at once.
 
 
 def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates) -> BlockCost:
     """`lines` are those of the caller's a and b."""
     (m, n, k), shared, teams = config.tile, config.shared, 2 if config.pipeline == "pingpong" else 1
     flops = (1 if config.main_loop == "fp8" else 2) * config.products * m * n * k
-    oddities = (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
-    slowdown = 1 + rates.swapped * config.swap + rates.thread_loads * (config.load == "threads")
+    oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
+    slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
+    filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
+    held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
+    batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
     waits_for_buffers = any(tensor.access == "tma" for tensor in config.tensors[1 + config.products : -1])
+    a, b = (_operand_cost(config, config.side_of(name), its, rates) for name, its in zip("ab", lines, strict=True))
     return BlockCost(
         m=n if config.swap else m,
         n=m if config.swap else n,
         k=k,
+        slice_m=config.warp_tile[config.swap],
+        slice_n=config.warp_tile[not config.swap],
         multiplying=_multiplying_us(config, flops, config.consumers // teams, rates),
+        issuing=rates.issue + rates.issued_box * (a.boxes + b.boxes),
         staging=staging,
-        latency=rates.load_latency / (shared.stages - config.prefetch_gap),
+        latency=rates.load_latency / max(1, shared.stages - held),
         slowdown=slowdown + _TIE_BREAK * oddities,
-        starting=shared.stages * shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input"),
-        flops=flops,
+        starting=shared.stages * (rates.stage_start + filling),
+        flops=flops * {"plain": 1, "fp8": rates.fp8_power, "mixed_input": rates.decoding_power}[config.main_loop],
         accumulator_bytes=4 * config.products * m * n,
-        storing=m * n * _stored_bytes(config, rates) / rates.sm_store_bytes,
+        storing=m * n * _stored_bytes(config, rates) / rates.sm_store_bytes + batches * rates.staged_batch / teams,
         buffer_turns=config.chunks / shared.staging_buffers * waits_for_buffers,
+        chunks=config.chunks,
         bundle_chunks=config.chunks // config.bundles,
         bundles=config.bundles,
         warpgroups=config.slices // config.multicast_blocks,
         teams=teams,
         blocks_per_sm=config.threads.blocks_per_sm,
-        a=_operand_cost(config, config.side_of("a"), lines[0], rates),
-        b=_operand_cost(config, config.side_of("b"), lines[1], rates),
+        may_pair=shared.bytes <= _HALF_OF_AN_SM and config.consumers < MOST_CONSUMERS,
+        a=a,
+        b=b,
     )
 
 
@@ -96,39 +124,55 @@ def _operand_cost(config: KernelConfig, side: int, lines: Lines, rates: Rates) -
     elif operand.access != "tma":
         rate = _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
     else:
-        slowdown = 1 + rates.straddling_lines * lines.straddling + rates.partial_panel * (not panels.is_integer())
+        slowdown = 1 + rates.straddling_lines * lines.straddling
         slowdown += rates.skewed_lines * (lines.skewed and not copied)
         slowdown += rates.cut_lines * (lines.short and not operand.row_major)
         rate = rates.sm_load_bytes / slowdown / (rates.fp8_loading if config.main_loop == "fp8" else 1)
     run = depth if operand.row_major else config.tile[side]
-    return OperandCost(nbytes / rate, nbytes, run * size, not operand.row_major, copied)
+    requests = 1 + rates.l2_straddling * lines.straddling + rates.l2_skewed * (lines.skewed and not copied)
+    requests += rates.l2_partial_panel * (not panels.is_integer()) + rates.l2_across_k * (not operand.row_major)
+    return OperandCost(nbytes / rate, math.ceil(panels), nbytes * requests, run * size, not operand.row_major, copied)
 
 
-def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> float:
+def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:
     """`warpgroups` multiply at once."""
-    (m, n, k), warp_n, (row_scales, column_scales) = config.tile, config.warp_tile[1], config.scales
+    (m, n, k), warp_n = config.tile, config.warp_tile[1]
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])
     wgmma_bytes = config.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     arithmetic = flops / rates.sm_flops
-    time = max(arithmetic, (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes)
-    rounds = config.products * m // WGMMA_M * k // SCALED_K
-    if config.main_loop == "fp8":
-        # Each warpgroup multiplies and promotes in turn, so the tensor cores are busy only if others fill the gaps.
-        span = column_scales.span if column_scales else warp_n
-        promoting = rates.promotion * n * (rates.column_scales if column_scales and math.gcd(span, warp_n) < 64 else 1)
-        gaps = time * (rates.scaling_gaps if any(config.scales) else rates.promotion_gaps * (warpgroups < 3))
-        gaps += arithmetic * rates.column_gaps * (span == 1)
-        time = slowest(time + gaps, (time + rounds * promoting) / warpgroups)
-    elif config.main_loop == "mixed_input":
-        # Each warpgroup decodes, multiplies and scales in turn, and the others hide only a part of that.
-        beside = rates.e2m1_decoding if config.tensors[0].dtype == E2M1 else rates.fp8_decoding
-        beside += rates.row_scaling * n * (row_scales is not None and row_scales.dtype == torch.float32)
-        exposed = max(rates.exposed_share * time, arithmetic / warpgroups)
-        time = slowest(time, rounds * (beside + rates.round_latency / warpgroups) + exposed)
-    return time
+    time = larger(arithmetic, (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes)
+    if config.main_loop == "plain":
+        return time
+    step = _Step(arithmetic, time, config.products * m // WGMMA_M * k // SCALED_K, warpgroups)
+    return (_promoting_us if config.main_loop == "fp8" else _decoding_us)(config, step, rates)
 
 
-def _stored_bytes(config: KernelConfig, rates: Rates) -> float:
+def _promoting_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
+    """Each warpgroup multiplies and promotes in turn, so the tensor cores are busy only if others fill the gaps."""
+    (_, n, k), warp_n, column_scales = config.tile, config.warp_tile[1], config.scales[1]
+    idle = rates.scaling_gaps * any(config.scales) + rates.side_by_side * (n > warp_n)
+    idle += rates.promotion_gaps * (step.warpgroups < 3 and not config.prefetch_gap) * k / SCALED_K
+    gaps = step.arithmetic * idle
+    if column_scales and column_scales.span == 1:
+        gaps += step.arithmetic * rates.column_gaps
+    elif column_scales:
+        gaps += step.rounds * rates.segment_gaps * warp_n / math.gcd(column_scales.span, warp_n)
+    alone = step.wgmmas + step.rounds * (rates.promotion_latency + rates.promotion * warp_n)
+    return slowest(step.wgmmas + gaps, alone / step.warpgroups)
+
+
+def _decoding_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
+    """Each warpgroup decodes, multiplies and scales in turn, and the others hide only a part of that."""
+    promotes = config.scales[0] is not None and config.scales[0].dtype == torch.float32
+    decoding = rates.e2m1_decoding if config.tensors[0].dtype == E2M1 else rates.fp8_decoding
+    work = step.rounds * (decoding + rates.row_scaling * config.tile[1] * promotes)
+    starting = rates.vote + rates.decoding_drain * (not config.prefetch_gap)
+    waits = step.rounds * rates.round_latency + config.slices // config.multicast_blocks * starting
+    exposed = larger(rates.exposed_share * step.wgmmas, step.arithmetic / step.warpgroups)
+    return slowest(step.wgmmas, work + waits / step.warpgroups + exposed)
+
+
+def _stored_bytes(config: KernelConfig, rates: Rates) -> Numbers:
     """Returns what the epilogue moves for each element, counted as bytes that TMA would store in the same time."""
     moved = 0.0
     for tensor in config.tensors[1 + config.products :]:
@@ -138,5 +182,6 @@ def _stored_bytes(config: KernelConfig, rates: Rates) -> float:
             moved += rates.direct_store
         elif tensor.access in ("tma", "threads"):
             slowdown = rates.thread_store if tensor.access == "threads" else 1
+            slowdown = slowdown + rates.half_sector_store * (tensor.span < SECTOR_BYTES)
             moved += tensor.dtype.itemsize * slowdown * (LINE_BYTES / tensor.span) ** rates.narrow_store
     return moved

@@ -61,7 +61,7 @@ class Blocks:
         return blocks
 
     def completed(self, tile: Tile, sharing: Sharing) -> list[Block]:
-        """Returns the tile with its deepest ring, and with one in half of an SM. Raises if it cannot run."""
+        """Returns the tile with its deepest ring, and with any shorter one that pays. Raises if it cannot run."""
         asked = self._axes.asked
         deepest = self._block(tile, asked.stages, sharing)
         config = deepest.config
@@ -69,8 +69,15 @@ class Blocks:
         if asked.stages or asked.tile or asked.prefetch_gap or sharing.reduction == "local":
             return [deepest]
         # The widest tiles that decode fit only two stages, and are still the quickest.
-        if shared.stages - config.prefetch_gap < _SHALLOWEST_RING - (decodes and tile.sides[2] == SCALED_K):
+        ahead = shared.stages - config.prefetch_gap * (config.main_loop == "plain")
+        if ahead < _SHALLOWEST_RING - (decodes and tile.sides[2] == SCALED_K):
             return [deepest._replace(is_cramped=True)]
+        if (
+            config.main_loop == "fp8"
+            and shared.stages == _SHALLOWEST_RING + 1
+            and shared.staging_buffers < config.chunks
+        ):
+            return [deepest, self._block(tile, _SHALLOWEST_RING, sharing)]  # Its stores then overlap the next tile.
         half = shared._replace(staging_buffers=1).most_stages(half_of_an_sm(self._axes.gpu))
         # A deep ring delays its first stage, which a main loop that decodes never makes up for.
         stages = max(half, _SHALLOWEST_RING) if decodes else half

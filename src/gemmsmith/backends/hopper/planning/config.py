@@ -165,8 +165,9 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     crowded = len(traits.output_scales) > 1 or shared.crew > 1
     if crowded and shared.stages == 1 and not asked.stages:  # A second pass costs less.
         raise ScheduleError(f"tile={asked.tile} leaves room for only one stage beside the quantised results")
-    gap = min(1, shared.stages - 1) if asked.prefetch_gap is None else asked.prefetch_gap
-    gap = gap if traits.main_loop == "plain" else 0
+    gap = asked.prefetch_gap
+    if gap is None:
+        gap = int(_gap_pays(traits, warp_tile, shared.stages, asked))
     threads = _threads(warp_tile, traits, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
     update = (asked.tensormap_update or "shared") if traits.grouping == "list" else None
@@ -175,6 +176,17 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         traits.batch_rank, traits.dual_side, traits.grouping, update, traits.main_loop, traits.scales,
         traits.output_scales, consumers, threads, shared,
     )  # fmt: skip
+
+
+def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], stages: int, asked: Schedule) -> bool:
+    """Leaving wgmmas in flight holds a stage longer. With codes, that pays only where the loads are well ahead."""
+    if traits.main_loop == "plain":
+        return stages > 1
+    if stages < 3 or asked.reduction == "local":
+        return False
+    if traits.main_loop == "fp8":
+        return traits.products * warp_tile[0] > WGMMA_M and warp_tile[1] > 64
+    return warp_tile[1] < 160  # Wider wgmmas hide the decoding as it is.
 
 
 def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
@@ -190,8 +202,8 @@ def _check_quantized(asked: Schedule) -> None:
     assert asked.tile
     if asked.tile[2] % SCALED_K:
         raise ScheduleError(f"tile={asked.tile} needs its k to be a multiple of {SCALED_K} with a quantised operand")
-    if asked.prefetch_gap:
-        raise ScheduleError("prefetch_gap must be 0 with a quantised operand, whose wgmmas are awaited in each step")
+    if (asked.prefetch_gap or 0) > (asked.reduction != "local"):
+        raise ScheduleError("prefetch_gap must be 0 or 1 with a quantised operand, and 0 with reduction='local'")
     if asked.load == "threads":
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
@@ -238,6 +250,8 @@ def _warp_tile(tile: tuple[int, int, int], teams: int, traits: GemmTraits, asked
         return warp_m, warp_n
     if teams > 1:
         return m, n
+    if traits.main_loop == "fp8" and (m, n) == (2 * WGMMA_M, LONGEST_SIDE):  # Too wide to promote, so it is cut across.
+        return m, n // 2
     latency_bound = traits.main_loop == "mixed_input" and n <= 64  # Then more warpgroups are better than fuller ones.
     least = WGMMA_M if _wants_a_crew(n, traits, asked) else traits.output_block[0]
     return max(least, 2 * WGMMA_M if m == LONGEST_SIDE and not latency_bound else WGMMA_M), n

@@ -6,6 +6,7 @@ plus what nothing overlaps: the launch, the last epilogue and the reduction.
 
 from typing import NamedTuple
 
+from gemmsmith.backends.hopper.planning.block_cost import BlockCost
 from gemmsmith.backends.hopper.planning.config import oriented
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.tile_cost import TileCost
@@ -39,20 +40,22 @@ class CostModel(NamedTuple):
         grouping, resident, units = self.extent.grouping, larger(1, footprint.resident), grid.likely_tiles * grid.peers
         workers = larger(1, smaller(grid.workers, units) if grouping and not grid.streams else grid.workers)
         sm, turns = self._busiest_sm(cost, reduction, grid, workers, ceil_div(workers, resident))
-        shared = self._shared_limit_us(cost, footprint, grid, resident / workers)
+        waiting = sm * block.latency / cost.step  # If each step did no more than wait for its stage.
+        memory = self._memory_us(cost, footprint, grid, resident / workers)
+        memory = (memory**2 + (rates.starving * waiting) ** 2) ** 0.5
+        shared = slowest(memory, *self._l2_and_power_us(cost, footprint, grid, resident / workers))
         total = slowest(sm, shared)
         if not grid.streams:
             # A thin last wave cannot borrow the bandwidth that the full ones before it lacked.
             before = smaller(1.0, (turns - 1) * smaller(workers, resident * block.blocks_per_sm) / larger(1, units))
             total = total + rates.last_wave * larger(0.0, before * shared + sm / larger(1, turns) - total)
-        total = total + cost.fixed + rates.late_start * (2 * workers > resident * block.blocks_per_sm)
+        total = total + rates.exposed_latency * waiting + cost.fixed
+        total = total + rates.late_start * (2 * workers > resident * block.blocks_per_sm)
         total = total + rates.crowded_start * ((size > 2) & (workers * size > _CROWDED_SHARE * self.gpu.sm_count))
         if reduction not in SECOND_KERNEL_REDUCTIONS:
             total = total + cost.finish
         elif self.traffic.quantizes:  # A block takes its bundle's chunks one after another.
             total = total + rates.load_latency * (block.bundle_chunks - 1)
-        if grouping in ("m", "n"):
-            total = total * (1 + rates.ragged_multicast * (cost.cluster[0] * cost.cluster[1] > 1))
         if reduction:
             total = total + self._reduction_us(cost, footprint, grid, turns)
         for operand, nbytes in ((block.a, self.bytes.a), (block.b, self.bytes.b)):
@@ -70,14 +73,14 @@ class CostModel(NamedTuple):
             whole_waves = ceil_div(grid.likely_tiles - shared_tiles, workers)
             units = whole_waves + ceil_div(shared_tiles, workers)
             steps = whole_waves * grid.k_steps + ceil_div(shared_tiles * grid.k_steps, workers)
-            steps = steps * (1 + rates.stream_step + rates.wide_stream_step * (cost.cluster[0] * cost.cluster[1] > 2))
+            steps = steps * (1 + (rates.fp8_stream_step if self.traffic.main_loop == "fp8" else rates.stream_step))
         else:
             units = ceil_div(grid.likely_tiles * grid.peers, workers)
             steps = units * ceil_div(grid.k_steps, grid.peers if reduction == "local" else grid.splits)
         paired, turns = (waves > 1) & (block.blocks_per_sm == 2), waves * units
         if self.traffic.main_loop == "mixed_input":  # A second block hides the first's latency.
             waves = where(paired, waves - floor_div(waves, 2) * (1 - rates.mixed_input_crowding), waves)
-        multiplying = waves * steps * cost.step
+        multiplying = waves * steps * cost.step * self._evenness(block, reduction, turns == units)
         storing = larger(0, waves * units - 1) * cost.finish * where(paired, rates.paired_share, 1)
         time = multiplying + storing
         if anywhere(in_turn := block.teams > 1):
@@ -85,25 +88,49 @@ class CostModel(NamedTuple):
         # Each wave starts with an empty ring.
         return time + where(paired, 0, (waves - 1) * (cost.fixed + rates.load_latency)), turns
 
-    def _shared_limit_us(self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers) -> Numbers:
-        """Returns the time that L2, device memory and the power limit would allow."""
-        rates, gpu, (a, b, fetched), (above, beside) = self.rates, self.gpu, self.bytes, cost.cluster
+    def _evenness(self, block: BlockCost, reduction: str | None, is_one_wave: Numbers) -> Numbers:
+        """Returns what the busiest SM's steps take, over what they would if each SM had one whole tile at a time."""
+        rates, extent = self.rates, self.extent
+        # Where there is room for two blocks, some SM gets two though others have none.
+        decodes = self.traffic.main_loop == "mixed_input"
+        pairing = rates.pairing if not decodes else rates.split_pairing if reduction else rates.decoding_pairing
+        share = 1 + pairing * block.may_pair * is_one_wave
+        if extent.grouping in ("m", "n") and not reduction:  # A warpgroup past its group's end leaves the SM to others.
+            slices, tiles = (
+                extent.tiling(*sides, block.k).likely_tiles
+                for sides in ((block.slice_m, block.slice_n), (block.m, block.n))
+            )
+            share = share * (1 - rates.idle_slice * larger(0.0, 1 - slices / larger(1, tiles * block.warpgroups)))
+        return share
+
+    def _l2_and_power_us(
+        self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers
+    ) -> tuple[Numbers, Numbers]:
+        """Returns the times that L2 and the power limit would allow. Rows past the edge are not loaded."""
+        rates, extent, (above, beside) = self.rates, self.extent, cost.cluster
         rows, columns = oriented((grid.tile_rows, grid.tile_columns), footprint.transposed)
         steps = grid.likely_tiles * grid.k_steps * (above * beside)
-        asked = cost.step_l2_bytes[0] * self._l2_share(columns, beside)
-        asked = asked + cost.step_l2_bytes[1] * self._l2_share(rows, above)
+        a_filled = 1 if extent.grouping else extent.m / larger(1, rows * above * cost.block.m)
+        b_filled = 1 if extent.grouping else extent.n / larger(1, columns * beside * cost.block.n)
+        asked = cost.step_l2_bytes[0] * a_filled * self._l2_share(columns, beside)
+        asked = asked + cost.step_l2_bytes[1] * b_filled * self._l2_share(rows, above)
+        asked = asked * where(footprint.cluster_blocks > 1, larger(1.0, sparseness) ** rates.packing, 1)
+        power = cost.step_power * (a_filled * b_filled) ** rates.filled_power * _FITTED_SMS / self.gpu.sm_count
+        return steps * asked / rates.l2_bytes, steps * power
+
+    def _memory_us(self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers) -> Numbers:
+        """Returns the time that device memory would allow, if the rings kept it busy."""
+        rates, (a, b, fetched) = self.rates, self.bytes
         fetched = fetched + a * cost.fetching[0] + b * cost.fetching[1]
         if (grouping := self.extent.grouping) in ("m", "n"):
             # Each further tile of a group's rows fetches its weights again.
             groups = likely_groups(self.extent.batches, getattr(self.extent, grouping))
-            readers = grid.likely_tiles / larger(1, groups * (columns if grouping == "m" else rows))
+            across = oriented((grid.tile_rows, grid.tile_columns), footprint.transposed)[grouping == "m"]
+            readers = grid.likely_tiles / larger(1, groups * across)
             fetched = fetched + (b if grouping == "m" else a) * rates.ragged_reader * smaller(2, larger(0, readers - 1))
         elif not grouping:
             fetched = fetched + self._fetched_again(grid, smaller(1.0, sparseness * cost.block.blocks_per_sm))
-        sparseness = larger(1.0, sparseness)
-        asked = asked * where(footprint.cluster_blocks > 1, sparseness**rates.packing, 1)
-        fetching = fetched * sparseness**rates.sparse_fetch / gpu.bytes_per_us
-        return slowest(steps * asked / rates.l2_bytes, fetching, steps * (cost.step_power * _FITTED_SMS / gpu.sm_count))
+        return fetched * larger(1.0, sparseness) ** rates.sparse_fetch / self.gpu.bytes_per_us
 
     def _l2_share(self, readers: Numbers, sharers: Numbers) -> Numbers:
         share = where(sharers > 1, self.rates.hot_multicast_share, self.rates.hot_share)
@@ -116,7 +143,7 @@ class CostModel(NamedTuple):
         again = (larger(1.0, patches) ** 0.5 - 1) * (rates.later_waves * 2 * (a * b) ** 0.5)
         if grid.streams:
             again = again + rates.stream_reader * (a + b) * _shared_tiles(grid) / larger(1, grid.tiles)
-        return again * (matrix_tiles > 1) * smaller(1.0, (a + b) / max(1, self.extent.batches) / self.gpu.l2_bytes)
+        return again * (matrix_tiles > 1) * smaller(1.0, (a + b) / larger(1, self.extent.batches) / self.gpu.l2_bytes)
 
     def _reduction_us(self, cost: TileCost, footprint: Footprint, grid: Grid, turns: Numbers) -> Numbers:
         """Estimates the time to sum a tile's splits through global memory."""
@@ -129,7 +156,8 @@ class CostModel(NamedTuple):
         moving = grid.likely_tiles * peers * footprint.slot_bytes / rates.workspace_bytes
         if reduction in SECOND_KERNEL_REDUCTIONS:
             second = rates.second_kernel + rates.counter / 2 * (reduction == "counted")
-            return second + rates.summed_slice * peers + moving
+            finishing = footprint.finish_blocks * rates.finish_block + footprint.slot_bytes / rates.finished_bytes
+            return second + rates.summed_slice * peers + moving + grid.likely_tiles * finishing
         hop = nbytes / footprint.on_chip_splits / rates.sm_workspace_bytes
         links = peers - 1 if reduction == "serial" else 1
         reads = 1 if reduction in ("serial", "atomic") else peers

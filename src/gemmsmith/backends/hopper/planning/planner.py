@@ -62,10 +62,11 @@ class HopperSearch(Search):
         return favourites(self._axes, self._model.traffic, self.extent, count)
 
     def shortlisted(self) -> Sequence[Option]:
-        winners = winners_of(self._weight, band_of(self._tokens))
+        tokens = rounded(self._tokens)
+        winners = winners_of(self._weight, band_of(tokens))
         if self.extent.members:  # The winners are those of ragged groups, which a list is only about like.
             return list({option.config: option for option in winners.values()}.values())
-        return [winner] if (winner := winners.get(rounded(self._tokens))) else []
+        return [winner] if (winner := winners.get(tokens)) else []
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
         winners = [pair for band in bands_up_to(most_tokens) for pair in winners_of(self._weight, band).items()]

@@ -1,4 +1,4 @@
-"""The constants of the cost model, which tools/fit_costs.py fits to races on an H100."""
+"""The constants of the cost model, which tools/fit_costs.py fits to races on an H100 and an H200."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,91 +11,110 @@ class Rates(NamedTuple):
     """Times are microseconds, and rates are for one of them."""
 
     # Starting.
-    launch: float = 0.0188
-    multicast_block: float = 0.104
-    late_start: float = 0.392  # With no room to start beside the kernel before,
-    crowded_start: float = 0.175  # and further for large clusters, which wait for room in one part of the GPU.
-    first_step: float = 0.196  # How much of a step passes before the ring is in full swing.
-    copy_launch: float = 2.72
+    launch: float = 0.314
+    multicast_block: float = 0.0214
+    late_start: float = 0.313  # With no room to start beside the kernel before,
+    crowded_start: float = 0.131  # and further for large clusters, which wait for room in one part of the GPU.
+    first_step: float = 0.57  # How much of a step passes before the ring is in full swing.
+    stage_start: float = 0.025  # For each stage of the ring.
+    copy_launch: float = 0.845
 
     # A step on one SM.
-    step: float = 0.0235
-    swapped: float = 0.00855  # Extra cost of a step under `swap`,
-    thread_loads: float = 0.145  # and where threads load.
-    sm_flops: float = 6.43e6
-    sm_shared_bytes: float = 2.97e5
-    sm_load_bytes: float = 9.04e4
-    load_latency: float = 0.924
-    narrow_lines: float = 0.367  # These five are extra costs of loading: lines of 64 bytes rather than 128,
-    straddling_lines: float = 0.116  # lines that lie across two of L2's,
-    partial_panel: float = 0.284  # a tile that ends inside a panel,
-    skewed_lines: float = 0.684  # lines that may start inside a sector,
-    cut_lines: float = 1.01  # and lines that all end at the operand's edge.
+    thread_loads: float = 0.215  # Extra cost of a step where threads load.
+    sm_flops: float = 6.19e6
+    sm_shared_bytes: float = 2.78e5
+    sm_load_bytes: float = 1.64e5
+    issue: float = 0.105  # The least that the producer takes for a stage,
+    issued_box: float = 0.0198  # and for each box of TMA's.
+    load_latency: float = 0.652
+    exposed_latency: float = 0.0781  # How much of a stage's share of that latency nothing hides,
+    starving: float = 0.864  # and how much leaves device memory idle.
+    narrow_lines: float = 0.27  # These four are extra costs of loading: lines of 64 bytes rather than 128,
+    straddling_lines: float = 0.954  # lines that lie across two of L2's,
+    skewed_lines: float = 1.18  # lines that may start inside a sector,
+    cut_lines: float = 1.63  # and lines that all end at the operand's edge.
+    pairing: float = 0.0667  # Extra cost of a grid that leaves room for a second block on each SM,
+    decoding_pairing: float = 0.0732  # where it decodes,
+    split_pairing: float = 0.2  # and where it also shares K.
 
     # FP8 steps.
-    fp8_stage: float = 0.13  # Loading a stage takes this long,
-    scaled_stage: float = 0.18  # or this with scales,
-    fp8_loading: float = 0.4  # plus this much of what its bytes would take in a 16-bit step.
-    promotion: float = 0.00067  # For each column, in a round of 64 rows by 128 of K.
-    column_scales: float = 2.44  # How much longer promotion takes with them.
-    promotion_gaps: float = 0.13  # Idle time of the tensor cores with fewer than three warpgroups,
-    scaling_gaps: float = 0.05  # and with scales, however many there are.
+    fp8_stage: float = 0.221  # Loading a stage takes this long,
+    scaled_stage: float = 0.34  # or this with scales,
+    fp8_loading: float = 0.317  # plus this much of what its bytes would take in a 16-bit step.
+    fp8_multicast: float = 0.0196  # Extra cost for each further block that multicasts.
+    promotion_latency: float = 0.085  # For a round of 64 rows by 128 of K,
+    promotion: float = 0.0004  # and for each of its columns.
+    segment_gaps: float = 0.00637  # For each run of its columns that has one scale.
+    promotion_gaps: float = 0.0354  # These four are idle shares of the tensor cores: with two warpgroups and no gap,
+    scaling_gaps: float = 0.0518  # with scales,
+    side_by_side: float = 0.0857  # with warpgroups side by side,
+    column_gaps: float = 0.515  # and with a scale for each column.
 
-    # Mixed-input steps: for such a round, and scaling for each column.
-    e2m1_decoding: float = 0.114
-    fp8_decoding: float = 0.184
-    row_scaling: float = 3.75e-05
-    round_latency: float = 0.102
-    exposed_share: float = 0.554  # Of the tensor cores' time, that nothing else overlaps.
-    mixed_input_crowding: float = 0.635  # How much of a further wave it costs to put two blocks on an SM.
+    # Mixed-input steps.
+    e2m1_decoding: float = 0.107  # These two are for a round,
+    fp8_decoding: float = 0.137
+    row_scaling: float = 3.34e-05  # and this for each of its columns.
+    vote: float = 0.0246  # A warpgroup's wait at each stage,
+    decoding_drain: float = 0.0473  # and further with no gap.
+    round_latency: float = 0.0402
+    exposed_share: float = 0.603  # Of the tensor cores' time, that nothing else overlaps.
+    mixed_input_crowding: float = 1.06  # How much of a further wave it costs to put two blocks on an SM.
+    ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
     # What all SMs share.
-    l2_bytes: float = 6.14e6
-    hot_readers: float = 4.32  # Clusters that read the same bytes, before those count as hot.
-    hot_share: float = 0.196  # What hot bytes cost of L2's bandwidth, and what multicast ones do.
-    hot_multicast_share: float = 0.537
-    packing: float = 0.528  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
-    sparse_fetch: float = 0.125  # The power of a grid's sparseness that device memory takes longer by.
-    short_runs: float = 0.102  # Extra cost to device memory of an operand that is read 128 bytes at a time.
-    later_waves: float = 1.47  # How much of the operands further waves fetch again,
-    stream_reader: float = 0.0725  # and Stream-K's workers do, from being at several depths.
-    sustained_flops: float = 1.06e9  # These two add up to the power limit.
-    sustained_l2_bytes: float = 5.74e7
+    l2_bytes: float = 7.34e6
+    l2_straddling: float = 0.253  # These four are extra costs to L2: straddling lines,
+    l2_skewed: float = 0.132  # skewed ones,
+    l2_partial_panel: float = 0.102  # a tile that ends inside a panel,
+    l2_across_k: float = 0.218  # and lines that run across K.
+    hot_readers: float = 3.69  # Clusters that read the same bytes, before those count as hot.
+    hot_share: float = 0.398  # What hot bytes cost of L2's bandwidth, and what multicast ones do.
+    hot_multicast_share: float = 0.73
+    packing: float = 0.446  # How far clusters crowd into a part of the GPU, and so of L2's bandwidth.
+    sparse_fetch: float = 0.136  # The power of a grid's sparseness that device memory takes longer by.
+    short_runs: float = 0.0585  # Extra cost to device memory of an operand that is read 128 bytes at a time.
+    later_waves: float = 0.238  # How much of the operands further waves fetch again,
+    stream_reader: float = 0.0519  # and Stream-K's workers do, from being at several depths.
+    last_wave: float = 0.281  # How much of a thin last wave's time overlaps nothing.
+    sustained_flops: float = 9.73e8  # These two add up to the power limit.
+    sustained_l2_bytes: float = 8e7
+    filled_power: float = 0.31  # The power of the tiles' filled share that their energy goes by.
+    fp8_power: float = 1.16  # The energy of an FP8 step and of a mixed-input one, over a 16-bit step's that is as long.
+    decoding_power: float = 0.801
 
     # Groups.
-    group_tile: float = 1.54  # Finding a tile among them.
-    ragged_reader: float = 0.0987  # Extra cost of a group's weights for each further tile of its rows.
-    ragged_multicast: float = 0.0626  # Extra cost of blocks that keep in step through uneven tiles.
+    group_tile: float = 1.5  # Finding a tile among them.
+    idle_slice: float = 0.151  # How much of its share a warpgroup saves that has no rows.
+    ragged_reader: float = 0.0975  # Extra cost of a group's weights for each further tile of its rows.
 
     # The epilogue.
-    tile: float = 0.7
+    tile: float = 0.794
+    staged_batch: float = 0.089  # For each batch of chunks.
     sm_instructions: float = 4.3e4
-    sm_store_bytes: float = 3.51e4
-    narrow_store: float = 0.304  # The power of a line's shortness that a store takes longer by.
-    direct_store: float = 3.95  # These two are over a store by TMA.
-    thread_store: float = 1.61
-    unhidden_share: float = 0.264  # Of an epilogue that runs beside the other team's main loop,
-    paired_share: float = 0.658  # and of one that runs beside a second block.
+    sm_store_bytes: float = 2e5
+    narrow_store: float = 0.153  # The power of a line's shortness that a store takes longer by.
+    half_sector_store: float = 5.2  # The extra cost of lines of 16 bytes.
+    direct_store: float = 8.56  # These two are over a store by TMA.
+    thread_store: float = 4.39
+    unhidden_share: float = 0.13  # Of an epilogue that runs beside the other team's main loop,
+    paired_share: float = 0.568  # and of one that runs beside a second block.
 
     # Reductions.
-    cluster_sum: float = 0.357
-    cluster_block: float = 0.0923
-    sm_exchange_bytes: float = 2.32e4
-    second_kernel: float = 2.46
-    summed_slice: float = 0.0133
-    counter: float = 1.18
-    workspace_bytes: float = 1.88e6
-    sm_workspace_bytes: float = 4.38e4
-    stream_step: float = 0.0207  # Extra cost of a step under Stream-K.
-    stream_hop: float = 0.356
-    stream_bytes: float = 2.91e6
-    sm_stream_bytes: float = 4.69e4
-
-    # These are estimates from a few races, which no fit has had yet.
-    column_gaps: float = 0.36  # Idle time of the tensor cores in an FP8 step that has a scale for each column.
-    ring_filling: float = 5e5  # The bytes of a mixed-input ring that delay its first stage by a microsecond.
-    last_wave: float = 1.0  # How much of a thin last wave's time overlaps nothing.
-    wide_stream_step: float = 0.05  # Further cost of a step under Stream-K, on a cluster of four.
+    cluster_sum: float = 0.424
+    exchanged_chunk: float = 0.0518
+    sm_exchange_bytes: float = 2.73e4
+    second_kernel: float = 1.75
+    summed_slice: float = 0.0378
+    finish_block: float = 0.00115
+    finished_bytes: float = 1.78e6
+    counter: float = 1.14
+    workspace_bytes: float = 2.65e6
+    sm_workspace_bytes: float = 8.35e4
+    stream_step: float = 0.02  # Extra cost of a step under Stream-K.
+    fp8_stream_step: float = 0.1  # The same in FP8.
+    stream_hop: float = 1.33
+    stream_bytes: float = 2.38e6
+    sm_stream_bytes: float = 4.11e5
 
 
 RATES = Rates()

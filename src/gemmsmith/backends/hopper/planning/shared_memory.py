@@ -17,7 +17,7 @@ MARKS = 128  # Of where ragged groups start.
 MAP_BYTES = 128
 
 _SWIZZLE_PERIOD = 1024
-_CHUNK_ROWS = 64
+_CHUNK_ROWS = _WIDEST_CHUNK = 64
 _MAXIMA_BYTES = 16  # A float for each warp.
 _STAGED = ("tma", "threads")
 _MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
@@ -40,6 +40,7 @@ class SharedMemory(NamedTuple):
     vector_bytes: int
     inbox_bytes: int
     group_bytes: int
+    staging_batch: int = 1  # How many chunks are staged between one pair of barriers.
 
     @property
     def epilogue_bytes(self) -> int:
@@ -125,7 +126,18 @@ def fit_shared_memory(
         if roomier.bytes > room:
             break
         fitting = roomier
-    return fitting
+    return fitting._replace(staging_batch=_staging_batch(fitting, traits, most_buffers, asked.reduction))
+
+
+def _staging_batch(shared: SharedMemory, traits: GemmTraits, chunks: int, reduction: str | None) -> int:
+    """A batch needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers."""
+    streams_inputs = any(
+        tensor.access in _STAGED for tensor in shared.tensors[1 + traits.products : -len(traits.outputs)]
+    )
+    if shared.store != "tma" or streams_inputs or reduction in (*ON_CHIP_REDUCTIONS, *SECOND_KERNEL_REDUCTIONS):
+        return 1
+    room = chunks if shared.staging_buffers >= chunks else shared.staging_buffers // 2  # One fills as one leaves.
+    return max(1, min(room, _WIDEST_CHUNK // shared.chunk_n))
 
 
 @lru_cache(maxsize=4096)
@@ -180,7 +192,7 @@ def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: _Storin
     matrices = [tensor for tensor in tensors if tensor.access != "per_row"]
     # A chunk of each tensor is in registers beside the accumulators.
     spare = 232 - traits.products * warp_tile[0] * warp_tile[1] // 128
-    widest = max(16, min(64, 2 * spare // (len(matrices) + 1)))
+    widest = max(16, min(_WIDEST_CHUNK, 2 * spare // (len(matrices) + 1)))
     if asked.reduction:
         widest = min(widest, 32 // traits.products)  # So that several slots can be in flight.
     if any(

@@ -55,11 +55,13 @@ def tile_cost_of(worker: Worker, traffic: Traffic, rates: Rates) -> TileCost:
     block, (rows, columns), reduction, splits = worker
     a, b = block.a, block.b  # Blocks side by side share a, and blocks one above the other share b.
     loading, l2_bytes = a.loading / columns + b.loading / rows, (a.l2_bytes / columns, b.l2_bytes / rows)
-    step = block.slowdown * (rates.step + slowest(block.multiplying, loading + block.staging, block.latency))
+    step = block.slowdown * slowest(block.multiplying, loading + block.staging, block.issuing, block.latency)
+    if traffic.main_loop == "fp8":  # Blocks that multicast keep in step, and so wait for each other's promotions.
+        step = step * (1 + rates.fp8_multicast * (rows * columns - 1))
     fixed = rates.launch + rates.multicast_block * (rows * columns - 1) + rates.first_step * step + block.starting
     if reduction in ON_CHIP_REDUCTIONS:
         exchanged = block.accumulator_bytes * (splits - 1) / splits
-        fixed = fixed + rates.cluster_sum + rates.cluster_block * splits + exchanged / rates.sm_exchange_bytes
+        fixed = fixed + rates.cluster_sum + exchanged / rates.sm_exchange_bytes + rates.exchanged_chunk * block.chunks
     power = block.flops / rates.sustained_flops + sum(l2_bytes) / rates.sustained_l2_bytes
     fetching = _short_runs(a, rows, rates), _short_runs(b, columns, rates)
     return TileCost(block, worker.cluster, step, power, l2_bytes, fetching, _finish_us(worker, traffic, rates), fixed)

@@ -12,6 +12,8 @@
 class Epilogue {
   static constexpr bool STAGES_OUTPUTS = Shared::STAGING_BYTES > staging_bytes_before<FIRST_OUTPUT>();
   static constexpr bool STORES_BY_TMA = STAGES_OUTPUTS && STORE == Access::tma;
+  // Narrow chunks are staged STAGING_BATCH at a time, between one pair of barriers. Batches take turns in the buffers.
+  static constexpr int BATCHES = (STAGING_BUFFERS + (STAGING_BUFFERS < CHUNKS ? 0 : STAGING_BATCH - 1)) / STAGING_BATCH;
 
  public:
   DEVICE Epilogue(const Arguments& arguments, const ThreadCoords& coords)
@@ -62,12 +64,12 @@ class Epilogue {
       else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
         Output<INDEX>::store_directly(arguments_, coords_, region, output);
     });
-    if constexpr (Shared::STAGING_BYTES > 0) {
-      if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<STAGING_BUFFERS - 1>();
-      coords_.sync_warpgroup();  // This chunk's inputs have been read, and the output buffer's previous chunk has left.
+    if (Shared::STAGING_BYTES > 0 && chunk % STAGING_BATCH == 0) {
+      if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<BATCHES - 1>();
+      coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous batch has left.
       stream_.request(arguments_, maps_.current(), coords_, slice_);
     }
-    if constexpr (STAGES_OUTPUTS) store_staged(region, outputs);
+    if constexpr (STAGES_OUTPUTS) store_staged(chunk, outputs);
     if constexpr (Shared::BUNDLE_BYTES > 0) store_quantized(arguments_, coords_, slice_, chunk, outputs);
   }
 
@@ -80,29 +82,36 @@ class Epilogue {
   }
 
  private:
-  // Calls `body.operator()<INDEX>(tile)`.
+  // Calls `body.operator()<INDEX>(tile)` for the chunk at this place in the batch.
   template <class Body>
-  DEVICE void for_each_staged_output(Body&& body) const {
+  DEVICE void for_each_staged_output(u32 place, Body&& body) const {
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       if constexpr (Matrix<INDEX>::STAGED)
-        body.template operator()<INDEX>(Shared::staging<INDEX>(coords_.consumer, buffer_));
+        body.template operator()<INDEX>(Shared::staging<INDEX>(coords_.consumer, batch_ * STAGING_BATCH + place));
     });
   }
 
-  DEVICE void store_staged(const Region& region, const Chunk (&outputs)[OUTPUTS]) {
+  DEVICE void store_staged(u32 chunk, const Chunk (&outputs)[OUTPUTS]) {
+    const u32 last = chunk % STAGING_BATCH;
     for_each_staged_output(
-        [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, coords_, outputs[INDEX - FIRST_OUTPUT]); });
+        last, [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, coords_, outputs[INDEX - FIRST_OUTPUT]); });
+    if (last + 1 < STAGING_BATCH && chunk + 1 < CHUNKS) return;
     if constexpr (STORES_BY_TMA) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
-    coords_.sync_warpgroup();  // The whole chunk is staged.
-    if constexpr (!STORES_BY_TMA) {
-      for_each_staged_output(
-          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_threads(arguments_, tile, coords_, region); });
-    } else if (coords_.thread == 0) {
-      for_each_staged_output(
-          [&]<int INDEX>(u32 tile) { Output<INDEX>::send_by_tma(arguments_, maps_.current()[INDEX], tile, region); });
-      tma_commit_stores();
+    coords_.sync_warpgroup();  // The whole batch is staged.
+    if (!STORES_BY_TMA || coords_.thread == 0) {
+#pragma unroll
+      for (u32 place = 0; place < STAGING_BATCH; ++place)
+        if (place <= last) send(place, slice_.chunk(chunk - last + place));
+      if constexpr (STORES_BY_TMA) tma_commit_stores();
     }
-    if (++buffer_ == STAGING_BUFFERS) buffer_ = 0;
+    if (++batch_ == BATCHES) batch_ = 0;
+  }
+
+  DEVICE void send(u32 place, const Region& region) const {
+    for_each_staged_output(place, [&]<int INDEX>(u32 tile) {
+      if constexpr (STORES_BY_TMA) Output<INDEX>::send_by_tma(arguments_, maps_.current()[INDEX], tile, region);
+      else Output<INDEX>::send_by_threads(arguments_, tile, coords_, region);
+    });
   }
 
   const Arguments& arguments_;
@@ -111,5 +120,5 @@ class Epilogue {
   Inputs<> inputs_;
   InputStream stream_;
   Region slice_;
-  u32 buffer_ = 0;
+  u32 batch_ = 0;
 };

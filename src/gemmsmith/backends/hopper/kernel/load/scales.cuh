@@ -2,6 +2,7 @@
 // an fp32 scale, or four in E8M0. Scales past the end of K are zero, and those of rows past the last mean nothing.
 #pragma once
 #include "operand.cuh"
+#include "ptx/barriers.cuh"
 #include "ptx/numbers.cuh"
 
 template <int INDEX, bool = stages_scales(INDEX)>
@@ -11,7 +12,7 @@ struct Scales {
 
   DEVICE Scales(const Arguments&, const Unit&, BlockCoords) {}
   template <int THREADS>
-  DEVICE void load(u32, u32, u32) const {}
+  DEVICE bool load(u32, u32, u32) const { return false; }
 };
 
 template <int INDEX>
@@ -35,23 +36,13 @@ class Scales<INDEX, true> {
     in_fours_ = row_bytes_ == 4 && (u64(corner_) | word_bytes_ | 4 * first_row_) % 16 == 0;
   }
 
-  // A thread keeps to one word of each row. E8M0 words of a row are neighbours, so neighbouring threads take them.
+  // For whole warps. Says whether this thread has made an `async_copy`.
   template <int THREADS>
-  DEVICE void load(u32 step, u32 stage, u32 thread) const {
-    const u32 word = thread % WORDS, number = step * WORDS + word;
-    const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
-    const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
-    if (FOURS_PAY && in_fours_) {
-      for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
-        const u32 present = smaller(4, excess(last_row_ + 1, first_row_ + row));
-        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row_ + row : 0), present * bytes);
-      });
-    } else {
-      for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
-        const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
-        async_copy<4, BY_BLOCKS_OF_32>(address(stage, word, row), source, bytes);  // Later steps want the rest.
-      });
-    }
+  DEVICE bool load(u32 step, u32 stage, u32 thread) const {
+    const bool is_whole = first_row_ + Loaded::ROWS - 1 <= last_row_ && (step + 1) * WORDS <= count_;
+    if (!(EACH_ROW_IN_FP32 && in_fours_ && is_whole)) return load_by_threads<THREADS>(step, stage, thread);
+    if (thread < WARP && elect_one()) load_by_tma(step, stage);
+    return false;
   }
 
   // Rows count from the warpgroup's first.
@@ -63,15 +54,44 @@ class Scales<INDEX, true> {
   }
 
  private:
-  static constexpr bool FOURS_PAY = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32 && Loaded::ROWS * WORDS > 2 * WARP;
+  static constexpr bool EACH_ROW_IN_FP32 = BLOCK_ROWS == 1 && !BY_BLOCKS_OF_32;
+  static constexpr bool FOURS_PAY = EACH_ROW_IN_FP32 && Loaded::ROWS * WORDS > 2 * WARP;
 
+  // The stage stays open meanwhile, because this warp has yet to arrive.
+  DEVICE void load_by_tma(u32 step, u32 stage) const {
+    barrier_expect(Shared::full(stage), 4 * WORDS * Loaded::ROWS);
+#pragma unroll
+    for (int word = 0; word < WORDS; ++word)
+      tma_load_bytes(address(stage, word, 0), corner_ + (step * WORDS + word) * word_bytes_ + 4ull * first_row_,
+                     4 * Loaded::ROWS, Shared::full(stage));
+  }
+
+  // A thread keeps to one word of each row. E8M0 words of a row are neighbours, so neighbouring threads take them.
+  template <int THREADS>
+  DEVICE bool load_by_threads(u32 step, u32 stage, u32 thread) const {
+    const u32 word = thread % WORDS, number = step * WORDS + word;
+    const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * Source::ELEMENT_BYTES;
+    const char* column = corner_ + (bytes ? number * word_bytes_ : 0);
+    if (FOURS_PAY && in_fours_)
+      return for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
+        const u32 present = smaller(4, excess(last_row_ + 1, first_row_ + row));
+        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row_ + row : 0), present * bytes);
+      });
+    return for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
+      const char* source = column + smaller(first_row_ + row, last_row_) / BLOCK_ROWS * row_bytes_;
+      async_copy<4, BY_BLOCKS_OF_32>(address(stage, word, row), source, bytes);  // Later steps want the rest.
+    });
+  }
+
+  // Says whether the thread has any.
   template <int THREADS, int APART, class Visit>
-  DEVICE static void for_each_own_row(u32 thread, Visit&& visit) {
+  DEVICE static bool for_each_own_row(u32 thread, Visit&& visit) {
     constexpr u32 ROWS_AT_ONCE = THREADS / WORDS * APART;
 #pragma unroll
     for (u32 first = 0; first < Loaded::ROWS; first += ROWS_AT_ONCE)
       if (const u32 row = first + thread / WORDS * APART; Loaded::ROWS % ROWS_AT_ONCE == 0 || row < Loaded::ROWS)
         visit(row);
+    return thread / WORDS * APART < Loaded::ROWS;
   }
 
   DEVICE static u32 address(u32 stage, int word, u32 row) {
@@ -81,5 +101,5 @@ class Scales<INDEX, true> {
   const char* corner_;
   i64 row_bytes_, word_bytes_;
   u32 first_row_, last_row_, count_;
-  bool in_fours_;  // Whether one copy can take four rows. Copies cost by their number, whatever their size.
+  bool in_fours_;  // Whether rows are neighbours, in aligned fours. Copies cost by their number, not their size.
 };

@@ -2,6 +2,7 @@
 // An E8M0 scale goes into the decoded values where that is exact. Any other goes onto the accumulators, in fp32.
 #pragma once
 #include "multiply/fragments.cuh"
+#include "multiply/multiply.cuh"
 #include "multiply/promotion.cuh"
 
 template <int PRODUCT, int ROW_BLOCK>
@@ -27,23 +28,24 @@ class MixedInputRows {
     return 0;
   }
 
-  // May leave wgmmas in flight.
-  template <Scaling WAY>
-  DEVICE void add_to(Accumulators& accum, Promotion& partial) const {
+  // May leave wgmmas in flight. It calls `earlier_done()` when those from before it have ended.
+  template <Scaling WAY, class Notice>
+  DEVICE void add_to(Accumulators& accum, Promotion& partial, Notice earlier_done) const {
     if constexpr (OfRows::BY_BLOCKS_OF_32) {
-      multiply<WAY>(registers_in(accum), true, {row_scales(0), row_scales(1)});
+      multiply<WAY>(registers_in(accum), true, earlier_done, {row_scales(0), row_scales(1)});
     } else if constexpr (OfRows::EXIST) {
-      multiply<Scaling::none>(partial, Promotion::never(stage_));
-      partial.finish<PRODUCT, ROW_BLOCK>(accum, stage_, word_, coords_);
+      multiply<Scaling::none>(partial, Promotion::never(stage_), earlier_done);
+      partial.read_scales<PRODUCT, ROW_BLOCK>(stage_, word_, coords_);
+      partial.promote<PRODUCT, ROW_BLOCK>(accum, word_, coords_);
     } else {
-      multiply<Scaling::none>(registers_in(accum), true);
+      multiply<Scaling::none>(registers_in(accum), true, earlier_done);
     }
   }
 
   DEVICE void add_whatever_the_scales(Accumulators& accum, Promotion& partial) const {
     if constexpr (OfRows::BY_BLOCKS_OF_32)
       if (warp_votes(misfits_in_lane<Codes::WIDEST>()) != 0) return scale_accum(registers_in(accum));
-    add_to<Codes::WIDEST>(accum, partial);
+    add_to<Codes::WIDEST>(accum, partial, [] {});
     wgmma_wait<0>();
   }
 
@@ -59,8 +61,8 @@ class MixedInputRows {
   }
 
   // Each run is decoded while the one before multiplies.
-  template <Scaling WAY, class Registers>
-  DEVICE void multiply(Registers&& registers, bool keep_accum, const u32 (&scales)[2] = {}) const {
+  template <Scaling WAY, class Registers, class Notice>
+  DEVICE void multiply(Registers&& registers, bool keep_accum, Notice earlier_done, const u32 (&scales)[2] = {}) const {
 #pragma unroll
     for (int run = 0; run < SCALED_K; run += RUN) {
       const int k = word_ * SCALED_K + run;
@@ -73,6 +75,7 @@ class MixedInputRows {
                              keep_accum || run + step > 0);
       wgmma_commit();
       wgmma_wait<1>();  // The run before is done with its registers.
+      if (run == 0) earlier_done();
     }
   }
 
@@ -112,25 +115,50 @@ class MixedInputRows {
   int word_;
 };
 
-struct MixedInputMultiply {
-  static constexpr bool OVERWRITES = false;
-  Promotion partial;
+// With a PREFETCH_GAP, a stage's first run is decoded while the last run of the stage before multiplies.
+class MixedInputMultiply : public Multiplier {
+  static constexpr bool MX = Scales<OPERAND_A>::BY_BLOCKS_OF_32;
 
-  template <class Totals>
-  DEVICE void run(Totals& accum, u32 stage, const ThreadCoords& coords, bool) {
-    const auto for_each_part = [&](auto&& visit) {
-#pragma unroll
-      for (int word = 0; word < TILE_K / SCALED_K; ++word)
-        for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
-          visit(MixedInputRows<PRODUCT, ROW_BLOCK>(stage, word, coords));
-        });
-    };
+ public:
+  // The assembler would serialise a loop that both leaves wgmmas in flight and has the way for unusual scales.
+  static constexpr bool MAY_DECLINE = MX && PREFETCH_GAP > 0;
+
+  template <class Totals, class Release>
+  DEVICE bool run(Totals& accum, u32 stage, const ThreadCoords& coords, bool, Release release) {
     // One vote for the whole stage keeps the usual way free of branches and waits.
     u32 misfits = 0;
-    for_each_part([&](const auto& rows) { misfits |= rows.template misfits_in_lane<Scaling::at_once>(); });
-    if (Scales<OPERAND_A>::BY_BLOCKS_OF_32 && warp_votes(misfits) != 0)
-      return for_each_part([&](const auto& rows) { rows.add_whatever_the_scales(accum, partial); });
-    for_each_part([&](const auto& rows) { rows.template add_to<Scaling::at_once>(accum, partial); });
-    wgmma_wait<0>();
+    for_each_part(stage, coords, [&](const auto& rows, bool) {
+      misfits |= rows.template misfits_in_lane<Scaling::at_once>();
+    });
+    if (MX && warp_votes(misfits) != 0) {
+      if constexpr (MAY_DECLINE) return false;
+      else run_whatever_the_scales(accum, stage, coords);
+    } else {
+      for_each_part(stage, coords, [&](const auto& rows, bool leads) {
+        rows.template add_to<Scaling::at_once>(accum, partial_, [&] { if (PREFETCH_GAP > 0 && leads) release(); });
+      });
+      if constexpr (PREFETCH_GAP == 0) wgmma_wait<0>();
+    }
+    if constexpr (PREFETCH_GAP == 0) release();
+    return true;
   }
+
+  // It leaves nothing in flight.
+  template <class Totals>
+  DEVICE void run_whatever_the_scales(Totals& accum, u32 stage, const ThreadCoords& coords) {
+    for_each_part(stage, coords, [&](const auto& rows, bool) { rows.add_whatever_the_scales(accum, partial_); });
+  }
+
+ private:
+  // Calls `visit(rows, leads)`, where the first part leads.
+  template <class Visit>
+  DEVICE static void for_each_part(u32 stage, const ThreadCoords& coords, Visit&& visit) {
+#pragma unroll
+    for (int word = 0; word < TILE_K / SCALED_K; ++word)
+      for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
+        visit(MixedInputRows<PRODUCT, ROW_BLOCK>(stage, word, coords), word + PRODUCT + ROW_BLOCK == 0);
+      });
+  }
+
+  Promotion partial_;
 };

@@ -1,12 +1,12 @@
 // Multiplies one stage of 16-bit operands, straight into the accumulators. Its wgmmas are left in flight.
 #pragma once
-#include "operand.cuh"
+#include "multiply/multiply.cuh"
 
-struct PlainMultiply {
-  static constexpr bool OVERWRITES = true;  // The first stage needs no zeros in the accumulators.
+struct PlainMultiply : Multiplier {
+  static constexpr bool OVERWRITES = true;
 
-  template <class Totals>
-  DEVICE static void run(Totals& accum, u32 stage, const ThreadCoords& coords, bool keep_accum) {
+  template <class Totals, class Release>
+  DEVICE static bool run(Totals& accum, u32 stage, const ThreadCoords& coords, bool is_first, Release release) {
     wgmma_fence();  // Orders earlier register accesses to the accumulators before the wgmmas.
 #pragma unroll
     for (int k = 0; k < TILE_K; k += WGMMA_K) {
@@ -16,10 +16,12 @@ struct PlainMultiply {
         const u64 a = advance_descriptor(A::descriptor(stage, coords), A::distance(ROW_BLOCK * WGMMA_M, k));
         const u64 b = advance_descriptor(B::descriptor(stage, coords), B::distance(0, k));
         const auto registers = [&](int value) -> float& { return accum.of_wgmma(PRODUCT, ROW_BLOCK, value); };
-        wgmma<!A::K_MAJOR, !B::K_MAJOR>(registers, a, b, keep_accum || k > 0);
+        wgmma<!A::K_MAJOR, !B::K_MAJOR>(registers, a, b, !is_first || k > 0);
       });
     }
     wgmma_commit();
     wgmma_wait<PREFETCH_GAP>();
+    release();
+    return true;
   }
 };

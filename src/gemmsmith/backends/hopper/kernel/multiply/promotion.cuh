@@ -4,6 +4,8 @@
 
 class Promotion {
   static constexpr int VALUES = WARP_N / 2;
+  static constexpr bool EACH_COLUMN = Scales<OPERAND_B>::SPACING < 8;
+  static constexpr int SEGMENT = EACH_COLUMN ? WARP_N : Scales<OPERAND_B>::SPACING;
 
  public:
   DEVICE float& operator()(int value) { return partial_[value]; }
@@ -13,20 +15,24 @@ class Promotion {
 
   // After the wgmmas are committed.
   template <int PRODUCT, int ROW_BLOCK>
-  DEVICE void finish(Accumulators& accum, u32 stage, int word, const ThreadCoords& coords) {
+  DEVICE void read_scales(u32 stage, int word, const ThreadCoords& coords) {
     using OfRows = Scales<A_OF<PRODUCT>>;
     using OfColumns = Scales<B_OF<PRODUCT>>;
-    constexpr bool EACH_COLUMN = OfColumns::SPACING < 8;
-    constexpr int SEGMENT = EACH_COLUMN ? WARP_N : OfColumns::SPACING;
-    float factors[WARP_N / SEGMENT][2];  // For each segment of columns: of the upper row and the lower.
+    stage_ = stage;
 #pragma unroll
     for (int index = 0; index < WARP_N / SEGMENT * 2; ++index) {
-      float& factor = factors[index / 2][index % 2] = 1.0f;
+      float& factor = factors_[index / 2][index % 2] = 1.0f;
       const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(coords, index % 2 * 2), column = index / 2 * SEGMENT;
       if constexpr (OfRows::EXIST) factor = decode<Type::fp32>(OfRows::read(stage, word, coords, row));
       if constexpr (OfColumns::EXIST && !EACH_COLUMN)
         factor *= decode<Type::fp32>(OfColumns::read(stage, word, coords, column));
     }
+  }
+
+  // Waits for the wgmmas. The stage must still be held, since scales of single columns are only now read.
+  template <int PRODUCT, int ROW_BLOCK>
+  DEVICE void promote(Accumulators& accum, int word, const ThreadCoords& coords) {
+    using OfColumns = Scales<B_OF<PRODUCT>>;
     wgmma_wait<0>();
 #pragma unroll
     for (float& value : partial_) pin_register(value);
@@ -34,16 +40,18 @@ class Promotion {
     for (int quad = 0; quad < VALUES; quad += 4) {
       float columns[2] = {1.0f, 1.0f};
       if constexpr (EACH_COLUMN)
-        OfColumns::read_pair(stage, word, coords, Chunk::column(coords, quad), columns[0], columns[1]);
+        OfColumns::read_pair(stage_, word, coords, Chunk::column(coords, quad), columns[0], columns[1]);
 #pragma unroll
       for (int value = quad; value < quad + 4; ++value) {
         float& total = accum.of_wgmma(PRODUCT, ROW_BLOCK, value);
         // The scales meet first, so that `swap` changes no bit.
-        total = fmaf(partial_[value], factors[2 * quad / SEGMENT][value / 2 % 2] * columns[value % 2], total);
+        total = fmaf(partial_[value], factors_[2 * quad / SEGMENT][value / 2 % 2] * columns[value % 2], total);
       }
     }
   }
 
  private:
   float partial_[VALUES] = {};
+  float factors_[WARP_N / SEGMENT][2];  // For each segment of columns: of the upper row and the lower.
+  u32 stage_;
 };

@@ -42,6 +42,12 @@ DEVICE void tma_store(const TensorMap& map, Box box, u32 source) {
 #undef BOX_IN_MAP
 #undef BOX_OPERANDS
 
+// Copies bytes that lie in a row, with no map. Both addresses and the count are multiples of 16.
+DEVICE void tma_load_bytes(u32 target, const char* source, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(target), "l"(source), "r"(bytes), "r"(barrier) : "memory");
+}
+
 DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Returns when all but the latest PENDING of this thread's commits have read their shared memory.

@@ -12,8 +12,8 @@ DEVICE u64 wgmma_descriptor(u32 address) {
 }
 
 // The address field cannot overflow, so only the low word needs adding to.
-DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
-  return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16);
+DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes, u32 times = 1) {
+  return descriptor >> 32 << 32 | u32(u32(descriptor) + bytes / 16 * times);
 }
 
 // accumulators = a * b, plus their old values if `keep_accum`. `registers(i)` names the thread's i-th register.
