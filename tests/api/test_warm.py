@@ -233,6 +233,7 @@ def test_a_gpu_compiles_nothing_after_warming(hopper, tmp_path, monkeypatch, cap
     weight = hopper.integers(320, 192)
     with gs.warm(200):
         gs.linear(hopper.integers(5, 192), weight, activation="relu")
+    monkeypatch.setattr("gemmsmith.backends.hopper.driver.cubin_of", lambda source: pytest.fail(f"loads {source.name}"))
     with caplog.at_level("INFO", "gemmsmith"):
         for x in (hopper.integers(tokens, 192) for tokens in range(1, 201)):
             assert torch.equal(

@@ -5,6 +5,7 @@ import numbers
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, product
 
 from gemmsmith import backends
 from gemmsmith.api.explain import target_gpu
@@ -12,11 +13,11 @@ from gemmsmith.ir.builder import LARGEST_SIZE
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.runtime.recorded import RecordedCall
 from gemmsmith.runtime.survey import kernels_for
-from gemmsmith.runtime.watching import watching
+from gemmsmith.runtime.watching import Watched, watching
 
 
 def warm(max_tokens: int, *, gpu: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """Runs a `with` block, and then compiles every kernel that its products need at 1 to `max_tokens` tokens.
+    """Runs a `with` block, and then compiles and loads every kernel that its products need up to `max_tokens`.
 
     That includes their gradients, if the block ran a backward pass. A call's tokens are those of all its sequences.
     With `gpu="h100"` or another name, it compiles for that GPU from CPU or meta tensors. If the block raises, nothing
@@ -43,18 +44,22 @@ def _warming(max_tokens: int, gpu: Gpu | None) -> Iterator[None]:
             "convert the model first, and call it there without a CUDA graph",
             stacklevel=3,
         )
-    calls = [call._replace(gpu=gpu or call.gpu) for call in list(watched)]
-    if calls := [call for call in calls if call.gpu.backends]:
+    calls = {call._replace(gpu=gpu): set() for call in list(watched)} if gpu else dict(watched)
+    if calls := {call: devices for call, devices in calls.items() if call.gpu.backends}:
         _compile_for(calls, max_tokens)
 
 
-def _compile_for(calls: list[RecordedCall], max_tokens: int) -> None:
+def _compile_for(calls: Watched, max_tokens: int) -> None:
     from rich.console import Console  # `import gemmsmith` stays light.
     from rich.progress import Progress
 
-    kernels = dict.fromkeys(kernel for call in calls for kernel in backends.startup_kernels(call.gpu))
+    needed: dict[RecordedCall, list[backends.Kernel]] = {}
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
         for call in progress.track(calls, description=f"Planning for up to {max_tokens:,} tokens"):
-            kernels |= dict.fromkeys(kernels_for(call, max_tokens))
+            needed[call] = [*backends.startup_kernels(call.gpu), *kernels_for(call, max_tokens)]
+        kernels = dict.fromkeys(chain(*needed.values()))
         task = progress.add_task(f"Compiling {len(kernels)} kernels", total=1)
         backends.compile_kernels(kernels, partial(progress.advance, task))
+    for call, devices in calls.items():
+        for kernel, device in product(needed[call], [device for device in devices if device.type == "cuda"]):
+            kernel.load(device)

@@ -150,6 +150,9 @@ class Kernel(NamedTuple):
         """Puts it into the disk cache, from any thread and with no GPU."""
         backend_named(self.backend).compile(self.source, self.gpu)
 
+    def load(self, device: torch.device) -> None:
+        backend_named(self.backend).load(self.source, device)
+
 
 def kernels_of(plan: Plan) -> list[Kernel]:
     """Lists what `bind` would compile."""

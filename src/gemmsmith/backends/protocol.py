@@ -21,7 +21,7 @@ _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
 
 
 class Backend(Protocol):
-    """Only `missing`, `described` and the methods that bind may load a driver. Planning loads no compiler either."""
+    """Only `missing`, `described`, `load` and the methods that bind may open a driver. Planning loads no compiler."""
 
     def missing(self) -> str | None:
         """Says what this machine lacks for the back end, and how to install it."""
@@ -67,6 +67,10 @@ class Backend(Protocol):
 
     def compile(self, source: Any, gpu: Gpu) -> None:
         """Puts a kernel into the disk cache, from any thread and with no GPU."""
+
+    def load(self, source: Any, device: torch.device) -> None:
+        """Takes a compiled kernel to a GPU, if the back end can do that before it binds."""
+        return None
 
 
 def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str | None:

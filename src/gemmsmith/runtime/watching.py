@@ -15,7 +15,7 @@ from gemmsmith.runtime import background, cache
 from gemmsmith.runtime.recorded import RecordedCall
 from gemmsmith.runtime.settings import settings
 
-Watched = dict[RecordedCall, None]  # In the order of their first calls.
+Watched = dict[RecordedCall, set[torch.device]]  # In the order of their first calls, with where they ran.
 
 _SEEN_TO = -1  # In place of a product's first token count, once its other kernels are someone's job.
 
@@ -47,7 +47,7 @@ def note(
     gpu = backends.gpu_of(device)
     call = RecordedCall(program.text, inputs, tuple(sizes), gpu, mode.reserved_sms, own_memory, stores_directly)
     for calls in watchers:
-        calls[call] = None
+        calls.setdefault(call, set()).add(device)
     if is_due:
         background.submit(call)
 

@@ -74,5 +74,8 @@ class Hopper(Backend):
     def compile(self, source: Source, gpu: Gpu) -> None:
         compiler.cubin_of(source)
 
+    def load(self, source: Source, device: torch.device) -> None:
+        _open(device).load(source)
+
 
 BACKEND = Hopper()

@@ -94,6 +94,11 @@ class Device:
         too_large = driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE
         return tuple(0 if result[0] == too_large else _checked(result) for result in results)
 
+    def load(self, source: Source) -> None:
+        """Loads a kernel ahead of its first launch, which would otherwise take a millisecond or two longer."""
+        with self.made_current():
+            self._loaded(source, source.name)
+
     def kernel(self, source: Source, launch: Launch, arguments: int, dependent: bool) -> Callable[[int], None]:
         """Returns a function of a stream that launches with whatever is then at the address `arguments`."""
         if (key := (source, launch.name, launch.shared_bytes)) not in self._functions:
@@ -143,10 +148,13 @@ class Device:
             )
         return address, copy
 
-    def _function(self, source: Source, launch: Launch) -> Any:
+    def _loaded(self, source: Source, symbol: str) -> Any:
         if source not in self._modules:
             self._modules.setdefault(source, _checked(driver.cuModuleLoadData(cubin_of(source))))
-        function = _checked(driver.cuModuleGetFunction(self._modules[source], source.symbol(launch.name).encode()))
+        return _checked(driver.cuModuleGetFunction(self._modules[source], symbol.encode()))
+
+    def _function(self, source: Source, launch: Launch) -> Any:
+        function = self._loaded(source, source.symbol(launch.name))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         return function

@@ -56,7 +56,7 @@ class HopperLauncher(Launcher):
     def __init__(self, plan: Plan, gemm: Gemm, device: "Device") -> None:
         assert plan.choice
         super().__init__(plan.choice, device)
-        self._seen = seen = gemm.transposed if plan.config.swap else gemm
+        seen = gemm.transposed if plan.config.swap else gemm
         layouts = kernel_layouts(seen)
         self._arguments = arguments = new_arguments(seen, layouts, plan)
         self._scalars = arguments.scalars
@@ -100,8 +100,9 @@ class ListLauncher(HopperLauncher):
     def __init__(self, plan: Plan, gemm: Gemm, device: "Device") -> None:
         super().__init__(plan, gemm, device)
         assert plan.choice
-        self._table, self._upload, count = ListTable(self._seen, plan.config), device.upload, len(gemm.members)
-        places = map(self._seen.names.index, gemm.names)
+        seen = gemm.transposed if plan.config.swap else gemm
+        self._table, self._upload, count = ListTable(seen, plan.config), device.upload, len(gemm.members)
+        places = map(seen.names.index, gemm.names)
         self._runs = [(place, slice(run * count, (run + 1) * count)) for run, place in enumerate(places)]
         nbytes = plan.choice.grid.workers * plan.config.map_slot_bytes
         self._new_slots = allocator((nbytes,), (1,), torch.uint8, device.torch_device)
