@@ -12,14 +12,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 # How a row of the tables starts, and its label.
 HEADLINES = {
-    "`large` without": "large, aligned (cuBLAS)",
+    "`large`, sustained": "large, sustained (cuBLAS)",
     "`medium`": "medium (cuBLAS)",
     "`decode`": "decode (cuBLAS)",
     "`deep`": "deep K (cuBLAS)",
-    "`fused`": "fused (eager or torch.compile)",
-    "`grouped`, ragged": "grouped (F.grouped_mm)",
-    "`moe`": "layer of experts (F.grouped_mm)",
-    "`fp8`, block": "FP8, block scales (torch._scaled_mm)",
+    "`fp8`, block": "FP8, block scales, M ≥ 1024 (torch._scaled_mm)",
     "MXFP4 at M ≤ 16": "MXFP4 weights, M ≤ 16 (bf16 cuBLAS)",
 }
 
