@@ -71,6 +71,12 @@ def test_large_aligned_products_need_no_workspace():
     assert [plan_of(case).workspace_bytes for case in SUITES["large"]] == [0] * len(SUITES["large"])
 
 
+@pytest.mark.parametrize("shape", [(6144, 3712, 4736), (2944, 12672, 19072), (8192, 4096, 14336)])
+def test_a_large_product_with_a_long_k_gets_a_tile_that_loads_little(shape):
+    m, n, _ = h100_plan(*shape).schedule.tile
+    assert m * n / (m + n) > 75  # 128 by 128 has 64, and under sustained load takes up to a third longer.
+
+
 @pytest.mark.parametrize("shape", [(64, 64, 65536), (256, 256, 16384), (16, 256, 7168)])
 def test_a_deep_product_is_split_over_many_sms(shape):
     assert h100_plan(*shape).schedule.split_k >= 4

@@ -1,5 +1,6 @@
 """A product's second token count starts a process that compiles its other kernels."""
 
+import contextlib
 import os
 import pickle
 import subprocess
@@ -91,6 +92,15 @@ def is_running(pid):
         return False
 
 
+def uses_cache(folder):
+    """Says whether any process has this folder in its environment."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"GEMMSMITH_CACHE_DIR={folder}".encode() in (process / "environ").read_bytes():
+                return True
+    return False
+
+
 @pytest.mark.every_case
 @pytest.mark.skipif(sys.platform != "linux" or backends.core_count() < 2, reason="needs Linux and two cores")
 def test_a_forked_child_waits_for_the_worker_s_kernel_and_an_exit_waits_for_nothing(tmp_path):
@@ -103,6 +113,6 @@ def test_a_forked_child_waits_for_the_worker_s_kernel_and_an_exit_waits_for_noth
     assert server.returncode == 0 and int(server.stdout) >= 1, server.stderr
     assert "compiled kernel" not in server.stderr and "has ended" not in server.stderr
     worker, deadline = int(server.stderr.partition("process ")[2].split()[0]), time.monotonic() + 10
-    while is_running(worker):
-        assert time.monotonic() < deadline, "the worker outlived its parent"
+    while is_running(worker) or uses_cache(tmp_path):
+        assert time.monotonic() < deadline, "the worker or a compiler of its own outlived the server"
         time.sleep(0.05)

@@ -5,12 +5,14 @@ A failure here is passed over: the call that needs that kernel compiles it again
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import pickle
 import queue
 import sys
 import threading
 import time
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
@@ -19,18 +21,21 @@ from gemmsmith.runtime.survey import kernels_for
 
 MOST_TOKENS = 16384
 
-_MOST_THREADS = 16  # Each takes some hundred megabytes.
+_MOST_COMPILERS = 16  # Each takes some hundred megabytes.
 _NICENESS = 5  # Mild, because a call may be waiting for the kernel.
 
 # The nearest kernels of every call come before the farther ones of any.
 _waiting = queue.PriorityQueue[tuple[int, int, Kernel]]()
 
 
-def _compile() -> None:
+def _compile(pool: Executor) -> None:
     while True:
         *_, kernel = _waiting.get()
         with contextlib.suppress(Exception):
-            kernel.compile()
+            if kernel.backend == "hopper":
+                pool.submit(kernel.compile).result()
+            else:  # Triton's hold functions that cannot be pickled.
+                kernel.compile()
         _waiting.task_done()
 
 
@@ -40,12 +45,26 @@ def _end_with(parent: int) -> None:
     os._exit(0)
 
 
+def _follow(parent: int) -> None:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _compilers(count: int, parent: int) -> Executor:
+    """Forks them where it can, because threads of one process contend inside NVRTC."""
+    if os.name != "posix":
+        return ThreadPoolExecutor(count)
+    os.nice(_NICENESS)
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _follow, (os.getpid(),))
+    pool.submit(int).result()  # All are forked now, while this process has no other thread.
+    _follow(parent)
+    return pool
+
+
 def main(parent: int) -> None:
-    if os.name == "posix":
-        os.nice(_NICENESS)
-        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    for _ in range(min(core_count() - 1, _MOST_THREADS)):
-        threading.Thread(target=_compile, daemon=True).start()
+    count = min(core_count() - 1, _MOST_COMPILERS)
+    pool = _compilers(count, parent)
+    for _ in range(count):
+        threading.Thread(target=_compile, args=(pool,), daemon=True).start()
     order = itertools.count()
     while job := pickle.load(sys.stdin.buffer):
         call, torch.backends.cuda.matmul.fp32_precision = job

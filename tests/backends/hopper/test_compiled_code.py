@@ -12,7 +12,10 @@ from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.layout import Layout
+from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.runtime import survey
+from gemmsmith.runtime.watching import watching
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, overwritten_operands
 from tests.planning.test_shortlist import plan_at
@@ -107,6 +110,16 @@ def test_nor_where_two_warpgroups_share_a_block():
     (plan,) = gs.explain(gated, meta(16, 4096), gs.quantize(meta(4096, 4096), "mxfp8"), gpu="h100").plans
     assert plan.config.shared.crew == 2 and plan.schedule.stages > 1
     compiled_cleanly(plan)
+
+
+def test_nor_does_the_gradient_of_large_experts():
+    x, ids = meta(4096, 4096).requires_grad_(), meta(4096, 2, dtype=torch.int64)
+    with watching() as calls:
+        gs.moe(x, meta(8, 28672, 4096), meta(8, 4096, 14336), ids, meta(4096, 2)).sum().backward()
+    plans = [plan for call in calls for plan in survey._work(call._replace(gpu=GPUS["h100"])).plans]
+    gradient = max(plans, key=lambda plan: len(plan.gemm.tensors))
+    assert gradient.gemm.epilogue.count("input") >= 2
+    compiled_cleanly(gradient)
 
 
 def test_nor_does_the_coded_sum_of_experts():

@@ -87,7 +87,9 @@ def compile_source(source: Source) -> Compiled:
     texts, names = [text.encode() for text in files.values()], [name.encode() for name in files]
     program = _checked(nvrtc.nvrtcCreateProgram(main, source.main.encode(), len(files), texts, names))
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(OPTIONS), [option.encode() for option in OPTIONS])
+        # NVRTC's own cache would only repeat ours, and it starts the driver.
+        options = [option.encode() for option in OPTIONS] + [b"--no-cache"] * (version() >= (12, 9))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if status:
             raise RuntimeError(f"NVRTC {version()} cannot compile {source.main}:\n{log}")

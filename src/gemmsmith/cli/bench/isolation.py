@@ -14,7 +14,7 @@ from gemmsmith.runtime import background
 
 Result = TypeVar("Result")
 
-_CACHE_VARIABLES = ("GEMMSMITH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")  # NVRTC may keep a cache of its own.
+_CACHE_VARIABLES = ("GEMMSMITH_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")  # The last is the driver's.
 _KERNEL_SUFFIXES = (".kernel", ".cubin", ".hsaco")  # Hopper's, and Triton's for NVIDIA and AMD.
 
 

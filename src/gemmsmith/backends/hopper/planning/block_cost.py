@@ -13,7 +13,7 @@ from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
 from gemmsmith.backends.hopper.planning.traits import stored_length
 from gemmsmith.formats.table import E2M1
 from gemmsmith.ir.layout import SECTOR_BYTES
-from gemmsmith.planning.elementwise import Numbers, larger
+from gemmsmith.planning.elementwise import Numbers, larger, smaller
 from gemmsmith.planning.gpus import GPUS
 
 # From a few measurements each, not from the fit.
@@ -21,6 +21,7 @@ _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
 _HALF_OF_AN_SM = half_of_an_sm(GPUS["h100"])
+_MOST_EXCESS = 0.5  # No race had blocks whose loads pass the steady rate by more.
 _TIE_BREAK = 0.003  # Where configs are this close, the plainer one wins, which more products then share.
 
 
@@ -50,6 +51,8 @@ class BlockCost(NamedTuple):
     slowdown: Numbers
     starting: Numbers
     flops: Numbers  # Counted as the 16-bit ones that take as much energy.
+    stage_bytes: Numbers
+    drift: Numbers  # Extra cost of a step, where K is long.
     accumulator_bytes: Numbers
     storing: Numbers  # The whole tile, through one SM.
     buffer_turns: Numbers  # How often the staging buffers fill, if an input matrix waits for them.
@@ -85,19 +88,22 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
     waits_for_buffers = any(tensor.access == "tma" for tensor in config.tensors[1 + config.products : -1])
     a, b = (_operand_cost(config, config.side_of(name), its, rates) for name, its in zip("ab", lines, strict=True))
+    multiplying = _multiplying_us(config, flops, config.consumers // teams, rates)
     return BlockCost(
         m=n if config.swap else m,
         n=m if config.swap else n,
         k=k,
         slice_m=config.warp_tile[config.swap],
         slice_n=config.warp_tile[not config.swap],
-        multiplying=_multiplying_us(config, flops, config.consumers // teams, rates),
+        multiplying=multiplying,
         issuing=rates.issue + rates.issued_box * (a.boxes + b.boxes),
         staging=staging,
         latency=rates.load_latency / max(1, shared.stages - held),
         slowdown=slowdown + _TIE_BREAK * oddities,
         starting=shared.stages * (rates.stage_start + filling),
         flops=flops * {"plain": 1, "fp8": rates.fp8_power, "mixed_input": rates.decoding_power}[config.main_loop],
+        stage_bytes=shared.stage_bytes,
+        drift=_drift(config, multiplying, rates),
         accumulator_bytes=4 * config.products * m * n,
         storing=m * n * _stored_bytes(config, rates) / rates.sm_store_bytes + batches * rates.staged_batch / teams,
         buffer_turns=config.chunks / shared.staging_buffers * waits_for_buffers,
@@ -132,6 +138,14 @@ def _operand_cost(config: KernelConfig, side: int, lines: Lines, rates: Rates) -
     requests = 1 + rates.l2_straddling * lines.straddling + rates.l2_skewed * (lines.skewed and not copied)
     requests += rates.l2_partial_panel * (not panels.is_integer()) + rates.l2_across_k * (not operand.row_major)
     return OperandCost(nbytes / rate, math.ceil(panels), nbytes * requests, run * size, not operand.row_major, copied)
+
+
+def _drift(config: KernelConfig, step_us: Numbers, rates: Rates) -> Numbers:
+    """Blocks whose loads barely keep up drift apart along K, and then miss in L2 what their neighbours fetched."""
+    sides = zip(config.tensors[:2], config.loaded_tile, strict=False)
+    cuts_a_panel = any(not operand.row_major and side * operand.dtype.itemsize % LINE_BYTES for operand, side in sides)
+    demand = config.shared.stage_bytes / step_us * (1 + rates.drift_partial_panel * cuts_a_panel)
+    return rates.drift * smaller(_MOST_EXCESS, larger(0.0, demand / rates.steady_load_bytes - 1))
 
 
 def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:

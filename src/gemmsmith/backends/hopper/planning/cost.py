@@ -1,7 +1,8 @@
 """Estimates how long a kernel config takes on a grid, or an array of them on an array of grids.
 
 A kernel takes about as long as the slowest of its busiest SM, L2, device memory and the power limit,
-plus what nothing overlaps: the launch, the last epilogue and the reduction.
+plus what nothing overlaps: the launch, the last epilogue and the reduction. A large 16-bit product is ranked by its
+speed under sustained load, where the clock follows the power that it draws.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from gemmsmith.planning.grid import Footprint, Grid
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
 
 _CROWDED_SHARE = 0.75  # Of the SMs.
+_LARGE_SIDE = 512  # A product starts to count as large once M and N pass this, and does in full at twice as much.
 _FITTED_SMS = GPUS["h100"].sm_count
 
 
@@ -41,7 +43,10 @@ class CostModel(NamedTuple):
         workers = larger(1, smaller(grid.workers, units) if grouping and not grid.streams else grid.workers)
         sm, turns = self._busiest_sm(cost, reduction, grid, workers, ceil_div(workers, resident))
         waiting = sm * block.latency / cost.step  # If each step did no more than wait for its stage.
-        memory = self._memory_us(cost, footprint, grid, resident / workers)
+        fetched, largeness = self._fetched(cost, footprint, grid, resident / workers), self._largeness()
+        if is_large := anywhere(largeness):
+            sm = sm * (1 + largeness * self._drift(cost, grid, turns))
+        memory = fetched * larger(1.0, resident / workers) ** rates.sparse_fetch / self.gpu.bytes_per_us
         memory = (memory**2 + (rates.starving * waiting) ** 2) ** 0.5
         shared = slowest(memory, *self._l2_and_power_us(cost, footprint, grid, resident / workers))
         total = slowest(sm, shared)
@@ -56,12 +61,38 @@ class CostModel(NamedTuple):
             total = total + cost.finish
         elif self.traffic.quantizes:  # A block takes its bundle's chunks one after another.
             total = total + rates.load_latency * (block.bundle_chunks - 1)
+        if is_large:
+            total = total * slowest(1.0, self._energy_us(cost, grid, fetched) / total) ** (rates.throttling * largeness)
         if reduction:
             total = total + self._reduction_us(cost, footprint, grid, turns)
         for operand, nbytes in ((block.a, self.bytes.a), (block.b, self.bytes.b)):
             if anywhere(operand.copied):
                 total = total + operand.copied * (rates.copy_launch + 2 * nbytes / self.gpu.bytes_per_us)
         return total
+
+    def _largeness(self) -> Numbers:
+        """Returns how far the product counts as large, from 0 to 1."""
+        if self.traffic.main_loop != "plain":
+            return 0.0
+        return smaller(1.0, larger(0.0, smaller(self.extent.m, self.extent.n) / _LARGE_SIDE - 1))
+
+    def _drift(self, cost: TileCost, grid: Grid, turns: Numbers) -> Numbers:
+        """Drift builds up from tile to tile, and costs as far as one square wave's operands fill L2."""
+        block, drift = cost.block, cost.block.drift
+        if self.extent.grouping in ("m", "n"):
+            along = self.extent.grouping == "n"
+            is_sliced = (block.slice_n < block.n) if along else (block.slice_m < block.m)
+            drift = drift + self.rates.ragged_drift * is_sliced * (cost.cluster[along] == 1)
+        wave_bytes, further = block.stage_bytes * grid.k_steps * self.gpu.sm_count**0.5, larger(0, turns - 1)
+        return drift * smaller(1.0, wave_bytes / self.gpu.l2_bytes) * further / (further + self.rates.drift_turns)
+
+    def _energy_us(self, cost: TileCost, grid: Grid, fetched: Numbers) -> Numbers:
+        """Returns the time in which the power limit supplies the product's energy. A block with no rows takes none."""
+        rates, block = self.rates, cost.block
+        steps = self.extent.tiling(block.m, block.n, block.k).likely_tiles * grid.k_steps
+        step = block.flops / rates.throttled_flops + block.stage_bytes / rates.throttled_stage_bytes
+        step = step + sum(cost.step_l2_bytes) / rates.throttled_l2_bytes
+        return (steps * step + fetched / rates.throttled_memory_bytes) * _FITTED_SMS / self.gpu.sm_count
 
     def _busiest_sm(
         self, cost: TileCost, reduction: str | None, grid: Grid, workers: Numbers, waves: Numbers
@@ -118,8 +149,8 @@ class CostModel(NamedTuple):
         power = cost.step_power * (a_filled * b_filled) ** rates.filled_power * _FITTED_SMS / self.gpu.sm_count
         return steps * asked / rates.l2_bytes, steps * power
 
-    def _memory_us(self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers) -> Numbers:
-        """Returns the time that device memory would allow, if the rings kept it busy."""
+    def _fetched(self, cost: TileCost, footprint: Footprint, grid: Grid, sparseness: Numbers) -> Numbers:
+        """Estimates the bytes that pass to and from device memory."""
         rates, (a, b, fetched) = self.rates, self.bytes
         fetched = fetched + a * cost.fetching[0] + b * cost.fetching[1]
         if (grouping := self.extent.grouping) in ("m", "n"):
@@ -130,7 +161,7 @@ class CostModel(NamedTuple):
             fetched = fetched + (b if grouping == "m" else a) * rates.ragged_reader * smaller(2, larger(0, readers - 1))
         elif not grouping:
             fetched = fetched + self._fetched_again(grid, smaller(1.0, sparseness * cost.block.blocks_per_sm))
-        return fetched * larger(1.0, sparseness) ** rates.sparse_fetch / self.gpu.bytes_per_us
+        return fetched
 
     def _l2_share(self, readers: Numbers, sharers: Numbers) -> Numbers:
         share = where(sharers > 1, self.rates.hot_multicast_share, self.rates.hot_share)

@@ -82,6 +82,18 @@ class Rates(NamedTuple):
     fp8_power: float = 1.16  # The energy of an FP8 step and of a mixed-input one, over a 16-bit step's that is as long.
     decoding_power: float = 0.801
 
+    # Large 16-bit products, under sustained load.
+    throttling: float = 0.51  # The power of its energy that a product's time goes by.
+    throttled_flops: float = 1.2e9  # These four add up to that energy: arithmetic,
+    throttled_stage_bytes: float = 4.65e7  # what fills the rings,
+    throttled_l2_bytes: float = 4.62e7  # what L2 delivers,
+    throttled_memory_bytes: float = 7.04e6  # and what device memory delivers.
+    drift: float = 1.52  # Extra cost of a long K, for each share by which a block's loads pass
+    steady_load_bytes: float = 7.93e4  # this rate.
+    drift_turns: float = 1.26  # The further tiles of a block after which half of that has built up.
+    ragged_drift: float = 0.101  # That cost where some warpgroups have no rows, and their blocks run ahead.
+    drift_partial_panel: float = 0.239  # What a tile that ends inside a panel adds to those loads.
+
     # Groups.
     group_tile: float = 1.5  # Finding a tile among them.
     idle_slice: float = 0.151  # How much of its share a warpgroup saves that has no rows.
@@ -138,5 +150,6 @@ def rates_of(gpu: Gpu) -> Rates:
     return RATES._replace(
         sm_flops=RATES.sm_flops * speed,
         sustained_flops=RATES.sustained_flops * speed,
+        throttled_flops=RATES.throttled_flops * speed,
         l2_bytes=RATES.l2_bytes * min(1.0, gpu.l2_bytes / fitted.l2_bytes),
     )
