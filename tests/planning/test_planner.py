@@ -10,6 +10,7 @@ import gemmsmith as gs
 from gemmsmith.backends.hopper.planning.traits import both_traits_of, traits_of
 from gemmsmith.cli.bench.cases import SUITES, random_cases
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
+from gemmsmith.cli.bench.grouped import ListCase
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import GPUS
 from tests.support import h100_plan, meta
@@ -75,6 +76,12 @@ def test_large_aligned_products_need_no_workspace():
 def test_a_large_product_with_a_long_k_gets_a_tile_that_loads_little(shape):
     m, n, _ = h100_plan(*shape).schedule.tile
     assert m * n / (m + n) > 75  # 128 by 128 has 64, and under sustained load takes up to a third longer.
+
+
+def test_a_producer_that_loads_single_elements_keeps_registers_for_them():
+    case = ListCase(32, 2048, 1)
+    threads = case.explained(case.operands("meta"), None, "h100").plans[0].config.threads
+    assert (threads.producer_registers or threads.consumer_registers) >= 120
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 65536), (256, 256, 16384), (16, 256, 7168)])

@@ -111,6 +111,9 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
+    by_registers = any(one.access == "threads" and one.vector_bytes == one.dtype.itemsize for one in config.tensors[:2])
+    if by_registers and 0 < config.threads.producer_registers < 120:
+        return True  # With few loads in flight, a list took over three times as long.
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
     if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:
         return True  # A group's ranges and Stream-K's state both stay in registers.
