@@ -14,7 +14,8 @@ from gemmsmith.formats import codec
 from gemmsmith.formats.table import FORMATS
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-VARIANTS = [*((name, None) for name in FORMATS), ("fp8_group", E5M2), ("mxfp8", E5M2)]
+FLOAT_FORMATS = ["fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4"]  # test_weight_formats.py has the rest.
+VARIANTS = [*((name, None) for name in FLOAT_FORMATS), ("fp8_group", E5M2), ("mxfp8", E5M2)]
 
 
 def bits(tensor):
@@ -36,7 +37,7 @@ def awkward(*shape, dtype=torch.bfloat16):
     return values.to(dtype)
 
 
-@pytest.mark.parametrize(("format", "dtype"), VARIANTS)
+@pytest.mark.parametrize(("format", "dtype"), [*VARIANTS, ("int8", None)])
 def test_the_kernel_gives_the_references_bits(kernels, format, dtype):
     sizes = [((2, 130, 288), torch.bfloat16), ((9, 96 if format == "mxfp4" else 131), torch.float32)]
     if kernels.device == "cuda":
@@ -75,7 +76,7 @@ def test_the_rules_for_scales():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_stay_zeros_and_nothing_is_made_finite(format):
-    values = awkward(8, 64)
+    values = awkward(8, 128)
     result = gs.quantize(values, format).dequantize()
     assert not result[1].any() and not result[~values.isfinite()].isfinite().any()
     assert result[[0, 1, 2, 3, 6, 7]].isfinite().all()
@@ -98,7 +99,9 @@ def test_every_e2m1_code_under_every_scale():
     [
         ("mxfp4", (2, 8, 90, 16), (2, 8, 90), torch.uint8),  # gpt-oss
         ("fp8_block", (200, 300), (2, 3), torch.bfloat16),  # Qwen
+        ("fp8_block", (200, 300), (2, 3), torch.uint8),  # E8M0
         ("fp8_group", (5, 300), (5, 3), torch.float32),
+        ("int8", (5, 300), (5, 1), torch.float16),
         ("fp8_row", (5, 300), (5,), torch.float32),
         ("fp8", (5, 300), (), torch.float32),
     ],
@@ -112,7 +115,7 @@ def test_a_checkpoint_comes_back_as_it_was(format, codes, scales, dtype):
     torch.testing.assert_close(tensor.scales, before[1], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOAT_FORMATS)
 def test_saving(format, tmp_path):
     tensor = gs.quantize(torch.randn(2, 130, 160), format)
     torch.save({"plain": tensor, "turned": tensor.mT}, file := io.BytesIO())
@@ -127,13 +130,13 @@ def test_saving(format, tmp_path):
 
 def test_a_file_of_the_first_version_opens():
     loaded = torch.load(Path(__file__).with_name("version_1.pt"), weights_only=True)
-    for format in FORMATS:
+    for format in FLOAT_FORMATS:
         assert torch.equal(loaded[format].dequantize(), loaded[f"{format} values"])
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_slicing_and_joining_never_requantise(format):
-    tensor = gs.quantize(torch.randn(3, 300, 288), format)
+    tensor = gs.quantize(torch.randn(3, 300, width := 384 if format == "int4" else 288), format)
     values = tensor.dequantize()
     assert torch.equal(tensor.mT.dequantize(), values.mT)
     assert torch.equal(tensor[1].T.narrow(1, 128, 172).dequantize(), values[1].T[:, 128:])
@@ -142,7 +145,7 @@ def test_slicing_and_joining_never_requantise(format):
         QuantizedTensor.cat([tensor[0][:256], tensor[2]]).dequantize(), torch.cat([values[0, :256], values[2]])
     )
     assert_same_parts(QuantizedTensor.stack(list(tensor)), tensor)
-    view, other = tensor[1], gs.quantize(torch.randn(300, 288), format)
+    view, other = tensor[1], gs.quantize(torch.randn(300, width), format)
     view.copy_(other)
     assert torch.equal(tensor.dequantize()[1], other.dequantize())
     assert tensor.to("meta").shape == tensor.shape and tensor.to("cpu") is tensor
@@ -196,7 +199,7 @@ BLOCKS, ROWS = (gs.quantize(torch.ones(200, 256), format) for format in ("fp8_bl
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: gs.quantize(torch.ones(4, 32), "int4"), ValueError, "format='int4' is unknown; use one of 'fp8'"),
+        (lambda: gs.quantize(torch.ones(4, 32), "int3"), ValueError, "format='int3' is unknown; use one of 'fp8'"),
         (lambda: gs.quantize(torch.ones(32), "fp8"), ValueError, "two dimensions"),
         (lambda: gs.quantize(torch.ones(4, 48), "mxfp4"), ValueError, "multiple of 32"),
         (lambda: gs.quantize(torch.ones(4, 32).int(), "fp8"), TypeError, "tensor is torch.int32"),

@@ -53,7 +53,7 @@ CASES = WITH_WEIGHTS | {
     "made": lambda model, x, given: gs.linear(x, gs.quantize(x, model.format)),
     "view of one made": lambda model, x, given: gs.linear(x[:, 32:], gs.quantize(x, model.format).narrow(1, 32, 32)),
     "made by the class": lambda model, x, given: gs.linear(
-        x, QuantizedTensor(*parts_of(gs.quantize(x, model.format)), Form(model.format))
+        x, QuantizedTensor(parts_of(gs.quantize(x, model.format)), Form(model.format))
     ),
     "parts of one made": lambda model, x, given: (
         x + gs.quantize(x, model.format).dequantize(),

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.table import FORMATS, format_named
+from gemmsmith.formats.table import INT4_GROUPS, ROWS, SCALE_DTYPES, format_named, int4_key
 from gemmsmith.frontend.products import FLOATS
 from gemmsmith.frontend.recording import Recording, Traced
 from gemmsmith.frontend.tracer.arithmetic import convert
 from gemmsmith.frontend.tracer.trace import trace
 from gemmsmith.ir.pointwise import ACTIVATIONS
 from gemmsmith.ir.program import Node
-from gemmsmith.ir.sizes import equal
+from gemmsmith.ir.sizes import element_count, equal
 
 Activation = str | Callable[[Tensor], Tensor]
 
@@ -58,21 +58,37 @@ def dtype_and_format(out_dtype: Any) -> tuple[torch.dtype | None, str | None]:
 
 def quantized(recording: Recording, name: str, value: Node, format: str, codes: torch.dtype | None = None) -> Node:
     """Quantises a value. `name` says in an error what it is."""
-    _check_shape(recording, name, value, format)
-    return recording.quantized(value, format, codes)
+    return recording.quantized(value, _checked_key(recording, name, value, format), codes)
 
 
-def rounded(recording: Recording, name: str, value: Node, format: str | None) -> Node:
-    """Quantises the input of a product, if there is a format. Its gradient passes unchanged."""
+def rounded(recording: Recording, name: str, value: Node, format: str | None, scale: Node | None = None) -> Node:
+    """Quantises the input of a product, if there is a format. Its gradient passes unchanged.
+
+    With `scale`, a tensor of one element, the format is "fp8" and values past that scale's range saturate.
+    """
     if format is None or value.is_quantized:
         return value
-    _check_shape(recording, f"with activation_format={format!r}, {name}", value, format)
-    return recording.rounded(value, format, value.dtype)
+    key = _checked_key(recording, f"with activation_format={format!r}, {name}", value, format)
+    if scale is None:
+        return recording.rounded(value, key, value.dtype)
+    if format != "fp8" or scale.dtype != torch.float32:
+        raise ValueError(f"a fixed scale must be fp32 and needs activation_format='fp8', not {format!r}")
+    recording.require(
+        equal(element_count(scale.shape), 1), "a fixed scale has shape {}, and not one element", scale.shape
+    )
+    return recording.rounded(value, key, value.dtype, scale)
 
 
-def _check_shape(recording: Recording, name: str, value: Node, format: str) -> None:
+def int4_for(dtype: torch.dtype, group: int = INT4_GROUPS[0], has_zeros: bool = False) -> str:
+    """Returns the key of the int4 to which values of this dtype are quantised."""
+    return int4_key(group, dtype if dtype in SCALE_DTYPES else torch.float32, has_zeros)
+
+
+def _checked_key(recording: Recording, name: str, value: Node, format: str) -> str:
+    """Takes the name of a format or the key of a row, and returns a key."""
+    row = ROWS[int4_for(value.dtype) if format == "int4" else format]
     recording.require(value.ndim >= 2, f"{name} has shape {{}}, and must have two dimensions or more", value.shape)
-    if FORMATS[format].codes_per_byte > 1:
-        side = FORMATS[format].block[1]
-        message = f"{name} has shape {{}}, and {format!r} needs the last to be a multiple of {side}"
+    if (side := row.width_multiple) > 1:
+        message = f"{name} has shape {{}}, and {row.name!r} needs the last to be a multiple of {side}"
         recording.require(equal(value.shape[-1] % side, 0), message, value.shape)
+    return row.key

@@ -67,7 +67,7 @@ for _name, _schema, _function in (
     (
         "quantize",
         "(Tensor tensor, str format, ScalarType dtype) -> (Tensor, Tensor)",
-        lambda tensor, format, dtype: parts_of(quantize(tensor, format, dtype=dtype)),
+        lambda tensor, format, dtype: parts_of(quantize(tensor, format, dtype=dtype))[:2],
     ),
 ):
     library.define(_name + _schema)

@@ -19,7 +19,7 @@ from gemmsmith.backends.protocol import Runner as Runner
 from gemmsmith.backends.protocol import SmallRunner as SmallRunner
 from gemmsmith.backends.reference import REFERENCE, offsets_of, values_of, view
 from gemmsmith.ir.gemm import OFFSETS, Gemm
-from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.ir.kernels import Quantize, SmallKernel
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_green_context
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import check_small_kernel
@@ -213,7 +213,8 @@ def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode
 
 
 def _chosen_for_small(node: SmallKernel, gpu: Gpu, asked: str | None) -> str:
-    names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and not node.is_empty else ("reference",)
+    has_kernel = not node.is_empty and not (isinstance(node, Quantize) and node.format.is_for_weights)
+    names = (*gpu.backends, "reference") if node.dtype in FLOAT_DTYPES and has_kernel else ("reference",)
     return next(name for name in ((asked, *names) if asked in names else names) if not _missing(name, gpu, asked))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gemmsmith.formats import codec
+from gemmsmith.formats import packing
 from gemmsmith.formats.table import Format
 from gemmsmith.internals import current_gpu, empty_on_current_gpu
 
@@ -23,6 +23,6 @@ def allocator(
 
 
 def scales_allocator(shape: tuple[int, ...], format: Format, device: torch.device) -> Callable[[], Tensor]:
-    if format.is_mx and shape[-1] % codec.SCALE_WORD:
-        return partial(codec.empty_scales, shape, format, device)
-    return allocator(shape, codec.scale_strides(shape, format), format.scale_dtype, device)
+    if format.has_byte_scales and shape[-1] % packing.SCALE_WORD:
+        return partial(packing.empty_scales, shape, format, device)
+    return allocator(shape, packing.scale_strides(shape, format), format.scale_dtype, device)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner
 from gemmsmith.formats import codec
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
-from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, PartialReduction
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request
@@ -72,6 +72,8 @@ class Reference(Backend):
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
         if isinstance(node, Route):
             return partial(_route, node)
+        if isinstance(node, Dequantize):
+            return partial(_dequantize, node)
         return _combine if isinstance(node, Combine) else partial(_quantize, node)
 
     def source_text(self, plan: Plan) -> str:
@@ -103,15 +105,17 @@ def values_of(gemm: Gemm, named: Mapping[str, Tensor], operand: GemmTensor, dtyp
         return values.to(dtype) if format else values
     factors = view(named[scales.name], scales.layout, gemm.batch)
     if layout.row_major:
-        return codec.dequantized(values, factors, format, scales.block, dtype)
-    return codec.dequantized(values.mT, factors.mT, format, scales.transposed.block, dtype).mT
+        return codec.dequantized((values, factors), format, scales.block, dtype)
+    return codec.dequantized((values.mT, factors.mT), format, scales.transposed.block, dtype).mT
 
 
 def _run(
     gemm: Gemm, named: Mapping[str, Tensor], scalars: Sequence[float], wide: torch.dtype, multiply: Multiply
 ) -> None:
-    # A scale may take a code past fp32, and still leave the product inside it.
-    exact = torch.float64 if any(operand.format and operand.format.is_mx for operand in gemm.operands) else wide
+    # A scale may take a code past fp32, and still leave the product inside it. Sums of int8 codes are exact.
+    formats = [operand.format for operand in gemm.operands]
+    is_mx, is_int8 = any(one and one.is_mx for one in formats), all(one and one.name == "int8" for one in formats)
+    exact = torch.float64 if is_mx or is_int8 else wide
     operands = {operand.name: values_of(gemm, named, operand, exact) for operand in gemm.operands}
     inputs = [view(named[tensor.name], tensor.layout, gemm.batch).to(wide) for tensor in gemm.inputs]
     if ragged := gemm.ragged:
@@ -213,5 +217,10 @@ def _quantize(node: Quantize, tensors: Sequence[Tensor]) -> None:
     if node.top_k is not None:
         values = values.new_empty(node.shape)
         _combine((*tensors[:2], values))
-    for target, part in zip(tensors[-2:], codec.quantized(values, node.format, node.code_dtype), strict=True):
+    parts = codec.quantized(values, node.format, node.code_dtype, tensors[1].detach() if node.is_fixed else None)
+    for target, part in zip(tensors[-len(parts) :], parts, strict=True):
         target.copy_(part)
+
+
+def _dequantize(node: Dequantize, tensors: Sequence[Tensor]) -> None:
+    tensors[-1].copy_(codec.dequantized(tensors[:-1], node.format, node.block, node.dtype))

@@ -37,14 +37,14 @@ def as_rows(name: str, operand: Operand) -> Rows:
         return Rows((operand,))
     if operand.ndim != 2:
         raise ValueError(f"{name} has shape {tuple(operand.shape)}, and when it is quantised must be a matrix")
-    count, format, scales = len(operand), operand.format, operand.scales
-    scales = scales.view(torch.uint8) if scales.dtype.itemsize == 1 else scales.float()
+    if operand._form.row.is_for_weights:
+        raise ValueError(f"{name} is in {operand.format!r}, which is for weights and is not sent between ranks")
+    count, format, scales = len(operand), operand.format, operand._scales.contiguous()
+    scales = scales.mT if operand._form.transposed else scales
     if format == "fp8":
         return Rows((operand.codes, scales.reshape(1, 1).expand(count, 1)), "fp8_row", operand.dtype)
     if format == "fp8_block":
         return Rows((operand.codes, scales.repeat_interleave(_BLOCK_ROWS, 0)[:count]), "fp8_group", operand.dtype)
-    if format == "fp8_row":
-        scales = scales.reshape(-1, 1)
     if operand._form.transposed:
         raise ValueError(f"{name} is a transposed {format!r}, whose blocks cross its rows; quantise it as it stands")
     return Rows((operand.codes, scales), format, operand.dtype)

@@ -1,31 +1,40 @@
-"""The table of quantised formats. A row states the type of its codes and every tensor that it stores.
+"""The table of quantised formats. A row states the type of its codes and every tensor in which we hold it.
 
-Blocks run along the last dimension, and a value is its code times its block's scale. A stored dtype says nothing of
-a format: uint8 holds E2M1 codes in one part and E8M0 scales in another.
+Blocks run along the last dimension, and a value is its code, less any zero point, times its scales. A held dtype says
+nothing of a format: uint8 holds four-bit codes in one part and 8-bit scales in another.
 """
 
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 
 WHOLE = 2**31  # A side of a block that covers any matrix.
+PACKED_RUN = 32  # Four-bit codes are permuted within runs of this many, so a row is whole runs.
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-# Element types, as a Layout names them. Tensors hold both as uint8.
+# Element types, as a Layout names them. Tensors hold these three as uint8.
 E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
-CODE_TYPES = (*FP8_DTYPES, E2M1)
+UINT4: torch.dtype = torch.uint4  # type: ignore[attr-defined]
+FOUR_BIT_TYPES = (E2M1, UINT4)
+CODE_TYPES = (*FP8_DTYPES, *FOUR_BIT_TYPES, torch.int8)
+# An fp32 scale and a zero point. The zero is the low byte of a scale that has 16 bits, or else the second word.
+SCALE_AND_ZERO, WIDE_SCALE_AND_ZERO = torch.int32, torch.int64
+
+INT4_GROUPS = (128, 64, 32)
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Part(NamedTuple):
-    """One of the tensors in which a format stores a matrix."""
+    """One of the tensors in which we hold a matrix."""
 
     name: str
     dtypes: tuple[torch.dtype, ...]  # The first is the default.
-    block: tuple[int, int]  # The rows and columns of the matrix that one stored element covers.
+    block: tuple[int, int]  # The rows and columns of the matrix that one held element covers.
     encoding: torch.dtype | None = None  # What the elements mean, where their dtype is only a container.
 
     def element_type(self, stored: torch.dtype) -> torch.dtype:
-        return self.encoding or stored
+        return self.encoding if self.encoding and stored in self.dtypes else stored
 
     def shape_for(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         counts = (1 if side == WHOLE else (size + side - 1) // side for size, side in zip(shape[-2:], self.block))  # noqa: B905
@@ -33,10 +42,16 @@ class Part(NamedTuple):
 
 
 class Format(NamedTuple):
-    name: str
+    key: str  # Its name, and after a slash whatever sets a variant apart. Programs name a row by this.
     codes: Part
     scales: Part
-    further_parts: tuple[Part, ...] = ()  # Such as zero points, or a second level of scales.
+    further_parts: tuple[Part, ...] = ()  # A second level of scales.
+    stored_scales: torch.dtype | None = None  # What checkpoints have, where we hold a scale with its zero point.
+    has_zeros: bool = False  # Otherwise every zero point is 8.
+
+    @property
+    def name(self) -> str:
+        return self.key.partition("/")[0]
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -63,6 +78,34 @@ class Format(NamedTuple):
     def is_mx(self) -> bool:
         return self.scales.encoding == E8M0
 
+    @property
+    def is_fp8(self) -> bool:
+        """Whether it is FP8 with fp32 scales, which Hopper's FP8 tensor cores take."""
+        return self.code_dtypes == FP8_DTYPES and not self.is_mx
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.scale_dtype == torch.uint8
+
+    @property
+    def is_for_weights(self) -> bool:
+        """Whether it is quantised once, in plain PyTorch, and so by no kernel or epilogue of ours."""
+        return self.name in ("int4", "nvfp4")
+
+    @property
+    def width_multiple(self) -> int:
+        """What the last dimension must be a multiple of."""
+        return self.cut_multiple(1) if self.codes_per_byte > 1 else 1
+
+    def cut_multiple(self, axis: int) -> int:
+        """Returns the multiple at which the rows, for axis 0, or the columns can be cut."""
+        side = 1 if self.block[axis] == WHOLE else self.block[axis]
+        return max(side, PACKED_RUN) if axis and self.codes_per_byte > 1 else side
+
+    def is_shared_along(self, axis: int) -> bool:
+        """Says whether all the rows, for axis 0, or all the columns have some scale in common."""
+        return any(part.block[axis] == WHOLE for part in self.parts)
+
     def block_of(self, row_major: bool) -> tuple[int, int]:
         """The rows and columns that share a scale, in a matrix whose rows or whose columns were quantised."""
         return self.block if row_major else (self.block[1], self.block[0])
@@ -76,12 +119,28 @@ _E2M1_CODES = Part("codes", (torch.uint8,), (1, 2), E2M1)
 _MX_SCALES = Part("scales", (torch.uint8,), (1, 32), E8M0)
 
 
-def _fp32_scales(rows: int, columns: int) -> Part:
-    return Part("scales", (torch.float32,), (rows, columns))
+def _fp32_scales(rows: int, columns: int, name: str = "scales") -> Part:
+    return Part(name, (torch.float32,), (rows, columns))
 
 
-FORMATS = {
-    format.name: format
+def _nvfp4(key: str, rows: int) -> Format:
+    scales = Part("scales", (torch.uint8,), (1, 16), torch.float8_e4m3fn)
+    return Format(key, _E2M1_CODES, scales, (_fp32_scales(rows, WHOLE, "global_scale"),))
+
+
+def int4_key(group: int, dtype: torch.dtype, has_zeros: bool) -> str:
+    """`group` is one of INT4_GROUPS or WHOLE, and `dtype` that of the scales."""
+    return f"int4/{'row' if group == WHOLE else group}/{str(dtype).removeprefix('torch.')}" + "/zeros" * has_zeros
+
+
+def _int4(group: int, dtype: torch.dtype, has_zeros: bool) -> Format:
+    scales = Part("scales", (WIDE_SCALE_AND_ZERO if dtype == torch.float32 else SCALE_AND_ZERO,), (1, group))
+    codes = Part("codes", (torch.uint8,), (1, 2), UINT4)
+    return Format(int4_key(group, dtype, has_zeros), codes, scales, (), dtype, has_zeros)
+
+
+ROWS = {
+    format.key: format
     for format in (
         Format("fp8", _FP8_CODES, _fp32_scales(WHOLE, WHOLE)),
         Format("fp8_row", _FP8_CODES, _fp32_scales(1, WHOLE)),
@@ -89,8 +148,17 @@ FORMATS = {
         Format("fp8_block", _FP8_CODES, _fp32_scales(128, 128)),
         Format("mxfp8", _FP8_CODES, _MX_SCALES),
         Format("mxfp4", _E2M1_CODES, _MX_SCALES),
+        Format("int8", Part("codes", (torch.int8,), (1, 1)), _fp32_scales(1, WHOLE)),
+        *(_int4(*variant) for variant in product((*INT4_GROUPS, WHOLE), SCALE_DTYPES, (False, True))),
+        _nvfp4("nvfp4", WHOLE),
+        _nvfp4("nvfp4/rows", 1),
     )
 }
+
+# The names that users give, each with its first variant.
+FORMATS = {row.name: next(first for first in ROWS.values() if first.name == row.name) for row in ROWS.values()}
+# Where a scale for the matrix becomes one for each row.
+BY_ROWS = {"fp8": "fp8_row", "nvfp4": "nvfp4/rows"}
 
 
 def format_named(name: Any, argument: str = "format") -> Format:

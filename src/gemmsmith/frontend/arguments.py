@@ -67,7 +67,7 @@ def flatten(items: Iterable[Any], tensors: list[Tensor], floats: list[Any], walk
         elif kind is bool:
             specs.append(("value", True, True) if item else ("value", True, False))  # With its kind, since True == 1.
         elif isinstance(item, QuantizedTensor):
-            tensors += parts_of(item) if kind is QuantizedTensor else (item._codes, item._scales)
+            tensors += parts_of(item) if kind is QuantizedTensor else item._parts
             specs.append(("quantized", *item._form))
         else:
             specs.append(_spec(item, kind, tensors, floats, walk))
@@ -219,7 +219,7 @@ class _Outputs:
         return next(self._outputs)
 
     def quantized_tensor(self, form: Form) -> QuantizedTensor:
-        return wrap_parts(next(self._outputs), next(self._outputs), form)
+        return wrap_parts([next(self._outputs) for _ in form.row.parts], form)
 
     def python_float(self) -> Any:
         raise AssertionError("a result has no numbers")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from gemmsmith import internals
-from gemmsmith.formats import codec
+from gemmsmith.formats import packing
 from gemmsmith.frontend.autograd import run_recording, run_transformed, training_of
 from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
 from gemmsmith.internals import has_function_mode
@@ -98,7 +98,7 @@ def _fake_run(source: str, tensors: list[Tensor], sizes: list[Any], numbers: lis
     for output in program.outputs:
         shape = substitute(output.shape, values)
         if format := scales_format(output):
-            results.append(codec.empty_scales(shape, format, device))
+            results.append(packing.empty_scales(shape, format, device))
         else:
             strides = promised_strides(output, shape)
             results.append(torch.empty_strided(shape, strides, dtype=output.dtype, device=device))

@@ -80,7 +80,7 @@ def as_operand(recording: Recording, name: str, operand: Node, dtype: torch.dtyp
     if not operand.is_quantized:
         return operand
     (rows, length), transposed = operand.attribute.block, operand.attribute.transposed
-    if rows == 1 and length in (32, 128) and transposed == k_is_last:
+    if rows == 1 and length in (16, 32, 64, 128) and transposed == k_is_last:
         raise ValueError(
             f"{name} has 1x{length} blocks that do not run along K; quantise it with K as its last "
             "dimension, and then transpose it if need be"

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from gemmsmith import internals
-from gemmsmith.formats.table import FORMATS
 from gemmsmith.frontend import closures
 from gemmsmith.frontend.quantized import Form, QuantizedTensor
 from gemmsmith.ir.builder import Builder
@@ -138,8 +137,8 @@ class Recording(Builder):
         return self.traced(node, Memory(is_input=True), "sliced")
 
     def quantized_tensor(self, form: Form) -> "Traced":
-        parts = [self.tensor().node, self.tensor("'s scales").node]
-        decoding = Decoding(form.format, FORMATS[form.format].block, form.transposed)
+        parts = [self.tensor().node, *(self.tensor(f"'s {part.name}").node for part in form.row.parts[1:])]
+        decoding = Decoding(form.format, form.row.block, form.transposed)
         return self.traced(self.dequantize(parts, decoding, form.dtype), Memory(is_input=True), "sliced")
 
     def python_float(self) -> Any:
@@ -300,19 +299,15 @@ class TracedQuantized(Traced):
 
     @property
     def format(self) -> str:
-        return str(self.node.attribute.format)
+        return str(self.node.attribute.row.name)
 
     @property
     def _form(self) -> Form:
-        return Form(self.format, self.node.attribute.transposed, self.dtype)
+        return Form(self.node.attribute.format, self.node.attribute.transposed, self.dtype)
 
     @property
-    def _codes(self) -> Traced:
-        return self.recording.traced(self.node.arguments[0], self.memory, "sliced")
-
-    @property
-    def _scales(self) -> Traced:
-        return self.recording.traced(self.node.arguments[1], self.memory, "sliced")
+    def _parts(self) -> list[Traced]:
+        return [self.recording.traced(part, self.memory, "sliced") for part in self.node.arguments]
 
 
 class TracedNumber:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.table import ROWS
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import (
     ORDINARY,
@@ -233,25 +233,25 @@ class Builder:
 
     # Quantised tensors.
 
-    def quantize(self, value: Node, encoding: Encoding) -> list[Node]:
+    def quantize(self, value: Node, encoding: Encoding, *fixed_scale: Node) -> list[Node]:
         """Returns the parts of the format. No gradient passes."""
-        return self.parts(self.node("quantize", (value,), (), torch.uint8, encoding))
+        return self.parts(self.node("quantize", (value, *fixed_scale), (), torch.uint8, encoding))
 
     def dequantize(self, parts: Sequence[Node], decoding: Decoding, dtype: torch.dtype) -> Node:
         *batch, rows, width = parts[0].shape
-        columns = width * FORMATS[decoding.format].codes_per_byte
+        columns = width * decoding.row.codes_per_byte
         shape = (*batch, columns, rows) if decoding.transposed else (*batch, rows, columns)
         return self.node("dequantize", parts, shape, dtype, decoding)
 
-    def quantized(self, value: Node, format: str, codes: torch.dtype | None = None) -> Node:
+    def quantized(self, value: Node, format: str, codes: torch.dtype | None = None, *fixed_scale: Node) -> Node:
         """The value as it is after quantising."""
-        row = FORMATS[format]
-        parts = self.quantize(value, Encoding(format, codes or row.code_dtypes[0]))
+        row = ROWS[format]
+        parts = self.quantize(value, Encoding(format, codes or row.code_dtypes[0]), *fixed_scale)
         return self.dequantize(parts, Decoding(format, row.block), value.dtype)
 
-    def rounded(self, value: Node, format: str, dtype: torch.dtype) -> Node:
+    def rounded(self, value: Node, format: str, dtype: torch.dtype, *fixed_scale: Node) -> Node:
         """The value as it is after quantising, as an operand in `dtype`. Its gradient passes unchanged."""
-        quantized = self.quantized(value, format)
+        quantized = self.quantized(value, format, None, *fixed_scale)
         return self.straight_through(self.dequantize(quantized.arguments, quantized.attribute, dtype), value)
 
     # Groups and experts.
@@ -286,10 +286,10 @@ class Builder:
             kinds = [(size, torch.int32) for size in ((node.attribute,), node.shape[:1], shape)]
             kinds.append((node.shape, node.dtype))
         else:
-            format = FORMATS[node.attribute.format]
+            format = node.attribute.row
             shape = (*shape[:-2], shape[-1], shape[-2]) if node.attribute.transposed else shape
             kinds = [((*shape[:-1], shape[-1] // format.codes_per_byte), node.attribute.dtype)]
-            kinds.append((format.scales_shape(shape), format.scale_dtype))
+            kinds += [(part.shape_for(shape), part.dtypes[0]) for part in format.parts[1:]]
         return [self.node("part", (node,), shape, dtype, index) for index, (shape, dtype) in enumerate(kinds)]
 
     def rebuild(self, node: Node, arguments: Sequence[Node], shape: Shape, attribute: Any) -> Any:
@@ -308,11 +308,13 @@ class Builder:
                 return self.product(a, b, dtype, *offsets, options=attribute)
             case "reshape" | "expand", [value]:
                 return getattr(self, operation)(value, shape)
-            case "permute" | "slice" | "contiguous" | "quantize", [value]:
+            case "permute" | "slice" | "contiguous", [value]:
                 return getattr(self, operation)(value, attribute)
+            case "quantize", [value, *fixed_scale] if len(fixed_scale) <= (attribute.format == "fp8"):
+                return self.quantize(value, attribute, *fixed_scale)
             case ("conjugate", [_]) | ("store" | "straight_through" | "ignoring", [_, _]):
                 return getattr(self, operation)(*arguments)
-            case "dequantize", [_, _]:
+            case "dequantize", _ if len(arguments) == len(attribute.row.parts):
                 return self.dequantize(arguments, attribute, dtype)
             case "part", [parts]:
                 return parts[attribute]  # type: ignore[index]

@@ -1,6 +1,6 @@
 """The small kernels, as nodes: those that are no product. They hold sizes and types, and no tensor.
 
-A bound node takes its inputs, which are contiguous, and then fills outputs that lie as its `outputs` says.
+A bound node takes its inputs, contiguous unless it has their strides, and then fills its `outputs`.
 In a mixture of experts a token makes `top_k` *choices*, and each becomes one *row* of the grouped products.
 """
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmsmith.formats.codec import scale_strides
+from gemmsmith.formats.packing import scale_strides
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 
@@ -58,7 +58,7 @@ class Combine:
 
 @dataclass(frozen=True, slots=True)
 class Quantize:
-    """Takes values of `shape`, and fills codes and scales.
+    """Takes values of `shape`, and their scale if that `is_fixed`, and fills the format's parts.
 
     With `top_k` it takes what `Combine` takes, in fp32, and quantises the sums, whose shape is then `shape`.
     No side of the format's block may then be WHOLE.
@@ -70,6 +70,7 @@ class Quantize:
     code_dtype: torch.dtype
     alignment: int = VECTOR_BYTES  # Of the values, in bytes.
     top_k: int | None = None
+    is_fixed: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -77,9 +78,29 @@ class Quantize:
 
     @property
     def outputs(self) -> tuple[Strided, ...]:
-        codes, scales = (part.shape_for(self.shape) for part in self.format.parts)
-        strides = scale_strides(scales, self.format)
-        return Strided.fresh(codes, self.code_dtype), Strided(scales, strides, self.format.scale_dtype, VECTOR_BYTES)
+        codes, scales, *further = (part.shape_for(self.shape) for part in self.format.parts)
+        held = Strided(scales, scale_strides(scales, self.format), self.format.scale_dtype, VECTOR_BYTES)
+        return Strided.fresh(codes, self.code_dtype), held, *(Strided.fresh(shape, torch.float32) for shape in further)
 
 
-SmallKernel = Route | Combine | Quantize
+@dataclass(frozen=True, slots=True)
+class Dequantize:
+    """Takes a format's parts, and fills values of `shape`. Rows of codes are contiguous, and start at whole vectors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # Of the values.
+    format: Format
+    block: tuple[int, int]  # The format's, unless a slice of the rows has cut it.
+    code_dtype: torch.dtype
+    strides: tuple[tuple[int, int, int], ...]  # Of each part: between matrices, rows and columns.
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    @property
+    def outputs(self) -> tuple[Strided, ...]:
+        return (Strided.fresh(self.shape, self.dtype),)
+
+
+SmallKernel = Route | Combine | Quantize | Dequantize

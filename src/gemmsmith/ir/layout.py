@@ -1,13 +1,13 @@
 """How tensors lie in memory, without their addresses: `Strided` as PyTorch sees one, and `Layout` as a kernel does."""
 
 import math
-from itertools import compress
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.table import E2M1
+from gemmsmith.formats.table import FOUR_BIT_TYPES
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
@@ -57,6 +57,14 @@ class Strided(NamedTuple):
     def transposed(self) -> "Strided":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
         return Strided(shape, strides, *self[2:])
+
+    @property
+    def layer_strides(self) -> tuple[int, int, int] | None:
+        """The strides between matrices, rows and columns, or None if the leading dimensions do not merge."""
+        *leading, row, column = self.broadcast_strides(len(self.shape))
+        steps = [pair for pair in zip(self.shape, leading, strict=False) if pair[0] > 1]
+        merges = all(outer == size * inner for (_, outer), (size, inner) in pairwise(steps))
+        return (steps[-1][1] if steps else 0, row, column) if merges else None
 
     def broadcast_strides(self, rank: int) -> list[int]:
         """Returns the strides in `rank` dimensions, with 0 wherever the size is 1."""
@@ -109,8 +117,8 @@ class Layout(NamedTuple):
 
     @property
     def stored(self) -> "Layout":
-        """The same matrix, with sizes in the units that strides count: E2M1 has two codes in each byte of a line."""
-        if self.dtype != E2M1:
+        """The same matrix, with sizes in the units that strides count: four-bit codes lie two to a byte of a line."""
+        if self.dtype not in FOUR_BIT_TYPES:
             return self
         return self._replace(columns=self.columns // 2) if self.row_major else self._replace(rows=self.rows // 2)
 

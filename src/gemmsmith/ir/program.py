@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from gemmsmith.formats.table import ROWS, Format
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, Values, evaluate, substitute
 
@@ -43,15 +44,28 @@ class ProductOptions(NamedTuple):
 
 
 class Decoding(NamedTuple):
-    format: str
+    format: str  # The key of a row.
     block: tuple[int, int]  # Before any transposition. It is the format's own, unless rows were picked.
     transposed: bool = False
+
+    @property
+    def row(self) -> Format:
+        return ROWS[self.format]
+
+    @property
+    def blocks(self) -> list[tuple[int, int]]:
+        """The rows and columns that an element of each part covers."""
+        return [self.block if part is self.row.scales else part.block for part in self.row.parts]
 
 
 class Encoding(NamedTuple):
     format: str
     dtype: torch.dtype  # Of the codes.
     transposed: bool = False  # Whether the codes are those of the argument's transpose.
+
+    @property
+    def row(self) -> Format:
+        return ROWS[self.format]
 
 
 class Reduction(NamedTuple):

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.formats.table import format_named
-from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES, check_shape
+from gemmsmith.frontend.quantized.stored import check_shape
+from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 
 # What checkpoints append to a weight's name, for its codes and its scales: ours, DeepSeek's and Qwen's, and gpt-oss's.
 _SUFFIXES = (("", "_scale"), ("", "_scale_inv"), ("_blocks", "_scales"))

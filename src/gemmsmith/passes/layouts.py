@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats import codec
-from gemmsmith.formats.table import FORMATS, Format
+from gemmsmith.formats import packing
+from gemmsmith.formats.table import Format
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ir.program import VIEWS, Node
 
@@ -27,13 +27,13 @@ def is_alias(node: Node) -> bool:
 def scales_format(node: Node) -> Format | None:
     """Returns the format whose scales a node is, as they come from quantising."""
     is_scales = node.operation == "part" and node.attribute == 1 and node.arguments[0].operation == "quantize"
-    return FORMATS[node.arguments[0].attribute.format] if is_scales else None
+    return node.arguments[0].attribute.row if is_scales else None
 
 
 def promised_strides(output: Node, shape: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the strides that the operator gives an output. They follow from the program's text alone."""
     if format := scales_format(output):
-        return codec.scale_strides(tuple(shape), format)
+        return packing.scale_strides(tuple(shape), format)
     order = output.attribute if output.operation == "permute" else range(len(shape))
     return _dense_strides(shape, sorted(range(len(shape)), key=order.__getitem__))
 
@@ -47,7 +47,7 @@ def layout_of(node: Node, argument: Strided | None) -> Strided:
     if node.operation == "ones":  # So that TMA can start at any of them.
         return Strided(node.shape, (1, VECTOR_BYTES // node.dtype.itemsize), node.dtype, VECTOR_BYTES)
     if format := scales_format(node):
-        return Strided(node.shape, codec.scale_strides(node.shape, format), node.dtype, VECTOR_BYTES)
+        return Strided(node.shape, packing.scale_strides(node.shape, format), node.dtype, VECTOR_BYTES)
     return Strided.fresh(node.shape, node.dtype)
 
 

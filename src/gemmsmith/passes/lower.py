@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.formats.table import FORMATS, WHOLE
+from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
-from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ir.program import VIEWS, Node, Program, ancestors, each, recurse, unfusable, viewed
 from gemmsmith.passes import layouts
 from gemmsmith.passes.describe import Quantized, describe
-from gemmsmith.passes.operands import Operands, is_scaled_afterwards, operands_of, scales_as_input
+from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
 from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
@@ -24,7 +24,7 @@ from gemmsmith.passes.views import at_sizes
 # A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
 EPILOGUE_LIMITS = {"input tensors": (64, 82), "output tensors": (16, 66), "numbers": (256, 768)}
 
-_LABELS = {"spread": "a bias for each row", "dequantize": "dequantisation", "conjugate": "conjugation"}
+_LABELS = {"spread": "a bias for each row", "conjugate": "conjugation"}
 
 Placing = Generator[Node, Any, Any]
 
@@ -78,14 +78,23 @@ def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None
 
 def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:
     """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
-    block = FORMATS[node.attribute.format].block_of(not node.attribute.transposed)
-    return node.arguments[0].dtype != torch.float64 and WHOLE not in block and not (kernel.row_offsets and block[0] > 1)
+    rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
+    return (
+        node.arguments[0].dtype != torch.float64 and _has_local_scales(node) and not (kernel.row_offsets and rows > 1)
+    )
+
+
+def _has_local_scales(node: Node) -> bool:
+    """Whether a kernel that makes the values can quantise them, a block at a time."""
+    return WHOLE not in node.attribute.row.block and not node.attribute.row.is_for_weights
 
 
 def _quantizing(node: Node, alignment: int = VECTOR_BYTES, top_k: int | None = None) -> Quantize:
-    (*batch, rows, columns), (format, dtype, transposed) = node.arguments[0].shape, node.attribute
+    (*batch, rows, columns), (_, dtype, transposed) = node.arguments[0].shape, node.attribute
     shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
-    return Quantize(shape, node.arguments[0].dtype, FORMATS[format], dtype, alignment, top_k)
+    return Quantize(
+        shape, node.arguments[0].dtype, node.attribute.row, dtype, alignment, top_k, len(node.arguments) > 1
+    )
 
 
 class _Lowering:
@@ -182,6 +191,8 @@ class _Lowering:
             return script.call("to_device", layout, [Place(self._host_scalars[node].slot, layout, 0, 0)], "fill")
         if operation in ("route", "combine", "quantize"):
             return (yield from self._launching(node))
+        if operation == "dequantize":
+            return self._dequantized(node, (yield from each(node.arguments)))
         if operation == "store":
             if _Output(node.arguments[0], node) not in self._written:
                 script.copy((yield node.arguments[1]), (yield node.arguments[0]), "copy into out")
@@ -221,10 +232,24 @@ class _Lowering:
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
             kernel = _quantizing(node, first.alignment, last.shape[1] if sums else None)
+        outputs = self._launched(kernel, inputs)
+        return outputs[0] if node.operation == "combine" else outputs
+
+    def _dequantized(self, node: Node, parts: list[Place]) -> Place:
+        script, decoding, (*batch, rows, columns) = self._script, node.attribute, node.shape
+        parts = [part if part.layout.layer_strides else script.contiguous(part) for part in parts]
+        parts[0] = script.aligned(parts[0])
+        shape = (*batch, columns, rows) if decoding.transposed else node.shape
+        strides = tuple(part.layout.layer_strides or (0, 0, 0) for part in parts)
+        kernel = Dequantize(shape, node.dtype, decoding.row, decoding.block, parts[0].layout.dtype, strides)
+        (values,) = self._launched(kernel, parts)
+        return script.contiguous(script.view(values, values.layout.transposed, 0)) if decoding.transposed else values
+
+    def _launched(self, kernel: SmallKernel, inputs: list[Place]) -> list[Place]:
         outputs = self._allocate_outputs(kernel)
         written = tuple(place.slot for place in outputs)
-        script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
-        return outputs[0] if node.operation == "combine" else outputs
+        self._script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
+        return outputs
 
     def _allocate_outputs(self, kernel: SmallKernel) -> list[Place]:
         formats = {1: kernel.format} if isinstance(kernel, Quantize) else {}
@@ -296,8 +321,8 @@ class _Lowering:
 
         for product in kernel.products:
             for side, operand in enumerate(product.arguments[:2]):
-                if is_scaled_afterwards(operand, side):
-                    scales = read(scales_as_input(operand, side, kernel, self._place))
+                for part in scales_for_the_epilogue(operand, side):
+                    scales = read(scales_as_input(part, operand, side, kernel, self._place))
                     known[product] = graph.apply("mul", known[product], scales)
         return graph.finish(*[recurse(step, output, known) for output in outputs]), inputs, scalars
 
@@ -353,4 +378,4 @@ def _quantizes_its_sums(node: Node) -> bool:
     """Whether the kernel that sums each token's rows can quantise them too."""
     sums = node.arguments[0]
     is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
-    return is_fit and WHOLE not in FORMATS[node.attribute.format].block
+    return is_fit and _has_local_scales(node)

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gemmsmith.formats.codec import SCALE_WORD
-from gemmsmith.formats.table import FORMATS, WHOLE
+import torch
+
+from gemmsmith.formats.packing import SCALE_WORD
+from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
+from gemmsmith.ir.layout import Strided
 from gemmsmith.ir.program import Node
 from gemmsmith.passes.describe import Quantized
 from gemmsmith.passes.partition import Kernel
@@ -31,12 +34,9 @@ def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Sc
             place = script.contiguous(place)
         operands.places[name], operands.described[name] = place, place.layout
         if node.is_quantized:
-            format, (_, block, transposed), scales = FORMATS[node.attribute.format], node.attribute, None
-            if not is_scaled_afterwards(node, side):
-                scales = locate(node.arguments[1])
-                scales = operands.places[scales_name(name)] = (
-                    script.aligned(scales, SCALE_WORD) if format.is_mx else scales
-                )
+            format, (_, block, transposed) = node.attribute.row, node.attribute
+            if scales := _scales_along_k(node, side, locate, script):
+                operands.places[scales_name(name)] = scales
             operands.described[name] = Quantized(format, place.layout, scales and scales.layout, block, transposed)
         return name
 
@@ -49,14 +49,27 @@ def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Sc
     return operands
 
 
-def is_scaled_afterwards(operand: Node, side: int) -> bool:
-    """Whether an operand's scales are the same all along K, so that the epilogue can apply them."""
-    return operand.is_quantized and operand.attribute.block[operand.attribute.transposed == side] == WHOLE
+def scales_for_the_epilogue(operand: Node, side: int) -> list[Node]:
+    """Lists an operand's scales that are the same all along K. One that is held with a zero point never is."""
+    if not operand.is_quantized or operand.attribute.row.stored_scales:
+        return []
+    pairs = zip(operand.arguments[1:], operand.attribute.blocks[1:], strict=True)
+    return [part for part, block in pairs if block[operand.attribute.transposed == side] == WHOLE]
 
 
-def scales_as_input(operand: Node, side: int, kernel: Kernel, locate: Locate) -> Place:
-    """Returns such scales as a column for the first operand, and as a row for the second."""
-    place = locate(operand.arguments[1])
+def _scales_along_k(operand: Node, side: int, locate: Locate, script: Script) -> Place | None:
+    """Returns the other scales. A kernel takes one level of them, so two are first multiplied."""
+    format, later = operand.attribute.row, scales_for_the_epilogue(operand, side)
+    levels = [locate(part) for part in operand.arguments[1:] if part not in later]
+    if len(levels) == 2:
+        layout = Strided.fresh(levels[0].layout.shape, torch.float32)
+        return script.call("merge_scales", layout, levels, "the product of two levels of scales", format)
+    return next((script.aligned(one, SCALE_WORD) if format.has_byte_scales else one for one in levels), None)
+
+
+def scales_as_input(scales: Node, operand: Node, side: int, kernel: Kernel, locate: Locate) -> Place:
+    """Returns scales for the epilogue as a column for the first operand, and as a row for the second."""
+    place = locate(scales)
     layout = place.layout.transposed if operand.attribute.transposed else place.layout
     if side == 1 and kernel.row_offsets:
         layout = layout._replace(shape=layout.shape[::2], strides=layout.strides[::2], per_group=True)
@@ -73,14 +86,13 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
     if _stored(a).operation != "gather" or kernel.row_offsets is None or kernel.products[-1].arguments[0] is not a:
         return False
     if a.is_quantized:
-        return _is_fp8(a, False) and _is_fp8(b, True)
+        return _multiply_as_codes(a, b)
     return all(node in kernel.products for node in live if a in node.arguments)
 
 
-def _is_fp8(operand: Node, transposed: bool) -> bool:
-    """Whether it has fp32 scales, and blocks along K."""
-    return (
-        operand.is_quantized
-        and not FORMATS[operand.attribute.format].is_mx
-        and operand.attribute.transposed == transposed
-    )
+def _multiply_as_codes(a: Node, b: Node) -> bool:
+    """Whether both are FP8 with fp32 scales, or both int8, with blocks along K."""
+    if not b.is_quantized or a.attribute.transposed or not b.attribute.transposed:
+        return False
+    formats = a.attribute.row, b.attribute.row
+    return all(format.is_fp8 for format in formats) or all(format.name == "int8" for format in formats)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats.table import FORMATS, WHOLE
+from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.builder import Builder, check_limit, is_transposition
 from gemmsmith.ir.program import (
     ORDINARY,
@@ -240,29 +240,33 @@ class _ViewMover(Builder):
 
     # Quantised tensors stay quantised.
 
-    def quantize(self, value: Node, encoding: Encoding) -> list[Node]:
+    def quantize(self, value: Node, encoding: Encoding, *fixed_scale: Node) -> list[Node]:
+        if encoding.row.is_for_weights or fixed_scale:
+            return super().quantize(value, encoding, *fixed_scale)
         base = value.arguments[0] if value.operation in ("reshape", "permute") and value in self._anchors else value
         if base is not value and value.operation == "permute" and is_transposition(value.attribute):
             return super().quantize(base, encoding._replace(transposed=True))  # An epilogue can quantise columns too.
         keeps_rows = value.operation == "reshape" and base.ndim > 1 and base.shape[-1] == value.shape[-1]
-        if base is value or not keeps_rows or FORMATS[encoding.format].block[0] > 1:
+        if base is value or not keeps_rows or encoding.row.block[0] > 1:
             return super().quantize(value, encoding)
         return [self.reshape(part, (*value.shape[:-1], part.shape[-1])) for part in self.quantize(base, encoding)]
 
     def routed(self, operation: str, values: Node, tokens: Node, rows: Node) -> Node:
         if operation != "gather" or not values.is_quantized or values.attribute.transposed:
             return super().routed(operation, values, tokens, rows)
-        (codes, scales), (side, length) = values.arguments, values.attribute.block
+        (codes, scales, *further), (side, length) = values.arguments, values.attribute.block
         if side != WHOLE:
             scales, side = self.routed(operation, self._for_each_row(scales, side), tokens, rows), 1
-        parts = [self.routed(operation, codes, tokens, rows), scales]
+        if further and not values.attribute.row.is_shared_along(0):
+            further = [self.routed(operation, part, tokens, rows) for part in further]
+        parts = [self.routed(operation, codes, tokens, rows), scales, *further]
         return self.dequantize(parts, values.attribute._replace(block=(side, length)), values.dtype)
 
     def _rows_of_codes(self, value: Node, cut: Cut) -> Node | None:
         """Makes a slice that leaves every row whole into slices of the codes and scales."""
-        (codes, scales), decoding, rank = value.arguments, value.attribute, value.ndim
+        (codes, scales, *further), decoding, rank = value.arguments, value.attribute, value.ndim
         if cut.dimension < rank - 2:
-            return self.dequantize([self.slice(codes, cut), self.slice(scales, cut)], decoding, value.dtype)
+            return self.dequantize([self.slice(part, cut) for part in value.arguments], decoding, value.dtype)
         if cut.dimension != rank - 2 + decoding.transposed:
             return None
         cut, (side, length) = cut._replace(dimension=rank - 2), decoding.block
@@ -274,7 +278,9 @@ class _ViewMover(Builder):
             side //= cut.step
         else:
             scales, side = self.slice(self._for_each_row(scales, side), cut), 1
-        return self.dequantize([self.slice(codes, cut), scales], decoding._replace(block=(side, length)), value.dtype)
+        further = further if decoding.row.is_shared_along(0) else [self.slice(part, cut) for part in further]
+        parts = [self.slice(codes, cut), scales, *further]
+        return self.dequantize(parts, decoding._replace(block=(side, length)), value.dtype)
 
     def _for_each_row(self, scales: Node, side: int) -> Node:
         """Repeats the scales of blocks for each of their rows. A partial last block leaves some rows to spare."""

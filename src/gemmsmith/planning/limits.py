@@ -5,13 +5,14 @@ It is checked while a call is planned and bound, so before any of its kernels is
 
 import math
 
-from gemmsmith.ir.kernels import Combine, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
 from gemmsmith.planning.schedule import ScheduleError
 
 INDEX_LIMIT = 2**31
 
 _BLOCK_COLUMNS = 128  # No back end gives a block of a small kernel less of a row than this.
 _COPY_BLOCK_BYTES = 4096
+_ACTIONS = {Combine: "summing the experts into", Quantize: "quantising", Dequantize: "dequantising"}
 
 
 def too_many_blocks(what: str, blocks: int) -> ScheduleError:
@@ -32,5 +33,5 @@ def check_small_kernel(node: SmallKernel) -> None:
     if isinstance(node, Route):
         return _check(f"routing to {node.experts:,} experts", node.experts + 1)
     shape = (node.tokens, node.columns) if isinstance(node, Combine) else node.shape
-    what = f"{'summing the experts into' if isinstance(node, Combine) else 'quantising'} shape {tuple(shape)}"
+    what = f"{_ACTIONS[type(node)]} shape {tuple(shape)}"
     _check(what, math.prod(shape[:-1]) * -(-shape[-1] // _BLOCK_COLUMNS))

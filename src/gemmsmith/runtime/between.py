@@ -8,9 +8,8 @@ from torch import Tensor
 
 from gemmsmith.backends import reference
 from gemmsmith.formats import codec
-from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.table import Format
 from gemmsmith.ir.layout import Strided
-from gemmsmith.ir.program import Decoding
 
 
 def _finish_reduction(
@@ -51,9 +50,8 @@ def _sort(_: Any, layout: Strided, __: None, values: Tensor, rows: Tensor) -> Te
     return values.new_zeros(rows.numel() + 1, 1).index_put_((rows.flatten(),), values.reshape(-1, 1))[:-1].clone()
 
 
-def _dequantize(_: Any, layout: Strided, decoding: Decoding, codes: Tensor, scales: Tensor) -> Tensor:
-    values = codec.dequantized(codes, scales, FORMATS[decoding.format], decoding.block, layout.dtype)
-    return (values.mT if decoding.transposed else values).contiguous()
+def _merge_scales(_: Any, format: Format, scales: Tensor, global_scale: Tensor) -> Tensor:
+    return (codec.scale_values(scales, format) * global_scale).contiguous()
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
@@ -68,5 +66,5 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "gather": _gather,
     "unsort": _unsort,
     "sort": _sort,
-    "dequantize": _dequantize,
+    "merge_scales": _merge_scales,
 }

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.codec import scale_strides
-from gemmsmith.formats.table import FORMATS, Format
+from gemmsmith.formats.packing import scale_strides
+from gemmsmith.formats.table import Format
 from gemmsmith.ir import text
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ir.program import Node, Program
@@ -60,7 +60,7 @@ class RecordedCall(NamedTuple):
 
     def resized(self, changes: Mapping[str, int]) -> "RecordedCall":
         values, program = self.values | self.following(changes), self.program
-        scales = {node.arguments[1]: FORMATS[node.attribute.format] for node in program.nodes if node.is_quantized}
+        scales = {node.arguments[1]: node.attribute.row for node in program.nodes if node.is_quantized}
         pairs = zip(self.inputs, program.inputs, strict=True)
         inputs = tuple(old and _stretched(old, substitute(node.shape, values), scales.get(node)) for old, node in pairs)
         return self._replace(inputs=inputs, sizes=tuple(values[name] for name in program.sizes))
@@ -93,10 +93,10 @@ def _meeting_sizes(node: Node) -> Iterator[tuple[Size, Size]]:
         yield shapes[0][0], shapes[2][0]
     elif node.is_quantized:
         *batch, rows, columns = node.shape
-        sides = zip(
-            (columns, rows) if node.attribute.transposed else (rows, columns), node.attribute.block, strict=True
-        )
-        yield from zip(shapes[1], (*batch, *((size + (side - 1)) // side for size, side in sides)), strict=False)
+        held = (columns, rows) if node.attribute.transposed else (rows, columns)
+        for shape, block in zip(shapes[1:], node.attribute.blocks[1:], strict=True):
+            counts = ((size + (side - 1)) // side for size, side in zip(held, block, strict=True))
+            yield from zip(shape, (*batch, *counts), strict=False)
 
 
 def _sides(size: Size) -> list[Size]:

@@ -1,7 +1,7 @@
 """`QuantizedTensor`, a tensor that holds codes and scales.
 
-`tensor.py` has the class, `views.py` cuts one without requantising, `rules.py` says which of PyTorch's operations keep
-it quantised, and `readonly.py` handles all the others.
+`tensor.py` has the class, `stored.py` converts a checkpoint's parts, `views.py` cuts one without requantising,
+`rules.py` says which of PyTorch's operations keep it quantised, and `readonly.py` handles all the others.
 """
 
 from gemmsmith.frontend.quantized import rules as rules  # Importing it registers them.

@@ -32,8 +32,8 @@ def _on_quantized(rule: Rule, is_view: bool) -> Rule:
 
 
 def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
-    tensor._codes.record_stream(stream)
-    tensor._scales.record_stream(stream)
+    for part in tensor._parts:
+        part.record_stream(stream)
 
 
 for _operator, _rule in {
@@ -79,7 +79,7 @@ def _getitem(tensor: Any, index: Any) -> Any:
 @implements(Tensor.narrow, torch.narrow)
 def _narrow(input: QuantizedTensor, dim: int, start: int, length: int) -> Any:
     """Unlike a slice, it refuses to cut a block, so that a shard is certain to be quantised."""
-    _, side, _ = input._axis(dim)
+    _, side = input._axis(dim)
     size = input.shape[dim]
     start += size if start < 0 else 0
     if not 0 <= start <= start + length <= size:
@@ -103,6 +103,6 @@ def _empty_like(input: QuantizedTensor, **options: Any) -> Any:
 
 @implements(Tensor.share_memory_)
 def _share_memory(tensor: QuantizedTensor) -> QuantizedTensor:
-    tensor._codes.share_memory_()
-    tensor._scales.share_memory_()
+    for part in tensor._parts:
+        part.share_memory_()
     return tensor

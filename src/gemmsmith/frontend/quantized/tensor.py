@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gemmsmith import internals
-from gemmsmith.formats import codec
-from gemmsmith.formats.table import FORMATS, WHOLE, Format, format_named
+from gemmsmith.formats import codec, packing
+from gemmsmith.formats.table import BY_ROWS, ROWS, WHOLE, Format
+from gemmsmith.frontend.quantized import stored
 from gemmsmith.frontend.quantized.readonly import NO_MEMORY, ReadOnly, Rule, like_in_inference, refuse_write
 
 STATE_VERSION = 1
@@ -18,21 +19,27 @@ NOMINAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _FUNCTIONS: dict[Any, Rule] = {}
 _AS_HELD = (None, 0)
+_OPTIONAL_PARTS = ("zeros", "global_scale")
+_PART_NAMES = ["_codes", "_scales", "_global_scale"]
 
 
 class Form(NamedTuple):
-    """What a product needs to know of a `QuantizedTensor`, besides its two tensors."""
+    """What a product needs to know of a `QuantizedTensor`, besides its parts."""
 
-    format: str
+    format: str  # The key of a row.
     transposed: bool = False
     dtype: torch.dtype = torch.bfloat16  # The nominal one.
+
+    @property
+    def row(self) -> Format:
+        return ROWS[self.format]
 
 
 class _TracedNames(list[str]):
     """Dynamo lets a tensor made inside its graph have only such tensors as attributes as are `in` this list."""
 
     def __contains__(self, name: object) -> bool:
-        return name in ("codes", "scales") or super().__contains__(name)
+        return name in ("codes", "scales", "zeros", "global_scale") or super().__contains__(name)
 
 
 class QuantizedTensor(ReadOnly):
@@ -52,46 +59,29 @@ class QuantizedTensor(ReadOnly):
     T: "QuantizedTensor"
     mT: "QuantizedTensor"
 
-    _codes: Tensor  # Both parts are in the kernels' layout, and never transposed.
+    _codes: Tensor  # The parts are in the kernels' layout, and never transposed.
     _scales: Tensor
+    _global_scale: Tensor | None
     _form: Form
-    # The dtype in which the scales were given, and how many last dimensions they lacked. Views share the list, since
-    # a copy into one may change the dtype.
+    # The dtype in which the scales were given, and how many last dimensions the last part lacked. Views share the
+    # list, since a copy into one may change the dtype.
     _given: list[Any]
     _shares_scales: bool  # Whether codes outside this view use its scales too.
 
     @staticmethod
-    def __new__(
-        cls, codes: Any = None, scales: Any = None, form: Any = None, given: Sequence[Any] = _AS_HELD
-    ) -> "QuantizedTensor":
+    def __new__(cls, parts: Any = None, form: Any = None, given: Sequence[Any] = _AS_HELD) -> "QuantizedTensor":
         """As `wrap_parts`. It is not for users."""
-        if codes is None:  # Unpickling calls `__setstate__` next.
-            return _wrap(nothing := torch.empty(0, 0, device="cpu"), nothing, Form("fp8"), list(given))
-        return wrap_parts(codes, scales, form, given)
+        if parts is None:  # Unpickling calls `__setstate__` next.
+            return _wrap([torch.empty(0, 0, device="cpu")] * 2, Form("fp8"), list(given))
+        return wrap_parts(parts, form, given)
 
     @staticmethod
-    def from_parts(codes: Tensor, scales: Tensor, format: str) -> "QuantizedTensor":
+    def from_parts(
+        codes: Tensor, scales: Tensor, format: str, *, zeros: Tensor | None = None, global_scale: Tensor | None = None
+    ) -> "QuantizedTensor":
         """Wraps a checkpoint's tensors, with bf16 as the nominal dtype. docs/quantization.md gives their shapes."""
-        row = format_named(format)
-        for name, part, dtypes in (("codes", codes, row.code_dtypes), ("scales", scales, _scale_dtypes(row))):
-            if not isinstance(part, Tensor) or part.dtype not in dtypes:
-                given = part.dtype if isinstance(part, Tensor) else type(part).__name__
-                raise TypeError(f"{name} is {given}, and for {format!r} must be {' or '.join(map(str, dtypes))}")
-        if scales.device != codes.device:
-            raise ValueError(f"scales is on {scales.device} and codes on {codes.device}; both must be on one device")
-        if row.codes_per_byte == 2 and codes.ndim > 2 and codes.shape == (*scales.shape, 16):
-            codes = codes.flatten(-2)
-        shape = (*codes.shape[:-1], codes.shape[-1] * row.codes_per_byte) if codes.ndim else ()
-        check_shape("codes stands for a tensor that", shape, row)
-        wanted = row.scales_shape(shape)
-        dropped = len(wanted) - scales.ndim
-        if not 0 <= dropped <= row.block.count(WHOLE) or scales.shape != wanted[: scales.ndim]:
-            raise ValueError(
-                f"scales has shape {tuple(scales.shape)}, and {format!r} for a tensor of shape {shape} needs {wanted}"
-            )
-        raw = scales.detach().view(torch.uint8) if row.is_mx else scales.detach()
-        codes = codec.pack(codes) if row.codes_per_byte == 2 else codes.detach()
-        return wrap_parts(codes, raw.reshape(wanted), Form(format), (scales.dtype, dropped))._laid_out()
+        row, parts, *given = stored.held_parts(codes, scales, format, zeros, global_scale)
+        return wrap_parts(parts, Form(row.key), given)._laid_out()
 
     @staticmethod
     def implements(*functions: Any) -> Callable[[Rule], Rule]:
@@ -108,36 +98,49 @@ class QuantizedTensor(ReadOnly):
 
     @property
     def format(self) -> str:
-        return self._form.format
+        return self._form.row.name
 
     @property
     def codes(self) -> Tensor:
         """The codes as a checkpoint stores them, transposed if this tensor is."""
-        codes, _ = parts_of(self)
-        return self._oriented(codec.unpack(codes) if self.format == "mxfp4" else codes)
+        return self._oriented(packing.unpack(parts_of(self)[0], self._form.row))
 
     @property
     def scales(self) -> Tensor:
         """A copy of the scales as a checkpoint stores them, transposed if this tensor is."""
-        scales, (dtype, dropped) = parts_of(self)[1].clone(memory_format=torch.contiguous_format), self._given
-        if dtype is not None:
-            scales = scales.view(dtype) if FORMATS[self.format].is_mx else scales.to(dtype)
-        return scales.reshape(scales.shape[:-dropped]) if dropped else self._oriented(scales)
+        scales = stored.stored_scales(parts_of(self)[1], self._form.row, self._given[0])
+        return self._oriented(scales) if self._form.row.further_parts else self._as_given(scales)
+
+    @property
+    def zeros(self) -> Tensor | None:
+        """A copy of the zero points of "int4", shaped as the scales, or None if it has none."""
+        if not self._form.row.has_zeros:
+            return None
+        return self._oriented(packing.scales_and_zeros(parts_of(self)[1].contiguous())[1].contiguous())
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """A copy of the second scale of "nvfp4", for each matrix or each row, or None in another format."""
+        return self._as_given(parts_of(self)[2].clone()) if self._form.row.further_parts else None
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the values as a new plain tensor."""
         if dtype not in NOMINAL_DTYPES:
             raise TypeError(f"dtype must be a float of 16 bits or more, not {dtype!r}")
-        values = codec.dequantized(*parts_of(self), row := FORMATS[self.format], row.block, dtype)
+        if self.is_cuda and not torch.compiler.is_compiling() and not self._is_traced():
+            upright = self._view(self._parts, self._form._replace(transposed=False))
+            return self._oriented(_FUNCTIONS[QuantizedTensor.dequantize](upright, dtype))
+        values = codec.dequantized(parts_of(self), row := self._form.row, row.block, dtype)
         return self._oriented(values.contiguous())
 
     @staticmethod
     def cat(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
         """Joins tensors between their blocks. Joining rows of "fp8" gives "fp8_row", so that each keeps its scale."""
         first = _first_of(tensors)
-        held, side, _ = first._axis(dim)
-        if first.format == "fp8" and held == first.ndim - 2:
+        held, side = first._axis(dim)
+        if held == first.ndim - 2 and any(tensor._form.format in BY_ROWS for tensor in tensors):
             return QuantizedTensor.cat([tensor._by_rows() for tensor in tensors], dim)
+        is_shared = held >= first.ndim - 2 and first._form.row.is_shared_along(held - first.ndim + 2)
         for index, tensor in enumerate(tensors):
             if any(
                 a != b
@@ -147,7 +150,7 @@ class QuantizedTensor(ReadOnly):
                 raise ValueError(
                     f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
                 )
-            if index < len(tensors) - 1 and (side == WHOLE or tensor.shape[dim] % side):
+            if index < len(tensors) - 1 and (is_shared or tensor.shape[dim] % side):
                 raise ValueError(f"tensors[{index}] ends inside a block of {first.format!r} along dim={dim}")
         return _joined(tensors, lambda parts: torch.cat(parts, held))
 
@@ -206,7 +209,7 @@ class QuantizedTensor(ReadOnly):
             return func(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = ["_codes", "_scales"]
+        names = _PART_NAMES[: len(self._form.row.parts)]
         return _TracedNames(names) if self._is_traced() else names, (
             tuple(self._form),
             tuple(self._given),
@@ -216,22 +219,29 @@ class QuantizedTensor(ReadOnly):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "QuantizedTensor":
         form, given, shares_scales = context
-        return _wrap(parts["_codes"], parts["_scales"], Form(*form), list(given), shares_scales, shape, strides)
+        return _wrap(
+            [parts[name] for name in _PART_NAMES if name in parts],
+            Form(*form),
+            list(given),
+            shares_scales,
+            shape,
+            strides,
+        )
 
     def _is_traced(self) -> bool:
         return type(vars(self)["_codes"]) is not Tensor  # Export would record a plain read of the attribute.
 
     def _cache_key(self) -> str:
-        parts = [(part.shape, part.stride(), part.dtype, part.device) for part in (self._codes, self._scales)]
+        parts = [(part.shape, part.stride(), part.dtype, part.device) for part in self._parts]
         return hashlib.sha256(repr((self.shape, parts, self.__tensor_flatten__())).encode()).hexdigest()
 
     # Copying and storing.
 
     def __copy__(self) -> "QuantizedTensor":
-        return self._as_same_kind(self._view(self._codes, self._scales))
+        return self._as_same_kind(self._view(self._parts))
 
     def __deepcopy__(self, memo: Any) -> "QuantizedTensor":
-        return self._as_same_kind(self._with(self._codes.clone(), self._scales))
+        return self._as_same_kind(self._with(self._codes.clone(), *self._parts[1:]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = self.__getstate__()
@@ -242,18 +252,20 @@ class QuantizedTensor(ReadOnly):
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the checkpoint's form, so that a file outlives any change of the kernels' layout."""
-        format, transposed, dtype = self._form
-        plain = self._view(self._codes, self._scales, Form(format, False, dtype))
-        state = {"codes": plain.codes, "scales": plain.scales, "format": format, "transposed": transposed}
+        _, transposed, dtype = self._form
+        plain = self._view(self._parts, self._form._replace(transposed=False))
+        state = {"codes": plain.codes, "scales": plain.scales, "format": self.format, "transposed": transposed}
+        state |= {name: part for name in _OPTIONAL_PARTS if (part := getattr(plain, name)) is not None}
         return state | {"version": STATE_VERSION, "dtype": dtype, "is_parameter": isinstance(self, nn.Parameter)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
             raise ValueError(f"this QuantizedTensor was saved in version {state.get('version')}; upgrade gemmsmith")
         state = state | {name: state[name].view(dtype) for name, dtype in state.get("part_dtypes", {}).items()}
-        plain = QuantizedTensor.from_parts(state["codes"], state["scales"], state["format"])
-        form = Form(state["format"], state["transposed"], state.get("dtype", torch.bfloat16))
-        self._become(plain._view(plain._codes, plain._scales, form))
+        optional = {name: state.get(name) for name in _OPTIONAL_PARTS}
+        plain = QuantizedTensor.from_parts(state["codes"], state["scales"], state["format"], **optional)
+        form = Form(plain._form.format, state["transposed"], state.get("dtype", torch.bfloat16))
+        self._become(plain._view(plain._parts, form))
         if state.get("is_parameter"):
             internals.mark_as_parameter(self)
 
@@ -265,7 +277,7 @@ class QuantizedTensor(ReadOnly):
     def _become(self, other: "QuantizedTensor") -> None:
         """Takes the parts and the sizes of `other`, and stays the same object, so that ties hold."""
         with like_in_inference(self):
-            fresh = other._view(other._codes, other._scales)
+            fresh = other._view(other._parts)
         parts, old = dict(vars(fresh)), dict(vars(self))
         internals.swap_metadata(self, fresh)
         vars(self).update(parts)
@@ -276,38 +288,46 @@ class QuantizedTensor(ReadOnly):
     def _read(self) -> Tensor:
         return self.dequantize(self._form.dtype)
 
+    @property
+    def _parts(self) -> tuple[Tensor, ...]:
+        return tuple([getattr(self, name) for name in _PART_NAMES[: len(self._form.row.parts)]])
+
     def _oriented(self, tensor: Tensor) -> Tensor:
         return tensor.mT if self._form.transposed else tensor
 
-    def _axis(self, dim: int) -> tuple[int, int, int]:
-        """Returns the dimension of the held tensors, a block's length along it, and the codes in a byte."""
+    def _as_given(self, last_part: Tensor) -> Tensor:
+        dropped = self._given[1]
+        return last_part.reshape(last_part.shape[:-dropped]) if dropped else self._oriented(last_part)
+
+    def _axis(self, dim: int) -> tuple[int, int]:
+        """Returns the dimension of the held tensors, and the multiple at which it can be cut."""
         count = self._codes.ndim
         if not isinstance(dim, int) or not -count <= dim < count:
             raise ValueError(f"dim={dim!r} is not a dimension of shape {tuple(self.shape)}")
-        first, format = count - 2, FORMATS[self.format]
-        if dim % count < first:
-            return dim % count, 1, 1
-        along = (dim % count - first) ^ self._form.transposed
-        return first + along, format.block[along], format.codes_per_byte if along else 1
+        if dim % count < count - 2:
+            return dim % count, 1
+        along = (dim % count - count + 2) ^ self._form.transposed
+        return count - 2 + along, self._form.row.cut_multiple(along)
 
-    def _view(self, codes: Tensor, scales: Tensor, form: Form | None = None) -> "QuantizedTensor":
-        return _wrap(codes, scales, form or self._form, self._given, self._shares_scales)
+    def _view(self, parts: Sequence[Tensor], form: Form | None = None) -> "QuantizedTensor":
+        return _wrap(parts, form or self._form, self._given, self._shares_scales)
 
-    def _with(self, codes: Tensor, scales: Tensor) -> "QuantizedTensor":
+    def _with(self, codes: Tensor, *scales: Tensor) -> "QuantizedTensor":
         """Returns a tensor of this form that holds these codes and a copy of these scales."""
-        return _wrap(codes, self._held(scales, codes.device), self._form, list(self._given))
+        return _wrap(self._held(codes, *scales), self._form, list(self._given))
 
     def _laid_out(self) -> "QuantizedTensor":
         """Returns this tensor with a copy of its scales in the kernels' layout."""
-        codes, scales = parts_of(self)
-        return wrap_parts(codes, self._held(scales, codes.device), self._form, self._given)
+        return wrap_parts(self._held(*parts_of(self)), self._form, self._given)
 
-    def _held(self, scales: Tensor, device: torch.device) -> Tensor:
-        held = codec.empty_scales(scales.shape, FORMATS[self.format], device)
-        return held if scales.is_meta else held.copy_(scales)
+    def _held(self, codes: Tensor, *scales: Tensor) -> list[Tensor]:
+        """Returns the codes, and copies of the scales on their device. Scales from `meta` are left unfilled."""
+        copies = [packing.empty_scales(scales[0].shape, self._form.row, codes.device)]
+        copies += [torch.empty(part.shape, dtype=part.dtype, device=codes.device) for part in scales[1:]]
+        return [codes, *[copy if part.is_meta else copy.copy_(part) for copy, part in zip(copies, scales, strict=True)]]
 
     def _unfilled(self, device: torch.device) -> "QuantizedTensor":
-        return self._with(torch.empty_like(self._codes, device=device), self._scales.to("meta"))
+        return self._with(torch.empty_like(self._codes, device=device), *[part.to("meta") for part in self._parts[1:]])
 
     def _converted(self, device: torch.device, dtype: torch.dtype) -> "QuantizedTensor":
         """Returns the same codes and scales on a device, with a nominal dtype. From `meta`, they are left unfilled."""
@@ -316,20 +336,22 @@ class QuantizedTensor(ReadOnly):
 
     def _with_dtype(self, dtype: torch.dtype) -> "QuantizedTensor":
         """Returns the same codes and scales with another nominal dtype."""
-        return wrap_parts(*parts_of(self), self._form._replace(dtype=dtype), self._given)
+        return wrap_parts(parts_of(self), self._form._replace(dtype=dtype), self._given)
 
     def _by_rows(self) -> "QuantizedTensor":
-        """Returns an "fp8" tensor as "fp8_row"."""
-        (codes, scales), (_, transposed, dtype) = parts_of(self), self._form
-        return wrap_parts(
-            codes, scales.expand(*codes.shape[:-1], 1), Form("fp8_row", transposed, dtype), (self._given[0], 0)
-        )
+        """Repeats a scale for the matrix for each of its rows. A tensor that has none is returned as it is."""
+        if self._form.format not in BY_ROWS:
+            return self
+        *parts, last = parts_of(self)
+        form = self._form._replace(format=BY_ROWS[self._form.format])
+        return wrap_parts([*parts, last.expand(*parts[0].shape[:-1], 1)], form, (self._given[0], 0))
 
     def _check_alike(self, name: str, other: Any) -> None:
         if not isinstance(other, QuantizedTensor):
             raise TypeError(f"{name} must be a QuantizedTensor, not {type(other).__name__}")
         for what, given, wanted in (
             ("format", other.format, self.format),
+            ("group, dtype of scales and zero points", _int4_variant(other), _int4_variant(self)),
             ("codes' dtype", other._codes.dtype, self._codes.dtype),
             ("number of dimensions", other.ndim, self.ndim),
             ("blocks' dimension", -1 - other._form.transposed, -1 - self._form.transposed),
@@ -338,31 +360,39 @@ class QuantizedTensor(ReadOnly):
                 raise ValueError(f"{name} has {given} as its {what}, and must have {wanted}")
 
 
-def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
-    """Returns `_codes` and `_scales`. Code that `torch.export` may trace must call this, or gets constants."""
+def _int4_variant(tensor: QuantizedTensor) -> Any:
+    row = tensor._form.row
+    return row.stored_scales and ("a row" if row.block[1] == WHOLE else row.block[1], row.stored_scales, row.has_zeros)
+
+
+def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, ...]:
+    """Returns `_parts`. Code that `torch.export` may trace must call this, or gets constants."""
     if torch.compiler.is_exporting() and (torch.compiler.is_dynamo_compiling() or tensor._is_traced()):
-        return torch.ops.gemmsmith.parts_of.default(tensor)  # type: ignore[no-any-return]
-    return tensor._codes, tensor._scales
+        return tuple(torch.ops.gemmsmith.parts_of.default(tensor))
+    if tensor._global_scale is None:  # Dynamo cannot follow a property that gives a tuple.
+        return tensor._codes, tensor._scales
+    return tensor._codes, tensor._scales, tensor._global_scale
 
 
-def wrap_parts(codes: Tensor, scales: Tensor, form: Form, given: Sequence[Any] = _AS_HELD) -> QuantizedTensor:
+def wrap_parts(parts: Sequence[Tensor], form: Form, given: Sequence[Any] = _AS_HELD) -> QuantizedTensor:
     """Wraps parts that are in the kernels' layout, unchecked.
 
     In a compiled graph it is an operator, which AOTAutograd can cache, and a call of the class is not.
     """
     if torch.compiler.is_compiling():
-        return torch.ops.gemmsmith.wrap_parts.default(codes, scales, *form, *given)  # type: ignore[no-any-return]
-    return _wrap(codes, scales, form, list(given))
+        return torch.ops.gemmsmith.wrap_parts.default(list(parts), *form, *given)  # type: ignore[no-any-return]
+    return _wrap(parts, form, list(given))
 
 
 @internals.never_compiled
 def _wrap(
-    codes: Tensor, scales: Tensor, form: Form, given: list[Any], shares_scales: bool = False,
+    parts: Sequence[Tensor], form: Form, given: list[Any], shares_scales: bool = False,
     shape: Any = None, strides: Any = None,
 ) -> QuantizedTensor:  # fmt: skip
+    codes, scales, *further = parts
     if shape is None:
         *batch, rows, width = codes.shape
-        columns = width * FORMATS[form.format].codes_per_byte
+        columns = width * form.row.codes_per_byte
         shape = (*batch, rows, columns)
         if form.transposed:  # The strides are those of `dequantize()`.
             shape, strides, step = (*batch, columns, rows), [1, columns], rows * columns
@@ -372,20 +402,22 @@ def _wrap(
         QuantizedTensor, shape, strides, dtype=form.dtype, device=codes.device
     )
     internals.forbid_data_access(tensor, NO_MEMORY)
-    tensor._codes, tensor._scales, tensor._form = codes, scales, form
-    tensor._given, tensor._shares_scales = given, shares_scales
+    tensor._codes, tensor._scales, tensor._global_scale = codes, scales, further[0] if further else None
+    tensor._form, tensor._given, tensor._shares_scales = form, given, shares_scales
     return tensor
 
 
 def _joined(tensors: Sequence[QuantizedTensor], join: Callable[[list[Tensor]], Tensor]) -> QuantizedTensor:
-    parts = [parts_of(tensor) for tensor in tensors]
-    codes = join([codes.view(torch.uint8) for codes, _ in parts]).view(parts[0][0].dtype)
+    if any(tensor._form.format != tensors[0]._form.format for tensor in tensors):
+        tensors = [tensor._by_rows() for tensor in tensors]
+    codes, *scales = [list(parts) for parts in zip(*[parts_of(tensor) for tensor in tensors], strict=True)]
+    joined = [join([part.view(torch.uint8) for part in codes]).view(codes[0].dtype), *[join(part) for part in scales]]
     (format, transposed, dtype), (scales_dtype, dropped) = tensors[0]._form, tensors[0]._given
     for tensor in tensors:
         dtype = torch.promote_types(dtype, tensor.dtype)
         scales_dtype = scales_dtype if tensor._given[0] == scales_dtype else None
     form, given = Form(format, transposed, dtype), (scales_dtype, dropped)
-    return wrap_parts(codes, join([scales for _, scales in parts]), form, given)._laid_out()
+    return wrap_parts(joined, form, given)._laid_out()
 
 
 def _first_of(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
@@ -396,32 +428,21 @@ def _first_of(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
     return tensors[0]
 
 
-def _scale_dtypes(format: Format) -> tuple[torch.dtype, ...]:
-    return (torch.uint8, torch.float8_e8m0fnu) if format.is_mx else (torch.float32, torch.bfloat16, torch.float16)
-
-
 def is_plain(value: Any) -> bool:
     """Returns whether `value` is a tensor that is not quantised."""
     return isinstance(value, Tensor) and not isinstance(value, QuantizedTensor)
 
 
-def check_shape(name: str, shape: Sequence[int], format: Format) -> None:
-    if len(shape) < 2:
-        raise ValueError(f"{name} has shape {tuple(shape)}, and must have two dimensions or more")
-    if format.codes_per_byte == 2 and shape[-1] % format.block[1]:
-        raise ValueError(f"{name} has shape {tuple(shape)}, and {format.name!r} needs the last to be a multiple of 32")
-
-
-def _wrap_flat(codes: Tensor, scales: Tensor, format: str, transposed: bool, dtype: Any, *given: Any) -> Tensor:
-    return _wrap(codes, scales, Form(format, transposed, dtype), list(given))
+def _wrap_flat(parts: list[Tensor], format: str, transposed: bool, dtype: Any, *given: Any) -> Tensor:
+    return _wrap(parts, Form(format, transposed, dtype), list(given))
 
 
 # An exported graph can name only operators. Both of these vanish when it is compiled.
 _library = torch.library.Library("gemmsmith", "FRAGMENT")
-_library.define("parts_of(Tensor tensor) -> (Tensor, Tensor)")
-_library.impl("parts_of", lambda tensor: (tensor._codes, tensor._scales), "CompositeImplicitAutograd")
+_library.define("parts_of(Tensor tensor) -> Tensor[]")
+_library.impl("parts_of", lambda tensor: list(tensor._parts), "CompositeImplicitAutograd")
 _library.define(
-    "wrap_parts(Tensor codes, Tensor scales, str format, bool transposed, ScalarType dtype, ScalarType? scales_dtype, "
+    "wrap_parts(Tensor[] parts, str format, bool transposed, ScalarType dtype, ScalarType? scales_dtype, "
     "int dropped_dimensions) -> Tensor"
 )
 _library.impl("wrap_parts", _wrap_flat, "CompositeImplicitAutograd")

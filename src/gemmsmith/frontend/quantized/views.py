@@ -16,12 +16,12 @@ from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES, Form, QuantizedT
 
 
 def alias(tensor: QuantizedTensor) -> QuantizedTensor:
-    return tensor._view(tensor._codes, tensor._scales)
+    return tensor._view(tensor._parts)
 
 
 def transposed(tensor: QuantizedTensor) -> QuantizedTensor:
     format, was_transposed, dtype = tensor._form
-    return tensor._view(tensor._codes, tensor._scales, Form(format, not was_transposed, dtype))
+    return tensor._view(tensor._parts, Form(format, not was_transposed, dtype))
 
 
 def permute(tensor: QuantizedTensor, dims: Sequence[int]) -> Any:
@@ -39,37 +39,36 @@ def transpose(tensor: QuantizedTensor, first: int = 0, second: int = 1) -> Any:
 
 
 def select(tensor: QuantizedTensor, dim: int, index: int) -> Any:
-    held, _, _ = tensor._axis(dim)
+    held, _ = tensor._axis(dim)
     if held >= tensor._codes.ndim - 2:
         return NotImplemented
-    return tensor._view(tensor._codes.select(held, index), tensor._scales.select(held, index))
+    return tensor._view([part.select(held, index) for part in tensor._parts])
 
 
 def cuts_a_block(tensor: QuantizedTensor, dim: int, start: int, length: int) -> bool:
-    _, side, _ = tensor._axis(dim)
-    return side != WHOLE and any(cut % side != 0 and cut != tensor.shape[dim] for cut in (start, start + length))
+    _, side = tensor._axis(dim)
+    return side > 1 and any(cut % side != 0 and cut != tensor.shape[dim] for cut in (start, start + length))
 
 
 def narrow(tensor: QuantizedTensor, dim: int, start: int, length: int) -> Any:
     if cuts_a_block(tensor, dim, start, length):
         return NotImplemented
-    held, side, per_byte = tensor._axis(dim)
-    scales = tensor._scales
-    if side != WHOLE:
-        scales = scales.narrow(held, (start + side - 1) // side, (length + side - 1) // side)
-    view = tensor._view(tensor._codes.narrow(held, start // per_byte, length // per_byte), scales)
-    if side == WHOLE and length < tensor.shape[dim]:
+    held, row = tensor._axis(dim)[0], tensor._form.row
+    along = held - tensor._codes.ndim + 2
+    sides = [part.block[along] if along >= 0 else 1 for part in row.parts]
+    view = tensor._view([
+        part if side == WHOLE else part.narrow(held, (start + side - 1) // side, (length + side - 1) // side)
+        for part, side in zip(tensor._parts, sides, strict=True)
+    ])  # fmt: skip
+    if WHOLE in sides and length < tensor.shape[dim]:
         view._shares_scales = True
     return view
 
 
 def sliced(tensor: QuantizedTensor, dim: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Any:
-    held, _, _ = tensor._axis(dim)
+    held, _ = tensor._axis(dim)
     if held < tensor._codes.ndim - 2:
-        codes, scales = (
-            torch.ops.aten.slice(part, held, start, stop, step) for part in (tensor._codes, tensor._scales)
-        )
-        return tensor._view(codes, scales)
+        return tensor._view([torch.ops.aten.slice(part, held, start, stop, step) for part in tensor._parts])
     if step != 1:
         return NotImplemented
     size = tensor.shape[dim]
@@ -113,7 +112,8 @@ def index(tensor: QuantizedTensor, indices: Sequence[Tensor | None]) -> Any:
         return NotImplemented
     if picks.ndim > 1 and picks.dtype in (torch.bool, torch.uint8):
         return NotImplemented
-    return tensor._with(tensor._codes.view(torch.uint8)[picks].view(tensor._codes.dtype), tensor._scales[picks])
+    codes, *scales = tensor._parts
+    return tensor._with(codes.view(torch.uint8)[picks].view(codes.dtype), *[part[picks] for part in scales])
 
 
 def to_copy(
@@ -127,5 +127,5 @@ def to_copy(
     if memory_format not in kept_formats:
         return NotImplemented
     return tensor._with(
-        tensor._codes.to(device, non_blocking=bool(options.get("non_blocking")), copy=True), tensor._scales
+        tensor._codes.to(device, non_blocking=bool(options.get("non_blocking")), copy=True), *tensor._parts[1:]
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES, QuantizedTensor
 
 
@@ -18,21 +18,23 @@ def copy(tensor: QuantizedTensor, other: Any, non_blocking: bool = False) -> Qua
     if not isinstance(other, QuantizedTensor):
         _check_unchanged("other", tensor, other)
         return tensor
-    if tensor.format == "fp8_row" and other.format == "fp8":
+    if tensor._form.format == BY_ROWS.get(other._form.format):
         other = other._by_rows()  # As `cat` made it.
     tensor._check_alike("other", other)
     if other.shape != tensor.shape:
         raise ValueError(f"other has shape {tuple(other.shape)} and must have {tuple(tensor.shape)}")
-    codes, scales = tensor._codes, tensor._scales
-    if tensor._shares_scales and not (other._shares_scales or torch.equal(scales.cpu(), other._scales.cpu())):
+    if other._form.format != tensor._form.format:
+        raise ValueError("other has a global_scale for each row, and must have one for the matrix")
+    parts, scales = tensor._parts, tensor._scales
+    if tensor._shares_scales and not (other._shares_scales or torch.equal(parts[-1].cpu(), other._parts[-1].cpu())):
         raise ValueError(
             f"other has new {tensor.format!r} scales, and this view shares its own with codes outside it; "
             "copy into the whole, or from the same slice of a new whole"
         )
-    codes.copy_(other._codes, non_blocking)
-    scales.copy_(other._scales, non_blocking)
-    torch.autograd.graph.increment_version((codes, scales))  # A product saves these, and this runs below autograd.
-    if not FORMATS[tensor.format].is_mx and tensor._given[0] != other._given[0]:
+    for part, source in zip(parts, other._parts, strict=True):
+        part.copy_(source, non_blocking)
+    torch.autograd.graph.increment_version(parts)  # A product saves these, and this runs below autograd.
+    if not tensor._form.row.has_byte_scales and tensor._given[0] != other._given[0]:
         whole = not tensor._shares_scales and scales.nbytes == scales.untyped_storage().nbytes()
         tensor._given[0] = other._given[0] if whole else None
     return tensor

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.formats.table import FORMATS, WHOLE
+from gemmsmith.formats.table import WHOLE
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.frontend.tracer.arithmetic import Spelling, dimension_of, sizes_of
 from gemmsmith.ir.program import Cut, Node
@@ -85,21 +85,24 @@ def _cut(recording: Recording, value: Node, cut: Cut) -> Node:
     """Of a quantised tensor it cuts the codes and scales, which must be between blocks."""
     if not value.is_quantized:
         return recording.slice(value, cut)
-    (codes, scales), decoding, rank = value.arguments, value.attribute, value.ndim
+    decoding, rank = value.attribute, value.ndim
     if cut.dimension < rank - 2:
-        return recording.dequantize([recording.slice(codes, cut), recording.slice(scales, cut)], decoding, value.dtype)
+        return recording.dequantize([recording.slice(part, cut) for part in value.arguments], decoding, value.dtype)
     if cut.step != 1:
         raise recording.refuse("it takes a quantised matrix apart; slice the product instead")
     along = (cut.dimension - (rank - 2)) ^ decoding.transposed
-    held, side, per_byte = rank - 2 + along, decoding.block[along], FORMATS[decoding.format].codes_per_byte ** along
-    if side != WHOLE:
+    if (side := decoding.row.cut_multiple(along)) > 1:
         for bound in (cut.start, cut.stop):
             between = either(equal(bound % side, 0), equal(bound, value.shape[cut.dimension]))
             message = "a slice from {} to {} cuts a block of {!r}, which is {} long"
-            recording.require(between, message, cut.start, cut.stop, decoding.format, side)
-        scales = recording.slice(scales, Cut(held, *((bound + side - 1) // side for bound in (cut.start, cut.stop))))
-    codes = recording.slice(codes, Cut(held, cut.start // per_byte, cut.stop // per_byte))
-    return recording.dequantize([codes, scales], decoding, value.dtype)
+            recording.require(between, message, cut.start, cut.stop, decoding.row.name, side)
+
+    def sliced(part: Node, side: int) -> Node:
+        bounds = ((bound + side - 1) // side if side > 1 else bound for bound in (cut.start, cut.stop))
+        return part if side == WHOLE else recording.slice(part, Cut(rank - 2 + along, *bounds))
+
+    parts = [sliced(part, block[along]) for part, block in zip(value.arguments, decoding.blocks, strict=True)]
+    return recording.dequantize(parts, decoding, value.dtype)
 
 
 def _slice(recording: Recording, value: Node, dim: int, start: Any = None, stop: Any = None, step: Any = None) -> Node:
