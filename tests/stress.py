@@ -12,9 +12,8 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from tests.api.test_quantized import operand, values
+from tests.api.test_quantized import DIRECT, operand, values
 from tests.support import LAYOUTS, Backend, ends, exact, exact_groups
 
 
@@ -65,8 +64,8 @@ def recipes(backend, draw, largest):
             m, n - draw.randrange(8), k - draw.randrange(8), draw.choice(LAYOUTS), multiple=multiple
         )
         yield exact(a, b), gs.matmul, (a, b), {"schedule": schedule, **wide}
-        format = draw.choice(list(FORMATS))
-        x, weight = operand(backend, "fp8_group" if "mx" not in format else None, m, k), operand(backend, format, n, k)
+        first, second = draw.choice(DIRECT)
+        x, weight = operand(backend, first, m, k), operand(backend, second, n, k)
         yield exact(values(x), values(weight).T), gs.matmul, (x, weight.T), {"schedule": schedule, **wide}
     for schedule in schedules(draw, True):
         m, n, k = sizes()

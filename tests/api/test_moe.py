@@ -139,11 +139,11 @@ def test_sums_are_coded_in_the_other_formats(thorough, format, width):
     ("tokens", "top_k", "format"), [*((131, 3, name) for name in FORMATS), (0, 2, "fp8_block"), (3, 0, "mxfp4")]
 )
 def test_a_quantised_result_has_a_pass_only_for_a_scale_of_whole_rows(native, tokens, top_k, format):
-    inputs = layer(native, tokens, 160, top_k=top_k)
+    inputs = layer(native, tokens, 128 if format == "int4" else 160, top_k=top_k)
     result = gs.moe(*inputs, out_dtype=format)
     assert_same_bits((result._codes, result._scales), gs.quantize(gs.moe(*inputs, out_dtype=torch.float32), format))
     names = [launch.name for launch in gs.explain(gs.moe, *inputs, out_dtype=format, gpu="h100").plans[1].launches]
-    last = ["combine", "quantize"] if format in ("fp8", "fp8_row") else ["coded_combine"]
+    last = ["combine", "quantize"] if format in ("fp8", "fp8_row", "int8", "int4", "nvfp4") else ["coded_combine"]
     assert names == ["gemm"] * bool(tokens * top_k) + last
 
 

@@ -1,6 +1,7 @@
 """Products of quantised operands. Codes are small integers and scales powers of two, so every sum is exact."""
 
 import logging
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.formats.table import FORMATS
+from gemmsmith.formats.table import FORMATS, ROWS, int4_key
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.api.test_moe import exact_moe, layer
 from tests.backends.hopper.test_schedules import label
@@ -29,19 +30,23 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def operand(backend, format, *shape, dtype=E4M3):
-    """With None for a format, a plain tensor."""
+    """With None for a format, a plain tensor. int4 has the largest group that fits, and zero points."""
     if format is None:
         return backend.integers(*shape)
-    own = FORMATS[format]
+    own = ROWS[format] if format != "int4" else ROWS[int4_key(math.gcd(128, shape[-1]), torch.float16, True)]
     exponents = torch.randint(-1, 2, own.scales_shape(shape), device=backend.device)
     if own.is_mx:
         exponents[..., :8] -= 1  # A stage with no scale above 1 takes a shorter way.
     scales = (exponents + 127).to(torch.uint8) if own.is_mx else 2.0**exponents
-    if format == "mxfp4":
+    if own.codes_per_byte == 2:
         codes = torch.randint(0, 256, (*shape[:-1], shape[-1] // 2), device=backend.device).to(torch.uint8)
     else:
-        codes = backend.integers(*shape, dtype=torch.float32).to(dtype)
-    return gs.QuantizedTensor.from_parts(codes, scales, format)
+        codes = backend.integers(*shape, dtype=torch.float32).to(torch.int8 if format == "int8" else dtype)
+    further = {"zeros": torch.randint_like(scales, 4, 12).to(torch.uint8)} if own.has_zeros else {}
+    for part in own.further_parts:
+        further[part.name] = 2.0 ** torch.randint(-1, 2, part.shape_for(shape), device=backend.device)
+    scales = scales.to(E4M3 if own.further_parts else own.stored_scales)
+    return gs.QuantizedTensor.from_parts(codes, scales, own.name, **further)
 
 
 def values(tensor):
@@ -67,26 +72,36 @@ DIRECT = [
     (None, "mxfp8"),
     (None, "mxfp4"),
     ("mxfp4", None),
+    (None, "int4"),
+    (None, "int8"),
+    (None, "nvfp4"),
+    ("nvfp4", None),
+    ("int8", "int8"),
+    ("fp8_row", "int4"),
+    ("fp8_group", "mxfp4"),
 ]
+FOR_WEIGHTS = [(None, "int4"), (None, "nvfp4"), (None, "nvfp4/rows"), ("int8", "int8"), ("fp8_group", "int4")]
+LOADED = [("mxfp4", "mxfp4"), ("int4", "nvfp4"), ("int8", "int4")]  # The first is dequantised as it is loaded.
 
 
-@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4"), ("fp8_group", "mxfp8")])
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, *LOADED, ("fp8_group", "mxfp8")])
 def test_every_pairing_with_partial_blocks(backend, first, second):
     x, weight = operand(backend, first, 2, 70, 352), operand(backend, second, 200, 352, dtype=E5M2)
     assert_exact_linear(x, weight)
 
 
-@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4")])
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, *LOADED])
 @pytest.mark.parametrize("m", [1, 4096])
 def test_these_pairings_need_no_copy(first, second, m):
+    k = 2944 if "int4" in (first, second) else 2880
     x, weight = (
-        gs.quantize(meta(rows, 2880), name) if name else meta(rows, 2880) for rows, name in ((m, first), (4096, second))
+        gs.quantize(meta(rows, k), name) if name else meta(rows, k) for rows, name in ((m, first), (4096, second))
     )
     assert set(launches(gs.explain(gs.linear, x, weight, gpu="h100"))) <= {"gemm", "finish"}
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("first", "second"), [*DIRECT, ("mxfp4", "mxfp4")])
+@pytest.mark.parametrize(("first", "second"), [*DIRECT, *LOADED])
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 4104, 2880), (64, 2112, 1024), (2100, 4100, 1056)])
 def test_the_planners_tiles(gpu, first, second, m, n, k):
     assert_exact_linear(operand(gpu, first, m, k), operand(gpu, second, n, k))
@@ -229,7 +244,9 @@ def test_every_term_and_slices_of_a_weight(native):
         assert_same(result, exact(x, values(weight).T))
 
 
-@pytest.mark.parametrize(("first", "second"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4"), *FOR_WEIGHTS]
+)
 def test_groups(backend, first, second):
     x, weights, offsets = (
         operand(backend, first, 140, 288),
@@ -248,7 +265,8 @@ def test_groups_along_k(native):
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4"), ("mxfp4", "mxfp4")]
+    ("first", "second"),
+    [("fp8_group", "fp8_block"), ("fp8_row", "fp8"), (None, "mxfp4"), ("mxfp4", "mxfp4"), *FOR_WEIGHTS],
 )
 def test_a_list_is_one_launch(backend, first, second):
     shapes = (70, 136, 288), (1, 200, 32), (130, 8, 160)
@@ -297,7 +315,10 @@ def test_a_bad_out_is_named_and_left_alone(reference):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("format", "half"), [("mxfp4", 40), ("fp8_block", 128), ("fp8_block", 72), ("fp8_row", 40)])
+@pytest.mark.parametrize(
+    ("format", "half"),
+    [("mxfp4", 40), ("fp8_block", 128), ("fp8_block", 72), ("fp8_row", 40), ("int4", 41), ("nvfp4/rows", 40)],
+)
 def test_a_gate_over_one_weight_is_one_kernel(backend, format, half, interleaved):
     if backend.name == "simulated" and not interleaved:
         pytest.skip("left to the GPU")
@@ -314,11 +335,11 @@ def test_a_gate_over_one_weight_is_one_kernel(backend, format, half, interleaved
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_gradient_flows_through_a_quantised_weight(native, format):
-    weight = gs.quantize(native.normal(200, 160) / 8, format)
+    weight = gs.quantize(native.normal(200, 256) / 8, format)
     assert_close_with_gradients(
         lambda x, bias: gs.linear(x, weight, bias, activation="gelu"),
         lambda x, bias: F.gelu(F.linear(x, values(weight), bias)),
-        (native.normal(3, 7, 160), native.normal(200)),
+        (native.normal(3, 7, 256), native.normal(200)),
         2**-7,
     )
 
@@ -421,7 +442,9 @@ def test_fp8_tiles_that_cut_across_blocks(kernels, tile):
     )
 
 
-@pytest.mark.parametrize("format", ["fp8_row", "fp8_group", "mxfp4"])
+@pytest.mark.parametrize(
+    "format", ["fp8_row", "fp8_group", "mxfp4", "int8", "int4", "int4/32/float32/zeros", "nvfp4", "nvfp4/rows"]
+)
 def test_a_gradient_across_the_blocks_is_exact_and_copies_no_weight(backend, format, monkeypatch):
     x, weight, grad = (
         backend.integers(70, 288).requires_grad_(),

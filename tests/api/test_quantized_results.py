@@ -47,7 +47,7 @@ def assert_coded_linear(backend, x, weight, format, **options):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format(native, format):
-    x, weight = operand(native, "fp8_group", 2, 40, 160), operand(native, "fp8_block", 288, 160)
+    x, weight = operand(native, "fp8_group", 2, 40, 160), operand(native, "fp8_block", 384, 160)
     result = gs.linear(x, weight, activation="relu", out_dtype=format)
     assert_coded(result, exact(values(x), values(weight).T).relu().float(), format)
 

@@ -69,10 +69,15 @@ def test_partial_sums_are_rounded_only_on_request(world):
 
 
 @worlds(3)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name, row in FORMATS.items() if not row.is_for_weights])
 def test_quantised_operands_are_exact(world, format):
     rows = 130 if format == "fp8_block" else 6  # A shard then ends inside a block.
     claims.assert_quantized_is_exact(world, world.communicator(chunks=2), format, format, rows)
+
+
+def test_a_format_for_weights_does_not_travel(world):
+    with pytest.raises(ValueError, match="'int4', which is for weights"):
+        world.communicator().all_gather(gs.quantize(world.integers(8, 256), "int4"))
 
 
 def test_codes_and_scales_travel(world):

@@ -9,7 +9,7 @@ import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.backends.hopper import small
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ir.kernels import Combine, Quantize, Route
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route
 from gemmsmith.planning import limits
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.plan import Mode
@@ -35,14 +35,14 @@ def test_a_padded_copy_has_the_limit_too():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_quantising_is_refused_past_the_limit(format):
-    assert gs.quantize(meta(MOST, 1, 32), format).shape == (MOST, 1, 32)
+    assert gs.quantize(meta(MOST, 1, 128), format).shape == (MOST, 1, 128)
     with pytest.raises(ValueError, match=PAST):
-        gs.quantize(meta(2**16, 2**15, 1, 32), format)
+        gs.quantize(meta(2**16, 2**15, 1, 128), format)
 
 
 def test_the_limit_keeps_the_stride_of_scales_from_wrapping():
     """A batch has at least two matrices, and a block at most four scales, padding included."""
-    for format in FORMATS.values():
+    for format in (row for row in FORMATS.values() if not row.is_for_weights):
         for shape in ((2, 2**30 - 1, 32), (2, 2**30 - 1, 128), (2, 2**24 - 1, 2**13), (2, 64, 2**31 - 128)):
             node = Quantize(shape, BF16, format, format.codes.dtypes[0])
             limits.check_small_kernel(node)
@@ -70,10 +70,11 @@ def test_no_back_end_takes_more_blocks_than_were_counted(rows, columns, monkeypa
     nodes = [Route(rows, 2, columns, torch.int64, BF16), Combine(rows, 2, columns, BF16)]
     for name, format in FORMATS.items():
         dtype = format.codes.dtypes[0]
-        if not (format.is_mx and columns % 32):
+        nodes.append(Dequantize((5, rows, columns), BF16, format, format.block, dtype, ((0, 0, 0),) * 2))
+        if not ((format.is_mx and columns % 32) or format.is_for_weights):
             nodes.append(Quantize((5, rows, columns), BF16, format, dtype))
             nodes += [Quantize((rows, columns), torch.float32, format, dtype, top_k=2)] * (
-                name not in ("fp8", "fp8_row")
+                name not in ("fp8", "fp8_row", "int8")
             )
     for node in nodes:
         limits.check_small_kernel(node)

@@ -120,8 +120,10 @@ class Checks:
 
     def _format(self, name: str) -> Pairs:
         """Checks one format. All values are of one size, so that every scale is a power of two."""
+        size, width = {"int8": 127, "int4": 7.5, "nvfp4": 2688}.get(name, 448), 384 if name == "int4" else 288
         x, weight = (
-            torch.where(tensor < 0, -448, 448).to(tensor.dtype) for tensor in self._integers((150, 288), (160, 288))
+            torch.where(tensor < 0, -size, size).to(tensor.dtype)
+            for tensor in self._integers((150, width), (128, width))
         )
         quantized = gs.quantize(weight, name)
         yield quantized.dequantize(), _exact(gs.quantize(weight.cpu(), name))

@@ -22,6 +22,7 @@ CODE_TYPES = (*FP8_DTYPES, *FOUR_BIT_TYPES, torch.int8)
 SCALE_AND_ZERO, WIDE_SCALE_AND_ZERO = torch.int32, torch.int64
 
 INT4_GROUPS = (128, 64, 32)
+INT8_DEPTH_LIMIT = 2**17  # A sum of fewer products of int8 codes stays within 32 bits.
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -159,6 +160,13 @@ ROWS = {
 FORMATS = {row.name: next(first for first in ROWS.values() if first.name == row.name) for row in ROWS.values()}
 # Where a scale for the matrix becomes one for each row.
 BY_ROWS = {"fp8": "fp8_row", "nvfp4": "nvfp4/rows"}
+
+
+def multiply_as_codes(a: Format, b: Format, k: int) -> bool:
+    """Says whether 8-bit tensor cores take these two operands, if their blocks run along K."""
+    if "int8" in (a.name, b.name):
+        return a.name == b.name and k < INT8_DEPTH_LIMIT
+    return (a.is_fp8 or b.is_fp8) and all(one.is_fp8 or one.name in ("int4", "mxfp4") for one in (a, b))
 
 
 def format_named(name: Any, argument: str = "format") -> Format:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gemmsmith.formats.packing import SCALE_WORD
-from gemmsmith.formats.table import WHOLE
+from gemmsmith.formats.table import WHOLE, multiply_as_codes
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
 from gemmsmith.ir.layout import Strided
 from gemmsmith.ir.program import Node
@@ -91,8 +91,7 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
 
 
 def _multiply_as_codes(a: Node, b: Node) -> bool:
-    """Whether both are FP8 with fp32 scales, or both int8, with blocks along K."""
+    """Whether tensor cores take the codes of `a` as they lie."""
     if not b.is_quantized or a.attribute.transposed or not b.attribute.transposed:
         return False
-    formats = a.attribute.row, b.attribute.row
-    return all(format.is_fp8 for format in formats) or all(format.name == "int8" for format in formats)
+    return a.attribute.row.codes_per_byte == 1 and multiply_as_codes(a.attribute.row, b.attribute.row, a.shape[-1])

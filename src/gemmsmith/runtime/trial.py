@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmsmith import backends
 from gemmsmith.backends.contexts import following
-from gemmsmith.formats.table import E8M0
+from gemmsmith.formats.table import E8M0, SCALE_AND_ZERO, WIDE_SCALE_AND_ZERO
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Plan
@@ -17,7 +17,12 @@ from gemmsmith.runtime import timing
 
 _SECONDS = 0.4
 _WRITTEN = ("output", "output scales")
-_E8M0_ONE = 127
+_SCALES_OF_ONE = {  # As they are held, and with a zero point of 8.
+    E8M0: 127,
+    torch.float8_e4m3fn: 0x38,
+    SCALE_AND_ZERO: 0x3F800008,
+    WIDE_SCALE_AND_ZERO: 0x8_3F800000,
+}
 _INDICES = {OFFSETS: None, INDEX: None}
 
 _log = logging.getLogger("gemmsmith")
@@ -79,13 +84,15 @@ class Trial:
             layout = layout._replace(rows=gemm.ragged.gathered_from)
         if tensor.format:
             part = tensor.format.scales if role.endswith("scales") else tensor.format.codes
-            dtype = part.dtypes[0] if part.encoding else dtype
+            dtype = part.dtypes[0] if part.encoding == dtype else dtype
         skipped, count = layout.alignment % VECTOR_BYTES // dtype.itemsize, _span(layout, gemm.batch) + VECTOR_BYTES
         memory = torch.empty(skipped + count, dtype=dtype, device=self._device)[skipped:]
         if role in _WRITTEN:
             memory.view(torch.uint8).fill_(0xFF)
         elif role == "operand scales":
-            memory.fill_(_E8M0_ONE if layout.dtype == E8M0 else 1)
+            memory.fill_(_SCALES_OF_ONE.get(layout.dtype, 1))
+        elif dtype == torch.int8:
+            memory.random_(*(-1, 2) if exact else (-128, 128), generator=self._random)
         elif not dtype.is_floating_point:
             memory.random_(generator=self._random)
         else:

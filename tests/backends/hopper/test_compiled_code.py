@@ -16,6 +16,7 @@ from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from gemmsmith.runtime import survey
 from gemmsmith.runtime.watching import watching
+from tests.api.test_weight_products import PAIRS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, overwritten_operands
 from tests.planning.test_shortlist import plan_at
@@ -57,7 +58,7 @@ def test_nor_those_of_a_list_of_odd_sizes(fields):
     compiled_cleanly(plan)
 
 
-@pytest.mark.parametrize("formats", [(None, None), ("fp8", "fp8"), (None, "mxfp4")], ids=str)
+@pytest.mark.parametrize("formats", [(None, None), ("fp8", "fp8"), (None, "mxfp4"), *PAIRS], ids=str)
 @pytest.mark.parametrize("m", [16, 4096])
 def test_the_registers_of_a_wgmma(m, formats):
     """A descriptor outside the uniform registers would make each wait for up to four moves."""

@@ -53,6 +53,9 @@ def cases(name):
         "fp8": (gs.linear, (quantized("fp8_group", 64, 4096), quantized("fp8_block", 4096, 4096)), {}, {"split_k": 1}),
         "mxfp4 weights": (gs.linear, (meta(16, 4096), fp4), {"out_dtype": "mxfp8"}, {"split_k": 1}),
     }
+    for first, second in (("int8", "int8"), (None, "int4"), (None, "nvfp4")):
+        x = quantized(first, 16, 4096) if first else meta(16, 4096)
+        found[f"{first} by {second}"] = gs.linear, (x, quantized(second, 4096, 4096)), {}, {"split_k": 1}
     found |= {
         order: (gs.linear, (few, few), {}, tile | {"reduction": "atomic", "memory_order": order}) for order in ORDERS
     }
@@ -126,6 +129,7 @@ def chip_facts(name):
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))
+    others += (small.dequantize_kernel(torch.bfloat16, FORMATS["int4"], (1, 128), torch.uint8),)
     return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
 
 

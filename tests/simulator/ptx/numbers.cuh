@@ -6,6 +6,7 @@ float decode(u32 bits) {
   if constexpr (TYPE == Type::fp16) return std::bit_cast<_Float16>(u16(bits));
   if constexpr (TYPE == Type::boolean) return bits != 0;
   if constexpr (TYPE == Type::e8m0) return bits == 255 ? NAN : std::ldexp(1.0f, int(bits) - 127);
+  if constexpr (TYPE == Type::int8) return static_cast<signed char>(bits);
   if constexpr (TYPE == Type::e5m2) return std::bit_cast<_Float16>(u16(bits << 8));
   if constexpr (TYPE == Type::e4m3) {
     const int exponent = bits >> 3 & 15, mantissa = bits & 7;
@@ -44,6 +45,19 @@ u32 encode_fp8_pair(float low, float high) {
 
 template <Type TYPE>
 u32 widen_fp8_pair(u32 codes) { return encode_pair<Type::fp16>(decode<TYPE>(codes & 255), decode<TYPE>(codes >> 8)); }
+
+inline u32 narrow_to_e4m3_pair(u32 pair) {
+  return encode_fp8_pair<Type::e4m3>(decode<Type::fp16>(pair), decode<Type::fp16>(pair >> 16));
+}
+
+template <Type TYPE>
+u32 subtract_pairs(u32 pair, u32 other) {
+  return encode_pair<TYPE>(decode<TYPE>(pair) - decode<TYPE>(other), decode<TYPE>(pair >> 16) - decode<TYPE>(other >> 16));
+}
+
+inline u32 high_bytes(u32 first, u32 second) {
+  return (first >> 8 & 255) | first >> 24 << 8 | (second >> 8 & 255) << 16 | second >> 24 << 24;
+}
 
 template <Type TYPE>
 u32 multiply_pair(u32 pair, u32 factors, int half) {

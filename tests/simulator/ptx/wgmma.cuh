@@ -8,7 +8,7 @@ u64 wgmma_descriptor(u32 address) { return address | u64(SPAN) << 32 | u64(PANEL
 inline u64 advance_descriptor(u64 descriptor, u32 bytes, u32 times = 1) { return descriptor + bytes * times; }
 
 namespace simulator {
-constexpr int DEPTH = MAIN_LOOP == MainLoopKind::fp8 ? 32 : 16;
+constexpr int DEPTH = 32 / bytes_of(TRAITS[1].type);
 using Row = std::array<float, DEPTH>;
 
 // The elements along K of one row of an operand.
@@ -27,7 +27,7 @@ Row operand_row(u64 descriptor, u32 row) {
 // `rows()` gives the thread's two rows of the first operand.
 template <bool TRANSPOSE_B, int COLUMNS, class Registers, class Rows>
 void issue(Registers&& registers, Rows own_rows, u64 b, bool keep_accum) {
-  std::array<float*, COLUMNS / 2> accum;
+  std::array<decltype(&registers(0)), COLUMNS / 2> accum;
   for (int index = 0; index < COLUMNS / 2; ++index) accum[index] = &registers(index);
   current->wgmmas.open.push_back([=] {
     const std::array<Row, 2> rows = own_rows();
@@ -35,7 +35,7 @@ void issue(Registers&& registers, Rows own_rows, u64 b, bool keep_accum) {
       const u32 number = index / 2 * 8 + thread_index() % 4 * 2 + index % 2;
       const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, number);
       for (int lower = 0; lower < 2; ++lower) {
-        float& total = *accum[index / 2 * 4 + lower * 2 + index % 2];
+        auto& total = *accum[index / 2 * 4 + lower * 2 + index % 2];
         double products = 0;
         for (int k = 0; k < DEPTH; ++k) products += double(rows[lower][k]) * column[k];
         total = products + (keep_accum ? total : 0);
@@ -49,9 +49,12 @@ void issue_from_registers(Registers&& registers, const Words& a, u64 b, bool kee
   std::array<Row, 2> rows;
   for (int index = 0; index < 4; ++index)
     exchange_in_warp(a.bits[index], [&](const u32* words) {
-      for (int k = 0; k < 8; ++k)
-        rows[index % 2][index / 2 * 8 + k] =
-            decode<TRAITS[1].type>(words[thread_index() % WARP / 4 * 4 + k / 2] >> k % 2 * 16);
+      constexpr int PER_WORD = DEPTH / 8, BITS = 32 / PER_WORD;
+      for (int k = 0; k < DEPTH / 2; ++k) {
+        const u32 word = words[thread_index() % WARP / 4 * 4 + k / PER_WORD];
+        rows[index % 2][index / 2 * DEPTH / 2 + k] =
+            decode<BITS == 8 ? Type::e4m3 : TRAITS[1].type>(word >> k % PER_WORD * BITS & (1 << BITS) - 1);
+      }
       return 0;
     });
   issue<false, COLUMNS>(registers, [=] { return rows; }, b, keep_accum);
@@ -69,6 +72,11 @@ void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
 template <class Registers>
 void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   wgmma<false, false>(registers, a, b, keep_accum);
+}
+
+template <class Registers>
+void wgmma_int8(Registers&& registers, u64 a, u64 b) {
+  wgmma<false, false>(registers, a, b, true);
 }
 
 template <class Registers>
@@ -90,3 +98,4 @@ void wgmma_wait() {
 }
 
 inline void pin_register(float&) {}
+inline void pin_register(int&) {}

@@ -18,16 +18,16 @@ from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Combine, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
 if TYPE_CHECKING:
     from gemmsmith.backends.hopper.driver import Device
 
-_ROUTE_THREADS, _COMBINE_THREADS, _PAD_THREADS = 512, 128, 256
+_ROUTE_THREADS, _COMBINE_THREADS, _PAD_THREADS, _DEQUANTIZE_THREADS = 512, 128, 256, 256
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
-_PASSES = (None, "measure", "encode")  # The only pass, or the two of a matrix that has one scale.
+_PASSES = (None, "measure", "encode", "fixed")  # All but the first are for a matrix that has one scale.
 
 
 def sources_of(node: SmallKernel) -> list[Source]:
@@ -36,9 +36,16 @@ def sources_of(node: SmallKernel) -> list[Source]:
         return [route_source(node.ids_dtype, node.dtype)]
     if isinstance(node, Combine):
         return [combine_source(node.dtype, _combine_width(node))]
+    if isinstance(node, Dequantize):
+        return [dequantize_source(node.format, node.block, node.code_dtype, node.dtype, _has_whole_vectors(node))]
     aligned = node.shape[-1] % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
-    stages, combines = _PASSES[1:] if node.format.block[0] == WHOLE else _PASSES[:1], node.top_k is not None
+    stages = _PASSES[3:] if node.is_fixed else _PASSES[1:3] if node.format.block[0] == WHOLE else _PASSES[:1]
+    combines = node.top_k is not None
     return [quantize_source(node.dtype, node.format, node.code_dtype, aligned, combines, stage) for stage in stages]
+
+
+def _has_whole_vectors(node: Dequantize) -> bool:
+    return node.shape[-1] * node.dtype.itemsize % VECTOR_BYTES == 0
 
 
 def _combine_width(node: Combine) -> int:
@@ -50,6 +57,8 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
     if isinstance(node, Quantize):
         return _bind_quantize(node, device, dependent)
     (source,) = sources_of(node)
+    if isinstance(node, Dequantize):
+        return _bind_dequantize(node, source, device, dependent)
     if isinstance(node, Route):
         launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP)
         numbers = (c_uint32 * 3)(node.tokens * node.top_k, node.top_k, node.experts)
@@ -87,6 +96,28 @@ def combine_source(dtype: torch.dtype, width: int) -> Source:
     return small_source("routing/combine.cu", name, {"TYPE": dtype}, THREADS=_COMBINE_THREADS, WIDTH=width)
 
 
+@lru_cache(maxsize=256)
+def dequantize_source(
+    format: Format, block: tuple[int, int], codes: torch.dtype, values: torch.dtype, aligned: bool
+) -> Source:
+    code, scale = format.codes.element_type(codes), format.scales.element_type(format.scale_dtype)
+    rows, columns = (min(side, WHOLE - 1) for side in block)
+    return small_source(
+        "formats/dequantize.cu", kernel_name("dequantize", format.name, "to", values),
+        {"TYPE": values, "CODE": code, "SCALE": scale}, THREADS=_DEQUANTIZE_THREADS, ALIGNED=int(aligned),
+        BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, HAS_GLOBAL_SCALE=len(format.further_parts),
+    )  # fmt: skip
+
+
+def _bind_dequantize(node: Dequantize, source: Source, device: "Device", dependent: bool) -> SmallRunner:
+    *batch, rows, columns = node.shape
+    numbers = math.prod(batch), rows, columns, *(stride for part in (0, 1, -1) for stride in node.strides[part])
+    pieces = math.prod(batch) * rows * -(-columns // PIECE)
+    launch = Launch("dequantize", -(-pieces // _DEQUANTIZE_THREADS), _DEQUANTIZE_THREADS)
+    run = _bind(source, launch, 4, (c_uint64 * len(numbers))(*numbers), device, dependent)
+    return lambda tensors: run((*tensors[:2], *tensors[-2:]))  # With no global scale, the third goes unread.
+
+
 def _quantize_threads(format: Format, combines: bool) -> tuple[int, int]:
     """Returns the threads of a block, and those that share a scale. Each takes a piece or two."""
     threads = 128 if format.block == (1, WHOLE) else 256
@@ -117,8 +148,8 @@ def _bind_quantize(node: Quantize, device: "Device", dependent: bool) -> SmallRu
     first, *second = (
         _bind(source, launch, 4, (c_uint32 * len(numbers))(*numbers), device, dependent) for source in sources_of(node)
     )
-    # The kernel takes values, codes and scales, and then the tokens' rows or room for the slabs' maxima.
-    if combines:
+    # The kernel takes values, codes and scales, and then the tokens' rows, a fixed scale or room for the slabs' maxima.
+    if combines or node.is_fixed:
         return lambda tensors: first((tensors[0], tensors[2], tensors[3], tensors[1]))
     if not two_passes:
         return lambda tensors: first((*tensors, tensors[2]))

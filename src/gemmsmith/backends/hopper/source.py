@@ -13,7 +13,7 @@ from gemmsmith.backends.hopper.planning.quantized import SCALED_K
 from gemmsmith.backends.hopper.planning.shared_memory import MARKS
 from gemmsmith.backends.hopper.planning.traits import TensorTraits
 from gemmsmith.backends.naming import gemm_name
-from gemmsmith.formats.table import E2M1, E8M0
+from gemmsmith.formats.table import E2M1, E8M0, SCALE_AND_ZERO, UINT4, WIDE_SCALE_AND_ZERO
 from gemmsmith.ir.epilogue import Graph
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
@@ -33,9 +33,13 @@ _TYPES = {
     torch.float8_e5m2: "e5m2",
     E2M1: "e2m1",
     E8M0: "e8m0",
+    UINT4: "uint4",
+    torch.int8: "int8",
+    SCALE_AND_ZERO: "scale_and_zero",
+    WIDE_SCALE_AND_ZERO: "wide_scale_and_zero",
 }
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
-_PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "s8"}
 _LEAVES = {
     "product": "accum.values[{} * CHUNK_VALUES + value]",
     "input": "inputs[{}].values[value]",
@@ -172,12 +176,16 @@ def _wgmma_macros(config: KernelConfig) -> list[str]:
         (_PTX_TYPES.get(operand.dtype, _TYPES[operand.dtype]) for operand in config.tensors[:2]),
     )
     accumulators = range(n // 2)
-    types = f"k32.f32.{a}.{b}" if config.main_loop == "fp8" else f"k16.f32.{b}.{b}"
+    is_wide, (sums, register) = config.tensors[1].dtype.itemsize == 2, ("s32", "r") if b == "s8" else ("f32", "f")
+    if config.main_loop == "mixed_input":
+        a = b if is_wide else "e4m3"
+    types = f"k{16 if is_wide else 32}.{sums}.{a}.{b}"
     names = ", ".join(f"%{index}" for index in accumulators)
-    operands = ", ".join(f'"+f"(at({index}))' for index in accumulators)
+    operands = ", ".join(f'"+{register}"(at({index}))' for index in accumulators)
     return [
         f'#define WGMMA_SHAPE "m64n{n}"',
         f'#define WGMMA_DEPTH_AND_TYPES "{types}"',
+        f'#define WGMMA_K_MAJOR_B "{", 0" * is_wide}"',  # Only 16-bit operands have a choice.
         f'#define WGMMA_ACCUM_NAMES "{names}"',
         f"#define WGMMA_ACCUM_OPERANDS(at) {operands}",
         *(f'#define WGMMA_INPUT_{index} "%{len(accumulators) + index}"' for index in range(6)),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.backends.triton.compiler import Kernel
 from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
-from gemmsmith.backends.triton.planning.traits import type_name
+from gemmsmith.backends.triton.planning.traits import PACKED, type_name
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Combine, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, dtype_name
 from gemmsmith.planning.gpus import Gpu
 
@@ -29,12 +30,34 @@ class Quantizing:
     block: tuple[int, int]
     tile: tuple[int, int]
     vector: int  # Elements at which every row starts.
-    stage: str  # "blocks" or "rows"; for a scale per matrix, "measure" and then "encode".
+    stage: str  # "blocks" or "rows"; for a scale per matrix, "measure" and then "encode", or else "fixed".
     combines: bool  # Whether a row is a token's sum of rows. Only for "blocks".
 
     @property
     def codes_per_element(self) -> int:
         return 8 if self.code == "e2m1" else 1
+
+
+@dataclass(frozen=True, slots=True)
+class Dequantizing:
+    dtype: str
+    code: str
+    scale: str
+    block: tuple[int, int]
+    has_global_scale: bool
+    tile: tuple[int, int] = (16, 256)
+
+    @property
+    def codes_per_element(self) -> int:
+        return 8 if self.code in PACKED else 1
+
+
+def dequantize_kernel(values: torch.dtype, format: Format, block: tuple[int, int], codes: torch.dtype) -> Kernel:
+    code, scale = format.codes.element_type(codes), format.scales.element_type(format.scale_dtype)
+    sides = min(block[0], WHOLE - 1), min(block[1], WHOLE - 1)
+    form = Dequantizing(dtype_name(values), type_name(code), type_name(scale), sides, bool(format.further_parts))
+    types = ("i64",) * 4, (("i32",) * 4, (("i64",) * 3,) * 3)
+    return Kernel(small.dequantize, types, (form, kernel_name("dequantize", format.name, "to", values)), 8)
 
 
 def route_kernel(ids: torch.dtype, weights: torch.dtype) -> Kernel:
@@ -48,10 +71,11 @@ def combine_kernel(dtype: torch.dtype, vector: int) -> Kernel:
 
 
 def quantize_kernels(
-    values: torch.dtype, format: Format, dtype: torch.dtype, vector: int, combines: bool = False
+    values: torch.dtype, format: Format, dtype: torch.dtype, vector: int, combines: bool = False, fixed: bool = False
 ) -> list[Kernel]:
     code = type_name(format.codes.element_type(dtype))
-    stages = {(WHOLE, WHOLE): ("measure", "encode"), (1, WHOLE): ("rows",)}.get(format.block, ("blocks",))
+    whole = ("fixed",) if fixed else ("measure", "encode")
+    stages = {(WHOLE, WHOLE): whole, (1, WHOLE): ("rows",)}.get(format.block, ("blocks",))
     tile = (4, _WIDTH) if WHOLE in format.block else (max(8 if combines else 32, format.block[0]), 128)
     types, kernels = (("i64",) * 4, (*["i32"] * 5, *["i64"] * 3)), []
     for stage in stages:
@@ -63,7 +87,7 @@ def quantize_kernels(
     return kernels
 
 
-def _bind(kernel: Kernel, blocks: int, numbers: tuple[int, ...], torch_device: torch.device, gpu: Gpu) -> SmallRunner:
+def _bind(kernel: Kernel, blocks: int, numbers: tuple[Any, ...], torch_device: torch.device, gpu: Gpu) -> SmallRunner:
     device = open_device(torch_device)
     bound: list[Launch] = []
 
@@ -80,11 +104,13 @@ def kernels_of(node: SmallKernel) -> list[Kernel]:
     """Lists the node's kernels in the order of their launches."""
     if isinstance(node, Route):
         return [route_kernel(node.ids_dtype, node.dtype)]
+    if isinstance(node, Dequantize):
+        return [dequantize_kernel(node.dtype, node.format, node.block, node.code_dtype)]
     columns, size = node.columns if isinstance(node, Combine) else node.shape[-1], node.dtype.itemsize
     vector = 1 if (columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
     if isinstance(node, Combine):
         return [combine_kernel(node.dtype, vector)]
-    return quantize_kernels(node.dtype, node.format, node.code_dtype, vector, node.top_k is not None)
+    return quantize_kernels(node.dtype, node.format, node.code_dtype, vector, node.top_k is not None, node.is_fixed)
 
 
 def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
@@ -97,12 +123,17 @@ def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
         return _bind(kernels[0], node.tokens * per_token, (node.top_k, node.columns, per_token), device, gpu)
 
     tile, matrices, (rows, columns) = kernels[0].constants[0].tile, math.prod(node.shape[:-2]), node.shape[-2:]
+    if isinstance(node, Dequantize):
+        counts = -(-rows // tile[0]), -(-columns // tile[1])
+        layout = (rows, columns, *counts), (*node.strides[:2], node.strides[-1])
+        run = _bind(kernels[0], matrices * math.prod(counts), layout, device, gpu)
+        return lambda tensors: run((*tensors[:2], *tensors[-2:]))  # With no global scale, the third goes unread.
     counts = -(-rows // tile[0]), 1 if WHOLE in node.format.block else -(-columns // tile[1])
     sizes = rows, columns, *counts, node.top_k or 0, *(0, *node.outputs[1].strides)[-3:]
     runs = [_bind(kernel, matrices * math.prod(counts), sizes, device, gpu) for kernel in kernels]
 
     def quantize(tensors: Sequence[Tensor]) -> None:
-        """The kernel takes values, codes and scales, and then the tokens' rows or room for the matrices' maxima."""
+        """The kernel takes values, codes and scales, and then the tokens' rows, a fixed scale or room for maxima."""
         last = torch.zeros(matrices, dtype=torch.int32, device=device) if len(runs) > 1 else tensors[1]
         for run in runs:
             run((tensors[0], *tensors[-2:], last))

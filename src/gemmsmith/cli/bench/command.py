@@ -47,6 +47,9 @@ SUITES: dict[str, Sequence[Workload]] = {
     "fp8": quantized.FP8_SUITE,
     "grouped-fp8": quantized.GROUPED_FP8_SUITE,
     "mxfp4": quantized.MXFP4_SUITE,
+    "int4": quantized.weights_suite("int4", "fp8_row"),
+    "nvfp4": quantized.weights_suite("nvfp4"),
+    "int8": quantized.weights_suite("int8", "int8"),
     "quantized-moe": moe.QUANTIZED_SUITE,
 }
 
@@ -57,7 +60,7 @@ _MOST_BYTES = 2 * 10**9  # Of a row of a shapes file. Its check takes several ti
 _RIVALS = {
     "fp8": "torch._scaled_mm",
     "grouped-fp8": "our dense product of as many rows",
-    "mxfp4": "bf16 weights in PyTorch",
+    **dict.fromkeys(("mxfp4", "int4", "nvfp4", "int8"), "bf16 weights in PyTorch"),
     "quantized-moe": "gs.moe with bf16 experts",
     "fused": "the faster of eager and compiled PyTorch",
     "grouped": "F.grouped_mm, or a loop of torch.matmul",

@@ -11,7 +11,7 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from gemmsmith.cli.bench.cases import Case
-from gemmsmith.cli.bench.quantized import QuantizedCase
+from gemmsmith.cli.bench.quantized import BackwardCase, QuantizedCase
 from gemmsmith.cli.bench.workload import Workload
 
 _TRAINING_LAYOUTS = ("TN", "TT", "NT")  # Of the forward product, the input's gradient and the weight's.
@@ -46,6 +46,7 @@ class Range(NamedTuple):
     layouts: tuple[str, ...] = ("TN",)  # They take turns.
     formats: tuple[str | None, str] | None = None  # Of the input and of the weight.
     admits: Callable[[int], bool] = lambda weight_values: True
+    backward: bool = False
 
     def shapes(self, generator: random.Random) -> Iterator[Shape]:
         while True:
@@ -55,7 +56,8 @@ class Range(NamedTuple):
 
     def cases(self, generator: random.Random) -> Iterator[Workload]:
         for shape, layout in islice(zip(self.shapes(generator), cycle(self.layouts)), self.shape_count):
-            yield QuantizedCase(*shape, *self.formats, self.name) if self.formats else Case(*shape, layout)
+            kind = BackwardCase if self.backward else QuantizedCase
+            yield kind(*shape, *self.formats, self.name) if self.formats else Case(*shape, layout)
 
 
 def _fp8(name: str, count: int, m: Sizes, x_format: str, weight_format: str) -> Range:
@@ -78,6 +80,23 @@ def _four_bit_weights(format: str) -> tuple[Range, ...]:
     )
 
 
+def _eight_bit_products(x_format: str, weight_format: str) -> Range:
+    name = f"{x_format} by {weight_format}, M ≥ 1024"
+    return _weights(weight_format, "", _HEADLINE, Sizes(1024, 8192))._replace(
+        name=name, formats=(x_format, weight_format)
+    )
+
+
+def _for_weights(format: str, *products: Range) -> tuple[Range, ...]:
+    """Every weight has 16M values or more."""
+    few, many = ("M ≤ 16", _HEADLINE, Sizes(1, 16)), ("M ≥ 256", 2 * _OTHER, Sizes(256, 8192))
+    ranges = [_weights(format, *rows) for rows in (few, ("M = 64", 2 * _OTHER, Sizes(64, 64)), many)]
+    ranges.append(
+        _weights(format, "M = 4096, with the input's gradient", _OTHER, Sizes(4096, 4096))._replace(backward=True)
+    )
+    return tuple(one._replace(admits=lambda values: values >= _LARGE_WEIGHT) for one in (*ranges, *products))
+
+
 def _dense(m: Sizes, n: Sizes, k: Sizes | None = None, layouts: tuple[str, ...] = ("TN",)) -> tuple[Range, ...]:
     return (Range("", _HEADLINE, m, n, k or n, layouts),)
 
@@ -94,6 +113,9 @@ RANGES: dict[str, tuple[Range, ...]] = {
         _fp8("a scale for the matrix", _OTHER, Sizes(16, 8192), "fp8", "fp8"),
     ),
     "mxfp4": (*_four_bit_weights("mxfp4"), _weights("fp8_block", "M ≤ 16", _OTHER, Sizes(1, 16))),
+    "int4": _for_weights("int4", _eight_bit_products("fp8_row", "int4")),
+    "nvfp4": _for_weights("nvfp4"),
+    "int8": _for_weights("int8", _eight_bit_products("int8", "int8")),
 }
 
 

@@ -1,10 +1,11 @@
 """The suites of quantised products.
 
-`fp8` is against `torch._scaled_mm`, `grouped-fp8` against our dense product, and `mxfp4` against the weights in bf16.
+`fp8` is against `torch._scaled_mm`, `grouped-fp8` against our dense product, and the others against bf16.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.cli.bench.grouped import RaggedCase
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal, row_blocks
+from gemmsmith.formats.table import FORMATS
 
 _SCALES_PER_LOAD = 4  # cuBLAS wants each line of block scales to start at a multiple of 16 bytes.
 
@@ -54,18 +56,23 @@ class QuantizedCase(Workload):
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    @property
+    def _is_fp8(self) -> bool:
+        return self.x_format is not None and FORMATS[self.weight_format].is_fp8
+
     def operands(self, device: str) -> tuple[Any, ...]:
-        x, weight = (
-            normal((self.m, self.k), device),
-            gs.quantize(normal((self.n, self.k), device) / 32, self.weight_format),
-        )
+        x, plain = normal((self.m, self.k), device), normal((self.n, self.k), device) / 32
+        weight = gs.quantize(plain, self.weight_format, symmetric=self.weight_format != "int4")
         if self.x_format is None:
             return x, weight, x, weight.dequantize(torch.bfloat16)
+        if not self._is_fp8:
+            codes = gs.quantize(x, self.x_format)
+            return codes, weight, codes.dequantize(torch.bfloat16), weight.dequantize(torch.bfloat16)
         return gs.quantize(x, self.x_format), weight, *_for_cublas(x, self.x_format, weight)
 
     def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
         def rival(x: Any, weight: Any, *operands: Any) -> Any:
-            if self.x_format is None:
+            if not self._is_fp8:
                 return F.linear(*operands)
             if device == "cpu":
                 return F.linear(x.dequantize(), weight.dequantize()).bfloat16()
@@ -84,6 +91,37 @@ class QuantizedCase(Workload):
 
     def shrunk(self, limit: int) -> "QuantizedCase":
         return replace(self, m=min(self.m, limit), n=limit, k=limit)
+
+
+@dataclass(frozen=True, slots=True)
+class BackwardCase(QuantizedCase):
+    """The product of a frozen weight and its input's gradient, as under LoRA. The last operand is the result's."""
+
+    def __str__(self) -> str:
+        return f"{QuantizedCase.__str__(self)}, with backward"
+
+    @property
+    def flops(self) -> int:
+        return 4 * self.m * self.n * self.k
+
+    def operands(self, device: str) -> tuple[Any, ...]:
+        return *QuantizedCase.operands(self, device), normal((self.m, self.n), device)
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        def with_gradient(linear: Product, x: Tensor, weight: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
+            result = linear(x := x.detach().requires_grad_(), weight)
+            return result.detach(), *torch.autograd.grad(result, x, grad)
+
+        ours = partial(gs.linear, schedule=schedule)
+        return {
+            "rival": lambda x, _, __, weight, grad: with_gradient(F.linear, x, weight, grad),
+            "gemmsmith": lambda x, weight, _, __, grad: with_gradient(ours, x, weight, grad),
+        }
+
+    def exact(self, inputs: Sequence[Any]) -> Iterator[Exact]:
+        yield from QuantizedCase.exact(self, inputs)
+        weight = in_float64(inputs[1])
+        yield from ((1, rows, inputs[-1][rows].double() @ weight) for rows in row_blocks(self.m, max(self.n, self.k)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,3 +193,12 @@ MXFP4_SUITE = (
     QuantizedExperts(32, 64, 5760, 2880),
     *(QuantizedCase(m, n, k, None, "fp8_block") for m in (1, 16) for n, k in _WEIGHTS),
 )
+
+
+def weights_suite(format: str, x_format: str | None = None) -> tuple[QuantizedCase, ...]:
+    """Returns the suite of a format of weights, beside 16-bit activations and beside any in `x_format`."""
+    return (
+        *(QuantizedCase(m, n, k, None, format) for m in (1, 16, 64, 4096) for n, k in _WEIGHTS),
+        BackwardCase(4096, *_WEIGHTS[1], None, format, f"{format}, with backward"),
+        *(QuantizedCase(4096, n, k, x_format, format) for n, k in _WEIGHTS if x_format),
+    )

@@ -5,8 +5,10 @@
 #include "load/dequantizing.cuh"
 #include "load/gathered.cuh"
 #include "load/scales.cuh"
-#include "multiply/mixed_input.cuh"
 #include "multiply/fp8.cuh"
+#include "multiply/int8.cuh"
+#include "multiply/mixed_input.cuh"
+#include "multiply/mixed_promoting.cuh"
 #include "multiply/plain.cuh"
 #include "ptx/barriers.cuh"
 #include "ring.cuh"
@@ -17,8 +19,14 @@ template <int INDEX> struct Loaders<INDEX, Access::gathered> { using Loader = Ga
 template <int INDEX> struct Loaders<INDEX, Access::dequantized> { using Loader = DequantizingLoader<INDEX>; };
 template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Loader;
 
-using Multiply = Conditional<MAIN_LOOP == MainLoopKind::plain, PlainMultiply,
-                             Conditional<MAIN_LOOP == MainLoopKind::fp8, Fp8Multiply, MixedInputMultiply>>;
+template <MainLoopKind> struct Multipliers { using Multiply = PlainMultiply; };
+template <> struct Multipliers<MainLoopKind::fp8> { using Multiply = Fp8Multiply; };
+template <> struct Multipliers<MainLoopKind::int8> { using Multiply = Int8Multiply; };
+template <> struct Multipliers<MainLoopKind::mixed_input> {
+  static constexpr bool PROMOTES = B_IS_FP8 || (Scales<OPERAND_A>::EXIST && !Scales<OPERAND_A>::ARE_BYTES);
+  using Multiply = Conditional<PROMOTES, MixedPromotingMultiply<OPERAND_A>, MixedInputMultiply>;
+};
+using Multiply = Multipliers<MAIN_LOOP>::Multiply;
 
 class MainLoop {
   static constexpr int SECOND = PRODUCTS == 2 ? OPERAND_SECOND : OPERAND_B;  // Unused with one product.
@@ -61,8 +69,8 @@ class MainLoop {
   template <LoadRole ROLE>
   DEVICE void load(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     constexpr bool SCALES = ROLE != LoadRole::operands && SCALED;
-    // E8M0 scales come from device memory too, and would otherwise queue there behind the operands.
-    constexpr bool SCALES_FIRST = Scales<OPERAND_A>::BY_BLOCKS_OF_32;
+    // 8-bit scales come from device memory too, and would otherwise queue there behind the operands.
+    constexpr bool SCALES_FIRST = Scales<OPERAND_A>::ARE_BYTES;
     if constexpr (SCALES && SCALES_FIRST) load_scales(step, stage, thread);
     if constexpr (ROLE != LoadRole::scales) load_operands(maps, step, stage, thread);
     if constexpr (SCALES && !SCALES_FIRST) load_scales(step, stage, thread);
@@ -115,7 +123,8 @@ class MainLoop {
  private:
   template <class Reader>
   DEVICE static void release_if(bool is_due, Reader& ring) {
-    if constexpr (MAIN_LOOP != MainLoopKind::plain) sync_warp();  // Every lane has read its codes and scales.
+    if constexpr (MAIN_LOOP == MainLoopKind::fp8 || MAIN_LOOP == MainLoopKind::mixed_input)
+      sync_warp();  // Every lane has read its codes and scales.
     if (is_due) ring.release();
   }
 

@@ -27,7 +27,7 @@ struct SwizzledTile {
 
 // How many of an operand's elements one step takes along K.
 template <int INDEX>
-constexpr int STEP_LENGTH = Matrix<INDEX>::TYPE == Type::e2m1 ? TILE_K / 2 : TILE_K;
+constexpr int STEP_LENGTH = is_packed(Matrix<INDEX>::TYPE) ? TILE_K / 2 : TILE_K;
 
 using TileA = SwizzledTile<OPERAND_A, TILE_M, STEP_LENGTH<OPERAND_A>>;
 using TileB = SwizzledTile<OPERAND_B, TILE_N, STEP_LENGTH<OPERAND_B>>;
@@ -64,11 +64,18 @@ DEVICE constexpr u32 bundle_bytes_before() {
   return bytes;
 }
 
-// A stage has a word of scales for each row and SCALED_K of K, for the operands before `operand`.
+// The words that hold one row's scales for a round, which is SCALED_K of K.
+DEVICE constexpr int round_words(int operand) {
+  if (!stages_scales(operand)) return 0;
+  const TensorTraits scales = TRAITS[scales_of(operand)];
+  return ceil_div(SCALED_K, scales.block_depth) * bytes_of(scales.type) / 4;
+}
+
+// What a stage has of the scales of the operands before `operand`.
 DEVICE constexpr u32 scale_bytes_before(int operand) {
   if (operand-- == 0) return 0;
   const u32 rows = side_of(operand) == OPERAND_A ? TILE_M : TILE_N;
-  return scale_bytes_before(operand) + stages_scales(operand) * 4 * rows * (TILE_K / SCALED_K);
+  return scale_bytes_before(operand) + round_words(operand) * 4 * rows * (TILE_K / SCALED_K);
 }
 
 // The epilogue's regions come first, so a kernel with no main loop can leave the rest out.

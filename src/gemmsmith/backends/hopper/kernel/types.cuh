@@ -22,9 +22,10 @@ using i64 = long long;
 constexpr int WARP = 32, WARPGROUP = 128;
 constexpr u32 E8M0_ONE = 127, E8M0_NAN = 255;
 
-enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0 };  // An element of e2m1 is a byte of two.
+// An element of e2m1 or uint4 is a byte of two. The last two are as in `formats/table.py`.
+enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0, uint4, int8, scale_and_zero, wide_scale_and_zero };
 enum class Partial { none, sum, amax };
-enum class MainLoopKind { plain, fp8, mixed_input };
+enum class MainLoopKind { plain, fp8, int8, mixed_input };
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.
@@ -62,7 +63,12 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 struct alignas(16) Quad { float values[4]; };
 struct alignas(16) Words { u32 bits[4]; };
 
-DEVICE constexpr int bytes_of(Type type) { return type == Type::fp32 ? 4 : type <= Type::fp16 ? 2 : 1; }
+DEVICE constexpr bool is_packed(Type type) { return type == Type::e2m1 || type == Type::uint4; }
+DEVICE constexpr bool has_zero(Type type) { return type >= Type::scale_and_zero; }
+DEVICE constexpr int bytes_of(Type type) {
+  if (has_zero(type)) return type == Type::scale_and_zero ? 4 : 8;
+  return type == Type::fp32 ? 4 : type <= Type::fp16 ? 2 : 1;
+}
 DEVICE constexpr u32 ceil_div(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr u32 round_up(u32 value, u32 multiple) { return ceil_div(value, multiple) * multiple; }
 DEVICE constexpr u32 smaller(u32 a, u32 b) { return a < b ? a : b; }

@@ -12,7 +12,7 @@ from gemmsmith.backends.hopper.planning.config import (
     WGMMA_M,
     oriented,
 )
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, stored_length
 from gemmsmith.planning.elementwise import Numbers, distinct, floor_div, larger, smaller
 from gemmsmith.planning.extent import Tiling
@@ -118,7 +118,7 @@ class Axes(NamedTuple):
         (m, n, k), traits = shape, self.both_traits[swap]
         a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in traits.operands)
         accumulators = traits.products * m * n * (2 if pipeline == "pingpong" else 1)
-        stages = 2 if k <= self.plain_k else 3 + (self.main_loop == "plain")
+        stages = 2 if k <= self.plain_k else 3 + (self.main_loop in UNSCALED_LOOPS)
         return accumulators <= _MOST_ACCUMULATORS and stages * (m * a + n * b) < self.gpu.shared_bytes
 
     def _swaps(self) -> tuple[bool, ...]:

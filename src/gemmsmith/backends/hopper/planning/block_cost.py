@@ -3,15 +3,13 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from gemmsmith.backends.hopper.planning.config import MOST_CONSUMERS, WGMMA_M, KernelConfig
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
-from gemmsmith.backends.hopper.planning.traits import stored_length
-from gemmsmith.formats.table import E2M1
+from gemmsmith.backends.hopper.planning.traits import promoted_depth, stored_length
+from gemmsmith.formats.table import E2M1, E8M0, FOUR_BIT_TYPES
 from gemmsmith.ir.layout import SECTOR_BYTES
 from gemmsmith.planning.elementwise import Numbers, larger, smaller
 from gemmsmith.planning.gpus import GPUS
@@ -79,7 +77,7 @@ class _Step(NamedTuple):
 def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates) -> BlockCost:
     """`lines` are those of the caller's a and b."""
     (m, n, k), shared, teams = config.tile, config.shared, 2 if config.pipeline == "pingpong" else 1
-    flops = (1 if config.main_loop == "fp8" else 2) * config.products * m * n * k
+    flops = config.tensors[1].dtype.itemsize * config.products * m * n * k
     oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
     slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
@@ -101,7 +99,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
         latency=rates.load_latency / max(1, shared.stages - held),
         slowdown=slowdown + _TIE_BREAK * oddities,
         starting=shared.stages * (rates.stage_start + filling),
-        flops=flops * {"plain": 1, "fp8": rates.fp8_power, "mixed_input": rates.decoding_power}[config.main_loop],
+        flops=flops * {"fp8": rates.fp8_power, "mixed_input": rates.decoding_power}.get(config.main_loop, 1),
         stage_bytes=shared.stage_bytes,
         drift=_drift(config, multiplying, rates),
         accumulator_bytes=4 * config.products * m * n,
@@ -155,7 +153,7 @@ def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Ra
     wgmma_bytes = config.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     arithmetic = flops / rates.sm_flops
     time = larger(arithmetic, (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes)
-    if config.main_loop == "plain":
+    if config.main_loop in UNSCALED_LOOPS:
         return time
     step = _Step(arithmetic, time, config.products * m // WGMMA_M * k // SCALED_K, warpgroups)
     return (_promoting_us if config.main_loop == "fp8" else _decoding_us)(config, step, rates)
@@ -177,13 +175,24 @@ def _promoting_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
 
 def _decoding_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
     """Each warpgroup decodes, multiplies and scales in turn, and the others hide only a part of that."""
-    promotes = config.scales[0] is not None and config.scales[0].dtype == torch.float32
-    decoding = rates.e2m1_decoding if config.tensors[0].dtype == E2M1 else rates.fp8_decoding
-    work = step.rounds * (decoding + rates.row_scaling * config.tile[1] * promotes)
+    depth = promoted_depth(config.tensors[1], config.scales[0])
+    promotions = SCALED_K // depth if depth else 0
+    scaling = rates.row_scaling * config.tile[1] * promotions * (2 if config.scales[1] else 1)
+    work = step.rounds * (_round_decoding_us(config, rates) + scaling)
     starting = rates.vote + rates.decoding_drain * (not config.prefetch_gap)
-    waits = step.rounds * rates.round_latency + config.slices // config.multicast_blocks * starting
+    waits = step.rounds * rates.round_latency * max(1, promotions) + config.slices // config.multicast_blocks * starting
     exposed = larger(rates.exposed_share * step.wgmmas, step.arithmetic / step.warpgroups)
     return slowest(step.wgmmas, work + waits / step.warpgroups + exposed)
+
+
+def _round_decoding_us(config: KernelConfig, rates: Rates) -> Numbers:
+    """The four-bit decoders are taken to cost in proportion to their instructions."""
+    (a, b), scales = config.tensors[:2], config.scales[0]
+    if a.dtype not in FOUR_BIT_TYPES:
+        return rates.fp8_decoding
+    if b.dtype.itemsize == 1:
+        return rates.e2m1_decoding * (2.2 if a.dtype == E2M1 else 1.3)
+    return rates.e2m1_decoding * (1.4 if a.dtype == E2M1 and scales and scales.dtype != E8M0 else 1)
 
 
 def _stored_bytes(config: KernelConfig, rates: Rates) -> Numbers:

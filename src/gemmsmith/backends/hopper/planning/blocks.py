@@ -13,7 +13,7 @@ from gemmsmith.backends.hopper.planning.config import (
     most_sharers,
     oriented,
 )
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traits import GemmTraits
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, STREAM_REDUCTIONS, ScheduleError, overlaid
@@ -69,7 +69,7 @@ class Blocks:
         if asked.stages or asked.tile or asked.prefetch_gap or sharing.reduction == "local":
             return [deepest]
         # The widest tiles that decode fit only two stages, and are still the quickest.
-        ahead = shared.stages - config.prefetch_gap * (config.main_loop == "plain")
+        ahead = shared.stages - config.prefetch_gap * (config.main_loop in UNSCALED_LOOPS)
         if ahead < _SHALLOWEST_RING - (decodes and tile.sides[2] == SCALED_K):
             return [deepest._replace(is_cramped=True)]
         if (
@@ -120,5 +120,5 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if not config.output_scales:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
-    wanted = {"plain": 64, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
+    wanted = {"plain": 64, "int8": 64, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
     return spare < wanted or config.shared.stages < _SHALLOWEST_RING

@@ -15,7 +15,7 @@ from gemmsmith.planning.shortlist import Band, cover
 
 # The most kernels for each band; the last count holds for all later bands. They add up to 30 at 16,384 tokens,
 # which for groups are several times as many rows. That leaves room for a single token, whose layouts may differ.
-_KERNELS = {"plain": (5, 18, 7, 6), "fp8": (8, 14, 8, 6), "mixed_input": (11, 14, 5, 6)}
+_KERNELS = {"plain": (5, 18, 7, 6), "fp8": (8, 14, 8, 6), "int8": (8, 14, 8, 6), "mixed_input": (11, 14, 5, 6)}
 _GROUPED_KERNELS = (6, 9, 9, 6)
 
 _SAMPLES = 12  # The token counts of a band at which the whole space is weighed.

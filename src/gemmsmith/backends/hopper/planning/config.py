@@ -7,9 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import (
     MAP_BYTES,
     SharedMemory,
@@ -17,7 +15,7 @@ from gemmsmith.backends.hopper.planning.shared_memory import (
     fit_shared_memory,
     half_of_an_sm,
 )
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, stored_length
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, promoted_depth, stored_length
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import Gpu
@@ -147,12 +145,14 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     splits = asked.on_chip_splits or 1
     teams = 2 if asked.pipeline == "pingpong" else splits if asked.reduction == "local" else 1
     if traits.main_loop is None:
-        raise ScheduleError(f"swap={asked.swap} would make the quantised operand wgmma's second, which must be 16-bit")
+        raise ScheduleError(f"swap={asked.swap} would make an operand that must be decoded wgmma's second")
     _check_tile(tile, asked)
     if traits.main_loop != "plain":
         _check_quantized(asked)
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, traits, asked)
+    if traits.main_loop == "int8" and warp_tile[1] > 32 and warp_tile[1] % 16:
+        raise ScheduleError(f"tile={asked.tile} needs a wgmma {warp_tile[1]} wide; past 32, int8 has multiples of 16")
     _check_quantized_outputs(tile, warp_tile, traits, asked)
     consumers = teams * tile[0] * tile[1] // (warp_tile[0] * warp_tile[1])
     if consumers > MOST_CONSUMERS:
@@ -180,12 +180,14 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
 
 def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], stages: int, asked: Schedule) -> bool:
     """Leaving wgmmas in flight holds a stage longer. With codes, that pays only where the loads are well ahead."""
-    if traits.main_loop == "plain":
-        return stages > 1
+    if traits.main_loop in UNSCALED_LOOPS:
+        return stages > 1 and not (traits.main_loop == "int8" and asked.reduction == "local")
     if stages < 3 or asked.reduction == "local":
         return False
     if traits.main_loop == "fp8":
         return traits.products * warp_tile[0] > WGMMA_M and warp_tile[1] > 64
+    if promoted_depth(traits.operands[1], traits.scales[0]):
+        return True  # The last group is promoted while the next stage is decoded.
     return warp_tile[1] < 160  # Wider wgmmas hide the decoding as it is.
 
 
@@ -333,8 +335,7 @@ def _covering_span(line_bytes: int) -> int:
 
 def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
     """Counts what a consumer holds through the main loop: accumulators, any to be promoted, and decoded values."""
-    scales = traits.scales[0]
-    promotes = traits.main_loop == "fp8" or (scales is not None and scales.dtype == torch.float32)
+    promotes = bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
     accumulators = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
     return accumulators + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traits.main_loop == "mixed_input")
 
@@ -356,7 +357,7 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
         return plenty if by_registers and accumulators <= 128 else 72
     if any(traits.scales) and consumers == 2 and accumulators <= 160:
         return 56
-    return 24 if accumulators > 192 and traits.main_loop == "plain" else 40 if consumers == 2 else 32
+    return 24 if accumulators > 192 and traits.main_loop in UNSCALED_LOOPS else 40 if consumers == 2 else 32
 
 
 def _threads(

@@ -2,19 +2,22 @@
 
 import torch
 
-from gemmsmith.formats.table import CODE_TYPES, FP8_DTYPES
+from gemmsmith.formats.table import CODE_TYPES, FOUR_BIT_TYPES, FP8_DTYPES, multiply_as_codes
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import VECTOR_BYTES
 
-SCALED_K = 128  # How much of K one word of a row's scales covers.
+SCALED_K = 128  # A round: the most of K that is summed between two promotions.
 PIECE = 32  # The neighbours on a line that a thread codes or dequantises at once.
-_MX_BLOCK = 32
+UNSCALED_LOOPS = ("plain", "int8")  # Those whose wgmmas follow each other with nothing between.
+_LEAST_BLOCK = 16
 
 
 def main_loop_of(a: torch.dtype, b: torch.dtype) -> str | None:
-    """Takes element types in the kernel's coordinates. None if only b has codes: only a can come from registers."""
-    if a in FP8_DTYPES and b in FP8_DTYPES:
-        return "fp8"
+    """Takes element types in the kernel's coordinates. None if b would have to be decoded, which only a can be."""
+    if b in FP8_DTYPES and a in (*FP8_DTYPES, *FOUR_BIT_TYPES):
+        return "fp8" if a in FP8_DTYPES else "mixed_input"
+    if a == b == torch.int8:
+        return "int8"
     return None if b in CODE_TYPES else "mixed_input" if a in CODE_TYPES else "plain"
 
 
@@ -25,9 +28,9 @@ def must_dequantize(gemm: Gemm, batch_invariant: bool) -> dict[str, str]:
         scales = gemm.scales_on(side)
         if gemm.grouping == "k":
             reasons[side] = "groups cut its K"
-        elif scales and scales.block[side == "a"] not in (_MX_BLOCK, SCALED_K):
+        elif scales and scales.block[side == "a"] != formats[side].block[1]:
             reasons[side] = "its blocks do not run along K"
-    if len(formats) == 2 and not reasons and any(format.is_mx for format in formats.values()):
+    if len(formats) == 2 and not reasons and not multiply_as_codes(formats["a"], formats["b"], gemm.k):
         reasons["a"] = "Hopper has no instruction for two such operands"
     elif batch_invariant and "a" in formats and formats["a"].is_mx and "a" not in reasons:
         reasons["a"] = "otherwise the scales of one row would decide how its neighbours are summed"
@@ -41,7 +44,7 @@ def loads_can_dequantize(gemm: Gemm, sides: str) -> bool:
         layout, scales = getattr(gemm, side), gemm.scales_on(side)
         along = ("mk" if side == "a" else "kn")[layout.row_major]
         whole_vectors = layout.vector_bytes == VECTOR_BYTES and layout.by_lines.columns % VECTOR_BYTES == 0
-        pieces_share_a_scale = scales is None or scales.block[layout.row_major] % PIECE == 0
-        if not (whole_vectors and pieces_share_a_scale) or along == gemm.grouping or (beside_codes and along != "k"):
+        few_scales = scales is None or scales.block[layout.row_major] % _LEAST_BLOCK == 0
+        if not (whole_vectors and few_scales) or along == gemm.grouping or (beside_codes and along != "k"):
             return False
     return True

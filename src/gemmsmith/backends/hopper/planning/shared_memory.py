@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, stored_length
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, round_words, stored_length
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
@@ -92,7 +92,7 @@ def fit_shared_memory(
     """
     sides = [0, 1] if traits.dual_side is None else [0, 1, traits.dual_side]
     operands = [pair[side] for side in sides]
-    scale_words = sum([tile[side] * tile[2] // SCALED_K for side in sides if traits.staged_scales(side)])
+    scale_words = sum([tile[side] * tile[2] // SCALED_K * round_words(traits.staged_scales(side)) for side in sides])
     stage_bytes = _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     for operand, side in zip(operands, sides, strict=True):
         stage_bytes += _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.traits import GemmTraits
-from gemmsmith.formats.table import E2M1
+from gemmsmith.formats.table import FOUR_BIT_TYPES
 from gemmsmith.ir.gemm import Gemm, GemmTensor, likely_groups
 from gemmsmith.ir.layout import SECTOR_BYTES, Layout
 from gemmsmith.planning.elementwise import Numbers
@@ -82,4 +82,4 @@ class Traffic(NamedTuple):
 
 def _element_bytes(tensor: GemmTensor) -> float:
     dtype = tensor.layout.dtype
-    return (0.5 if dtype == E2M1 else dtype.itemsize) / (tensor.block[0] * tensor.block[1])
+    return (0.5 if dtype in FOUR_BIT_TYPES else dtype.itemsize) / (tensor.block[0] * tensor.block[1])

@@ -6,8 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.planning.quantized import PIECE, loads_can_dequantize, main_loop_of, must_dequantize
-from gemmsmith.formats.table import E2M1, WHOLE
+from gemmsmith.backends.hopper.planning.quantized import (
+    PIECE,
+    SCALED_K,
+    loads_can_dequantize,
+    main_loop_of,
+    must_dequantize,
+)
+from gemmsmith.formats.table import FOUR_BIT_TYPES, FP8_DTYPES, WHOLE
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 
@@ -72,8 +78,20 @@ class GemmTraits(NamedTuple):
         return 1 if self.dual_side is None else 2
 
 
+def round_words(scales: TensorTraits | None) -> int:
+    """Counts the words that hold a row's scales for one round."""
+    return -(-SCALED_K // scales.block_depth) * scales.dtype.itemsize // 4 if scales else 0
+
+
+def promoted_depth(b: TensorTraits, a_scales: TensorTraits | None) -> int | None:
+    """Returns how much of K is summed before it is scaled and added in fp32, or None if no sums are."""
+    if a_scales and a_scales.dtype.itemsize > 1:
+        return min(SCALED_K, a_scales.block_depth)
+    return SCALED_K if b.dtype in FP8_DTYPES else None
+
+
 def stored_length(operand: TensorTraits, k: int) -> int:
-    return k // 2 if operand.dtype == E2M1 else k
+    return k // 2 if operand.dtype in FOUR_BIT_TYPES else k
 
 
 def kernel_layouts(gemm: Gemm) -> list[Layout]:

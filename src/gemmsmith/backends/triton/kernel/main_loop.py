@@ -52,6 +52,8 @@ def _multiply_in_order(accum: tl.tensor, left: Loaded, right: Loaded, LEFT: tl.c
         factors = scale_value(left.scales) if SCALES_LEFT else 1.0
         factors *= scale_value(right.scales).T if SCALES_RIGHT else 1.0
         accum += _dot(left.tile, right.tile.T, None, C) * factors
+    elif C.traits.dtype == "int8":
+        accum = tl.dot(left.tile, right.tile.T, accum, out_dtype=tl.int32)
     elif C.traits.dtype == "ocp":  # Tensor cores keep too few bits of FP8 sums, so each step's are added in fp32.
         accum += tl.dot(left.tile, right.tile.T, max_num_imprecise_acc=C.tile[2])
     else:
@@ -88,11 +90,12 @@ def _await_register_operands(C: tl.constexpr) -> None:
 def _zeros(C: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = C.tile[1 if C.swap else 0]
     COLUMNS: tl.constexpr = C.tile[0 if C.swap else 1]
-    return tl.zeros((ROWS, COLUMNS), tl.float32)
+    return tl.zeros((ROWS, COLUMNS), tl.int32 if C.traits.dtype == "int8" else tl.float32)
 
 
 @triton.jit
 def _finished(accum: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    accum = accum.to(tl.float32)
     if _gain(C) != 1:
         accum *= _gain(C)
     return accum.T if C.swap else accum

@@ -11,7 +11,7 @@ INFINITY = tl.constexpr(float("inf"))
 E8M0_ONE = tl.constexpr(127)
 E8M0_NAN = tl.constexpr(255)
 
-# See `formats/codec.py`: a rotation and a mask make a pair of E2M1 codes two bf16 numbers, 2^-126 times their values.
+# See `formats/packing.py`: a rotation and a mask make a pair of E2M1 codes two bf16 numbers, 2^-126 times their values.
 PAIR_BITS = tl.constexpr(0x81C081C0)
 TOPS_OF_SIZES = tl.constexpr(0x01000100)
 
@@ -19,15 +19,16 @@ TOPS_OF_SIZES = tl.constexpr(0x01000100)
 @triton.constexpr_function
 def type_named(name: str) -> tl.dtype:
     """Returns the type in which elements are loaded and stored."""
-    if name in ("bfloat16", "float16", "float32", "int32", "int64"):
+    if name in ("bfloat16", "float16", "float32", "int8", "int32", "int64"):
         return getattr(tl, name)
-    return tl.uint32 if name == "e2m1" else tl.uint8
+    return tl.uint32 if name in ("e2m1", "uint4") else tl.uint8
 
 
 @triton.constexpr_function
 def code_limits(name: str) -> tuple[float, int, int]:
     """Returns a code's largest value, the bits of its mantissa, and the least exponent of a normal number."""
-    return {"float8_e4m3fn": (448.0, 3, -6), "float8_e5m2": (57344.0, 2, -14), "e2m1": (6.0, 1, 0)}[name]
+    limits = {"float8_e4m3fn": (448.0, 3, -6), "float8_e5m2": (57344.0, 2, -14), "e2m1": (6.0, 1, 0)}
+    return limits.get(name, (127.0, 0, 0))
 
 
 @triton.jit
@@ -77,11 +78,23 @@ def rounded_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_value(scale: tl.tensor) -> tl.tensor:
-    """E8M0's byte 0 is 2^-127, which is subnormal."""
+    """Takes a float, E8M0, or a scale with its zero point. E8M0's byte 0 is 2^-127, which is subnormal."""
     if scale.dtype == tl.uint8:
         exponent = scale.to(tl.uint32)
         scale = float_of(exponent << 23 | ((exponent == 0) | (exponent == E8M0_NAN)).to(tl.uint32) << 22)
+    elif scale.dtype == tl.int32:
+        scale = float_of(scale >> 8 << 8)
+    elif scale.dtype == tl.int64:
+        scale = float_of(scale)
     return scale
+
+
+@triton.jit
+def zero_point(scale: tl.tensor) -> tl.tensor:
+    """Returns that of a scale which is held with one, in fp16."""
+    if scale.dtype == tl.int64:
+        scale = scale >> 32
+    return (scale & 255).to(tl.float16)
 
 
 @triton.jit
@@ -111,24 +124,53 @@ def _rotated(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _in_line_order(first: tl.tensor, second: tl.tensor, third: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Takes the four pairs of each word. A word holds every fourth pair of its block."""
+    LINES: tl.constexpr = first.shape[0]
+    WORDS: tl.constexpr = first.shape[1]
+    pairs = tl.join(tl.join(first, third), tl.join(second, last))
+    return pairs.reshape(LINES, WORDS // 4, 4, 4).permute(0, 1, 3, 2).reshape(LINES, WORDS * 4)
+
+
+@triton.jit
+def _halves(pairs: tl.tensor) -> tl.tensor:
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).reshape(pairs.shape[0], pairs.shape[1] * 2)
+
+
+@triton.jit
 def _e2m1_pairs(words: tl.tensor) -> tl.tensor:
-    """Four for each word, in the order of the line: a word holds every fourth pair of its block."""
-    LINES: tl.constexpr = words.shape[0]
-    WORDS: tl.constexpr = words.shape[1]
     last = words << 2 & (PAIR_BITS ^ TOPS_OF_SIZES) | words >> 6 & TOPS_OF_SIZES
-    even, odd = (
-        tl.join(words & PAIR_BITS, _rotated(words, 12) & PAIR_BITS),
-        tl.join(_rotated(words, 6) & PAIR_BITS, last),
-    )
-    return tl.join(even, odd).reshape(LINES, WORDS // 4, 4, 4).permute(0, 1, 3, 2).reshape(LINES, WORDS * 4)
+    return _in_line_order(words & PAIR_BITS, _rotated(words, 6) & PAIR_BITS, _rotated(words, 12) & PAIR_BITS, last)
 
 
 @triton.jit
 def tiny_e2m1_values(words: tl.tensor) -> tl.tensor:
     """Eight for each word of a line, in bf16, at 2^-126 of their size."""
-    pairs = _e2m1_pairs(words)
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    return computable(halves.reshape(words.shape[0], words.shape[1] * 8).to(tl.bfloat16, bitcast=True), tl.bfloat16)
+    return computable(_halves(_e2m1_pairs(words)).to(tl.bfloat16, bitcast=True), tl.bfloat16)
+
+
+@triton.jit
+def uint4_values(words: tl.tensor) -> tl.tensor:
+    """Eight for each word of a line, in fp16, where the low bits of 1024 count ones."""
+    pairs = _in_line_order(words, words >> 4, words >> 8, words >> 12) & 0x000F000F | 0x64006400
+    return _halves(pairs).to(tl.float16, bitcast=True) - 1024.0
+
+
+@triton.jit
+def code_values(
+    codes: tl.tensor, NAME: tl.constexpr, ALONG_ROWS: tl.constexpr, FACTOR: tl.constexpr, HAS_FP8: tl.constexpr
+) -> tl.tensor:
+    """Decodes into a float of 16 bits. Only E2M1 takes the FACTOR, and words of codes run ALONG_ROWS or down."""
+    if NAME == "e2m1":
+        values = tiny_e2m1_values(codes) if ALONG_ROWS else tiny_e2m1_values(codes.T).T
+        values *= tl.full((), FACTOR * 2.0**126, values.dtype)
+    elif NAME == "uint4":
+        values = uint4_values(codes) if ALONG_ROWS else uint4_values(codes.T).T
+    elif NAME == "int8":
+        values = codes.to(tl.float16)
+    else:
+        values = fp8_values(codes, NAME, HAS_FP8)
+    return values
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def _loaded_type(config: Any, index: int) -> tl.dtype:
 def _packing(config: Any, index: int) -> tuple[int, int]:
     """Counts the codes in one loaded element, down the rows and along K."""
     access = config.traits.tensors[index]
-    return (1, 1) if access.dtype != "e2m1" else (1, 8) if access.row_major else (8, 1)
+    return (1, 1) if access.dtype not in ("e2m1", "uint4") else (1, 8) if access.row_major else (8, 1)
 
 
 @triton.jit
@@ -96,7 +96,7 @@ def _load_codes(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.conste
 
 @triton.jit
 def _load_scales(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Loads a scale for each code, for each block, or for the whole step. Past the end of K they are one."""
+    """Loads a scale for each code, for each block, or for the whole step. Past the end of K they are finite."""
     OPERAND: tl.constexpr = operand_of(C, INDEX)
     SCALES: tl.constexpr = access_of(C, OPERAND.scales)
     if OPERAND.scaling == "promoted":
@@ -106,40 +106,38 @@ def _load_scales(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.const
         block = (k.to(tl.int64) + column) // SCALES.block[1]
         scales = tl.load(source.scales + block * source.scales_k_stride, column < depth - k, other=1)
     else:
-        # Rows of E8M0 scales end on whole words, and loading whole words lets the loads be asynchronous.
-        column, count = tl.arange(0, C.tile[2] // 32)[None, :], ceil_div(depth - k, 32)
+        # Rows of 8-bit scales end on whole words, and loading whole words lets the loads be asynchronous.
+        BLOCK: tl.constexpr = SCALES.block[1]
+        column, count = tl.arange(0, C.tile[2] // BLOCK)[None, :], ceil_div(depth - k, BLOCK)
         readable = (count + 3) // 4 * 4 if C.tile[2] >= 128 else count
-        scales = tl.load(source.scales + (k // 32 + column) * source.scales_k_stride, column < readable, other=0)
-        scales = tl.where(column < count, scales, numbers.E8M0_ONE).to(tl.uint8)
+        scales = tl.load(source.scales + (k // BLOCK + column) * source.scales_k_stride, column < readable, other=0)
+        scales = tl.where(column < count, scales, numbers.E8M0_ONE if SCALES.dtype == "e8m0" else 0).to(tl.uint8)
+    if SCALES.dtype == "float8_e4m3fn":
+        scales = numbers.fp8_values(scales, tl.constexpr(SCALES.dtype), C.has_fp8)
     return scales
-
-
-@triton.jit
-def _e2m1_values(words: tl.tensor, ALONG_K: tl.constexpr, FACTOR: tl.constexpr) -> tl.tensor:
-    tiny = numbers.tiny_e2m1_values(words) if ALONG_K else numbers.tiny_e2m1_values(words.T).T
-    return tiny * tl.full((), FACTOR * 2.0**126, tiny.dtype)
 
 
 @triton.jit
 def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> Loaded:
     ACCESS: tl.constexpr = access_of(C, INDEX)
     SCALING: tl.constexpr = operand_of(C, INDEX).scaling
-    values, scales = _load_codes(source, k, depth, INDEX, C), 1.0
-    if SCALING is not None:
-        scales = _load_scales(source, k, depth, INDEX, C)
+    values = _load_codes(source, k, depth, INDEX, C)
+    scales = 1.0 if SCALING is None else _load_scales(source, k, depth, INDEX, C)
     if C.traits.dtype == "fnuz":
         values = numbers.as_fnuz(values)
     elif C.traits.dtype == "mx" and ACCESS.dtype == "e2m1":
         values = numbers.e2m1_bytes(values)
-    elif C.traits.dtype != "mx" and C.traits.dtype != "ocp":
+    elif C.traits.dtype != "mx" and C.traits.dtype != "ocp" and C.traits.dtype != "int8":
         TYPE: tl.constexpr = numbers.type_named(C.traits.dtype)
-        if ACCESS.dtype == "e2m1":
-            values = _e2m1_values(values, ACCESS.row_major, 1 / EXACT_GAIN if SCALING == "exact" else 1.0)
-        elif ACCESS.dtype != C.traits.dtype:
-            values = numbers.fp8_values(values, tl.constexpr(ACCESS.dtype), C.has_fp8)
+        if ACCESS.dtype != C.traits.dtype:
+            FACTOR: tl.constexpr = 1 / EXACT_GAIN if SCALING == "exact" else 1.0
+            values = numbers.code_values(values, tl.constexpr(ACCESS.dtype), ACCESS.row_major, FACTOR, C.has_fp8)
+        if ACCESS.dtype == "uint4":
+            values -= numbers.zero_point(scales)
         if SCALING == "exact":
-            blocks = values.reshape(values.shape[0], values.shape[1] // 32, 32)
-            values = (blocks * numbers.computable(numbers.scale_value(scales), TYPE)[:, :, None]).reshape(values.shape)
+            factors = numbers.computable(numbers.scale_value(scales), tl.bfloat16)
+            blocks = values.reshape(values.shape[0], factors.shape[1], values.shape[1] // factors.shape[1])
+            values = (blocks * factors[:, :, None]).reshape(values.shape)
         elif SCALING == "loaded":
             values = numbers.narrowed(numbers.widened(values) * numbers.scale_value(scales), TYPE)
         values = numbers.rounded_to_tf32(values.to(TYPE)) if C.tf32 else numbers.computable(values, TYPE)

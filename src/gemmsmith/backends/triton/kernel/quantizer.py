@@ -14,13 +14,14 @@ from gemmsmith.backends.triton.kernel.numbers import (
 )
 
 FP8_NAN = tl.constexpr(0x7F)
+NAN = tl.constexpr(float("nan"))
 LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
 @triton.jit
 def sizes_of(values: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """Returns the magnitudes that choose a scale. Values that are not finite count only for E2M1, which lacks them."""
-    return tl.where(tl.abs(values) < INFINITY, tl.abs(values), INFINITY if CODE == "e2m1" else 0.0)
+    """Returns the magnitudes that choose a scale. Values that are not finite count only where codes lack them."""
+    return tl.where(tl.abs(values) < INFINITY, tl.abs(values), INFINITY if CODE == "e2m1" or CODE == "int8" else 0.0)
 
 
 @triton.jit
@@ -34,18 +35,20 @@ def scale_for(largest: tl.tensor, CODE: tl.constexpr, IS_MX: tl.constexpr) -> tl
         if IS_MX:
             scale = tl.where(largest == 0, 0, (bits_of(least) + 0x7FFFFF) >> 23).to(tl.uint8)
         else:
-            scale = tl.where(largest == 0, 1.0, least)
+            scale = tl.where(largest == 0, 1.0, tl.where(largest < INFINITY, least, NAN))
     return scale
 
 
 @triton.jit
 def codes_for(values: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """Returns one code in each element. The scales broadcast."""
-    codes = nearest_code(tl.div_rn(values, scale_value(scales)), CODE)
-    if CODE == "e2m1":
-        codes = tl.where(scales == E8M0_NAN, 0, codes)
+    ratios = tl.div_rn(values, scale_value(scales))
+    if CODE == "int8":  # Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits.
+        codes = tl.where(scales == scales, bits_of(ratios + 12582912.0) & 255, 0)
+    elif CODE == "e2m1":
+        codes = tl.where(scales == E8M0_NAN, 0, nearest_code(ratios, CODE))
     else:
-        codes = tl.where(tl.abs(values) < INFINITY, codes, FP8_NAN)
+        codes = tl.where(tl.abs(values) < INFINITY, nearest_code(ratios, CODE), FP8_NAN)
     return codes
 
 

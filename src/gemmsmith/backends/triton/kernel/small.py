@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from gemmsmith.backends.triton.kernel import numbers
 from gemmsmith.backends.triton.kernel.arguments import Matrix, ceil_div, inside, known_multiple, pointer_to, window
 from gemmsmith.backends.triton.kernel.epilogue import store_blocks
 from gemmsmith.backends.triton.kernel.launching import name_of
@@ -87,7 +88,9 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
     row, ends, width = number // across * Q.tile[0], (rows, columns), columns.to(tl.int64) // Q.codes_per_element
     values = pointer_to(arguments[0][0], type_named(Q.dtype), Q.vector) + matrix * rows * columns
     values = Matrix(values, columns.to(tl.int64), one)
-    codes = Matrix(pointer_to(arguments[0][1], type_named(CODE), 4) + matrix * rows * width, width, one)
+    codes = Matrix(
+        pointer_to(arguments[0][1], tl.uint32 if CODE == "e2m1" else tl.uint8, 4) + matrix * rows * width, width, one
+    )
     scales = pointer_to(arguments[0][2], tl.uint8 if Q.is_mx else tl.float32) + matrix * scales_layer
     scales = Matrix(scales, scales_row.to(tl.int64), scales_column.to(tl.int64))
     if Q.stage == "blocks":
@@ -100,18 +103,19 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
         store_blocks(codes, tile_codes, corner, ends, 1, Q.codes_per_element)
         store_blocks(scales, tile_scales, corner, ends, Q.block[0], Q.block[1])
     else:
-        _quantize_rows(values, codes, scales, pointer_to(arguments[0][3], tl.int32) + matrix, row, ends, Q)
+        maximum = pointer_to(arguments[0][3], tl.int32) + (0 if Q.stage == "fixed" else matrix)
+        _quantize_rows(values, codes, scales, maximum, row, ends, Q)
 
 
 @triton.jit
 def _quantize_rows(
     values: Matrix, codes: Matrix, scales: Matrix, maximum: tl.tensor, row: tl.tensor, ends: tl.tuple, Q: tl.constexpr
 ) -> None:
-    """A matrix's `maximum` starts as zero, and sizes are ordered as their bits are."""
+    """A matrix's `maximum` starts as zero, and sizes are ordered as their bits are. A fixed scale takes its place."""
     CODE: tl.constexpr = Q.code
     ROWS: tl.constexpr = Q.tile[0]
     largest = tl.zeros((ROWS, 1), tl.float32)
-    if Q.stage == "encode":
+    if Q.stage == "encode" or Q.stage == "fixed":
         largest += tl.load(maximum).to(tl.float32, bitcast=True)
     else:
         for chunk in range(ceil_div(ends[1], Q.tile[1])):
@@ -120,9 +124,42 @@ def _quantize_rows(
     if Q.stage == "measure":
         tl.atomic_max(maximum, tl.max(largest).to(tl.int32, bitcast=True), sem="relaxed")
     else:
-        scale = scale_for(largest, CODE, False)
+        scale = largest if Q.stage == "fixed" else scale_for(largest, CODE, False)
         for chunk in range(ceil_div(ends[1], Q.tile[1])):
             corner = row, row * 0 + chunk * Q.tile[1]
             store_blocks(codes, codes_for(_tile(values, corner, ends, Q), scale, CODE).to(tl.uint8), corner, ends, 1, 1)
         if Q.stage == "rows" or row == 0:
             store_blocks(scales, scale, (row, row * 0), (ends[0] if Q.stage == "rows" else 1, 1), 1, 1)
+
+
+@triton.jit
+def _locate(address: tl.tensor, TYPE: tl.constexpr, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
+    return pointer_to(address, TYPE) + place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
+
+
+@triton.jit(repr=name_of)
+def dequantize(arguments: tl.tuple, D: tl.constexpr, NAME: tl.constexpr) -> None:
+    """A program takes a tile. `D` is a `Dequantizing`."""
+    PER_ELEMENT: tl.constexpr = D.codes_per_element
+    addresses, (rows, columns, down, across), strides = arguments[0], arguments[1][0], arguments[1][1]
+    matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
+    row = (number // across).to(tl.int64) * D.tile[0] + tl.arange(0, D.tile[0])[:, None]
+    first = (number % across).to(tl.int64) * D.tile[1]
+    column = first + tl.arange(0, D.tile[1])[None, :]
+    element = first // PER_ELEMENT + tl.arange(0, D.tile[1] // PER_ELEMENT)[None, :]
+    exists = (row < rows) & (column < columns)
+
+    lines = _locate(addresses[0], tl.uint8, strides[0], (matrix, row, 0)).to(tl.pointer_type(type_named(D.code)))
+    codes = tl.load(lines + element, (row < rows) & (element * PER_ELEMENT < columns), other=0)
+    values = widened(numbers.code_values(codes, tl.constexpr(D.code), True, 1.0, False))
+    place = matrix, row // D.block[0], column // D.block[1]
+    scales = tl.load(_locate(addresses[1], type_named(D.scale), strides[1], place), exists, other=0)
+    if D.code == "uint4":
+        values -= numbers.zero_point(scales)
+    if D.scale == "float8_e4m3fn":
+        scales = numbers.fp8_values(scales, tl.constexpr(D.scale), False)
+    values *= numbers.scale_value(scales)
+    if D.has_global_scale:
+        values *= tl.load(_locate(addresses[2], tl.float32, strides[2], (matrix, row, 0)), row < rows, other=0)
+    target = pointer_to(addresses[3], type_named(D.dtype)) + (matrix * rows + row) * columns + column
+    tl.store(target, narrowed(values, type_named(D.dtype)), exists)

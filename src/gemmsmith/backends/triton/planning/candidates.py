@@ -159,7 +159,7 @@ def _tile(row: TileConfig, swap: bool, traits: GemmTraits, gpu: Gpu) -> tuple[in
         sides = [128, 128]
     if len(traits.operands) == 3:
         sides[traits.operands[2].side] //= 2
-    if traits.dtype in ("ocp", "fnuz", "mx"):
+    if traits.dtype in ("ocp", "fnuz", "mx", "int8"):
         k *= 2
     least = least_tile(traits, gpu, swap)
     return max(sides[0], least[0]), max(sides[1], least[1]), max(min(k, traits.step_depth or k), least[2])

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gemmsmith.backends.triton.planning.traits import MX_BLOCK, GemmTraits
+from gemmsmith.backends.triton.planning.traits import MX_BLOCK, PACKED, GemmTraits
 from gemmsmith.ir.layout import PARTIAL_SIZE
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import STREAM_REDUCTIONS, ScheduleError
 
-_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5}  # The rest take one.
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "e2m1": 0.5, "uint4": 0.5, "int32": 4, "int64": 8}
 _MOST_ACCUMULATORS = 256 * 256
 _MOST_THREADS = 1024
 _REGISTERS = 65536  # Of an SM.
@@ -124,7 +124,7 @@ def element_bytes(dtype: str) -> float:
 def least_tile(traits: GemmTraits, gpu: Gpu, swap: bool) -> tuple[int, int, int]:
     sides = [max(16, side) for side in (*traits.output_block, 16 if traits.dtype in _ELEMENT_BYTES else 32)]
     for operand in traits.operands:
-        if (access := traits.tensors[operand.index]).dtype == "e2m1":
+        if (access := traits.tensors[operand.index]).dtype in PACKED:
             axis = 2 if access.row_major else operand.side
             sides[axis] = max(sides[axis], MX_BLOCK)
     if traits.dtype == "mx":

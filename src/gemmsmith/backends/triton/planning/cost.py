@@ -38,7 +38,7 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 
-_SLOWDOWNS = {"float32": 8, "ocp": 0.6, "fnuz": 0.6, "mx": 0.5}  # Over 16-bit operands.
+_SLOWDOWNS = {"float32": 8, "ocp": 0.6, "fnuz": 0.6, "mx": 0.5, "int8": 0.5}  # Over 16-bit operands.
 _UNALIGNED_SLOWDOWN = 4
 
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from gemmsmith.formats.table import E2M1, E8M0, FP8_DTYPES, WHOLE
+from gemmsmith.formats.table import E2M1, E8M0, FOUR_BIT_TYPES, FP8_DTYPES, INT8_DEPTH_LIMIT, WHOLE
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout, dtype_name
 from gemmsmith.planning.gpus import Features
 
 MX_BLOCK = 32
-WORD_BYTES = 4  # E2M1 codes are loaded as words of eight.
+WORD_BYTES = 4  # Four-bit codes are loaded as words of eight.
+PACKED = ("e2m1", "uint4")
 
-_DEPTHS_OF_BLOCKS = (MX_BLOCK, 128)
+_DEEPEST_STEP = 128  # Under one scale.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,7 @@ class TensorTraits:
 class Operand:
     """`scaling` says where its scales apply.
 
-    "promoted": to each step's product. "exact": to E2M1 codes, exactly, in bf16. "native": in the matrix instruction.
+    "promoted": to each step's product. "exact": to E2M1 codes, exactly. "native": in the matrix instruction.
     "loaded": to every code, with a rounding, since its blocks do not run along K.
     """
 
@@ -57,7 +58,7 @@ class GemmTraits:
     operands: tuple[Operand, ...]
     inputs: int
     outputs: int
-    dtype: str  # What the matrix instruction takes: a float's name, or the encoding of FP8 codes.
+    dtype: str  # What the matrix instruction takes: a float's name, "int8", or the encoding of FP8 codes.
     size_multiples: tuple[int, int, int]  # Of M, N and K, where lines run along them.
     has_depth: bool  # Whether every tile has some of K.
     grouping: str | None
@@ -82,8 +83,8 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def kernel_layouts(gemm: Gemm) -> list[Layout]:
-    """Returns the layouts that `TensorTraits` describes, in which E2M1 strides count words."""
-    return [_in_words(layout) if layout.dtype == E2M1 else layout for layout in gemm.oriented_layouts]
+    """Returns the layouts that `TensorTraits` describes, in which strides of four-bit codes count words."""
+    return [_in_words(layout) if layout.dtype in FOUR_BIT_TYPES else layout for layout in gemm.oriented_layouts]
 
 
 def _in_words(layout: Layout) -> Layout:
@@ -98,7 +99,7 @@ def must_dequantize(gemm: Gemm) -> dict[str, str]:
     """Names the sides whose operands need a plain copy, each with the reason."""
     reasons = {}
     for side, layout in (("a", gemm.a), ("b", gemm.b)):
-        if layout.dtype == E2M1 and gemm.k:
+        if layout.dtype in FOUR_BIT_TYPES and gemm.k:
             if ("mk" if side == "a" else "kn")[layout.row_major] == gemm.grouping:
                 reasons[side] = "groups cut its blocks"
             elif layout.vector_bytes < WORD_BYTES:
@@ -120,7 +121,7 @@ def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
         operands.append(Operand(index, side))
         if scales:
             place = names.index(scales.name)
-            rows, depth = (1 if size == WHOLE else size for size in scales.block[:: -1 if side else 1])
+            rows, depth = (_DEEPEST_STEP if size == WHOLE else size for size in scales.block[:: -1 if side else 1])
             tensors[place] = replace(tensors[place], block=(rows, depth))
             if index == 2:  # The second operand's scales have the strides of the first's, but may start at any word.
                 multiple = min(tensors[place].line_multiple, WORD_BYTES // scales.layout.dtype.itemsize)
@@ -163,13 +164,17 @@ def can_be_native(gemm: Gemm, features: Features) -> bool:
 
 
 def _scaling(gemm: Gemm, operand: GemmTensor, scales: GemmTensor) -> str:
-    if gemm.grouping == "k" or scales.block[operand.side == "a"] not in _DEPTHS_OF_BLOCKS:
+    assert operand.format
+    if gemm.grouping == "k" or scales.block[operand.side == "a"] != operand.format.block[1]:
         return "loaded"
-    return "exact" if operand.layout.dtype == E2M1 and gemm.plain_dtype == torch.bfloat16 else "promoted"
+    is_exact = gemm.plain_dtype == torch.bfloat16 or not operand.format.is_mx
+    return "exact" if operand.layout.dtype == E2M1 and is_exact else "promoted"
 
 
 def _instruction_dtype(gemm: Gemm, operands: Sequence[Operand], features: Features) -> str:
     dtypes = {gemm.a.dtype, gemm.b.dtype}
+    if dtypes == {torch.int8} and gemm.k < INT8_DEPTH_LIMIT and not any(operand.scaling for operand in operands):
+        return "int8"
     # CDNA3's E5M2 has no infinity.
     taken = {"ocp": set(FP8_DTYPES), "fnuz": {torch.float8_e4m3fn}, None: set()}[features.fp8]
     as_codes = dtypes <= taken and all(operand.scaling != "loaded" for operand in operands)
@@ -180,7 +185,7 @@ def _traits(layouts: Sequence[Layout], is_input: bool) -> TensorTraits:
     """Finds what holds for this tensor in every member."""
     first = max(layouts, key=lambda layout: min(layout.rows, layout.columns))  # A vector's lines may run either way.
     lines = [layout if first.row_major else layout.transposed for layout in layouts]
-    size = WORD_BYTES if first.dtype == E2M1 else first.dtype.itemsize
+    size = WORD_BYTES if first.dtype in FOUR_BIT_TYPES else first.dtype.itemsize
     contiguous = all(layout.column_stride == 1 or layout.columns <= 1 for layout in lines)
     common = math.gcd(
         *(math.gcd(layout.alignment, layout.row_stride * size, layout.layer_stride * size) for layout in lines)
@@ -214,7 +219,7 @@ def _size_multiples(
     }
     most = (
         32
-        if any(tensor.dtype == "e2m1" for tensor in tensors)
+        if any(tensor.dtype in PACKED for tensor in tensors)
         else 16
         if members[0].is_quantized or members[0].quantized_outputs
         else 8

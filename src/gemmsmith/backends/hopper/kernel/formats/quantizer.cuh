@@ -1,6 +1,6 @@
 // Turns values into codes and a scale, to the same bits as `formats/codec.py`.
 #pragma once
-#include "formats/e2m1.cuh"
+#include "formats/four_bits.cuh"
 #include "ptx/memory.cuh"
 
 constexpr int PIECE = 32;
@@ -42,15 +42,16 @@ class Divisor {
 };
 
 // For one block.
-template <Type CODE, Type SCALE>
+template <Type CODE, Type SCALE, bool FIXED = false>
 class Quantizer {
  public:
   static constexpr bool PACKED = CODE == Type::e2m1;
+  static constexpr bool HAS_NAN = !PACKED && CODE != Type::int8;
   static constexpr int CODES_PER_BYTE = PACKED ? 2 : 1;
 
   const u32 scale;  // As it is stored.
 
-  // Of the finite values; E2M1 has no code for the others, so there they count.
+  // Of the finite values. Where no code stands for the others, they count too.
   template <Type TYPE>
   DEVICE static float largest_in(const Piece<TYPE>& piece) {
     float largest = 0.0f;
@@ -58,23 +59,27 @@ class Quantizer {
     for (int element = 0; element < PIECE; ++element)
       if constexpr (PACKED) largest = max_keeping_nan(largest, fabsf(piece[element]));
       else if (is_finite(piece[element])) largest = fmaxf(largest, fabsf(piece[element]));
+      else if (!HAS_NAN) largest = -negative_infinity();
     return largest;
   }
 
-  DEVICE explicit Quantizer(float largest) : scale(scale_for(largest)), divisor_(scale) {}
+  // It takes the largest size of the block, or if FIXED the scale itself.
+  DEVICE explicit Quantizer(float largest) : scale(FIXED ? bits_of(largest) : scale_for(largest)), divisor_(scale) {}
 
   // ALIGNED promises a whole piece, and a target on a 16-byte boundary.
   template <bool ALIGNED, Type TYPE>
   DEVICE void store(char* target, const Piece<TYPE>& piece) const {
     const auto ratio = [&](int element) {
-      return PACKED || is_finite(piece[element]) ? divisor_.divide(piece[element]) : decode<Type::fp32>(~0u >> 1);
+      // Under a fixed scale the ratio may overflow, which only a true division survives.
+      const float ratio = FIXED ? piece[element] / decode<SCALE>(scale) : divisor_.divide(piece[element]);
+      return PACKED || is_finite(piece[element]) ? ratio : decode<Type::fp32>(~0u >> 1);
     };
     Words codes[PACKED ? 1 : 2] = {};
 #pragma unroll
     for (int pair = 0; pair < PIECE / 2; ++pair) {
       const float low = ratio(2 * pair), high = ratio(2 * pair + 1);
       if constexpr (PACKED) codes[0].bits[pair % 4] |= packed_e2m1_pair(rounded_e2m1_pair(low, high), pair / 4);
-      else codes[pair / 8].bits[pair / 2 % 4] |= encode_fp8_pair<CODE>(low, high) << pair % 2 * 16;
+      else codes[pair / 8].bits[pair / 2 % 4] |= pair_of_codes(low, high) << pair % 2 * 16;
     }
     if (PACKED && divisor_.is_nan()) codes[0] = {};
 #pragma unroll
@@ -87,10 +92,17 @@ class Quantizer {
  private:
   DEVICE static bool is_finite(float value) { return fabsf(value) < -negative_infinity(); }
 
+  DEVICE u32 pair_of_codes(float low, float high) const {
+    if constexpr (HAS_NAN) return encode_fp8_pair<CODE>(low, high);
+    const auto nearest = [](float ratio) { return bits_of(ratio + 0x1.8p23f) & 255; };  // The sum rounds it.
+    return divisor_.is_nan() ? 0 : nearest(low) | nearest(high) << 8;
+  }
+
   DEVICE static u32 scale_for(float largest) {
     constexpr u32 MANTISSA_BITS = 23;
     if constexpr (PACKED) return is_finite(largest) ? excess(bits_of(largest) >> MANTISSA_BITS, 2) : E8M0_NAN;
-    const float least = fmaxf(largest / (CODE == Type::e4m3 ? 448.0f : 57344.0f), 1.17549435e-38f);
+    if (!HAS_NAN && !is_finite(largest)) return 0x7FC00000;
+    const float least = fmaxf(largest / (!HAS_NAN ? 127.0f : CODE == Type::e4m3 ? 448.0f : 57344.0f), 1.17549435e-38f);
     if constexpr (SCALE == Type::fp32) return bits_of(largest == 0.0f ? 1.0f : least);
     return largest == 0.0f ? 0 : (bits_of(least) + (1 << MANTISSA_BITS) - 1) >> MANTISSA_BITS;
   }

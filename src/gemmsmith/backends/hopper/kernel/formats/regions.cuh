@@ -7,19 +7,19 @@
 #include "formats/quantizer.cuh"
 #include "ptx/threads.cuh"
 
-// `quantizing.py` mirrors it.
+// `small.py` mirrors it.
 struct Arguments {
   const char* values;
   char *codes, *scales;
-  char* extra;  // With two launches, the slabs' maxima. For a source that sums, the rows of each token.
+  char* extra;  // The slabs' maxima, a fixed scale, or for a source that sums, the rows of each token.
   u32 matrices, rows, columns;
   u32 region_rows, region_columns, regions_down, regions_across;
   u32 scale_strides[3];
   u32 top_k;
 };
 
-using BlockQuantizer = Quantizer<CODE, SCALE>;
-constexpr bool MEASURES_ONLY = PASS == 1, MEASURED = PASS == 2;
+constexpr bool MEASURES_ONLY = PASS == 1, MEASURED = PASS == 2, FIXED = PASS == 3;
+using BlockQuantizer = Quantizer<CODE, SCALE, FIXED>;
 constexpr int BYTES = bytes_of(TYPE);
 constexpr int HELD = TEAM == THREADS ? 2 : 1;  // Pieces that stay in registers. Further ones are read twice.
 
@@ -105,17 +105,17 @@ DEVICE void quantize_region(const Arguments& arguments) {
   if constexpr (MEASURED) {
     for (u32 slab = member; slab < arguments.regions_down; slab += TEAM)
       largest = fmaxf(largest, decode<Type::fp32>(load_global_if<4>(true, maxima + 4 * slab)));
-  } else {
+  } else if constexpr (!FIXED) {
     for_each_piece([&](const auto& piece) { largest = max_keeping_nan(largest, BlockQuantizer::largest_in(piece)); });
   }
-  largest = largest_in_team(largest);
+  largest = FIXED ? decode<Type::fp32>(load_global_if<4>(true, arguments.extra)) : largest_in_team(largest);
   if constexpr (MEASURES_ONLY) return store_global_if<4>(member == 0, maxima + 4 * region.down, bits_of(largest));
 
   const BlockQuantizer quantizer(largest);
   for_each_piece([&](const PlacedPiece& piece) {
     quantizer.store<ALIGNED>(arguments.codes + piece.first / BlockQuantizer::CODES_PER_BYTE, piece);
   });
-  const u32 down = MEASURED ? 0 : region.down;
+  const u32 down = MEASURED || FIXED ? 0 : region.down;
   const u64 place = u64(region.matrix) * arguments.scale_strides[0] + u64(down) * arguments.scale_strides[1] +
                     u64(region.across) * arguments.scale_strides[2];
   store_global_if<bytes_of(SCALE)>(region.exists() && member == 0 && down == region.down,

@@ -33,7 +33,12 @@ class Fp8Multiply : public Multiplier {
                     k % SCALED_K > 0 || Promotion::never(stage));
         wgmma_commit();
         sync_warp();  // Keeps the assembler from making the last wgmma wait for the reads of the scales.
-        partial_.read_scales<PRODUCT, ROW_BLOCK>(stage, word, coords);
+        partial_.read_scales<PRODUCT>(stage, word, coords, [&](int lower) {
+          using OfRows = Scales<A_OF<PRODUCT>>;
+          const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(coords, 2 * lower);
+          if constexpr (OfRows::EXIST) return decode<Type::fp32>(OfRows::read(stage, word, coords, row));
+          else return 1.0f;
+        });
         const bool is_last = word == WORDS - 1 && PRODUCT == PRODUCTS - 1 && ROW_BLOCK == ROW_BLOCKS - 1;
         if (PREFETCH_GAP == 0 || !is_last) partial_.promote<PRODUCT, ROW_BLOCK>(accum, word, coords);
       });

@@ -1,5 +1,5 @@
 // Multiplies one stage of a quantised operand A, decoded in registers, by a 16-bit B.
-// An E8M0 scale goes into the decoded values where that is exact. Any other goes onto the accumulators, in fp32.
+// It has no scales along K, or 8-bit ones. Those go into the decoded values where that is exact, as E4M3 always is.
 #pragma once
 #include "multiply/fragments.cuh"
 #include "multiply/multiply.cuh"
@@ -13,16 +13,16 @@ class MixedInputRows {
   using OfRows = Scales<A_OF<PRODUCT>>;
 
  public:
-  // For one word's worth of K.
-  DEVICE MixedInputRows(u32 stage, int word, const ThreadCoords& coords)
-      : coords_(coords), stage_(stage), first_row_(A::first_own_row(coords) + ROW_BLOCK * WGMMA_M), word_(word) {}
+  // For one round of K.
+  DEVICE MixedInputRows(u32 stage, int round, const ThreadCoords& coords)
+      : coords_(coords), stage_(stage), first_row_(A::first_own_row(coords) + ROW_BLOCK * WGMMA_M), round_(round) {}
 
   // Each warp looks at all 64 rows, so that the four take the same way.
   template <Scaling WAY>
   DEVICE u32 misfits_in_lane() const {
-    if constexpr (OfRows::BY_BLOCKS_OF_32) {
+    if constexpr (OfRows::IS_MX) {
       float first, second;
-      OfRows::read_pair(stage_, word_, coords_, ROW_BLOCK * WGMMA_M + 2 * coords_.lane(), first, second);
+      OfRows::read_pair(stage_, round_, coords_, ROW_BLOCK * WGMMA_M + 2 * coords_.lane(), first, second);
       return Codes::template misfits<WAY>(bits_of(first)) | Codes::template misfits<WAY>(bits_of(second));
     }
     return 0;
@@ -30,22 +30,27 @@ class MixedInputRows {
 
   // May leave wgmmas in flight. It calls `earlier_done()` when those from before it have ended.
   template <Scaling WAY, class Notice>
-  DEVICE void add_to(Accumulators& accum, Promotion& partial, Notice earlier_done) const {
-    if constexpr (OfRows::BY_BLOCKS_OF_32) {
-      multiply<WAY>(registers_in(accum), true, earlier_done, {row_scales(0), row_scales(1)});
-    } else if constexpr (OfRows::EXIST) {
-      multiply<Scaling::none>(partial, Promotion::never(stage_), earlier_done);
-      partial.read_scales<PRODUCT, ROW_BLOCK>(stage_, word_, coords_);
-      partial.promote<PRODUCT, ROW_BLOCK>(accum, word_, coords_);
-    } else {
-      multiply<Scaling::none>(registers_in(accum), true, earlier_done);
+  DEVICE void add_to(Accumulators& accum, Notice earlier_done) const {
+    const typename OfRows::Round scales[] = {row_scales(0), row_scales(1)};
+#pragma unroll
+    for (int run = 0; run < SCALED_K; run += RUN) {  // Each is decoded while the one before multiplies.
+      const int k = round_ * SCALED_K + run;
+      Codes codes;
+      codes.template decode_run<OfRows::IS_MX ? WAY : Scaling::none>(stage_, first_row_, k, coords_, scales);
+      wgmma_fence();  // Orders the writes of the codes, and earlier accesses to the accumulators, before the wgmmas.
+#pragma unroll
+      for (int step = 0; step < RUN / WGMMA_K; ++step)
+        wgmma_from_registers(registers_in(accum), codes.steps[step], columns(0, k + step * WGMMA_K), true);
+      wgmma_commit();
+      wgmma_wait<1>();  // The run before is done with its registers.
+      if (run == 0) earlier_done();
     }
   }
 
-  DEVICE void add_whatever_the_scales(Accumulators& accum, Promotion& partial) const {
-    if constexpr (OfRows::BY_BLOCKS_OF_32)
+  DEVICE void add_whatever_the_scales(Accumulators& accum) const {
+    if constexpr (OfRows::IS_MX)
       if (warp_votes(misfits_in_lane<Codes::WIDEST>()) != 0) return scale_accum(registers_in(accum));
-    add_to<Codes::WIDEST>(accum, partial, [] {});
+    add_to<Codes::WIDEST>(accum, [] {});
     wgmma_wait<0>();
   }
 
@@ -53,41 +58,22 @@ class MixedInputRows {
   DEVICE static auto registers_in(Accumulators& accum) {
     return [&accum](int value) -> float& { return accum.of_wgmma(PRODUCT, ROW_BLOCK, value); };
   }
-  DEVICE u32 row_scales(int lower) const {
-    return OfRows::read(stage_, word_, coords_, ROW_BLOCK * WGMMA_M + Chunk::row(coords_, 2 * lower));
+  DEVICE OfRows::Round row_scales(int lower) const {
+    return OfRows::read_round(stage_, round_, coords_, ROW_BLOCK * WGMMA_M + Chunk::row(coords_, 2 * lower));
   }
   DEVICE u64 columns(int column, int k) const {
     return advance_descriptor(B::descriptor(stage_, coords_), B::distance(column, k));
   }
 
-  // Each run is decoded while the one before multiplies.
-  template <Scaling WAY, class Registers, class Notice>
-  DEVICE void multiply(Registers&& registers, bool keep_accum, Notice earlier_done, const u32 (&scales)[2] = {}) const {
-#pragma unroll
-    for (int run = 0; run < SCALED_K; run += RUN) {
-      const int k = word_ * SCALED_K + run;
-      Codes codes;
-      codes.template decode_run<WAY>(stage_, first_row_, k, coords_, scales);
-      wgmma_fence();  // Orders the writes of the codes, and earlier accesses to the accumulators, before the wgmmas.
-#pragma unroll
-      for (int step = 0; step < RUN / WGMMA_K; ++step)
-        wgmma_from_registers(registers, codes.steps[step], columns(0, k + step * WGMMA_K),
-                             keep_accum || run + step > 0);
-      wgmma_commit();
-      wgmma_wait<1>();  // The run before is done with its registers.
-      if (run == 0) earlier_done();
-    }
-  }
-
   // The slow way, which takes any scale and has no registers to spare: a block and 8 columns at a time.
   template <class Registers>
   DEVICE void scale_accum(Registers&& registers) const {
-    const u32 words[] = {row_scales(0), row_scales(1)};
+    const u32 words[] = {row_scales(0).of_block(0), row_scales(1).of_block(0)};
     Quad partial = {};
     const auto part = [&](int value) -> float& { return partial.values[value]; };
 #pragma unroll 1
     for (int block = 0; block < SCALED_K / MX_BLOCK; ++block) {
-      const int k = warp_uniform(word_ * SCALED_K + block * MX_BLOCK);
+      const int k = warp_uniform(round_ * SCALED_K + block * MX_BLOCK);
       Codes codes;
       codes.template decode_run<Scaling::none>(stage_, first_row_, k / RUN * RUN, coords_);
       const Words first = block % 2 ? codes.steps[2] : codes.steps[0];
@@ -112,12 +98,12 @@ class MixedInputRows {
 
   const ThreadCoords& coords_;
   u32 stage_, first_row_;
-  int word_;
+  int round_;
 };
 
 // With a PREFETCH_GAP, a stage's first run is decoded while the last run of the stage before multiplies.
 class MixedInputMultiply : public Multiplier {
-  static constexpr bool MX = Scales<OPERAND_A>::BY_BLOCKS_OF_32;
+  static constexpr bool MX = Scales<OPERAND_A>::IS_MX;
 
  public:
   // The assembler would serialise a loop that both leaves wgmmas in flight and has the way for unusual scales.
@@ -135,7 +121,7 @@ class MixedInputMultiply : public Multiplier {
       else run_whatever_the_scales(accum, stage, coords);
     } else {
       for_each_part(stage, coords, [&](const auto& rows, bool leads) {
-        rows.template add_to<Scaling::at_once>(accum, partial_, [&] { if (PREFETCH_GAP > 0 && leads) release(); });
+        rows.template add_to<Scaling::at_once>(accum, [&] { if (PREFETCH_GAP > 0 && leads) release(); });
       });
       if constexpr (PREFETCH_GAP == 0) wgmma_wait<0>();
     }
@@ -146,7 +132,18 @@ class MixedInputMultiply : public Multiplier {
   // It leaves nothing in flight.
   template <class Totals>
   DEVICE void run_whatever_the_scales(Totals& accum, u32 stage, const ThreadCoords& coords) {
-    for_each_part(stage, coords, [&](const auto& rows, bool) { rows.add_whatever_the_scales(accum, partial_); });
+    for_each_part(stage, coords, [&](const auto& rows, bool) { rows.add_whatever_the_scales(accum); });
+  }
+
+  DEVICE static void finish(Accumulators& accum, const ThreadCoords&) {
+    wgmma_wait<0>();
+    if constexpr (constexpr float GAIN = Fragments<OPERAND_A>::GAIN; GAIN != 1.0f) {
+      pin(accum);
+      accum.for_each_chunk([](int, AccumChunk& chunk) {
+#pragma unroll
+        for (float& value : chunk.values) value *= GAIN;
+      });
+    }
   }
 
  private:
@@ -154,11 +151,9 @@ class MixedInputMultiply : public Multiplier {
   template <class Visit>
   DEVICE static void for_each_part(u32 stage, const ThreadCoords& coords, Visit&& visit) {
 #pragma unroll
-    for (int word = 0; word < TILE_K / SCALED_K; ++word)
+    for (int round = 0; round < TILE_K / SCALED_K; ++round)
       for_each_wgmma([&]<int PRODUCT, int ROW_BLOCK>() {
-        visit(MixedInputRows<PRODUCT, ROW_BLOCK>(stage, word, coords), word + PRODUCT + ROW_BLOCK == 0);
+        visit(MixedInputRows<PRODUCT, ROW_BLOCK>(stage, round, coords), round + PRODUCT + ROW_BLOCK == 0);
       });
   }
-
-  Promotion partial_;
 };

@@ -1,4 +1,4 @@
-// One wgmma's accumulators over SCALED_K of K, which are then scaled and added to the true accumulators in fp32.
+// One wgmma's accumulators over up to SCALED_K of K, which are then scaled and added to the true accumulators in fp32.
 #pragma once
 #include "load/scales.cuh"
 
@@ -13,17 +13,18 @@ class Promotion {
   // False, for a run's first wgmma. If the assembler knew, it would give each run registers of its own, and spill.
   DEVICE static bool never(u32 stage) { return stage == ~0u; }
 
-  // After the wgmmas are committed.
-  template <int PRODUCT, int ROW_BLOCK>
-  DEVICE void read_scales(u32 stage, int word, const ThreadCoords& coords) {
-    using OfRows = Scales<A_OF<PRODUCT>>;
+  // Makes a promotion before the first wgmma add nothing.
+  DEVICE void start(u32 stage) { stage_ = stage; }
+
+  // After the wgmmas are committed. `of_row(lower)` gives the scale of the thread's upper row or its lower.
+  template <int PRODUCT, class OfRow>
+  DEVICE void read_scales(u32 stage, int word, const ThreadCoords& coords, OfRow of_row) {
     using OfColumns = Scales<B_OF<PRODUCT>>;
     stage_ = stage;
 #pragma unroll
     for (int index = 0; index < WARP_N / SEGMENT * 2; ++index) {
-      float& factor = factors_[index / 2][index % 2] = 1.0f;
-      const u32 row = ROW_BLOCK * WGMMA_M + Chunk::row(coords, index % 2 * 2), column = index / 2 * SEGMENT;
-      if constexpr (OfRows::EXIST) factor = decode<Type::fp32>(OfRows::read(stage, word, coords, row));
+      float& factor = factors_[index / 2][index % 2] = of_row(index % 2);
+      const u32 column = index / 2 * SEGMENT;
       if constexpr (OfColumns::EXIST && !EACH_COLUMN)
         factor *= decode<Type::fp32>(OfColumns::read(stage, word, coords, column));
     }
@@ -52,6 +53,6 @@ class Promotion {
 
  private:
   float partial_[VALUES] = {};
-  float factors_[WARP_N / SEGMENT][2];  // For each segment of columns: of the upper row and the lower.
+  float factors_[WARP_N / SEGMENT][2] = {};  // For each segment of columns: of the upper row and the lower.
   u32 stage_;
 };

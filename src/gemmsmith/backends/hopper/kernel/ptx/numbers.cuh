@@ -49,6 +49,20 @@ DEVICE u32 widen_fp8_pair(u32 codes) {
   return pair;
 }
 
+// A pair of fp16 as two codes.
+DEVICE u32 narrow_to_e4m3_pair(u32 pair) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes) : "r"(pair));
+  return codes;
+}
+
+template <Type TYPE>
+DEVICE u32 subtract_pairs(u32 pair, u32 other) {
+  if constexpr (TYPE == Type::bf16) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(other));
+  return pair;
+}
+
 // Both halves of `pair` by one half of `factors`. Keeps subnormals.
 template <Type TYPE>
 DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
@@ -62,6 +76,9 @@ DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
 
 // The bytes of one half of a word, each in a half of its own.
 DEVICE u32 spread_bytes(u32 word, int half) { return __byte_perm(word, 0, 0x4140 + half * 0x0202); }
+
+// The high byte of each half of two words.
+DEVICE u32 high_bytes(u32 first, u32 second) { return __byte_perm(first, second, 0x7531); }
 
 DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 

@@ -35,13 +35,20 @@ DEVICE void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
                : WGMMA_ACCUM_OPERANDS(registers) : "r"(u32(keep_accum)), "l"(a), "l"(b));
 }
 
-// Likewise with `a` in registers, as pairs along K: of the upper row, the lower, and then both 8 further on.
+// Adds to sums of 32 bits the product of int8 operands, which are K-major.
+template <class Registers>
+DEVICE void wgmma_int8(Registers&& registers, u64 a, u64 b) {
+  asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, "
+               WGMMA_INPUT_0 ", " WGMMA_INPUT_1 ", 1;" : WGMMA_ACCUM_OPERANDS(registers) : "l"(a), "l"(b));
+}
+
+// As `wgmma` with `a` in registers, as words along K: of the upper row, the lower, and then both 16 bytes further on.
 template <class Registers>
 DEVICE void wgmma_from_registers(Registers&& registers, const Words& a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
                "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, {"
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", " WGMMA_INPUT_3 ", " WGMMA_INPUT_4 "}, "
-               WGMMA_INPUT_5 ", keep, 1, 1, 0; }"
+               WGMMA_INPUT_5 ", keep, 1, 1" WGMMA_K_MAJOR_B "; }"
                : WGMMA_ACCUM_OPERANDS(registers)
                : "r"(u32(keep_accum)), "r"(a.bits[0]), "r"(a.bits[1]), "r"(a.bits[2]), "r"(a.bits[3]), "l"(b));
 }
@@ -64,3 +71,4 @@ template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
