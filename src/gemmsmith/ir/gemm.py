@@ -204,7 +204,7 @@ class Gemm:
         if not b.format:
             return "n"
         scales = self.scales_on("b")
-        return "k" if a.format and scales and not scales.format.is_mx and scales.block[1] == 1 else "m"  # type: ignore[union-attr]
+        return "k" if a.format and scales and scales.format.is_fp8 and scales.block[1] == 1 else "m"  # type: ignore[union-attr]
 
     @property
     def batches(self) -> int:

@@ -55,6 +55,8 @@ u32 subtract_pairs(u32 pair, u32 other) {
   return encode_pair<TYPE>(decode<TYPE>(pair) - decode<TYPE>(other), decode<TYPE>(pair >> 16) - decode<TYPE>(other >> 16));
 }
 
+inline u32 masked_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
 inline u32 high_bytes(u32 first, u32 second) {
   return (first >> 8 & 255) | first >> 24 << 8 | (second >> 8 & 255) << 16 | second >> 24 << 24;
 }

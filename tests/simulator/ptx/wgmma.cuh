@@ -97,5 +97,4 @@ void wgmma_wait() {
   sync_warp();
 }
 
-inline void pin_register(float&) {}
-inline void pin_register(int&) {}
+inline void pin_register(auto&) {}

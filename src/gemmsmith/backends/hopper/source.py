@@ -41,7 +41,7 @@ _TYPES = {
 _GROUPINGS = {None: "none", "m": "rows", "n": "columns", "k": "depth", "list": "list"}
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.int8: "s8"}
 _LEAVES = {
-    "product": "accum.values[{} * CHUNK_VALUES + value]",
+    "product": "accum.values[{} * CHUNK_VALUES + value] * GAIN",
     "input": "inputs[{}].values[value]",
     "scalar": "scalars[{}]",
 }

@@ -22,6 +22,11 @@ DEVICE constexpr bool is_quantized(int tensor) { return TRAITS[tensor].access ==
 DEVICE constexpr int scales_of(int tensor) {
   return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_quantized(tensor - 1));
 }
+// Whether an operand's four-bit codes and their blocks run along its rows, and so across K.
+DEVICE constexpr bool is_turned(int operand) { return is_packed(TRAITS[operand].type) && !TRAITS[operand].row_major; }
+// NVFP4 is decoded this much too small, so that one multiplication takes any scale. The epilogue makes up for it.
+constexpr bool SCALED_BY_E4M3 = stages_scales(OPERAND_A) && !is_turned(OPERAND_A) && TRAITS[TENSORS].type == Type::e4m3;
+constexpr float GAIN = SCALED_BY_E4M3 ? 256.0f : 1.0f;
 constexpr int TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
 
 // A matrix in memory. Strides count elements.

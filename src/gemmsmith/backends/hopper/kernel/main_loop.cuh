@@ -23,7 +23,8 @@ template <MainLoopKind> struct Multipliers { using Multiply = PlainMultiply; };
 template <> struct Multipliers<MainLoopKind::fp8> { using Multiply = Fp8Multiply; };
 template <> struct Multipliers<MainLoopKind::int8> { using Multiply = Int8Multiply; };
 template <> struct Multipliers<MainLoopKind::mixed_input> {
-  static constexpr bool PROMOTES = B_IS_FP8 || (Scales<OPERAND_A>::EXIST && !Scales<OPERAND_A>::ARE_BYTES);
+  static constexpr bool PROMOTES =
+      B_IS_FP8 || (Scales<OPERAND_A>::EXIST && !Scales<OPERAND_A>::ARE_BYTES && !is_turned(OPERAND_A));
   using Multiply = Conditional<PROMOTES, MixedPromotingMultiply<OPERAND_A>, MixedInputMultiply>;
 };
 using Multiply = Multipliers<MAIN_LOOP>::Multiply;

@@ -11,7 +11,7 @@ struct Operand {
   static constexpr bool IS_A = side_of(INDEX) == OPERAND_A;
   static constexpr int ROWS = IS_A ? TILE_M : TILE_N;
   using Source = Matrix<INDEX>;
-  using Tile = SwizzledTile<INDEX, ROWS, STEP_LENGTH<INDEX>>;
+  using Tile = SwizzledTile<INDEX, ROWS / ELEMENT_ROWS<INDEX>, STEP_LENGTH<INDEX>>;
   static constexpr bool K_MAJOR = Source::ROW_MAJOR;
 
   DEVICE static u32 first_row(const Unit& unit, BlockCoords block) {

@@ -25,11 +25,13 @@ struct SwizzledTile {
   }
 };
 
-// How many of an operand's elements one step takes along K.
+// How many of an operand's elements one step takes along K, and how many of its rows an element holds.
 template <int INDEX>
-constexpr int STEP_LENGTH = is_packed(Matrix<INDEX>::TYPE) ? TILE_K / 2 : TILE_K;
+constexpr int STEP_LENGTH = is_packed(Matrix<INDEX>::TYPE) && !is_turned(INDEX) ? TILE_K / 2 : TILE_K;
+template <int INDEX>
+constexpr int ELEMENT_ROWS = is_turned(INDEX) ? 2 : 1;
 
-using TileA = SwizzledTile<OPERAND_A, TILE_M, STEP_LENGTH<OPERAND_A>>;
+using TileA = SwizzledTile<OPERAND_A, TILE_M / ELEMENT_ROWS<OPERAND_A>, STEP_LENGTH<OPERAND_A>>;
 using TileB = SwizzledTile<OPERAND_B, TILE_N, STEP_LENGTH<OPERAND_B>>;
 template <int INDEX>
 using ChunkTile = SwizzledTile<INDEX, WGMMA_M, CHUNK_N>;
@@ -64,11 +66,11 @@ DEVICE constexpr u32 bundle_bytes_before() {
   return bytes;
 }
 
-// The words that hold one row's scales for a round, which is SCALED_K of K.
+// The words that hold the scales of SCALED_K codes of a line. Along K, those codes are a round.
 DEVICE constexpr int round_words(int operand) {
   if (!stages_scales(operand)) return 0;
   const TensorTraits scales = TRAITS[scales_of(operand)];
-  return ceil_div(SCALED_K, scales.block_depth) * bytes_of(scales.type) / 4;
+  return ceil_div(SCALED_K, is_turned(operand) ? scales.span : scales.block_depth) * bytes_of(scales.type) / 4;
 }
 
 // What a stage has of the scales of the operands before `operand`.

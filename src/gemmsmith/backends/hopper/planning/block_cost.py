@@ -8,7 +8,7 @@ from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOP
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
-from gemmsmith.backends.hopper.planning.traits import promoted_depth, stored_length
+from gemmsmith.backends.hopper.planning.traits import is_turned, promoted_depth, stored_length, stored_rows
 from gemmsmith.formats.table import E2M1, E8M0, FOUR_BIT_TYPES
 from gemmsmith.ir.layout import SECTOR_BYTES
 from gemmsmith.planning.elementwise import Numbers, larger, smaller
@@ -119,7 +119,8 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
 
 def _operand_cost(config: KernelConfig, side: int, lines: Lines, rates: Rates) -> OperandCost:
     operand, copied = config.tensors[side], config.padded[side]
-    rows, depth, size = config.loaded_tile[side], stored_length(operand, config.tile[2]), operand.dtype.itemsize
+    rows, depth = stored_rows(operand, config.loaded_tile[side]), stored_length(operand, config.tile[2])
+    size = operand.dtype.itemsize
     count, length = (rows, depth) if operand.row_major else (depth, rows)
     panels = length * size / operand.span
     nbytes = count * math.ceil(panels) * operand.span * (1 + rates.narrow_lines * (LINE_BYTES / operand.span - 1))
@@ -190,6 +191,8 @@ def _round_decoding_us(config: KernelConfig, rates: Rates) -> Numbers:
     (a, b), scales = config.tensors[:2], config.scales[0]
     if a.dtype not in FOUR_BIT_TYPES:
         return rates.fp8_decoding
+    if is_turned(a):
+        return rates.e2m1_decoding * 3
     if b.dtype.itemsize == 1:
         return rates.e2m1_decoding * (2.2 if a.dtype == E2M1 else 1.3)
     return rates.e2m1_decoding * (1.4 if a.dtype == E2M1 and scales and scales.dtype != E8M0 else 1)

@@ -16,6 +16,7 @@ from gemmsmith.backends.hopper.planning.config import (
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traits import GemmTraits
+from gemmsmith.formats.table import E2M1
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, STREAM_REDUCTIONS, ScheduleError, overlaid
 
 _DIRECT_COLUMNS = 32  # So few are stored sooner than they are staged.
@@ -117,6 +118,10 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
     if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:
         return True  # A group's ranges and Stream-K's state both stay in registers.
+    if traits.operands[0].dtype == E2M1 and traits.operands[1].dtype.itemsize == 1 and spare < 96:
+        return True  # It has two ways to decode, which keep many masks.
+    if all(config.scales) and config.main_loop == "mixed_input" and config.consumers == 2:
+        return spare < (88 if config.reduction == "tree" else 64) and config.threads.producer_registers > 0
     if not config.output_scales:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)

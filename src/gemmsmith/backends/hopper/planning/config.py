@@ -15,7 +15,7 @@ from gemmsmith.backends.hopper.planning.shared_memory import (
     fit_shared_memory,
     half_of_an_sm,
 )
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, promoted_depth, stored_length
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, is_turned, promoted_depth, stored_length
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import Gpu
@@ -295,6 +295,10 @@ def _operands(
         if operand.access != "tma" and sharers > 1:
             reason = "load='threads'" if by_threads else f"a load of {operand.access} rows"
             raise ScheduleError(f"cluster={asked.cluster} multicasts an operand, which {reason} cannot do")
+        if is_turned(operand):
+            if rows % SCALED_K:
+                raise ScheduleError(f"tile={asked.tile} must be in multiples of {SCALED_K} along blocks that cross K")
+            rows = warp_rows = rows // 2  # No wgmma reads them, so a line is the whole tile's.
         line_bytes = operand.dtype.itemsize * (stored_length(operand, tile[2]) if operand.row_major else warp_rows)
         span = _span(line_bytes)
         if not operand.row_major and operand.access == "tma" and warp_rows == rows:
@@ -355,6 +359,8 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
         by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
         plenty = 120 if traits.grouping == "list" else 136  # A list's kernels spill at 136.
         return plenty if by_registers and accumulators <= 128 else 72
+    if all(traits.scales) and traits.main_loop == "mixed_input" and consumers == MOST_CONSUMERS:
+        return 64
     if any(traits.scales) and consumers == 2 and accumulators <= 160:
         return 56
     return 24 if accumulators > 192 and traits.main_loop in UNSCALED_LOOPS else 40 if consumers == 2 else 32

@@ -28,13 +28,20 @@ def must_dequantize(gemm: Gemm, batch_invariant: bool) -> dict[str, str]:
         scales = gemm.scales_on(side)
         if gemm.grouping == "k":
             reasons[side] = "groups cut its K"
-        elif scales and scales.block[side == "a"] != formats[side].block[1]:
+        elif scales and scales.block[side == "a"] != formats[side].block[1] and not _can_decode_across(gemm, side):
             reasons[side] = "its blocks do not run along K"
     if len(formats) == 2 and not reasons and not multiply_as_codes(formats["a"], formats["b"], gemm.k):
         reasons["a"] = "Hopper has no instruction for two such operands"
     elif batch_invariant and "a" in formats and formats["a"].is_mx and "a" not in reasons:
         reasons["a"] = "otherwise the scales of one row would decide how its neighbours are summed"
     return reasons
+
+
+def _can_decode_across(gemm: Gemm, side: str) -> bool:
+    """Says whether registers can take an operand whose blocks run across K, which `TurnedFragments` does."""
+    layout, other = (gemm.a, gemm.b) if side == "a" else (gemm.b, gemm.a)
+    is_weight = not gemm.members and gemm.grouping != "mn"[side == "b"] and other.dtype not in CODE_TYPES
+    return is_weight and layout.dtype in FOUR_BIT_TYPES and layout.vector_bytes == VECTOR_BYTES and gemm.flops > 0
 
 
 def loads_can_dequantize(gemm: Gemm, sides: str) -> bool:

@@ -9,7 +9,7 @@ from itertools import product
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, round_words, stored_length
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, round_words, stored_length, stored_rows
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
@@ -95,7 +95,7 @@ def fit_shared_memory(
     scale_words = sum([tile[side] * tile[2] // SCALED_K * round_words(traits.staged_scales(side)) for side in sides])
     stage_bytes = _round_up(4 * scale_words, _SWIZZLE_PERIOD)
     for operand, side in zip(operands, sides, strict=True):
-        stage_bytes += _tile_bytes(operand, tile[side], stored_length(operand, tile[2]))
+        stage_bytes += _tile_bytes(operand, stored_rows(operand, tile[side]), stored_length(operand, tile[2]))
     storing = _Storing(asked.store, asked.reduction, asked.on_chip_splits)
     epilogues = _epilogues(traits, warp_tile, consumers, storing)
 

@@ -79,19 +79,29 @@ class GemmTraits(NamedTuple):
 
 
 def round_words(scales: TensorTraits | None) -> int:
-    """Counts the words that hold a row's scales for one round."""
-    return -(-SCALED_K // scales.block_depth) * scales.dtype.itemsize // 4 if scales else 0
+    """Counts the words that hold the scales of SCALED_K codes of a line."""
+    length = scales and (scales.span if scales.block_depth == 1 else scales.block_depth)
+    return -(-SCALED_K // length) * scales.dtype.itemsize // 4 if scales and length else 0
 
 
 def promoted_depth(b: TensorTraits, a_scales: TensorTraits | None) -> int | None:
     """Returns how much of K is summed before it is scaled and added in fp32, or None if no sums are."""
-    if a_scales and a_scales.dtype.itemsize > 1:
+    if a_scales and a_scales.dtype.itemsize > 1 and a_scales.block_depth > 1:
         return min(SCALED_K, a_scales.block_depth)
     return SCALED_K if b.dtype in FP8_DTYPES else None
 
 
 def stored_length(operand: TensorTraits, k: int) -> int:
-    return k // 2 if operand.dtype in FOUR_BIT_TYPES else k
+    return k // 2 if operand.dtype in FOUR_BIT_TYPES and operand.row_major else k
+
+
+def stored_rows(operand: TensorTraits, rows: int) -> int:
+    return rows // 2 if is_turned(operand) else rows
+
+
+def is_turned(operand: TensorTraits) -> bool:
+    """Says whether an operand's four-bit codes and their blocks run across K."""
+    return operand.dtype in FOUR_BIT_TYPES and not operand.row_major
 
 
 def kernel_layouts(gemm: Gemm) -> list[Layout]:
@@ -193,8 +203,9 @@ def _traits(gemm: Gemm) -> list[TensorTraits]:
         if operand.side in gemm.dequantized:
             return TensorTraits(gemm.plain_dtype, layout.row_major, "dequantized", VECTOR_BYTES, code=layout.dtype)
         traits = moved(layout.stored, axes, False, axis == "k")
-        # The main loops of codes read only K-major tiles, so any other operand is turned in a copy.
-        if not traits.row_major and any(other.format for other in gemm.operands if other.side not in gemm.dequantized):
+        # The main loops of codes read K-major tiles or four-bit ones, so any other operand is turned in a copy.
+        has_codes = any(other.format for other in gemm.operands if other.side not in gemm.dequantized)
+        if has_codes and not traits.row_major and not is_turned(traits):
             return traits._replace(access="threads")
         return traits
 

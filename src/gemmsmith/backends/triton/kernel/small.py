@@ -141,7 +141,8 @@ def _locate(address: tl.tensor, TYPE: tl.constexpr, strides: tl.tuple, place: tl
 def dequantize(arguments: tl.tuple, D: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program takes a tile. `D` is a `Dequantizing`."""
     PER_ELEMENT: tl.constexpr = D.codes_per_element
-    addresses, (rows, columns, down, across), strides = arguments[0], arguments[1][0], arguments[1][1]
+    addresses, strides = arguments[0], arguments[1][1]
+    rows, columns, down, across = arguments[1][0]
     matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
     row = (number // across).to(tl.int64) * D.tile[0] + tl.arange(0, D.tile[0])[:, None]
     first = (number % across).to(tl.int64) * D.tile[1]

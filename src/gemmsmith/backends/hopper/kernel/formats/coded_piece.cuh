@@ -32,25 +32,22 @@ class CodedPiece {
     float value = code_at(element / 2 * 2, element % 2);
     if constexpr (SCALES > 0) {
       const u32* words = scales_ + element / BLOCK * SCALE_WORDS;
-      if constexpr (has_zero(SCALE)) value -= small_integer(words[SCALE_WORDS - 1] & ZERO_BITS);
+      if constexpr (has_zero(SCALE)) value -= counted(words[SCALE_WORDS - 1], ZERO_BITS);
       value *= scale_in<SCALE>(words[0]);
     }
     return element < present ? value : 0.0f;
   }
 
  private:
-  // Several times quicker than a conversion.
-  DEVICE static float small_integer(u32 byte) { return decode<Type::fp32>(bits_of(0x1p23f) | byte) - 0x1p23f; }
-
-  // One half of the pair that starts at `element`.
+  // One half of the pair that starts at `element`. A uint4 is still `counted`.
   DEVICE float code_at(int element, int half) const {
     if constexpr (is_packed(CODE)) {
       const u32 word = codes_[0].bits[element / 2 % 4];
-      if constexpr (CODE == Type::uint4) return small_integer(uint4_pair(word, element / 8) >> 16 * half & 15);
+      if constexpr (CODE == Type::uint4) return counted(uint4_pair(word, element / 8) >> 16 * half, 15);
       else return decode<Type::bf16>(e2m1_pair(word, element / 8) >> 16 * half) * 0x1p126f;
     } else {
       const u16 pair = codes_[element / 16].bits[element / 4 % 4] >> element % 4 * 8;
-      if constexpr (CODE == Type::int8) return small_integer((pair >> 8 * half & 255) ^ 128) - 128.0f;
+      if constexpr (CODE == Type::int8) return counted(pair >> 8 * half ^ 128) - (0x1p23f + 128);
       else return decode<Type::fp16>(widen_fp8_pair<CODE>(pair) >> 16 * half);
     }
   }

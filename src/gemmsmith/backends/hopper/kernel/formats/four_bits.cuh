@@ -14,12 +14,17 @@ constexpr int PAIR_ROTATION = 6;
 template <Type TYPE>
 constexpr u32 COUNTING_FROM = (TYPE == Type::bf16 ? 0x4300 : 0x6400) * HALVES;
 
-DEVICE constexpr u32 uint4_pair(u32 word, int pair) { return word >> 4 * pair & 15 * HALVES; }
+// The codes are the low nibble of each half.
+DEVICE constexpr u32 uint4_pair(u32 word, int pair) { return word >> 4 * pair; }
+
+// 2^23 more than the integer under a low mask. Subtracting that is several times quicker than a conversion.
+DEVICE float counted(u32 word, u32 mask = 255) { return decode<Type::fp32>(masked_or(word, mask, bits_of(0x1p23f))); }
 
 // The zero point is the low byte of `word`.
 template <Type TYPE>
 DEVICE u32 less_zero(u32 pair, u32 word) {
-  return subtract_pairs<TYPE>(pair | COUNTING_FROM<TYPE>, (word & ZERO_BITS) * HALVES + COUNTING_FROM<TYPE>);
+  return subtract_pairs<TYPE>(masked_or(pair, 15 * HALVES, COUNTING_FROM<TYPE>),
+                              (word & ZERO_BITS) * HALVES + COUNTING_FROM<TYPE>);
 }
 
 // Takes a scale, or the first word of one that has a zero point.

@@ -20,8 +20,8 @@ class TmaLoader : public Loader {
  public:
   DEVICE TmaLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 /*thread*/)
       : arguments_(&arguments), source_(arguments, unit.batch), depth_(unit.depth),
-        first_row_(Loaded::first_row(unit, block)), rows_(Loaded::rows_present(unit, block)),
-        first_line_(Loaded::first_own_line(block)) {
+        first_row_(Loaded::first_row(unit, block) / ELEMENT_ROWS<INDEX>),
+        rows_(Loaded::rows_present(unit, block) / ELEMENT_ROWS<INDEX>), first_line_(Loaded::first_own_line(block)) {
     for (u32 sharer = 0; sharer < SHARERS; ++sharer)
       sharers_ |= 1 << BlockCoords{IS_A ? block.row : sharer, IS_A ? sharer : block.column, block.split}.rank();
   }

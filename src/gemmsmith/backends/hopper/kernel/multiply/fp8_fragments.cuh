@@ -59,7 +59,7 @@ struct Fp8Fragments {
       const u32 factor = (E8M0_ONE + 126 - 120 + RAISED - lowered) << 7;
       const auto in_high_bytes = [&](u32 word) {
         const u32 pair = multiply_pair<Type::bf16>(e2m1_pair_of_lane(word, odd, far), factor, 0);
-        return (pair << 4 & ~SIGNS) | (pair & SIGNS);
+        return masked_or(pair, SIGNS, pair * 16);  // The sign is shifted out, or into a low byte.
       };
       return high_bytes(in_high_bytes(first), in_high_bytes(second));
     } else {

@@ -15,10 +15,7 @@ struct Fragments {
   static constexpr Type CODE = Matrix<INDEX>::TYPE, TYPE = Matrix<OPERAND_B>::TYPE;
   using Round = Scales<INDEX>::Round;
   static constexpr bool E2M1 = CODE == Type::e2m1, BF16 = TYPE == Type::bf16;
-  static constexpr bool NVFP4 = Scales<INDEX>::ARE_BYTES && !Scales<INDEX>::IS_MX;
   static constexpr int STEP = WGMMA_K;
-  // NVFP4's values are decoded this much too small, so that one multiplication takes any E4M3 scale.
-  static constexpr float GAIN = NVFP4 ? 256.0f : 1.0f;
 
   // The E8M0 scales under which every code is exact in TYPE, and the way that takes them all.
   static constexpr u32 LEAST_SCALE = E2M1 ? (BF16 ? 0 : 104) : BF16 ? 10 : CODE == Type::e4m3 ? 113 : 128;
@@ -63,8 +60,8 @@ struct Fragments {
           bits = from_bytes<CODE>(load_shared<2>(tile + Tile::offset(first_row + Chunk::row(coords, 2 * lower), position)));
         }
         steps[2 * block + pair / 2].bits[pair % 2 * 2 + lower] =
-            NVFP4 ? multiply_pair<TYPE>(bits, nvfp4_factors(word >> 16 * block), pair / 2)
-                  : scaled<WAY>(bits, of_blocks, block);
+            SCALED_BY_E4M3 ? multiply_pair<TYPE>(bits, nvfp4_factors(word >> 16 * block), pair / 2)
+                           : scaled<WAY>(bits, of_blocks, block);
       }
     }
   }
@@ -102,8 +99,8 @@ struct Fragments {
   DEVICE static u32 from_bytes(u32 codes) {
     if constexpr (BYTE == Type::int8) {  // It is its low seven bits, less its top one.
       const u32 spread = spread_bytes(codes, 0);
-      return subtract_pairs<TYPE>((spread & 0x7F * HALVES) | COUNTING_FROM<TYPE>,
-                                  (spread & 0x80 * HALVES) | COUNTING_FROM<TYPE>);
+      return subtract_pairs<TYPE>(masked_or(spread, 0x7F * HALVES, COUNTING_FROM<TYPE>),
+                                  masked_or(spread, 0x80 * HALVES, COUNTING_FROM<TYPE>));
     } else {
       const u32 halves = widen_fp8_pair<BYTE>(codes);
       return BF16 ? encode_pair<TYPE>(decode<Type::fp16>(halves), decode<Type::fp16>(halves >> 16)) : halves;

@@ -1,16 +1,19 @@
 // Multiplies one stage of a quantised operand A, decoded in registers, by a 16-bit B.
-// It has no scales along K, or 8-bit ones. Those go into the decoded values where that is exact, as E4M3 always is.
+// Any scales go into the decoded values: 8-bit ones where that is exact, as E4M3 always is, and any that run across K.
 #pragma once
 #include "multiply/fragments.cuh"
 #include "multiply/multiply.cuh"
 #include "multiply/promotion.cuh"
+#include "multiply/turned_fragments.cuh"
 
 template <int PRODUCT, int ROW_BLOCK>
 class MixedInputRows {
   using A = Operand<A_OF<PRODUCT>>;
   using B = Operand<B_OF<PRODUCT>>;
-  using Codes = Fragments<A_OF<PRODUCT>>;
+  using Codes = Conditional<is_turned(OPERAND_A), TurnedFragments<A_OF<PRODUCT>>, Fragments<A_OF<PRODUCT>>>;
   using OfRows = Scales<A_OF<PRODUCT>>;
+  // With no vote in a stage of several rounds, the assembler serialises the wgmmas if the notice comes after one run.
+  static constexpr int NOTICE_RUN = !OfRows::IS_MX && TILE_K * WARP_M * PRODUCTS > SCALED_K * WGMMA_M ? RUN : 0;
 
  public:
   // For one round of K.
@@ -43,7 +46,7 @@ class MixedInputRows {
         wgmma_from_registers(registers_in(accum), codes.steps[step], columns(0, k + step * WGMMA_K), true);
       wgmma_commit();
       wgmma_wait<1>();  // The run before is done with its registers.
-      if (run == 0) earlier_done();
+      if (run == NOTICE_RUN) earlier_done();
     }
   }
 
@@ -59,7 +62,8 @@ class MixedInputRows {
     return [&accum](int value) -> float& { return accum.of_wgmma(PRODUCT, ROW_BLOCK, value); };
   }
   DEVICE OfRows::Round row_scales(int lower) const {
-    return OfRows::read_round(stage_, round_, coords_, ROW_BLOCK * WGMMA_M + Chunk::row(coords_, 2 * lower));
+    if constexpr (is_turned(OPERAND_A)) return {};
+    else return OfRows::read_round(stage_, round_, coords_, ROW_BLOCK * WGMMA_M + Chunk::row(coords_, 2 * lower));
   }
   DEVICE u64 columns(int column, int k) const {
     return advance_descriptor(B::descriptor(stage_, coords_), B::distance(column, k));
@@ -133,17 +137,6 @@ class MixedInputMultiply : public Multiplier {
   template <class Totals>
   DEVICE void run_whatever_the_scales(Totals& accum, u32 stage, const ThreadCoords& coords) {
     for_each_part(stage, coords, [&](const auto& rows, bool) { rows.add_whatever_the_scales(accum); });
-  }
-
-  DEVICE static void finish(Accumulators& accum, const ThreadCoords&) {
-    wgmma_wait<0>();
-    if constexpr (constexpr float GAIN = Fragments<OPERAND_A>::GAIN; GAIN != 1.0f) {
-      pin(accum);
-      accum.for_each_chunk([](int, AccumChunk& chunk) {
-#pragma unroll
-        for (float& value : chunk.values) value *= GAIN;
-      });
-    }
   }
 
  private:

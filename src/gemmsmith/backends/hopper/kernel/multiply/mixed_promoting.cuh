@@ -87,6 +87,8 @@ class MixedPromotingMultiply : public Multiplier {
     for (int run = 0; run < SCALED_K; run += RUN) {
       Codes codes;
       codes.template decode_groups<DEPTH>(stage, first_row, ROUND * SCALED_K + run, coords, scales);
+      if (run == 0 && Promotion::never(stage))  // A use of the codes, or the assembler would decode after the wait.
+        for (const Words& words : codes.steps) store_shared_words(shared_base(), words);
 #pragma unroll
       for (int k = run; k < run + RUN; k += Codes::STEP) {
         const bool starts = k % DEPTH == 0, ends = (k + Codes::STEP) % DEPTH == 0;

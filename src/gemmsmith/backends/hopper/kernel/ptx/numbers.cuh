@@ -77,6 +77,12 @@ DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
 // The bytes of one half of a word, each in a half of its own.
 DEVICE u32 spread_bytes(u32 word, int half) { return __byte_perm(word, 0, 0x4140 + half * 0x0202); }
 
+// One instruction, where the compiler would take one for each constant.
+DEVICE u32 masked_or(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 // The high byte of each half of two words.
 DEVICE u32 high_bytes(u32 first, u32 second) { return __byte_perm(first, second, 0x7531); }
 
