@@ -18,7 +18,7 @@ from gemmsmith.runtime import survey
 from gemmsmith.runtime.watching import watching
 from tests.api.test_weight_products import PAIRS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
-from tests.backends.sass import disassembled, overwritten_operands
+from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.planning.test_shortlist import plan_at
 from tests.support import h100_plan, meta, needs_nvrtc
 
@@ -29,6 +29,7 @@ def clean_ptx(source, name):
     compiled = compiler.compile_source(source)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", compiled.log)) == {"0"}, (name, compiled.log)
     assert not re.search("serialized|setmaxnreg|warning", compiled.log), (name, compiled.log)
+    assert not races_with_wgmmas(disassembled(compiled.cubin)), name
     return compiled.ptx
 
 
@@ -68,7 +69,7 @@ def test_the_registers_of_a_wgmma(m, formats):
     )
     (plan,) = gs.explain(gs.linear, x, weight, gpu="h100").plans
     code = disassembled(compiler.cubin_of(gemm_source(plan.config, plan.gemm.epilogue)))
-    assert not overwritten_operands(code)
+    assert not races_with_wgmmas(code)
     assert "R2UR" not in code[code.index("GMMA.64x") : code.rindex("GMMA.64x")]
 
 
@@ -80,8 +81,18 @@ def test_nor_when_a_promotion_is_left_in_flight(fields):
     schedule = gs.Schedule(**{"tile": (256, 128, 128), "swap": False, "prefetch_gap": 1} | fields)
     (plan,) = gs.explain(gs.linear, x, weight, schedule=schedule, gpu="h100").plans
     code = disassembled(compiler.cubin_of(gemm_source(plan.config, plan.gemm.epilogue)))
-    assert not overwritten_operands(code)
+    assert not races_with_wgmmas(code)
     assert "R2UR" not in code[code.rindex("TRYWAIT", 0, code.rindex("GMMA.64x")) : code.rindex("GMMA.64x")]
+
+
+@pytest.mark.parametrize("formats", [("fp8_row", "mxfp4"), ("fp8_group", "int4"), (None, "int4")], ids=str)
+def test_nor_when_four_bits_are_decoded_meanwhile(formats):
+    """Where registers are plenty, the assembler copies sums that are in flight without a word."""
+    first, second = formats
+    x, ids = gs.quantize(meta(30, 256), first) if first else meta(30, 256), meta(30, 2, dtype=torch.int64)
+    gate_up, down = (gs.quantize(meta(3, 256, k), second) for k in (256, 128))
+    for plan in gs.explain(gs.moe, x, gate_up, down, ids, meta(30, 2), activation_format=first, gpu="h100").plans:
+        compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("size", [16, 600, 4096, 4099])

@@ -16,7 +16,7 @@ import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.planning.gpus import GPUS
-from tests.backends.sass import disassembled, overwritten_operands
+from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.support import meta
 
 ORDERS = ("relaxed", "release", "acquire", "acq_rel")
@@ -112,7 +112,7 @@ def facts(kernel, gpu):
         "instructions": " ".join(sorted(words)),
         "llvm_orders": sorted(set(orders)),
         "serialized": gpu.architecture == "sm_90" and is_serialized(text),
-        "races": overwritten_operands(disassembled(binary.asm["cubin"])) if gpu.architecture == "sm_90" else [],
+        "races": races_with_wgmmas(disassembled(binary.asm["cubin"])) if gpu.architecture == "sm_90" else [],
         "releases": early_releases(text),
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,

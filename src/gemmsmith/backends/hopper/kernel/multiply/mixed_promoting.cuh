@@ -27,7 +27,11 @@ class MixedPromotingMultiply : public Multiplier {
       else run_whatever_the_scales(accum, stage, coords);
     } else {
       multiply<MX ? SCALED_K : Scales<OF_ROWS>::DEPTH>(accum, stage, coords, [&] {
-        if constexpr (PREFETCH_GAP > 0) promote<PARTS - 1>(accum, coords), release();
+        if constexpr (PREFETCH_GAP > 0) {
+          promote<PARTS - 1>(accum, coords);
+          pin(accum);  // FMAs that sank below the next wgmma would need a copy of its sums, made while it is in flight.
+          release();
+        }
       });
       if constexpr (PREFETCH_GAP == 0) promote<PARTS - 1>(accum, coords);
     }
