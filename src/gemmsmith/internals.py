@@ -176,6 +176,11 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the dictionary in which a module keeps its buffers, absent ones included."""
+    return module._buffers
+
+
 def without_tensors(module: torch.nn.Module) -> Any:
     """Returns a shallow copy of a module that has none of its parameters and buffers."""
     bare = copy.copy(module)

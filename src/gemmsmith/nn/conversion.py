@@ -1,6 +1,8 @@
 """`convert`, which puts the linear layers of any model on gemmsmith, and may quantise them."""
 
 from collections import Counter
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,14 +12,21 @@ from gemmsmith import internals
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.experts import Experts
 from gemmsmith.nn.linear import Linear
-from gemmsmith.nn.weights import check_format
+from gemmsmith.nn.state import check_format, quantize_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _WEIGHTS = {nn.Linear: Linear.weight_names, Linear: Linear.weight_names, Experts: Experts.weight_names}
 
 
-def convert(model: Model, format: str | None = None, activation_format: str | None = None) -> Model:
+def is_ignored(name: str, patterns: Iterable[str]) -> bool:
+    """Returns whether a glob pattern matches the name of a module, or that of one above it."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+
+def convert(
+    model: Model, format: str | None = None, activation_format: str | None = None, *, ignore: Iterable[str] = ()
+) -> Model:
     """Makes each `nn.Linear` of `model` a `gs.nn.Linear`, in place, and returns `model`. Subclasses are left alone.
 
     The modules stay the same objects, so hooks, ties and an optimiser's references hold. The formats apply to these
@@ -30,7 +39,11 @@ def convert(model: Model, format: str | None = None, activation_format: str | No
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_format("format", format, 128)
     check_format("activation_format", activation_format, 128)
-    layers: dict[str, Any] = {name: module for name, module in model.named_modules() if type(module) in _WEIGHTS}
+    layers: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in _WEIGHTS and not is_ignored(name, ignore)
+    }
     chosen = _to_quantize(model, layers) if format or activation_format else {}
     for name, layer in chosen.items():  # Before anything changes.
         _check_layer(f"model.{name}".rstrip("."), layer, format, activation_format)
@@ -38,13 +51,14 @@ def convert(model: Model, format: str | None = None, activation_format: str | No
         if type(layer) is nn.Linear:
             layer.__class__ = Linear
             vars(layer)["activation"] = None
+            layer._follow_weights()
     quantized: dict[int, nn.Parameter] = {}  # By the id of a plain weight, which lives until its last use.
     for layer in chosen.values():
         layer.activation_format = activation_format or layer.activation_format
         for name in layer.weight_names if format and not layer.format else ():
             weight = getattr(layer, name)
             if id(weight) not in quantized:
-                quantized[id(weight)] = nn.Parameter(gs.quantize(weight, str(format)), requires_grad=False)
+                quantized[id(weight)] = nn.Parameter(quantize_weight(weight, str(format)), requires_grad=False)
             setattr(layer, name, quantized[id(weight)])
     return model
 

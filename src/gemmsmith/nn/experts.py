@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
-from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
+from gemmsmith.nn.state import check_format, quantize_like, quantize_weight
+from gemmsmith.nn.weights import QuantizableModule, initial_values
 
 
 class Experts(QuantizableModule):
@@ -57,7 +58,7 @@ class Experts(QuantizableModule):
             self.register_parameter(f"{name}_bias", biases)
         self.reset_parameters()
         for name in self.weight_names if format else ():
-            setattr(self, name, gs.quantize(getattr(self, name), str(format)))
+            setattr(self, name, quantize_weight(getattr(self, name), str(format)))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -65,8 +66,8 @@ class Experts(QuantizableModule):
         for name in self.weight_names:
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5
-            if self.format:
-                weight.copy_(gs.quantize(initial_values(weight.shape, weight.device), self.format))
+            if isinstance(weight, gs.QuantizedTensor):
+                weight.copy_(quantize_like(initial_values(weight.shape, weight.device), weight))
             else:
                 weight.uniform_(-bound, bound)
             if bias is not None:

@@ -21,14 +21,14 @@ def as_input(x: Tensor) -> Tensor:
     return autocast((x,))[0] if is_any_autocast_enabled() else x  # type: ignore[no-any-return]
 
 
-def _rows(recording: Recording, x: Any, weight: Node, format: str) -> Node:
+def _rows(recording: Recording, x: Any, weight: Node, format: str, scale: Node | None) -> Node:
     """Quantises the input as one matrix, so that blocks of rows do not depend on its leading dimensions."""
-    check_tensors(recording, {"x": x}, {})
+    check_tensors(recording, {"x": x}, {"input_scale": scale})
     check_dtype("x", x.dtype, FLOATS)
     recording.require_shape(
         x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1]
     )
-    return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format)
+    return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format, scale)
 
 
 def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, recipe: str | None = None) -> Node:
@@ -42,20 +42,21 @@ def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, re
 
 
 def quantized_linear(
-    recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None
-) -> Node:
+    recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None,
+    scale: Node | None = None,
+) -> Node:  # fmt: skip
     """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
     result = activated(
-        recording, _layer(recording, _rows(recording, x, weight, format), weight, bias, recipe), activation
+        recording, _layer(recording, _rows(recording, x, weight, format, scale), weight, bias, recipe), activation
     )
     return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
 
 
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
-    activation: Any, format: str | None,
+    activation: Any, format: str | None, scale: Any = None, up_scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
-    """`format` is that of each product's input."""
+    """`format` is that of each product's input, and the scales are the layers' fixed ones."""
 
     def layer(rows: Node, weight: Node, bias: Node | None) -> Node:
         return (
@@ -64,9 +65,10 @@ def gated_mlp(
             else affine(recording, Terms(rows, weight, bias, is_linear=True))
         )
 
-    rows = _rows(recording, x, gate, format) if format else x
+    rows = _rows(recording, x, gate, format, scale) if format else x
+    up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale is not scale else rows
     hidden = recording.apply(
-        "mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(rows, up, up_bias)
+        "mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(up_rows, up, up_bias)
     )
-    result = layer(rounded(recording, "the gate's result", hidden, format), down, down_bias)
+    result = layer(rounded(recording, "the gate's result", hidden, format, down_scale), down, down_bias)
     return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))

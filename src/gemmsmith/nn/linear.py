@@ -1,24 +1,27 @@
 """`Linear`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 import gemmsmith as gs
+from gemmsmith import internals
 from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.functional import as_input, quantized_linear
-from gemmsmith.nn.weights import QuantizableModule, check_format, initial_values
+from gemmsmith.nn.state import check_format, quantize_like, quantize_weight
+from gemmsmith.nn.weights import QuantizableModule, initial_values
 
 
 class Linear(QuantizableModule, nn.Linear):
     """An `nn.Linear`, with its state dict, that runs on gemmsmith.
 
     `activation` is as in `gs.linear`. With `format`, the weight is a frozen `QuantizedTensor`, saved as `weight` and
-    `weight_scale`. `activation_format` quantises the input. `recipe="fp8_block"` trains a plain weight with all three
-    products in FP8.
+    `weight_scale`. `activation_format` quantises the input; if it is "fp8", an fp32 tensor of one element that is
+    assigned to `input_scale` fixes its scale. `recipe="fp8_block"` trains a plain weight with all three products in FP8.
 
     >>> Linear(64, 8, activation="gelu", format="mxfp4")(torch.ones(5, 64)).shape
     torch.Size([5, 8])
@@ -28,6 +31,7 @@ class Linear(QuantizableModule, nn.Linear):
 
     weight_names = ("weight",)
     recipe: str | None = None
+    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -51,24 +55,64 @@ class Linear(QuantizableModule, nn.Linear):
             raise ValueError(f"recipe={recipe!r} chooses its own formats; leave out format and activation_format")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.activation_format, self.recipe = activation, activation_format, recipe
+        self.register_buffer("input_scale", None)
         if format:
-            self.weight = nn.Parameter(gs.quantize(self.weight, format), requires_grad=False)
+            self.weight = nn.Parameter(quantize_weight(self.weight, format), requires_grad=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "input_scale":
+            internals.buffer_table(self)[name] = _checked_scale(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _follow_weights(self) -> None:
+        super()._follow_weights()
+        internals.buffer_table(self).setdefault("input_scale", None)  # A converted or unpickled layer may lack it.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves `input_scale` without rounding it."""
+        scale = self.input_scale
+        super()._apply(fn, recurse)
+        if scale is not None and self.input_scale is not None and self.input_scale.dtype != scale.dtype:
+            self.input_scale = scale.to(self.input_scale.device)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """Also takes an `input_scale` that the layer did not have, if its input is in "fp8"."""
+        if (scale := state_dict.get(key := f"{prefix}input_scale")) is not None and scale.numel() == 1:
+            if self.input_scale is None and self.activation_format == "fp8":
+                self.input_scale = torch.ones(scale.shape, dtype=torch.float32, device=self.weight.device)
+            if self.input_scale is not None:
+                state_dict = state_dict | {key: scale.float().reshape(self.input_scale.shape)}
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def reset_parameters(self) -> None:
         if not self.format:
             return super().reset_parameters()
         weight = self._quantized_weights()["weight"]
-        weight.copy_(gs.quantize(initial_values(weight.shape, weight.device), self.format))
+        weight.copy_(quantize_like(initial_values(weight.shape, weight.device), weight))
         if self.bias is not None:
             bound = max(1, self.in_features) ** -0.5
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
         if (self.recipe or self.activation_format) and is_plain(input):
-            options = self.activation, self.activation_format or "fp8_group", self.recipe
+            options = self.activation, self.activation_format or "fp8_group", self.recipe, self.input_scale
             return call(quantized_linear, (as_input(input), self.weight, self.bias, *options))  # type: ignore[no-any-return]
         result: Tensor = gs.linear(input, self.weight, self.bias, activation=self.activation)
         return result
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._formats_repr()
+
+
+def _checked_scale(scale: Any) -> Tensor | None:
+    if scale is None:
+        return None
+    if not isinstance(scale, Tensor) or scale.dtype != torch.float32:
+        raise TypeError(f"input_scale must be an fp32 tensor, not {getattr(scale, 'dtype', type(scale).__name__)}")
+    if scale.numel() != 1:
+        raise ValueError(f"input_scale has shape {tuple(scale.shape)}, and must have one element")
+    if type(scale) in (Tensor, nn.Parameter) and not scale.is_meta and not 0 < scale.item() < torch.inf:
+        raise ValueError(f"input_scale is {scale.item()}, and must be positive and finite")
+    return scale.detach()

@@ -68,7 +68,8 @@ class GatedMLP(nn.Module):
         tensors: Any = x, gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
         if internals.is_any_autocast_enabled():
             tensors = autocast(tensors[:4], tensors[4:])
-        return call(gated_mlp, (*tensors, self.activation, format))  # type: ignore[no-any-return]
+        scales = (gate.input_scale, up.input_scale, down.input_scale) if format else ()
+        return call(gated_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
 
     def _layer_by_layer(self, x: Tensor) -> Tensor:
         activation = _FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation

@@ -1,6 +1,8 @@
 """The base of modules whose weights may be quantised.
 
-Such a weight is a frozen parameter. The module's state holds its codes and scales as plain tensors, as checkpoints do.
+Such a weight is one frozen parameter, and the module's state holds its parts as plain tensors, as checkpoints do. Each
+further key, such as `weight_scale`, is an attribute that reads the weight. It is also the name of an empty buffer,
+since distributed checkpoints rename and broadcast only the keys of parameters and buffers.
 """
 
 import warnings
@@ -13,21 +15,9 @@ from torch import Tensor, nn
 
 import gemmsmith as gs
 from gemmsmith import internals
-from gemmsmith.formats.table import format_named
-from gemmsmith.frontend.quantized.stored import check_shape
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
-
-# What checkpoints append to a weight's name, for its codes and its scales: ours, DeepSeek's and Qwen's, and gpt-oss's.
-_SUFFIXES = (("", "_scale"), ("", "_scale_inv"), ("_blocks", "_scales"))
-
-
-def check_format(name: str, format: Any, width: int) -> None:
-    """Raises unless `format` is None or can quantise rows of `width` values."""
-    if format is not None:
-        try:
-            check_shape("tensor", (1, width), format_named(format))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{name}={format!r} cannot take rows of {width} values: {error}") from None
+from gemmsmith.nn import state
+from gemmsmith.nn.state import check_format as check_format
 
 
 def initial_values(shape: torch.Size, device: torch.device) -> Tensor:
@@ -36,11 +26,38 @@ def initial_values(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.empty(shape, device=device, dtype=torch.bfloat16).uniform_(-bound, bound)
 
 
+class _Part:
+    """The attribute for one part of a quantised weight."""
+
+    def __init__(self, name: str, suffix: str) -> None:
+        self._name, self._suffix = name, suffix
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None:
+            return self
+        weight, key = module._quantized_weights().get(self._name), self._name + self._suffix
+        if weight is None or self._suffix not in state.suffixes_of(weight):
+            raise AttributeError(key)
+        marker = internals.buffer_table(module).get(key)
+        if weight.is_meta and marker is not None and not marker.is_meta:
+            return marker  # The weight is offloaded, and Accelerate cannot move a buffer that is on `meta`.
+        return state.stored_part(weight, self._suffix)
+
+
 class QuantizableModule(nn.Module):
     """A module whose parameters named in `weight_names` may each be a `QuantizedTensor`."""
 
     weight_names: tuple[str, ...] = ()
     activation_format: str | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for key, (name, suffix) in cls._part_keys().items():
+            setattr(cls, key, _Part(name, suffix))
+
+    @classmethod
+    def _part_keys(cls) -> dict[str, tuple[str, str]]:
+        return {name + suffix: (name, suffix) for name in cls.weight_names for suffix in state.PARTS if suffix}
 
     @property
     def format(self) -> str | None:
@@ -58,7 +75,11 @@ class QuantizableModule(nn.Module):
                     "to keep it quantised and whole on each rank, list it in fully_shard's ignored_params",
                     stacklevel=2,
                 )
+        elif isinstance(getattr(type(self), name, None), _Part):
+            raise AttributeError(f"{name} is a copy of part of a weight; assign a QuantizedTensor to the weight")
         super().__setattr__(name, value)
+        if name in self.weight_names:
+            self._follow_weights()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes a pickle that holds the quantised weights and their format as plain attributes."""
@@ -68,6 +89,16 @@ class QuantizableModule(nn.Module):
             if isinstance(vars(self).get(name), gs.QuantizedTensor):
                 internals.mark_as_parameter(weight := vars(self).pop(name))  # In place, so that ties hold.
                 self.register_parameter(name, weight)
+        self._follow_weights()
+
+    def _follow_weights(self) -> None:
+        """Keeps an empty buffer for each key that the weights now add to the state."""
+        buffers, weights = internals.buffer_table(self), self._quantized_weights()
+        for key, (name, suffix) in self._part_keys().items():
+            if name in weights and suffix in state.suffixes_of(weights[name]):
+                buffers[key] = torch.empty(0, dtype=torch.uint8, device=weights[name].device)
+            else:
+                buffers.pop(key, None)
 
     def _quantized_weights(self) -> dict[str, gs.QuantizedTensor]:
         table = internals.parameter_table(self)
@@ -75,13 +106,16 @@ class QuantizableModule(nn.Module):
 
     @contextmanager
     def _hiding_quantized_weights(self) -> Iterator[dict[str, gs.QuantizedTensor]]:
-        """Yields the quantised weights, while `nn.Module`'s own code sees only the other parameters."""
+        """Yields the quantised weights, while `nn.Module`'s own code sees only the other tensors."""
         table, weights = internals.parameter_table(self), self._quantized_weights()
         table.update(dict.fromkeys(weights))
+        buffers = internals.buffer_table(self)
+        markers = {key: buffers.pop(key) for key in self._part_keys() if key in buffers}
         try:
             yield weights
         finally:
             table.update(weights)
+            buffers.update(markers)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gives each quantised weight the new device and nominal dtype in place, without dequantising it."""
@@ -92,15 +126,15 @@ class QuantizableModule(nn.Module):
                 if (probe.device, dtype) != (weight.device, weight.dtype):
                     weight.data = weight._converted(probe.device, dtype)
             super()._apply(fn, recurse)
+        self._follow_weights()
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        weights = self._quantized_weights()
-        for name in weights:  # They come first.
-            destination[prefix + name] = destination[f"{prefix}{name}_scale"] = None
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, weight in weights.items():
-            destination[prefix + name], destination[f"{prefix}{name}_scale"] = weight.codes, weight.scales
+        with self._hiding_quantized_weights() as weights:
+            for name, weight in weights.items():
+                for suffix in state.suffixes_of(weight):
+                    destination[prefix + name + suffix] = state.stored_part(weight, suffix)
+            super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool, missing_keys: list[str],
@@ -111,42 +145,34 @@ class QuantizableModule(nn.Module):
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
             )
-        taken: set[str] = set()
         for name, weight in weights.items():
             key = prefix + name
-            pairs = [(key + codes, key + scales) for codes, scales in _SUFFIXES]
-            keys = next((pair for pair in pairs if all(part in state_dict for part in pair)), (key,))
-            taken.update(keys)
-            if keys[0] not in state_dict:
-                missing_keys += [key, f"{key}_scale"] * strict
-                continue
+            keys = state.entries_for(key, state_dict)
+            unexpected = [other for other in unexpected if other not in keys.values()]
+            # Distributed checkpoints fill a missing key with its empty buffer.
+            parts = {part: state_dict[key] for part, key in keys.items() if state_dict[key].shape != (0,)}
             try:
-                loaded = _weight_from([state_dict[part] for part in keys], weight)
-                if local_metadata.get("assign_to_params_buffers"):
-                    setattr(self, name, loaded)
+                if "codes" in parts:
+                    self._load(name, state.weight_from(parts, weight), local_metadata.get("assign_to_params_buffers"))
                 else:
-                    weight.copy_(loaded.to(weight.device))  # In place, for captured graphs.
+                    absent = [end for end in state.suffixes_of(weight) if state.PARTS[end] not in parts]
+                    missing_keys += [key + suffix for suffix in absent] * strict
+                    state.check_unchanged(parts, weight)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{key} does not fit a weight in {weight.format!r}: {error}")
-        unexpected_keys += [key for key in unexpected if key not in taken]
+        unexpected_keys += unexpected
+
+    def _load(self, name: str, loaded: gs.QuantizedTensor, assign: bool) -> None:
+        weight = getattr(self, name)
+        if assign:
+            setattr(self, name, loaded)
+        elif loaded._form[:2] == weight._form[:2]:
+            weight.copy_(loaded.to(weight.device))  # In place, for captured graphs.
+        else:  # Another variant of the format, whose parts have other shapes.
+            weight.data = loaded.to(weight.device, copy=True)._with_dtype(weight.dtype)
+            self._follow_weights()
 
     def _formats_repr(self) -> str:
         names = ("activation", "gate", "format", "activation_format", "recipe")
-        return "".join(f", {name}={value!r}" for name in names if (value := self.__dict__.get(name)))
-
-
-def _weight_from(parts: list[Tensor], like: gs.QuantizedTensor) -> gs.QuantizedTensor:
-    """Returns a weight for the place of `like`, from codes and scales, a quantised tensor or plain values."""
-    if len(parts) == 2:
-        loaded = gs.QuantizedTensor.from_parts(parts[0], parts[1], like.format)._with_dtype(like.dtype)
-    elif isinstance(parts[0], gs.QuantizedTensor):
-        loaded = parts[0]
-        if loaded.format != like.format:
-            raise ValueError(f"it is in {loaded.format!r}, and would be rounded twice")
-    elif parts[0].element_size() == 1:
-        raise ValueError("it holds codes, and the state has no scales for them")
-    else:
-        loaded = gs.quantize(parts[0] if like.device.type == "meta" else parts[0].to(like.device), like.format)
-    if loaded.shape != like.shape:
-        raise ValueError(f"it has shape {tuple(loaded.shape)} and must have {tuple(like.shape)}")
-    return loaded
+        values = vars(self) | {"format": self.format}
+        return "".join(f", {name}={value!r}" for name in names if (value := values.get(name)))

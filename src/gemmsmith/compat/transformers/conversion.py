@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,15 @@ from gemmsmith.compat.transformers.experts import NAME, activation_format_of, re
 from gemmsmith.compat.transformers.gates import gate_of, is_swiglu
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import Experts, GatedMLP, Linear
-from gemmsmith.nn.conversion import Model
-from gemmsmith.nn.weights import check_format
+from gemmsmith.nn.conversion import Model, is_ignored
+from gemmsmith.nn.state import check_format, quantize_weight
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh"}
 
 
-def convert(model: Model, format: str | None = None, activation_format: str | None = None) -> Model:
+def convert(
+    model: Model, format: str | None = None, activation_format: str | None = None, *, ignore: Iterable[str] = ()
+) -> Model:
     """Does what `gs.nn.convert` does and converts Transformers' own modules too, in place. Returns `model`.
 
     An MLP like Llama's becomes a `gs.nn.GatedMLP`, and experts run on `gs.moe`. Experts that are to be quantised become
@@ -33,7 +36,7 @@ def convert(model: Model, format: str | None = None, activation_format: str | No
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    modules: dict[str, Any] = dict(model.named_modules())
+    modules: dict[str, Any] = {name: module for name, module in model.named_modules() if not is_ignored(name, ignore)}
     experts = {
         name: module
         for name, module in modules.items()
@@ -48,7 +51,7 @@ def convert(model: Model, format: str | None = None, activation_format: str | No
         _check_experts(f"model.{name}", module, format, activation_format)
     dtype = _dtype_of(model)
     fp8 = [(module, weight_of(module, "weight")) for module in modules.values() if type(module) is FP8Linear]
-    gs.nn.convert(model, format, activation_format)
+    gs.nn.convert(model, format, activation_format, ignore=ignore)
     register()
     for module, weight in fp8:
         _become_linear(module, _in_dtype(weight, dtype), activation_format)
@@ -106,7 +109,7 @@ def _become_experts(module: Any, format: str | None, activation_format: str | No
         module.register_parameter(f"{name}_bias", old.get(f"{name}_bias"))
         if isinstance(weight, gs.QuantizedTensor) or format:
             setattr(
-                module, name, weight if isinstance(weight, gs.QuantizedTensor) else gs.quantize(weight, str(format))
+                module, name, weight if isinstance(weight, gs.QuantizedTensor) else quantize_weight(weight, str(format))
             )
         else:
             module.register_parameter(name, old[name])
