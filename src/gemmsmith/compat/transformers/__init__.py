@@ -9,5 +9,7 @@ if not find_spec("transformers"):
 
 from gemmsmith.compat.transformers.conversion import convert, load_gpt_oss
 from gemmsmith.compat.transformers.experts import register
+from gemmsmith.compat.transformers.pretrained import from_pretrained
+from gemmsmith.compat.transformers.quantizer import GemmsmithConfig
 
-__all__ = ["convert", "load_gpt_oss", "register"]
+__all__ = ["GemmsmithConfig", "convert", "from_pretrained", "load_gpt_oss", "register"]

@@ -1,0 +1,97 @@
+"""Takes over the codes of a compressed-tensors model that Transformers itself loaded."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from gemmsmith import QuantizedTensor, internals
+from gemmsmith.compat.transformers.checkpoint import check_parts, decoded, fixed_input_scale, refusing
+from gemmsmith.compat.transformers.layouts import compressed
+from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
+from gemmsmith.nn import Linear
+
+_INSTEAD = "open the checkpoint with gemmsmith.compat.transformers.from_pretrained"
+
+
+def adopt_loaded_codes(model: nn.Module) -> None:
+    """Makes each layer that compressed-tensors has quantised a `gs.nn.Linear` with the same codes, or changes nothing."""
+    layers = {name: module for name, module in model.named_modules() if _is_quantized(module)}
+    if not layers:
+        return
+    owners = [module for module in model.modules() if hasattr(module, "hf_quantizer")]
+    for owner in owners:
+        _check_experts(owner)
+    dtype = next((owner.config.dtype for owner in owners), None)
+    found = []
+    for name, layer in layers.items():
+        with refusing(name):
+            scheme, parts = _scheme_and_parts(layer)
+            check_parts(scheme, parts)
+            weight = decoded(scheme, parts, parts["weight_scale"].device)
+            found.append((layer, weight, scheme.activation_format, fixed_input_scale(scheme, parts)))
+    for layer, weight, activation_format, input_scale in found:
+        _become_linear(layer, weight._with_dtype(dtype) if isinstance(dtype, torch.dtype) else weight)
+        layer.activation_format, layer.input_scale = activation_format, input_scale
+    for module in model.modules():
+        if hook := vars(module).pop("ct_decompress_hook", None):
+            hook.remove()
+
+
+def _is_quantized(module: nn.Module) -> bool:
+    scheme = getattr(module, "quantization_scheme", None)
+    has_weights = getattr(scheme, "weights", None) is not None
+    return has_weights or type(module).__name__ == "CompressedTensorsFP8Linear"
+
+
+def _check_experts(model: Any) -> None:
+    """Transformers dequantises stacked experts as it loads them, and drops the global scales of NVFP4."""
+    if not any(hasattr(type(module), "_apply_gate") for module in model.modules()):
+        return
+    groups = model.hf_quantizer.quantization_config.to_dict().get("config_groups", {}).values()
+    if any((group["weights"] or {}).get("strategy") == "tensor_group" for group in groups):
+        raise ValueError(f"Transformers does not read NVFP4 experts as they are stored; {_INSTEAD}")
+    warnings.warn(
+        f"Transformers has turned any quantised experts into 16 bits; to keep their codes, {_INSTEAD}", stacklevel=4
+    )
+
+
+def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
+    if not isinstance(layer, nn.Linear):
+        raise ValueError(f"it is a quantised {type(layer).__name__}, and gemmsmith holds only linear layers' codes")
+    parts = {name: tensor.detach() for name, tensor in layer.named_parameters(recurse=False) if name != "bias"}
+    parts |= dict(layer.named_buffers(recurse=False))
+    if any(part.is_meta for part in parts.values()):
+        raise ValueError(f"it is offloaded; {_INSTEAD}")
+    if not hasattr(layer, "quantization_scheme"):  # Transformers' own FP8 layer, whose scales lie in a row.
+        group = {"weights": compressed.WEIGHTS["fp8_row"]}
+        scheme = compressed.scheme_of(group)._replace(activation_format="fp8_row")
+        return scheme, parts | {"weight_scale": parts["weight_scale"].reshape(-1, 1)}
+    if type(layer).forward is not nn.Linear.forward:
+        raise ValueError(f"it is a {type(layer).__name__}, with a forward of its own; {_INSTEAD}")
+    settings = layer.quantization_scheme
+    if layer.quantization_status != "compressed":
+        # A first call has turned the codes into values. The package that did so, and the scales, give them back.
+        from compressed_tensors.compressors import BaseCompressor
+
+        packing = getattr(settings.format, "value", settings.format)
+        if packing in (None, "dense"):
+            raise ValueError("its weight has a scale and no codes; compress the model first")
+        parts = BaseCompressor.get_value_from_registry(packing).compress(parts, settings)
+    return compressed.scheme_of(settings.model_dump(mode="json")), parts
+
+
+def _become_linear(layer: Any, weight: QuantizedTensor) -> None:
+    bias, state = layer.bias, vars(layer)
+    internals.parameter_table(layer).clear()
+    internals.buffer_table(layer).clear()
+    for name in ("quantization_scheme", "quantization_status", "quantization_enabled"):
+        state.pop(name, None)
+    layer.__class__, state["activation"] = Linear, None
+    if "_old_forward" in state:  # Accelerate's hook calls this.
+        state["_old_forward"] = Linear.forward.__get__(layer)
+    else:
+        state.pop("forward", None)
+    layer.weight = weight
+    layer.register_parameter("bias", bias)

@@ -1,0 +1,241 @@
+"""Decides what each layer of a model on `meta` will hold, and later loads the weights that Transformers cannot.
+
+Whatever is wrong with a checkpoint is found while the plan is made, from its headers and its smallest tensors.
+"""
+
+import glob
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gemmsmith import QuantizedTensor
+from gemmsmith.compat.transformers import routes
+from gemmsmith.compat.transformers.checkpoint import (
+    Checkpoint,
+    Stored,
+    check_parts,
+    decoded,
+    fixed_input_scale,
+    refusing,
+)
+from gemmsmith.compat.transformers.conversion import convert
+from gemmsmith.compat.transformers.gathering import gathered, joined
+from gemmsmith.compat.transformers.layouts.schemes import Layout
+from gemmsmith.formats.table import BY_ROWS
+from gemmsmith.nn import Linear
+from gemmsmith.nn.state import quantize_like
+from gemmsmith.nn.weights import QuantizableModule
+
+_SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through it in this many slices.
+
+
+class _Source(NamedTuple):
+    route: routes.Route
+    is_turned: bool  # Whether the checkpoint has it as `[..., K, N]`.
+
+
+class Plan:
+    """Converts `model` as it is made. `targets` then gives, for each key that `load` reads, the weight that it is for."""
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, layout: Layout | None, transforms: Sequence[Any],
+        format: str | None, activation_format: str | None, ignore: Sequence[str],
+    ) -> None:  # fmt: skip
+        self._model, self._checkpoint = model, checkpoint
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._stored: dict[str, Stored] = {}
+        rename = routes.forward_rename(model, transforms)
+        quantized = checkpoint.quantized_weights()
+        self._sources = self._coded_sources(quantized, layout, [*transforms, *routes.per_expert_converters()])
+        taken = {key for parts in quantized.values() for key in parts.values()}
+        headers = {key: header for key, header in checkpoint.headers.items() if key not in taken}
+        plain = self._plain_sources(headers, rename)
+        if layout:
+            self._check_complete(headers, rename, plain)
+        for name, source in self._sources.items():
+            with refusing(name):
+                self._hold_codes(name, source, name in plain)
+        # Weights are tied only once they are loaded, and a layer that the checkpoint lacks needs initial values.
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        stay = {name for name, weight in self._parameters.items() if _is_weight(name, weight) and name not in plain}
+        left = [glob.escape(name.rpartition(".")[0]) for name in (stay | tied) - self._sources.keys()]
+        convert(model, format, activation_format, ignore=[*ignore, *left] if format or activation_format else ignore)
+        for prefix, module in model.named_modules():
+            for name in module.weight_names if isinstance(module, QuantizableModule) else ():
+                is_ours = isinstance(getattr(module, name), QuantizedTensor) or routes.was_turned(module)
+                if is_ours and (key := f"{prefix}.{name}") in plain:
+                    self._sources[key] = plain[key]
+        self.targets = {key: name for name, source in self._sources.items() for key in self._keys_of(source.route)}
+        self._owners = {name: self.targets[self._keys_of(source.route)[0]] for name, source in self._sources.items()}
+
+    def names_loaded_with(self, target: str) -> list[str]:
+        """Returns the weights that share a checkpoint's tensor with this one, and itself."""
+        return [name for name, owner in self._owners.items() if owner == target]
+
+    def load(self, name: str, device: Any) -> Tensor:
+        """Gives a weight its values, and returns it."""
+        source, (module, attribute) = self._sources[name], self._place(name)
+        skeleton, first = getattr(module, attribute), self._stored.get(source.route.keys[0])
+        is_turned = isinstance(skeleton, QuantizedTensor) and skeleton._form.transposed
+        with self._checkpoint.reading() as read:
+            if first:
+                reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
+                weight = gathered(source.route, reader).clone()._with_dtype(skeleton.dtype)
+                scale = fixed_input_scale(first.scheme, {part: read(key) for part, key in first.keys.items()})
+                if scale is not None and isinstance(module, Linear) and module.activation_format == "fp8":
+                    module.input_scale = scale.to(device)
+            else:
+                slices = -(-_SLICES // len(source.route.matrices))
+                finish = partial(_like, skeleton.mT if is_turned else skeleton, device, slices)
+                weight = gathered(source.route, lambda key: read(key).mT if source.is_turned else read(key), finish)
+        setattr(module, attribute, nn.Parameter(weight.mT if is_turned else weight, skeleton.requires_grad))
+        return getattr(module, attribute)  # type: ignore[no-any-return]
+
+    def _place(self, name: str) -> tuple[Any, str]:
+        prefix, _, attribute = name.rpartition(".")
+        return self._model.get_submodule(prefix), attribute
+
+    def _keys_of(self, route: routes.Route) -> list[str]:
+        return [
+            key for name in route.keys for key in (self._stored[name].keys.values() if name in self._stored else [name])
+        ]
+
+    def _read_codes(self, read: Callable[[str], Tensor], device: Any, is_turned: bool, key: str) -> QuantizedTensor:
+        stored = self._stored[key]
+        weight = decoded(stored.scheme, {part: read(key) for part, key in stored.keys.items()}, device)
+        return _turned(weight) if is_turned else weight
+
+    def _coded_sources(
+        self, quantized: dict[str, dict[str, str]], layout: Layout | None, transforms: Sequence[Any]
+    ) -> dict[str, _Source]:
+        rename, skeletons = routes.forward_rename(self._model, transforms), {}
+        with self._checkpoint.reading() as read:
+            for key, keys in quantized.items():
+                # Others are of a part that the model does not build, such as layers that predict further tokens.
+                if (name := rename(key)[0]) not in self._parameters:
+                    continue
+                with refusing(key):
+                    if not layout:
+                        raise ValueError(
+                            "it has codes or scales, and no quantization_config says how to read them; if the "
+                            "checkpoint has one, open it with gemmsmith.compat.transformers.from_pretrained"
+                        )
+                    parts = {part: read(own) for part, own in keys.items()}
+                    scheme = layout([key.removesuffix(".weight"), name.rpartition(".")[0]], parts)
+                    check_parts(scheme, parts)
+                    signature = scheme.decode, *((part, own.shape, own.dtype) for part, own in parts.items())
+                    if signature not in skeletons:  # Thousands of experts share a few.
+                        skeletons[signature] = decoded(scheme, parts, "meta")
+                    self._stored[key] = Stored(keys, scheme, skeletons[signature])
+        shapes = {key: stored.skeleton.shape for key, stored in self._stored.items()}
+        found = routes.routes(self._model, shapes, rename)
+        for key in sorted(shapes.keys() - {key for route in found.values() for key in route.keys}):
+            raise ValueError(
+                f"{key} cannot be loaded: it does not fit into {rename(key)[0]}, whose other tensors may be missing, "
+                "plain or of other shapes"
+            )
+        return {name: _Source(route, self._transposes(name, route, shapes)) for name, route in found.items()}
+
+    def _plain_sources(self, headers: dict[str, Tensor], rename: routes.Rename) -> dict[str, _Source]:
+        shapes = {key: header.shape for key, header in headers.items() if header.ndim in (2, 3)}
+        sources = {}
+        for name, route in routes.routes(self._model, shapes, rename).items():
+            if name in self._parameters and _is_weight(name, self._parameters[name]):
+                is_turned = self._transposes(name, route, shapes) != routes.is_stored_turned(self._place(name)[0])
+                if is_turned and len(route.keys) == 1 and len(route.matrices[0]) == 1:
+                    *batch, rows, columns = shapes[route.keys[0]]
+                    route = routes.whole(route.keys[0], (*batch, columns, rows))
+                elif is_turned:
+                    continue
+                shape = sum(run.length for run in route.matrices[0]), shapes[route.keys[0]][-1 - is_turned]
+                with refusing(name):
+                    self._check_shape(name, (len(route.matrices), *shape) if route.is_stacked else shape)
+                sources[name] = _Source(route, is_turned)
+        return sources
+
+    def _transposes(self, name: str, route: routes.Route, shapes: routes.Shapes) -> bool:
+        if route.transpose is None:
+            return False
+        return not route.transpose.check_dims or shapes[route.keys[0]] != self._parameters[name].shape
+
+    def _check_shape(self, name: str, shape: Sequence[int]) -> None:
+        wanted = self._parameters[name]
+        wanted = wanted.mT if routes.is_stored_turned(self._place(name)[0]) else wanted
+        if tuple(shape) != wanted.shape:
+            raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {tuple(wanted.shape)}")
+
+    def _check_complete(self, headers: dict[str, Tensor], rename: routes.Rename, plain: dict[str, _Source]) -> None:
+        """Transformers would give a weight that it does not find random values, with a warning."""
+        found = {*self._sources, *plain, *self._model.all_tied_weights_keys}
+        for name, converter, _ in map(rename, headers):
+            targets = converter.target_patterns if converter else [""]
+            found |= {name.replace(targets[0], target) if target else name for target in targets}
+        found |= {source for name, source in self._model.all_tied_weights_keys.items() if name in self._sources}
+        optional = self._model._keys_to_ignore_on_load_missing or ()
+        for name in sorted(self._parameters.keys() - found):
+            is_in_base = self._model.base_model is self._model or name.startswith(f"{self._model.base_model_prefix}.")
+            is_needed = is_in_base or self._place(name)[0] is self._model.get_output_embeddings()
+            if is_needed and not any(re.search(pattern, name) for pattern in optional):
+                raise ValueError(
+                    f"{name} is missing from the checkpoint, or is in a layout that gemmsmith does not read"
+                )
+
+    def _hold_codes(self, name: str, source: _Source, is_partly_plain: bool) -> None:
+        """Makes a layer ours, with a weight on `meta` that has the format and the size of the one to come."""
+        if name not in self._parameters or is_partly_plain:
+            raise ValueError("the model has no such weight, or the checkpoint has it both quantised and plain")
+        (module, attribute), stored = self._place(name), [self._stored[key] for key in source.route.keys]
+        route = source.route
+        if source.is_turned:
+            route = routes.whole(route.keys[0], stored[0].skeleton.mT.shape)
+            self._sources[name] = source._replace(route=route)
+        if len({own.scheme.activation_format for own in stored}) > 1:
+            raise ValueError("its parts ask for inputs in different formats")
+        weight = gathered(route, lambda key: (_turned if source.is_turned else _same)(self._stored[key].skeleton))
+        self._check_shape(name, weight.shape)
+        if not isinstance(module, QuantizableModule):
+            convert(module, "fp8_row")  # Any format would do, and this one takes every shape.
+        if not isinstance(held := getattr(module, attribute), QuantizedTensor):
+            raise ValueError(f"gemmsmith cannot hold the weight of a {type(module).__name__} quantised")
+        if getattr(module, "interleaved", False) and len(route.matrices[0]) == 2:
+            raise ValueError("the checkpoint has its gate and up apart, and the model has their rows in turn")
+        for other in module.weight_names:
+            if f"{name.removesuffix(attribute)}{other}" not in self._sources:
+                raise ValueError(f"it is quantised, and {other} of the same experts is not")
+        weight = weight._with_dtype(self._parameters[name].dtype)
+        setattr(module, attribute, weight.mT if held._form.transposed else weight)
+        scheme = stored[0].scheme
+        # Experts have no fixed scale, and nor do layers that were stored as several, so their inputs stay in 16 bits.
+        has_no_place = scheme.input_scale and (len(stored) > 1 or not isinstance(module, Linear))
+        module.activation_format = None if has_no_place else scheme.activation_format
+
+
+def _is_weight(name: str, tensor: Tensor) -> bool:
+    return (tensor.ndim == 2 and name.endswith(".weight")) or (tensor.ndim == 3 and name.endswith("_proj"))
+
+
+def _same(weight: QuantizedTensor) -> QuantizedTensor:
+    return weight
+
+
+def _turned(weight: QuantizedTensor) -> QuantizedTensor:
+    if weight.format not in ("fp8", "fp8_block"):
+        raise ValueError(f"it is stored transposed, and the blocks of {weight.format!r} then run across its inputs")
+    return QuantizedTensor.from_parts(weight.codes.mT.contiguous(), weight.scales.mT, weight.format)
+
+
+def _like(skeleton: Tensor, device: Any, count: int, matrix: Tensor) -> Any:
+    """Returns a plain matrix in the dtype and the format of `skeleton`, with the bits that `gs.quantize` would give."""
+    if not isinstance(skeleton, QuantizedTensor):
+        return matrix.to(device, skeleton.dtype, copy=True, memory_format=torch.contiguous_format)
+    slices = matrix.split(128 * max(1, -(-len(matrix) // (128 * count))))
+    if len(slices) == 1 or skeleton.format not in BY_ROWS:
+        return joined([quantize_like(rows.to(device, skeleton.dtype), skeleton) for rows in slices])
+    # One scale serves the whole matrix, so each slice is quantised with a further row of the largest value.
+    largest = max(rows.to(skeleton.dtype).nan_to_num(0, 0, 0).abs().max().item() for rows in slices)
+    row = torch.full((1, matrix.shape[1]), largest, dtype=skeleton.dtype, device=device)
+    return joined([quantize_like(torch.cat([rows.to(row), row]), skeleton).narrow(0, 0, len(rows)) for rows in slices])
