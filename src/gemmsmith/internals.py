@@ -181,6 +181,11 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns a module's children by name. Unlike `named_children`, it has every name of a shared one."""
+    return module._modules
+
+
 def without_tensors(module: torch.nn.Module) -> Any:
     """Returns a shallow copy of a module that has none of its parameters and buffers."""
     bare = copy.copy(module)

@@ -94,12 +94,12 @@ def test_a_converted_model_keeps_its_state_logits_and_gradients(family):
 
 
 @pytest.mark.parametrize(("family", "format"), [("qwen3_moe", None), ("gpt_oss", None), ("gpt_oss", "mxfp4")])
-def test_a_converted_model_compiles_and_breaks_the_graph_only_at_a_gate_of_its_own(family, format):
+def test_a_converted_model_compiles_with_no_graph_break(family, format):
     ours, x = compat.convert(build(family), format), torch.randn(1, 5, 128)
     torch.compiler.reset()
     with torch.no_grad():
         for layer in ours.model.layers:
-            compiled = torch.compile(layer.mlp, backend="aot_eager", fullgraph=family == "qwen3_moe")
+            compiled = torch.compile(layer.mlp, backend="aot_eager", fullgraph=True)
             torch.testing.assert_close(compiled(x), layer.mlp(x))
 
 
@@ -156,4 +156,4 @@ def test_an_fp8_checkpoint_s_modules_run_on_their_codes(scheme, limit, moe_calls
     }
     ours.requires_grad_(False).load_state_dict(state, strict=False, assign=True)
     assert relative_error(logits(compat.convert(ours)), logits(stock).detach().double()) < limit
-    assert moe_calls[-1][1].codes.data_ptr() == experts_of(ours)[0].gate_up_proj.data_ptr()
+    assert moe_calls[-1][1].codes.data_ptr() == state["model.layers.1.mlp.experts.gate_up_proj"].data_ptr()

@@ -4,5 +4,6 @@ from gemmsmith.nn.conversion import convert
 from gemmsmith.nn.experts import Experts
 from gemmsmith.nn.linear import Linear
 from gemmsmith.nn.mlp import GatedMLP
+from gemmsmith.nn.report import summary
 
-__all__ = ["Experts", "GatedMLP", "Linear", "convert"]
+__all__ = ["Experts", "GatedMLP", "Linear", "convert", "summary"]

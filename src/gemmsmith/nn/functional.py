@@ -13,7 +13,7 @@ from gemmsmith.api.epilogues import activated, rounded
 from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast, check_dtype, check_tensors
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.internals import is_any_autocast_enabled
-from gemmsmith.ir.program import Node, ProductOptions
+from gemmsmith.ir.program import Cut, Node, ProductOptions
 from gemmsmith.ir.sizes import element_count
 
 
@@ -52,23 +52,46 @@ def quantized_linear(
     return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
 
 
+def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, offsets: Any, format: str) -> Node:
+    """Multiplies each group of quantised rows by its expert's weight, of `[E, N, K]`."""
+    weight = weight if weight.is_quantized else recording.cast(weight, rows.dtype)
+    terms = Terms(rounded(recording, "x", rows, format), recording.transpose(weight), bias, offsets=offsets)
+    return affine(recording, terms, rows.dtype)
+
+
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
     activation: Any, format: str | None, scale: Any = None, up_scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
     """`format` is that of each product's input, and the scales are the layers' fixed ones."""
-
-    def layer(rows: Node, weight: Node, bias: Node | None) -> Node:
-        return (
-            _layer(recording, rows, weight, bias)
-            if format
-            else affine(recording, Terms(rows, weight, bias, is_linear=True))
-        )
-
     rows = _rows(recording, x, gate, format, scale) if format else x
     up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale is not scale else rows
-    hidden = recording.apply(
-        "mul", activated(recording, layer(rows, gate, gate_bias), activation), layer(up_rows, up, up_bias)
-    )
-    result = layer(rounded(recording, "the gate's result", hidden, format, down_scale), down, down_bias)
+    g, u = _product(recording, rows, gate, gate_bias, format), _product(recording, up_rows, up, up_bias, format)
+    return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
+
+
+def joined_mlp(
+    recording: Recording, x: Any, gate_up: Node, down: Node, gate_up_bias: Any, down_bias: Any, activation: Any,
+    format: str | None, scale: Any = None, down_scale: Any = None,
+) -> Node:  # fmt: skip
+    """As `gated_mlp`, with the gate's rows and then the up projection's in one weight."""
+    rows = _rows(recording, x, gate_up, format, scale) if format else x
+    both = _product(recording, rows, gate_up, gate_up_bias, format)
+    last, half = both.ndim - 1, down.shape[1]
+    g, u = (recording.slice(both, cut) for cut in (Cut(last, 0, half), Cut(last, half, both.shape[last])))
+    return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
+
+
+def _product(recording: Recording, rows: Node, weight: Node, bias: Node | None, format: str | None) -> Node:
+    if format:
+        return _layer(recording, rows, weight, bias)
+    return affine(recording, Terms(rows, weight, bias, is_linear=True))
+
+
+def _gated_down(
+    recording: Recording, x: Node, g: Node, u: Node, down: Node, bias: Any, activation: Any, format: str | None,
+    scale: Any,
+) -> Node:  # fmt: skip
+    hidden = recording.apply("mul", activated(recording, g, activation), u)
+    result = _product(recording, rounded(recording, "the gate's result", hidden, format, scale), down, bias, format)
     return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))

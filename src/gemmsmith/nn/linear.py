@@ -11,6 +11,7 @@ from gemmsmith import internals
 from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.nn.adapters import watch_wrappers
 from gemmsmith.nn.functional import as_input, quantized_linear
 from gemmsmith.nn.state import check_format, quantize_like, quantize_weight
 from gemmsmith.nn.weights import QuantizableModule, initial_values
@@ -55,7 +56,7 @@ class Linear(QuantizableModule, nn.Linear):
             raise ValueError(f"recipe={recipe!r} chooses its own formats; leave out format and activation_format")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.activation_format, self.recipe = activation, activation_format, recipe
-        self.register_buffer("input_scale", None)
+        self._follow_weights()
         if format:
             self.weight = nn.Parameter(quantize_weight(self.weight, format), requires_grad=False)
 
@@ -68,6 +69,8 @@ class Linear(QuantizableModule, nn.Linear):
     def _follow_weights(self) -> None:
         super()._follow_weights()
         internals.buffer_table(self).setdefault("input_scale", None)  # A converted or unpickled layer may lack it.
+        if vars(self).get("activation") is not None:
+            watch_wrappers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves `input_scale` without rounding it."""

@@ -12,7 +12,7 @@ from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import autocast
 from gemmsmith.frontend.quantized import is_plain
-from gemmsmith.nn.functional import gated_mlp
+from gemmsmith.nn.functional import gated_mlp, joined_mlp
 from gemmsmith.nn.linear import Linear
 
 _FUNCTIONS: dict[str, Any] = {
@@ -59,21 +59,44 @@ class GatedMLP(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if not (_is_bare(gate) and _is_bare(up) and _is_bare(down)):
-            return self._layer_by_layer(x)
-        format = gate.activation_format
-        if not format == up.activation_format == down.activation_format or (format and not is_plain(x)):
-            return self._layer_by_layer(x)
-        tensors: Any = x, gate.weight, up.weight, down.weight, gate.bias, up.bias, down.bias
-        if internals.is_any_autocast_enabled():
-            tensors = autocast(tensors[:4], tensors[4:])
-        scales = (gate.input_scale, up.input_scale, down.input_scale) if format else ()
-        return call(gated_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
+        layers = self.gate_proj, self.up_proj, self.down_proj
+        if _can_fuse(x, layers):
+            return _fused(gated_mlp, x, layers, self.activation)
+        return self.down_proj(_function(self.activation)(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
 
-    def _layer_by_layer(self, x: Tensor) -> Tensor:
-        activation = _FUNCTIONS[self.activation] if isinstance(self.activation, str) else self.activation
-        return self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
+
+class JoinedMLP(nn.Module):
+    """What `convert` makes of a gated MLP whose gate and up projections are the halves of one layer, as Phi-3's are."""
+
+    gate_up_proj: Linear
+    down_proj: Linear
+    activation: Activation
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        layers = self.gate_up_proj, self.down_proj
+        if _can_fuse(hidden_states, layers):
+            return _fused(joined_mlp, hidden_states, layers, self.activation)
+        g, u = self.gate_up_proj(hidden_states).chunk(2, -1)
+        return self.down_proj(_function(self.activation)(g) * u)  # type: ignore[no-any-return]
+
+
+def _function(activation: Activation) -> Any:
+    return _FUNCTIONS[activation] if isinstance(activation, str) else activation
+
+
+def _can_fuse(x: Tensor, layers: tuple[Linear, ...]) -> bool:
+    for layer in layers:
+        if not _is_bare(layer) or layer.activation_format != layers[0].activation_format:
+            return False
+    return not layers[0].activation_format or is_plain(x)
+
+
+def _fused(program: Any, x: Tensor, layers: tuple[Linear, ...], activation: Activation) -> Tensor:
+    operands, biases = (x, *[layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
+    tensors = autocast(operands, biases) if internals.is_any_autocast_enabled() else operands + biases
+    format = layers[0].activation_format
+    scales = [layer.input_scale for layer in layers] if format else ()
+    return call(program, (*tensors, activation, format, *scales))  # type: ignore[no-any-return]
 
 
 def _is_bare(layer: nn.Module) -> bool:

@@ -6,6 +6,7 @@ since distributed checkpoints rename and broadcast only the keys of parameters a
 """
 
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
-from gemmsmith.nn import state
+from gemmsmith.nn import adapters, offloading, state
 from gemmsmith.nn.state import check_format as check_format
 
 
@@ -48,6 +49,7 @@ class QuantizableModule(nn.Module):
     """A module whose parameters named in `weight_names` may each be a `QuantizedTensor`."""
 
     weight_names: tuple[str, ...] = ()
+    holds_turned = False  # Whether the weights are `[..., K, N]`.
     activation_format: str | None = None
 
     def __init_subclass__(cls) -> None:
@@ -62,8 +64,7 @@ class QuantizableModule(nn.Module):
     @property
     def format(self) -> str | None:
         """The format of the weights, or None if they are plain."""
-        weight = internals.parameter_table(self).get(self.weight_names[0])
-        return weight.format if isinstance(weight, gs.QuantizedTensor) else None
+        return next((weight.format for weight in self._quantized_weights().values()), None)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.weight_names:
@@ -78,7 +79,9 @@ class QuantizableModule(nn.Module):
         elif isinstance(getattr(type(self), name, None), _Part):
             raise AttributeError(f"{name} is a copy of part of a weight; assign a QuantizedTensor to the weight")
         super().__setattr__(name, value)
-        if name in self.weight_names:
+        if name == "_hf_hook":  # Accelerate has just moved the weights, without telling the module.
+            offloading.join_offloaded_parts(value, self._quantized_weights())
+        if name in self.weight_names or name in ("_hf_hook", "forward"):
             self._follow_weights()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,13 +95,26 @@ class QuantizableModule(nn.Module):
         self._follow_weights()
 
     def _follow_weights(self) -> None:
-        """Keeps an empty buffer for each key that the weights now add to the state."""
+        """Keeps an empty buffer for each key that the weights now add to the state, and makes them known to other tools."""
         buffers, weights = internals.buffer_table(self), self._quantized_weights()
         for key, (name, suffix) in self._part_keys().items():
             if name in weights and suffix in state.suffixes_of(weights[name]):
                 buffers[key] = torch.empty(0, dtype=torch.uint8, device=weights[name].device)
             else:
                 buffers.pop(key, None)
+        for weight in weights.values():
+            weight._holders = weight._holders or weakref.WeakSet()
+            weight._holders.add(self)
+            adapters.watch_wrappers()
+            offloading.teach_device_maps()
+
+    def _on_merge(self, weight: Tensor) -> None:
+        """Stops quantising inputs once a weight is plain, since the adapter in it was trained on plain ones."""
+        if any(weight is internals.parameter_table(self).get(name) for name in self.weight_names):
+            self.activation_format = None
+            if internals.buffer_table(self).get("input_scale") is not None:
+                self.input_scale: Tensor | None = None
+            self._follow_weights()
 
     def _quantized_weights(self) -> dict[str, gs.QuantizedTensor]:
         table = internals.parameter_table(self)

@@ -9,7 +9,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import gemmsmith as gs
 from gemmsmith import internals
-from gemmsmith.compat.transformers.gates import Gate, gate_of, is_swiglu
+from gemmsmith.compat.transformers.gates import Gate, interleaving_of, is_swiglu
+from gemmsmith.frontend.calls import call
+from gemmsmith.nn.functional import as_input, quantized_groups
 
 NAME = "gemmsmith"
 
@@ -20,11 +22,17 @@ def register() -> None:
         registry.register(NAME, experts_forward)
 
 
-def weight_of(module: Any, name: str) -> Any:
+def projection_names(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def weight_of(module: Any, name: str, device: str | None = None) -> Any:
     """Returns a weight of experts or of an FP8 linear layer as `[..., N, K]`. FP8 codes are not copied."""
     weight, scales = getattr(module, name), internals.parameter_table(module).get(f"{name}_scale_inv")
-    if scales is None or weight.element_size() > 1:
+    if scales is None or weight.itemsize > 1:
         return weight.mT if getattr(module, "is_transposed", False) else weight
+    if device:
+        weight, scales = weight.to(device), scales.to(device)
     if weight.dtype == torch.int8:
         exponents = scales if scales.element_size() == 1 else scales.to(torch.float8_e8m0fnu)
         return gs.QuantizedTensor.from_parts(weight.view(torch.uint8), exponents, "mxfp4")
@@ -35,11 +43,23 @@ def weight_of(module: Any, name: str) -> Any:
         )
     if tuple(module.block_size) != (128, 128):
         raise ValueError(f"weight_block_size is {tuple(module.block_size)}, and gemmsmith takes (128, 128) or None")
-    return gs.QuantizedTensor.from_parts(weight, scales.float()[..., : -(-weight.shape[-2] // 128), :], "fp8_block")
+    half = weight.shape[-2] // 2
+    if name == "gate_up_proj" and half % 128 and scales.shape[-2] == 2 * -(-half // 128):
+        if half % 128 > 64:
+            raise ValueError(
+                f"its gate has {half} rows, so its blocks may start again after them or run on; "
+                "load the checkpoint with gemmsmith.compat.transformers.from_pretrained"
+            )
+        # Each half has blocks of its own, and the gate's last is partial, so only scales for each row can say this.
+        rows = scales.float().unflatten(-2, (2, -1)).repeat_interleave(128, -2)[..., :half, :]
+        return gs.QuantizedTensor.from_parts(weight, rows.flatten(-3, -2), "fp8_group")
+    return gs.QuantizedTensor.from_parts(weight, scales.float(), "fp8_block")
 
 
 def activation_format_of(module: Any) -> str | None:
     """Returns the format that the checkpoint asks for. Activations with fixed scales stay in 16 bits."""
+    if hasattr(module, "activation_format"):
+        return module.activation_format  # type: ignore[no-any-return]
     dynamic = getattr(module, "activation_scheme", None) == "dynamic" and module.block_size is not None
     return "fp8_group" if dynamic and next(module.parameters()).dtype == torch.float8_e4m3fn else None
 
@@ -49,19 +69,14 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
         raise ValueError("FP4 experts must be packed once: call gemmsmith.compat.transformers.convert(model)")
     if is_swiglu(self):
         return _as_moe(self, hidden_states, top_k_index, top_k_weights, None)
-    result: Tensor = _with_its_own_gate(self, hidden_states, top_k_index, top_k_weights)
-    return result
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator, misc]
-def _with_its_own_gate(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    gate = gate_of(experts)
-    return _as_moe(experts, x, ids, weights, gate) if gate else _in_steps(experts, x, ids, weights)
+    if (interleaved := interleaving_of(self)) is None:
+        return _in_steps(self, hidden_states, top_k_index, top_k_weights)
+    return _as_moe(self, hidden_states, top_k_index, top_k_weights, Gate(self, interleaved))
 
 
 def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
     """Returns each weight with its bias."""
-    names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    names = projection_names(experts)
     return [
         (weight_of(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None) for name in names
     ]
@@ -76,15 +91,22 @@ def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Gate | 
     return result.to(x.dtype)
 
 
+def _grouped(rows: Tensor, weight: Any, bias: Tensor | None, offsets: Tensor, format: str | None) -> Any:
+    if format:
+        return call(quantized_groups, (as_input(rows), weight, bias, offsets, format))
+    return gs.grouped_matmul(rows, weight.mT, offsets=offsets, bias=bias)
+
+
 def _in_steps(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """Runs the experts as two grouped products, with whatever the model puts around them in PyTorch."""
     up, down = _projections(experts)
     count = down[0].shape[0]
     sorted_ids, order = ids.flatten().sort(stable=True)
     offsets = torch.searchsorted(sorted_ids, torch.arange(count, device=ids.device), right=True)
-    hidden = gs.grouped_matmul(x[order // ids.shape[1]], up[0].mT, offsets=offsets, bias=up[1])
+    format = getattr(experts, "activation_format", None)
+    hidden = _grouped(x[order // ids.shape[1]], *up, offsets, format)
     hidden = experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
-    rows = gs.grouped_matmul(hidden, down[0].mT, offsets=offsets, bias=down[1])
+    rows = _grouped(hidden, *down, offsets, format)
     if getattr(experts, "has_post_expert_norm", False):
         rows = experts._apply_post_expert_norm(rows, sorted_ids.clamp(max=count - 1))
     choices = rows[order.argsort()].unflatten(0, ids.shape) * weights.where(ids < count, 0)[..., None]

@@ -31,10 +31,10 @@ class _Halves:
 
 
 class Gate:
-    """A module's gate as a function of the two halves. It keeps the module's settings, and none of its weights."""
+    """A module's gate as a function of the two halves."""
 
     def __init__(self, experts: nn.Module, interleaved: bool) -> None:
-        self._settings: Any = internals.without_tensors(experts)
+        self._settings: Any = experts
         self.interleaved = interleaved
 
     def __call__(self, g: Tensor, u: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class Gate:
         return f"{type(self._settings).__name__}._apply_gate"
 
 
-_gates: dict[Any, Gate | None] = {}
+_interleavings: dict[Any, bool | None] = {}
 
 
 def is_swiglu(experts: Any) -> bool:
@@ -55,14 +55,15 @@ def is_swiglu(experts: Any) -> bool:
     return bool(plain and type(experts.act_fn) in (SiLUActivation, nn.SiLU))
 
 
-def gate_of(experts: Any) -> Gate | None:
-    """Returns the module's gate, or None if `gs.moe` cannot run it. Alike layers share one gate, and its traces."""
+@internals.constant_result
+def interleaving_of(experts: Any) -> bool | None:
+    """Returns whether the gate takes even and odd columns and not halves, or None if `gs.moe` cannot run it."""
     key = _settings_key(experts)
-    if key not in _gates:
+    if key not in _interleavings:
         plain = experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
-        gates = [Gate(experts, interleaved) for interleaved in (False, True)] if plain else []
-        _gates[key] = next(filter(_fuses, gates), None)
-    return _gates[key]
+        ways = (way for way in (False, True) if plain and _fuses(Gate(internals.without_tensors(experts), way)))
+        _interleavings[key] = next(ways, None)
+    return _interleavings[key]
 
 
 def _settings_key(module: nn.Module) -> tuple[Any, ...]:

@@ -64,7 +64,7 @@ class ReadOnly(Tensor):
         raise RuntimeError(NO_MEMORY)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.data_ptr()
+        raise RuntimeError(NO_MEMORY)
 
     def apply_(self, *args: Any) -> NoReturn:  # type: ignore[override]
         refuse_write("an elementwise Python function")

@@ -59,6 +59,17 @@ for _operator, _rule in {
 implements(SET_DATA)(writes.replace)
 
 
+@implements(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _data(tensor: QuantizedTensor) -> Any:
+    """The `.data` of a module's weight remembers the weight, for `+=`."""
+    if not tensor._holders:
+        return NotImplemented
+    with like_in_inference(tensor):
+        data = views.alias(tensor)
+    data._data_of = tensor
+    return data
+
+
 @implements(Tensor.mT.__get__)  # type: ignore[attr-defined]
 def _matrix_transpose(tensor: QuantizedTensor) -> Any:
     return NotImplemented if tensor._is_traced() else views.transposed(tensor)

@@ -2,6 +2,7 @@
 
 import copyreg
 import hashlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ _FUNCTIONS: dict[Any, Rule] = {}
 _AS_HELD = (None, 0)
 _OPTIONAL_PARTS = ("zeros", "global_scale")
 _PART_NAMES = ["_codes", "_scales", "_global_scale"]
+_NO_ADDRESS = 1 << 62  # No memory has an address with this bit.
 
 
 class Form(NamedTuple):
@@ -67,10 +69,22 @@ class QuantizedTensor(ReadOnly):
     # list, since a copy into one may change the dtype.
     _given: list[Any]
     _shares_scales: bool  # Whether codes outside this view use its scales too.
+    # The modules whose weight it is. Each has `_on_merge(weight)`, which is called when it becomes plain.
+    _holders: "weakref.WeakSet[Any] | None" = None
+    _data_of: "QuantizedTensor | None" = None  # The module's weight whose `.data` it is.
 
     @staticmethod
-    def __new__(cls, parts: Any = None, form: Any = None, given: Sequence[Any] = _AS_HELD) -> "QuantizedTensor":
+    def __new__(
+        cls, parts: Any = None, form: Any = None, given: Sequence[Any] = _AS_HELD, requires_grad: bool = False
+    ) -> "QuantizedTensor":
         """As `wrap_parts`. It is not for users."""
+        if isinstance(parts, QuantizedTensor):  # Accelerate moves a parameter by calling its class as `nn.Parameter`.
+            internals.mark_as_parameter(parameter := parts._view(parts._parts))
+            return parameter
+        if isinstance(parts, Tensor):
+            raise TypeError(
+                "a quantised weight cannot be made from one plain tensor; use load_state_dict or from_parts"
+            )
         if parts is None:  # Unpickling calls `__setstate__` next.
             return _wrap([torch.empty(0, 0, device="cpu")] * 2, Form("fp8"), list(given))
         return wrap_parts(parts, form, given)
@@ -122,6 +136,23 @@ class QuantizedTensor(ReadOnly):
     def global_scale(self) -> Tensor | None:
         """A copy of the second scale of "nvfp4", for each matrix or each row, or None in another format."""
         return self._as_given(parts_of(self)[2].clone()) if self._form.row.further_parts else None
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes of its codes and scales."""
+        return sum(part.numel() * part.itemsize for part in self._parts)
+
+    def element_size(self) -> Any:
+        """Returns the bytes that it holds for each value, as a float, so that tools which add up sizes are right."""
+        if self._is_traced() or not self.numel():
+            return self.dtype.itemsize
+        return self.nbytes / self.numel()
+
+    def data_ptr(self) -> Any:
+        """Raises, except that a parameter returns a number by which tools find ties. That is no address."""
+        if not isinstance(self, nn.Parameter) or self._is_traced():
+            return super().data_ptr()
+        return _NO_ADDRESS | (self._codes.data_ptr() or id(self._codes))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the values as a new plain tensor."""
@@ -178,6 +209,16 @@ class QuantizedTensor(ReadOnly):
     def copy_(self, other: Tensor, non_blocking: bool = False) -> Any:
         """Copies another `QuantizedTensor` in place, so that views and captured graphs see it."""
         return super().copy_(other, non_blocking)
+
+    def __iadd__(self, other: Any) -> Any:
+        """`weight.data += delta`, by which adapters merge, makes a module's weight plain. Rounding would lose `delta`."""
+        if (weight := self._data_of) is None:
+            refuse_write("+=, which an adapter's merge makes with safe_merge=True,")
+        if not isinstance(weight, QuantizedTensor):
+            return weight.data.add_(other)
+        values = weight.dequantize(torch.promote_types(weight.dtype, torch.float32)).add_(other)
+        weight._become_plain(values.detach().to(weight.dtype).contiguous())
+        return weight.data
 
     # Tensor's own two would replace the message of any TypeError by "unsupported operand".
 
@@ -282,6 +323,17 @@ class QuantizedTensor(ReadOnly):
         internals.swap_metadata(self, fresh)
         vars(self).update(parts)
         vars(fresh).update(old)  # Whatever saved this tensor for a backward pass now holds `fresh`.
+
+    def _become_plain(self, values: Tensor) -> None:
+        """Turns into an `nn.Parameter`, and stays the same object, so that ties hold."""
+        holders = list(self._holders or ())
+        with like_in_inference(self):
+            other: Any = nn.Parameter(values.clone(), requires_grad=False)
+        internals.swap_metadata(self, other)
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+        self.__class__, other.__class__ = other.__class__, self.__class__
+        for holder in holders:
+            holder._on_merge(self)
 
     # Working on the parts.
 

@@ -1,4 +1,4 @@
-"""The two writes that a `QuantizedTensor` takes: `copy_`, and assignment to `.data`. Neither ever quantises.
+"""The writes that keep a `QuantizedTensor` quantised: `copy_`, and assignment to `.data`. Neither ever quantises.
 
 Both take a plain tensor only if it holds the values that are there already. `DistributedDataParallel` copies those
 back after its broadcast, and `Module.to` assigns them in the new dtype.
