@@ -21,6 +21,7 @@ from gemmsmith.compat.transformers import routes
 from gemmsmith.compat.transformers.gathering import gathered, with_one_scale
 from gemmsmith.compat.transformers.layouts.compressed import INPUTS, OURS
 from gemmsmith.compat.transformers.layouts.writing import Written, written
+from gemmsmith.compat.transformers.layers import PlainExperts
 from gemmsmith.nn.weights import QuantizableModule
 
 _GUARD = {"open_with_gemmsmith": "gemmsmith.compat.transformers.from_pretrained"}
@@ -189,7 +190,8 @@ def _left_alone(model: Any) -> list[str]:
     return [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and not isinstance(module, QuantizableModule)
+        if not isinstance(module, QuantizableModule | PlainExperts)
+        and (isinstance(module, nn.Linear | Conv1D) or hasattr(module, "has_gate") or routes.is_llama4_experts(module))
     ]
 
 
@@ -205,7 +207,7 @@ def _transformers_reads(
             parts = {rename(part)[0].rpartition(".")[0] for part in _keyed(key, entry.written)}
             if converter or {name} != set(entry.sources) or len(parts - {_layer_of(name), _prefixless(model, name)}):
                 return False
-        elif not routes.has_llama4_experts(module):  # Llama 4's become linear layers.
+        elif not routes.is_llama4_experts(module):  # Llama 4's become linear layers.
             if not converter:
                 return False
             experts.append(entry.written.group)
@@ -214,7 +216,7 @@ def _transformers_reads(
     if experts and not (all(group == experts[0] for group in experts) and _dequantizes_right(experts[0])):
         return False
     stock_llama4 = (
-        own for own in model.modules() if routes.has_llama4_experts(own) and not getattr(own, "format", None)
+        own for own in model.modules() if routes.is_llama4_experts(own) and not getattr(own, "format", None)
     )
     # Any other tensor that it would join or split is dropped, unless the weights are in FP8.
     is_fp8 = all(entry.written.group["format"] == "float-quantized" for entry in entries.values())

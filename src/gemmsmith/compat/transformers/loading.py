@@ -11,12 +11,14 @@ from gemmsmith.compat.transformers.checkpoint import check_parts, decoded, fixed
 from gemmsmith.compat.transformers.layouts import compressed
 from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
 from gemmsmith.nn import Linear
+from gemmsmith.nn.classes import grafted
+from gemmsmith.nn.converters import _computes_linear, become_linear
 
 _INSTEAD = "open the checkpoint with gemmsmith.compat.transformers.from_pretrained"
 
 
 def adopt_loaded_codes(model: nn.Module) -> None:
-    """Makes each layer that compressed-tensors has quantised a `gs.nn.Linear` with the same codes, or changes nothing."""
+    """Makes each layer that compressed-tensors has quantised a `gs.nn.Linear` with its codes, or changes nothing."""
     layers = {name: module for name, module in model.named_modules() if _is_quantized(module)}
     if not layers:
         return
@@ -68,7 +70,7 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
         group = {"weights": compressed.WEIGHTS["fp8_row"]}
         scheme = compressed.scheme_of(group)._replace(activation_format="fp8_row")
         return scheme, parts | {"weight_scale": parts["weight_scale"].reshape(-1, 1)}
-    if type(layer).forward is not nn.Linear.forward:
+    if not _computes_linear(layer):
         raise ValueError(f"it is a {type(layer).__name__}, with a forward of its own; {_INSTEAD}")
     settings = layer.quantization_scheme
     if layer.quantization_status != "compressed":
@@ -84,14 +86,11 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
 
 def _become_linear(layer: Any, weight: QuantizedTensor) -> None:
     bias, state = layer.bias, vars(layer)
+    is_subclass = type(layer) is not nn.Linear and "quantization_scheme" in state
     internals.parameter_table(layer).clear()
     internals.buffer_table(layer).clear()
     for name in ("quantization_scheme", "quantization_status", "quantization_enabled"):
         state.pop(name, None)
-    layer.__class__, state["activation"] = Linear, None
-    if "_old_forward" in state:  # Accelerate's hook calls this.
-        state["_old_forward"] = Linear.forward.__get__(layer)
-    else:
-        state.pop("forward", None)
+    become_linear(layer, grafted(Linear, type(layer)) if is_subclass else Linear)
     layer.weight = weight
     layer.register_parameter("bias", bias)

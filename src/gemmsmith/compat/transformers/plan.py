@@ -39,7 +39,7 @@ class _Source(NamedTuple):
 
 
 class Plan:
-    """Converts `model` as it is made. `targets` then gives, for each key that `load` reads, the weight that it is for."""
+    """Making one converts `model`. `targets` gives, for each key that `load` reads, a weight that it is for."""
 
     def __init__(
         self, model: Any, checkpoint: Checkpoint, layout: Layout | None, transforms: Sequence[Any],
@@ -59,11 +59,12 @@ class Plan:
         for name, source in self._sources.items():
             with refusing(name):
                 self._hold_codes(name, source, name in plain)
-        # Weights are tied only once they are loaded, and a layer that the checkpoint lacks needs initial values.
-        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        stay = {name for name, weight in self._parameters.items() if _is_weight(name, weight) and name not in plain}
-        left = [glob.escape(name.rpartition(".")[0]) for name in (stay | tied) - self._sources.keys()]
-        convert(model, format, activation_format, ignore=[*ignore, *left] if format or activation_format else ignore)
+        for name, other in model.all_tied_weights_keys.items():  # Transformers ties them only once they are loaded.
+            if not {name, other} & self._sources.keys():
+                setattr(*self._place(name), self._parameters[other])
+        if format or activation_format:
+            ignore = [*ignore, *self._unread_layers(plain)]
+        convert(model, format, activation_format, ignore=ignore)
         for prefix, module in model.named_modules():
             for name in module.weight_names if isinstance(module, QuantizableModule) else ():
                 is_ours = isinstance(getattr(module, name), QuantizedTensor) or routes.was_turned(module)
@@ -80,7 +81,7 @@ class Plan:
         """Gives a weight its values, and returns it."""
         source, (module, attribute) = self._sources[name], self._place(name)
         skeleton, first = getattr(module, attribute), self._stored.get(source.route.keys[0])
-        is_turned = isinstance(skeleton, QuantizedTensor) and skeleton._form.transposed
+        is_turned = module.holds_turned
         with self._checkpoint.reading() as read:
             if first:
                 reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
@@ -94,6 +95,13 @@ class Plan:
                 weight = gathered(source.route, lambda key: read(key).mT if source.is_turned else read(key), finish)
         setattr(module, attribute, nn.Parameter(weight.mT if is_turned else weight, skeleton.requires_grad))
         return getattr(module, attribute)  # type: ignore[no-any-return]
+
+    def _unread_layers(self, plain: dict[str, _Source]) -> list[str]:
+        """Returns the layers that are left to Transformers, such as a new head, which needs initial values."""
+        ties = self._model.all_tied_weights_keys
+        read = {*self._sources, *plain, *ties, *ties.values()}
+        names = [name for name, weight in self._parameters.items() if _is_weight(name, weight) and name not in read]
+        return [glob.escape(name.rpartition(".")[0]) for name in names]
 
     def _place(self, name: str) -> tuple[Any, str]:
         prefix, _, attribute = name.rpartition(".")
@@ -199,7 +207,7 @@ class Plan:
         self._check_shape(name, weight.shape)
         if not isinstance(module, QuantizableModule):
             convert(module, "fp8_row")  # Any format would do, and this one takes every shape.
-        if not isinstance(held := getattr(module, attribute), QuantizedTensor):
+        if not isinstance(getattr(module, attribute), QuantizedTensor):
             raise ValueError(f"gemmsmith cannot hold the weight of a {type(module).__name__} quantised")
         if getattr(module, "interleaved", False) and len(route.matrices[0]) == 2:
             raise ValueError("the checkpoint has its gate and up apart, and the model has their rows in turn")
@@ -207,7 +215,7 @@ class Plan:
             if f"{name.removesuffix(attribute)}{other}" not in self._sources:
                 raise ValueError(f"it is quantised, and {other} of the same experts is not")
         weight = weight._with_dtype(self._parameters[name].dtype)
-        setattr(module, attribute, weight.mT if held._form.transposed else weight)
+        setattr(module, attribute, weight.mT if module.holds_turned else weight)
         scheme = stored[0].scheme
         # Experts have no fixed scale, and nor do layers that were stored as several, so their inputs stay in 16 bits.
         has_no_place = scheme.input_scale and (len(stored) > 1 or not isinstance(module, Linear))

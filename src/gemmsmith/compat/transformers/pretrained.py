@@ -29,8 +29,8 @@ def from_pretrained(
     """Returns a converted Transformers model from a folder or the hub, with any codes in its checkpoint as they are.
 
     It reads compressed-tensors, AWQ, GPTQ, ModelOpt, DeepSeek's and Qwen's FP8, and gpt-oss, and raises before it loads
-    anything that it cannot honour. The formats quantise plain layers as they load, but for those in `ignore`, where None
-    means the output head and the routers. Other keywords, such as `device_map` and `dtype`, go to Transformers.
+    anything that it cannot honour. The formats quantise plain layers as they load, but for those in `ignore`, where
+    None means the output head and the routers. Other keywords, such as `device_map` and `dtype`, go to Transformers.
     """
     if "quantization_config" in keywords:
         raise TypeError("quantization_config is not taken here; pass format, activation_format and ignore")

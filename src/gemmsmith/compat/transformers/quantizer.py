@@ -14,14 +14,12 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.checkpoint import Checkpoint
 from gemmsmith.compat.transformers.layouts import layout_of
 from gemmsmith.compat.transformers.layouts.compressed import OURS
 from gemmsmith.compat.transformers.plan import Plan
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.formats.table import format_named
-from gemmsmith.frontend.quantized import parts_of
 from gemmsmith.nn.state import PARTS
 
 
@@ -94,11 +92,6 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         layout = layout_of(config.stored) if config.stored is not None else None
         plan = Plan(model, Checkpoint(files), layout, transforms, config.format, config.activation_format, ignore)
         return [_Claim(plan), _Load(plan, self), *transforms]
-
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if isinstance(param, QuantizedTensor):
-            return sum(part.nbytes for part in parts_of(param)) / max(1, param.numel())
-        return param.element_size()
 
     def device_for(self, name: str) -> Any:
         device = get_device(self._device_map, name) if self._device_map else "cpu"

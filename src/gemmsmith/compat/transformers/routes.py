@@ -21,7 +21,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from gemmsmith.nn import Experts, Linear
+from transformers.pytorch_utils import Conv1D
+from gemmsmith.compat.transformers.converters import is_class
+from gemmsmith.compat.transformers.layers import Llama4Experts
+from gemmsmith.nn.weights import QuantizableModule
 
 Shapes = Mapping[str, Sequence[int]]
 # It gives a key's new name, and the converter with the pattern that matched, if any did.
@@ -111,17 +114,16 @@ def per_expert_converters() -> list[Any]:
 
 def is_stored_turned(module: nn.Module) -> bool:
     """Returns whether Transformers' own class has its weights as `[..., K, N]`: Conv1D, Llama 4's and some experts."""
-    state = vars(module)
-    return bool(state.get("is_transposed")) or {"nf", "nx"} <= state.keys() or has_llama4_experts(module)
+    return isinstance(module, Conv1D) or is_llama4_experts(module) or bool(getattr(module, "is_transposed", False))
 
 
-def has_llama4_experts(module: nn.Module) -> bool:
-    return "expert_dim" in vars(module) and hasattr(module, "gate_up_proj") and "has_gate" not in vars(module)
+def is_llama4_experts(module: nn.Module) -> bool:
+    return isinstance(module, Llama4Experts) or is_class(module, "Llama4TextExperts")
 
 
 def was_turned(module: nn.Module) -> bool:
-    """Returns whether `convert` has turned a module's plain weights from how Transformers' own class has them."""
-    return isinstance(module, Experts | Linear) and is_stored_turned(module)
+    """Returns whether `convert` has turned a module's weights from how Transformers' own class has them."""
+    return isinstance(module, QuantizableModule) and is_stored_turned(module) and not module.holds_turned
 
 
 def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:

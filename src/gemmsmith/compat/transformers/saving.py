@@ -75,7 +75,9 @@ def _quantized_weights(model: Any) -> dict[str, Held]:
             for name, weight in module._quantized_weights().items():
                 if weight.is_meta:
                     raise ValueError(f"{prefix}.{name} is on the meta device, and has no values to save")
-                upright = weight.mT if weight._form.transposed else weight.detach()
+                if weight._form.transposed != module.holds_turned:
+                    raise ValueError(f"{prefix}.{name} has its blocks across its inputs, as no checkpoint's layout has")
+                upright = weight.mT if module.holds_turned else weight.detach()
                 found[f"{prefix}.{name}"] = Held(module, upright, scale)
     return found
 
