@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -94,3 +95,25 @@ def checkpoint(folder, model, make, settings):
     options = {"dtype": torch.float64, "experts_implementation": "eager"}
     wanted = AutoModelForCausalLM.from_pretrained(write(folder / "exact", exact, config), **options)
     return write(folder / "coded", state, config | ({"quantization_config": settings} if settings else {})), wanted
+
+
+def opened_by_transformers(folder, model):
+    """Returns whether plain Transformers opens what `model` saved, once sure that it then has the same values."""
+    pytest.importorskip("compressed_tensors")
+    try:
+        theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    except ValueError as refusal:
+        assert "open_with_gemmsmith" in str(refusal)
+        return False
+    assert not any(report.values()) and logits(theirs).isfinite().all()  # The first call dequantises.
+    found = dict(theirs.named_parameters())
+    for name, weight in model.named_parameters():
+        layer, _, last = name.rpartition(".")
+        if f"{layer}.0.up_proj.weight" in found:  # It makes Llama 4's experts linear layers.
+            halves = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
+            rows = [found[f"{layer}.{expert}.{half}.weight"] for expert in range(len(weight)) for half in halves]
+            found[name] = torch.cat(rows).view(weight.shape)
+        exact = weight.dequantize(torch.float64) if isinstance(weight, gs.QuantizedTensor) else weight.double()
+        # It rounds each scale to bf16, and then each value.
+        assert ((found[name].double() - exact).abs() <= 2**-7 * exact.abs()).all(), name
+    return True

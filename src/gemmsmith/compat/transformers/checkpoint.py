@@ -99,19 +99,26 @@ def refusing(name: str) -> Iterator[None]:
         raise ValueError(f"{name} cannot be loaded: {error}") from None
 
 
-def check_parts(scheme: Scheme, parts: Parts) -> None:
-    """Raises unless a weight has the parts of its scheme, and no other that would change its values."""
+def checked_skeleton(scheme: Scheme, parts: Parts, known: dict[Any, QuantizedTensor]) -> QuantizedTensor:
+    """Returns the weight on `meta`, if it has the parts of its scheme and no other that would change its values.
+
+    `known` is a cache, since thousands of experts have the same few shapes.
+    """
     for name in sorted(parts.keys() - {*scheme.needs, *scheme.allows, *_UNUSED}):
         if name != "weight_zero_point" or parts[name].float().any():  # Older files have one of zeros, if symmetric.
             raise ValueError(f"it has a tensor {name}, which gemmsmith does not apply under the checkpoint's config")
     for name in scheme.needs:
         if name not in parts:
             raise ValueError(f"{name} is missing")
-    if not parts.keys() & set(_CODES):
-        raise ValueError("its codes are missing")
+    if len(parts.keys() & set(_CODES)) != 1:
+        raise ValueError("its codes are missing, or are there twice")
+    signature = scheme.decode, *((name, part.shape, part.dtype) for name, part in parts.items())
+    if signature not in known:
+        known[signature] = decoded(scheme, parts, "meta")
     if scheme.check_values:
         scheme.check_values(parts)
     fixed_input_scale(scheme, parts)
+    return known[signature]
 
 
 def fixed_input_scale(scheme: Scheme, parts: Parts) -> Tensor | None:

@@ -85,12 +85,14 @@ def _entries(
     """Gives each weight the family's keys, or the model's own where those would not give it back bit for bit."""
     shapes = {key: held.weight.shape for key, held in weights.items()}
     found: dict[str, routes.Route] = {}
+    spoilt: set[str] = set()
     if transforms is not None:
         transforms = [transform for transform in transforms if not isinstance(transform, PrefixChange)]
         stay_stacked = any(_is_inseparable(held.module) for held in weights.values())
         extra = [] if stay_stacked else routes.per_expert_converters()
         found = routes.backward_routes(model, shapes, [*extra, *transforms])  # The last is tried first.
-    spoilt = {key for name, route in found.items() if name in plain or _cuts(route, weights) for key in route.keys}
+        spoilt = _not_given_back(model, shapes, found, [*transforms, *extra])
+    spoilt |= {key for name, route in found.items() if name in plain or _cuts(route, weights) for key in route.keys}
     entries = {}
     for name, route in found.items():
         if not spoilt.intersection(route.keys):
@@ -105,6 +107,15 @@ def _entries(
         held = weights[key]
         entries[key] = _Entry([key], written(held.weight, held.module.activation_format, held.input_scale))
     return entries
+
+
+def _not_given_back(
+    model: Any, shapes: routes.Shapes, saved: Mapping[str, routes.Route], transforms: Sequence[Any]
+) -> set[str]:
+    """Returns the weights whose rows a load would not find, as where a family's renaming has no exact inverse."""
+    saved_shapes = {name: route.shape(shapes[route.keys[0]][-1]) for name, route in saved.items()}
+    loaded = routes.routes(model, saved_shapes, routes.forward_rename(model, transforms))
+    return {key for key, shape in shapes.items() if key not in loaded or loaded[key].shape(shape[-1]) != shape}
 
 
 def _is_inseparable(module: Any) -> bool:

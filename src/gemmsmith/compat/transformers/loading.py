@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gemmsmith import QuantizedTensor, internals
-from gemmsmith.compat.transformers.checkpoint import check_parts, decoded, fixed_input_scale, refusing
+from gemmsmith.compat.transformers.checkpoint import checked_skeleton, decoded, fixed_input_scale, refusing
 from gemmsmith.compat.transformers.layouts import compressed
 from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
 from gemmsmith.nn import Linear
@@ -27,10 +27,11 @@ def adopt_loaded_codes(model: nn.Module) -> None:
         _check_experts(owner)
     dtype = next((owner.config.dtype for owner in owners), None)
     found = []
+    skeletons: dict[Any, QuantizedTensor] = {}
     for name, layer in layers.items():
         with refusing(name):
             scheme, parts = _scheme_and_parts(layer)
-            check_parts(scheme, parts)
+            checked_skeleton(scheme, parts, skeletons)
             weight = decoded(scheme, parts, parts["weight_scale"].device)
             found.append((layer, weight, scheme.activation_format, fixed_input_scale(scheme, parts)))
     for layer, weight, activation_format, input_scale in found:

@@ -17,7 +17,7 @@ from gemmsmith.compat.transformers import routes
 from gemmsmith.compat.transformers.checkpoint import (
     Checkpoint,
     Stored,
-    check_parts,
+    checked_skeleton,
     decoded,
     fixed_input_scale,
     refusing,
@@ -47,6 +47,7 @@ class Plan:
     ) -> None:  # fmt: skip
         self._model, self._checkpoint = model, checkpoint
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._shapes = {name: tensor.shape for name, tensor in self._parameters.items()}  # Converting may turn some.
         self._stored: dict[str, Stored] = {}
         rename = routes.forward_rename(model, transforms)
         quantized = checkpoint.quantized_weights()
@@ -120,7 +121,8 @@ class Plan:
     def _coded_sources(
         self, quantized: dict[str, dict[str, str]], layout: Layout | None, transforms: Sequence[Any]
     ) -> dict[str, _Source]:
-        rename, skeletons = routes.forward_rename(self._model, transforms), {}
+        rename = routes.forward_rename(self._model, transforms)
+        skeletons: dict[Any, QuantizedTensor] = {}
         with self._checkpoint.reading() as read:
             for key, keys in quantized.items():
                 # Others are of a part that the model does not build, such as layers that predict further tokens.
@@ -134,11 +136,7 @@ class Plan:
                         )
                     parts = {part: read(own) for part, own in keys.items()}
                     scheme = layout([key.removesuffix(".weight"), name.rpartition(".")[0]], parts)
-                    check_parts(scheme, parts)
-                    signature = scheme.decode, *((part, own.shape, own.dtype) for part, own in parts.items())
-                    if signature not in skeletons:  # Thousands of experts share a few.
-                        skeletons[signature] = decoded(scheme, parts, "meta")
-                    self._stored[key] = Stored(keys, scheme, skeletons[signature])
+                    self._stored[key] = Stored(keys, scheme, checked_skeleton(scheme, parts, skeletons))
         shapes = {key: stored.skeleton.shape for key, stored in self._stored.items()}
         found = routes.routes(self._model, shapes, rename)
         for key in sorted(shapes.keys() - {key for route in found.values() for key in route.keys}):
@@ -159,22 +157,21 @@ class Plan:
                     route = routes.whole(route.keys[0], (*batch, columns, rows))
                 elif is_turned:
                     continue
-                shape = sum(run.length for run in route.matrices[0]), shapes[route.keys[0]][-1 - is_turned]
                 with refusing(name):
-                    self._check_shape(name, (len(route.matrices), *shape) if route.is_stacked else shape)
+                    self._check_shape(name, route.shape(shapes[route.keys[0]][-1 - is_turned]))
                 sources[name] = _Source(route, is_turned)
         return sources
 
     def _transposes(self, name: str, route: routes.Route, shapes: routes.Shapes) -> bool:
         if route.transpose is None:
             return False
-        return not route.transpose.check_dims or shapes[route.keys[0]] != self._parameters[name].shape
+        return not route.transpose.check_dims or shapes[route.keys[0]] != self._shapes[name]
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
-        wanted = self._parameters[name]
-        wanted = wanted.mT if routes.is_stored_turned(self._place(name)[0]) else wanted
-        if tuple(shape) != wanted.shape:
-            raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {tuple(wanted.shape)}")
+        *batch, rows, columns = self._shapes[name]
+        wanted = (*batch, columns, rows) if routes.is_stored_turned(self._place(name)[0]) else (*batch, rows, columns)
+        if tuple(shape) != wanted:
+            raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {wanted}")
 
     def _check_complete(self, headers: dict[str, Tensor], rename: routes.Rename, plain: dict[str, _Source]) -> None:
         """Transformers would give a weight that it does not find random values, with a warning."""

@@ -51,6 +51,9 @@ class Route(NamedTuple):
     def keys(self) -> list[str]:
         return list(dict.fromkeys(run.key for runs in self.matrices for run in runs))
 
+    def shape(self, columns: int) -> tuple[int, ...]:
+        return *[len(self.matrices)] * self.is_stacked, sum(run.length for run in self.matrices[0]), columns
+
 
 def whole(key: str, shape: Sequence[int], transpose: Any = None) -> Route:
     count = shape[0] if len(shape) == 3 else 1
@@ -79,7 +82,7 @@ def forward_rename(model: Any, transforms: Sequence[Any]) -> Rename:
     """Returns what Transformers' loader does to a checkpoint's keys, for a model whose layers are still its own."""
     (renamings, converters), prefix = _by_kind(transforms), model.base_model_prefix
     known = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    by_pattern = _by_pattern(converters)
 
     def rename(key: str) -> tuple[str, Any, str | None]:
         name, pattern = rename_source_key(key, renamings, converters, prefix, known)
@@ -94,7 +97,7 @@ def backward_routes(model: Any, shapes: Shapes, transforms: Sequence[Any]) -> di
     """Returns the routes from a model's weights to a checkpoint's keys."""
     renamings, converters = _by_kind([transform.reverse_transform() for transform in reversed(transforms)])
     converters = [converter for converter in converters if not _only_transposes(converter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    by_pattern = _by_pattern(converters)
 
     def convert(key: str) -> tuple[str, Any, str | None]:
         name, pattern = rename_source_key(key, [], converters)
@@ -129,6 +132,11 @@ def was_turned(module: nn.Module) -> bool:
 def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     return [transform for transform in transforms if not isinstance(transform, WeightConverter)], converters
+
+
+def _by_pattern(converters: Sequence[Any]) -> dict[str | None, Any]:
+    """The first converter with a pattern is the one that matches."""
+    return {pattern: converter for converter in reversed(converters) for pattern in converter.source_patterns}
 
 
 def _only_transposes(converter: Any) -> bool:

@@ -24,9 +24,11 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     choice,
     int4_weight,
     nibbles_of,
+    paired,
     part_of,
     scales_for,
 )
+from gemmsmith.formats.packing import MIDDLE_CODE
 
 OURS = "gemmsmith"
 SIGN_BIT = 128  # Packed bytes hold each code plus this.
@@ -115,10 +117,8 @@ def _weight_scheme(settings: Settings) -> Scheme:
         is_grouped = choice(settings, "strategy", ["group", "channel"]) == "group"
         group = checked_group(settings.get("group_size")) if is_grouped else None
         zeros = () if settings.get("symmetric", True) else ("weight_zero_point",)
-        needs, allows = ("weight_packed", "weight_scale", *zeros), ("weight_shape", "weight_g_idx")
-        return Scheme(
-            partial(_decode_int4, group), needs, allows, check_values=partial(check_order, "weight_g_idx", group)
-        )
+        needs, allows = ("weight_scale", *zeros), ("weight", "weight_packed", "weight_shape", "weight_g_idx")
+        return Scheme(partial(_decode_int4, group), needs, allows, check_values=partial(_check_int4, group))
     choice(settings, "symmetric", [True], True)
     if kind == "int":
         if settings["strategy"] not in ("channel", "tensor"):
@@ -138,14 +138,25 @@ def _weight_scheme(settings: Settings) -> Scheme:
 
 
 def _decode_int4(group: int | None, parts: Parts) -> QuantizedTensor:
-    codes = bytes_of(part_of(parts, "weight_packed", dtype=torch.int32))
+    if "weight_packed" in parts:
+        codes = bytes_of(part_of(parts, "weight_packed", dtype=torch.int32))
+    else:  # Beside 8-bit inputs, each signed code may have a byte to itself.
+        codes = paired((part_of(parts, "weight", dtype=torch.int8) + MIDDLE_CODE).view(torch.uint8))
     scales = scales_for(parts, "weight_scale", (*codes.shape[:-1], 2 * codes.shape[-1]), (1, group))
     zeros = parts.get("weight_zero_point")
-    if zeros is not None and zeros.dtype != torch.uint8:  # We write them unpacked if one is 16.
+    if zeros is not None and zeros.dtype == torch.int8:
+        zeros = (zeros + MIDDLE_CODE).view(torch.uint8)
+    elif zeros is not None and zeros.dtype != torch.uint8:  # We write them unpacked if one is 16.
         *batch, rows, count = scales.shape
         words = part_of(parts, "weight_zero_point", (*batch, -(-rows // 8), count), torch.int32)
         zeros = nibbles_of(words.mT)[..., :rows].mT
     return int4_weight(codes, scales, zeros, group)
+
+
+def _check_int4(group: int | None, parts: Parts) -> None:
+    check_order("weight_g_idx", group, parts)
+    if "weight" in parts and not -MIDDLE_CODE <= parts["weight"].min() <= parts["weight"].max() < MIDDLE_CODE:
+        raise ValueError("weight has codes outside four bits")
 
 
 def _decode_int8(by_rows: bool, parts: Parts) -> QuantizedTensor:
