@@ -87,7 +87,7 @@ def test_widths_that_end_inside_a_block(format, family, tmp_path):
     model = convert(tiny(family, intermediate_size=192, moe_intermediate_size=192), format)
     model.save_pretrained(tmp_path)
     assert_same_bits(from_pretrained(tmp_path), model)
-    assert opened_by_transformers(tmp_path, model) == (format == "int4" or (family, format) == ("llama", "fp8_block"))
+    assert opened_by_transformers(tmp_path, model) == (family == "llama" and format != "fp8_group")
 
 
 @pytest.mark.parametrize("format", ["fp8_row", "nvfp4", "int4"])

@@ -34,12 +34,24 @@ def adopt_loaded_codes(model: nn.Module) -> None:
             checked_skeleton(scheme, parts, skeletons)
             weight = decoded(scheme, parts, parts["weight_scale"].device)
             found.append((layer, weight, scheme.activation_format, fixed_input_scale(scheme, parts)))
+    _remove_dispatch(model)
     for layer, weight, activation_format, input_scale in found:
         _become_linear(layer, weight._with_dtype(dtype) if isinstance(dtype, torch.dtype) else weight)
         layer.activation_format, layer.input_scale = activation_format, input_scale
     for module in model.modules():
         if hook := vars(module).pop("ct_decompress_hook", None):
             hook.remove()
+
+
+def _remove_dispatch(model: nn.Module) -> None:
+    """At a model's first call, compressed-tensors wraps each module's `forward` and its table of parameters."""
+    if all(isinstance(internals.parameter_table(module), dict) for module in model.modules()):
+        return
+    if len({tensor.device for tensor in model.parameters()}) > 1:
+        raise ValueError(f"compressed-tensors has spread the model over devices; convert before a call, or {_INSTEAD}")
+    from compressed_tensors.offload.dispatch import remove_dispatch
+
+    remove_dispatch(model, onload_tensors=True)
 
 
 def _is_quantized(module: nn.Module) -> bool:
@@ -75,14 +87,21 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
         raise ValueError(f"it is a {type(layer).__name__}, with a forward of its own; {_INSTEAD}")
     settings = layer.quantization_scheme
     if layer.quantization_status != "compressed":
-        # A first call has turned the codes into values. The package that did so, and the scales, give them back.
-        from compressed_tensors.compressors import BaseCompressor
-
-        packing = getattr(settings.format, "value", settings.format)
-        if packing in (None, "dense"):
-            raise ValueError("its weight has a scale and no codes; compress the model first")
-        parts = BaseCompressor.get_value_from_registry(packing).compress(parts, settings)
+        parts = _compressed_again(parts, settings)
     return compressed.scheme_of(settings.model_dump(mode="json")), parts
+
+
+def _compressed_again(parts: Parts, settings: Any) -> Parts:
+    """A model's first call turns its codes into values. The package that did so gives them back, from the scales."""
+    from compressed_tensors.compressors import BaseCompressor
+
+    if (packing := getattr(settings.format, "value", settings.format)) in (None, "dense"):
+        raise ValueError("its weight has a scale and no codes; compress the model first")
+    compressor, values = BaseCompressor.get_value_from_registry(packing), parts["weight"]
+    again: Parts = compressor.compress({**parts, "weight": values.float()}, settings)
+    if not torch.equal(compressor.decompress(again, settings)["weight"].to(values.dtype), values):
+        raise ValueError(f"its values are no longer those of its codes; {_INSTEAD}")
+    return again
 
 
 def _become_linear(layer: Any, weight: QuantizedTensor) -> None:
