@@ -144,6 +144,7 @@ def teach_flop_counters(operator: Any, formula: Callable[..., Any]) -> None:
 make_wrapper = torch.Tensor._make_wrapper_subclass  # A tensor with sizes and a dtype, and no memory.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass  # The one spelling that Dynamo follows.
 swap_metadata = torch._C._swap_tensor_impl  # Unlike `torch.utils.swap_tensors`, it allows Dynamo's weak references.
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # Results then keep their own classes.
 TO_COPY = torch.ops.aten._to_copy.default  # What `to`, `float` and `cuda` reach when they must copy.
 CACHE_KEY_METHOD = "_stable_hash_for_caching"  # AOTAutograd's cache calls it, and warns of a subclass that lacks it.
 PARAMETER_FLAG = "_is_param"  # `isinstance(tensor, nn.Parameter)` reads it of a subclass.
@@ -208,6 +209,16 @@ scaled_mm = torch._scaled_mm  # The FP8 product that the benchmarks race. Its pu
 
 
 # Transfers between ranks.
+
+
+def local_tensor(tensor: Any) -> Any:
+    """Returns the very tensor that a DTensor holds, where `to_local` makes a view; or None for anything else."""
+    return getattr(tensor, "_local_tensor", None)
+
+
+def set_local_tensor(tensor: Any, local: torch.Tensor) -> None:
+    """Replaces it in place, since FSDP2 keeps the DTensor that it made."""
+    tensor._local_tensor = local
 
 
 def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:

@@ -1,6 +1,9 @@
 """Against stock Transformers, on small random models."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -157,3 +160,43 @@ def test_an_fp8_checkpoint_s_modules_run_on_their_codes(scheme, limit, moe_calls
     ours.requires_grad_(False).load_state_dict(state, strict=False, assign=True)
     assert relative_error(logits(compat.convert(ours)), logits(stock).detach().double()) < limit
     assert moe_calls[-1][1].codes.data_ptr() == state["model.layers.1.mlp.experts.gate_up_proj"].data_ptr()
+
+
+@pytest.mark.parametrize("inner", [64, 192, 224])
+def test_fp8_experts_whose_gate_ends_inside_a_block_are_right_or_refused(inner):
+    from transformers.integrations.finegrained_fp8 import FP8Experts
+
+    config = transformers.AutoConfig.for_model("mixtral", hidden_size=128, intermediate_size=inner, num_local_experts=2)
+    experts = FP8Experts(config, block_size=(128, 128)).requires_grad_(False)
+    gate, up = (gs.quantize(torch.randn(2, inner, 128) * size, "fp8_block") for size in (1, 9))
+    experts.gate_up_proj.data = torch.cat([gate.codes, up.codes], 1)
+    experts.gate_up_proj_scale_inv.data = torch.cat([gate.scales, up.scales], 1)
+    if inner == 224:  # Four rows of scales fit both ways to cut 448 rows.
+        with pytest.raises(ValueError, match="gate has 224 rows"):
+            compat.convert(experts)
+        assert type(experts) is FP8Experts
+    else:
+        expected = torch.cat([gate.dequantize(), up.dequantize()], 1)
+        assert torch.equal(compat.convert(experts).gate_up_proj.dequantize(), expected)
+
+
+def test_ignored_experts_keep_their_own_code(moe_calls):
+    model = compat.convert(build("mixtral"), "int8", ignore=["*.0.mlp"])
+    logits(model)
+    assert [getattr(experts, "format", None) for experts in experts_of(model)] == [None, "int8"] and len(moe_calls) == 1
+
+
+@torch.no_grad()
+def test_another_library_s_quantised_weights_are_left_alone():
+    torchao = pytest.importorskip("torchao.quantization")
+    torchao.quantize_(model := build("llama"), torchao.Int8WeightOnlyConfig())
+    expected = logits(model)
+    with pytest.warns(UserWarning, match="missed 100%.*its weight is a"):
+        assert torch.equal(logits(compat.convert(model, "mxfp4")), expected)
+
+
+def test_a_pickled_model_runs_in_another_process(tmp_path):
+    model = compat.convert(build("mixtral"))
+    torch.save((model, logits(model), torch.arange(22).view(2, 11) * 7 % 50), file := tmp_path / "model.pt")
+    code = f"import torch; m, y, x = torch.load({str(file)!r}, weights_only=False); torch.testing.assert_close(m(x).logits, y)"
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})

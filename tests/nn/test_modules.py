@@ -81,7 +81,7 @@ def outputs(modules, device="cpu"):
     return torch.cat([modules[0](x), modules[1](x), modules[2](x, ids, x[:, :2])], 1).detach().cpu()
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("format", [None, "fp8", "fp8_block", "mxfp4", "int4", "int8", "nvfp4"])
 def test_modules_save_load_copy_and_build_on_meta(format):
     first = model(format)
     expected = outputs(first)
@@ -231,7 +231,9 @@ def test_convert_works_on_pytorch_s_own_transformer_layer():
     stock, x = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
     with torch.no_grad():
         expected = stock(x)
-        assert 0 < relative_error(gs.nn.convert(stock, "fp8_row")(x), expected.double()) < 0.02
+        with pytest.warns(UserWarning, match="missed 38%.*self_attn"):
+            gs.nn.convert(stock, "fp8_row")
+        assert 0 < relative_error(stock(x), expected.double()) < 0.02
 
 
 def test_a_format_that_one_layer_cannot_take_changes_nothing():

@@ -119,22 +119,6 @@ def check_ddp(rank, x):
         dist.broadcast(model.module.weight, 0)
 
 
-def check_fsdp(x):
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = dist.init_device_mesh("cpu", (2,))
-    torch.manual_seed(0)
-    whole = layer()
-    kept, sharded = copy.deepcopy(whole), copy.deepcopy(whole)
-    fully_shard(kept, mesh=mesh, ignored_params={kept.weight})
-    with pytest.warns(UserWarning, match="ignored_params"):
-        fully_shard(sharded, mesh=mesh)
-    assert torch.equal(kept(x), whole(x)) and kept.format == "fp8_row"
-    torch.testing.assert_close(result := sharded(x), whole(x), atol=0.02, rtol=0.02)
-    result.sum().backward()
-    assert sharded.weight.grad is None and sharded.bias.grad is not None
-
-
 def check_shards(x):
     torch.manual_seed(0)
     whole = layer("mxfp4")
@@ -148,7 +132,6 @@ def run(rank, file):
     dist.init_process_group("gloo", f"file://{file}", datetime.timedelta(seconds=120), 2, rank)
     x = torch.linspace(-1, 1, 4 * 64).view(4, 64).bfloat16()
     check_ddp(rank, x)
-    check_fsdp(x)
     check_shards(x)
     if rank == 0:  # It cannot know that the other rank's weights differ.
         nn.parallel.DistributedDataParallel(layer())

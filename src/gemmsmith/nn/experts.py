@@ -66,8 +66,8 @@ class Experts(QuantizableModule):
         for name in self.weight_names:
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5
-            if isinstance(weight, gs.QuantizedTensor):
-                weight.copy_(quantize_like(initial_values(weight.shape, weight.device), weight))
+            if (held := self._quantized_weights().get(name)) is not None:
+                held.copy_(quantize_like(initial_values(held.shape, held.device), held))
             else:
                 weight.uniform_(-bound, bound)
             if bias is not None:

@@ -5,9 +5,8 @@ further key, such as `weight_scale`, is an attribute that reads the weight. It i
 since distributed checkpoints rename and broadcast only the keys of parameters and buffers.
 """
 
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
-from gemmsmith.nn import adapters, offloading, state
+from gemmsmith.nn import adapters, offloading, sharding, state
 from gemmsmith.nn.state import check_format as check_format
 
 
@@ -42,7 +41,7 @@ class _Part:
         marker = internals.buffer_table(module).get(key)
         if weight.is_meta and marker is not None and not marker.is_meta:
             return marker  # The weight is offloaded, and Accelerate cannot move a buffer that is on `meta`.
-        return state.stored_part(weight, self._suffix)
+        return sharding.stored_part(internals.parameter_table(module)[self._name], self._suffix)
 
 
 class QuantizableModule(nn.Module):
@@ -70,12 +69,10 @@ class QuantizableModule(nn.Module):
         if name in self.weight_names:
             if isinstance(value, gs.QuantizedTensor) and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value, requires_grad=False)
-            elif hasattr(value, "to_local") and name in self._quantized_weights():
-                warnings.warn(
-                    "a quantised weight was sharded as its dequantised values, which take more memory; "
-                    "to keep it quantised and whole on each rank, list it in fully_shard's ignored_params",
-                    stacklevel=2,
-                )
+            elif hasattr(value, "to_local") and sharding.held_by(value) is None:
+                if isinstance(whole := internals.parameter_table(self).get(name), gs.QuantizedTensor):
+                    sharding.keep_codes(value, whole)
+                    return super().__setattr__(name, value)  # FSDP2 checks that the buffers' names have not changed.
         elif isinstance(getattr(type(self), name, None), _Part):
             raise AttributeError(f"{name} is a copy of part of a weight; assign a QuantizedTensor to the weight")
         super().__setattr__(name, value)
@@ -98,10 +95,10 @@ class QuantizableModule(nn.Module):
         """Keeps an empty buffer for each key that the weights now add to the state, and makes them known to other tools."""
         buffers, weights = internals.buffer_table(self), self._quantized_weights()
         for key, (name, suffix) in self._part_keys().items():
-            if name in weights and suffix in state.suffixes_of(weights[name]):
-                buffers[key] = torch.empty(0, dtype=torch.uint8, device=weights[name].device)
-            else:
+            if name not in weights or suffix not in state.suffixes_of(weights[name]):
                 buffers.pop(key, None)
+            elif key not in buffers or buffers[key].numel() or buffers[key].device != weights[name].device:
+                buffers[key] = torch.empty(0, dtype=torch.uint8, device=weights[name].device)
         for weight in weights.values():
             weight._holders = weight._holders or weakref.WeakSet()
             weight._holders.add(self)
@@ -117,16 +114,17 @@ class QuantizableModule(nn.Module):
             self._follow_weights()
 
     def _quantized_weights(self) -> dict[str, gs.QuantizedTensor]:
+        """Returns them by name. Of one that is sharded, it returns this rank's rows."""
         table = internals.parameter_table(self)
-        return {name: table[name] for name in self.weight_names if isinstance(table.get(name), gs.QuantizedTensor)}
+        return {name: held for name in self.weight_names if (held := sharding.held_by(table.get(name))) is not None}
 
     @contextmanager
-    def _hiding_quantized_weights(self) -> Iterator[dict[str, gs.QuantizedTensor]]:
-        """Yields the quantised weights, while `nn.Module`'s own code sees only the other tensors."""
-        table, weights = internals.parameter_table(self), self._quantized_weights()
-        table.update(dict.fromkeys(weights))
-        buffers = internals.buffer_table(self)
+    def _hiding(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
+        """Yields these weights, while `nn.Module`'s own code sees neither them nor the empty buffers."""
+        table, buffers = internals.parameter_table(self), internals.buffer_table(self)
+        weights = {name: table[name] for name in names}
         markers = {key: buffers.pop(key) for key in self._part_keys() if key in buffers}
+        table.update(dict.fromkeys(weights))
         try:
             yield weights
         finally:
@@ -135,7 +133,8 @@ class QuantizableModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gives each quantised weight the new device and nominal dtype in place, without dequantising it."""
-        with self._hiding_quantized_weights() as weights:
+        whole = [name for name, held in self._quantized_weights().items() if held is getattr(self, name)]
+        with self._hiding(whole) as weights:
             for weight in weights.values():
                 probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
                 dtype = probe.dtype if probe.dtype in NOMINAL_DTYPES else weight.dtype
@@ -146,10 +145,10 @@ class QuantizableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        with self._hiding_quantized_weights() as weights:
+        with self._hiding(held := self._quantized_weights()) as weights:
             for name, weight in weights.items():
-                for suffix in state.suffixes_of(weight):
-                    destination[prefix + name + suffix] = state.stored_part(weight, suffix)
+                for suffix in state.suffixes_of(held[name]):
+                    destination[prefix + name + suffix] = sharding.stored_part(weight, suffix)
             super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -157,7 +156,7 @@ class QuantizableModule(nn.Module):
         unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
         unexpected: list[str] = []
-        with self._hiding_quantized_weights() as weights:
+        with self._hiding(weights := self._quantized_weights()):
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
             )
@@ -168,6 +167,7 @@ class QuantizableModule(nn.Module):
             # Distributed checkpoints fill a missing key with its empty buffer.
             parts = {part: state_dict[key] for part, key in keys.items() if state_dict[key].shape != (0,)}
             try:
+                parts = sharding.own_rows(parts, getattr(self, name))
                 if "codes" in parts:
                     self._load(name, state.weight_from(parts, weight), local_metadata.get("assign_to_params_buffers"))
                 else:
@@ -176,14 +176,17 @@ class QuantizableModule(nn.Module):
                     state.check_unchanged(parts, weight)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{key} does not fit a weight in {weight.format!r}: {error}")
-        unexpected_keys += unexpected
+        markers = [prefix + key for key in self._part_keys() if key in internals.buffer_table(self)]
+        unexpected_keys += [key for key in unexpected if key not in markers or state_dict[key].numel()]
 
     def _load(self, name: str, loaded: gs.QuantizedTensor, assign: bool) -> None:
-        weight = getattr(self, name)
+        weight = self._quantized_weights()[name]
         if assign:
-            setattr(self, name, loaded)
+            setattr(self, name, sharding.in_place_of(getattr(self, name), loaded))
         elif loaded._form[:2] == weight._form[:2]:
             weight.copy_(loaded.to(weight.device))  # In place, for captured graphs.
+        elif weight is not getattr(self, name):
+            raise ValueError("it is another variant of the format; load it before sharding")
         else:  # Another variant of the format, whose parts have other shapes.
             weight.data = loaded.to(weight.device, copy=True)._with_dtype(weight.dtype)
             self._follow_weights()

@@ -134,7 +134,7 @@ class _Experts(_KeepsCodes):
         weights, module.activation_format = self._weights(module), activation_format_of(module)
         if module.has_gate:
             module.interleaved = bool(interleaving_of(module))
-            module.gate = None if is_swiglu(module) else Gate(internals.without_tensors(module), module.interleaved)
+            module.gate = None if is_swiglu(module) else Gate(module, module.interleaved)
             module.num_experts, module.hidden_size, module.intermediate_size = weights["down_proj"].shape
         old = _take_parameters(module)
         set_class(module, self._quantizable if module.has_gate else grafted(layers.UngatedExperts, theirs))

@@ -1,5 +1,6 @@
 """Turns an experts module's `_apply_gate`, a function of both halves at once, into the `gate(g, u)` of `gs.moe`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,16 +31,20 @@ class _Halves:
         return self._halves[index == _ODD]
 
 
+def gate_function(experts: Any, interleaved: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    """Returns a module's gate as a function of the two halves."""
+    return lambda g, u: experts._apply_gate(_Halves(g, u, interleaved))
+
+
 class Gate:
-    """A module's gate as a function of the two halves."""
+    """A gate that outlives its module's class, and can be pickled. It keeps the settings, and none of the weights."""
 
     def __init__(self, experts: nn.Module, interleaved: bool) -> None:
-        self._settings: Any = experts
+        self._settings: Any = internals.without_tensors(experts)
         self.interleaved = interleaved
 
     def __call__(self, g: Tensor, u: Tensor) -> Tensor:
-        result: Tensor = self._settings._apply_gate(_Halves(g, u, self.interleaved))
-        return result
+        return gate_function(self._settings, self.interleaved)(g, u)
 
     def __repr__(self) -> str:
         return f"{type(self._settings).__name__}._apply_gate"
@@ -61,7 +66,7 @@ def interleaving_of(experts: Any) -> bool | None:
     key = _settings_key(experts)
     if key not in _interleavings:
         plain = experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
-        ways = (way for way in (False, True) if plain and _fuses(Gate(internals.without_tensors(experts), way)))
+        ways = (way for way in (False, True) if plain and _fuses(Gate(experts, way)))
         _interleavings[key] = next(ways, None)
     return _interleavings[key]
 

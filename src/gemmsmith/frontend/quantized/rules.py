@@ -38,6 +38,7 @@ def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
 
 for _operator, _rule in {
     aten.alias.default: views.alias,
+    aten.as_strided.default: views.as_strided,
     aten.detach.default: views.alias,
     aten.detach_.default: lambda tensor: tensor,
     aten.t.default: lambda tensor: views.transposed(tensor) if tensor.ndim == 2 else NotImplemented,

@@ -19,6 +19,12 @@ def alias(tensor: QuantizedTensor) -> QuantizedTensor:
     return tensor._view(tensor._parts)
 
 
+def as_strided(tensor: QuantizedTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Any:
+    """FSDP2 asks this of a gathered weight, with the sizes that it has."""
+    is_same = (tuple(size), tuple(stride)) == (tuple(tensor.shape), tensor.stride()) and not offset
+    return alias(tensor) if is_same else NotImplemented
+
+
 def transposed(tensor: QuantizedTensor) -> QuantizedTensor:
     format, was_transposed, dtype = tensor._form
     return tensor._view(tensor._parts, Form(format, not was_transposed, dtype))
