@@ -137,3 +137,31 @@ def test_symmetric_memory_has_the_names_that_we_call():
         internals.symmetric_buffer(16, torch.device("meta"))
     with pytest.raises(TypeError, match="group"):
         internals.rendezvous(torch.ones(1), 0)
+
+
+def test_the_tables_of_buffers_and_children():
+    parent, child = nn.Module(), nn.Identity()
+    parent.first = parent.second = child
+    internals.buffer_table(parent)["extra"] = torch.ones(1)
+    assert list(parent.state_dict()) == ["extra"] and internals.child_table(parent) == {"first": child, "second": child}
+
+
+def test_no_torch_function():
+    class Quiet(torch.Tensor):
+        __torch_function__ = internals.no_torch_function
+
+    assert type(torch.ones(1).as_subclass(Quiet) + 1) is torch.Tensor
+
+
+def test_the_local_tensor_of_a_dtensor(monkeypatch):
+    from torch.distributed.tensor import DTensor
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        spread = DTensor.from_local(torch.ones(2), dist.init_device_mesh("cpu", (1,)))
+        internals.set_local_tensor(spread, local := torch.zeros(2))
+        assert internals.local_tensor(spread) is local and not spread.full_tensor().any()
+    finally:
+        dist.destroy_process_group()
+    assert internals.local_tensor(local) is None

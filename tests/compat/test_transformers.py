@@ -195,6 +195,7 @@ def test_another_library_s_quantised_weights_are_left_alone():
         assert torch.equal(logits(compat.convert(model, "mxfp4")), expected)
 
 
+@pytest.mark.every_case
 def test_a_pickled_model_runs_in_another_process(tmp_path):
     model = compat.convert(build("mixtral"))
     torch.save((model, logits(model), torch.arange(22).view(2, 11) * 7 % 50), file := tmp_path / "model.pt")

@@ -53,7 +53,7 @@ def test_a_state_that_lacks_a_part_is_refused(format, part):
         layer.load_state_dict(state_of("weight", parts))
     assert_same_tensor(layer.weight, before)
     with pytest.raises(AttributeError, match="assign a QuantizedTensor"):
-        layer.weight_scale = layer.weight_scale * 2
+        layer.weight_scale = layer.weight_scale.clone()
 
 
 def test_plain_values_are_quantised_to_the_layer_s_own_variant():

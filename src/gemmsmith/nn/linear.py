@@ -82,11 +82,16 @@ class Linear(QuantizableModule, nn.Linear):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         """Also takes an `input_scale` that the layer did not have, if its input is in "fp8"."""
-        if (scale := state_dict.get(key := f"{prefix}input_scale")) is not None and scale.numel() == 1:
-            if self.input_scale is None and self.activation_format == "fp8":
+        key, errors = f"{prefix}input_scale", others[-1]
+        if key in state_dict and (self.input_scale is not None or self.activation_format == "fp8"):
+            try:
+                _checked_scale(scale := state_dict[key].float())
+            except ValueError as error:
+                errors.append(f"{prefix}{error}")
+                return
+            if self.input_scale is None:
                 self.input_scale = torch.ones(scale.shape, dtype=torch.float32, device=self.weight.device)
-            if self.input_scale is not None:
-                state_dict = state_dict | {key: scale.float().reshape(self.input_scale.shape)}
+            state_dict = state_dict | {key: scale.reshape(self.input_scale.shape)}
         super()._load_from_state_dict(state_dict, prefix, *others)
 
     def reset_parameters(self) -> None:

@@ -36,6 +36,8 @@ def _layers(model: nn.Module) -> Iterator[_Layer]:
         if matrices := [tensor for tensor in module.parameters(recurse=False) if tensor.ndim > 1]:
             if isinstance(module, nn.Embedding):
                 reason = _EMBEDDING
+            elif isinstance(module, nn.utils.parametrize.ParametrizationList):
+                reason = "its weight is computed"
             elif isinstance(module, QuantizableModule):
                 matrices, reason = [getattr(module, name) for name in module.weight_names], ""
             else:

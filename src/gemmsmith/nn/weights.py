@@ -119,10 +119,10 @@ class QuantizableModule(nn.Module):
         return {name: held for name in self.weight_names if (held := sharding.held_by(table.get(name))) is not None}
 
     @contextmanager
-    def _hiding(self, names: Iterable[str]) -> Iterator[dict[str, Any]]:
-        """Yields these weights, while `nn.Module`'s own code sees neither them nor the empty buffers."""
+    def _hiding_quantized_weights(self, names: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
+        """Yields them all, or those named, while `nn.Module`'s own code sees neither them nor the empty buffers."""
         table, buffers = internals.parameter_table(self), internals.buffer_table(self)
-        weights = {name: table[name] for name in names}
+        weights = {name: table[name] for name in (self._quantized_weights() if names is None else names)}
         markers = {key: buffers.pop(key) for key in self._part_keys() if key in buffers}
         table.update(dict.fromkeys(weights))
         try:
@@ -134,7 +134,7 @@ class QuantizableModule(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gives each quantised weight the new device and nominal dtype in place, without dequantising it."""
         whole = [name for name, held in self._quantized_weights().items() if held is getattr(self, name)]
-        with self._hiding(whole) as weights:
+        with self._hiding_quantized_weights(whole) as weights:
             for weight in weights.values():
                 probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
                 dtype = probe.dtype if probe.dtype in NOMINAL_DTYPES else weight.dtype
@@ -145,7 +145,7 @@ class QuantizableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        with self._hiding(held := self._quantized_weights()) as weights:
+        with self._hiding_quantized_weights(held := self._quantized_weights()) as weights:
             for name, weight in weights.items():
                 for suffix in state.suffixes_of(held[name]):
                     destination[prefix + name + suffix] = sharding.stored_part(weight, suffix)
@@ -156,7 +156,7 @@ class QuantizableModule(nn.Module):
         unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
         unexpected: list[str] = []
-        with self._hiding(weights := self._quantized_weights()):
+        with self._hiding_quantized_weights(weights := self._quantized_weights()):
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing_keys, unexpected, error_msgs
             )

@@ -37,12 +37,16 @@ def test_the_bits_are_those_of_convert(native, format, family, tmp_path):
 @pytest.mark.parametrize(("format", "activation_format"), [("nvfp4", None), ("int8", "int8"), (None, "fp8_row")])
 def test_weights_that_are_stored_turned_in_another_dtype(format, activation_format, family, tmp_path):
     tiny(family, torch.float32).save_pretrained(tmp_path)
-    model = Auto.from_pretrained(tmp_path, dtype="float16", quantization_config=GemmsmithConfig(format, activation_format, ()))
+    model = Auto.from_pretrained(
+        tmp_path, dtype="float16", quantization_config=GemmsmithConfig(format, activation_format, ())
+    )
     assert_same_bits(model, convert(Auto.from_pretrained(tmp_path, dtype="float16"), format, activation_format))
 
 
 def test_the_head_and_the_routers_stay_plain_unless_ignore_says_otherwise(tmp_path):
-    tiny("qwen2_moe", num_experts=4, moe_intermediate_size=64, shared_expert_intermediate_size=64).save_pretrained(tmp_path)
+    tiny("qwen2_moe", num_experts=4, moe_intermediate_size=64, shared_expert_intermediate_size=64).save_pretrained(
+        tmp_path
+    )
 
     def plain(**options):
         model = from_pretrained(tmp_path, format="int8", **options)

@@ -7,9 +7,9 @@ if not find_spec("transformers"):
         'this module needs Transformers; run: pip install "transformers>=5.17,<6"', name="transformers"
     )
 
-from gemmsmith.compat.transformers.conversion import convert, load_gpt_oss
+from gemmsmith.compat.transformers.conversion import convert
 from gemmsmith.compat.transformers.experts import register
-from gemmsmith.compat.transformers.pretrained import from_pretrained
+from gemmsmith.compat.transformers.pretrained import from_pretrained, load_gpt_oss
 from gemmsmith.compat.transformers.quantizer import GemmsmithConfig
 
 __all__ = ["GemmsmithConfig", "convert", "from_pretrained", "load_gpt_oss", "register"]

@@ -19,9 +19,9 @@ from transformers.pytorch_utils import Conv1D
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers import routes
 from gemmsmith.compat.transformers.gathering import gathered, with_one_scale
+from gemmsmith.compat.transformers.layers import PlainExperts
 from gemmsmith.compat.transformers.layouts.compressed import INPUTS, OURS
 from gemmsmith.compat.transformers.layouts.writing import Written, written
-from gemmsmith.compat.transformers.layers import PlainExperts
 from gemmsmith.nn.weights import QuantizableModule
 
 _GUARD = {"open_with_gemmsmith": "gemmsmith.compat.transformers.from_pretrained"}

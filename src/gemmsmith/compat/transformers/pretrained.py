@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
+from gemmsmith.compat.transformers.conversion import convert
 from gemmsmith.compat.transformers.quantizer import GemmsmithConfig
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -41,6 +43,16 @@ def from_pretrained(
     settings = GemmsmithConfig(format, activation_format, ignore, stored=stored)
     model_class = _class_of(config, keywords.get("trust_remote_code"))
     return model_class.from_pretrained(name_or_folder, config=config, quantization_config=settings, **keywords | hub)
+
+
+def load_gpt_oss(name: str | os.PathLike[str], device: Any = "cpu", dtype: torch.dtype = torch.bfloat16) -> Any:
+    """Loads a gpt-oss checkpoint from a folder or the hub. Its experts are in MXFP4, and all else is in `dtype`."""
+    if (family := AutoConfig.from_pretrained(name).model_type) != "gpt_oss":
+        raise ValueError(f"name={str(name)!r} is a {family} model, and must be gpt-oss")
+    model = from_pretrained(name, dtype=dtype)
+    for layer in model.model.layers:
+        convert(layer.mlp.experts, "mxfp4")  # For a checkpoint in 16 bits.
+    return convert(model.to(device))
 
 
 def _config_and_keywords(name: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

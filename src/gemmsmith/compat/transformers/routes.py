@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-
 from transformers.pytorch_utils import Conv1D
+
 from gemmsmith.compat.transformers.converters import is_class
 from gemmsmith.compat.transformers.layers import Llama4Experts
 from gemmsmith.nn.weights import QuantizableModule
