@@ -54,6 +54,7 @@ def test_importing_is_light_and_leaves_cuda_alone():
     "name",
     [
         "nn.conversion",
+        "nn.report",
         "nn",
         "api.dense",
         "api.grouped",

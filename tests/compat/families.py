@@ -12,8 +12,8 @@ _GROUPED = _MOE | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_
 _MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 8}
 _DENSE = (
     "apertus arcee bloom codegen cohere cohere2 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 gpt2 gpt_bigcode "
-    "gpt_neox granite helium llama mistral nemotron olmo olmo2 persimmon phi phi3 qwen2 qwen3 seed_oss smollm3 stablelm "
-    "starcoder2"
+    "gpt_neox granite helium llama mistral nemotron olmo olmo2 persimmon phi phi3 qwen2 qwen3 seed_oss smollm3 "
+    "stablelm starcoder2"
 )
 # What each family needs besides SIZES. None leaves a size out.
 FAMILIES = {name: {} for name in _DENSE.split()} | {

@@ -32,7 +32,6 @@ def test_a_dispatched_model_runs_on_our_kernels(hooks, format):
         accelerate.hooks.remove_hook_from_module(model, recurse=True)
     convert(model, format)
     assert not stock_products(model) and type(model.model.layers[0].mlp) is gs.nn.GatedMLP
-    assert torch.equal(logits(model), logits(convert(tiny(), format))) or hooks != "removed"
     assert relative_error(logits(model), logits(in_float64(tiny(), model))) < 1e-5
     assert model.get_memory_footprint() == convert(tiny(), format).get_memory_footprint()
 

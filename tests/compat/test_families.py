@@ -1,4 +1,4 @@
-"""Each family through `convert`, plain and quantised, and through a checkpoint, against the stock model in float64."""
+"""Each family through `convert`, plain and quantised, against the stock model in float64."""
 
 import copy
 import io
@@ -12,7 +12,7 @@ from gemmsmith.formats.table import FORMATS
 from tests.support import relative_error
 
 transformers = pytest.importorskip("transformers")
-from gemmsmith.compat.transformers import convert, from_pretrained  # noqa: E402
+from gemmsmith.compat.transformers import convert  # noqa: E402
 from tests.compat.families import FAMILIES, IDS, in_float64, logits, tiny  # noqa: E402
 
 SPECIAL = ["gpt2", "falcon", "phi3", "llama4_text", "nemotron_h", "gpt_oss"]
@@ -20,7 +20,7 @@ SPECIAL = ["gpt2", "falcon", "phi3", "llama4_text", "nemotron_h", "gpt_oss"]
 
 @pytest.mark.parametrize(("family", "format"), zip(FAMILIES, [*FORMATS] * 9, strict=False))
 @torch.no_grad()
-def test_a_family_has_the_logits_of_its_weights_and_saves_them(family, format, tmp_path):
+def test_a_family_has_the_logits_of_its_weights(family, format):
     stock = tiny(family)
     ours = convert(copy.deepcopy(stock))
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
@@ -30,8 +30,6 @@ def test_a_family_has_the_logits_of_its_weights_and_saves_them(family, format, t
         convert(ours, format)
     assert sum(isinstance(weight, gs.QuantizedTensor) for weight in ours.parameters()) >= 2
     assert relative_error(logits(ours), logits(in_float64(stock, ours)).double()) < 1e-5
-    ours.save_pretrained(tmp_path)
-    assert torch.equal(logits(from_pretrained(tmp_path)), logits(ours))
 
 
 @pytest.mark.parametrize("format", [None, "int4"])

@@ -199,5 +199,6 @@ def test_another_library_s_quantised_weights_are_left_alone():
 def test_a_pickled_model_runs_in_another_process(tmp_path):
     model = compat.convert(build("mixtral"))
     torch.save((model, logits(model), torch.arange(22).view(2, 11) * 7 % 50), file := tmp_path / "model.pt")
-    code = f"import torch; m, y, x = torch.load({str(file)!r}, weights_only=False); torch.testing.assert_close(m(x).logits, y)"
+    code = f"import torch; m, y, x = torch.load({str(file)!r}, weights_only=False); "
+    code += "torch.testing.assert_close(m(x).logits, y)"
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})

@@ -1,4 +1,4 @@
-"""What we know of PEFT's wrappers, and the two uses of them that would go wrong in silence. Nothing here imports PEFT."""
+"""Recognises PEFT's wrappers, and refuses two uses of them that would go wrong in silence. It does not import PEFT."""
 
 import functools
 from typing import Any

@@ -1,9 +1,10 @@
 """Changes a module's class in place, so that hooks, ties and an optimiser's references hold."""
 
-import functools
 from typing import Any
 
 from torch import nn
+
+_grafts: dict[tuple[type, type], type[nn.Module]] = {}
 
 
 def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
@@ -22,14 +23,15 @@ def has_own_forward(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
-@functools.cache
 def grafted(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
     """Returns a class with our `forward` that is still the model's class, and has its name."""
 
     def reduce(module: nn.Module, protocol: Any) -> Any:
         return _empty_graft, (ours, theirs), module.__getstate__()
 
-    return type(theirs.__name__, (ours, theirs), {"__reduce_ex__": reduce, "__module__": __name__})
+    if (ours, theirs) not in _grafts:
+        _grafts[ours, theirs] = type(theirs.__name__, (ours, theirs), {"__reduce_ex__": reduce, "__module__": __name__})
+    return _grafts[ours, theirs]
 
 
 def theirs_of(kind: type[nn.Module]) -> type[nn.Module]:

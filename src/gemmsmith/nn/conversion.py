@@ -163,12 +163,13 @@ def _keep_plain(model: nn.Module, layers: list[_Layer]) -> None:
         id(tensor) for module in model.modules() for tensor in internals.parameter_table(module).values()
     )
     for layer in layers:
-        place, converter = layer.place, layer.converter
+        place = layer.place
+        is_turned_stack = layer.converter.is_turned(place.module) and layer.weights[0].ndim > 2
+        is_wrapped = place.parent is not None and is_wrapper(place.parent)
         if place.is_offloaded and any(is_plain(weight) and weight.is_meta for weight in layer.weights):
             layer.plain_because = "it is offloaded; quantise a model before dispatching it"
-        elif converter.is_turned(place.module) and layer.weights[0].ndim > 2:
-            if (place.parent and is_wrapper(place.parent)) or any(everywhere[id(own)] > 1 for own in layer.weights):
-                layer.plain_because = "quantising would turn weights that an adapter or another layer relies on"
+        elif is_turned_stack and (is_wrapped or any(everywhere[id(weight)] > 1 for weight in layer.weights)):
+            layer.plain_because = "quantising would turn weights that an adapter or another layer relies on"
     # A weight that one layer holds turned would need blocks along both dimensions.
     uses = Counter(
         (id(weight), layer.converter.is_turned(layer.place.module))

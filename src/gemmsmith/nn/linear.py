@@ -21,8 +21,8 @@ class Linear(QuantizableModule, nn.Linear):
     """An `nn.Linear`, with its state dict, that runs on gemmsmith.
 
     `activation` is as in `gs.linear`. With `format`, the weight is a frozen `QuantizedTensor`, saved as `weight` and
-    `weight_scale`. `activation_format` quantises the input; if it is "fp8", an fp32 tensor of one element that is
-    assigned to `input_scale` fixes its scale. `recipe="fp8_block"` trains a plain weight with all three products in FP8.
+    `weight_scale`. `activation_format` quantises the input; if it is "fp8", assigning an fp32 tensor of one element to
+    `input_scale` fixes its scale. `recipe="fp8_block"` trains a plain weight with all three products in FP8.
 
     >>> Linear(64, 8, activation="gelu", format="mxfp4")(torch.ones(5, 64)).shape
     torch.Size([5, 8])

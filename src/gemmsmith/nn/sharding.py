@@ -1,4 +1,4 @@
-"""A quantised weight under FSDP2: a DTensor whose local tensor is a `Shard`, and whose state is DTensors of its parts."""
+"""A quantised weight under FSDP2: a DTensor that holds a `Shard`, and whose state is a DTensor for each part."""
 
 import warnings
 from typing import Any
@@ -71,7 +71,7 @@ def own_rows(parts: dict[str, Any], weight: Any) -> dict[str, Tensor]:
     return rows
 
 
-def in_place_of(weight: Any, rows: gs.QuantizedTensor) -> Any:
+def in_place_of(weight: Any, rows: Any) -> Any:
     """Returns a weight that holds `rows` on this rank, and is sharded if `weight` is."""
     return rows if isinstance(weight, gs.QuantizedTensor) else nn.Parameter(_spread(Shard(rows.clone()), weight), False)
 

@@ -71,7 +71,7 @@ def weight_from(parts: dict[str, Tensor], like: gs.QuantizedTensor) -> gs.Quanti
     if isinstance(codes, gs.QuantizedTensor):
         if codes.format != like.format:
             raise ValueError(f"it is in {codes.format!r}, and would be rounded twice")
-        loaded = codes.detach()
+        loaded: Any = codes.detach()
     elif codes.element_size() > 1 and len(parts) == 1:
         _check_shape(codes, like)
         loaded = quantize_like(codes if like.is_meta else codes.to(like.device), like)

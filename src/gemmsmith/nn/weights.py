@@ -17,7 +17,6 @@ import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import adapters, offloading, sharding, state
-from gemmsmith.nn.state import check_format as check_format
 
 
 def initial_values(shape: torch.Size, device: torch.device) -> Tensor:
@@ -69,10 +68,9 @@ class QuantizableModule(nn.Module):
         if name in self.weight_names:
             if isinstance(value, gs.QuantizedTensor) and not isinstance(value, nn.Parameter):
                 value = nn.Parameter(value, requires_grad=False)
-            elif hasattr(value, "to_local") and sharding.held_by(value) is None:
-                if isinstance(whole := internals.parameter_table(self).get(name), gs.QuantizedTensor):
-                    sharding.keep_codes(value, whole)
-                    return super().__setattr__(name, value)  # FSDP2 checks that the buffers' names have not changed.
+            elif hasattr(value, "to_local") and sharding.held_by(value) is None and self._holds_whole(name):
+                sharding.keep_codes(value, getattr(self, name))
+                return super().__setattr__(name, value)  # FSDP2 checks that the buffers' names have not changed.
         elif isinstance(getattr(type(self), name, None), _Part):
             raise AttributeError(f"{name} is a copy of part of a weight; assign a QuantizedTensor to the weight")
         super().__setattr__(name, value)
@@ -92,7 +90,7 @@ class QuantizableModule(nn.Module):
         self._follow_weights()
 
     def _follow_weights(self) -> None:
-        """Keeps an empty buffer for each key that the weights now add to the state, and makes them known to other tools."""
+        """Keeps an empty buffer for each key that the weights add to the state, and tells other tools of them."""
         buffers, weights = internals.buffer_table(self), self._quantized_weights()
         for key, (name, suffix) in self._part_keys().items():
             if name not in weights or suffix not in state.suffixes_of(weights[name]):
@@ -118,6 +116,9 @@ class QuantizableModule(nn.Module):
         table = internals.parameter_table(self)
         return {name: held for name in self.weight_names if (held := sharding.held_by(table.get(name))) is not None}
 
+    def _holds_whole(self, name: str) -> bool:
+        return isinstance(internals.parameter_table(self).get(name), gs.QuantizedTensor)
+
     @contextmanager
     def _hiding_quantized_weights(self, names: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
         """Yields them all, or those named, while `nn.Module`'s own code sees neither them nor the empty buffers."""
@@ -133,7 +134,7 @@ class QuantizableModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Gives each quantised weight the new device and nominal dtype in place, without dequantising it."""
-        whole = [name for name, held in self._quantized_weights().items() if held is getattr(self, name)]
+        whole = [name for name in self.weight_names if self._holds_whole(name)]
         with self._hiding_quantized_weights(whole) as weights:
             for weight in weights.values():
                 probe = fn(torch.empty(1, dtype=weight.dtype, device=weight.device))
@@ -185,7 +186,7 @@ class QuantizableModule(nn.Module):
             setattr(self, name, sharding.in_place_of(getattr(self, name), loaded))
         elif loaded._form[:2] == weight._form[:2]:
             weight.copy_(loaded.to(weight.device))  # In place, for captured graphs.
-        elif weight is not getattr(self, name):
+        elif not self._holds_whole(name):
             raise ValueError("it is another variant of the format; load it before sharding")
         else:  # Another variant of the format, whose parts have other shapes.
             weight.data = loaded.to(weight.device, copy=True)._with_dtype(weight.dtype)

@@ -48,9 +48,9 @@ def convert(
 
 def _convert_block(module: Any) -> None:
     """Gives a module that holds several layers a `forward` that runs them together."""
-    if is_class(module, "Llama4TextMoe") and not isinstance(module, layers.Llama4Moe):
-        if isinstance(module.experts, layers.Llama4Experts | layers.PlainLlama4Experts):
-            set_class(module, grafted(layers.Llama4Moe, type(module)))
+    is_llama4 = is_class(module, "Llama4TextMoe") and not isinstance(module, layers.Llama4Moe)
+    if is_llama4 and isinstance(module.experts, layers.Llama4Experts | layers.PlainLlama4Experts):
+        set_class(module, grafted(layers.Llama4Moe, type(module)))
     for prototype, attribute, ours in _MLPS:
         if _has_the_code_of(module, prototype) and (activation := _name_of(getattr(module, attribute))):
             set_class(module, ours)

@@ -54,7 +54,7 @@ class _SortedRows(nn.Module):
         return result
 
 
-class PlainLlama4Experts(_SortedRows, PlainExperts):
+class PlainLlama4Experts(_SortedRows, PlainExperts):  # type: ignore[misc]
     has_gate, has_bias, is_transposed = True, False, True
     act_fn: Any
 

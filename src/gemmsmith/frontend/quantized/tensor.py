@@ -210,10 +210,10 @@ class QuantizedTensor(ReadOnly):
         """Copies another `QuantizedTensor` in place, so that views and captured graphs see it."""
         return super().copy_(other, non_blocking)
 
-    def __iadd__(self, other: Any) -> Any:
-        """`weight.data += delta`, by which adapters merge, makes a module's weight plain. Rounding would lose `delta`."""
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        """`weight.data += delta`, by which adapters merge, makes a module's weight plain. Codes would lose `delta`."""
         if (weight := self._data_of) is None:
-            refuse_write("+=, which an adapter's merge makes with safe_merge=True,")
+            refuse_write("+= (if it merges an adapter, leave out safe_merge=True)")
         if not isinstance(weight, QuantizedTensor):
             return weight.data.add_(other)
         values = weight.dequantize(torch.promote_types(weight.dtype, torch.float32)).add_(other)
