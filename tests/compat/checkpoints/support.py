@@ -101,7 +101,7 @@ def opened_by_transformers(folder, model):
     """Returns whether plain Transformers opens what `model` saved, once sure that it then has the same values."""
     pytest.importorskip("compressed_tensors")
     try:
-        theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        theirs, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
     except ValueError as refusal:
         assert "open_with_gemmsmith" in str(refusal)
         return False

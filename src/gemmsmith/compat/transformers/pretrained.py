@@ -36,7 +36,7 @@ def from_pretrained(
     """
     if "quantization_config" in keywords:
         raise TypeError("quantization_config is not taken here; pass format, activation_format and ignore")
-    GemmsmithConfig(format, activation_format, ignore := ignore if isinstance(ignore, str | None) else list(ignore))
+    ignore = GemmsmithConfig(format, activation_format, ignore).ignore  # Checked before any file is read.
     hub = {name: keywords[name] for name in _HUB_KEYWORDS if name in keywords}
     config, keywords = _config_and_keywords(name_or_folder, keywords)
     stored = _take_settings(config) or _side_settings(name_or_folder, hub)

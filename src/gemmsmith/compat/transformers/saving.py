@@ -73,6 +73,8 @@ def _quantized_weights(model: Any) -> dict[str, Held]:
         with _in_memory(module):
             scale = getattr(module, "input_scale", None)
             for name, weight in module._quantized_weights().items():
+                if weight is not getattr(module, name):
+                    raise ValueError(f"{prefix}.{name} is sharded; save before sharding, or with a distributed checkpoint")
                 if weight.is_meta:
                     raise ValueError(f"{prefix}.{name} is on the meta device, and has no values to save")
                 if weight._form.transposed != module.holds_turned:
@@ -96,12 +98,18 @@ def _in_memory(module: nn.Module) -> Iterator[None]:
 def _plain_state(model: Any, given: dict[str, Tensor] | None, weights: dict[str, Held]) -> dict[str, Tensor]:
     """Returns all but the quantised weights, as Transformers' own classes would hold it."""
     modules = {name: module for name, module in model.named_modules() if isinstance(module, QuantizableModule)}
-    with ExitStack() as stack:
-        for module in modules.values():  # Their state would be a second copy of all the codes.
-            stack.enter_context(module._hiding_quantized_weights())
-        state = model.state_dict() if given is None else given
     left_out = {key + suffix for key in weights for suffix in PARTS} | {f"{name}.input_scale" for name in modules}
     left_out |= set(model._keys_to_ignore_on_save or ())
+
+    def drop_codes(module: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+        """Kept to the end, they would be a second copy of all the weights on their device."""
+        for key in left_out & {prefix + name + suffix for name in module.weight_names for suffix in PARTS}:
+            state.pop(key, None)
+
+    with ExitStack() as stack:
+        for module in modules.values():
+            stack.enter_context(module.register_state_dict_post_hook(drop_codes))
+        state = model.state_dict() if given is None else given
     state = {key: tensor for key, tensor in state.items() if key not in left_out}
     for key, tensor in state.items():
         is_codes = key.endswith(("qweight", "weight_packed")) or (
