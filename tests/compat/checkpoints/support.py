@@ -101,11 +101,15 @@ def opened_by_transformers(folder, model):
     """Returns whether plain Transformers opens what `model` saved, once sure that it then has the same values."""
     pytest.importorskip("compressed_tensors")
     try:
-        theirs, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, output_loading_info=True)
+        theirs, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     except ValueError as refusal:
         assert "open_with_gemmsmith" in str(refusal)
         return False
-    assert not any(report.values()) and logits(theirs).isfinite().all()  # The first call dequantises.
+    assert not any(report.values())
+    if theirs.config.dtype == torch.bfloat16:  # The only one in which it runs every format. A call dequantises.
+        assert logits(theirs).isfinite().all()
+    else:
+        theirs.hf_quantizer.compressor.decompress_model(theirs)
     found = dict(theirs.named_parameters())
     for name, weight in model.named_parameters():
         layer, _, last = name.rpartition(".")

@@ -162,5 +162,5 @@ from_pretrained({str(tmp_path / "small")!r}, format={format!r})
 before, model = peak(), from_pretrained({str(tmp_path / "large")!r}, format={format!r})
 print(peak() - before - model.get_memory_footprint())
 """
-    excess = int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout.split()[-1])
+    excess = float(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout.split()[-1])
     assert excess < 2 * sum(weight.nbytes for weight in stock.model.layers[0].parameters())

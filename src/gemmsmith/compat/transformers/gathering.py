@@ -1,4 +1,4 @@
-"""Builds a weight from the rows that a route names. Codes are never rounded again, though scales may be repeated."""
+"""Builds a weight from the rows that a route names: from codes, which are never rounded again, or from plain values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +8,44 @@ from torch import Tensor
 
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.routes import Route, Run
+from gemmsmith.formats.table import BY_ROWS
+from gemmsmith.nn.state import quantize_like
 
 
-def gathered(route: Route, read: Callable[[str], Any], finish: Callable[[Any], Any] = lambda matrix: matrix) -> Any:
-    """Returns the weight that a route describes. Each matrix passes through `finish` before any is stacked."""
-    matrices = [finish(joined([_piece(read(run.key), run) for run in runs])) for runs in route.matrices]
-    if not route.is_stacked:
-        return matrices[0]
-    return (
-        QuantizedTensor.stack(_alike(matrices)) if isinstance(matrices[0], QuantizedTensor) else torch.stack(matrices)
-    )
+_SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through it in this many slices.
+
+
+def gathered(route: Route, read: Callable[[str], QuantizedTensor]) -> QuantizedTensor:
+    """Returns the weight that a route describes. Its scales are repeated where rows part with those that shared them."""
+    matrices = [_matrix(runs, read) for runs in route.matrices]
+    return QuantizedTensor.stack(_alike(matrices)) if route.is_stacked else matrices[0]
+
+
+def filled(like: Tensor, route: Route, read: Callable[[str], Tensor], device: Any) -> Tensor:
+    """Returns plain values in the dtype and the format of `like`, with the bits that `gs.quantize` gives the whole."""
+    weight = torch.empty_like(like, device=device)
+    for index, runs in enumerate(route.matrices):
+        matrix, values = weight[index] if route.is_stacked else weight, _matrix(runs, read)
+        if isinstance(matrix, QuantizedTensor):
+            _quantize_into(matrix, values, -(-_SLICES // len(route.matrices)))
+        else:
+            matrix.copy_(values)
+    return weight
+
+
+def _quantize_into(matrix: QuantizedTensor, values: Tensor, count: int) -> None:
+    step = 128 * -(-len(values) // (128 * count))
+    slices, extra = values.split(step), []
+    if matrix.format in BY_ROWS:  # One scale serves the matrix, so each slice gets a further row of the largest value.
+        largest = max(rows.to(matrix.dtype).nan_to_num(0, 0, 0).abs().max().item() for rows in slices)
+        extra = [torch.full((1, values.shape[1]), largest, dtype=matrix.dtype, device=matrix.device)]
+    for index, rows in enumerate(slices):
+        codes = quantize_like(torch.cat([rows.to(matrix.device, matrix.dtype), *extra]), matrix)
+        matrix.narrow(0, index * step, len(rows)).copy_(codes.narrow(0, 0, len(rows)))
+
+
+def _matrix(runs: list[Run], read: Callable[[str], Any]) -> Any:
+    return _joined([_piece(read(run.key), run) for run in runs])
 
 
 def _piece(tensor: Any, run: Run) -> Any:
@@ -30,8 +58,7 @@ def _piece(tensor: Any, run: Run) -> Any:
     return matrix.narrow(0, run.start, run.length)
 
 
-def joined(pieces: list[Any]) -> Any:
-    """Joins the rows of matrices."""
+def _joined(pieces: list[Any]) -> Any:
     if len(pieces) == 1:
         return pieces[0]
     if not isinstance(pieces[0], QuantizedTensor):

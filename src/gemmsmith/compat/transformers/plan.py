@@ -23,14 +23,10 @@ from gemmsmith.compat.transformers.checkpoint import (
     refusing,
 )
 from gemmsmith.compat.transformers.conversion import convert
-from gemmsmith.compat.transformers.gathering import gathered, joined
+from gemmsmith.compat.transformers.gathering import filled, gathered
 from gemmsmith.compat.transformers.layouts.schemes import Layout
-from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.nn import Linear
-from gemmsmith.nn.state import quantize_like
 from gemmsmith.nn.weights import QuantizableModule
-
-_SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through it in this many slices.
 
 
 class _Source(NamedTuple):
@@ -66,11 +62,7 @@ class Plan:
         if format or activation_format:
             ignore = [*ignore, *self._unread_layers(plain)]
         convert(model, format, activation_format, ignore=ignore)
-        for prefix, module in model.named_modules():
-            for name in module.weight_names if isinstance(module, QuantizableModule) else ():
-                is_ours = isinstance(getattr(module, name), QuantizedTensor) or routes.was_turned(module)
-                if is_ours and (key := f"{prefix}.{name}") in plain:
-                    self._sources[key] = plain[key]
+        self._claim(plain)
         self.targets = {key: name for name, source in self._sources.items() for key in self._keys_of(source.route)}
         self._owners = {name: self.targets[self._keys_of(source.route)[0]] for name, source in self._sources.items()}
 
@@ -82,7 +74,7 @@ class Plan:
         """Gives a weight its values, and returns it."""
         source, (module, attribute) = self._sources[name], self._place(name)
         skeleton, first = getattr(module, attribute), self._stored.get(source.route.keys[0])
-        is_turned = module.holds_turned
+        is_turned = routes.is_stored_turned(module) and not routes.was_turned(module)
         with self._checkpoint.reading() as read:
             if first:
                 reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
@@ -91,11 +83,29 @@ class Plan:
                 if scale is not None and isinstance(module, Linear) and module.activation_format == "fp8":
                     module.input_scale = scale.to(device)
             else:
-                slices = -(-_SLICES // len(source.route.matrices))
-                finish = partial(_like, skeleton.mT if is_turned else skeleton, device, slices)
-                weight = gathered(source.route, lambda key: read(key).mT if source.is_turned else read(key), finish)
+                upright = skeleton.detach().mT if is_turned else skeleton.detach()
+                weight = filled(
+                    upright, source.route, lambda key: read(key).mT if source.is_turned else read(key), device
+                )
         setattr(module, attribute, nn.Parameter(weight.mT if is_turned else weight, skeleton.requires_grad))
         return getattr(module, attribute)  # type: ignore[no-any-return]
+
+    def _claim(self, plain: dict[str, _Source]) -> None:
+        """Takes the plain weights that are to be quantised or turned, and any that share a tensor with one of them."""
+        keys = set()
+        for name, source in plain.items():
+            module, attribute = self._place(name)
+            if isinstance(getattr(module, attribute), QuantizedTensor) or routes.was_turned(module):
+                keys.update(source.route.keys)
+        for name, source in plain.items():
+            if keys.intersection(source.route.keys):
+                self._check_plain(name, source)
+                self._sources[name] = source
+
+    def _check_plain(self, name: str, source: _Source) -> None:
+        with refusing(name):
+            for key in source.route.keys:
+                self._check_shape(name, source.route.shape(self._checkpoint.headers[key].shape[-1 - source.is_turned]))
 
     def _unread_layers(self, plain: dict[str, _Source]) -> list[str]:
         """Returns the layers that are left to Transformers, such as a new head, which needs initial values."""
@@ -157,8 +167,6 @@ class Plan:
                     route = routes.whole(route.keys[0], (*batch, columns, rows))
                 elif is_turned:
                     continue
-                with refusing(name):
-                    self._check_shape(name, route.shape(shapes[route.keys[0]][-1 - is_turned]))
                 sources[name] = _Source(route, is_turned)
         return sources
 
@@ -175,6 +183,8 @@ class Plan:
 
     def _check_complete(self, headers: dict[str, Tensor], rename: routes.Rename, plain: dict[str, _Source]) -> None:
         """Transformers would give a weight that it does not find random values, with a warning."""
+        for name, source in plain.items():
+            self._check_plain(name, source)
         found = {*self._sources, *plain, *self._model.all_tied_weights_keys}
         for name, converter, _ in map(rename, headers):
             targets = converter.target_patterns if converter else [""]
@@ -182,9 +192,7 @@ class Plan:
         found |= {source for name, source in self._model.all_tied_weights_keys.items() if name in self._sources}
         optional = self._model._keys_to_ignore_on_load_missing or ()
         for name in sorted(self._parameters.keys() - found):
-            is_in_base = self._model.base_model is self._model or name.startswith(f"{self._model.base_model_prefix}.")
-            is_needed = is_in_base or self._place(name)[0] is self._model.get_output_embeddings()
-            if is_needed and not any(re.search(pattern, name) for pattern in optional):
+            if not any(re.search(pattern, name) for pattern in optional):
                 raise ValueError(
                     f"{name} is missing from the checkpoint, or is in a layout that gemmsmith does not read"
                 )
@@ -231,16 +239,3 @@ def _turned(weight: QuantizedTensor) -> QuantizedTensor:
     if weight.format not in ("fp8", "fp8_block"):
         raise ValueError(f"it is stored transposed, and the blocks of {weight.format!r} then run across its inputs")
     return QuantizedTensor.from_parts(weight.codes.mT.contiguous(), weight.scales.mT, weight.format)
-
-
-def _like(skeleton: Tensor, device: Any, count: int, matrix: Tensor) -> Any:
-    """Returns a plain matrix in the dtype and the format of `skeleton`, with the bits that `gs.quantize` would give."""
-    if not isinstance(skeleton, QuantizedTensor):
-        return matrix.to(device, skeleton.dtype, copy=True, memory_format=torch.contiguous_format)
-    slices = matrix.split(128 * max(1, -(-len(matrix) // (128 * count))))
-    if len(slices) == 1 or skeleton.format not in BY_ROWS:
-        return joined([quantize_like(rows.to(device, skeleton.dtype), skeleton) for rows in slices])
-    # One scale serves the whole matrix, so each slice is quantised with a further row of the largest value.
-    largest = max(rows.to(skeleton.dtype).nan_to_num(0, 0, 0).abs().max().item() for rows in slices)
-    row = torch.full((1, matrix.shape[1]), largest, dtype=skeleton.dtype, device=device)
-    return joined([quantize_like(torch.cat([rows.to(row), row]), skeleton).narrow(0, 0, len(rows)) for rows in slices])

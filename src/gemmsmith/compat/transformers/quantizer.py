@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.checkpoint import Checkpoint
 from gemmsmith.compat.transformers.layouts import layout_of
 from gemmsmith.compat.transformers.layouts.compressed import OURS
@@ -100,6 +101,8 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         return device
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
+        if not any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
+            self.remove_quantization_config(model)  # It then trains and saves as any plain model does.
         prepare_for_saving(model)
         return model
 

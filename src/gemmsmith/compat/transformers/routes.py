@@ -147,16 +147,16 @@ def _followed(model: Any, name: str, converter: Any, patterns: Mapping[str, Any]
     keys, converter = list(patterns), copy.deepcopy(converter)
     firsts = [0, *accumulate(torch.Size(shapes[key][:-1]).numel() for key in keys)]
     for key, (first, end) in zip(keys, pairwise(firsts), strict=True):
-        converter.add_tensor(
-            name, key, patterns[key], torch.arange(first, end, device="cpu").view(*shapes[key][:-1], 1)
-        )
+        numbers = torch.arange(first, end, device="cpu").view(*shapes[key][:-1], 1)
+        # Two columns, since an operation may squeeze one away, and so that a cut between columns shows.
+        converter.add_tensor(name, key, patterns[key], torch.cat([numbers, numbers], -1))
     try:
         results = converter.convert(name, model=model, config=model.config)
     except (AttributeError, IndexError, RuntimeError, ValueError):  # It needed the columns, or a tensor that is absent.
         return {}
     results = {target: value[0] if isinstance(value, list) else value for target, value in results.items()}
-    if sum(numbers.numel() for numbers in results.values()) != firsts[-1] or any(
-        numbers.dtype != torch.int64 or numbers.shape[-1] != 1 or numbers.ndim not in (2, 3)
+    if sum(numbers.numel() for numbers in results.values()) != 2 * firsts[-1] or any(
+        numbers.dtype != torch.int64 or numbers.ndim not in (2, 3) or numbers.shape[-1] != 2
         for numbers in results.values()
     ):
         return {}
@@ -171,6 +171,6 @@ def _followed(model: Any, name: str, converter: Any, patterns: Mapping[str, Any]
                 cut += length
 
     return {
-        target: Route([list(runs(matrix)) for matrix in numbers.reshape(-1, numbers.shape[-2])], numbers.ndim == 3)
+        target: Route([list(runs(matrix)) for matrix in numbers[..., 0].reshape(-1, numbers.shape[-2])], numbers.ndim == 3)
         for target, numbers in results.items()
     }
