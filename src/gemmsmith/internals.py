@@ -3,7 +3,6 @@
 PyTorch may change any of them in any release, so no other file names one, and tests/test_internals.py checks each.
 """
 
-import copy
 import datetime
 import functools
 import sys
@@ -188,9 +187,10 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def without_tensors(module: torch.nn.Module) -> Any:
-    """Returns a shallow copy of a module that has none of its parameters and buffers."""
-    bare = copy.copy(module)
-    vars(bare).update(_parameters={}, _buffers={})
+    """Returns a shallow copy of a module that has none of its parameters, buffers and parametrisations."""
+    bare = object.__new__(torch.nn.utils.parametrize.type_before_parametrizations(module))
+    children = {name: child for name, child in module._modules.items() if name != "parametrizations"}
+    vars(bare).update(vars(module), _parameters={}, _buffers={}, _modules=children)
     return bare
 
 

@@ -61,7 +61,7 @@ def in_float64(stock, ours):
     stock = stock.double()
     for name, weight in ours.named_parameters():
         owner = ours.get_submodule(name.rpartition(".")[0])
-        is_turned = hasattr(owner, "weight_names") and getattr(owner, "is_transposed", False) and weight.ndim == 3
+        is_turned = getattr(owner, "was_turned", False) and weight.ndim == 3
         values = weight.detach().to(torch.float64)
         stock.get_parameter(name).data = values.mT.contiguous() if is_turned else values
     return stock

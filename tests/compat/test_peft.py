@@ -11,7 +11,7 @@ from gemmsmith.formats.table import FORMATS
 from tests.support import relative_error
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
-from gemmsmith.compat.transformers import convert  # noqa: E402
+from gemmsmith.compat.transformers import convert, from_pretrained  # noqa: E402
 from tests.compat.families import IDS, in_float64, logits, tiny  # noqa: E402
 
 TARGETS = {"llama": ["q_proj", "up_proj"], "gpt2": ["c_attn", "c_proj"], "phi3": ["gate_up_proj"]}
@@ -63,6 +63,20 @@ def test_lora_on_experts_trains_and_merges(adapters_first):
     assert relative_error(logits(ours.merge_and_unload()), logits(stock).detach()) < 1e-5
 
 
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+@torch.no_grad()
+def test_an_adapter_of_transposed_experts_means_what_it_does_in_the_stock_model(family, format, tmp_path):
+    """The weights are square, so a transposed adapter would load."""
+    model = convert(tiny(family, intermediate_size=64), format)
+    stock = in_float64(tiny(family, intermediate_size=64), model).float()
+    lora(stock, target_modules=[], target_parameters=["experts.down_proj"]).save_pretrained(tmp_path / "adapter")
+    ours, expected = peft.PeftModel.from_pretrained(model, tmp_path / "adapter"), logits(stock.double())
+    assert relative_error(logits(ours), expected) < 1e-5
+    ours.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert relative_error(logits(from_pretrained(tmp_path / "merged")), expected) < 1e-5
+
+
 @torch.no_grad()
 def test_a_merged_layer_is_in_16_bits_and_can_be_unmerged():
     model = lora(convert(tiny(dtype=torch.bfloat16), "fp8_row", "fp8_row"))
@@ -81,7 +95,7 @@ def test_a_merged_layer_is_in_16_bits_and_can_be_unmerged():
 def test_a_merge_that_would_requantise_raises_and_changes_nothing(options, safe_merge):
     model = lora(convert(tiny(), "mxfp4"), **options).eval()
     before = logits(model)
-    with pytest.raises((RuntimeError, TypeError), match="safe_merge=True" if safe_merge else "rounded"):
+    with pytest.raises((RuntimeError, TypeError), match="safe_merge=False" if safe_merge else "rounded"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert torch.equal(logits(model), before)
 

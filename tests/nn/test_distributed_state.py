@@ -140,6 +140,18 @@ def check_other_ways_to_shard(mesh):
         gs.nn.convert(stock, "fp8")
 
 
+def check_lora(mesh):
+    from peft import LoraConfig, get_peft_model
+
+    whole, model = (
+        get_peft_model(build("int4"), LoraConfig(target_modules=["last"], init_lora_weights=False)) for _ in range(2)
+    )
+    sharded(model.base_model.model, mesh)
+    assert torch.equal(result_and_gradient(model.base_model.model), result_and_gradient(whole.base_model.model))
+    for own, other in zip(model.parameters(), whole.parameters(), strict=True):
+        assert own.grad is other.grad is None or torch.equal(own.grad.full_tensor(), other.grad)
+
+
 def run(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank)
@@ -149,6 +161,7 @@ def run(rank, folder):
     for format in ("int4", "mxfp4"):  # Gloo cannot send 8-bit floats.
         check_full_states(format, mesh)
     check_other_ways_to_shard(mesh)
+    check_lora(mesh)
     dist.destroy_process_group()
 
 

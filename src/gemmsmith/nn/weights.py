@@ -104,8 +104,11 @@ class QuantizableModule(nn.Module):
             offloading.teach_device_maps()
 
     def _on_merge(self, weight: Tensor) -> None:
-        """Stops quantising inputs once a weight is plain, since the adapter in it was trained on plain ones."""
+        """Makes the whole module plain once one weight is, inputs included: the adapter was trained on plain ones."""
         if any(weight is internals.parameter_table(self).get(name) for name in self.weight_names):
+            for name in self.weight_names:
+                if self._holds_whole(name):
+                    (other := getattr(self, name))._become_plain(other.dequantize(other.dtype))
             self.activation_format = None
             if internals.buffer_table(self).get("input_scale") is not None:
                 self.input_scale: Tensor | None = None

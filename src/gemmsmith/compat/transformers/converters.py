@@ -10,7 +10,7 @@ from transformers.integrations.finegrained_fp8 import FP8Linear
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.compat.transformers import layers
-from gemmsmith.compat.transformers.experts import activation_format_of, projection_names, weight_of
+from gemmsmith.compat.transformers.experts import activation_format_of, is_turned, projection_names, weight_of
 from gemmsmith.compat.transformers.gates import Gate, interleaving_of, is_swiglu
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
@@ -114,7 +114,7 @@ class _Experts(_KeepsCodes):
         return "its experts are spread over ranks" if getattr(module, "_is_expert_parallel", False) else None
 
     def is_turned(self, module: Any) -> bool:
-        return bool(getattr(self._as_plain(module), "is_transposed", False))
+        return is_turned(self._as_plain(module))
 
     def check(self, name: str, module: Any, takes_formats: bool) -> None:
         super().check(name, module, takes_formats)
@@ -136,6 +136,9 @@ class _Experts(_KeepsCodes):
             module.interleaved = bool(interleaving_of(module))
             module.gate = None if is_swiglu(module) else Gate(module, module.interleaved)
             module.num_experts, module.hidden_size, module.intermediate_size = weights["down_proj"].shape
+        if is_turned(module):
+            # PEFT shapes its adapters by this flag. Flipping it with the weights keeps them the stock model's.
+            module.was_turned, module.is_transposed = True, not getattr(module, "is_transposed", False)
         old = _take_parameters(module)
         set_class(module, self._quantizable if module.has_gate else grafted(layers.UngatedExperts, theirs))
         for name, weight in weights.items():

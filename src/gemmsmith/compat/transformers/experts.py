@@ -26,11 +26,16 @@ def projection_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
+def is_turned(experts: Any) -> bool:
+    """Returns whether experts that are not yet `gs.nn`'s have weights of `[E, K, N]`."""
+    return bool(getattr(experts, "is_transposed", False) or getattr(experts, "holds_turned", False))
+
+
 def weight_of(module: Any, name: str, device: str | None = None) -> Any:
     """Returns a weight of experts or of an FP8 linear layer as `[..., N, K]`. FP8 codes are not copied."""
     weight, scales = getattr(module, name), internals.parameter_table(module).get(f"{name}_scale_inv")
     if scales is None or weight.itemsize > 1:
-        return weight.mT if getattr(module, "is_transposed", False) else weight
+        return weight.mT if is_turned(module) else weight
     if device:
         weight, scales = weight.to(device), scales.to(device)
     if weight.dtype == torch.int8:
@@ -69,10 +74,12 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
         raise ValueError("FP4 experts must be packed once: call gemmsmith.compat.transformers.convert(model)")
     if is_swiglu(self):
         return _as_moe(self, hidden_states, top_k_index, top_k_weights, None, False)
-    if (interleaving := interleaving_of(self)) is None:
+    # PEFT gives adapted experts a new class at every call, for which the gate would be traced again.
+    settings = internals.without_tensors(self) if hasattr(self, "parametrizations") else self
+    if (interleaving := interleaving_of(settings)) is None:
         return _in_steps(self, hidden_states, top_k_index, top_k_weights)
     interleaved = True if interleaving else False  # noqa: SIM210  # Dynamo cannot tell a constant result's type.
-    return _as_moe(self, hidden_states, top_k_index, top_k_weights, gate_function(self, interleaved), interleaved)
+    return _as_moe(self, hidden_states, top_k_index, top_k_weights, gate_function(settings, interleaved), interleaved)
 
 
 def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:

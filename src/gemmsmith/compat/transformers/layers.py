@@ -55,7 +55,7 @@ class _SortedRows(nn.Module):
 
 
 class PlainLlama4Experts(_SortedRows, PlainExperts):  # type: ignore[misc]
-    has_gate, has_bias, is_transposed = True, False, True
+    has_gate, has_bias, holds_turned = True, False, True
     act_fn: Any
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
@@ -66,8 +66,6 @@ class PlainLlama4Experts(_SortedRows, PlainExperts):  # type: ignore[misc]
 
 class Llama4Experts(_SortedRows, Experts):  # type: ignore[misc]
     """Its weights are `[E, N, K]`, as those of any `gs.nn.Experts`."""
-
-    is_transposed = True  # As its checkpoints are.
 
 
 class Llama4Moe(nn.Module):

@@ -117,7 +117,8 @@ def per_expert_converters() -> list[Any]:
 
 def is_stored_turned(module: nn.Module) -> bool:
     """Returns whether Transformers' own class has its weights as `[..., K, N]`: Conv1D, Llama 4's and some experts."""
-    return isinstance(module, Conv1D) or is_llama4_experts(module) or bool(getattr(module, "is_transposed", False))
+    is_flagged = getattr(module, "is_transposed", False) or getattr(module, "was_turned", False)
+    return isinstance(module, Conv1D) or is_llama4_experts(module) or bool(is_flagged)
 
 
 def is_llama4_experts(module: nn.Module) -> bool:

@@ -74,7 +74,9 @@ def _quantized_weights(model: Any) -> dict[str, Held]:
             scale = getattr(module, "input_scale", None)
             for name, weight in module._quantized_weights().items():
                 if weight is not getattr(module, name):
-                    raise ValueError(f"{prefix}.{name} is sharded; save before sharding, or with a distributed checkpoint")
+                    raise ValueError(
+                        f"{prefix}.{name} is sharded; save before sharding, or with a distributed checkpoint"
+                    )
                 if weight.is_meta:
                     raise ValueError(f"{prefix}.{name} is on the meta device, and has no values to save")
                 if weight._form.transposed != module.holds_turned:

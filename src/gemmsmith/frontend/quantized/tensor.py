@@ -213,7 +213,7 @@ class QuantizedTensor(ReadOnly):
     def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         """`weight.data += delta`, by which adapters merge, makes a module's weight plain. Codes would lose `delta`."""
         if (weight := self._data_of) is None:
-            refuse_write("+= (if it merges an adapter, leave out safe_merge=True)")
+            refuse_write("+= (an adapter merges only with safe_merge=False, into a weight that is not offloaded)")
         if not isinstance(weight, QuantizedTensor):
             return weight.data.add_(other)
         values = weight.dequantize(torch.promote_types(weight.dtype, torch.float32)).add_(other)
