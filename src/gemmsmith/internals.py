@@ -188,7 +188,7 @@ def child_table(module: torch.nn.Module) -> dict[str, Any]:
 
 def without_tensors(module: torch.nn.Module) -> Any:
     """Returns a shallow copy of a module that has none of its parameters, buffers and parametrisations."""
-    bare = object.__new__(torch.nn.utils.parametrize.type_before_parametrizations(module))
+    bare: Any = object.__new__(torch.nn.utils.parametrize.type_before_parametrizations(module))
     children = {name: child for name, child in module._modules.items() if name != "parametrizations"}
     vars(bare).update(vars(module), _parameters={}, _buffers={}, _modules=children)
     return bare

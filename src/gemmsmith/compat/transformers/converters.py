@@ -129,12 +129,13 @@ class _Experts(_KeepsCodes):
     def become(self, module: Any, takes_formats: bool) -> None:
         theirs = theirs_of(type(module))
         set_class(module, grafted(self._plain, theirs))
+        interleaving = interleaving_of(module)  # Now, so that a compiled model need not ask.
         if not self._is_replaced(module, takes_formats):
             return
         weights, module.activation_format = self._weights(module), activation_format_of(module)
         if module.has_gate:
-            module.interleaved = bool(interleaving_of(module))
-            module.gate = None if is_swiglu(module) else Gate(module, module.interleaved)
+            module.interleaved = bool(interleaving)
+            module.gate = None if is_swiglu(module) else Gate(internals.without_tensors(module), module.interleaved)
             module.num_experts, module.hidden_size, module.intermediate_size = weights["down_proj"].shape
         if is_turned(module):
             # PEFT shapes its adapters by this flag. Flipping it with the weights keeps them the stock model's.

@@ -9,7 +9,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import gemmsmith as gs
 from gemmsmith import internals
-from gemmsmith.compat.transformers.gates import gate_function, interleaving_of, is_swiglu
+from gemmsmith.compat.transformers.gates import Gate, interleaving_of, is_swiglu
 from gemmsmith.frontend.calls import call
 from gemmsmith.nn.functional import as_input, quantized_groups
 
@@ -73,13 +73,12 @@ def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     if self.down_proj.dtype == torch.int8:
         raise ValueError("FP4 experts must be packed once: call gemmsmith.compat.transformers.convert(model)")
     if is_swiglu(self):
-        return _as_moe(self, hidden_states, top_k_index, top_k_weights, None, False)
+        return _as_moe(self, hidden_states, top_k_index, top_k_weights, None)
     # PEFT gives adapted experts a new class at every call, for which the gate would be traced again.
     settings = internals.without_tensors(self) if hasattr(self, "parametrizations") else self
-    if (interleaving := interleaving_of(settings)) is None:
+    if (interleaved := interleaving_of(settings)) is None:
         return _in_steps(self, hidden_states, top_k_index, top_k_weights)
-    interleaved = True if interleaving else False  # noqa: SIM210  # Dynamo cannot tell a constant result's type.
-    return _as_moe(self, hidden_states, top_k_index, top_k_weights, gate_function(settings, interleaved), interleaved)
+    return _as_moe(self, hidden_states, top_k_index, top_k_weights, Gate(settings, interleaved))
 
 
 def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
@@ -90,10 +89,10 @@ def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
     ]
 
 
-def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Any, interleaved: bool) -> Tensor:
+def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Gate | None) -> Tensor:
     (up, up_bias), (down, down_bias) = _projections(experts)
     result: Tensor = gs.moe(
-        x, up, down, ids, weights, gate=gate, interleaved=interleaved,
+        x, up, down, ids, weights, gate=gate, interleaved=gate is not None and gate.interleaved,
         gate_up_bias=up_bias, down_bias=down_bias, activation_format=activation_format_of(experts),
     )  # fmt: skip
     return result.to(x.dtype)

@@ -1,6 +1,5 @@
 """Turns an experts module's `_apply_gate`, a function of both halves at once, into the `gate(g, u)` of `gs.moe`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,20 +30,16 @@ class _Halves:
         return self._halves[index == _ODD]
 
 
-def gate_function(experts: Any, interleaved: bool) -> Callable[[Tensor, Tensor], Tensor]:
-    """Returns a module's gate as a function of the two halves."""
-    return lambda g, u: experts._apply_gate(_Halves(g, u, interleaved))
-
-
 class Gate:
-    """A gate that outlives its module's class, and can be pickled. It keeps the settings, and none of the weights."""
+    """A module's gate as a function of the two halves."""
 
     def __init__(self, experts: nn.Module, interleaved: bool) -> None:
-        self._settings: Any = internals.without_tensors(experts)
+        self._settings: Any = experts
         self.interleaved = interleaved
 
     def __call__(self, g: Tensor, u: Tensor) -> Tensor:
-        return gate_function(self._settings, self.interleaved)(g, u)
+        result: Tensor = self._settings._apply_gate(_Halves(g, u, self.interleaved))
+        return result
 
     def __repr__(self) -> str:
         return f"{type(self._settings).__name__}._apply_gate"
@@ -60,14 +55,24 @@ def is_swiglu(experts: Any) -> bool:
     return bool(plain and type(experts.act_fn) in (SiLUActivation, nn.SiLU))
 
 
-@internals.constant_result
 def interleaving_of(experts: Any) -> bool | None:
-    """Returns whether the gate takes even and odd columns and not halves, or None if `gs.moe` cannot run it."""
+    """Returns whether the gate takes even and odd columns and not halves, or None if `gs.moe` cannot run it.
+
+    torch.compile cannot find that out, so it reads the last answer, and breaks its graph only if there is none.
+    """
+    if torch.compiler.is_dynamo_compiling() and hasattr(experts, "_interleaving"):
+        return experts._interleaving  # type: ignore[no-any-return]
+    return _find_interleaving(experts)
+
+
+@internals.never_compiled
+def _find_interleaving(experts: Any) -> bool | None:
     key = _settings_key(experts)
     if key not in _interleavings:
         plain = experts.has_gate and not getattr(experts, "has_post_expert_norm", False)
         ways = (way for way in (False, True) if plain and _fuses(Gate(experts, way)))
         _interleavings[key] = next(ways, None)
+    vars(experts)["_interleaving"] = _interleavings[key]
     return _interleavings[key]
 
 
