@@ -140,6 +140,12 @@ def check_other_ways_to_shard(mesh):
         gs.nn.convert(stock, "fp8")
 
 
+def check_another_variant():
+    state = build("int4")[0].first.state_dict()
+    with pytest.raises(RuntimeError, match="zero points, which other ranks"):
+        set_model_state_dict(gs.nn.Linear(128, 256, format="int4"), state, options=FULL)
+
+
 def check_lora(mesh):
     from peft import LoraConfig, get_peft_model
 
@@ -161,6 +167,7 @@ def run(rank, folder):
     for format in ("int4", "mxfp4"):  # Gloo cannot send 8-bit floats.
         check_full_states(format, mesh)
     check_other_ways_to_shard(mesh)
+    check_another_variant()
     check_lora(mesh)
     dist.destroy_process_group()
 

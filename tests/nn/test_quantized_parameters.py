@@ -139,6 +139,7 @@ def run(rank, file):
         torch.manual_seed(1)
         with pytest.raises((RuntimeError, TypeError), match="must be a QuantizedTensor"):
             nn.parallel.DistributedDataParallel(layer())
+    dist.barrier()  # The rank that raised still has a broadcast under way, and Gloo aborts if it exits then.
     dist.destroy_process_group()
 
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import gemmsmith as gs
@@ -50,6 +51,13 @@ def stored_part(weight: Any, suffix: str) -> Tensor:
     assert held is not None
     part = state.stored_part(held, suffix)
     return part if held is weight or not _is_divided(held, state.PARTS[suffix]) else _spread(part, weight)
+
+
+def check_ranks_agree(parts: dict[str, Any], held: gs.QuantizedTensor) -> None:
+    """Refuses new zero points among several ranks. `broadcast_from_rank0` would send the others only the codes."""
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if has_peers and "zeros" in parts and not held._form.row.has_zeros:
+        raise ValueError("it has zero points, which other ranks may not get; first assign a weight that has some")
 
 
 def own_rows(parts: dict[str, Any], weight: Any) -> dict[str, Tensor]:

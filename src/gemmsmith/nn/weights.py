@@ -171,6 +171,7 @@ class QuantizableModule(nn.Module):
             # Distributed checkpoints fill a missing key with its empty buffer.
             parts = {part: state_dict[key] for part, key in keys.items() if state_dict[key].shape != (0,)}
             try:
+                sharding.check_ranks_agree(parts, weight)
                 parts = sharding.own_rows(parts, getattr(self, name))
                 if "codes" in parts:
                     self._load(name, state.weight_from(parts, weight), local_metadata.get("assign_to_params_buffers"))
