@@ -3,7 +3,6 @@
 PyTorch may change any of them in any release, so no other file names one, and tests/test_internals.py checks each.
 """
 
-import copy
 import datetime
 import functools
 import sys
@@ -144,6 +143,7 @@ def teach_flop_counters(operator: Any, formula: Callable[..., Any]) -> None:
 make_wrapper = torch.Tensor._make_wrapper_subclass  # A tensor with sizes and a dtype, and no memory.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass  # The one spelling that Dynamo follows.
 swap_metadata = torch._C._swap_tensor_impl  # Unlike `torch.utils.swap_tensors`, it allows Dynamo's weak references.
+no_torch_function: Any = torch._C._disabled_torch_function_impl  # Results then keep their own classes.
 TO_COPY = torch.ops.aten._to_copy.default  # What `to`, `float` and `cuda` reach when they must copy.
 CACHE_KEY_METHOD = "_stable_hash_for_caching"  # AOTAutograd's cache calls it, and warns of a subclass that lacks it.
 PARAMETER_FLAG = "_is_param"  # `isinstance(tensor, nn.Parameter)` reads it of a subclass.
@@ -176,10 +176,21 @@ def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the dictionary in which a module keeps its buffers, absent ones included."""
+    return module._buffers
+
+
+def child_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns a module's children by name. Unlike `named_children`, it has every name of a shared one."""
+    return module._modules
+
+
 def without_tensors(module: torch.nn.Module) -> Any:
-    """Returns a shallow copy of a module that has none of its parameters and buffers."""
-    bare = copy.copy(module)
-    vars(bare).update(_parameters={}, _buffers={})
+    """Returns a shallow copy of a module that has none of its parameters, buffers and parametrisations."""
+    bare: Any = object.__new__(torch.nn.utils.parametrize.type_before_parametrizations(module))
+    children = {name: child for name, child in module._modules.items() if name != "parametrizations"}
+    vars(bare).update(vars(module), _parameters={}, _buffers={}, _modules=children)
     return bare
 
 
@@ -198,6 +209,16 @@ scaled_mm = torch._scaled_mm  # The FP8 product that the benchmarks race. Its pu
 
 
 # Transfers between ranks.
+
+
+def local_tensor(tensor: Any) -> Any:
+    """Returns the very tensor that a DTensor holds, where `to_local` makes a view; or None for anything else."""
+    return getattr(tensor, "_local_tensor", None)
+
+
+def set_local_tensor(tensor: Any, local: torch.Tensor) -> None:
+    """Replaces it in place, since FSDP2 keeps the DTensor that it made."""
+    tensor._local_tensor = local
 
 
 def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:

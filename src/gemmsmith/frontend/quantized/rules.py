@@ -38,6 +38,7 @@ def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
 
 for _operator, _rule in {
     aten.alias.default: views.alias,
+    aten.as_strided.default: views.as_strided,
     aten.detach.default: views.alias,
     aten.detach_.default: lambda tensor: tensor,
     aten.t.default: lambda tensor: views.transposed(tensor) if tensor.ndim == 2 else NotImplemented,
@@ -57,6 +58,17 @@ for _operator, _rule in {
     OPERATORS[_operator] = _on_quantized(_rule, _operator.is_view)  # type: ignore[arg-type]
 
 implements(SET_DATA)(writes.replace)
+
+
+@implements(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _data(tensor: QuantizedTensor) -> Any:
+    """The `.data` of a module's weight remembers the weight, for `+=`."""
+    if not tensor._holders:
+        return NotImplemented
+    with like_in_inference(tensor):
+        data = views.alias(tensor)
+    data._data_of = tensor
+    return data
 
 
 @implements(Tensor.mT.__get__)  # type: ignore[attr-defined]
