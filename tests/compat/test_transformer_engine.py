@@ -520,3 +520,10 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("claims", [gathering, scattering, refusing])
 def test_two_ranks_agree_with_one_process(two_ranks, claims):
     two_ranks.run(claims, {}, 2)
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_a_format_for_weights_is_not_flattened_without_its_other_parts(format):
+    weight, x = torch.randn(OUT, 128, dtype=BF16), gs.quantize(torch.randn(2, 4, 128), format)
+    with pytest.raises(ValueError, match=f"B is in '{format}', which is for weights"):
+        general_gemm(weight, x)

@@ -11,7 +11,7 @@ from gemmsmith.cli.bench.workload import normal
 from gemmsmith.runtime import timing
 
 SIZE = 8192
-FORMATS = ("fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4")
+FORMATS = ("fp8", "fp8_row", "fp8_group", "fp8_block", "mxfp8", "mxfp4", "int8")
 
 
 class Pass(NamedTuple):

@@ -45,8 +45,10 @@ def flattened(name: str, tensor: gs.QuantizedTensor) -> gs.QuantizedTensor:
     """Returns the tensor as a matrix. A scale that the rows of one matrix share is repeated for each."""
     if tensor.ndim == 2:
         return tensor
+    if tensor._form.row.is_for_weights:
+        raise ValueError(f"{name} is in {tensor.format!r}, which is for weights, so it must be a matrix")
     format, scales, rows = tensor.format, _scales(tensor), tensor.shape[-2]
-    if has_strips_along(tensor, -2) or (format == "fp8_row" and scales.shape[-2:] != (rows, 1)):
+    if has_strips_along(tensor, -2) or (format in ("fp8_row", "int8") and scales.shape[-2:] != (rows, 1)):
         raise ValueError(f"{name} has blocks that run down its columns, so it must be a matrix; flatten it first")
     if format == "fp8":
         format, scales = "fp8_row", scales.expand(*tensor.shape[:-1], 1)

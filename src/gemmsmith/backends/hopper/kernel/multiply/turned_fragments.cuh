@@ -32,7 +32,9 @@ struct TurnedFragments {
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower) {
           const u32 pair = pair_of(words[part], odd, lower);
-          const auto value = [&](int next) { return value_of(pair >> 16 * next, scales.zeros[next]) * scales.factors[next]; };
+          const auto value = [&](int next) {
+            return value_of(pair >> 16 * next, scales.zeros[next]) * scales.factors[next];
+          };
           steps[first / WGMMA_K + part / 2].bits[part % 2 * 2 + lower] = encode_pair<TYPE>(value(0), value(1));
         }
       }
