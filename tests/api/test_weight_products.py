@@ -125,6 +125,24 @@ def test_promotions_left_in_flight(kernels, first, second, fields):
     assert_exact_linear(x, weight, schedule=replace(schedule, split_k=1, distribution="persistent"))
 
 
+@pytest.mark.parametrize("fields", GAPS[:2], ids=label)
+@pytest.mark.parametrize("first", [None, "fp8_row"])
+def test_one_warpgroup_of_three_takes_the_slower_way(kernels, first, fields):
+    """The second of three warpgroups meets an extreme scale, and the last tile has rows for the first alone."""
+    if kernels.name in ("interpreted", "triton"):
+        pytest.skip("only Hopper has two ways")
+    x, weight = operand(kernels, first, 100, 384), operand(kernels, "mxfp4", 200, 384)
+    codes, scales = weight.codes, weight.scales
+    codes[70, 80:96], scales[70, 5] = 0, 254
+    weight = gs.QuantizedTensor.from_parts(codes, scales, "mxfp4")
+    fields = {"tile": (96, 192, 128), "cluster": (1, 1), "blocks": 2, "split_k": 1, "stages": 3} | fields
+    assert_exact_linear(x, weight, schedule=gs.Schedule(**fields))
+    offsets = torch.tensor([3, 100], device=kernels.device)
+    experts = gs.QuantizedTensor.stack([weight, weight]).mT
+    result = gs.grouped_matmul(x, experts, offsets=offsets, out_dtype=torch.float32, schedule=gs.Schedule(**fields))
+    assert_same(result, values(x) @ values(weight).T)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(0, 32, 2))
 @pytest.mark.parametrize(("first", "second"), PAIRS)

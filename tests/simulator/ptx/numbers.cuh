@@ -62,12 +62,20 @@ inline u32 high_bytes(u32 first, u32 second) {
 }
 
 template <Type TYPE>
+u32 multiply_pairs(u32 pair, u32 other) {
+  return encode_pair<TYPE>(decode<TYPE>(pair) * decode<TYPE>(other), decode<TYPE>(pair >> 16) * decode<TYPE>(other >> 16));
+}
+
+template <Type TYPE>
 u32 multiply_pair(u32 pair, u32 factors, int half) {
-  const float factor = decode<TYPE>(factors >> 16 * half);
-  return encode_pair<TYPE>(decode<TYPE>(pair) * factor, decode<TYPE>(pair >> 16) * factor);
+  return multiply_pairs<TYPE>(pair, (factors >> 16 * half & 0xFFFF) * 0x10001);
 }
 
 inline u32 spread_bytes(u32 word, int half) { return (word >> 16 * half & 255) | (word >> 16 * half & 0xFF00) << 8; }
+
+inline u32 bytes_at(u32 first, u32 second, u32 byte) {
+  return (first >> 8 * byte & 255) | (second >> 8 * byte & 255) << 8 | (first & 255) * 0x01010000;
+}
 
 inline float max_keeping_nan(float a, float b) { return std::isnan(a) || std::isnan(b) ? NAN : std::max(a, b); }
 inline float min_keeping_nan(float a, float b) { return -max_keeping_nan(-a, -b); }

@@ -14,7 +14,6 @@ from gemmsmith.backends.triton.kernel.numbers import (
 )
 
 FP8_NAN = tl.constexpr(0x7F)
-NAN = tl.constexpr(float("nan"))
 LEAST_NORMAL = tl.constexpr(2.0**-126)
 
 
@@ -35,7 +34,7 @@ def scale_for(largest: tl.tensor, CODE: tl.constexpr, IS_MX: tl.constexpr) -> tl
         if IS_MX:
             scale = tl.where(largest == 0, 0, (bits_of(least) + 0x7FFFFF) >> 23).to(tl.uint8)
         else:
-            scale = tl.where(largest == 0, 1.0, tl.where(largest < INFINITY, least, NAN))
+            scale = tl.where(largest == 0, 1.0, tl.where(largest < INFINITY, least, float("nan")))
     return scale
 
 

@@ -69,19 +69,23 @@ class Scales<INDEX, true> {
     return false;
   }
 
-  // For a turned operand: the scales, and the words with the zero points, of one of the tile's rows, at `k` and the next.
-  struct Across { float factors[2]; u32 zeros[2]; };
+  // For a turned operand: the scales of one of the tile's rows, at `k` and the next.
+  struct Across {
+    float factors[2];
+    u32 zeros[2];  // The words that have any zero points.
+    u32 bytes;     // Both scales, if they have 8 bits.
+  };
   DEVICE static Across read_across(u32 stage, u32 row, u32 k) {
     const u32 byte = row / DEPTH * BYTES;
     float words[SCALE_WORDS][2];
-    Across scales;
 #pragma unroll
     for (int word = 0; word < SCALE_WORDS; ++word)
       load_shared_pair(address(stage, byte / 4 + word, k), words[word][0], words[word][1]);
+    Across scales;
+    scales.bytes = bytes_at(bits_of(words[0][0]), bits_of(words[0][1]), byte % 4);
 #pragma unroll
     for (int next = 0; next < 2; ++next) {
-      const u32 first = bits_of(words[0][next]);
-      scales.factors[next] = scale_in<Source::TYPE>(ARE_BYTES ? first >> byte % 4 * 8 & 255 : first);
+      scales.factors[next] = scale_in<Source::TYPE>(ARE_BYTES ? scales.bytes >> 8 * next & 255 : bits_of(words[0][next]));
       scales.zeros[next] = bits_of(words[SCALE_WORDS - 1][next]);
     }
     return scales;

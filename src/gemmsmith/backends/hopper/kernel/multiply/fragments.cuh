@@ -74,6 +74,18 @@ struct Fragments {
   template <int DEPTH>
   DEVICE static float factor(const Round& scales, int group) { return scales.factor(group); }
 
+  template <Type BYTE>
+  DEVICE static u32 from_bytes(u32 codes) {
+    if constexpr (BYTE == Type::int8) {  // It is its low seven bits, less its top one.
+      const u32 spread = spread_bytes(codes, 0);
+      return subtract_pairs<TYPE>(masked_or(spread, 0x7F * HALVES, COUNTING_FROM<TYPE>),
+                                  masked_or(spread, 0x80 * HALVES, COUNTING_FROM<TYPE>));
+    } else {
+      const u32 halves = widen_fp8_pair<BYTE>(codes);
+      return BF16 ? encode_pair<TYPE>(decode<Type::fp16>(halves), decode<Type::fp16>(halves >> 16)) : halves;
+    }
+  }
+
  private:
   // Of two E4M3 scales. They also make up for all but GAIN of E2M1's place at the bottom of the range.
   DEVICE static u32 nvfp4_factors(u32 scales) {
@@ -94,16 +106,4 @@ struct Fragments {
   }
 
   DEVICE static u32 from_e2m1(u32 as_bf16) { return BF16 ? as_bf16 : (as_bf16 & SIGNS) | (as_bf16 & SIZES) << 3; }
-
-  template <Type BYTE>
-  DEVICE static u32 from_bytes(u32 codes) {
-    if constexpr (BYTE == Type::int8) {  // It is its low seven bits, less its top one.
-      const u32 spread = spread_bytes(codes, 0);
-      return subtract_pairs<TYPE>(masked_or(spread, 0x7F * HALVES, COUNTING_FROM<TYPE>),
-                                  masked_or(spread, 0x80 * HALVES, COUNTING_FROM<TYPE>));
-    } else {
-      const u32 halves = widen_fp8_pair<BYTE>(codes);
-      return BF16 ? encode_pair<TYPE>(decode<Type::fp16>(halves), decode<Type::fp16>(halves >> 16)) : halves;
-    }
-  }
 };

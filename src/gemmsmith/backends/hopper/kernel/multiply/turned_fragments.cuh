@@ -30,13 +30,8 @@ struct TurnedFragments {
       for (int part = 0; part < 4; ++part) {
         const auto scales = OfLines::read_across(stage, row, k + first + Chunk::column(coords, 4 * part));
 #pragma unroll
-        for (int lower = 0; lower < 2; ++lower) {
-          const u32 pair = pair_of(words[part], odd, lower);
-          const auto value = [&](int next) {
-            return value_of(pair >> 16 * next, scales.zeros[next]) * scales.factors[next];
-          };
-          steps[first / WGMMA_K + part / 2].bits[part % 2 * 2 + lower] = encode_pair<TYPE>(value(0), value(1));
-        }
+        for (int lower = 0; lower < 2; ++lower)
+          steps[first / WGMMA_K + part / 2].bits[part % 2 * 2 + lower] = scaled(pair_of(words[part], odd, lower), scales);
       }
     }
   }
@@ -52,6 +47,21 @@ struct TurnedFragments {
              (rotate_left(word, odd ? 26 : PAIR_ROTATION) & TOP_OF_SIZES);
     const u32 sizes = from_lane(word, thread_index() ^ 4 * odd);
     return (sizes >> 4 * odd & SIZES) | (word << 2 * PAIR_ROTATION * odd & SIGNS);
+  }
+
+  DEVICE static u32 scaled(u32 pair, const OfLines::Across& scales) {
+    const auto [first, second] = scales.factors;
+    if constexpr (E2M1 && OfLines::ARE_BYTES && TYPE == Type::bf16)  // It holds any 8-bit scale.
+      return multiply_pairs<TYPE>(multiply_pair<TYPE>(pair, (127 + 126) << 7, 0), bf16_scales(scales.bytes));
+    return encode_pair<TYPE>(value_of(pair, scales.zeros[0]) * first, value_of(pair >> 16, scales.zeros[1]) * second);
+  }
+
+  DEVICE static u32 bf16_scales(u32 bytes) {
+    if constexpr (Matrix<scales_of(INDEX)>::TYPE == Type::e4m3)
+      return Fragments<INDEX>::template from_bytes<Type::e4m3>(bytes);
+    const u32 exponents = spread_bytes(bytes, 0);
+    const u32 ordinary = (exponents + HALVES & 0xFE * HALVES) + 0xFF * HALVES;  // Carries unless it was 0 or 255.
+    return exponents << 7 | (~ordinary >> 2 & 0x40 * HALVES);                   // Those are 2^-127 and NaN.
   }
 
   // Of the code in the low half.

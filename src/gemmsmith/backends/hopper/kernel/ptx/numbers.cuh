@@ -63,19 +63,28 @@ DEVICE u32 subtract_pairs(u32 pair, u32 other) {
   return pair;
 }
 
-// Both halves of `pair` by one half of `factors`. Keeps subnormals.
+// Keeps subnormals.
 template <Type TYPE>
-DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
-  u16 low, high;
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(factors));
-  asm("mov.b32 %0, {%1, %1};" : "=r"(factors) : "h"(half ? high : low));  // Which the multiplication does for nothing.
+DEVICE u32 multiply_pairs(u32 pair, u32 factors) {
   if constexpr (TYPE == Type::bf16) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;
 }
 
+// Both halves of `pair` by one half of `factors`.
+template <Type TYPE>
+DEVICE u32 multiply_pair(u32 pair, u32 factors, int half) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(factors));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(factors) : "h"(half ? high : low));  // Which the multiplication does for nothing.
+  return multiply_pairs<TYPE>(pair, factors);
+}
+
 // The bytes of one half of a word, each in a half of its own.
 DEVICE u32 spread_bytes(u32 word, int half) { return __byte_perm(word, 0, 0x4140 + half * 0x0202); }
+
+// The same byte of two words, side by side in the low half.
+DEVICE u32 bytes_at(u32 first, u32 second, u32 byte) { return __byte_perm(first, second, 0x40 + byte * 0x11); }
 
 // One instruction, where the compiler would take one for each constant.
 DEVICE u32 masked_or(u32 word, u32 mask, u32 bits) {
