@@ -67,6 +67,14 @@ def test_a_tied_head_stays_tied(tmp_path):
     assert_same_bits(from_pretrained(tmp_path), model)
 
 
+def test_with_no_format_a_plain_checkpoint_stays_plain(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path / "plain")
+    (model := from_pretrained(tmp_path / "plain")).save_pretrained(tmp_path / "saved")
+    assert type(model.lm_head) is gs.nn.Linear and not model.is_quantized
+    assert config_in(tmp_path / "saved") == config_in(tmp_path / "plain")
+    torch.testing.assert_close(state_in(tmp_path / "saved"), state_in(tmp_path / "plain"), rtol=0, atol=0)
+
+
 def test_a_new_head_gets_initial_values(tmp_path):
     tiny().save_pretrained(tmp_path)
     settings = GemmsmithConfig("int4", ignore=[])

@@ -1,10 +1,12 @@
 """What we save comes back bit for bit, and plain Transformers either opens it with the same values or raises."""
 
 import copy
+import gc
 import json
 import pickle
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -98,6 +100,35 @@ def test_the_model_s_own_keys(format, tmp_path):
     assert not opened_by_transformers(tmp_path, model)
 
 
+@pytest.mark.parametrize(("format", "ignore"), [("int4", []), ("nvfp4", []), ("int8", ["*.k_proj"])])
+def test_layers_that_the_family_s_checkpoints_join(format, ignore, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model("nomic_bert", vocab_size=64, **sizes)
+    (stock := transformers.AutoModelForMaskedLM.from_config(config).eval()).save_pretrained(tmp_path / "plain")
+    assert any("Wqkv" in key for key in state_in(tmp_path / "plain"))
+    model = from_pretrained(tmp_path / "plain", format=format, ignore=ignore)
+    assert_same_bits(model, convert(stock, format, ignore=ignore))
+    model.save_pretrained(tmp_path / "saved")
+    assert any("Wqkv" in key for key in state_in(tmp_path / "saved")) == (format == "int4")
+    assert_same_bits(from_pretrained(tmp_path / "saved"), model)
+
+
+@pytest.mark.parametrize("converter", [convert, gs.nn.convert])
+def test_a_model_of_which_only_a_layer_was_passed_to_convert(converter, tmp_path):
+    converter((model := tiny()).model.layers[0].self_attn, "fp8_row")
+    model.save_pretrained(tmp_path)
+    assert opened_by_transformers(tmp_path, model)
+
+
+def test_a_model_is_freed_with_its_last_reference(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, format="int4")
+    gc.collect()
+    layer = weakref.ref(model.model.layers[0])
+    del model
+    assert layer() is None
+
+
 def test_e5m2_codes_which_compressed_tensors_lacks(tmp_path):
     layer = (model := convert(tiny(), "fp8_row")).model.layers[0].mlp.up_proj
     layer.weight = gs.quantize(layer.weight.dequantize(torch.bfloat16), "fp8_row", dtype=torch.float8_e5m2)
@@ -162,15 +193,13 @@ def test_saving_over_the_folder_that_a_model_came_from(tmp_path):
 def test_a_failed_save_leaves_nothing_half_written(tmp_path, monkeypatch):
     tiny().save_pretrained(old := tmp_path / "old")
     before, model = {file.name: file.read_bytes() for file in old.iterdir()}, convert(tiny(), "int4")
-    write, calls = transformers.modeling_utils.safe_save_file, []
+    write = transformers.modeling_utils.safe_save_file
 
-    def fill_the_disk(*args, **kwargs):
-        if len(calls := fill_the_disk.calls) % 2:
-            calls.clear()
+    def fill_the_disk(tensors, file, **options):
+        if "-00002-" in str(file):
             raise OSError("No space left on device")
-        calls.append(write(*args, **kwargs))
+        write(tensors, file, **options)
 
-    fill_the_disk.calls = calls
     monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", fill_the_disk)
     for folder in (old, tmp_path / "new"):
         with pytest.raises(OSError, match="No space"):
@@ -230,6 +259,7 @@ def test_another_process_opens_it_without_us(tmp_path):
     for name, model in (models | {"ours": convert(tiny("gpt2"), "fp8_row")}).items():
         model.save_pretrained(tmp_path / name, max_shard_size="100KB")
     code = f"""
+import gc
 import json, sys, torch
 sys.modules["gemmsmith"] = None
 from transformers import AutoModelForCausalLM as Auto

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from gemmsmith import QuantizedTensor
@@ -22,6 +22,7 @@ from gemmsmith.compat.transformers.gathering import gathered, with_one_scale
 from gemmsmith.compat.transformers.layers import PlainExperts
 from gemmsmith.compat.transformers.layouts.compressed import INPUTS, OURS
 from gemmsmith.compat.transformers.layouts.writing import Written, written
+from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.nn.weights import QuantizableModule
 
 _GUARD = {"open_with_gemmsmith": "gemmsmith.compat.transformers.from_pretrained"}
@@ -43,15 +44,19 @@ class _Entry(NamedTuple):
 
 
 def exported(
-    model: Any, weights: Mapping[str, Held], plain: Mapping[str, Tensor], original: bool
+    model: Any, weights: Mapping[str, Held], plain: dict[str, Tensor], original: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
-    """`plain` is the rest of the checkpoint. With `original`, keys are those of the family's published checkpoints."""
-    if not weights:
-        return {}, None
-    if model.config.model_type == "gpt_oss" and (native := _as_gpt_oss(model, weights)):
-        return native
+    """Returns a checkpoint's tensors and settings. With `original`, keys are those of the family's checkpoints."""
     transforms = get_model_conversion_mapping(model, add_legacy=False)
-    entries = _entries(model, weights, plain, transforms if original else None)
+    undone = [transform for transform in transforms if not isinstance(transform, PrefixChange)]
+    apart = routes.joined_across(weights, plain, undone) if original else {*weights, *plain}
+    kept = {key: tensor for key, tensor in plain.items() if key in apart}
+    plain = kept | revert_weight_conversion(model, {key: plain[key] for key in plain if key not in apart})
+    if not weights:
+        return plain, None
+    if model.config.model_type == "gpt_oss" and (native := _as_gpt_oss(model, weights)):
+        return plain | native[0], native[1]
+    entries = _entries(model, weights, apart, undone)
     tensors = {key: part for name, entry in entries.items() for key, part in _keyed(name, entry.written).items()}
     config = _config(model, weights, entries, plain)
     is_ours_alone = not all(entry.written.is_standard for entry in entries.values())
@@ -59,7 +64,7 @@ def exported(
     if is_ours_alone or not _transformers_reads(model, weights, entries, plain, transforms):
         for group in config["config_groups"].values():
             (group["weights"] if is_ours_alone else group).update(_GUARD)
-    return tensors, config
+    return plain | tensors, config
 
 
 def _as_gpt_oss(model: Any, weights: Mapping[str, Held]) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
@@ -79,31 +84,22 @@ def _as_gpt_oss(model: Any, weights: Mapping[str, Held]) -> tuple[dict[str, Tens
     return tensors, {"quant_method": "mxfp4", "modules_to_not_convert": plain, OURS: {"ignore": _left_alone(model)}}
 
 
-def _entries(
-    model: Any, weights: Mapping[str, Held], plain: Mapping[str, Tensor], transforms: Sequence[Any] | None
-) -> dict[str, _Entry]:
+def _entries(model: Any, weights: Mapping[str, Held], apart: set[str], transforms: Sequence[Any]) -> dict[str, _Entry]:
     """Gives each weight the family's keys, or the model's own where those would not give it back bit for bit."""
-    shapes = {key: held.weight.shape for key, held in weights.items()}
-    found: dict[str, routes.Route] = {}
-    spoilt: set[str] = set()
-    if transforms is not None:
-        transforms = [transform for transform in transforms if not isinstance(transform, PrefixChange)]
-        stay_stacked = any(_is_inseparable(held.module) for held in weights.values())
-        extra = [] if stay_stacked else routes.per_expert_converters()
-        found = routes.backward_routes(model, shapes, [*extra, *transforms])  # The last is tried first.
-        spoilt = _not_given_back(model, shapes, found, [*transforms, *extra])
-    spoilt |= {key for name, route in found.items() if name in plain or _cuts(route, weights) for key in route.keys}
+    shapes = {key: held.weight.shape for key, held in weights.items() if key not in apart}
+    extra = [] if any(_is_inseparable(held.module) for held in weights.values()) else routes.per_expert_converters()
+    found = routes.backward_routes(model, shapes, [*extra, *transforms])  # The last is tried first.
+    spoilt = _not_given_back(model, shapes, found, [*transforms, *extra])
+    spoilt |= {key for route in found.values() if _cuts(route, weights) for key in route.keys}
     entries = {}
     for name, route in found.items():
         if not spoilt.intersection(route.keys):
             held = weights[route.keys[0]]
             weight = gathered(route, lambda key: weights[key].weight)
-            if weight.format == "nvfp4" or (weight.ndim == 2 and _has_fp8_beside(held)):
-                weight = with_one_scale(weight) if weight.ndim == 2 else weight
+            if weight.ndim == 2 and (weight.format == "nvfp4" or _has_fp8_beside(held)):
+                weight = with_one_scale(weight)
             entries[name] = _Entry(route.keys, written(weight, held.module.activation_format, held.input_scale))
-    for key in weights.keys() - {source for entry in entries.values() for source in entry.sources}:
-        if key in plain:
-            raise ValueError(f"{key} cannot be saved apart from a plain weight; pass save_original_format=False")
+    for key in sorted(weights.keys() - {source for entry in entries.values() for source in entry.sources}):
         held = weights[key]
         entries[key] = _Entry([key], written(held.weight, held.module.activation_format, held.input_scale))
     return entries
@@ -128,8 +124,10 @@ def _has_fp8_beside(held: Held) -> bool:
 
 
 def _cuts(route: routes.Route, weights: Mapping[str, Held]) -> bool:
-    """Returns whether a route cuts a block of scales, or joins layers that differ."""
+    """Returns whether a route cuts a block of scales, or joins layers that differ, if only in a scale for the matrix."""
     sources = [weights[key] for key in route.keys]
+    if len(sources) > 1 and sources[0].weight.format in BY_ROWS:
+        return True
     if len({(held.weight._form.format, held.module.activation_format, id(held.input_scale)) for held in sources}) > 1:
         return True
     is_cut = any(run.length % 128 and run.length < sources[0].weight.shape[-2] for run in route.matrices[0])

@@ -11,7 +11,6 @@ from gemmsmith.compat.transformers.routes import Route, Run
 from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.nn.state import quantize_like
 
-
 _SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through it in this many slices.
 
 

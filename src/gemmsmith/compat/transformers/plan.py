@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from gemmsmith import QuantizedTensor

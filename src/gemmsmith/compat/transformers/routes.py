@@ -6,7 +6,7 @@ would dequantise codes, so they run here on the numbers of the rows, and the cod
 
 import copy
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -95,6 +95,20 @@ def forward_rename(model: Any, transforms: Sequence[Any]) -> Rename:
 
 def backward_routes(model: Any, shapes: Shapes, transforms: Sequence[Any]) -> dict[str, Route]:
     """Returns the routes from a model's weights to a checkpoint's keys."""
+    renamings, convert = _backward(transforms)
+    return {rename_source_key(name, renamings, [])[0]: route for name, route in routes(model, shapes, convert).items()}
+
+
+def joined_across(first: Iterable[str], second: Iterable[str], transforms: Sequence[Any]) -> set[str]:
+    """Returns the weights of both kinds that saving would join into one tensor with a weight of the other kind."""
+    _, convert = _backward(transforms)
+    ours, theirs = ({key: convert(key)[0] for key in keys} for keys in (first, second))
+    shared = set(ours.values()) & set(theirs.values())
+    return {key for key, name in (ours | theirs).items() if name in shared}
+
+
+def _backward(transforms: Sequence[Any]) -> tuple[list[Any], Rename]:
+    """Returns the renamings for saving, and what the converters do before them."""
     renamings, converters = _by_kind([transform.reverse_transform() for transform in reversed(transforms)])
     converters = [converter for converter in converters if not _only_transposes(converter)]
     by_pattern = _by_pattern(converters)
@@ -103,7 +117,7 @@ def backward_routes(model: Any, shapes: Shapes, transforms: Sequence[Any]) -> di
         name, pattern = rename_source_key(key, [], converters)
         return name, by_pattern.get(pattern), pattern
 
-    return {rename_source_key(name, renamings, [])[0]: route for name, route in routes(model, shapes, convert).items()}
+    return renamings, convert
 
 
 def per_expert_converters() -> list[Any]:
@@ -172,6 +186,8 @@ def _followed(model: Any, name: str, converter: Any, patterns: Mapping[str, Any]
                 cut += length
 
     return {
-        target: Route([list(runs(matrix)) for matrix in numbers[..., 0].reshape(-1, numbers.shape[-2])], numbers.ndim == 3)
+        target: Route(
+            [list(runs(matrix)) for matrix in numbers[..., 0].reshape(-1, numbers.shape[-2])], numbers.ndim == 3
+        )
         for target, numbers in results.items()
     }

@@ -1,18 +1,21 @@
-"""Makes `save_pretrained` write a converted model in compressed-tensors' layout, whole or not at all."""
+"""Makes `save_pretrained` write a converted model in compressed-tensors' layout, whole or not at all.
 
+Importing this wraps Transformers' method, which saves every other model as before. A quantiser's hooks would not do:
+they cannot take back a failed write, and miss a model of which only some layers were passed to `convert`.
+"""
+
+import functools
 import inspect
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -23,42 +26,51 @@ from gemmsmith.nn.state import PARTS
 from gemmsmith.nn.weights import QuantizableModule
 
 _ABSENT = object()
+_STOCK = PreTrainedModel.save_pretrained
+
+
+class _Prepared:
+    """Marks a model that is ours to save even after a merge has made it plain. Unpickling it imports this module."""
 
 
 def prepare_for_saving(model: nn.Module) -> None:
-    """Gives our `save_pretrained` to each Transformers model in `model` whose weights are no longer Transformers'."""
+    """Marks each Transformers model in `model` whose weights are no longer as Transformers holds them."""
     for owner in model.modules():
-        if isinstance(owner, PreTrainedModel) and any(_is_changed(module) for module in owner.modules()):
-            vars(owner)["save_pretrained"] = partial(save_pretrained, owner)
+        if isinstance(owner, PreTrainedModel) and any(map(_is_changed, owner.modules())):
+            vars(owner)["_gemmsmith_saving"] = _Prepared()
 
 
 def _is_changed(module: nn.Module) -> bool:
     return isinstance(module, QuantizableModule) and bool(module._quantized_weights() or was_turned(module))
 
 
-def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    """Takes the arguments of Transformers' method. Pickled models name this function."""
-    stock = type(model).save_pretrained
-    options = dict(inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments)
-    options |= options.pop("kwargs", {})
-    del options["self"]
-    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
-        stock(model, **options)
-        return
+@functools.wraps(_STOCK)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = "_gemmsmith_saving" in vars(model) or any(map(_is_changed, model.modules()))
+    if not is_ours or getattr(model, "_hf_peft_config_loaded", False):  # With adapters, only they are saved.
+        return _STOCK(model, *args, **kwargs)
+    _, *given = inspect.signature(_STOCK).bind(model, *args, **kwargs).arguments.items()
+    options = dict(given)
+    return _save(model, options.pop("kwargs", {}) | options)
+
+
+PreTrainedModel.save_pretrained = _save_pretrained
+
+
+def _save(model: Any, options: dict[str, Any]) -> None:
     if options.get("distributed_checkpoint"):
         raise ValueError("distributed_checkpoint=True cannot hold quantised weights; leave it out")
     folder, original = Path(options.pop("save_directory")), options.get("save_original_format", True)
     weights = _quantized_weights(model)
     plain = _plain_state(model, options.get("state_dict"), weights)
     with _patched(model, _weight_conversions=None):  # Those of a load may dequantise, and cannot be undone.
-        state = revert_weight_conversion(model, plain) if original else plain
-    tensors, config = exported(model, weights, state, original)
-    options |= {"state_dict": state | tensors, "save_original_format": False}
+        state, config = exported(model, weights, plain, original)
+    options |= {"state_dict": state, "save_original_format": False}
     with ExitStack() as stack:
         stack.enter_context(_patched(model, hf_quantizer=None))
         stack.enter_context(_patched(model.config.get_text_config(decoder=True), quantization_config=_ABSENT))
         stack.enter_context(_patched(model.config, quantization_config=config or _ABSENT))
-        stock(model, stack.enter_context(_staged(folder, options.get("variant"))), **options)
+        _STOCK(model, stack.enter_context(_staged(folder, options.get("variant"))), **options)
 
 
 def _quantized_weights(model: Any) -> dict[str, Held]:
