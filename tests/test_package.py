@@ -78,9 +78,12 @@ def test_docstring_examples(name):
     [page if "is_available" in page.read_text() else no_launch(page) for page in PAGES],
     ids=lambda page: page.name,
 )
-def test_the_examples_in_the_docs_run(page, native, monkeypatch):
+def test_the_examples_in_the_docs_run(page, native, monkeypatch, tmp_path):
     """A page that never asks for a GPU only plans, or runs on the CPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
+    if page.name == "quantized-models.md":
+        monkeypatch.chdir(tmp_path)
+        importlib.import_module("tests.compat.checkpoints.stand_ins").write_stand_ins(tmp_path)
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, names)

@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 from gemmsmith.compat.transformers import convert, from_pretrained, plan  # noqa: E402
 from tests.compat.checkpoints import makers  # noqa: E402
 from tests.compat.checkpoints.support import (  # noqa: E402
+    SIZES,
     assert_same_bits,
     checkpoint,
     config_in,
@@ -165,6 +166,56 @@ def test_settings_may_lie_beside_the_config(name, file, settings, tmp_path):
     assert_holds_the_values(from_pretrained(folder), wanted)
 
 
+def test_a_name_on_the_hub_is_read_from_the_cache_at_its_revision(tmp_path):
+    folder, wanted = checkpoint(tmp_path, tiny(), makers.gptq_by_hand, None)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    repository, commit = tmp_path / "cache/models--someone--tiny", "ab" * 20
+    for name in ("refs", "snapshots"):
+        (repository / name).mkdir(parents=True)
+    (repository / "refs/four-bits").write_text(commit)
+    folder.rename(repository / "snapshots" / commit)
+    options = {"cache_dir": tmp_path / "cache", "revision": "four-bits", "local_files_only": True}
+    assert_holds_the_values(from_pretrained("someone/tiny", **options), wanted)
+
+
+def test_modelopt_s_layers_may_differ_in_their_algorithm(tmp_path):
+    def make(weight):
+        return (makers.fp8_by_hand if weight.shape == (128, 128) else makers.nvfp4_by_hand)(weight)
+
+    layers = {f"model.layers.0.self_attn.{name}_proj": {"quant_algo": "FP8"} for name in "qkvo"}
+    layers["model.layers.0.block_sparse_moe.experts"] = {"quant_algo": "NVFP4"}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    folder, wanted = checkpoint(tmp_path, tiny("mixtral"), make, settings)
+    assert_holds_the_values(from_pretrained(folder), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.float32])
+def test_four_bit_experts_beside_fp8_layers(dtype, tmp_path):
+    def make(weight):
+        if weight.shape == (128, 128):
+            return makers.fp8_blocks_by_hand(weight)
+        coded = gs.quantize(weight, "mxfp4")
+        scales = coded.scales.view(torch.float8_e8m0fnu).to(dtype)
+        return {"weight": coded.codes.view(torch.int8), "weight_scale_inv": scales}, coded.dequantize(torch.float64)
+
+    folder, wanted = checkpoint(tmp_path, tiny("mixtral"), make, BLOCKS)
+    assert_holds_the_values(from_pretrained(folder), wanted)
+
+
+def test_stacked_fp8_experts_that_the_checkpoint_holds_transposed(tmp_path):
+    text = SIZES | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "head_dim": 64}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    stock = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
+    state, values = stock.state_dict(), {}
+    for key in [key for key in state if key.endswith("_proj")]:
+        weight = gs.quantize(state[key], "fp8_block")
+        state[key], state[f"{key}_scale_inv"], values[key] = weight.codes.mT, weight.scales.mT, weight.dequantize()
+    settings = {"quantization_config": BLOCKS, "architectures": [type(stock).__name__]}
+    model = from_pretrained(write(tmp_path, state, json.loads(config.to_json_string()) | settings))
+    assert values and all(torch.equal(model.get_parameter(key).dequantize(), own) for key, own in values.items())
+
+
 def test_layers_may_differ_in_their_settings(tmp_path):
     def make(weight):
         return makers.gptq_by_hand(weight, group=32 if weight.shape[1] == 256 else 64)
@@ -228,7 +279,8 @@ def without(*keys):
         ("W4A16", setting(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ("W4A16", weight_setting(actorder="group"), "actorder='group'"),
         ("W4A16", weight_setting(num_bits=3), "num_bits=3"),
-        ("W4A16", weight_setting(num_bits=8), "strategy='group'"),
+        ("W8A16", weight_setting(strategy="group", group_size=128), "down_proj.*group_size=128"),
+        ("awq", lambda state, _: state.update({"model.layers.0.mlp.act.scales": torch.ones(256)}), "act.scales"),
         ("W4A16", weight_setting(symmetric=False), "weight_zero_point is missing"),
         ("W4A16_ASYM", weight_setting(symmetric=True), "weight_zero_point"),
         ("NVFP4", without(UP + "weight_global_scale"), "up_proj.*weight_global_scale is missing"),

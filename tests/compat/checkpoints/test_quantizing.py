@@ -118,7 +118,8 @@ def test_a_plain_layer_may_lie_on_the_disk(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
     places = {"model": "cpu", "lm_head": "disk"}
     model = from_pretrained(tmp_path, format="int4", device_map=places, offload_folder=tmp_path / "offload")
-    assert torch.equal(logits(model), logits(wanted := from_pretrained(tmp_path, format="int4")))
+    wanted = from_pretrained(tmp_path, format="int4")
+    assert torch.equal(logits(model), logits(wanted))
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(from_pretrained(tmp_path / "saved"), wanted)
 

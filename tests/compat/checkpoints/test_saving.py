@@ -186,7 +186,8 @@ def test_saving_over_the_folder_that_a_model_came_from(tmp_path):
     before = logits(model := from_pretrained(tmp_path, format="fp8_row"))
     for size in ("100KB", "1GB", "100KB"):
         model.save_pretrained(tmp_path, max_shard_size=size)
-        assert torch.equal(logits(model := from_pretrained(tmp_path)), before)
+        model = from_pretrained(tmp_path)
+        assert torch.equal(logits(model), before)
     assert (tmp_path / "tokenizer.json").exists() and not (tmp_path / "model.safetensors").exists()
 
 

@@ -14,8 +14,8 @@ from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
 
 _CODES = ("weight", "weight_packed", "qweight", "weight_blocks")
 # What serves an input, an output or a cache that we keep in 16 bits.
-_UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale"}
-_UNUSED |= {"k_scale", "v_scale"}
+UNUSED = {"input_scale", "input_global_scale", "input_zero_point", "activation_scale", "output_scale"}
+UNUSED |= {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
 # Beside a weight that looks plain, these mean that it is not.
 _SIGNS = {"weight_scale", "weight_scale_inv", "weight_scales", "qzeros", "pre_quant_scale", "svdquant_lora_a"}
 
@@ -104,7 +104,7 @@ def checked_skeleton(scheme: Scheme, parts: Parts, known: dict[Any, QuantizedTen
 
     `known` is a cache, since thousands of experts have the same few shapes.
     """
-    for name in sorted(parts.keys() - {*scheme.needs, *scheme.allows, *_UNUSED}):
+    for name in sorted(parts.keys() - {*scheme.needs, *scheme.allows, *UNUSED}):
         if name != "weight_zero_point" or parts[name].float().any():  # Older files have one of zeros, if symmetric.
             raise ValueError(f"it has a tensor {name}, which gemmsmith does not apply under the checkpoint's config")
     for name in scheme.needs:

@@ -124,7 +124,7 @@ def _has_fp8_beside(held: Held) -> bool:
 
 
 def _cuts(route: routes.Route, weights: Mapping[str, Held]) -> bool:
-    """Returns whether a route cuts a block of scales, or joins layers that differ, if only in a scale for the matrix."""
+    """Returns whether a route cuts a block of scales, or joins layers that differ, if only in their one scale."""
     sources = [weights[key] for key in route.keys]
     if len(sources) > 1 and sources[0].weight.format in BY_ROWS:
         return True

@@ -15,7 +15,7 @@ _SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through i
 
 
 def gathered(route: Route, read: Callable[[str], QuantizedTensor]) -> QuantizedTensor:
-    """Returns the weight that a route describes. Its scales are repeated where rows part with those that shared them."""
+    """Returns the weight that a route describes. A scale is repeated where the rows that shared it are parted."""
     matrices = [_matrix(runs, read) for runs in route.matrices]
     return QuantizedTensor.stack(_alike(matrices)) if route.is_stacked else matrices[0]
 

@@ -49,7 +49,7 @@ def _remove_dispatch(model: nn.Module) -> None:
         return
     if len({tensor.device for tensor in model.parameters()}) > 1:
         raise ValueError(f"compressed-tensors has spread the model over devices; convert before a call, or {_INSTEAD}")
-    from compressed_tensors.offload.dispatch import remove_dispatch
+    from compressed_tensors.offload.dispatch import remove_dispatch  # type: ignore[import-untyped]
 
     remove_dispatch(model, onload_tensors=True)
 
@@ -85,15 +85,15 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
         return scheme, parts | {"weight_scale": parts["weight_scale"].reshape(-1, 1)}
     if not _computes_linear(layer):
         raise ValueError(f"it is a {type(layer).__name__}, with a forward of its own; {_INSTEAD}")
-    settings = layer.quantization_scheme
+    settings: Any = layer.quantization_scheme
     if layer.quantization_status != "compressed":
-        parts = _compressed_again(parts, settings)
+        parts = dict(_compressed_again(parts, settings))
     return compressed.scheme_of(settings.model_dump(mode="json")), parts
 
 
 def _compressed_again(parts: Parts, settings: Any) -> Parts:
     """A model's first call turns its codes into values. The package that did so gives them back, from the scales."""
-    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors import BaseCompressor  # type: ignore[import-untyped]
 
     if (packing := getattr(settings.format, "value", settings.format)) in (None, "dense"):
         raise ValueError("its weight has a scale and no codes; compress the model first")

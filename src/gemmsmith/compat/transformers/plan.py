@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers import routes
 from gemmsmith.compat.transformers.checkpoint import (
+    UNUSED,
     Checkpoint,
     Stored,
     checked_skeleton,
@@ -52,6 +53,7 @@ class Plan:
         plain = self._plain_sources(headers, rename)
         if layout:
             self._check_complete(headers, rename, plain)
+            self._check_applied(headers, rename)
         for name, source in self._sources.items():
             with refusing(name):
                 self._hold_codes(name, source, name in plain)
@@ -77,7 +79,7 @@ class Plan:
         with self._checkpoint.reading() as read:
             if first:
                 reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
-                weight = gathered(source.route, reader).clone()._with_dtype(skeleton.dtype)
+                weight: Tensor = gathered(source.route, reader)._with_dtype(skeleton.dtype).clone()  # Off the file.
                 scale = fixed_input_scale(first.scheme, {part: read(key) for part, key in first.keys.items()})
                 if scale is not None and isinstance(module, Linear) and module.activation_format == "fp8":
                     module.input_scale = scale.to(device)
@@ -195,6 +197,17 @@ class Plan:
                 raise ValueError(
                     f"{name} is missing from the checkpoint, or is in a layout that gemmsmith does not read"
                 )
+
+    def _check_applied(self, headers: dict[str, Tensor], rename: routes.Rename) -> None:
+        """Transformers would pass over a scale that the model has no place for, such as AWQ's on an activation."""
+        modules = dict(self._model.named_modules(remove_duplicate=False))
+        known = self._parameters | dict(self._model.named_buffers(remove_duplicate=False))
+        expected = self._model._keys_to_ignore_on_load_unexpected or ()
+        for key in headers:
+            path = (name := rename(key)[0]).split(".")
+            is_stray = name not in known and not any(re.search(pattern, name) for pattern in expected)
+            if is_stray and "scale" in path[-1] and path[-1] not in UNUSED and ".".join(path[:-2]) in modules:
+                raise ValueError(f"{key} cannot be loaded: it scales something that gemmsmith leaves as it is")
 
     def _hold_codes(self, name: str, source: _Source, is_partly_plain: bool) -> None:
         """Makes a layer ours, with a weight on `meta` that has the format and the size of the one to come."""

@@ -83,8 +83,10 @@ def _take_settings(config: Any) -> dict[str, Any] | None:
 
 
 def _side_settings(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Offline, a file that is not in the cache counts as absent. Any codes are then refused, for want of settings."""
+    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     for file, method in _SIDE_FILES.items():
-        if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub):
+        if path := cached_file(name, file, **optional, **hub):
             return {"quant_method": method, **json.loads(Path(path).read_bytes())}
     return None
 

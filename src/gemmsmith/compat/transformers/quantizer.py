@@ -65,6 +65,7 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         # As for a plain checkpoint, Transformers then reads a tensor only when it is asked for.
         super().__init__(quantization_config, **options | {"pre_quantized": False})
         self._device_map: Any = None
+        self._pending: tuple[Any, Sequence[str]] | None = None  # The model and the files, until there is a plan.
 
     def is_serializable(self) -> bool:
         return True
@@ -82,9 +83,9 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def update_weight_conversions(self, transforms: list[Any], *args: Any) -> list[Any]:
         """This is the first hook that knows how keys are renamed, and it comes before the device map."""
-        if "_pending" not in vars(self):
+        if not self._pending:
             return transforms
-        (model, files), config = vars(self).pop("_pending"), self.quantization_config
+        (model, files), config, self._pending = self._pending, self.quantization_config, None
         ignore = config.ignore
         if ignore is None and (config.format or config.activation_format):
             ignore = head_and_routers(model)

@@ -103,7 +103,7 @@ def _in_memory(module: nn.Module) -> Iterator[None]:
     if not hasattr(module, "_hf_hook") or not any(weight.is_meta for weight in module.parameters(recurse=False)):
         yield
         return
-    from accelerate.utils import align_module_device
+    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     with align_module_device(module, "cpu"):
         yield

@@ -62,7 +62,8 @@ def layout(config: Settings) -> Layout:
         raise ValueError(f"sparsity_config has format={sparsity['format']!r}, and gemmsmith reads dense weights only")
     config = config.get("quantization_config", config)
     choice(config, "format", _PACKINGS)
-    ours, targets = config.get(OURS, {}), {}
+    ours = config.get(OURS, {})
+    targets: dict[str, Scheme] = {}
     for name, group in (config.get("config_groups") or {}).items():
         if not isinstance(group, dict):
             raise ValueError(f"config_groups has the preset {name!r}, and must spell out each group's settings")
@@ -121,12 +122,10 @@ def _weight_scheme(settings: Settings) -> Scheme:
         return Scheme(partial(_decode_int4, group), needs, allows, check_values=partial(_check_int4, group))
     choice(settings, "symmetric", [True], True)
     if kind == "int":
-        if settings["strategy"] not in ("channel", "tensor"):
-            raise ValueError(
-                f"8-bit integers with strategy={settings['strategy']!r} and group_size={settings.get('group_size')!r} "
-                "cannot be loaded; gemmsmith's 'int8' has one scale for each row, as under strategy='channel'"
-            )
-        decode = partial(_decode_int8, settings["strategy"] == "channel")
+        strategy = choice(settings, "strategy", ["channel", "tensor", "group"])
+        decode = partial(
+            _decode_int8, strategy != "tensor", settings.get("group_size") if strategy == "group" else None
+        )
         return Scheme(decode, ("weight_scale",), ("weight", "weight_packed", "weight_shape"))
     if not (format := _format_with(WEIGHTS, settings)):
         given = ", ".join(f"{key}={settings.get(key)!r}" for key in ("strategy", "group_size", "block_structure"))
@@ -159,10 +158,15 @@ def _check_int4(group: int | None, parts: Parts) -> None:
         raise ValueError("weight has codes outside four bits")
 
 
-def _decode_int8(by_rows: bool, parts: Parts) -> QuantizedTensor:
+def _decode_int8(by_rows: bool, group: int | None, parts: Parts) -> QuantizedTensor:
     if "weight_packed" in parts:
         codes = (bytes_of(part_of(parts, "weight_packed", dtype=torch.int32)) ^ SIGN_BIT).view(torch.int8)
     else:
         codes = part_of(parts, "weight", dtype=torch.int8)
+    if group and group < codes.shape[-1]:
+        raise ValueError(
+            f"it has 8-bit integers with group_size={group}, and gemmsmith's 'int8' has one scale for each row; "
+            "use a checkpoint with strategy='channel'"
+        )
     scales = scales_for(parts, "weight_scale", codes.shape, (1 if by_rows else None, None))
     return QuantizedTensor.from_parts(codes, scales.expand(*codes.shape[:-1], 1), "int8")

@@ -46,7 +46,8 @@ def _decode_awq(group: int | None, parts: Parts) -> QuantizedTensor:
 
 def _awq_nibbles(words: Tensor) -> Tensor:
     """A word holds its four even outputs, and then its four odd ones."""
-    return nibbles_of(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    halves: Tensor = nibbles_of(words).unflatten(-1, (-1, 2, 4))
+    return halves.mT.flatten(-3)
 
 
 def _scales_and_zeros(parts: Parts, rows: int, columns: int, group: int | None) -> tuple[Tensor, Tensor]:
