@@ -67,6 +67,14 @@ def test_a_tied_head_stays_tied(tmp_path):
     assert_same_bits(from_pretrained(tmp_path), model)
 
 
+def test_with_no_format_a_plain_checkpoint_stays_plain(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path / "plain")
+    (model := from_pretrained(tmp_path / "plain")).save_pretrained(tmp_path / "saved")
+    assert type(model.lm_head) is gs.nn.Linear and not model.is_quantized
+    assert config_in(tmp_path / "saved") == config_in(tmp_path / "plain")
+    torch.testing.assert_close(state_in(tmp_path / "saved"), state_in(tmp_path / "plain"), rtol=0, atol=0)
+
+
 def test_a_new_head_gets_initial_values(tmp_path):
     tiny().save_pretrained(tmp_path)
     settings = GemmsmithConfig("int4", ignore=[])
@@ -110,7 +118,8 @@ def test_a_plain_layer_may_lie_on_the_disk(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
     places = {"model": "cpu", "lm_head": "disk"}
     model = from_pretrained(tmp_path, format="int4", device_map=places, offload_folder=tmp_path / "offload")
-    assert torch.equal(logits(model), logits(wanted := from_pretrained(tmp_path, format="int4")))
+    wanted = from_pretrained(tmp_path, format="int4")
+    assert torch.equal(logits(model), logits(wanted))
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(from_pretrained(tmp_path / "saved"), wanted)
 
