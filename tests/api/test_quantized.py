@@ -41,7 +41,7 @@ def operand(backend, format, *shape, dtype=E4M3):
     if own.codes_per_byte == 2:
         codes = torch.randint(0, 256, (*shape[:-1], shape[-1] // 2), device=backend.device).to(torch.uint8)
     else:
-        codes = backend.integers(*shape, dtype=torch.float32).to(torch.int8 if format == "int8" else dtype)
+        codes = backend.integers(*shape, dtype=torch.float32).to(torch.int8 if own.name == "int8" else dtype)
     further = {"zeros": torch.randint_like(scales, 4, 12).to(torch.uint8)} if own.has_zeros else {}
     for part in own.further_parts:
         further[part.name] = 2.0 ** torch.randint(-1, 2, part.shape_for(shape), device=backend.device)

@@ -58,6 +58,28 @@ def test_every_int8_code(backend, dtype):
     assert_exact_linear(picking(backend, 128, dtype), weight)
 
 
+@pytest.mark.parametrize(("first", "group"), [(None, 128), (None, 32), ("int8", 64), ("fp8_row", 128)])
+def test_int8_in_groups(backend, first, group):
+    assert_exact_linear(operand(backend, first, 21, 384), operand(backend, f"int8/{group}", 136, 384))
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_int8_in_groups_passes_a_gradient(backend, group):
+    x, weight = operand(backend, None, 21, 384).requires_grad_(), operand(backend, f"int8/{group}", 136, 384)
+    grad = backend.integers(21, 136)
+    assert_same(torch.autograd.grad(gs.linear(x, weight), x, grad)[0], grad.double() @ values(weight))
+
+
+def test_int8_in_groups_stays_apart_from_int8_by_rows(reference):
+    groups, rows = (operand(reference, format, 8, 256) for format in ("int8/64", "int8"))
+    with pytest.raises(ValueError, match="as its group"):
+        gs.QuantizedTensor.cat([groups, rows])
+    layer = gs.nn.Linear(256, 8, bias=False)
+    layer.weight = groups
+    layer.load_state_dict({"weight": (plain := torch.randn(8, 256))})
+    assert layer.weight.scales.shape == (8, 4) and relative_error(layer.weight.dequantize(), plain.double()) < 0.007
+
+
 def test_int8_sums_are_exact_past_what_fp32_holds(backend):
     """The sum climbs to 2^25 in odd steps, and comes back down."""
     x = torch.randint(120, 128, (3, 2304), dtype=torch.int8).repeat(1, 2)

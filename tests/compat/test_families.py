@@ -18,7 +18,7 @@ from tests.compat.families import FAMILIES, IDS, in_float64, logits, tiny  # noq
 SPECIAL = ["gpt2", "falcon", "phi3", "llama4_text", "nemotron_h", "gpt_oss"]
 
 
-@pytest.mark.parametrize(("family", "format"), zip(FAMILIES, [*FORMATS] * 9, strict=False))
+@pytest.mark.parametrize(("family", "format"), list(zip(FAMILIES, [*FORMATS] * 9, strict=False)))
 @torch.no_grad()
 def test_a_family_has_the_logits_of_its_weights(family, format):
     stock = tiny(family)

@@ -32,7 +32,8 @@ def quantized(values, format, spread=3):
     scales = gs.quantize(values.cpu(), format).scales
     powers = torch.randint(0, spread, scales.shape)
     scales = (126 + powers).to(torch.uint8) if scales.dtype == torch.uint8 else 2.0 ** (powers - 1)
-    codes = gs.quantize(values.cpu(), format).codes if format == "mxfp4" else values.cpu().to(torch.float8_e4m3fn)
+    bytewise = values.cpu().to(torch.int8 if format == "int8" else torch.float8_e4m3fn)
+    codes = gs.quantize(values.cpu(), format).codes if format == "mxfp4" else bytewise
     return gs.QuantizedTensor.from_parts(codes, scales, format).to(values.device)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith.formats.table import INT4_GROUPS, ROWS, SCALE_DTYPES, format_named, int4_key
+from gemmsmith.formats.table import INTEGER_GROUPS, ROWS, SCALE_DTYPES, format_named, int4_key
 from gemmsmith.frontend.products import FLOATS
 from gemmsmith.frontend.recording import Recording, Traced
 from gemmsmith.frontend.tracer.arithmetic import convert
@@ -79,7 +79,7 @@ def rounded(recording: Recording, name: str, value: Node, format: str | None, sc
     return recording.rounded(value, key, value.dtype, scale)
 
 
-def int4_for(dtype: torch.dtype, group: int = INT4_GROUPS[0], has_zeros: bool = False) -> str:
+def int4_for(dtype: torch.dtype, group: int = INTEGER_GROUPS[0], has_zeros: bool = False) -> str:
     """Returns the key of the int4 to which values of this dtype are quantised."""
     return int4_key(group, dtype if dtype in SCALE_DTYPES else torch.float32, has_zeros)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import int4_for, quantized
-from gemmsmith.formats.table import INT4_GROUPS, WHOLE, format_named
+from gemmsmith.formats.table import INTEGER_GROUPS, WHOLE, format_named
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import FLOATS, check_tensors
 from gemmsmith.frontend.quantized import QuantizedTensor
@@ -56,10 +56,10 @@ def _quantize(recording: Recording, tensor: Any, format: Any, dtype: Any, group_
 
 def _group(recording: Recording, tensor: Node, group_size: Any) -> int:
     if group_size is None:
-        return INT4_GROUPS[0]
+        return INTEGER_GROUPS[0]
     if type(group_size := recording.ask(group_size)) is not int:
         raise TypeError(f"group_size must be an integer, not {group_size!r}")
-    if group_size in INT4_GROUPS:
+    if group_size in INTEGER_GROUPS:
         return group_size
     message = f"group_size={group_size} must be 32, 64, 128 or the last size of tensor, which has shape {{}}"
     recording.require(tensor.ndim > 0 and equal(tensor.shape[-1], group_size), message, tensor.shape)

@@ -21,7 +21,7 @@ CODE_TYPES = (*FP8_DTYPES, *FOUR_BIT_TYPES, torch.int8)
 # An fp32 scale and a zero point. The zero is the low byte of a scale that has 16 bits, or else the second word.
 SCALE_AND_ZERO, WIDE_SCALE_AND_ZERO = torch.int32, torch.int64
 
-INT4_GROUPS = (128, 64, 32)
+INTEGER_GROUPS = (128, 64, 32)
 INT8_DEPTH_LIMIT = 2**17  # A sum of fewer products of int8 codes stays within 32 bits.
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -91,12 +91,17 @@ class Format(NamedTuple):
     @property
     def is_for_weights(self) -> bool:
         """Whether it is quantised once, in plain PyTorch, and so by no kernel or epilogue of ours."""
-        return self.name in ("int4", "nvfp4")
+        return self.name == "nvfp4" or self.has_integer_groups
+
+    @property
+    def has_integer_groups(self) -> bool:
+        """Whether it is a variant of "int4", or "int8" with several scales in a row."""
+        return self.name in ("int4", "int8") and self.key != "int8"
 
     @property
     def width_multiple(self) -> int:
         """What the last dimension must be a multiple of."""
-        return self.cut_multiple(1) if self.codes_per_byte > 1 else 1
+        return self.cut_multiple(1) if self.codes_per_byte > 1 or self.has_integer_groups else 1
 
     def cut_multiple(self, axis: int) -> int:
         """Returns the multiple at which the rows, for axis 0, or the columns can be cut."""
@@ -130,8 +135,16 @@ def _nvfp4(key: str, rows: int) -> Format:
 
 
 def int4_key(group: int, dtype: torch.dtype, has_zeros: bool) -> str:
-    """`group` is one of INT4_GROUPS or WHOLE, and `dtype` that of the scales."""
+    """`group` is one of INTEGER_GROUPS or WHOLE, and `dtype` that of the scales."""
     return f"int4/{'row' if group == WHOLE else group}/{str(dtype).removeprefix('torch.')}" + "/zeros" * has_zeros
+
+
+def int8_key(group: int) -> str:
+    return "int8" if group == WHOLE else f"int8/{group}"
+
+
+def _int8(group: int) -> Format:
+    return Format(int8_key(group), Part("codes", (torch.int8,), (1, 1)), _fp32_scales(1, group))
 
 
 def _int4(group: int, dtype: torch.dtype, has_zeros: bool) -> Format:
@@ -149,8 +162,8 @@ ROWS = {
         Format("fp8_block", _FP8_CODES, _fp32_scales(128, 128)),
         Format("mxfp8", _FP8_CODES, _MX_SCALES),
         Format("mxfp4", _E2M1_CODES, _MX_SCALES),
-        Format("int8", Part("codes", (torch.int8,), (1, 1)), _fp32_scales(1, WHOLE)),
-        *(_int4(*variant) for variant in product((*INT4_GROUPS, WHOLE), SCALE_DTYPES, (False, True))),
+        *map(_int8, (WHOLE, *INTEGER_GROUPS)),
+        *(_int4(*variant) for variant in product((*INTEGER_GROUPS, WHOLE), SCALE_DTYPES, (False, True))),
         _nvfp4("nvfp4", WHOLE),
         _nvfp4("nvfp4/rows", 1),
     )
@@ -165,7 +178,7 @@ BY_ROWS = {"fp8": "fp8_row", "nvfp4": "nvfp4/rows"}
 def multiply_as_codes(a: Format, b: Format, k: int) -> bool:
     """Says whether 8-bit tensor cores take these two operands, if their blocks run along K."""
     if "int8" in (a.name, b.name):
-        return a.name == b.name and k < INT8_DEPTH_LIMIT
+        return a.key == b.key == "int8" and k < INT8_DEPTH_LIMIT
     return (a.is_fp8 or b.is_fp8) and all(one.is_fp8 or one.name in ("int4", "mxfp4") for one in (a, b))
 
 

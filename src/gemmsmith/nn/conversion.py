@@ -3,11 +3,14 @@
 It decides what becomes of every layer, and checks that it can be done, before it changes any.
 """
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
@@ -41,6 +44,10 @@ def convert(
     'QuantizedTensor'
     """
     convert_layers(model, format, activation_format, checked_arguments(model, format, activation_format, ignore))
+    if format and "transformers.modeling_utils" in sys.modules:
+        # Its `save_pretrained` would write codes with no config. An older one is not ours to mend.
+        with suppress(ImportError):
+            import_module("gemmsmith.compat.transformers.saving").prepare_for_saving(model)
     return model
 
 

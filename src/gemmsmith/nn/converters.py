@@ -58,7 +58,7 @@ class LinearConverter(Converter):
             return "it has settings of its own"
         if any(name.startswith(("weight_", "input_scale")) for name, _ in _own_tensors(module)):
             return "another library has scales or masks on it"
-        return None if _computes_linear(module) else f"{type(module).__name__} may compute something else"
+        return None if computes_linear(module) else f"{type(module).__name__} may compute something else"
 
     def become(self, module: Any, takes_formats: bool) -> None:
         become_linear(module, Linear if type(module) is nn.Linear else grafted(Linear, type(module)))
@@ -74,7 +74,7 @@ def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 
-def _computes_linear(module: nn.Linear) -> bool:
+def computes_linear(module: nn.Linear) -> bool:
     """Reads a subclass's `forward` for any state but the weight and the bias, and then tries it on a small layer."""
     kind = type(module)
     for base in kind.__mro__:

@@ -97,6 +97,6 @@ def _described(matrix: Any) -> str:
     if not isinstance(matrix, gs.QuantizedTensor):
         return str(matrix.dtype).removeprefix("torch.")
     row = matrix._form.row
-    if not row.stored_scales:
+    if not row.has_integer_groups:
         return matrix.format
-    return f"int4 by {'rows' if row.block[1] == WHOLE else row.block[1]}" + " with zeros" * row.has_zeros
+    return f"{row.name} by {'rows' if row.block[1] == WHOLE else row.block[1]}" + " with zeros" * row.has_zeros

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.formats.table import INT4_GROUPS, WHOLE, format_named
+from gemmsmith.formats import codec
+from gemmsmith.formats.table import INTEGER_GROUPS, WHOLE, format_named
 from gemmsmith.frontend.quantized.stored import check_shape
 
 # What follows a weight's name in the key of each part, and the part's name in `from_parts`.
@@ -24,15 +25,15 @@ def check_format(name: str, format: Any, width: int) -> None:
         row = format_named(format)
         if format != "int4" or name.endswith("activation_format"):
             check_shape("tensor", (1, width), row)
-        elif width % INT4_GROUPS[-1]:
-            raise ValueError(f"'int4' needs a multiple of {INT4_GROUPS[-1]}")
+        elif width % INTEGER_GROUPS[-1]:
+            raise ValueError(f"'int4' needs a multiple of {INTEGER_GROUPS[-1]}")
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}={format!r} cannot take rows of {width} values: {error}") from None
 
 
 def quantize_weight(weight: Tensor, format: str) -> gs.QuantizedTensor:
     """Quantises a layer's weight. "int4" gets the largest group that divides its width."""
-    groups = [group for group in INT4_GROUPS if format == "int4" and weight.shape[-1] % group == 0]
+    groups = [group for group in INTEGER_GROUPS if format == "int4" and weight.shape[-1] % group == 0]
     return gs.quantize(weight, format, group_size=groups[0] if groups else None)
 
 
@@ -41,8 +42,11 @@ def quantize_like(values: Tensor, like: gs.QuantizedTensor) -> gs.QuantizedTenso
     row = like._form.row
     if like._form.transposed:
         return quantize_like(values.mT, like.mT).mT
-    if not row.stored_scales:
+    if not row.has_integer_groups:
         return gs.quantize(values, like.format)
+    if not row.stored_scales:  # Only checkpoints have int8 in groups, so `gs.quantize` does not make it.
+        codes, scales = codec.quantized(values, row, torch.int8)
+        return gs.QuantizedTensor.from_parts(codes, scales, row.name)._with_dtype(values.dtype)
     group = values.shape[-1] if row.block[1] == WHOLE else row.block[1]
     return gs.quantize(values.to(row.stored_scales), "int4", group_size=group, symmetric=not row.has_zeros)
 

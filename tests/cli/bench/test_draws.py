@@ -9,8 +9,11 @@ from gemmsmith.cli.bench.draws import RANGES, Sizes, drawn
 
 def test_a_seed_draws_the_same_shapes_for_ever():
     """Published figures name their seeds, so a change here must be meant."""
-    text = "\n".join(str(case) for suite in RANGES for case in drawn(suite, 1))
-    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "9c9e12a1ffca1f1a"
+    texts = ["\n".join(str(case) for suite in list(RANGES)[:count] for case in drawn(suite, 1)) for count in (6, 9)]
+    assert [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts] == [
+        "9c9e12a1ffca1f1a",
+        "ef740a0b467b69c4",
+    ]
 
 
 @pytest.mark.parametrize("suite", RANGES)

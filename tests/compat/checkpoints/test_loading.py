@@ -58,7 +58,9 @@ PRESETS = {
     "W4A16": ({}, "int4", None),
     "W4A16_ASYM": ({"group_size": 32}, "int4", None),
     "W4AFP8": (BY_ROWS, "int4", "fp8_row"),
-    "W8A16": (BY_ROWS, "int8", None),
+    "W8A16": ({}, "int8", None),
+    "W8A16 by rows": (BY_ROWS, "int8", None),
+    "W8A16 in short groups": ({"group_size": 32}, "int8", None),
     "W8A8": ({}, "int8", "int8"),
     "NVFP4": ({}, "nvfp4", None),
     "MXFP4A16": ({}, "mxfp4", None),
@@ -69,7 +71,7 @@ PRESETS = {
 def made(name, folder, model):
     if name in LAYOUTS:
         return checkpoint(folder, model, *LAYOUTS[name][:2])
-    scheme = makers.compressed_scheme(name, **PRESETS[name][0])
+    scheme = makers.compressed_scheme(name.split()[0], **PRESETS[name][0])
     makers.compressed(scheme, torch.randn(128, 128))  # It names the scheme's format.
     return checkpoint(folder, model, partial(makers.compressed, scheme), makers.compressed_settings(scheme))
 
@@ -279,7 +281,8 @@ def without(*keys):
         ("W4A16", setting(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ("W4A16", weight_setting(actorder="group"), "actorder='group'"),
         ("W4A16", weight_setting(num_bits=3), "num_bits=3"),
-        ("W8A16", weight_setting(strategy="group", group_size=128), "down_proj.*group_size=128"),
+        ("W8A16", weight_setting(group_size=48), "group_size=48"),
+        ("W8A16", weight_setting(symmetric=False), "symmetric"),
         ("awq", lambda state, _: state.update({"model.layers.0.mlp.act.scales": torch.ones(256)}), "act.scales"),
         ("W4A16", weight_setting(symmetric=False), "weight_zero_point is missing"),
         ("W4A16_ASYM", weight_setting(symmetric=True), "weight_zero_point"),

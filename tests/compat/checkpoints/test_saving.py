@@ -275,3 +275,14 @@ except ValueError as refusal:
     refusal, results = json.loads(printed.splitlines()[-1])
     assert "open_with_gemmsmith" in refusal and quantized_weights(models["sparse"])
     assert all(error(torch.tensor(results[name]), logits(model)) < 0.02 for name, model in models.items())
+
+
+def test_a_model_that_gs_nn_converted_saves_with_its_config(tmp_path):
+    """That process never imports the adapter itself."""
+    tiny().save_pretrained(tmp_path / "plain")
+    code = (
+        "import transformers, gemmsmith as gs; model = transformers.AutoModelForCausalLM.from_pretrained('plain'); "
+        "gs.nn.convert(model.model.layers, 'fp8_row'); model.save_pretrained('coded')"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
+    assert error(logits(opened_by_transformers(tmp_path / "coded")), logits(from_pretrained(tmp_path / "plain"))) < 0.1

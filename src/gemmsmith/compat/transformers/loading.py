@@ -12,7 +12,7 @@ from gemmsmith.compat.transformers.layouts import compressed
 from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
 from gemmsmith.nn import Linear
 from gemmsmith.nn.classes import grafted
-from gemmsmith.nn.converters import _computes_linear, become_linear
+from gemmsmith.nn.converters import become_linear, computes_linear
 
 _INSTEAD = "open the checkpoint with gemmsmith.compat.transformers.from_pretrained"
 
@@ -83,7 +83,7 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
         group = {"weights": compressed.WEIGHTS["fp8_row"]}
         scheme = compressed.scheme_of(group)._replace(activation_format="fp8_row")
         return scheme, parts | {"weight_scale": parts["weight_scale"].reshape(-1, 1)}
-    if not _computes_linear(layer):
+    if not computes_linear(layer):
         raise ValueError(f"it is a {type(layer).__name__}, with a forward of its own; {_INSTEAD}")
     settings: Any = layer.quantization_scheme
     if layer.quantization_status != "compressed":

@@ -10,7 +10,7 @@ from gemmsmith.formats import codec, packing
 from gemmsmith.formats.table import (
     BY_ROWS,
     E8M0,
-    INT4_GROUPS,
+    INTEGER_GROUPS,
     ROWS,
     SCALE_DTYPES,
     WHOLE,
@@ -18,6 +18,7 @@ from gemmsmith.formats.table import (
     Part,
     format_named,
     int4_key,
+    int8_key,
 )
 
 _LARGEST_ZERO = 16  # GPTQ stores each zero less one, in four bits.
@@ -45,7 +46,9 @@ def held_parts(codes: Tensor, scales: Tensor, name: str, zeros: Tensor | None, g
         codes = codes.flatten(-2)
     shape = (*codes.shape[:-1], codes.shape[-1] * row.codes_per_byte) if codes.ndim else ()
     if name == "int4" and len(shape) > 1:
-        row = ROWS[int4_key(_group_of(shape, scales), scales.dtype, zeros is not None)]
+        row = ROWS[int4_key(_group_of(shape, scales, name), scales.dtype, zeros is not None)]
+    elif name == "int8" and len(shape) > 1:
+        row = ROWS[int8_key(_group_of(shape, scales, name) if scales.shape[-1:] != (1,) else WHOLE)]
     check_shape("codes stands for a tensor that", shape, row)
     held, dropped = _completed(row.scales, scales.detach(), shape, name)
     further = []
@@ -103,16 +106,16 @@ def _completed(part: Part, given: Tensor, shape: tuple[int, ...], format: str) -
     return given.reshape(wanted), dropped
 
 
-def _group_of(shape: tuple[int, ...], scales: Tensor) -> int:
+def _group_of(shape: tuple[int, ...], scales: Tensor, format: str) -> int:
     if scales.ndim != len(shape):
         return WHOLE
-    for group in INT4_GROUPS:
+    for group in INTEGER_GROUPS:
         if scales.shape[-1] * group == shape[-1]:
             return group
     if scales.shape[-1] != 1:
         raise ValueError(
-            f"scales has shape {tuple(scales.shape)}, and 'int4' for a tensor of shape {shape} needs one for every "
-            "32, 64 or 128 of a row, or one for each row"
+            f"scales has shape {tuple(scales.shape)}, and {format!r} for a tensor of shape {shape} needs one for "
+            "every 32, 64 or 128 of a row, or one for each row"
         )
     return WHOLE
 

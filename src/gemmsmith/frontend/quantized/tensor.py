@@ -403,7 +403,7 @@ class QuantizedTensor(ReadOnly):
             raise TypeError(f"{name} must be a QuantizedTensor, not {type(other).__name__}")
         for what, given, wanted in (
             ("format", other.format, self.format),
-            ("group, dtype of scales and zero points", _int4_variant(other), _int4_variant(self)),
+            ("group, dtype of scales and zero points", _variant(other), _variant(self)),
             ("codes' dtype", other._codes.dtype, self._codes.dtype),
             ("number of dimensions", other.ndim, self.ndim),
             ("blocks' dimension", -1 - other._form.transposed, -1 - self._form.transposed),
@@ -412,9 +412,9 @@ class QuantizedTensor(ReadOnly):
                 raise ValueError(f"{name} has {given} as its {what}, and must have {wanted}")
 
 
-def _int4_variant(tensor: QuantizedTensor) -> Any:
+def _variant(tensor: QuantizedTensor) -> Any:
     row = tensor._form.row
-    return row.stored_scales and ("a row" if row.block[1] == WHOLE else row.block[1], row.stored_scales, row.has_zeros)
+    return "a row" if row.block[1] == WHOLE else row.block[1], row.stored_scales or row.scale_dtype, row.has_zeros
 
 
 def parts_of(tensor: QuantizedTensor) -> tuple[Tensor, ...]:

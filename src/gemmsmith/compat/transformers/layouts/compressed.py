@@ -22,6 +22,7 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     check_order,
     checked_group,
     choice,
+    in_our_groups,
     int4_weight,
     nibbles_of,
     paired,
@@ -33,7 +34,7 @@ from gemmsmith.formats.packing import MIDDLE_CODE
 OURS = "gemmsmith"
 SIGN_BIT = 128  # Packed bytes hold each code plus this.
 
-# The settings that stand for each of our formats. int4's depend on its variant.
+# The settings that stand for each of our formats. Those of integers in groups depend on the variant.
 WEIGHTS: dict[str, dict[str, Any]] = {
     "fp8": {"type": "float", "num_bits": 8, "strategy": "tensor"},
     "fp8_row": {"type": "float", "num_bits": 8, "strategy": "channel"},
@@ -53,6 +54,7 @@ INPUTS: dict[str, dict[str, Any]] = {
 }
 _PACKINGS = ["pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense", None]
 _PACKINGS += ["nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"]
+_INTEGER_PARTS = ("weight", "weight_packed", "weight_shape", "weight_g_idx")
 
 
 def layout(config: Settings) -> Layout:
@@ -118,15 +120,14 @@ def _weight_scheme(settings: Settings) -> Scheme:
         is_grouped = choice(settings, "strategy", ["group", "channel"]) == "group"
         group = checked_group(settings.get("group_size")) if is_grouped else None
         zeros = () if settings.get("symmetric", True) else ("weight_zero_point",)
-        needs, allows = ("weight_scale", *zeros), ("weight", "weight_packed", "weight_shape", "weight_g_idx")
-        return Scheme(partial(_decode_int4, group), needs, allows, check_values=partial(_check_int4, group))
+        needs, check = ("weight_scale", *zeros), partial(_check_int4, group)
+        return Scheme(partial(_decode_int4, group), needs, _INTEGER_PARTS, check_values=check)
     choice(settings, "symmetric", [True], True)
     if kind == "int":
         strategy = choice(settings, "strategy", ["channel", "tensor", "group"])
-        decode = partial(
-            _decode_int8, strategy != "tensor", settings.get("group_size") if strategy == "group" else None
-        )
-        return Scheme(decode, ("weight_scale",), ("weight", "weight_packed", "weight_shape"))
+        group = checked_group(settings.get("group_size")) if strategy == "group" else None
+        decode, check = partial(_decode_int8, strategy != "tensor", group), partial(check_order, "weight_g_idx", group)
+        return Scheme(decode, ("weight_scale",), _INTEGER_PARTS, check_values=check)
     if not (format := _format_with(WEIGHTS, settings)):
         given = ", ".join(f"{key}={settings.get(key)!r}" for key in ("strategy", "group_size", "block_structure"))
         raise ValueError(f"{bits}-bit floats with {given} are in none of gemmsmith's formats")
@@ -163,10 +164,6 @@ def _decode_int8(by_rows: bool, group: int | None, parts: Parts) -> QuantizedTen
         codes = (bytes_of(part_of(parts, "weight_packed", dtype=torch.int32)) ^ SIGN_BIT).view(torch.int8)
     else:
         codes = part_of(parts, "weight", dtype=torch.int8)
-    if group and group < codes.shape[-1]:
-        raise ValueError(
-            f"it has 8-bit integers with group_size={group}, and gemmsmith's 'int8' has one scale for each row; "
-            "use a checkpoint with strategy='channel'"
-        )
-    scales = scales_for(parts, "weight_scale", codes.shape, (1 if by_rows else None, None))
-    return QuantizedTensor.from_parts(codes, scales.expand(*codes.shape[:-1], 1), "int8")
+    scales = scales_for(parts, "weight_scale", codes.shape, (1 if by_rows else None, group))
+    scales = in_our_groups(scales.expand(*codes.shape[:-1], -1), group, codes.shape[-1])
+    return QuantizedTensor.from_parts(codes, scales, "int8")

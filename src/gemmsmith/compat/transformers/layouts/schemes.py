@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.formats.table import INT4_GROUPS
+from gemmsmith.formats.table import INTEGER_GROUPS
 
 Settings = Mapping[str, Any]
 Parts = Mapping[str, Tensor]
@@ -77,22 +77,28 @@ def paired(nibbles: Tensor) -> Tensor:
 
 
 def checked_group(group: Any) -> int | None:
-    """Returns the size of int4's groups, or None for a whole row."""
+    """Returns the size of the groups of integers, or None for a whole row."""
     if group in (None, -1):
         return None
-    if type(group) is not int or group <= 0 or group % min(INT4_GROUPS):
+    if type(group) is not int or group <= 0 or group % min(INTEGER_GROUPS):
         raise ValueError(f"group_size={group!r} cannot be loaded; gemmsmith reads a multiple of 32, or -1")
     return group
 
 
+def in_our_groups(part: Tensor, group: int | None, width: int) -> Tensor:
+    """Repeats the scales or zero points of long groups, and of groups that overhang the row, for smaller groups."""
+    if not group or group >= width:
+        return part
+    ours = next((size for size in INTEGER_GROUPS if group % size == width % size == 0), None)
+    if not ours:
+        raise ValueError(f"it has rows of {width} in groups, and must have a multiple of {min(INTEGER_GROUPS)}")
+    return part.repeat_interleave(group // ours, -1)[..., : width // ours]
+
+
 def int4_weight(codes: Tensor, scales: Tensor, zeros: Tensor | None, group: int | None) -> QuantizedTensor:
-    """Repeats the scales of long groups, and of groups that overhang the row, for a smaller group of ours."""
     width = 2 * codes.shape[-1]
-    if group and group < width:
-        ours = next((size for size in INT4_GROUPS if group % size == width % size == 0), min(INT4_GROUPS))
-        scales = scales.repeat_interleave(group // ours, -1)[..., : width // ours]
-        zeros = None if zeros is None else zeros.repeat_interleave(group // ours, -1)[..., : width // ours]
-    return QuantizedTensor.from_parts(codes, scales, "int4", zeros=zeros)
+    zeros = None if zeros is None else in_our_groups(zeros, group, width)
+    return QuantizedTensor.from_parts(codes, in_our_groups(scales, group, width), "int4", zeros=zeros)
 
 
 def check_order(name: str, group: int | None, parts: Parts) -> None:

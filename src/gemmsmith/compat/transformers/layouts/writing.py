@@ -30,7 +30,9 @@ def written(weight: QuantizedTensor, activation_format: str | None, input_scale:
         scales = scales.view(torch.float8_e4m3fn if format == "nvfp4" else torch.uint8)
     elif scales.itemsize == 1:
         scales = scales.view(torch.float8_e8m0fnu).float()
-    if format in ("fp8", "fp8_row", "int8"):
+    if format == "int8" and weight._form.row.has_integer_groups:
+        settings |= {"strategy": "group", "group_size": weight._form.row.block[1]}
+    elif format in ("fp8", "fp8_row", "int8"):
         scales = scales.reshape(*codes.shape[:-2], *[-1] * (format != "fp8"), 1)
     parts = {"weight_packed" if format in ("mxfp4", "nvfp4") else "weight": codes, "weight_scale": scales}
     if format == "int8" and activation_format != "int8" and weight.shape[-1] % 4 == 0:
