@@ -285,4 +285,4 @@ def test_a_model_that_gs_nn_converted_saves_with_its_config(tmp_path):
         "gs.nn.convert(model.model.layers, 'fp8_row'); model.save_pretrained('coded')"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
-    assert error(logits(opened_by_transformers(tmp_path / "coded")), logits(from_pretrained(tmp_path / "plain"))) < 0.1
+    assert opened_by_transformers(tmp_path / "coded", from_pretrained(tmp_path / "plain", format="fp8_row"))

@@ -180,7 +180,7 @@ def _decoding_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
     promotions = SCALED_K // depth if depth else 0
     scaling = rates.row_scaling * config.tile[1] * promotions * (2 if config.scales[1] else 1)
     work = step.rounds * (_round_decoding_us(config, rates) + scaling)
-    starting = rates.vote + rates.decoding_drain * (not config.prefetch_gap)
+    starting = rates.vote * (3 if _has_e4m3_scales(config) else 1) + rates.decoding_drain * (not config.prefetch_gap)
     waits = step.rounds * rates.round_latency * max(1, promotions) + config.slices // config.multicast_blocks * starting
     exposed = larger(rates.exposed_share * step.wgmmas, step.arithmetic / step.warpgroups)
     return slowest(step.wgmmas, work + waits / step.warpgroups + exposed)
@@ -188,14 +188,20 @@ def _decoding_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
 
 def _round_decoding_us(config: KernelConfig, rates: Rates) -> Numbers:
     """The four-bit decoders are taken to cost in proportion to their instructions."""
-    (a, b), scales = config.tensors[:2], config.scales[0]
+    a, b = config.tensors[:2]
     if a.dtype not in FOUR_BIT_TYPES:
         return rates.fp8_decoding
     if is_turned(a):
-        return rates.e2m1_decoding * 3
+        return rates.e2m1_decoding * 3.7
     if b.dtype.itemsize == 1:
         return rates.e2m1_decoding * (2.2 if a.dtype == E2M1 else 1.3)
-    return rates.e2m1_decoding * (1.4 if a.dtype == E2M1 and scales and scales.dtype != E8M0 else 1)
+    return rates.e2m1_decoding * (1.4 if _has_e4m3_scales(config) else 1)
+
+
+def _has_e4m3_scales(config: KernelConfig) -> bool:
+    """There are twice as many as of E8M0, and each stage waits for them."""
+    a, scales = config.tensors[0], config.scales[0]
+    return a.dtype == E2M1 and not is_turned(a) and scales is not None and scales.dtype != E8M0
 
 
 def _stored_bytes(config: KernelConfig, rates: Rates) -> Numbers:

@@ -118,10 +118,12 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
     if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:
         return True  # A group's ranges and Stream-K's state both stay in registers.
-    if traits.operands[0].dtype == E2M1 and traits.operands[1].dtype.itemsize == 1 and spare < 96:
+    is_fp8_by_mxfp4 = traits.operands[0].dtype == E2M1 and traits.operands[1].dtype.itemsize == 1
+    if is_fp8_by_mxfp4 and (config.reduction == "cluster" or config.grouping) and spare < 96:
         return True  # It has two ways to decode, which keep many masks.
-    if all(config.scales) and config.main_loop == "mixed_input" and config.consumers == 2:
-        return spare < (88 if config.reduction == "tree" else 64) and config.threads.producer_registers > 0
+    if all(config.scales) and config.main_loop == "mixed_input" and config.consumers in (2, 3):
+        wanted = 40 if config.consumers == 3 else 88 if config.reduction == "tree" else 64
+        return spare < wanted and config.threads.producer_registers > 0
     if not config.output_scales:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
