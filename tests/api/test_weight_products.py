@@ -51,6 +51,19 @@ def test_nvfp4_is_exact_under_every_scale(backend, dtype):
     assert_exact_linear(picking(backend, 128, dtype), weight)
 
 
+@pytest.mark.parametrize(("format", "count", "nan"), [("mxfp4", 253, 255), ("nvfp4", 127, 127)])
+def test_a_gradient_is_exact_under_every_scale(backend, format, count, nan):
+    """The last block has a NaN. The least scale's codes are large, so that no value is subnormal."""
+    width = 128 if format == "mxfp4" else 64
+    scales = ((torch.arange(128)[:, None] * 3 + torch.arange(4)) % count).to(torch.uint8)
+    scales[5, 3] = nan
+    codes = torch.randint(256, (128, width // 2), dtype=torch.uint8) | 0x44
+    weight = gs.QuantizedTensor.from_parts(codes, scales, format).to(backend.device)
+    x, grad = backend.integers(128, width).requires_grad_(), torch.eye(128, device=backend.device).bfloat16()
+    (result,) = torch.autograd.grad(gs.linear(x, weight), x, grad)
+    torch.testing.assert_close(result.double(), grad.double() @ values(weight), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_int8_code(backend, dtype):
     codes = ((torch.arange(256)[:, None] + torch.arange(128)) % 256 - 128).to(torch.int8)
