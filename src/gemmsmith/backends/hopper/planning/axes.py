@@ -13,7 +13,7 @@ from gemmsmith.backends.hopper.planning.config import (
     oriented,
 )
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, stored_length
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, is_turned, stored_length
 from gemmsmith.planning.elementwise import Numbers, distinct, floor_div, larger, smaller
 from gemmsmith.planning.extent import Tiling
 from gemmsmith.planning.gpus import Gpu
@@ -139,7 +139,8 @@ class Axes(NamedTuple):
         """Lists heights and widths in the kernel's coordinates, each up to the first that covers the product."""
         warp_tile = oriented(self.asked.warp_tile or (1, 1), swap)
         widths = range(8, LONGEST_SIDE + 1, 8) if self.asked.warp_tile else _WIDTHS
-        axes = zip((range(WGMMA_M, LONGEST_SIDE + 1, WGMMA_M), widths), (m, n), strict=True)
+        least = SCALED_K if is_turned(self.both_traits[swap].operands[0]) else WGMMA_M
+        axes = zip((range(least, LONGEST_SIDE + 1, least), widths), (m, n), strict=True)
         result = []
         for (sides, size), warp, block in zip(axes, warp_tile, self.both_traits[swap].output_block, strict=True):
             whole = [side for side in sides if side % warp == side % block == 0] or [warp]
