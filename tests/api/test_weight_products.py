@@ -179,12 +179,12 @@ def test_one_warpgroup_of_three_takes_the_slower_way(kernels, first, fields):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("number", range(0, 32, 2))
+@pytest.mark.parametrize("number", range(16))
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_the_shortlisted_kernels(hopper, first, second, number):
     x, weight = operand(hopper, first, 503, 9856), operand(hopper, second, 4136, 9856)
     (plan,) = gs.explain(gs.linear, x, weight, out_dtype=torch.float32).plans
-    for own in itertools.islice(backends.shortlist(plan, 16384), number, number + 2):
+    for own in itertools.islice(backends.shortlist(plan, 16384), number, None, 16):
         dealt = ("distribution", "blocks", "split_k", "whole_waves", "raster", "swizzle")
         assert_exact_linear(x, weight, schedule=replace(own.schedule, **dict.fromkeys(dealt)))
 
