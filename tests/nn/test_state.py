@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import gemmsmith as gs
+from gemmsmith.api.explain import plans_of, target_gpu
+from gemmsmith.frontend.recording import thread
+from gemmsmith.runtime.settings import settings
 from tests.formats.test_weight_formats import assert_same_tensor, checkpoint, decoded
 from tests.support import relative_error
 
@@ -110,3 +113,29 @@ def test_a_gated_mlp_uses_each_layer_s_fixed_scale(scales):
         layer.input_scale = torch.tensor(scale)
     expected = exact(mlp.down_proj, F.silu(exact(mlp.gate_proj, x)) * exact(mlp.up_proj, x))
     assert relative_error(mlp(x), expected) < 1e-6
+
+
+def kernels_of(module, x):
+    calls = []
+    thread.interceptor = lambda *call: calls.append(call)
+    try:
+        module(x)
+    finally:
+        thread.interceptor = None
+    return sum(len(plans_of(*call, settings.read(), target_gpu("h100"))) for call in calls)
+
+
+@torch.no_grad()
+def test_equal_fixed_scales_keep_the_gate_in_one_kernel_until_a_state_parts_them():
+    mlp = gs.nn.GatedMLP(128, 128, True, dtype=torch.bfloat16, format="fp8", activation_format="fp8")
+    x = torch.randn(5, 128, dtype=torch.bfloat16)
+    state = mlp.state_dict() | {f"{name}.input_scale": torch.tensor([0.01]) for name, _ in mlp.named_children()}
+    mlp.load_state_dict(state)
+    assert kernels_of(mlp, x) == kernels_of(copy.deepcopy(mlp).half(), x.half()) == 2
+    assert len({tensor.data_ptr() for tensor in mlp.state_dict().values()}) == len(state)
+    compiled, x = torch.compile(mlp.float(), fullgraph=True, backend="aot_eager"), x.float()
+    for up_scale in (0.01, 0.002):
+        mlp.load_state_dict({"up_proj.input_scale": torch.tensor([up_scale])} if up_scale < 0.01 else state, False)
+        assert [layer.input_scale.item() for layer in mlp.children()] == pytest.approx([0.01, up_scale, 0.01])
+        expected = exact(mlp.down_proj, F.silu(exact(mlp.gate_proj, x)) * exact(mlp.up_proj, x))
+        assert relative_error(mlp(x), expected) < 1e-6 and relative_error(compiled(x), expected) < 1e-6

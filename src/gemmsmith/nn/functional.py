@@ -62,10 +62,14 @@ def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, o
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
     activation: Any, format: str | None, scale: Any = None, up_scale: Any = None, down_scale: Any = None,
+    up_differs: bool = False,
 ) -> Node:  # fmt: skip
-    """`format` is that of each product's input, and the scales are the layers' fixed ones."""
+    """`format` is that of each product's input, and the scales are the layers' fixed ones.
+
+    The up projection reads the gate's quantised input unless `up_differs`. Only then are the two separate kernels.
+    """
     rows = _rows(recording, x, gate, format, scale) if format else x
-    up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale is not scale else rows
+    up_rows = _rows(recording, x, up, format, up_scale) if format and up_differs else rows
     g, u = _product(recording, rows, gate, gate_bias, format), _product(recording, up_rows, up, up_bias, format)
     return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
 

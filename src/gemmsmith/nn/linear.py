@@ -80,6 +80,12 @@ class Linear(QuantizableModule, nn.Linear):
             self.input_scale = scale.to(self.input_scale.device)
         return self
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Copies `input_scale`, which another layer may share, since `safetensors` refuses shared memory."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.input_scale is not None and not keep_vars:
+            destination[f"{prefix}input_scale"] = self.input_scale.clone()
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         """Also takes an `input_scale` that the layer did not have, if its input is in "fp8"."""
         key, errors = f"{prefix}input_scale", others[-1]
@@ -123,4 +129,5 @@ def _checked_scale(scale: Any) -> Tensor | None:
         raise ValueError(f"input_scale has shape {tuple(scale.shape)}, and must have one element")
     if type(scale) in (Tensor, nn.Parameter) and not scale.is_meta and not 0 < scale.item() < torch.inf:
         raise ValueError(f"input_scale is {scale.item()}, and must be positive and finite")
-    return scale.detach()
+    is_bare = type(scale) is Tensor and not scale.requires_grad
+    return scale if is_bare else scale.detach()  # Layers that are given one tensor share it.

@@ -1,7 +1,8 @@
 """`GatedMLP`."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,54 @@ class GatedMLP(nn.Module):
             return _fused(gated_mlp, x, layers, self.activation)
         return self.down_proj(_function(self.activation)(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps a shared `input_scale` shared. PyTorch moves each layer's buffers by themselves."""
+        was_shared = _share_a_scale(self.gate_proj, self.up_proj)
+        super()._apply(fn, recurse)
+        if was_shared:
+            _give_scale(self.up_proj, self.gate_proj.input_scale)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """Runs before the layers load. It shares new scales that are equal, and parts shared ones that will differ."""
+        gate, up = self.gate_proj, self.up_proj
+        first, second = (state_dict.get(f"{prefix}{name}.input_scale") for name in ("gate_proj", "up_proj"))
+        if (first is not None or second is not None) and not _are_equal(first, second):
+            if _share_a_scale(gate, up):
+                _give_scale(up, _scale_of(gate).clone())
+        elif first is not None and all(_lacks_a_scale(layer) for layer in (gate, up)):
+            gate.input_scale = up.input_scale = torch.ones_like(first, dtype=torch.float32, device=gate.weight.device)
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def share_input_scales(model: nn.Module) -> None:
+    """Gives the gate and the up of each MLP one tensor for equal fixed scales, so that they run as one kernel."""
+    for module in model.modules():
+        if isinstance(module, GatedMLP) and _are_equal(scale := _scale_of(module.gate_proj), _scale_of(module.up_proj)):
+            _give_scale(module.up_proj, scale)
+
+
+def _scale_of(layer: nn.Module) -> Any:
+    return layer.input_scale if isinstance(layer, Linear) else None
+
+
+def _give_scale(layer: nn.Module, scale: Tensor | None) -> None:
+    internals.buffer_table(layer)["input_scale"] = scale  # Assigning would check values that `to_empty` left unfilled.
+
+
+def _lacks_a_scale(layer: nn.Module) -> bool:
+    return isinstance(layer, Linear) and layer.activation_format == "fp8" and layer.input_scale is None
+
+
+def _share_a_scale(gate: nn.Module, up: nn.Module) -> bool:
+    return _scale_of(gate) is not None and _scale_of(gate) is _scale_of(up)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if not all(type(scale) is Tensor and scale.numel() == 1 and not scale.is_meta for scale in (first, second)):
+        return False
+    return bool(first.device == second.device and 0 < first.item() == second.item() < torch.inf)
+
 
 class JoinedMLP(nn.Module):
     """What `convert` makes of a gated MLP whose gate and up projections are the halves of one layer, as Phi-3's are."""
@@ -95,7 +144,9 @@ def _fused(program: Any, x: Tensor, layers: tuple[Linear, ...], activation: Acti
     operands, biases = (x, *[layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
     tensors = autocast(operands, biases) if internals.is_any_autocast_enabled() else operands + biases
     format = layers[0].activation_format
-    scales = [layer.input_scale for layer in layers] if format else ()
+    scales: list[Any] = [layer.input_scale for layer in layers] if format else []
+    if len(scales) == 3:  # Comparing the values would make the host wait, so only one tensor counts as one scale.
+        scales = [scales[0], None, scales[2]] if scales[0] is scales[1] else [*scales, True]
     return call(program, (*tensors, activation, format, *scales))  # type: ignore[no-any-return]
 
 

@@ -102,6 +102,9 @@ def test_a_layout_loads_with_its_maker_s_values_and_survives_saving(native, name
     assert (layer.format, layer.activation_format) == (LAYOUTS | PRESETS)[name][-2:]
     if layer.activation_format == "fp8":
         assert layer.input_scale.item() == state_in(folder)["model.layers.0.self_attn.q_proj.input_scale"].item()
+        if family == "llama":
+            gate, up = (mlp := model.model.layers[0].mlp).gate_proj.input_scale, mlp.up_proj.input_scale
+            assert (gate is up) == torch.equal(gate, up)
     assert error(logits(model), logits(wanted)) < (0.1 if layer.activation_format else 0.02)
     model.save_pretrained(tmp_path / "saved")
     again = from_pretrained(tmp_path / "saved", device_map=native.device)

@@ -16,7 +16,7 @@ from gemmsmith.compat.transformers.loading import adopt_loaded_codes
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.nn.classes import grafted, set_class
 from gemmsmith.nn.conversion import Model, checked_arguments, convert_layers, places_in
-from gemmsmith.nn.mlp import GatedMLP, JoinedMLP
+from gemmsmith.nn.mlp import GatedMLP, JoinedMLP, share_input_scales
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh"}
 # A class whose code others copy, the attribute that holds its activation, and what such a module becomes.
@@ -42,6 +42,7 @@ def convert(
     for place in places_in(model, ignore):
         if not place.left:
             _convert_block(place.module)
+    share_input_scales(model)
     prepare_for_saving(model)
     return model
 

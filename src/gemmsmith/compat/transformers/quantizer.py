@@ -21,6 +21,7 @@ from gemmsmith.compat.transformers.layouts.compressed import OURS
 from gemmsmith.compat.transformers.plan import Plan
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.formats.table import format_named
+from gemmsmith.nn.mlp import share_input_scales
 from gemmsmith.nn.state import PARTS
 
 
@@ -104,6 +105,7 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         if not any(isinstance(weight, QuantizedTensor) for weight in model.parameters()):
             self.remove_quantization_config(model)  # It then trains and saves as any plain model does.
+        share_input_scales(model)
         prepare_for_saving(model)
         return model
 
