@@ -123,6 +123,7 @@ def test_explain_prints_a_plan(capsys):
     ("arguments", "title"),
     [
         ("16x256x256 --format mxfp4", "TN, bfloat16 by float4_e2m1fn_x2"),
+        ("16x256x576 --format int4", "TN, bfloat16 by uint4"),
         ("16x256x256:TT --format fp8_block", "TT, bfloat16 by float8_e4m3fn"),
         ("16x256x256 --format fp8_block --activation-format fp8_group", "TN, float8_e4m3fn -> bfloat16"),
     ],

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import gemmsmith as gs
 from gemmsmith.backends.hopper.compiler import PROBE
 from gemmsmith.cli import main
 from tests.support import needs_nvrtc
@@ -48,6 +49,17 @@ def test_generating_needs_no_other_kernel(model_type, fields, format, idle_gpu, 
     model = compat.convert(with_weights(tmp_path), format)
     for shape in (1, 40), (3, 11):
         model.generate(torch.ones(shape, dtype=torch.int64), max_new_tokens=2, do_sample=False)
+    assert not idle_gpu.missed()
+
+
+def test_a_checkpoint_in_a_variant_that_no_format_names_needs_no_other_kernel(idle_gpu, tmp_path):
+    model = compat.convert(with_weights(config_in(tmp_path)))
+    layer = model.model.layers[0].self_attn.q_proj
+    layer.weight = gs.quantize(layer.weight.half(), "int4", group_size=32, symmetric=False)
+    model.save_pretrained(tmp_path)
+    assert warm(tmp_path / "config.json") == 0
+    idle_gpu.needed.clear()
+    compat.from_pretrained(tmp_path).generate(torch.ones(3, 11, dtype=torch.int64), max_new_tokens=2, do_sample=False)
     assert not idle_gpu.missed()
 
 

@@ -16,6 +16,7 @@ from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.measure import WrongResultError
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.nn.state import quantize_weight
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime import tuning as store
@@ -50,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--dtype", choices=_DTYPES, default="bf16")
     tune.set_defaults(run=_tune)
 
-    ahead = commands.add_parser("warm", help="compile a Transformers model's kernels, with no weights and no GPU")
+    ahead = commands.add_parser("warm", help="compile a Transformers model's kernels, with no GPU")
     ahead.add_argument("model", metavar="MODEL", help="a folder, a config.json, or a name on the Hugging Face hub")
     ahead.add_argument("--max-tokens", type=int, required=True, metavar="N", help="the most tokens in one batch")
     ahead.add_argument("--dtype", choices=_DTYPES, help="default: the config's, or bf16 if it names none")
@@ -104,9 +105,10 @@ def _operands(case: Case, device: str, given: argparse.Namespace) -> list[torch.
     """An operand is quantised along its lines, as it would have been stored."""
     operands = []
     formats = given.activation_format, given.format
-    for operand, letter, format in zip(case.operands(device), case.layout, formats, strict=True):
+    quantizers = gs.quantize, quantize_weight  # A weight in "int4" gets the group that `convert` would give it.
+    for operand, letter, format, quantize in zip(case.operands(device), case.layout, formats, quantizers, strict=True):
         if format:
-            operand = gs.quantize(operand, format) if letter == "T" else gs.quantize(operand.mT, format).mT
+            operand = quantize(operand, format) if letter == "T" else quantize(operand.mT, format).mT
         operands.append(operand)
     return operands
 

@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ def _converted(request: Request) -> Any:
     from transformers.quantizers import AutoHfQuantizer
 
     from gemmsmith.compat.transformers import convert
+    from gemmsmith.compat.transformers.pretrained import SIDE_FILES
 
     model, quantization = _built(request)
     if (method := quantization.get("quant_method")) == "fp8":
@@ -69,9 +71,27 @@ def _converted(request: Request) -> Any:
     elif (method, model.config.model_type) == ("mxfp4", "gpt_oss"):  # As `load_gpt_oss` leaves it.
         for layer in model.model.layers:
             convert(layer.mlp.experts, "mxfp4")
-    elif quantization:
-        raise ValueError(f"{request.model} has quant_method={method!r}; gemmsmith loads 'fp8', and gpt-oss's 'mxfp4'")
+    elif quantization or any((_folder(request) / file).is_file() for file in SIDE_FILES):
+        return _loaded(request, f"quant_method={method!r}" if quantization else "quantisation settings")
     return convert(model, request.format, request.activation_format)
+
+
+def _folder(request: Request) -> Path:
+    path = Path(request.model)
+    return path.parent if path.is_file() else path
+
+
+def _loaded(request: Request, settings: str) -> Any:
+    """Loads a checkpoint on the CPU, since only its tensors say which variant of a format each layer has."""
+    from gemmsmith.compat.transformers import from_pretrained
+
+    folder = _folder(request)
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
+        raise ValueError(
+            f"{request.model} has {settings}, so its kernels depend on its tensors; give a folder that holds its weights"
+        )
+    formats: dict[str, Any] = {"format": request.format, "activation_format": request.activation_format}
+    return from_pretrained(folder, **formats, dtype=request.dtype or "auto", trust_remote_code=False).to("meta")
 
 
 def _built(request: Request) -> tuple[Any, dict[str, Any]]:

@@ -17,7 +17,7 @@ from gemmsmith.compat.transformers.quantizer import GemmsmithConfig
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # Files that hold the settings where config.json does not, and the method of each.
-_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def from_pretrained(
@@ -85,7 +85,7 @@ def _take_settings(config: Any) -> dict[str, Any] | None:
 def _side_settings(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
     """Offline, a file that is not in the cache counts as absent. Any codes are then refused, for want of settings."""
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    for file, method in _SIDE_FILES.items():
+    for file, method in SIDE_FILES.items():
         if path := cached_file(name, file, **optional, **hub):
             return {"quant_method": method, **json.loads(Path(path).read_bytes())}
     return None
