@@ -209,3 +209,14 @@ def test_an_export_decomposes_to_plain_tensors(case):
     program, inputs = exported(model, False).run_decompositions(), model.inputs(9)
     assert set(re.findall(r"gemmsmith\.(\w+)", program.graph_module.code)) == {"run"}
     torch.testing.assert_close(program.module()(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize(("format", "options"), [("int4", {}), ("int4", {"symmetric": False}), ("nvfp4", {})])
+def test_a_compiled_function_reads_every_part_and_none_for_one_that_is_absent(format, options):
+    def rebuilt(tensor):
+        tensor = tensor.detach()
+        more = {"zeros": tensor.zeros, "global_scale": tensor.global_scale}
+        return QuantizedTensor.from_parts(tensor.codes, tensor.scales, format, **more).dequantize(torch.float64)
+
+    given = gs.quantize(torch.randn(4, 128), format, **options)
+    assert torch.equal(torch.compile(rebuilt, fullgraph=True, backend="eager")(given), given.dequantize(torch.float64))

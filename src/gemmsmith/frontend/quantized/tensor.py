@@ -40,8 +40,13 @@ class Form(NamedTuple):
 class _TracedNames(list[str]):
     """Dynamo lets a tensor made inside its graph have only such tensors as attributes as are `in` this list."""
 
+    def __init__(self, names: Sequence[str], row: Format) -> None:
+        super().__init__(names)
+        # A part that the format lacks is None, at which Dynamo would raise.
+        self._public = [*(part.name for part in row.parts), *["zeros"] * row.has_zeros]
+
     def __contains__(self, name: object) -> bool:
-        return name in ("codes", "scales", "zeros", "global_scale") or super().__contains__(name)
+        return name in self._public or super().__contains__(name)
 
 
 class QuantizedTensor(ReadOnly):
@@ -251,7 +256,7 @@ class QuantizedTensor(ReadOnly):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = _PART_NAMES[: len(self._form.row.parts)]
-        return _TracedNames(names) if self._is_traced() else names, (
+        return _TracedNames(names, self._form.row) if self._is_traced() else names, (
             tuple(self._form),
             tuple(self._given),
             self._shares_scales,
