@@ -337,6 +337,27 @@ def test_convert_says_when_transformers_has_lost_the_codes_of_experts(tmp_path):
         convert(transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
+@pytest.mark.filterwarnings("ignore:Transformers has turned")
+@pytest.mark.parametrize("ignore", [["lm_head"], ["lm_head", "*.self_attn"]])
+def test_convert_runs_experts_that_transformers_left_in_the_dtype_of_their_scales(ignore, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    (model := convert(tiny("mixtral"), "int8", ignore=ignore)).save_pretrained(tmp_path)
+    theirs = convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert torch.equal(theirs.get_parameter(name), model.get_parameter(name).dequantize().bfloat16())
+    assert error(logits(theirs), logits(model)) < 0.02
+
+
+def test_convert_refuses_nvfp4_experts_that_transformers_read_when_nothing_else_is_quantised(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    convert(tiny("mixtral"), "nvfp4", ignore=["lm_head", "*.self_attn"]).save_pretrained(tmp_path)
+    config = config_in(tmp_path)
+    del config["quantization_config"]["config_groups"]["group_0"]["open_with_gemmsmith"]  # As another tool writes it.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="does not read NVFP4 experts"):
+        convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
 @pytest.mark.every_case
 def test_loading_and_saving_need_none_of_the_makers_packages(tmp_path):
     folder, wanted = made("W4A16_ASYM", tmp_path, tiny("mixtral"))

@@ -10,6 +10,7 @@ from gemmsmith import QuantizedTensor, internals
 from gemmsmith.compat.transformers.checkpoint import checked_skeleton, decoded, fixed_input_scale, refusing
 from gemmsmith.compat.transformers.layouts import compressed
 from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
+from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import Linear
 from gemmsmith.nn.classes import grafted
 from gemmsmith.nn.converters import become_linear, computes_linear
@@ -20,9 +21,9 @@ _INSTEAD = "open the checkpoint with gemmsmith.compat.transformers.from_pretrain
 def adopt_loaded_codes(model: nn.Module) -> None:
     """Makes each layer that compressed-tensors has quantised a `gs.nn.Linear` with its codes, or changes nothing."""
     layers = {name: module for name, module in model.named_modules() if _is_quantized(module)}
-    if not layers:
+    owners = [module for module in model.modules() if _is_compressed(module)]
+    if not layers and not owners:  # A checkpoint may have quantised only its experts.
         return
-    owners = [module for module in model.modules() if hasattr(module, "hf_quantizer")]
     for owner in owners:
         _check_experts(owner)
     dtype = next((owner.config.dtype for owner in owners), None)
@@ -41,6 +42,25 @@ def adopt_loaded_codes(model: nn.Module) -> None:
     for module in model.modules():
         if hook := vars(module).pop("ct_decompress_hook", None):
             hook.remove()
+    for owner in owners:
+        _cast_experts(owner)
+
+
+def _is_compressed(model: nn.Module) -> bool:
+    settings = getattr(vars(model).get("hf_quantizer"), "quantization_config", None)
+    return getattr(settings, "quant_method", None) == "compressed-tensors"
+
+
+def _experts_in(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(type(module), "_apply_gate")]
+
+
+def _cast_experts(model: Any) -> None:
+    """Transformers leaves the experts that it dequantises in the dtype of their scales, which may not be the model's."""
+    for experts in _experts_in(model):
+        for weight in experts.parameters(recurse=False):
+            if type(weight) is nn.Parameter and weight.dtype in NOMINAL_DTYPES:
+                weight.data = weight.data.to(model.dtype)
 
 
 def _remove_dispatch(model: nn.Module) -> None:
@@ -62,7 +82,7 @@ def _is_quantized(module: nn.Module) -> bool:
 
 def _check_experts(model: Any) -> None:
     """Transformers dequantises stacked experts as it loads them, and drops the global scales of NVFP4."""
-    if not any(hasattr(type(module), "_apply_gate") for module in model.modules()):
+    if not _experts_in(model):
         return
     groups = model.hf_quantizer.quantization_config.to_dict().get("config_groups", {}).values()
     if any((group["weights"] or {}).get("strategy") == "tensor_group" for group in groups):
