@@ -140,6 +140,18 @@ def check_other_ways_to_shard(mesh):
         gs.nn.convert(stock, "fp8")
 
 
+def check_one_row_for_each_rank(mesh):
+    torch.manual_seed(0)
+    rows = torch.randn(2, 128) * torch.tensor([[1], [9]])
+    by_rows = gs.QuantizedTensor.cat([gs.quantize(row, "nvfp4") for row in rows.split(1)])
+    for weight in (by_rows, gs.quantize(rows, "int4")):
+        layer = gs.nn.Linear(128, 2, bias=False)
+        layer.weight = weight
+        expected, model = layer(X), sharded(nn.Sequential(layer), mesh)
+        set_model_state_dict(model, get_model_state_dict(model))
+        assert torch.equal(model(X), expected)
+
+
 def check_another_variant():
     state = build("int4")[0].first.state_dict()
     with pytest.raises(RuntimeError, match="zero points, which other ranks"):
@@ -167,6 +179,7 @@ def run(rank, folder):
     for format in ("int4", "mxfp4"):  # Gloo cannot send 8-bit floats.
         check_full_states(format, mesh)
     check_other_ways_to_shard(mesh)
+    check_one_row_for_each_rank(mesh)
     check_another_variant()
     check_lora(mesh)
     dist.destroy_process_group()

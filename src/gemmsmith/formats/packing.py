@@ -62,6 +62,12 @@ def unpack(packed: Tensor, format: Format) -> Tensor:
     return torch.stack(quarters, -2).flatten(-3)
 
 
+def bytes_of(words: Tensor) -> Tensor:
+    """Returns the bytes of each row. `contiguous` alone leaves any stride on a size of 1, and `view` then raises."""
+    flat = words.contiguous().as_strided((words.numel(),), (1,))
+    return flat.view(torch.uint8).view(*words.shape[:-1], words.shape[-1] * words.itemsize)
+
+
 def with_zeros(scales: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
     """Joins int4's scales, in the format's stored dtype, and its zero points into the elements that we hold."""
     bits = scales.float().contiguous().view(torch.int32)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import gemmsmith as gs
 from gemmsmith import internals
+from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import adapters, offloading, sharding, state
 
@@ -186,6 +187,8 @@ class QuantizableModule(nn.Module):
 
     def _load(self, name: str, loaded: gs.QuantizedTensor, assign: bool) -> None:
         weight = self._quantized_weights()[name]
+        if not self._holds_whole(name) and BY_ROWS.get(loaded._form.format) == weight._form.format:
+            loaded = loaded._by_rows()  # The global scale of a rank's only row looks like one for the matrix.
         if assign:
             setattr(self, name, sharding.in_place_of(getattr(self, name), loaded))
         elif loaded._form[:2] == weight._form[:2]:

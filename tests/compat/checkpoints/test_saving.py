@@ -286,3 +286,10 @@ def test_a_model_that_gs_nn_converted_saves_with_its_config(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
     assert opened_by_transformers(tmp_path / "coded", from_pretrained(tmp_path / "plain", format="fp8_row"))
+
+
+def test_zero_points_of_a_layer_with_one_word_of_rows_come_back(tmp_path):
+    model = convert(tiny(vocab_size=8))
+    model.lm_head.weight = weight = gs.quantize(model.lm_head.weight, "int4", group_size=32, symmetric=False)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(from_pretrained(tmp_path).lm_head.weight.dequantize(), weight.dequantize())

@@ -71,7 +71,7 @@ class Shard(ReadOnly):
         parts = [
             part for part, is_divided in zip(self.held._parts, divided_parts(self.held), strict=True) if is_divided
         ]
-        return [part.contiguous().view(-1).view(torch.uint8) for part in parts], None
+        return [packing.bytes_of(part).view(-1) for part in parts], None
 
     def fsdp_post_all_gather(self, gathered: Any, metadata: None, dtype: torch.dtype, *, out: Any = None) -> Any:
         """Returns the whole weight and the memory that FSDP is to free with it, or fills `out` again."""

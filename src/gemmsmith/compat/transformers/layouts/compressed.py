@@ -18,7 +18,6 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     Parts,
     Scheme,
     Settings,
-    bytes_of,
     check_order,
     checked_group,
     choice,
@@ -29,7 +28,7 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     part_of,
     scales_for,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
 
 OURS = "gemmsmith"
 SIGN_BIT = 128  # Packed bytes hold each code plus this.

@@ -13,7 +13,6 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     Parts,
     Scheme,
     Settings,
-    bytes_of,
     check_order,
     checked_group,
     choice,
@@ -22,7 +21,7 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     paired,
     part_of,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
 
 _PARTS = ("qweight", "qzeros", "scales")
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import QuantizedTensor
+from gemmsmith.formats.packing import bytes_of
 from gemmsmith.formats.table import INTEGER_GROUPS
 
 Settings = Mapping[str, Any]
@@ -60,10 +61,6 @@ def scales_for(parts: Parts, name: str, shape: Sequence[int], block: Sequence[in
     wanted, scales = (*shape[:-2], *counts), parts[name]
     lacks_ones = scales.shape == wanted[: scales.ndim] and set(wanted[scales.ndim :]) == {1}
     return scales.reshape(wanted) if lacks_ones else part_of(parts, name, wanted)
-
-
-def bytes_of(words: Tensor) -> Tensor:
-    return words.contiguous().view(torch.uint8)
 
 
 def nibbles_of(words: Tensor) -> Tensor:
