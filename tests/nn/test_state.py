@@ -139,3 +139,12 @@ def test_equal_fixed_scales_keep_the_gate_in_one_kernel_until_a_state_parts_them
         assert [layer.input_scale.item() for layer in mlp.children()] == pytest.approx([0.01, up_scale, 0.01])
         expected = exact(mlp.down_proj, F.silu(exact(mlp.gate_proj, x)) * exact(mlp.up_proj, x))
         assert relative_error(mlp(x), expected) < 1e-6 and relative_error(compiled(x), expected) < 1e-6
+
+
+def test_a_state_parts_shared_scales_inside_wrappers_too():
+    mlp = gs.nn.GatedMLP(64, 64, format="fp8", activation_format="fp8")
+    gate, up = mlp.gate_proj, mlp.up_proj
+    gate.input_scale = up.input_scale = torch.tensor([0.5])
+    mlp.up_proj = torch.nn.Sequential(up)
+    mlp.load_state_dict(mlp.state_dict() | {"up_proj.0.input_scale": torch.tensor([0.25])})
+    assert (gate.input_scale.item(), up.input_scale.item()) == (0.5, 0.25)

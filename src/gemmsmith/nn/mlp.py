@@ -67,45 +67,54 @@ class GatedMLP(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps a shared `input_scale` shared. PyTorch moves each layer's buffers by themselves."""
-        was_shared = _share_a_scale(self.gate_proj, self.up_proj)
+        gate, up = _gate_and_up(self)
+        was_shared = _share_a_scale(gate, up)
         super()._apply(fn, recurse)
         if was_shared:
-            _give_scale(self.up_proj, self.gate_proj.input_scale)
+            _give_scale(up, gate.input_scale)
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
         """Runs before the layers load. It shares new scales that are equal, and parts shared ones that will differ."""
-        gate, up = self.gate_proj, self.up_proj
-        first, second = (state_dict.get(f"{prefix}{name}.input_scale") for name in ("gate_proj", "up_proj"))
-        if (first is not None or second is not None) and not _are_equal(first, second):
-            if _share_a_scale(gate, up):
-                _give_scale(up, _scale_of(gate).clone())
-        elif first is not None and all(_lacks_a_scale(layer) for layer in (gate, up)):
-            gate.input_scale = up.input_scale = torch.ones_like(first, dtype=torch.float32, device=gate.weight.device)
+        gate, up = _gate_and_up(self)
+        first, second = (_scale_under(f"{prefix}{name}.", state_dict) for name in ("gate_proj", "up_proj"))
+        if _are_equal(first, second):
+            if _lacks_a_scale(gate) and _lacks_a_scale(up):
+                gate.input_scale = up.input_scale = first.to(gate.weight.device, torch.float32, copy=True)
+        elif (first is not None or second is not None) and _share_a_scale(gate, up):
+            _give_scale(up, gate.input_scale.clone())
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 
 def share_input_scales(model: nn.Module) -> None:
     """Gives the gate and the up of each MLP one tensor for equal fixed scales, so that they run as one kernel."""
-    for module in model.modules():
-        if isinstance(module, GatedMLP) and _are_equal(scale := _scale_of(module.gate_proj), _scale_of(module.up_proj)):
-            _give_scale(module.up_proj, scale)
+    for gate, up in (_gate_and_up(module) for module in model.modules() if isinstance(module, GatedMLP)):
+        if gate and up and _are_equal(gate.input_scale, up.input_scale):
+            _give_scale(up, gate.input_scale)
 
 
-def _scale_of(layer: nn.Module) -> Any:
-    return layer.input_scale if isinstance(layer, Linear) else None
+def _gate_and_up(mlp: GatedMLP) -> list[Any]:
+    """Returns the two layers from inside any wrappers, such as an adapter's, with None for one that is not ours."""
+    return [
+        next((layer for layer in child.modules() if isinstance(layer, Linear)), None)
+        for child in (mlp.gate_proj, mlp.up_proj)
+    ]
 
 
-def _give_scale(layer: nn.Module, scale: Tensor | None) -> None:
+def _scale_under(prefix: str, state: dict[str, Any]) -> Any:
+    return next((state[key] for key in state if key.startswith(prefix) and key.endswith(".input_scale")), None)
+
+
+def _give_scale(layer: Linear, scale: Tensor) -> None:
     internals.buffer_table(layer)["input_scale"] = scale  # Assigning would check values that `to_empty` left unfilled.
 
 
-def _lacks_a_scale(layer: nn.Module) -> bool:
-    return isinstance(layer, Linear) and layer.activation_format == "fp8" and layer.input_scale is None
+def _lacks_a_scale(layer: Linear | None) -> bool:
+    return layer is not None and layer.activation_format == "fp8" and layer.input_scale is None
 
 
-def _share_a_scale(gate: nn.Module, up: nn.Module) -> bool:
-    return _scale_of(gate) is not None and _scale_of(gate) is _scale_of(up)
+def _share_a_scale(gate: Linear | None, up: Linear | None) -> bool:
+    return gate is not None and up is not None and gate.input_scale is not None and gate.input_scale is up.input_scale
 
 
 def _are_equal(first: Any, second: Any) -> bool:
