@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,7 +105,8 @@ def _operands(case: Case, device: str, given: argparse.Namespace) -> list[torch.
     """An operand is quantised along its lines, as it would have been stored."""
     operands = []
     formats = given.activation_format, given.format
-    quantizers = gs.quantize, quantize_weight  # A weight in "int4" gets the group that `convert` would give it.
+    # A weight in "int4" gets the group that `convert` would give it.
+    quantizers: list[Callable[[torch.Tensor, str], gs.QuantizedTensor]] = [gs.quantize, quantize_weight]
     for operand, letter, format, quantize in zip(case.operands(device), case.layout, formats, quantizers, strict=True):
         if format:
             operand = quantize(operand, format) if letter == "T" else quantize(operand.mT, format).mT

@@ -88,7 +88,7 @@ def _loaded(request: Request, settings: str) -> Any:
     folder = _folder(request)
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise ValueError(
-            f"{request.model} has {settings}, so its kernels depend on its tensors; give a folder that holds its weights"
+            f"{request.model} has {settings}, so its kernels depend on its tensors; give a folder with its weights"
         )
     formats: dict[str, Any] = {"format": request.format, "activation_format": request.activation_format}
     return from_pretrained(folder, **formats, dtype=request.dtype or "auto", trust_remote_code=False).to("meta")

@@ -56,7 +56,7 @@ def _experts_in(model: nn.Module) -> list[nn.Module]:
 
 
 def _cast_experts(model: Any) -> None:
-    """Transformers leaves the experts that it dequantises in the dtype of their scales, which may not be the model's."""
+    """Transformers leaves the experts that it dequantises in the dtype of their scales, whatever the model has."""
     for experts in _experts_in(model):
         for weight in experts.parameters(recurse=False):
             if type(weight) is nn.Parameter and weight.dtype in NOMINAL_DTYPES:
