@@ -1,7 +1,8 @@
 """`GatedMLP`."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -64,6 +65,63 @@ class GatedMLP(nn.Module):
             return _fused(gated_mlp, x, layers, self.activation)
         return self.down_proj(_function(self.activation)(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps a shared `input_scale` shared. PyTorch moves each layer's buffers by themselves."""
+        gate, up = _gate_and_up(self)
+        was_shared = _share_a_scale(gate, up)
+        super()._apply(fn, recurse)
+        if was_shared:
+            _give_scale(up, gate.input_scale)
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """Runs before the layers load. It shares new scales that are equal, and parts shared ones that will differ."""
+        gate, up = _gate_and_up(self)
+        first, second = (_scale_under(f"{prefix}{name}.", state_dict) for name in ("gate_proj", "up_proj"))
+        if _are_equal(first, second):
+            if _lacks_a_scale(gate) and _lacks_a_scale(up):
+                gate.input_scale = up.input_scale = first.to(gate.weight.device, torch.float32, copy=True)
+        elif (first is not None or second is not None) and _share_a_scale(gate, up):
+            _give_scale(up, gate.input_scale.clone())
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+
+def share_input_scales(model: nn.Module) -> None:
+    """Gives the gate and the up of each MLP one tensor for equal fixed scales, so that they run as one kernel."""
+    for gate, up in (_gate_and_up(module) for module in model.modules() if isinstance(module, GatedMLP)):
+        if gate and up and _are_equal(gate.input_scale, up.input_scale):
+            _give_scale(up, gate.input_scale)
+
+
+def _gate_and_up(mlp: GatedMLP) -> list[Any]:
+    """Returns the two layers from inside any wrappers, such as an adapter's, with None for one that is not ours."""
+    return [
+        next((layer for layer in child.modules() if isinstance(layer, Linear)), None)
+        for child in (mlp.gate_proj, mlp.up_proj)
+    ]
+
+
+def _scale_under(prefix: str, state: dict[str, Any]) -> Any:
+    return next((state[key] for key in state if key.startswith(prefix) and key.endswith(".input_scale")), None)
+
+
+def _give_scale(layer: Linear, scale: Tensor) -> None:
+    internals.buffer_table(layer)["input_scale"] = scale  # Assigning would check values that `to_empty` left unfilled.
+
+
+def _lacks_a_scale(layer: Linear | None) -> bool:
+    return layer is not None and layer.activation_format == "fp8" and layer.input_scale is None
+
+
+def _share_a_scale(gate: Linear | None, up: Linear | None) -> bool:
+    return gate is not None and up is not None and gate.input_scale is not None and gate.input_scale is up.input_scale
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if not all(type(scale) is Tensor and scale.numel() == 1 and not scale.is_meta for scale in (first, second)):
+        return False
+    return bool(first.device == second.device and 0 < first.item() == second.item() < torch.inf)
+
 
 class JoinedMLP(nn.Module):
     """What `convert` makes of a gated MLP whose gate and up projections are the halves of one layer, as Phi-3's are."""
@@ -95,7 +153,9 @@ def _fused(program: Any, x: Tensor, layers: tuple[Linear, ...], activation: Acti
     operands, biases = (x, *[layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
     tensors = autocast(operands, biases) if internals.is_any_autocast_enabled() else operands + biases
     format = layers[0].activation_format
-    scales = [layer.input_scale for layer in layers] if format else ()
+    scales: list[Any] = [layer.input_scale for layer in layers] if format else []
+    if len(scales) == 3:  # Comparing the values would make the host wait, so only one tensor counts as one scale.
+        scales = [scales[0], None, scales[2]] if scales[0] is scales[1] else [*scales, True]
     return call(program, (*tensors, activation, format, *scales))  # type: ignore[no-any-return]
 
 

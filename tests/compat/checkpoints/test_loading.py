@@ -102,6 +102,9 @@ def test_a_layout_loads_with_its_maker_s_values_and_survives_saving(native, name
     assert (layer.format, layer.activation_format) == (LAYOUTS | PRESETS)[name][-2:]
     if layer.activation_format == "fp8":
         assert layer.input_scale.item() == state_in(folder)["model.layers.0.self_attn.q_proj.input_scale"].item()
+        if family == "llama":
+            gate, up = (mlp := model.model.layers[0].mlp).gate_proj.input_scale, mlp.up_proj.input_scale
+            assert (gate is up) == torch.equal(gate, up)
     assert error(logits(model), logits(wanted)) < (0.1 if layer.activation_format else 0.02)
     model.save_pretrained(tmp_path / "saved")
     again = from_pretrained(tmp_path / "saved", device_map=native.device)
@@ -332,6 +335,27 @@ def test_convert_says_when_transformers_has_lost_the_codes_of_experts(tmp_path):
     folder, _ = made("W4A16", tmp_path, tiny("mixtral"))
     with pytest.warns(UserWarning, match="experts into 16 bits"):
         convert(transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.filterwarnings("ignore:Transformers has turned")
+@pytest.mark.parametrize("ignore", [["lm_head"], ["lm_head", "*.self_attn"]])
+def test_convert_runs_experts_that_transformers_left_in_the_dtype_of_their_scales(ignore, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    (model := convert(tiny("mixtral"), "int8", ignore=ignore)).save_pretrained(tmp_path)
+    theirs = convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    name = "model.layers.0.mlp.experts.down_proj"
+    assert torch.equal(theirs.get_parameter(name), model.get_parameter(name).dequantize().bfloat16())
+    assert error(logits(theirs), logits(model)) < 0.02
+
+
+def test_convert_refuses_nvfp4_experts_that_transformers_read_when_nothing_else_is_quantised(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    convert(tiny("mixtral"), "nvfp4", ignore=["lm_head", "*.self_attn"]).save_pretrained(tmp_path)
+    config = config_in(tmp_path)
+    del config["quantization_config"]["config_groups"]["group_0"]["open_with_gemmsmith"]  # As another tool writes it.
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="does not read NVFP4 experts"):
+        convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
 @pytest.mark.every_case
