@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[3]
 AMPERE, HOPPER, BLACKWELL = r"mma\.sync\S*bf16", r"wgmma\.mma_async\S*bf16", r"tcgen05\.mma\S*kind::f16"
 CDNA, SCALED_CDNA = r"v_mfma_f32_\S*bf16", r"v_mfma_scale_f32_\S*f8f6f4"
 DESCRIBED = r"cp\.async\.bulk\.tensor.* tensormap\.replace"
+INTEGERS = r"mma\S*\.s32\.s8\.s8|tcgen05\.mma\S*kind::i8|v_mfma_i32_\S*i8"
 
 # For each chip: its 16-bit instruction, and what some cases must hold besides or instead.
 EXPECTED = {
@@ -57,6 +58,7 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
         [sys.executable, Path(__file__).with_name("compile_ahead.py"), name], env=environment
     )
     found, (usual, special) = json.loads(printed)[name], EXPECTED[name]
+    special = special | {"int8 by int8": INTEGERS}
     assert special.keys() <= found.keys()
     for case, kernels in found.items():
         assert all(kernel["shared"] <= GPUS[name].shared_bytes for kernel in kernels), case
