@@ -115,6 +115,14 @@ def test_int8_sums_that_could_overflow_are_made_in_floats(gpu):
     assert instruction(2**17 - 128) == "int8" != instruction(2**17)
 
 
+@pytest.mark.parametrize("formats", [("int8", "int8"), ("fp8_row", "int4")], ids=str)
+def test_the_floor_is_that_of_the_8_bit_tensor_cores(formats):
+    plain = meta(8192, 8192)
+    operands = [gs.quantize(plain, format) for format in formats]
+    floors = [gs.explain(gs.linear, *given, gpu="h100").plans[0].floor_us for given in (operands, (plain, plain))]
+    assert 2 * floors[0] == floors[1]
+
+
 @pytest.mark.parametrize("second", ["int4", "mxfp4"])
 def test_fp8_by_four_bits_runs_on_the_fp8_tensor_cores(second):
     x, weight = gs.quantize(meta(2048, 4096), "fp8_row"), gs.quantize(meta(4096, 4096), second)

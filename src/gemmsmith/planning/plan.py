@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gemmsmith.formats.table import FP8_DTYPES
+from gemmsmith.formats.table import FP8_DTYPES, multiply_as_codes
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.grid import Footprint, Grid, Raster
@@ -88,8 +88,9 @@ class Plan:
 
     def arithmetic_us(self, flops: int) -> float:
         """Returns the time of `flops` at the tensor cores' rate for these operands."""
-        fp8 = self.gemm.a.dtype in FP8_DTYPES and self.gemm.b.dtype in FP8_DTYPES
-        return self.gpu.floor_us(flops // (2 if fp8 else 1), 0)
+        gemm, (a, b) = self.gemm, (operand.format for operand in self.gemm.operands[:2])
+        is_fp8 = gemm.a.dtype in FP8_DTYPES and gemm.b.dtype in FP8_DTYPES
+        return self.gpu.floor_us(flops // (2 if is_fp8 or (a and b and multiply_as_codes(a, b, gemm.k)) else 1), 0)
 
     @property
     def floor_us(self) -> float:
