@@ -17,6 +17,7 @@ HEADLINES = {
     "`decode`": "decode (cuBLAS)",
     "`deep`": "deep K (cuBLAS)",
     "`fp8`, block": "FP8, block scales, M ≥ 1024 (torch._scaled_mm)",
+    "`int4` at M ≤ 16": "INT4 weights, M ≤ 16 (bf16 cuBLAS)",
     "MXFP4 at M ≤ 16": "MXFP4 weights, M ≤ 16 (bf16 cuBLAS)",
 }
 
@@ -29,7 +30,7 @@ def figures(start):
 
 if __name__ == "__main__":
     means, worst = zip(*map(figures, HEADLINES), strict=True)
-    figure = Figure(figsize=(8, 2.9), layout="constrained")
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
     axes, labels = figure.subplots(), list(HEADLINES.values())
     bars = axes.barh(labels, means, color="#9ecae1", label="geometric mean")
     axes.bar_label(bars, fmt="%.2f", padding=4)

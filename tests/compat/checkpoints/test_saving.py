@@ -280,11 +280,12 @@ except ValueError as refusal:
 def test_a_model_that_gs_nn_converted_saves_with_its_config(tmp_path):
     """That process never imports the adapter itself."""
     tiny().save_pretrained(tmp_path / "plain")
-    code = (
-        "import transformers, gemmsmith as gs; model = transformers.AutoModelForCausalLM.from_pretrained('plain'); "
-        "gs.nn.convert(model.model.layers, 'fp8_row'); model.save_pretrained('coded')"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
+    code = """import sys, transformers, gemmsmith as gs
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+gs.nn.convert(model.model.layers, "fp8_row")
+model.save_pretrained(sys.argv[2])
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "plain", tmp_path / "coded"], check=True)
     assert opened_by_transformers(tmp_path / "coded", from_pretrained(tmp_path / "plain", format="fp8_row"))
 
 
