@@ -52,6 +52,13 @@ def test_nor_do_the_shortlisted_kernels_of_groups(kind, pytestconfig):
         compiled_cleanly(plan)
 
 
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_list_of_mixed_alignments_is_loaded_and_stored_along_its_lines(swap):
+    a, b = [meta(1025, 2049), meta(512, 512)], [meta(2049, 1027), meta(512, 512)]
+    (plan,) = gs.explain(gs.grouped_matmul, a, b, schedule=gs.Schedule(swap=swap), gpu="h100").plans
+    assert [tensor.row_major for tensor in plan.config.tensors] == [not swap, swap, not swap]
+
+
 @pytest.mark.parametrize("fields", [{"tile": (256, 128, 64), "split_k": 1}, {"distribution": "stream_k"}], ids=str)
 def test_nor_those_of_a_list_of_odd_sizes(fields):
     a, b = [meta(1025, 2049)] * 8, [meta(2049, 1027)] * 8

@@ -242,15 +242,16 @@ def _list_traits(members: Sequence[Gemm]) -> list[TensorTraits]:
         if ways[0].access == "quantized":
             result.append(ways[0]._replace(vector_bytes=1))
             continue
-        # Where a matrix has a single row or column, its lines may run either way.
+        # Where a matrix has a single row or column, its lines may run either way. A tie goes to most of the elements.
         options = [
             (
                 min((layout if layout.row_major == row_major else layout.turned).vector_bytes for _, layout in used),
+                sum(layout.rows * layout.columns for _, layout in used if layout.row_major == row_major),
                 row_major,
             )
             for row_major in (False, True)
         ]
-        vector_bytes, row_major = max(options)
+        vector_bytes, _, row_major = max(options)
         access = "direct" if index in inputs or ways[0].dtype == torch.bool else "threads"
         result.append(TensorTraits(ways[0].dtype, row_major, access, vector_bytes))
     return result
