@@ -9,6 +9,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.api.epilogues import rounded
+from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS
 from gemmsmith.frontend.calls import call
 from tests.api.test_moe import exact_moe, layer
 from tests.api.test_quantized import GAPS, SHARINGS, assert_exact_linear, operand, values
@@ -127,6 +128,39 @@ def test_the_floor_is_that_of_the_8_bit_tensor_cores(formats):
 def test_fp8_by_four_bits_runs_on_the_fp8_tensor_cores(second):
     x, weight = gs.quantize(meta(2048, 4096), "fp8_row"), gs.quantize(meta(4096, 4096), second)
     assert "k32.f32.e4m3.e4m3" in gs.explain(gs.linear, x, weight, gpu="h100").source
+
+
+@pytest.mark.parametrize(
+    ("k", "group", "dtype"), [(256, 128, torch.float16), (384, 128, torch.float32), (160, 160, torch.bfloat16)]
+)
+@pytest.mark.parametrize("first", ["fp8_row", "fp8_group"])
+def test_int4_that_is_widened_for_many_rows_keeps_every_bit(backend, first, k, group, dtype):
+    rows, codes = MOST_DECODED_ROWS + 3, torch.randint(256, (78, k // 2), dtype=torch.uint8)
+    scales = torch.randn(78, k // group).to(dtype)
+    zeros = (torch.arange(scales.numel()) % 17).to(torch.uint8).view(scales.shape)
+    weight = gs.QuantizedTensor.from_parts(codes, scales, "int4", zeros=zeros).to(backend.device)
+    picks = torch.eye(k, device=backend.device)[torch.arange(rows) % k]
+    ones = picks.new_ones(rows, 1 if first == "fp8_row" else -(-k // 128))
+    assert_exact_linear(gs.QuantizedTensor.from_parts(picks.to(E4M3), ones, first), weight[5:75])
+
+
+def test_both_weights_of_a_gate_are_widened(backend):
+    x = operand(backend, "fp8_row", MOST_DECODED_ROWS + 1, 256)
+    gate, up = (operand(backend, "int4", 72, 256) for _ in range(2))
+    both = gs.fuse(lambda x, gate, up: (x @ gate.T).float() - 2 * (x @ up.T).float())
+    assert_same(both(x, gate, up), values(x) @ (values(gate) - 2 * values(up)).T)
+
+
+@pytest.mark.parametrize(
+    ("rows", "group", "invariant", "widens"),
+    [(513, 128, False, True), (512, 128, False, False), (4096, 64, False, False), (4096, 128, True, False)],
+)
+def test_when_int4_is_widened(rows, group, invariant, widens):
+    x, weight = gs.quantize(meta(rows, 4096), "fp8_row"), gs.quantize(meta(1024, 4096), "int4", group_size=group)
+    with gs.batch_invariant(invariant):
+        (plan,) = gs.explain(gs.linear, x, weight, gpu="h100").plans
+    assert (plan.launches[0].name == "widening of b") == widens
+    assert not widens or plan.workspace_bytes >= 1024 * 4096
 
 
 @pytest.mark.parametrize("fields", GAPS[:2], ids=label)

@@ -40,6 +40,7 @@ PRODUCTS = {
     "mxfp4": lambda tokens: product(meta(tokens, K), quantized("mxfp4", N, K).mT),
     "mxfp4 on the left": lambda tokens: product(quantized("mxfp4", N, K), meta(rounded(tokens), K).T),  # Aligned rows.
     "fp8": lambda tokens: product(quantized("fp8_group", tokens, K), quantized("fp8_block", N, K).mT),
+    "fp8 by int4": lambda tokens: product(quantized("fp8_row", tokens, K), quantized("int4", N, K).mT),
     "experts": lambda tokens: grouped(meta(8 * tokens, 2048), meta(32, 768, 2048).mT),
     "experts' gradient": lambda tokens: grouped(meta(8 * tokens, 768).T, meta(8 * tokens, 2048)),
 }

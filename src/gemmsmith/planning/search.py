@@ -88,12 +88,11 @@ class Search(ABC):
     def rivals(self, best: Plan, count: int) -> list[Plan]:
         """Returns the next best plans after `best`, with a preference for different kernels."""
         ranked, _ = self._ranked(self.options(count + 1))
-        ranked = [one for one in ranked if one.estimated_us < _HOPELESS * best.estimated_us]
+        ranked = [one for one in ranked if one.is_lean and one.estimated_us < _HOPELESS * best.estimated_us]
         configs = [one.option.config for one in ranked]
         costs = [one.estimated_us * 1.15 ** configs[:place].count(configs[place]) for place, one in enumerate(ranked)]
         plans = (self._plan_of(ranked[place]) for place in sorted(range(len(ranked)), key=costs.__getitem__))
-        lean = (plan for plan in plans if plan.schedule != best.schedule and plan.workspace_bytes < WORKSPACE_LIMIT)
-        return list(islice(lean, count))
+        return list(islice((plan for plan in plans if plan.schedule != best.schedule), count))
 
     def shortlist(self, most_tokens: int) -> list[Plan]:
         """Returns a plan for each kernel that may be chosen at up to this many tokens. They serve only to compile."""

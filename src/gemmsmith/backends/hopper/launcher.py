@@ -11,11 +11,12 @@ from torch import Tensor
 from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
 from gemmsmith.backends.hopper.planning.traits import kernel_layouts
+from gemmsmith.backends.hopper.planning.widening import weights_of, widened
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.launcher import Launcher, Scratch
 from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.protocol import Runner
-from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm
+from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, scales_name
 from gemmsmith.planning.plan import Plan
 
 if TYPE_CHECKING:
@@ -27,11 +28,30 @@ def source_of(plan: Plan) -> Source:
 
 
 def sources_of(plan: Plan) -> list[Source]:
-    return [*(small.pad_source(operand.layout) for operand in plan.config.copied_operands(plan.gemm)), source_of(plan)]
+    widening = [small.widen_source(plan.gemm)] if plan.config.widens(plan.gemm) else []
+    padding = [small.pad_source(operand.layout) for operand in plan.config.copied_operands(plan.gemm)]
+    return [*widening, *padding, source_of(plan)]
 
 
 def bind(plan: Plan, device: "Device") -> Runner:
-    gemm, copied = plan.gemm, plan.config.copied_operands(plan.gemm)
+    gemm = plan.gemm
+    if not plan.config.widens(gemm):
+        return _bind_padded(plan, gemm, device)
+    wide = widened(gemm)
+    run, widen = _bind_padded(plan, wide, device), small.bind_widen(gemm, wide, device, plan.mode.dependent_launch)
+    places = [(gemm.names.index(name), gemm.names.index(scales_name(name))) for name, *_ in weights_of(gemm)]
+
+    def widen_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        tensors = list(tensors)
+        for codes, scales in places:
+            tensors[codes], tensors[scales] = widen(tensors[codes], tensors[scales])
+        run(tensors, scalars)
+
+    return widen_and_launch
+
+
+def _bind_padded(plan: Plan, gemm: Gemm, device: "Device") -> Runner:
+    copied = plan.config.copied_operands(gemm)
     if not copied:
         return (ListLauncher if gemm.members else HopperLauncher)(plan, gemm, device).launch
     padded = gemm.with_operands(operand._replace(layout=operand.layout.padded(gemm.batch)) for operand in copied)

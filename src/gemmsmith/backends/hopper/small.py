@@ -1,4 +1,4 @@
-"""Binds the kernels that are no product: those of `ir/kernels.py`, and the padded copy of an operand."""
+"""Binds the kernels that are no product: those of `ir/kernels.py`, and the copies of operands."""
 
 import ctypes
 import math
@@ -18,6 +18,7 @@ from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
@@ -116,6 +117,34 @@ def _bind_dequantize(node: Dequantize, source: Source, device: "Device", depende
     launch = Launch("dequantize", -(-pieces // _DEQUANTIZE_THREADS), _DEQUANTIZE_THREADS)
     run = _bind(source, launch, 4, (c_uint64 * len(numbers))(*numbers), device, dependent)
     return lambda tensors: run((*tensors[:2], *tensors[-2:]))  # With no global scale, the third goes unread.
+
+
+def widen_source(gemm: Gemm) -> Source:
+    scales = gemm.scales_on("b")
+    assert scales
+    name = kernel_name("widen", "int4")
+    return small_source("formats/widen.cu", name, {"SCALE": scales.layout.dtype}, THREADS=_DEQUANTIZE_THREADS)
+
+
+def bind_widen(
+    gemm: Gemm, wide: Gemm, device: "Device", dependent: bool
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Returns a function that makes the codes and scales of a weight of `wide` from those of `gemm`."""
+    held, wide_scales = gemm.scales_on("b"), wide.scales_on("b")
+    assert held and wide_scales
+    pitch, groups = wide_scales.layout.row_stride, wide_scales.layout.rows
+    numbers = gemm.n, gemm.k, gemm.b.column_stride, held.layout.column_stride, held.layout.row_stride, pitch
+    launch = Launch("widen", -(-gemm.n * gemm.k // (VECTOR_BYTES * _DEQUANTIZE_THREADS)), _DEQUANTIZE_THREADS)
+    kernel = _bind(widen_source(gemm), launch, 4, (c_uint64 * len(numbers))(*numbers), device, dependent)
+    new_codes = allocator((gemm.n * gemm.k,), (1,), torch.uint8, device.torch_device)
+    new_scales = allocator((groups * pitch,), (1,), torch.float32, device.torch_device)
+
+    def run(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+        copies = new_codes(), new_scales()
+        kernel((codes, scales, *copies))
+        return copies
+
+    return run
 
 
 def _quantize_threads(format: Format, combines: bool) -> tuple[int, int]:

@@ -81,6 +81,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
     slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
+    staging = staging + rates.nvfp4_scales * (_has_e4m3_scales(config) * config.products * m * k / (WGMMA_M * SCALED_K))
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
@@ -179,23 +180,26 @@ def _decoding_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:
     depth = promoted_depth(config.tensors[1], config.scales[0])
     promotions = SCALED_K // depth if depth else 0
     scaling = rates.row_scaling * config.tile[1] * promotions * (2 if config.scales[1] else 1)
-    work = step.rounds * (_round_decoding_us(config, rates) + scaling)
-    starting = rates.vote * (3 if _has_e4m3_scales(config) else 1) + rates.decoding_drain * (not config.prefetch_gap)
+    decoding, waiting = _decoder_us(config, rates)
+    work = step.rounds * (decoding + scaling)
+    starting = waiting + rates.decoding_drain * (not config.prefetch_gap)
     waits = step.rounds * rates.round_latency * max(1, promotions) + config.slices // config.multicast_blocks * starting
     exposed = larger(rates.exposed_share * step.wgmmas, step.arithmetic / step.warpgroups)
     return slowest(step.wgmmas, work + waits / step.warpgroups + exposed)
 
 
-def _round_decoding_us(config: KernelConfig, rates: Rates) -> Numbers:
-    """The four-bit decoders are taken to cost in proportion to their instructions."""
+def _decoder_us(config: KernelConfig, rates: Rates) -> tuple[Numbers, Numbers]:
+    """Returns what its decoder takes for a round, and what a warpgroup waits at each stage."""
     a, b = config.tensors[:2]
     if a.dtype not in FOUR_BIT_TYPES:
-        return rates.fp8_decoding
+        return rates.fp8_decoding, rates.vote
     if is_turned(a):
-        return rates.e2m1_decoding * 3.7
+        return rates.turned_decoding, rates.vote
     if b.dtype.itemsize == 1:
-        return rates.e2m1_decoding * (2.2 if a.dtype == E2M1 else 1.3)
-    return rates.e2m1_decoding * (1.4 if _has_e4m3_scales(config) else 1)
+        return rates.e2m1_narrowing if a.dtype == E2M1 else rates.int4_narrowing, rates.vote
+    if a.dtype != E2M1:
+        return rates.int4_decoding, rates.int4_stage
+    return (rates.nvfp4_decoding, rates.nvfp4_stage) if _has_e4m3_scales(config) else (rates.e2m1_decoding, rates.vote)
 
 
 def _has_e4m3_scales(config: KernelConfig) -> bool:

@@ -17,6 +17,7 @@ from gemmsmith.planning.shortlist import Band, cover
 # which for groups are several times as many rows. That leaves room for a single token, whose layouts may differ.
 _KERNELS = {"plain": (5, 18, 7, 6), "fp8": (8, 14, 8, 6), "int8": (8, 14, 8, 6), "mixed_input": (11, 14, 5, 6)}
 _GROUPED_KERNELS = (6, 9, 9, 6)
+_WIDENING_KERNELS = (11, 6, 7, 6)  # Widening cuts the second band in two, and each part has as many.
 
 _SAMPLES = 12  # The token counts of a band at which the whole space is weighed.
 _KEPT, _PROMISING = 64, 1.25  # At each of them: about how many rows go on, if within this much of the best.
@@ -30,20 +31,25 @@ class Weight(NamedTuple):
     traffic: Traffic
     extent: Extent
     token_axis: str
+    can_widen: bool
+
+    def most_kernels(self, band: Band) -> int:
+        counts = _GROUPED_KERNELS if self.traffic.grouping else _KERNELS[self.traffic.main_loop]
+        counts = _WIDENING_KERNELS if self.can_widen else counts
+        return counts[min(band.number, len(counts) - 1)]
 
 
 @lru_cache(maxsize=1024)
 def winners_of(weight: Weight, band: Band) -> dict[int, Option]:
     """Returns the kernel for each of the band's points at which one can run."""
-    axes, traffic, extent, axis = weight
+    axes, traffic, extent, axis, _ = weight
     space = Space(axes, traffic, extent.resized(axis, band.points[0]), extent.resized(axis, band.last))
     points, rows = np.array(band.points, float), np.arange(len(space))
     if len(points) > 2 * _SAMPLES and len(rows) > _SAMPLES:
         samples = points[np.searchsorted(points, np.geomspace(points[0], points[-1] - 1, _SAMPLES))]
         rows = _promising(space.times(rows, extent.resized(axis, samples)), space.tiles(rows)[:, "mnk".index(axis)])
     times, option = space.times(rows, extent.resized(axis, points)), cache(lambda place: space.option(int(rows[place])))
-    counts = _GROUPED_KERNELS if traffic.grouping else _KERNELS[traffic.main_loop]
-    chosen = cover(times, band, counts[min(band.number, len(counts) - 1)], lambda place: option(place) is not None)
+    chosen = cover(times, band, weight.most_kernels(band), lambda place: option(place) is not None)
     if not chosen:
         return {}
     places = np.array(chosen)[times[chosen].argmin(0)].tolist()

@@ -16,6 +16,7 @@ from gemmsmith.backends.hopper.planning.shared_memory import (
     half_of_an_sm,
 )
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, is_turned, promoted_depth, stored_length
+from gemmsmith.formats.table import UINT4
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import Gpu
@@ -121,6 +122,10 @@ class KernelConfig(NamedTuple):
     def side_of(self, name: str) -> int:
         """Says which of the kernel's operands the caller's "a" or "b" is."""
         return (name == "b") ^ self.swap
+
+    def widens(self, gemm: Gemm) -> bool:
+        """Says whether the kernel takes the Gemm's weights as the copies that `widening.py` describes."""
+        return self.main_loop == "fp8" and gemm.b.dtype == UINT4
 
     def copied_operands(self, gemm: Gemm) -> list[GemmTensor]:
         """Lists the operands that get a padded copy, each with its lines the way that its copy has them."""

@@ -13,6 +13,7 @@ from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import aligned_traits, both_traits_of
+from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import with_fixed_order
@@ -20,7 +21,7 @@ from gemmsmith.planning.limits import INDEX_LIMIT, check_copy
 from gemmsmith.planning.plan import Launch, Plan, Request, after_dequantizing
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.search import Details, Option, Search
-from gemmsmith.planning.shortlist import band_of, bands_up_to, rounded, without_tokens
+from gemmsmith.planning.shortlist import Band, band_of, bands_up_to, rounded, without_tokens
 
 
 def best_plan(request: Request) -> Plan:
@@ -50,26 +51,47 @@ def check_schedule(request: Request) -> None:
 class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        gemm, gpu, asked, mode = request
-        both_traits, axis = both_traits_of(gemm), gemm.token_axis
-        self._axes, traffic = Axes(both_traits, asked, gpu, mode), Traffic.of(gemm, both_traits[0], axis)
-        self._model = CostModel.of(traffic, self.extent, gpu, rates_of(gpu))
-        extent = self.extent.as_ragged(axis) if gemm.members else self.extent
-        self._tokens = getattr(extent, axis)
-        self._weight = Weight(self._axes, traffic, without_tokens(extent, axis), axis)
+        gemm, gpu, _, mode = request
+        self._sizes = self.extent.as_ragged(gemm.token_axis) if gemm.members else self.extent
+        self._tokens, self._can_widen = getattr(self._sizes, gemm.token_axis), can_widen(gemm, mode)
+        self._weight = self._weight_of(self._widens(self._tokens))
+        self._axes = self._weight.axes
+        self._model = CostModel.of(self._weight.traffic, self.extent, gpu, rates_of(gpu))
+
+    def _widens(self, tokens: int) -> bool:
+        return self._can_widen and tokens > MOST_DECODED_ROWS
+
+    def _weight_of(self, widens: bool) -> Weight:
+        gemm, gpu, asked, mode = self.request
+        gemm, axis = widened(gemm) if widens else gemm, gemm.token_axis
+        both_traits = both_traits_of(gemm)
+        traffic = Traffic.of(gemm, both_traits[0], axis)
+        axes = Axes(both_traits, asked, gpu, mode)
+        return Weight(axes, traffic, without_tokens(self._sizes, axis), axis, self._can_widen)
+
+    def _parts_of(self, band: Band) -> list[Band]:
+        """Cuts a band where widening starts."""
+        if not (self._can_widen and band.after < MOST_DECODED_ROWS < band.last):
+            return [band]
+        return [band._replace(last=MOST_DECODED_ROWS), band._replace(after=MOST_DECODED_ROWS)]
 
     def options(self, count: int) -> Sequence[Option]:
         return favourites(self._axes, self._model.traffic, self.extent, count)
 
     def shortlisted(self) -> Sequence[Option]:
         tokens = rounded(self._tokens)
-        winners = winners_of(self._weight, band_of(tokens))
+        winners = winners_of(
+            self._weight, next(part for part in self._parts_of(band_of(tokens)) if tokens <= part.last)
+        )
         if self.extent.members:  # The winners are those of ragged groups, which a list is only about like.
             return list({option.config: option for option in winners.values()}.values())
         return [winner] if (winner := winners.get(tokens)) else []
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
-        winners = [pair for band in bands_up_to(most_tokens) for pair in winners_of(self._weight, band).items()]
+        bands = [part for band in bands_up_to(most_tokens) for part in self._parts_of(band)]
+        winners = [
+            pair for band in bands for pair in winners_of(self._weight_of(self._widens(band.last)), band).items()
+        ]
         winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
         return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 
@@ -77,7 +99,11 @@ class HopperSearch(Search):
         return self._axes.grids(footprint, tiling)
 
     def estimate_us(self, option: Option, grid: Grid) -> float:
-        return float(self._model.estimate_us(option.cost, option.footprint, grid))
+        time, gemm = float(self._model.estimate_us(option.cost, option.footprint, grid)), self.request.gemm
+        if self._widens(self._tokens):  # The pass reads half as much as it writes.
+            moving = 1.5 * gemm.n * gemm.k / self.request.gpu.bytes_per_us
+            time += len(weights_of(gemm)) * (self._model.rates.copy_launch + moving)
+        return time
 
     def details(self, config: KernelConfig, grid: Grid) -> Details:
         gemm, asked = self.request.gemm, self.request.asked
@@ -101,14 +127,21 @@ class HopperSearch(Search):
             "store": config.store,
             "tensormap_update": config.tensormap_update,
         }
+        copies = [Launch(f"copy of {operand.side}") for operand in copied]
+        nbytes = grid.workers * config.map_slot_bytes + sum(one.layout.padded_bytes(gemm.batch) for one in copied)
+        notes = [f"{why.format(operand.side)}, so it is first copied into padded lines" for operand in copied]
+        if config.widens(gemm):
+            copies = [Launch("widening of b")] * len(weights_of(gemm)) + copies
+            nbytes += sum(part.layout.bytes(gemm.batch) for part in widened(gemm).tensors if part.side == "b")
+            notes.append(f"b is first widened into FP8, exactly, because there are over {MOST_DECODED_ROWS} rows")
         return Details(
             raster,
             fields,
             Launch("gemm", grid.workers * size, config.threads.total, size, config.shared.bytes),
             Launch("finish", 0, WARPGROUP, 1, config.shared.epilogue_bytes),
-            [Launch(f"copy of {operand.side}") for operand in copied],
-            grid.workers * config.map_slot_bytes + sum(operand.layout.padded_bytes(gemm.batch) for operand in copied),
-            [f"{why.format(operand.side)}, so it is first copied into padded lines" for operand in copied],
+            copies,
+            nbytes,
+            notes,
         )
 
 

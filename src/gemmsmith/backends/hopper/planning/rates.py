@@ -51,13 +51,21 @@ class Rates(NamedTuple):
     column_gaps: float = 0.515  # and with a scale for each column.
 
     # Mixed-input steps.
-    e2m1_decoding: float = 0.107  # These two are for a round,
+    e2m1_decoding: float = 0.107  # These seven are for a round: of MXFP4,
+    nvfp4_decoding: float = 0.15
+    int4_decoding: float = 0.107
     fp8_decoding: float = 0.137
-    row_scaling: float = 3.34e-05  # and this for each of its columns.
+    turned_decoding: float = 0.396  # of four-bit codes that run across K,
+    e2m1_narrowing: float = 0.235  # and of four-bit codes into FP8.
+    int4_narrowing: float = 0.139
+    row_scaling: float = 3.34e-05  # Promoting each of a round's columns.
     vote: float = 0.0246  # A warpgroup's wait at each stage,
+    nvfp4_stage: float = 0.0738  # or these two in formats that need no vote,
+    int4_stage: float = 0.0246
     decoding_drain: float = 0.0473  # and further with no gap.
     round_latency: float = 0.0402
     exposed_share: float = 0.603  # Of the tensor cores' time, that nothing else overlaps.
+    nvfp4_scales: float = 0.001  # Copying the scales of a round, which come a word at a time.
     mixed_input_crowding: float = 1.06  # How much of a further wave it costs to put two blocks on an SM.
     ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
