@@ -1,6 +1,9 @@
-"""The class `QuantizedTensor`: its parts, how it is traced, and how it is stored."""
+"""The class `QuantizedTensor`: its parts, and how it is traced.
 
-import copyreg
+A method that only looks itself up in `_FUNCTIONS` has its body in a file that imports this one, such as `joining.py`
+or `pickling.py`, which registers it with `implements`.
+"""
+
 import hashlib
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,12 +18,10 @@ from gemmsmith.formats.table import BY_ROWS, ROWS, WHOLE, Format
 from gemmsmith.frontend.quantized import stored
 from gemmsmith.frontend.quantized.readonly import NO_MEMORY, ReadOnly, Rule, like_in_inference, refuse_write
 
-STATE_VERSION = 1
 NOMINAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 _FUNCTIONS: dict[Any, Rule] = {}
 _AS_HELD = (None, 0)
-_OPTIONAL_PARTS = ("zeros", "global_scale")
 _PART_NAMES = ["_codes", "_scales", "_global_scale"]
 _NO_ADDRESS = 1 << 62  # No memory has an address with this bit.
 
@@ -172,36 +173,12 @@ class QuantizedTensor(ReadOnly):
     @staticmethod
     def cat(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
         """Joins tensors between their blocks. Joining rows of "fp8" gives "fp8_row", so that each keeps its scale."""
-        first = _first_of(tensors)
-        held, side = first._axis(dim)
-        if held == first.ndim - 2 and any(tensor._form.format in BY_ROWS for tensor in tensors):
-            return QuantizedTensor.cat([tensor._by_rows() for tensor in tensors], dim)
-        is_shared = held >= first.ndim - 2 and first._form.row.is_shared_along(held - first.ndim + 2)
-        for index, tensor in enumerate(tensors):
-            if any(
-                a != b
-                for axis, (a, b) in enumerate(zip(tensor.shape, first.shape, strict=True))
-                if axis != dim % first.ndim
-            ):
-                raise ValueError(
-                    f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
-                )
-            if index < len(tensors) - 1 and (is_shared or tensor.shape[dim] % side):
-                raise ValueError(f"tensors[{index}] ends inside a block of {first.format!r} along dim={dim}")
-        return _joined(tensors, lambda parts: torch.cat(parts, held))
+        return _FUNCTIONS[QuantizedTensor.cat](tensors, dim)  # type: ignore[no-any-return]
 
     @staticmethod
     def stack(tensors: Sequence["QuantizedTensor"], dim: int = 0) -> "QuantizedTensor":
         """Joins tensors along a new leading dimension, as of experts."""
-        first = _first_of(tensors)
-        if not (0 <= dim <= first.ndim - 2 or -first.ndim - 1 <= dim <= -3):
-            raise ValueError(f"dim={dim} must come before the last two dimensions")
-        for index, tensor in enumerate(tensors):
-            if tensor.shape != first.shape:
-                raise ValueError(
-                    f"tensors[{index}] has shape {tuple(tensor.shape)} and tensors[0] {tuple(first.shape)}"
-                )
-        return _joined(tensors, lambda parts: torch.stack(parts, dim))
+        return _FUNCTIONS[QuantizedTensor.stack](tensors, dim)  # type: ignore[no-any-return]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Moves the codes and scales to a device. Given another dtype, it returns the values as a plain tensor."""
@@ -290,30 +267,13 @@ class QuantizedTensor(ReadOnly):
         return self._as_same_kind(self._with(self._codes.clone(), *self._parts[1:]))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        state = self.__getstate__()
-        if protocol > torch.serialization.DEFAULT_PROTOCOL:  # Plain `pickle` cannot load PyTorch's 8-bit floats.
-            dtypes = {name: state[name].dtype for name in ("codes", "scales") if state[name].itemsize == 1}
-            state |= {name: state[name].view(torch.uint8) for name in dtypes} | {"part_dtypes": dtypes}
-        return copyreg.__newobj__, (QuantizedTensor,), state  # type: ignore[attr-defined]
+        return _FUNCTIONS[QuantizedTensor.__reduce_ex__](self, protocol)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Returns the checkpoint's form, so that a file outlives any change of the kernels' layout."""
-        _, transposed, dtype = self._form
-        plain = self._view(self._parts, self._form._replace(transposed=False))
-        state = {"codes": plain.codes, "scales": plain.scales, "format": self.format, "transposed": transposed}
-        state |= {name: part for name in _OPTIONAL_PARTS if (part := getattr(plain, name)) is not None}
-        return state | {"version": STATE_VERSION, "dtype": dtype, "is_parameter": isinstance(self, nn.Parameter)}
+    def __getstate__(self) -> Any:
+        return _FUNCTIONS[QuantizedTensor.__getstate__](self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version") != STATE_VERSION:
-            raise ValueError(f"this QuantizedTensor was saved in version {state.get('version')}; upgrade gemmsmith")
-        state = state | {name: state[name].view(dtype) for name, dtype in state.get("part_dtypes", {}).items()}
-        optional = {name: state.get(name) for name in _OPTIONAL_PARTS}
-        plain = QuantizedTensor.from_parts(state["codes"], state["scales"], state["format"], **optional)
-        form = Form(plain._form.format, state["transposed"], state.get("dtype", torch.bfloat16))
-        self._become(plain._view(plain._parts, form))
-        if state.get("is_parameter"):
-            internals.mark_as_parameter(self)
+        _FUNCTIONS[QuantizedTensor.__setstate__](self, state)
 
     def _as_same_kind(self, copy: "QuantizedTensor") -> "QuantizedTensor":
         if isinstance(self, nn.Parameter):
@@ -464,27 +424,6 @@ def _wrap(
     return tensor
 
 
-def _joined(tensors: Sequence[QuantizedTensor], join: Callable[[list[Tensor]], Tensor]) -> QuantizedTensor:
-    if any(tensor._form.format != tensors[0]._form.format for tensor in tensors):
-        tensors = [tensor._by_rows() for tensor in tensors]
-    codes, *scales = [list(parts) for parts in zip(*[parts_of(tensor) for tensor in tensors], strict=True)]
-    joined = [join([part.view(torch.uint8) for part in codes]).view(codes[0].dtype), *[join(part) for part in scales]]
-    (format, transposed, dtype), (scales_dtype, dropped) = tensors[0]._form, tensors[0]._given
-    for tensor in tensors:
-        dtype = torch.promote_types(dtype, tensor.dtype)
-        scales_dtype = scales_dtype if tensor._given[0] == scales_dtype else None
-    form, given = Form(format, transposed, dtype), (scales_dtype, dropped)
-    return wrap_parts(joined, form, given)._laid_out()
-
-
-def _first_of(tensors: Sequence[QuantizedTensor]) -> QuantizedTensor:
-    if not isinstance(tensors, list | tuple) or not tensors or not isinstance(tensors[0], QuantizedTensor):
-        raise TypeError("tensors must be a list of one QuantizedTensor or more")
-    for index, tensor in enumerate(tensors):
-        tensors[0]._check_alike(f"tensors[{index}]", tensor)
-    return tensors[0]
-
-
 def is_plain(value: Any) -> bool:
     """Returns whether `value` is a tensor that is not quantised."""
     return isinstance(value, Tensor) and not isinstance(value, QuantizedTensor)
@@ -505,4 +444,3 @@ _library.define(
 _library.impl("wrap_parts", _wrap_flat, "CompositeImplicitAutograd")
 
 setattr(QuantizedTensor, internals.CACHE_KEY_METHOD, QuantizedTensor._cache_key)
-torch.serialization.add_safe_globals([QuantizedTensor])
