@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load, save
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 import gemmsmith as gs
 from tests.support import assert_same, relative_error
@@ -152,6 +153,35 @@ def test_a_gated_mlp_is_its_three_layers_and_respects_their_hooks(native):
         assert relative_error(result, wanted.detach()) < 0.01
     mlp.up_proj.register_forward_hook(lambda module, args, result: result * 0)
     assert torch.equal(mlp(x), mlp.down_proj.bias.expand(7, -1))
+
+
+def doubled_by_a_subclass(layer, name):
+    layer.__class__ = type("Doubled", (type(layer),), {name: property(lambda layer: 2 * layer._parameters[name])})
+
+
+def held_as_a_buffer(layer, name):
+    doubled = 2 * getattr(layer, name).detach()
+    delattr(layer, name)
+    layer.register_buffer(name, doubled)
+
+
+REPLACEMENTS = {
+    "parametrised": lambda layer, name: parametrize.register_parametrization(layer, name, nn.Tanh()),
+    "pruned": lambda layer, name: prune.l1_unstructured(layer, name, 0.5),
+    "shadowed": lambda layer, name: vars(layer).update({name: 2 * getattr(layer, name)}),
+    "subclass": doubled_by_a_subclass,
+    "buffer": held_as_a_buffer,
+}
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+@pytest.mark.parametrize("how", REPLACEMENTS)
+def test_a_layer_uses_the_tensor_that_its_attribute_gives(how, name):
+    mlp, x = gs.nn.GatedMLP(8, 16, True), torch.randn(3, 8)
+    REPLACEMENTS[how](mlp.up_proj, name)
+    up = F.linear(x, mlp.up_proj.weight, mlp.up_proj.bias)
+    torch.testing.assert_close(mlp.up_proj(x), up)
+    torch.testing.assert_close(mlp(x), mlp.down_proj(F.silu(mlp.gate_proj(x)) * up))
 
 
 def test_an_fp8_mlp_is_the_same_with_and_without_gradients(native):

@@ -16,6 +16,8 @@ from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.ir.program import Cut, Node, ProductOptions
 from gemmsmith.ir.sizes import element_count
 
+SHARED = "shared"  # In place of the up projection's scale: it reads the gate's quantised input.
+
 
 def as_input(x: Tensor) -> Tensor:
     return autocast((x,))[0] if is_any_autocast_enabled() else x  # type: ignore[no-any-return]
@@ -61,15 +63,14 @@ def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, o
 
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
-    activation: Any, format: str | None, scale: Any = None, up_scale: Any = None, down_scale: Any = None,
-    up_differs: bool = False,
+    activation: Any, format: str | None, scale: Any = None, up_scale: Any = SHARED, down_scale: Any = None,
 ) -> Node:  # fmt: skip
     """`format` is that of each product's input, and the scales are the layers' fixed ones.
 
-    The up projection reads the gate's quantised input unless `up_differs`. Only then are the two separate kernels.
+    The gate and the up projection are one kernel if `up_scale` is `SHARED`. Otherwise each quantises `x` for itself.
     """
     rows = _rows(recording, x, gate, format, scale) if format else x
-    up_rows = _rows(recording, x, up, format, up_scale) if format and up_differs else rows
+    up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale != SHARED else rows
     g, u = _product(recording, rows, gate, gate_bias, format), _product(recording, up_rows, up, up_bias, format)
     return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
 

@@ -110,14 +110,30 @@ class Linear(QuantizableModule, nn.Linear):
             nn.init.uniform_(self.bias, -bound, bound)
 
     def forward(self, input: Tensor) -> Tensor:
-        if (self.recipe or self.activation_format) and is_plain(input):
-            options = self.activation, self.activation_format or "fp8_group", self.recipe, self.input_scale
-            return call(quantized_linear, (as_input(input), self.weight, self.bias, *options))  # type: ignore[no-any-return]
-        result: Tensor = gs.linear(input, self.weight, self.bias, activation=self.activation)
+        weight, bias, scale = tensors_of(self)
+        format, recipe = self.activation_format, self.recipe
+        if (format or recipe) and is_plain(input):
+            arguments = as_input(input), weight, bias, self.activation, format or "fp8_group", recipe, scale
+            return call(quantized_linear, arguments)  # type: ignore[no-any-return]
+        result: Tensor = gs.linear(input, weight, bias, activation=self.activation)
         return result
 
     def extra_repr(self) -> str:
         return super().extra_repr() + self._formats_repr()
+
+
+def tensors_of(layer: Linear) -> tuple[Any, Any, Any]:
+    """Returns a layer's `weight`, `bias` and `input_scale`. Every call pays for this.
+
+    It reads the module's tables, since each attribute would go through `nn.Module.__getattr__`, which is slow. That is
+    wrong if a subclass or the instance has an attribute of the name, as under a parametrisation, pruning or FSDP.
+    """
+    attributes = layer.__dict__
+    if type(layer) is Linear and "weight" not in attributes and "bias" not in attributes:
+        parameters = internals.parameter_table(layer)
+        if "weight" in parameters and "bias" in parameters:
+            return parameters["weight"], parameters["bias"], internals.buffer_table(layer).get("input_scale")
+    return layer.weight, layer.bias, layer.input_scale
 
 
 def _checked_scale(scale: Any) -> Tensor | None:

@@ -1,4 +1,9 @@
-"""`GatedMLP`."""
+"""`GatedMLP`, and `JoinedMLP` for models whose gate and up projections are one layer.
+
+The gate and the up run as one kernel only if they read one quantised input, and so have one `input_scale`. Comparing
+two scales at each call would make the host wait for the GPU, so only the same tensor counts as the same scale. PyTorch
+moves and loads each layer's buffers by themselves, so `GatedMLP` steps in to keep that tensor shared, or to part it.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +18,8 @@ from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import autocast
 from gemmsmith.frontend.quantized import is_plain
-from gemmsmith.nn.functional import gated_mlp, joined_mlp
-from gemmsmith.nn.linear import Linear
+from gemmsmith.nn.functional import SHARED, gated_mlp, joined_mlp
+from gemmsmith.nn.linear import Linear, tensors_of
 
 _FUNCTIONS: dict[str, Any] = {
     "relu": F.relu,
@@ -60,13 +65,22 @@ class GatedMLP(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        layers = self.gate_proj, self.up_proj, self.down_proj
-        if _can_fuse(x, layers):
-            return _fused(gated_mlp, x, layers, self.activation)
-        return self.down_proj(_function(self.activation)(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
+        children: Any = internals.child_table(self)  # It is quicker than `nn.Module.__getattr__`.
+        gate, up, down = children.get("gate_proj"), children.get("up_proj"), children.get("down_proj")
+        if not _can_fuse(x, (gate, up, down)):
+            return self.down_proj(_function(self.activation)(self.gate_proj(x)) * self.up_proj(x))  # type: ignore[no-any-return]
+        gate_weight, gate_bias, gate_scale = tensors_of(gate)
+        up_weight, up_bias, up_scale = tensors_of(up)
+        down_weight, down_bias, down_scale = tensors_of(down)
+        tensors: Any = x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias
+        if internals.is_any_autocast_enabled():
+            tensors = autocast(tensors[:4], tensors[4:])
+        format = gate.activation_format
+        scales = (gate_scale, SHARED if up_scale is gate_scale else up_scale, down_scale) if format else ()
+        return call(gated_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Keeps a shared `input_scale` shared. PyTorch moves each layer's buffers by themselves."""
+        """Keeps a shared `input_scale` shared."""
         gate, up = _gate_and_up(self)
         was_shared = _share_a_scale(gate, up)
         super()._apply(fn, recurse)
@@ -131,36 +145,34 @@ class JoinedMLP(nn.Module):
     activation: Activation
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        layers = self.gate_up_proj, self.down_proj
-        if _can_fuse(hidden_states, layers):
-            return _fused(joined_mlp, hidden_states, layers, self.activation)
-        g, u = self.gate_up_proj(hidden_states).chunk(2, -1)
-        return self.down_proj(_function(self.activation)(g) * u)  # type: ignore[no-any-return]
+        children: Any = internals.child_table(self)
+        gate_up, down = children.get("gate_up_proj"), children.get("down_proj")
+        if not _can_fuse(hidden_states, (gate_up, down)):
+            g, u = self.gate_up_proj(hidden_states).chunk(2, -1)
+            return self.down_proj(_function(self.activation)(g) * u)  # type: ignore[no-any-return]
+        gate_up_weight, gate_up_bias, gate_up_scale = tensors_of(gate_up)
+        down_weight, down_bias, down_scale = tensors_of(down)
+        tensors: Any = hidden_states, gate_up_weight, down_weight, gate_up_bias, down_bias
+        if internals.is_any_autocast_enabled():
+            tensors = autocast(tensors[:3], tensors[3:])
+        format = gate_up.activation_format
+        scales = (gate_up_scale, down_scale) if format else ()
+        return call(joined_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
 
 
 def _function(activation: Activation) -> Any:
     return _FUNCTIONS[activation] if isinstance(activation, str) else activation
 
 
-def _can_fuse(x: Tensor, layers: tuple[Linear, ...]) -> bool:
+def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
+    """Whether the layers take inputs of one format, and their tensors say all that calling them would do.
+
+    An adapter or a hook does more.
+    """
+    format = getattr(layers[0], "activation_format", None)
     for layer in layers:
-        if not _is_bare(layer) or layer.activation_format != layers[0].activation_format:
+        if type(layer) is not Linear or "forward" in layer.__dict__ or internals.has_hooks(layer):
             return False
-    return not layers[0].activation_format or is_plain(x)
-
-
-def _fused(program: Any, x: Tensor, layers: tuple[Linear, ...], activation: Activation) -> Tensor:
-    operands, biases = (x, *[layer.weight for layer in layers]), tuple([layer.bias for layer in layers])
-    tensors = autocast(operands, biases) if internals.is_any_autocast_enabled() else operands + biases
-    format = layers[0].activation_format
-    scales: list[Any] = [layer.input_scale for layer in layers] if format else []
-    if len(scales) == 3:  # Comparing the values would make the host wait, so only one tensor counts as one scale.
-        scales = [scales[0], None, scales[2]] if scales[0] is scales[1] else [*scales, True]
-    return call(program, (*tensors, activation, format, *scales))  # type: ignore[no-any-return]
-
-
-def _is_bare(layer: nn.Module) -> bool:
-    """Whether its weights say all that calling it would do. An adapter or a hook does more."""
-    if type(layer) is not Linear or layer.recipe or layer.activation is not None or "forward" in layer.__dict__:
-        return False
-    return not internals.has_hooks(layer)
+        if layer.recipe or layer.activation is not None or layer.activation_format != format:
+            return False
+    return not format or is_plain(x)
