@@ -13,7 +13,7 @@ from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.backends.triton.compiler import Kernel
 from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
-from gemmsmith.backends.triton.planning.traits import PACKED, type_name
+from gemmsmith.backends.triton.planning.traits import type_name
 from gemmsmith.formats.table import WHOLE, Format
 from gemmsmith.ir.kernels import Combine, Dequantize, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, dtype_name
@@ -33,10 +33,6 @@ class Quantizing:
     stage: str  # "blocks" or "rows"; for a scale per matrix, "measure" and then "encode", or else "fixed".
     combines: bool  # Whether a row is a token's sum of rows. Only for "blocks".
 
-    @property
-    def codes_per_element(self) -> int:
-        return 8 if self.code == "e2m1" else 1
-
 
 @dataclass(frozen=True, slots=True)
 class Dequantizing:
@@ -46,10 +42,6 @@ class Dequantizing:
     block: tuple[int, int]
     has_global_scale: bool
     tile: tuple[int, int] = (16, 256)
-
-    @property
-    def codes_per_element(self) -> int:
-        return 8 if self.code in PACKED else 1
 
 
 def dequantize_kernel(values: torch.dtype, format: Format, block: tuple[int, int], codes: torch.dtype) -> Kernel:

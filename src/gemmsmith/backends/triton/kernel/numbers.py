@@ -17,11 +17,17 @@ TOPS_OF_SIZES = tl.constexpr(0x01000100)
 
 
 @triton.constexpr_function
+def codes_per_element(name: str) -> int:
+    """Counts the codes in one element of `type_named(name)`. Four-bit codes are loaded and stored in words of eight."""
+    return 8 if name in ("e2m1", "uint4") else 1
+
+
+@triton.constexpr_function
 def type_named(name: str) -> tl.dtype:
     """Returns the type in which elements are loaded and stored."""
     if name in ("bfloat16", "float16", "float32", "int8", "int32", "int64"):
         return getattr(tl, name)
-    return tl.uint32 if name in ("e2m1", "uint4") else tl.uint8
+    return tl.uint32 if codes_per_element(name) > 1 else tl.uint8
 
 
 @triton.constexpr_function

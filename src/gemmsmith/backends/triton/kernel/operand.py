@@ -44,7 +44,8 @@ def _loaded_type(config: Any, index: int) -> tl.dtype:
 def _packing(config: Any, index: int) -> tuple[int, int]:
     """Counts the codes in one loaded element, down the rows and along K."""
     access = config.traits.tensors[index]
-    return (1, 1) if access.dtype not in ("e2m1", "uint4") else (1, 8) if access.row_major else (8, 1)
+    count = numbers.codes_per_element(access.dtype)
+    return (1, count) if access.row_major else (count, 1)
 
 
 @triton.jit

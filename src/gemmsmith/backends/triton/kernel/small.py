@@ -7,7 +7,7 @@ from gemmsmith.backends.triton.kernel import numbers
 from gemmsmith.backends.triton.kernel.arguments import Matrix, ceil_div, inside, known_multiple, pointer_to, window
 from gemmsmith.backends.triton.kernel.epilogue import store_blocks
 from gemmsmith.backends.triton.kernel.launching import name_of
-from gemmsmith.backends.triton.kernel.numbers import narrowed, type_named, widened
+from gemmsmith.backends.triton.kernel.numbers import codes_per_element, narrowed, type_named, widened
 from gemmsmith.backends.triton.kernel.quantizer import codes_for, quantized, scale_for, sizes_of
 
 
@@ -82,10 +82,11 @@ def _tile_of_sums(
 def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program takes a tile of whole blocks, or whole rows. `Q` is a `Quantizing`."""
     CODE: tl.constexpr = Q.code
+    PER_ELEMENT: tl.constexpr = codes_per_element(CODE)
     rows, columns, down, across, top_k, scales_layer, scales_row, scales_column = arguments[1]
     columns, one = known_multiple(columns, Q.vector), tl.full((), 1, tl.int64)
     matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
-    row, ends, width = number // across * Q.tile[0], (rows, columns), columns.to(tl.int64) // Q.codes_per_element
+    row, ends, width = number // across * Q.tile[0], (rows, columns), columns.to(tl.int64) // PER_ELEMENT
     values = pointer_to(arguments[0][0], type_named(Q.dtype), Q.vector) + matrix * rows * columns
     values = Matrix(values, columns.to(tl.int64), one)
     codes = Matrix(
@@ -100,7 +101,7 @@ def quantize(arguments: tl.tuple, Q: tl.constexpr, NAME: tl.constexpr) -> None:
         else:
             tile = _tile(values, corner, ends, Q)
         tile_codes, tile_scales = quantized(tile, CODE, Q.is_mx, Q.block[0], Q.block[1])
-        store_blocks(codes, tile_codes, corner, ends, 1, Q.codes_per_element)
+        store_blocks(codes, tile_codes, corner, ends, 1, PER_ELEMENT)
         store_blocks(scales, tile_scales, corner, ends, Q.block[0], Q.block[1])
     else:
         maximum = pointer_to(arguments[0][3], tl.int32) + (0 if Q.stage == "fixed" else matrix)
@@ -140,7 +141,7 @@ def _locate(address: tl.tensor, TYPE: tl.constexpr, strides: tl.tuple, place: tl
 @triton.jit(repr=name_of)
 def dequantize(arguments: tl.tuple, D: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program takes a tile. `D` is a `Dequantizing`."""
-    PER_ELEMENT: tl.constexpr = D.codes_per_element
+    PER_ELEMENT: tl.constexpr = codes_per_element(D.code)
     addresses, strides = arguments[0], arguments[1][1]
     rows, columns, down, across = arguments[1][0]
     matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
