@@ -16,13 +16,30 @@ TREES = {
     ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in SOURCE.glob("gemmsmith/**/*.py")
 }
-LAZY = {("gemmsmith", "gemmsmith.nn"), ("gemmsmith", "gemmsmith.distributed")}  # Loaded by the package's `__getattr__`.
+# The only imports that may point upwards or close a cycle. Each runs at a first use, and not when its file loads.
+LAZY = {("gemmsmith", f"gemmsmith.{name}") for name in ("nn", "distributed", "compat.transformers.saving")}
+LAZY |= {("gemmsmith.backends", f"gemmsmith.backends.{name}.backend") for name in ("hopper", "triton")}
 
 
-def imports(tree):
-    """Yields every module of ours that any statement imports, inside a function too."""
+def name_pattern(node, module):
+    """Returns a regular expression for the names that an expression may give. What it cannot read may be anything."""
+    if isinstance(node, ast.Constant):
+        return ".*" if node.value.startswith(".") else re.escape(node.value)
+    if isinstance(node, ast.JoinedStr):
+        return "".join(
+            re.escape(part.value) if isinstance(part, ast.Constant) else name_pattern(part.value, module)
+            for part in node.values
+        )
+    return re.escape(module) if ast.unparse(node) == "__name__" else ".*"
+
+
+def imports(module, tree):
+    """Yields every module of ours that a statement or a call may import, inside a function too."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
+            pattern = name_pattern(node.args[0], module)
+            yield from (name for name in TREES if re.fullmatch(pattern, name))
+        elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in TREES)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "imports are absolute"
@@ -30,7 +47,26 @@ def imports(tree):
                 yield name if name in TREES else node.module
 
 
-IMPORTS = {module: {name for name in imports(tree) if (module, name) not in LAZY} for module, tree in TREES.items()}
+IMPORTS = {
+    module: {name for name in imports(module, tree) if (module, name) not in LAZY} for module, tree in TREES.items()
+}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "import_module('gemmsmith.compat')",
+        "importlib.import_module(f'gemmsmith.{name}')",
+        "import_module('..compat', __name__)",
+        "__import__(name)",
+    ],
+)
+def test_an_import_by_name_counts(call):
+    assert "gemmsmith.compat" in imports("gemmsmith.nn", ast.parse(call))
+
+
+def test_every_lazy_import_still_exists():
+    assert all(name in imports(module, TREES[module]) for module, name in LAZY)
 
 
 def test_a_folder_imports_only_those_below_it():

@@ -48,6 +48,7 @@ def test_importing_is_light_and_leaves_cuda_alone():
         [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT / "src")}, text=True
     )
     assert not re.findall(r"(?<![\w.])(?:cuda\.bindings|triton|rich|matplotlib|sympy|torch\._dynamo)\b", loaded)
+    assert not re.findall(r"\bgemmsmith\.(?:nn|distributed|compat|cli)\b", loaded)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Matrix products for PyTorch, on GPU kernels compiled at run time."""
 
+import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from gemmsmith.api.tune import tune
 from gemmsmith.api.warm import warm
 from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.planning.schedule import Schedule, ScheduleError
+from gemmsmith.runtime import hooks as _hooks
 from gemmsmith.runtime.settings import batch_invariant, reserve_sms
 
 if TYPE_CHECKING:
@@ -41,6 +44,20 @@ __version__ = "0.1.0"
 
 def __getattr__(name: str) -> Any:
     """These load at their first use."""
-    if name in ("nn", "distributed"):
-        return import_module(f"{__name__}.{name}")
+    if name == "nn":
+        return import_module("gemmsmith.nn")
+    if name == "distributed":
+        return import_module("gemmsmith.distributed")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _prepare_for_saving(model: Any) -> None:
+    """Loads the adapter if Transformers is in use, whose own `save_pretrained` would write codes with no config."""
+    if "transformers.modeling_utils" in sys.modules:
+        with suppress(ImportError):  # An older Transformers is not ours to mend.
+            from gemmsmith.compat.transformers.saving import prepare_for_saving
+
+            prepare_for_saving(model)
+
+
+_hooks.after_quantizing.append(_prepare_for_saving)  # Here, since this runs however `gemmsmith.nn` is imported.

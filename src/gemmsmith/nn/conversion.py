@@ -3,14 +3,11 @@
 It decides what becomes of every layer, and checks that it can be done, before it changes any.
 """
 
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from importlib import import_module
 from typing import Any, TypeVar
 
 from torch import nn
@@ -25,6 +22,7 @@ from gemmsmith.nn.converters import Converter, LinearConverter
 from gemmsmith.nn.offloading import offloading_hooks
 from gemmsmith.nn.report import ADAPTER, IGNORED, note_reason, warn_of_misses
 from gemmsmith.nn.state import check_format, quantize_weight
+from gemmsmith.runtime import hooks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -44,10 +42,9 @@ def convert(
     'QuantizedTensor'
     """
     convert_layers(model, format, activation_format, checked_arguments(model, format, activation_format, ignore))
-    if format and "transformers.modeling_utils" in sys.modules:
-        # Its `save_pretrained` would write codes with no config. An older one is not ours to mend.
-        with suppress(ImportError):
-            import_module("gemmsmith.compat.transformers.saving").prepare_for_saving(model)
+    if format:
+        for hook in hooks.after_quantizing:
+            hook(model)
     return model
 
 
