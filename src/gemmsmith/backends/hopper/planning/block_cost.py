@@ -81,7 +81,6 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
     slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
-    staging = staging + rates.nvfp4_scales * (_has_e4m3_scales(config) * config.products * m * k / (WGMMA_M * SCALED_K))
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")

@@ -65,7 +65,6 @@ class Rates(NamedTuple):
     decoding_drain: float = 0.0473  # and further with no gap.
     round_latency: float = 0.0402
     exposed_share: float = 0.603  # Of the tensor cores' time, that nothing else overlaps.
-    nvfp4_scales: float = 0.001  # Copying the scales of a round, which come a word at a time.
     mixed_input_crowding: float = 1.06  # How much of a further wave it costs to put two blocks on an SM.
     ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
