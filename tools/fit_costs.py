@@ -104,7 +104,7 @@ class HopperEstimates:
             model = model._replace(extent=model.extent._replace(members=()))
             block = self._blocks.setdefault((config, traffic.lines), len(self._blocks))
             worker = Worker(None, oriented(config.cluster, config.swap), config.reduction, config.on_chip_splits)
-            kind = plan.gpu, traffic.main_loop, traffic.grouping, traffic.quantizes, config.reduction, config.swap
+            kind = plan.gpu, traffic.main_loop, traffic.grouping, traffic.has_bundles, config.reduction, config.swap
             alike[kind].append((place, block, (model, worker, footprint, grid)))
         self._groups = [
             (list(places), list(blocks), stacked(rest))

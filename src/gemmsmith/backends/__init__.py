@@ -89,6 +89,12 @@ def can_list(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> bool:
     return backend_named(_chosen(gemm, _available(gpu, asked.backend), asked.backend)[0]).can_list(gemm, mode)
 
 
+def can_join(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> bool:
+    """Says whether the back end that would run the parts of a joined Gemm takes it whole."""
+    name, _ = _chosen(gemm.segments[0], _available(gpu, asked.backend), asked.backend)
+    return backend_named(name).can_join(gemm, mode)
+
+
 def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     """Returns the cheapest plan that keeps every field of `asked`, or raises a ScheduleError."""
     gpu = _available(gpu, asked.backend)
@@ -118,7 +124,7 @@ def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list
     """Returns the planner's own choice, and then its next best on that back end: `count` plans at most."""
     if plan.gpu.is_green:
         raise ValueError("tune times on its own stream, which has the whole GPU; call it outside the green context")
-    if plan.dequantized or mode.batch_invariant:
+    if plan.dequantized or mode.batch_invariant or plan.gemm.rotary:  # A trial has no tables or positions.
         return [plan]
     request = Request(plan.gemm, plan.gpu, with_implications(asked, plan.gemm.grouping), mode)
     return [plan, *backend_named(plan.schedule.backend).rivals(request, plan, count - 1)]

@@ -12,7 +12,7 @@ _TYPE_WORDS = {
     "bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2",
     "float4_e2m1fn_x2": "e2m1", "float8_e8m0fnu": "e8m0",
 }  # fmt: skip
-_GROUPING_WORDS = {None: None, "m": "ragged", "n": "ragged", "k": "raggedk", "list": "list"}
+_GROUPING_WORDS = {"m": "ragged", "n": "ragged", "k": "raggedk"}
 _UNNAMED = (*LEAVES, "to_bfloat16", "to_float16", "to_float32", "copy", "detach")
 
 
@@ -35,5 +35,5 @@ def gemm_name(
     layout = ("t" if k_major[0] else "n") + ("n" if k_major[1] else "t")
     operations = dict.fromkeys(node.operation for node in epilogue.nodes if node.operation not in _UNNAMED)
     sizes, codes = "x".join(map(str, tile)), dict.fromkeys(output_codes)
-    words = *dict.fromkeys(types), sizes, layout, _GROUPING_WORDS[grouping], reduction, *operations
+    words = *dict.fromkeys(types), sizes, layout, _GROUPING_WORDS.get(grouping or "", grouping), reduction, *operations
     return kernel_name(*words, "to" if codes else None, *codes)

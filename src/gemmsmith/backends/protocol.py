@@ -14,7 +14,7 @@ from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
 
 Runner = Callable[[Sequence[Tensor], Sequence[float]], None]  # Takes `Gemm.in_launch_order`, and the scalars.
-SmallRunner = Callable[[Sequence[Tensor]], None]  # Takes a small kernel's inputs and then its outputs.
+SmallRunner = Callable[..., None]  # Takes a small kernel's inputs and then its outputs, and any scalars.
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
@@ -36,6 +36,10 @@ class Backend(Protocol):
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         """Says whether this Gemm can be a member of a list."""
+
+    def can_join(self, gemm: Gemm, mode: Mode) -> bool:
+        """Says whether it takes a Gemm that `is_joined`. If not, it is given the parts as launches of their own."""
+        return False
 
     def check_schedule(self, request: Request) -> None:
         """Raises if no Gemm of this kind could keep the schedule's fields."""
@@ -80,6 +84,7 @@ def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str 
     for tensor in gemm.inputs + gemm.outputs:
         if tensor.layout.dtype not in _EPILOGUE_DTYPES:
             return f"there is no kernel with {dtype_name(tensor.layout.dtype)} in its epilogue"
-    if len(gemm.products) > 1 and not all(member.dual_side for member in gemm.members or (gemm,)):
-        return "a kernel takes one product, or two with an accumulator each that share an operand and lie alike"
+    is_dual = len(gemm.products) > 1 and gemm.segment_axis != "k"
+    if is_dual and not all(member.dual_side for member in gemm.members or (gemm,)):
+        return "a kernel takes a sum of products, or two with an accumulator each that share an operand and lie alike"
     return None

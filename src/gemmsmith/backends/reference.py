@@ -1,6 +1,7 @@
 """The reference back end: any plan in plain PyTorch, on any device. It uses no field of the schedule."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch import Tensor
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner
 from gemmsmith.formats import codec
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, PartialReduction
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request
@@ -42,6 +43,9 @@ class Reference(Backend):
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         return True
 
+    def can_join(self, gemm: Gemm, mode: Mode) -> bool:
+        return gemm.segment_axis == "k" and not (gemm.rotary or gemm.partial_input)
+
     def check_schedule(self, request: Request) -> None:
         pass
 
@@ -70,11 +74,7 @@ class Reference(Backend):
         return run
 
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
-        if isinstance(node, Route):
-            return partial(_route, node)
-        if isinstance(node, Dequantize):
-            return partial(_dequantize, node)
-        return _combine if isinstance(node, Combine) else partial(_quantize, node)
+        return _combine if isinstance(node, Combine) else partial(_SMALL_KERNELS[type(node)], node)
 
     def source_text(self, plan: Plan) -> str:
         return f"// The reference back end evaluates: {plan.gemm.epilogue}\n"
@@ -222,5 +222,41 @@ def _quantize(node: Quantize, tensors: Sequence[Tensor]) -> None:
         target.copy_(part)
 
 
+def _reduce(node: Reduce, tensors: Sequence[Tensor]) -> None:
+    """In float64, the order of a sum shows in no fp32 bit."""
+    values, result = (tensor.detach() for tensor in tensors)
+    total = getattr(values.view(node.shape).double(), node.operation)(1)
+    result.view(total.shape).copy_(total / node.divisor)
+
+
+def _rotary(node: Rotary, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    values, cos, sin, gain, positions, target = (tensor.detach() for tensor in tensors)
+    (size, norm, rotation), wide = node.form, torch.promote_types(node.dtype, torch.float32)
+    heads = values.as_strided((math.prod(node.shape) * size,), (1,)).view(*node.shape, size).to(wide, copy=True)
+    if norm:
+        heads *= (heads.double().square().mean(-1, keepdim=True) + scalars[0]).rsqrt().to(wide)
+        heads *= gain.as_strided((size,), (1,)) if norm.gain_dtype else 1
+    if rotation:
+        width, half = rotation.width, rotation.width // 2
+        cuts = (slice(0, width, 2), slice(1, width, 2)) if rotation.interleaved else (slice(half), slice(half, width))
+        shape, before = (*node.shape, half if rotation.half_tables else width), heads.clone()
+        tables = [table.as_strided(shape, (*at, 1)) for table, at in zip((cos, sin), node.strides[1:], strict=True)]
+        for cut, other, sign in zip(cuts, cuts[::-1], rotation.signs, strict=True):
+            cosines, sines = tables if rotation.half_tables else (table[..., cut] for table in tables)
+            heads[..., cut] = before[..., cut] * cosines + sign * before[..., other] * sines
+    sequences, tokens, count = node.shape
+    lines = target.as_strided((sequences, node.length or tokens, count, size), (*node.strides[0], 1))
+    lines[:, positions.as_strided((tokens,), (1,)) if node.length else slice(None)] = heads.to(node.dtype)
+
+
 def _dequantize(node: Dequantize, tensors: Sequence[Tensor]) -> None:
     tensors[-1].copy_(codec.dequantized(tensors[:-1], node.format, node.block, node.dtype))
+
+
+_SMALL_KERNELS: dict[type, Callable[..., None]] = {
+    Route: _route,
+    Quantize: _quantize,
+    Dequantize: _dequantize,
+    Reduce: _reduce,
+    Rotary: _rotary,
+}

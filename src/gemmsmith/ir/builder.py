@@ -5,13 +5,14 @@ Equal nodes are made once. A demand on known sizes raises at once, and one on sy
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from gemmsmith.formats.table import ROWS
+from gemmsmith.ir.kernels import HeadForm
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import (
     ORDINARY,
@@ -31,6 +32,7 @@ LARGEST_SIZE = 2**31 - 1
 # A "mul" with one of these attributes has a cheaper gradient than any other. Its first argument is a product.
 ALPHA, ROW_WEIGHTS = "alpha", "row weights"
 CAST = "cast"  # The attribute of a "copy" that only changes how a value is stored.
+OWN_KERNEL = "own kernel"  # That of a "copy" which may have a kernel with no product, even in a fused function.
 
 
 class Builder:
@@ -221,6 +223,12 @@ class Builder:
         self.require_shape(out.shape, value.shape, "out has shape {} and the result has {}", out.shape, value.shape)
         return self.node("store", (value, out), out.shape, out.dtype)
 
+    def put(self, value: Node, out: Node, positions: Node, dimension: int) -> Node:
+        """Writes a value into an input, at these positions along one dimension, as `index_copy_` does."""
+        wanted = (*out.shape[:dimension], *positions.shape, *out.shape[dimension + 1 :])
+        self.require_shape(value.shape, wanted, "the values have shape {} and must have {}", value.shape, wanted)
+        return self.node("put", (value, out, positions), out.shape, out.dtype, dimension)
+
     # These two have their first argument's value, and differ only in their gradients.
 
     def straight_through(self, rounded: Node, original: Node) -> Node:
@@ -320,6 +328,10 @@ class Builder:
                 return parts[attribute]  # type: ignore[index]
             case "reduce", [value]:
                 return self.reduce(attribute.operation, value, attribute.dimensions, dtype)
+            case "put", [value, out, positions]:
+                return self.put(value, out, positions, attribute)
+            case "rotary", [_, *_] if isinstance(attribute[0], HeadForm):  # Only a pass makes one, and no text.
+                return self.node(operation, arguments, node.shape, dtype, attribute)
             case "sum_to", [value]:
                 return self.sum_to(value, shape, dtype)
             case "assemble", _:
@@ -335,6 +347,21 @@ class Builder:
             case "sort" | "unsort", [values, rows]:
                 return self.reorder(operation, values, rows)
         raise ValueError(f"no operation is called {operation} and takes {len(arguments)} arguments")
+
+
+Rule = Callable[[Builder, Node, Mapping[Node, Node]], Node | None]
+
+
+def rewritten(program: Program, rule: Rule, input_shape: Callable[[Shape], Shape] = tuple) -> Program:
+    """Copies a program node by node. `rule(builder, node, copies)` may return another node in place of a copy."""
+    builder, copies = Builder(), dict[Node, Node]()
+    copies |= {node: builder.input(node.attribute, input_shape(node.shape), node.dtype) for node in program.inputs}
+    for node in program.nodes:
+        if node not in copies:
+            builder.origin, arguments = node.origin, [copies[argument] for argument in node.arguments]
+            copies[node] = builder.node(node.operation, arguments, node.shape, node.dtype, node.attribute)
+            copies[node] = rule(builder, node, copies) or copies[node]
+    return replace(program, inputs=tuple(builder.inputs), outputs=tuple(copies[node] for node in program.outputs))
 
 
 def check_limit(name: str, shape: Shape) -> None:

@@ -14,12 +14,14 @@ import torch
 
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.kernels import Rotary
 from gemmsmith.ir.layout import Layout, dtype_name
 
 # Operands come in the order in which the products first use them, and scales in the order of what they scale.
-# After these tensors, a ragged product takes OFFSETS, and then INDEX if it gathers.
+# After these tensors, a ragged product takes OFFSETS, and then INDEX if it gathers. A rotary one takes Rotary.INPUTS.
 ROLES = ("operand", "input", "output", "operand scales", "output scales")
 OFFSETS, INDEX = "offsets", "index"
+MOST_SEGMENTS = 4
 
 _OTHER_SIDE = {"a": "b", "b": "a", "": ""}
 
@@ -98,6 +100,8 @@ class Gemm:
     ragged: Ragged | None = None
     members: tuple["Gemm", ...] = ()  # Those of a list. The other fields are then the largest member's.
     dequantized: str = ""  # The sides whose quantised operands a kernel turns into values as it loads them.
+    joined_along: str = ""  # "m" or "n" if the members are no list, but segments of that axis that share an operand.
+    rotary: Rotary | None = None  # What the last output passes through on its way. Its scalar follows the epilogue's.
 
     named: dict[str, GemmTensor] = _derived()  # noqa: RUF009
     operands: tuple[GemmTensor, ...] = _derived()
@@ -131,6 +135,43 @@ class Gemm:
         largest = max(members, key=lambda member: (member.flops, member.m * member.n))
         return replace(largest, batch=(len(members),), members=tuple(members))
 
+    @staticmethod
+    def side_by_side(members: Sequence["Gemm"]) -> "Gemm":
+        """Joins Gemms that have one `list_kind` and one `a` into one launch."""
+        return replace(members[0], members=tuple(members), joined_along="n")
+
+    @property
+    def segment_axis(self) -> str:
+        """The axis that is cut into segments with tensors of their own, or ""."""
+        is_sum = len(self.products) > 1 and not any(product.accumulator for product in self.products)
+        return self.joined_along or "k" * is_sum
+
+    @property
+    def segments(self) -> tuple["Gemm", ...]:
+        """The Gemm of each segment alone. Those along K have one epilogue, which runs once on their sum."""
+        if self.segment_axis != "k":
+            return self.members if self.joined_along else (self,)
+        return tuple([self._with_only(product) for product in self.products])
+
+    def _with_only(self, product: Product) -> "Gemm":
+        tensors = [tensor for tensor in self.tensors if not tensor.side or tensor.name.partition(".")[0] in product]
+        return replace(self, tensors=tuple(tensors), products=(product,))
+
+    @property
+    def partial_input(self) -> GemmTensor | None:
+        """The one input, if any, whose sums the epilogue finishes."""
+        return next((tensor for tensor in self.inputs if tensor.layout.partial), None)
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether it does the work of several launches in a way that only some back ends can."""
+        return bool(self.segment_axis or self.rotary or self.partial_input)
+
+    @property
+    def scalar_count(self) -> int:
+        """Of one member or segment. Members that are side by side each have their own, one member's after another's."""
+        return self.epilogue.count("scalar") + bool(self.rotary)
+
     @property
     def list_kind(self) -> tuple[Any, ...]:
         """What the members of one list must have in common."""
@@ -145,7 +186,7 @@ class Gemm:
     def names(self) -> tuple[str, ...]:
         """The names of all that a launch takes, in its order."""
         indices = () if not self.ragged else (OFFSETS,) if self.ragged.gathered_from is None else (OFFSETS, INDEX)
-        return *[tensor.name for tensor in self.tensors], *indices
+        return *[tensor.name for tensor in self.tensors], *indices, *Rotary.INPUTS * bool(self.rotary)
 
     def in_launch_order(self, *named: Mapping[str, Item]) -> list[Item]:
         """Lists the values of one mapping by name, or of one for each member of a list, as a launch takes them.
@@ -187,7 +228,7 @@ class Gemm:
     @property
     def grouping(self) -> str | None:
         """None, "list", or the ragged axis."""
-        return "list" if self.members else self.ragged.axis if self.ragged else None
+        return "list" if self.members and not self.joined_along else self.ragged.axis if self.ragged else None
 
     @property
     def token_axis(self) -> str:
@@ -292,6 +333,8 @@ class Gemm:
             self.ragged and self.ragged.transposed,
             tuple([member.transposed for member in self.members]),
             "".join([_OTHER_SIDE[side] for side in self.dequantized]),
+            {"m": "n", "n": "m"}.get(self.joined_along, ""),
+            self.rotary,
         )
 
     def __str__(self) -> str:
@@ -302,6 +345,8 @@ class Gemm:
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         operands = " by ".join(dict.fromkeys(dtype_name(operand.dtype) for operand in (self.a, self.b)))
         results = ", ".join(out.format.name if out.format else dtype_name(out.layout.dtype) for out in self.outputs)
-        count = len(self.products)
-        products = f"{'two' if count == 2 else count} products of " * (count > 1)
-        return f"{products}{batch}{self.m}x{self.n}x{self.k} {layout}, {operands} -> {results}"
+        count, sizes = len(self.products), {axis: str(getattr(self, axis)) for axis in "mnk"}
+        if axis := self.segment_axis:
+            sizes[axis] = f"({'+'.join(str(getattr(segment, axis)) for segment in self.segments)})"
+        products = f"{'two' if count == 2 else count} products of " * (count > 1 and axis != "k")
+        return f"{products}{batch}{'x'.join(sizes.values())} {layout}, {operands} -> {results}"

@@ -4,7 +4,9 @@ A bound node takes its inputs, contiguous unless it has their strides, and then 
 In a mixture of experts a token makes `top_k` *choices*, and each becomes one *row* of the grouped products.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -103,4 +105,85 @@ class Dequantize:
         return (Strided.fresh(self.shape, self.dtype),)
 
 
-SmallKernel = Route | Combine | Quantize | Dequantize
+@dataclass(frozen=True, slots=True)
+class Reduce:
+    """Takes fp32 values [outer, length, inner], and fills their "sum" or "amax" along `length`, over `divisor`.
+
+    The order of a sum depends on nothing but `length` and on whether `inner` is 1.
+    """
+
+    operation: str
+    shape: tuple[int, int, int]
+    dtype: torch.dtype  # Of the result.
+    divisor: int = 1
+
+    is_empty = False  # PyTorch reduces what is empty.
+
+    @property
+    def outputs(self) -> tuple[Strided, ...]:
+        return (Strided.fresh(self.shape[::2], self.dtype),)
+
+
+MOST_FINISHED_ROWS = 16  # Whose sums an epilogue finishes. With more, `Reduce` does it sooner than every tile would.
+
+
+class Rotation(NamedTuple):
+    """RoPE on the first `width` columns of a head, which pair each with its neighbour or with the one half-way along.
+
+    Each of a pair becomes `itself * cos + sign * other * sin`.
+    """
+
+    width: int
+    interleaved: bool
+    signs: tuple[int, int]  # For the first of a pair and for the second.
+    half_tables: bool  # Whether cos and sin have a column for each pair, and not one for each of its two.
+    table_dtype: torch.dtype
+
+
+class HeadNorm(NamedTuple):
+    """RMSNorm over each head."""
+
+    gain_dtype: torch.dtype | None  # None if it has no gain.
+
+
+class HeadForm(NamedTuple):
+    """What is done to each head: any norm, and then any rotation. A kernel is compiled for this."""
+
+    size: int
+    norm: HeadNorm | None = None
+    rotation: Rotation | None = None
+
+    @staticmethod
+    def covering(forms: Sequence["HeadForm"]) -> "HeadForm | None":
+        """Returns the form from which each of these leaves only whole steps out, if there is one."""
+        choices = [{field for field in fields if field} or {None} for fields in zip(*forms, strict=True)]
+        return None if max(map(len, choices)) > 1 else HeadForm(*[fields.pop() for fields in choices])  # type: ignore[arg-type]
+
+
+HEAD_MULTIPLE = 16  # Of a head's size and of its rotation's width.
+LARGEST_HEAD = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """Takes values [sequences, tokens, heads, size] and then INPUTS, and fills a target with the finished heads.
+
+    Its one scalar is the norm's epsilon. It computes in fp32 and rounds once. All its tensors have contiguous lines
+    that start at whole vectors, and any tensor stands in for one that it does not need. With a `length`, token t goes
+    to the int64 `positions[t]` of a target that has that many; one below zero counts from the end.
+    """
+
+    INPUTS = ("cos", "sin", "gain", "positions")
+
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
+    form: HeadForm
+    strides: tuple[tuple[int, ...], ...]  # Of the target, cos and sin: between sequences, tokens and heads.
+    length: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+
+SmallKernel = Route | Combine | Quantize | Dequantize | Reduce | Rotary

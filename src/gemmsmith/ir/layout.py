@@ -23,11 +23,13 @@ def alignment_of(tensor: Tensor) -> int:
 class PartialReduction(NamedTuple):
     """Marks an output that holds the "sum" or "amax" of every PARTIAL_SIZE rows, or columns, in fp32.
 
-    The size is fixed, and so is the order, so the bits depend on no schedule.
+    The size is fixed, and so is the order, so the bits depend on no schedule. It also marks an input that holds such
+    sums, which the epilogue finishes as `Reduce` would.
     """
 
     operation: str
     over_rows: bool
+    divisor: int = 1  # Of the finished sum.
 
 
 class Strided(NamedTuple):
@@ -105,7 +107,7 @@ class Layout(NamedTuple):
     @property
     def transposed(self) -> "Layout":
         dtype, rows, columns, row_stride, column_stride, batch, alignment, row_major, partial, per_group = self
-        partial = partial and PartialReduction(partial.operation, not partial.over_rows)
+        partial = partial and partial._replace(over_rows=not partial.over_rows)
         return Layout(
             dtype, columns, rows, column_stride, row_stride, batch, alignment, not row_major, partial, per_group
         )

@@ -17,6 +17,8 @@ from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, Values, evaluate, substitute
 
 VERSION = 1  # Of the text. Exported graphs hold it, so a change of meaning needs a new version and a migration.
+PRODUCTS = ("product", "products")  # The second is a sum of them, which only a pass makes.
+WRITES = ("store", "put")  # Their second argument is an input, or a view of one.
 VIEWS = ("reshape", "permute", "expand", "slice", "contiguous")
 
 Key = TypeVar("Key")
@@ -136,7 +138,7 @@ class Program:
     def written(self) -> tuple[int, ...]:
         """The index of each input that the program stores into."""
         places = {node: index for index, node in enumerate(self.inputs)}
-        return tuple(places[viewed(node.arguments[1])] for node in self.outputs if node.operation == "store")
+        return tuple(places[viewed(node.arguments[1])] for node in self.outputs if node.operation in WRITES)
 
     @cached_property
     def text(self) -> str:

@@ -8,15 +8,17 @@ import torch
 
 from gemmsmith.formats import packing
 from gemmsmith.formats.table import Format
+from gemmsmith.ir.builder import OWN_KERNEL
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import VIEWS, Node
+from gemmsmith.ir.program import PRODUCTS, VIEWS, Node
 
 CASTS = ("to_bfloat16", "to_float16", "to_float32", "copy", "detach")
 
 
 def is_plain_cast(node: Node) -> bool:
     """Whether it casts a tensor that is in memory, as autocast does to an operand. PyTorch does those."""
-    return node.operation in CASTS and not node.arguments[0].is_pointwise and node.arguments[0].operation != "product"
+    is_cast = node.operation in CASTS and node.attribute != OWN_KERNEL
+    return is_cast and not node.arguments[0].is_pointwise and node.arguments[0].operation not in PRODUCTS
 
 
 def is_alias(node: Node) -> bool:
@@ -62,7 +64,7 @@ def view_of(view: Node, base: Strided) -> tuple[Strided, int] | None:
         strides = base.broadcast_strides(view.ndim)
     elif view.operation == "reshape":
         strides = _reshaped_strides(base, view.shape)
-    elif view.attribute is not None or not has_strides(base, Strided.fresh(base.shape, base.dtype).strides):
+    elif view.attribute is not None or not is_contiguous(base):
         strides = None
     return None if strides is None else (Strided(view.shape, tuple(strides), base.dtype, base.alignment), 0)
 
@@ -77,6 +79,10 @@ def has_strides(layout: Strided, strides: Sequence[int]) -> bool:
     """Ignores the strides that no element uses."""
     pairs = zip(layout.shape, layout.strides, strides, strict=True)
     return 0 in layout.shape or all(size == 1 or stride == wanted for size, stride, wanted in pairs)
+
+
+def is_contiguous(layout: Strided) -> bool:
+    return has_strides(layout, Strided.fresh(layout.shape, layout.dtype).strides)
 
 
 def _dense_strides(shape: Sequence[Any], outermost_first: Sequence[int]) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """Turns a program and its inputs' layouts into steps: kernels, and the memory and views between them."""
 
-import math
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,15 +8,17 @@ import torch
 from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
-from gemmsmith.ir.program import VIEWS, Node, Program, ancestors, each, recurse, unfusable, viewed
-from gemmsmith.passes import layouts
+from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, each, recurse, unfusable, viewed
+from gemmsmith.passes import finishing, layouts
 from gemmsmith.passes.describe import Quantized, describe
+from gemmsmith.passes.joining import with_launches_joined
 from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
 from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
+from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
 
 # Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
@@ -35,6 +36,7 @@ class Choices(NamedTuple):
     apart: frozenset[int] = frozenset()  # The "quantize" nodes that get a pass of their own, as a Launch names them.
     own_memory: bool = False  # Whether outputs share none, and have the strides that the operator promises.
     stores_directly: bool = True  # Otherwise a result is copied into `out` when every kernel has run.
+    sums_products: bool = True  # Whether products that are added share an accumulator.
 
 
 class Lowered(NamedTuple):
@@ -47,9 +49,9 @@ class Lowered(NamedTuple):
     def of(steps: list[Step], inputs: int, outputs: list[int]) -> "Lowered":
         return Lowered(steps, inputs, outputs, printed(steps, inputs, outputs))
 
-    def joined(self, can_join: Callable[[Gemm], bool]) -> "Lowered":
-        """Makes one launch of each list's members, as far as the back end takes them so."""
-        steps = with_lists_joined(self.steps, can_join)
+    def joined(self, can_list: Callable[[Gemm], bool], can_join: Callable[[Gemm], bool]) -> "Lowered":
+        """Makes one launch of several, as far as the back end takes them so."""
+        steps = with_launches_joined(with_lists_joined(self.steps, can_list), self.outputs, can_join)
         return self if steps is self.steps else Lowered.of(steps, self.inputs, self.outputs)
 
 
@@ -61,7 +63,9 @@ class _Output(NamedTuple):
 def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[int], choices: Choices) -> Lowered:
     """`inputs` has None for each that is a HostScalar. The members of a list are still a launch each."""
     shapes = [layout.shape if layout else () for layout in inputs]
-    sized = at_sizes(program, shapes, program.size_values(shapes, sizes))
+    contiguous = [at in program.written and layouts.is_contiguous(one) for at, one in enumerate(inputs)]  # type: ignore[arg-type]
+    sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
+    sized = with_products_summed(sized) if choices.sums_products else sized
     outputs = zip(program.outputs, sized.outputs, strict=True)
     promised = [layouts.promised_strides(given, node.shape) for given, node in outputs] if choices.own_memory else None
     return _Lowering(sized, inputs, choices).lowered(promised)
@@ -125,7 +129,7 @@ class _Lowering:
         owners = dict.fromkeys(range(len(program.inputs)), 2)  # How many outputs show each allocation.
         for index, (node, place) in enumerate(zip(program.outputs, places, strict=True)):
             owners[place.root] = owners.get(place.root, 0) + 1
-            if promised and node.operation != "store":
+            if promised and node.operation not in WRITES:
                 is_own = owners[place.root] == 1 and place.start == place.root
                 if not (is_own and layouts.has_strides(place.layout, promised[index])):
                     layout = Strided(node.shape, tuple(promised[index]), node.dtype, VECTOR_BYTES)
@@ -193,16 +197,23 @@ class _Lowering:
             return (yield from self._launching(node))
         if operation == "dequantize":
             return self._dequantized(node, (yield from each(node.arguments)))
+        if operation == "rotary":
+            return (yield from self._rotating(node, script.allocate(layout)))
+        if operation in WRITES and (yield from self._writing_heads(node)):
+            return (yield viewed(node.arguments[1]))
+        if operation == "put":
+            script.call(
+                "put", layout, (yield from each(node.arguments[1::-1] + node.arguments[2:])), "put", node.attribute
+            )
+            return (yield viewed(node.arguments[1]))
         if operation == "store":
             if _Output(node.arguments[0], node) not in self._written:
                 script.copy((yield node.arguments[1]), (yield node.arguments[0]), "copy into out")
             return (yield viewed(node.arguments[1]))
         if operation == "reduce":
-            (reduction, dimensions), (base,) = node.attribute, node.arguments
-            values = self._written.get(_Output(base, node)) or (yield base)
-            count = math.prod(base.shape[index] for index in dimensions)
-            options = *node.attribute, count, node.dtype, self._program.batch_invariant
-            return script.call("reduce", layout, [values], f"the rest of a {reduction}", *options)
+            stored = self._written.get(_Output(node.arguments[0], node))
+            values = stored or (yield node.arguments[0])
+            return finishing.reduced(script, node, values, bool(stored), self._program.batch_invariant)
         arguments = yield from each(node.arguments[:2])
         if operation == "part":
             return arguments[0][node.attribute]
@@ -227,13 +238,33 @@ class _Lowering:
         inputs = [script.contiguous(place) for place in inputs]
         first, last = inputs[0].layout, inputs[-1].layout
         if node.operation == "route":
-            kernel: SmallKernel = Route(first.shape[0], first.shape[1], node.attribute, first.dtype, last.dtype)
+            kernel: Route | Combine | Quantize = Route(
+                first.shape[0], first.shape[1], node.attribute, first.dtype, last.dtype
+            )
         elif node.operation == "combine":
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
             kernel = _quantizing(node, first.alignment, last.shape[1] if sums else None)
         outputs = self._launched(kernel, inputs)
         return outputs[0] if node.operation == "combine" else outputs
+
+    def _rotating(self, value: Node, target: Place, positions: Place | None = None) -> Placing:
+        """Writes a "rotary" node, or any other heads as they are."""
+        is_fresh = value.operation == "rotary" and value not in self._places
+        places = yield from each(value.arguments if is_fresh else [value])
+        form, epsilon = value.attribute if is_fresh else (HeadForm(value.shape[-1]), 0.0)
+        return finishing.rotated(self._script, form, epsilon, places, target, positions)
+
+    def _writing_heads(self, write: Node) -> Placing:
+        """Has a `Rotary` kernel do a "put", or the "store" of its own result. Returns whether it can."""
+        value, out, *indices = write.arguments
+        if not self._choices.stores_directly or not (indices or value.operation == "rotary"):
+            return False
+        target, *positions = yield from each([out, *indices])
+        if (indices and write.attribute != 1) or not finishing.takes_heads(value, target, positions):
+            return False
+        yield from self._rotating(value, target, *positions)
+        return True
 
     def _dequantized(self, node: Node, parts: list[Place]) -> Place:
         script, decoding, (*batch, rows, columns) = self._script, node.attribute, node.shape
@@ -245,13 +276,13 @@ class _Lowering:
         (values,) = self._launched(kernel, parts)
         return script.contiguous(script.view(values, values.layout.transposed, 0)) if decoding.transposed else values
 
-    def _launched(self, kernel: SmallKernel, inputs: list[Place]) -> list[Place]:
+    def _launched(self, kernel: Route | Combine | Quantize | Dequantize, inputs: list[Place]) -> list[Place]:
         outputs = self._allocate_outputs(kernel)
         written = tuple(place.slot for place in outputs)
         self._script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
         return outputs
 
-    def _allocate_outputs(self, kernel: SmallKernel) -> list[Place]:
+    def _allocate_outputs(self, kernel: Route | Combine | Quantize | Dequantize) -> list[Place]:
         formats = {1: kernel.format} if isinstance(kernel, Quantize) else {}
         return [self._script.allocate(layout, formats.get(index)) for index, layout in enumerate(kernel.outputs)]
 
@@ -294,9 +325,8 @@ class _Lowering:
         if partial:
             shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
         place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(node.dtype, torch.float32)))
-        return place.seen_as(
-            shape=node.shape, strides=tuple(place.layout.broadcast_strides(len(shape))), partial=partial
-        )
+        strides = tuple(place.layout.broadcast_strides(len(shape)))
+        return place.seen_as(shape=node.shape, strides=strides, partial=partial)
 
     def _epilogue(self, kernel: Kernel, outputs: Sequence[Node]) -> tuple[Graph, list[Place], list[Any]]:
         """Returns the graph, its inputs and its scalars."""
@@ -328,7 +358,7 @@ class _Lowering:
 
     def _no_operands(self, kernel: Kernel, dtype: torch.dtype) -> Operands:
         """Makes an empty product, in the dtype that chooses the same back end as the program's real ones."""
-        dtype = next((node.arguments[0].dtype for node in self._program.nodes if node.operation == "product"), dtype)
+        dtype = next((node.arguments[0].dtype for node in self._program.nodes if node.operation in PRODUCTS), dtype)
         shapes = {"a": (*kernel.shape[:-1], 0), "b": (0, *kernel.shape[-1:])}
         places = {name: self._script.allocate(Strided.fresh(shape, dtype)) for name, shape in shapes.items()}
         return Operands({name: place.layout for name, place in places.items()}, [Product("a", "b")], places)

@@ -26,6 +26,7 @@ class Operands(NamedTuple):
 def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Script) -> Operands:
     operands, (a, b, *offsets) = Operands({}, [], {}), kernel.products[0].arguments
     gathers = _gathers_in_its_loads(kernel, live)
+    summed, offsets = (offsets, []) if kernel.products[0].operation == "products" else ([], offsets)
 
     def add(name: str, node: Node, side: int) -> str:
         stored = _stored(node)
@@ -41,6 +42,8 @@ def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Sc
         return name
 
     operands.products.append(Product(add("a", a, 0), add("b", b, 1)))
+    for number, (left, right) in enumerate(zip(summed[::2], summed[1::2], strict=True), 2):
+        operands.products.append(Product(add(f"a{number}", left, 0), add(f"b{number}", right, 1)))
     for other_a, other_b, *_ in (product.arguments for product in kernel.products[1:]):
         names = ("a", add("b2", other_b, 1)) if other_a is a else (add("a2", other_a, 0), "b")
         operands.products.append(Product(*names, accumulator=1))

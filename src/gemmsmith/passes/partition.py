@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gemmsmith.ir.program import Node, ancestors, unfusable
+from gemmsmith.ir.builder import OWN_KERNEL
+from gemmsmith.ir.program import PRODUCTS, Node, ancestors, unfusable
 from gemmsmith.ir.sizes import Shape
 from gemmsmith.passes.layouts import is_plain_cast
 
@@ -44,12 +45,13 @@ class Partition:
         self._ready: dict[Node, int] = {}  # The last kernel that a node depends on.
         self._readers: dict[Node, list[Kernel]] = defaultdict(list)  # Of each operand.
         self._alike, self._strict = alike, strict
+        self._nodes = nodes
         for node in nodes:
             if node.is_pointwise:
                 self._place_pointwise(node)
                 continue
             self._ready[node] = max(map(self._stored, node.arguments), default=-1)
-            if node.operation == "product":
+            if node.operation in PRODUCTS:
                 self._place_product(node)
         for output in outputs:
             self._stored(output)
@@ -68,11 +70,29 @@ class Partition:
     def _can_join(self, kernel: Kernel, second: Node) -> bool:
         """Two products share a kernel if they share one operand, and the other two lie alike."""
         first, *others = kernel.products
+        if "products" in (first.operation, second.operation):
+            return False
         (a, b, *offsets), (other_a, other_b, *other_offsets) = first.arguments, second.arguments
         in_one_list = first.attribute.list_key and first.attribute.list_key == second.attribute.list_key
         if others or offsets != other_offsets or in_one_list:
             return False
-        return (a is other_a and self._alike(b, other_b)) or (b is other_b and self._alike(a, other_a))
+        if a is other_a:
+            return self._alike(b, other_b) and not self._are_better_side_by_side(first, second)
+        return b is other_b and self._alike(a, other_a)
+
+    def _are_better_side_by_side(self, first: Node, second: Node) -> bool:
+        """Segments of N take any number of weights, and heads. But no epilogue of theirs sees two products."""
+        a, *_ = first.arguments
+        sharers = sum(node.operation == "product" and node.arguments[0] is a for node in self._nodes)
+        has_heads = any(node.operation in ("rotary", "put") for node in self._nodes)
+        if len(first.arguments) > 2 or first.attribute.list_key or not (sharers > 2 or has_heads):
+            return False
+        of_first, of_second = {first}, {second}
+        for node in self._nodes:
+            for followers in (of_first, of_second) if node.is_pointwise else ():
+                if not followers.isdisjoint(node.arguments):
+                    followers.add(node)
+        return of_first.isdisjoint(of_second)
 
     def _place_pointwise(self, node: Node) -> None:
         """A node with no home is computed again in each later kernel that uses it."""
@@ -86,7 +106,7 @@ class Partition:
         if not node.is_pointwise or node in self.home or is_plain_cast(node):
             return self._ready[node]
         if node not in self.writer:
-            if self._strict:
+            if self._strict and node.attribute != OWN_KERNEL:
                 raise unfusable(node.origin, _why_homeless(node))
             later = (kernel for kernel in self.kernels[self._ready[node] + 1 :] if kernel.shape == node.shape)
             host = next((kernel for kernel in later if _may_host(kernel, node)), None)

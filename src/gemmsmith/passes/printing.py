@@ -48,7 +48,7 @@ def printed(steps: Sequence[Step], inputs: int, outputs: Sequence[int]) -> Print
         read = _names("t", reads[index])
         if not isinstance(step, Launch):
             lines.append(f"t{step.slot} = f{index}({read})")
-        elif isinstance(step.kernel, Gemm):
+        elif isinstance(step.kernel, Gemm) or step.scalars:
             scalars = "".join(f"{scalar(number)}, " for number in step.scalars)
             lines.append(f"f{index}(({read}), ({scalars}))")
         else:

@@ -76,6 +76,13 @@ class Place(NamedTuple):
     def seen_as(self, **fields: Any) -> "Place":
         return self._replace(layout=self.layout._replace(**fields))
 
+    def is_aligned(self, alignment: int = VECTOR_BYTES) -> bool:
+        """Says whether its rows are contiguous, and start at multiples of `alignment`."""
+        shape, _, dtype, start, *_ = self.layout
+        *others, along = self.layout.broadcast_strides(len(shape))
+        starts = math.gcd(start, *(stride * dtype.itemsize for stride in others))
+        return (along == 1 or shape[-1] == 1) and starts % alignment == 0
+
 
 class Script:
     """Collects steps, and hands out their slots."""
@@ -114,20 +121,23 @@ class Script:
         return place if has_strides(place.layout, fresh.strides) else self.copy(self.allocate(fresh), place)
 
     def aligned(self, place: Place, alignment: int = VECTOR_BYTES) -> Place:
-        """Returns the tensor, or a copy, with contiguous rows that start at multiples of `alignment`."""
-        shape, _, dtype, start, *_ = place.layout
-        *others, along = place.layout.broadcast_strides(len(shape))
-        if (along == 1 or shape[-1] == 1) and math.gcd(start, *(at * dtype.itemsize for at in others)) % alignment == 0:
+        """Returns the tensor if it `is_aligned`, and otherwise a copy that is."""
+        if place.is_aligned(alignment):
             return place
+        shape, _, dtype, *_ = place.layout
         pitch = shape[-1] + -shape[-1] % (VECTOR_BYTES // dtype.itemsize)
         padded = self.allocate(Strided.fresh((*shape[:-1], pitch), dtype))
         return self.copy(self.view(padded, padded.layout._replace(shape=shape), 0), place)
 
 
+def _writes(step: Step) -> bool:
+    return isinstance(step, TorchCall) and step.operation in ("copy", "put")
+
+
 def without_unused(steps: list[Step], outputs: Sequence[int]) -> list[Step]:
     used, kept = set(outputs), []
     for step in reversed(steps):
-        if isinstance(step, Launch) or step.slot in used or (isinstance(step, TorchCall) and step.operation == "copy"):
+        if isinstance(step, Launch) or step.slot in used or _writes(step):
             used.update(slots_read(step))
             kept.append(step)
     return kept[::-1]

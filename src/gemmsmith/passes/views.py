@@ -12,12 +12,13 @@ import functools
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
 
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ir.builder import Builder, check_limit, is_transposition
+from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit, is_transposition
 from gemmsmith.ir.program import (
     ORDINARY,
     VIEWS,
@@ -32,6 +33,7 @@ from gemmsmith.ir.program import (
     viewed,
 )
 from gemmsmith.ir.sizes import Shape, Values, substitute
+from gemmsmith.passes.patterns import with_patterns_replaced
 
 # Other operations work out their shapes from their arguments.
 _WITH_A_GIVEN_SHAPE = ("number", "reshape", "expand", "sum_to", "assemble", "ones", "spread")
@@ -39,13 +41,16 @@ _WITH_A_GIVEN_SHAPE = ("number", "reshape", "expand", "sum_to", "assemble", "one
 Recursion = Generator[Node, Node, Node]
 
 
-def at_sizes(program: Program, shapes: Sequence[Shape], values: Values) -> Program:
+def at_sizes(program: Program, shapes: Sequence[Shape], values: Values, contiguous: Sequence[bool]) -> Program:
     """Returns the program for inputs of these shapes, with only its numbers left symbolic."""
-    mover, rebuilt = _ViewMover(), dict[Node, Any]()
     for node, shape in zip(program.inputs, shapes, strict=True):
         check_limit(node.attribute, shape)
-        rebuilt[node] = mover.input(node.attribute, shape, node.dtype)
     program.check(values)
+    program = with_patterns_replaced(program, values)
+    mover, rebuilt = _ViewMover(), dict[Node, Any]()
+    for node, shape in zip(program.inputs, shapes, strict=True):
+        rebuilt[node] = mover.input(node.attribute, shape, node.dtype)
+    mover.contiguous_inputs.update(compress(mover.inputs, contiguous))
     for node in program.nodes:
         if node not in rebuilt:
             mover.origin = node.origin
@@ -68,6 +73,7 @@ class _ViewMover(Builder):
 
     def __init__(self) -> None:
         super().__init__()
+        self.contiguous_inputs: set[Node] = set()
         self._anchors: dict[Node, int] = {}
         self._moved_slices: dict[Node, Node] = {}
         self._known: dict[Any, dict[Node, Node]] = {}  # The results so far of each recursion.
@@ -103,10 +109,13 @@ class _ViewMover(Builder):
             arguments = [self._without_slice(value) if self._anchor(value) == anchor else value for value in arguments]
             leader = max([value for value in arguments if value.shape == shape], key=self._anchor)
             if leader.operation in ("reshape", "permute"):
-                inner = self.apply(operation, *[self._seen_before(leader, value) for value in arguments], dtype=dtype)
+                seen = [self._seen_before(leader, value) for value in arguments]
+                inner = self.apply(operation, *seen, dtype=dtype, attribute=mark)
                 return self.rebuild(leader, [inner], leader.shape, leader.attribute)  # type: ignore[no-any-return]
             anchor = -1 if leader.operation in VIEWS else anchor
-        return self._anchored(self.node(operation, arguments, shape, dtype), anchor)
+        return self._anchored(
+            self.node(operation, arguments, shape, dtype, mark if mark == OWN_KERNEL else None), anchor
+        )
 
     def _seen_before(self, view: Node, argument: Node) -> Node:
         """Makes an argument that broadcasts to a view's shape broadcast to what that is a view of."""
@@ -146,9 +155,17 @@ class _ViewMover(Builder):
         )
 
     def store(self, value: Node, out: Node) -> Node:
-        if value.operation == "reshape" and _without_ones(value.arguments[0].shape) == _without_ones(out.shape):
-            return super().store(value.arguments[0], self.reshape(out, value.arguments[0].shape))  # Always a view.
+        if value.operation == "reshape":
+            (before,) = value.arguments
+            if out in self.contiguous_inputs or _without_ones(before.shape) == _without_ones(out.shape):
+                return super().store(before, self.reshape(out, before.shape))  # Always a view.
         return super().store(value, out)
+
+    def put(self, value: Node, out: Node, positions: Node, dimension: int) -> Node:
+        """Heads are put as [sequences, tokens, heads, size], whichever way the cache is viewed."""
+        if value.ndim != 4 or dimension != 2:
+            return super().put(value, out, positions, dimension)
+        return super().put(self.permute(value, (0, 2, 1, 3)), self.permute(out, (0, 2, 1, 3)), positions, 1)
 
     # Views keep their argument's anchor.
 

@@ -1,9 +1,11 @@
 """A Gemm's sizes, and the tiles that they make."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmsmith.ir.gemm import Gemm, likely_groups
 from gemmsmith.planning.elementwise import Numbers, ceil_div, floor_div, larger, nearest, smaller
+
+_OTHER_AXIS: dict[Any, Any] = {"m": "n", "n": "m"}
 
 
 class Tiling(NamedTuple):
@@ -23,16 +25,24 @@ class Extent(NamedTuple):
     k: Numbers
     grouping: str | None = None
     members: tuple[tuple[int, int, int], ...] = ()
+    segment_axis: str = ""  # Its size is the sum of the segments', each of which starts a tile.
+    segments: tuple[int, ...] = ()
 
     @staticmethod
     def of(gemm: Gemm) -> "Extent":
+        if axis := gemm.segment_axis:
+            sizes = tuple([getattr(segment, axis) for segment in gemm.segments])
+            return Extent(gemm.batches, gemm.m, gemm.n, gemm.k, None, (), axis, sizes).resized(axis, sum(sizes))
         members = tuple([(member.m, member.n, member.k) for member in gemm.members])
         return Extent(gemm.batches, gemm.m, gemm.n, gemm.k, gemm.grouping, members)
 
     @property
     def transposed(self) -> "Extent":
-        grouping = {"m": "n", "n": "m"}.get(self.grouping or "", self.grouping)
-        return Extent(self.batches, self.n, self.m, self.k, grouping, tuple([(n, m, k) for m, n, k in self.members]))
+        grouping, axis = _OTHER_AXIS.get(self.grouping, self.grouping), _OTHER_AXIS.get(self.segment_axis, "k")
+        members = tuple([(n, m, k) for m, n, k in self.members])
+        return Extent(
+            self.batches, self.n, self.m, self.k, grouping, members, self.segment_axis and axis, self.segments
+        )
 
     def resized(self, axis: str, size: Numbers) -> "Extent":
         return self._replace(**{axis: size})
@@ -43,7 +53,7 @@ class Extent(NamedTuple):
         return self.resized(axis, total)._replace(grouping=axis, members=())
 
     def tiling(self, tile_m: Numbers, tile_n: Numbers, tile_k: Numbers) -> Tiling:
-        rows, columns, k_steps = ceil_div(self.m, tile_m), ceil_div(self.n, tile_n), ceil_div(self.k, tile_k)
+        rows, columns, k_steps = self._count("m", tile_m), self._count("n", tile_n), self._count("k", tile_k)
         tiles = likely = self.batches * rows * columns
         if self.grouping == "m":
             rows, most, likely = self._ragged_tiles(self.m, tile_m)
@@ -60,6 +70,11 @@ class Extent(NamedTuple):
             rows = columns = ceil_div((tiles / len(counts)) ** 0.5, 1)
             k_steps = nearest(steps / larger(1, tiles))
         return Tiling(rows, columns, k_steps, tiles, likely)
+
+    def _count(self, axis: str, side: Numbers) -> Numbers:
+        if axis == self.segment_axis:
+            return sum(ceil_div(size, side) for size in self.segments)
+        return ceil_div(getattr(self, axis), side)
 
     def _ragged_tiles(self, size: Numbers, side: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """Counts tiles along the ragged axis: those of a large group, the most in all, and the likely ones in all.

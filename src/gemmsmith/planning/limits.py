@@ -5,12 +5,13 @@ It is checked while a call is planned and bound, so before any of its kernels is
 
 import math
 
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.planning.schedule import ScheduleError
 
 INDEX_LIMIT = 2**31
 
 _BLOCK_COLUMNS = 128  # No back end gives a block of a small kernel less of a row than this.
+_REDUCED_COLUMNS = 32
 _COPY_BLOCK_BYTES = 4096
 _ACTIONS = {Combine: "summing the experts into", Quantize: "quantising", Dequantize: "dequantising"}
 
@@ -32,6 +33,10 @@ def check_small_kernel(node: SmallKernel) -> None:
     """Counts the most blocks that any back end would take, so that all of them refuse the same calls."""
     if isinstance(node, Route):
         return _check(f"routing to {node.experts:,} experts", node.experts + 1)
+    if isinstance(node, Reduce):
+        return _check(f"reducing shape {node.shape}", node.shape[0] * -(-node.shape[2] // _REDUCED_COLUMNS))
+    if isinstance(node, Rotary):
+        return _check(f"rotating heads of shape {node.shape}", math.prod(node.shape))
     shape = (node.tokens, node.columns) if isinstance(node, Combine) else node.shape
     what = f"{_ACTIONS[type(node)]} shape {tuple(shape)}"
     _check(what, math.prod(shape[:-1]) * -(-shape[-1] // _BLOCK_COLUMNS))

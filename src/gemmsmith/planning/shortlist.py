@@ -66,7 +66,8 @@ def bands_up_to(tokens: int) -> list[Band]:
 def without_tokens(extent: Extent, axis: str) -> Extent:
     """Returns what a shortlist may know of a product's sizes."""
     m, n, k = (0 if name == axis else rounded(size) for name, size in zip("mnk", extent[1:4], strict=True))
-    return Extent(rounded(extent.batches, 1), m, n, k, extent.grouping)
+    segments = (extent.segment_axis, tuple(map(rounded, extent.segments))) if extent.segment_axis != axis else ("", ())
+    return Extent(rounded(extent.batches, 1), m, n, k, extent.grouping, (), *segments)
 
 
 def cover(times: Numbers, band: Band, most: int, can_run: Callable[[int], bool]) -> list[int]:

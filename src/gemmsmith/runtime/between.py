@@ -50,12 +50,18 @@ def _sort(_: Any, layout: Strided, __: None, values: Tensor, rows: Tensor) -> Te
     return values.new_zeros(rows.numel() + 1, 1).index_put_((rows.flatten(),), values.reshape(-1, 1))[:-1].clone()
 
 
+def _put(_: Any, dimension: int, target: Tensor, values: Tensor, positions: Tensor) -> Tensor:
+    target.movedim(dimension, 0)[positions] = values.movedim(dimension, 0)
+    return target
+
+
 def _merge_scales(_: Any, format: Format, scales: Tensor, global_scale: Tensor) -> Tensor:
     return (codec.scale_values(scales, format) * global_scale).contiguous()
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "copy": lambda _, target, source: target.copy_(source),
+    "put": _put,
     "detach": lambda _, tensor: tensor.detach(),
     "zeros": lambda device, layout: torch.zeros(layout.shape, dtype=layout.dtype, device=device),
     "to_device": lambda device, scalar: torch.full((), scalar.item(), dtype=scalar.dtype, device=device),

@@ -60,19 +60,29 @@ def planned(
     integers = [*[size for tensor in tensors for size in (*tensor.shape, *tensor.stride())], *sizes]
     gpu, asked = gpu or backends.gpu_of(device), from_text(program.schedule)
     mode = Mode(program.batch_invariant, settings.reserved_sms)
-    choices = Choices(frozenset(), own_memory, stores_directly)
+    # Whether operands lie alike can depend on M, and a sum in one accumulator has other bits.
+    choices, joins = Choices(frozenset(), own_memory, stores_directly, not mode.batch_invariant), stores_directly
+
+    def can_join(gemm: Gemm) -> bool:
+        return joins and backends.can_join(gemm, gpu, asked, mode)
+
     while True:
         lowered = templated(_lowered, (program, alignments, choices), integers)
-        lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode)), {}
+        lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode), can_join), {}
         for index, step in enumerate(lowered.steps):
-            if isinstance(step, Launch) and isinstance(step.kernel, Gemm):
+            if isinstance(step, Launch) and isinstance(gemm := step.kernel, Gemm):
+                if gemm.segment_axis == "k" and not can_join(gemm):
+                    choices = choices._replace(apart=frozenset(), sums_products=False)
+                    break
                 try:
-                    plans[index] = plan_for(step.kernel, gpu, asked, mode)
+                    plans[index] = plan_for(gemm, gpu, asked, mode)
                 except ScheduleError:
-                    if not step.quantized:
+                    if gemm.is_joined:
+                        joins = False
+                    elif step.quantized:  # No tile that is allowed holds whole blocks of them all.
+                        choices = choices._replace(apart=choices.apart.union(_hardest_to_quantize(step)))
+                    else:
                         raise
-                    # No tile that is allowed holds whole blocks of them all.
-                    choices = choices._replace(apart=choices.apart.union(_hardest_to_quantize(step)))
                     break
         else:
             return Planned(lowered, plans)

@@ -37,7 +37,7 @@ class Trial:
         named = [{tensor.name: (member, tensor) for tensor in member.tensors} | _INDICES for member in members]
         self._places = [place for place in gemm.in_launch_order(*named) if place]
         self._indices = self._indices_like(offsets)
-        self._scalars = [0.5] * gemm.epilogue.count("scalar")
+        self._scalars = [0.5] * gemm.scalar_count * (len(members) if gemm.joined_along else 1)
 
     def right_ones(self, plans: Sequence[Plan]) -> list[Plan]:
         """Keeps the plans that give the first one's results. Small integers sum exactly in any order."""

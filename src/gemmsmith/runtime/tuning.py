@@ -153,15 +153,19 @@ def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
     sizes = f"{gemm.batches}x{gemm.m}x{gemm.n}x{gemm.k}"
     if gemm.members:
         members = "; ".join(gemm_key(member, Schedule(), Mode()) for member in gemm.members)
-        sizes = f"list of {gemm.batches} {hashlib.sha256(members.encode()).hexdigest()[:16]}"
+        kind, digest = "segments" if gemm.joined_along else "list", hashlib.sha256(members.encode()).hexdigest()
+        sizes = f"{kind} of {len(gemm.members)} {digest[:16]}"
     # Both operands of a dual GEMM's side, and both of their scales, are written as the first is.
     firsts = {(tensor.role, tensor.side): tensor.layout for tensor in reversed(gemm.tensors) if tensor.side}
     layouts = [firsts.get((tensor.role, tensor.side), tensor.layout) for tensor in gemm.tensors]
     parts = [sizes, " ".join(map(_layout_key, layouts)), str(gemm.epilogue)]
     if gemm.ragged:
         parts.append(f"ragged {gemm.ragged.axis}{' gathered' * (gemm.ragged.gathered_from is not None)}")
-    if len(gemm.products) > 1:
+    if gemm.segment_axis == "k":
+        parts.append(f"summed over {'+'.join(str(segment.k) for segment in gemm.segments)}")
+    elif len(gemm.products) > 1:
         parts.append(f"twin {gemm.dual_side or gemm.wiring}")
+    parts += ["rotary"] * bool(gemm.rotary)
     parts += [f"{mode.reserved_sms} SMs reserved"] * bool(mode.reserved_sms)
     return " | ".join(filter(None, [*parts, to_text(asked)]))
 

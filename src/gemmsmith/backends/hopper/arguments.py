@@ -11,7 +11,9 @@ import torch
 
 from gemmsmith.backends.hopper.planning.config import WGMMA_M, KernelConfig
 from gemmsmith.backends.hopper.planning.traits import TensorTraits, kernel_layouts
-from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.gemm import MOST_SEGMENTS, Gemm
+from gemmsmith.ir.kernels import Rotary
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Plan
@@ -42,6 +44,22 @@ class Address(ctypes.Structure):
     _fields_ = (("data", c_uint64),)
 
 
+class HeadArguments(ctypes.Structure):
+    """Mirrors the struct of that name in finish/head.cuh."""
+
+    _fields_ = (
+        ("inputs", Address * len(Rotary.INPUTS)),
+        ("strides", c_int64 * 3 * 3),
+        *((name, c_uint32) for name in ("tokens", "length", "normalizes", "rotates")),
+    )
+
+    def describe(self, node: Rotary) -> None:
+        for strides, given in zip(self.strides, node.strides, strict=True):
+            strides[:] = given
+        self.tokens, self.length = node.shape[1], node.length or 0
+        self.normalizes, self.rotates = bool(node.form.norm), bool(node.form.rotation)
+
+
 def _struct(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
@@ -58,6 +76,7 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
         ("groups", Address),
         ("offset_stride", c_int64),
         ("wide_offsets", c_uint32),
+        ("segment_sizes", c_uint32 * MOST_SEGMENTS),
     ]
     fields = [
         ("prefetch_steps", c_uint32),
@@ -69,6 +88,9 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
         ("map_slots", c_uint64),
         ("tensors", _struct("Tensor", tensor) * (tensors + scales)),
         ("scalars", c_float * max(1, scalars)),
+        ("partial_count", c_uint32),
+        ("partial_divisor", c_float),
+        ("heads", HeadArguments),
         ("end", c_uint64 * 0),
     ]
     padding = ctypes.c_char * (-ctypes.sizeof(_struct("Head", fields)) % _MAP_ALIGNMENT)
@@ -82,16 +104,32 @@ def _prefetch_steps(config: KernelConfig, gpu: Gpu) -> int:
     return -(-_PREFETCH_DEPTH * (2 if deep else 1) // config.tile[2])
 
 
-def new_arguments(gemm: Gemm, layouts: Sequence[Layout], plan: Plan) -> Any:
-    """Builds the arguments for a Gemm in the kernel's coordinates. A launch fills in addresses, maps and scalars."""
-    assert plan.choice
-    config, _, dealt, raster = plan.choice
-    matrices = len(config.tensors)
-    kind = arguments_type(
-        len(gemm.operands), matrices, len(layouts) - matrices, len(gemm.batch), gemm.epilogue.count("scalar")
+def arguments_type_of(config: KernelConfig, epilogue: Graph) -> type[ctypes.Structure]:
+    scalars = epilogue.count("scalar") + bool(config.heads)
+    return arguments_type(
+        1 + config.products, len(config.tensors), len(config.scale_tensors), config.batch_rank, scalars
     )
+
+
+def new_arguments(gemm: Gemm, plan: Plan) -> Any:
+    """Builds the arguments of each segment of a Gemm in the kernel's coordinates.
+
+    A launch fills in addresses, maps and scalars.
+    """
+    segments = gemm.segments
+    kind = arguments_type_of(plan.config, gemm.epilogue) * len(segments)
     memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + _MAP_ALIGNMENT)
-    arguments = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
+    of_each = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
+    for arguments, segment in zip(of_each, segments, strict=True):
+        _describe(arguments, segment, plan)
+    if axis := gemm.segment_axis:
+        of_each[0].grid.segment_sizes[: len(segments)] = [getattr(segment, axis) for segment in segments]
+    return of_each
+
+
+def _describe(arguments: Any, gemm: Gemm, plan: Plan) -> None:
+    assert plan.choice
+    (config, _, dealt, raster), layouts = plan.choice, kernel_layouts(gemm)
     for tensor, layout in zip(arguments.tensors, layouts, strict=True):
         tensor.row_stride, tensor.column_stride = layout.row_stride, layout.column_stride
         if layer_stride := layout.layer_stride:
@@ -114,12 +152,15 @@ def new_arguments(gemm: Gemm, layouts: Sequence[Layout], plan: Plan) -> Any:
         grid.offset_stride, grid.wide_offsets = gemm.ragged.offsets_stride * size, size == 8
     arguments.prefetch_steps = _prefetch_steps(config, plan.gpu)
     arguments.batch_sizes[:] = gemm.batch
-    return arguments
+    if (sums := gemm.partial_input) and (partial := sums.layout.partial):
+        arguments.partial_count, arguments.partial_divisor = sums.layout.line[0], partial.divisor
+    if gemm.rotary:
+        arguments.heads.describe(gemm.rotary)
 
 
-def map_shapes(gemm: Gemm, layouts: Sequence[Layout], config: KernelConfig) -> Iterator[tuple[int, bool, MapShape]]:
+def map_shapes(gemm: Gemm, config: KernelConfig) -> Iterator[tuple[int, bool, MapShape]]:
     """Yields each tensor map of a Gemm in the kernel's coordinates, as (tensor's place, is an edge map, shape)."""
-    (m, n, k), (cluster_m, cluster_n) = config.tile, config.cluster
+    (m, n, k), (cluster_m, cluster_n), layouts = config.tile, config.cluster, kernel_layouts(gemm)
     boxes = {"a": (m, k, cluster_n, "m"), "b": (n, k, cluster_m, "n"), "": (WGMMA_M, config.shared.chunk_n, 1, "")}
     for place, traits in enumerate(config.tensors):
         layout, (rows, columns, sharers, axis) = layouts[place], boxes[gemm.tensors[place].side]

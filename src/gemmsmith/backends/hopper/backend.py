@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gemmsmith.backends.hopper import compiler, launcher, small
-from gemmsmith.backends.hopper.planning import planner, traits
+from gemmsmith.backends.hopper.planning import planner, traits, widening
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
@@ -43,6 +43,10 @@ class Hopper(Backend):
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         return traits.can_list(gemm, mode.batch_invariant)
+
+    def can_join(self, gemm: Gemm, mode: Mode) -> bool:
+        would_widen = gemm.members and widening.can_widen(gemm.members[0], mode) and gemm.m > widening.MOST_DECODED_ROWS
+        return not would_widen and traits.can_join(gemm, mode.batch_invariant)
 
     def check_schedule(self, request: Request) -> None:
         planner.check_schedule(request)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +11,20 @@ from torch import Tensor
 
 from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
-from gemmsmith.backends.hopper.planning.traits import kernel_layouts
+from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.widening import weights_of, widened
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.launcher import Launcher, Scratch
 from gemmsmith.backends.memory import allocator
 from gemmsmith.backends.protocol import Runner
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, scales_name
+from gemmsmith.ir.kernels import Rotary
 from gemmsmith.planning.plan import Plan
 
 if TYPE_CHECKING:
     from gemmsmith.backends.hopper.driver import Device
+
+Part = tuple[Any, list[Callable[[int], None]]]  # A tensor's part of the arguments, and what re-points its tensor maps.
 
 
 def source_of(plan: Plan) -> Source:
@@ -53,7 +57,7 @@ def bind(plan: Plan, device: "Device") -> Runner:
 def _bind_padded(plan: Plan, gemm: Gemm, device: "Device") -> Runner:
     copied = plan.config.copied_operands(gemm)
     if not copied:
-        return (ListLauncher if gemm.members else HopperLauncher)(plan, gemm, device).launch
+        return (ListLauncher if gemm.grouping == "list" else HopperLauncher)(plan, gemm, device).launch
     padded = gemm.with_operands(operand._replace(layout=operand.layout.padded(gemm.batch)) for operand in copied)
     launcher = HopperLauncher(plan, padded, device)
     copiers = {
@@ -70,6 +74,20 @@ def _bind_padded(plan: Plan, gemm: Gemm, device: "Device") -> Runner:
     return copy_and_launch
 
 
+def _parts_of(gemm: Gemm, arguments: Any, config: KernelConfig, device: "Device") -> dict[str, Part]:
+    parts: dict[str, Part] = {
+        tensor.name: (argument, []) for tensor, argument in zip(gemm.tensors, arguments.tensors, strict=True)
+    }
+    for place, is_edge, shape in map_shapes(gemm, config):
+        address = ctypes.addressof((arguments.edge_maps if is_edge else arguments.maps)[place])
+        parts[gemm.tensors[place].name][1].append(device.tensor_map(shape, address))
+    if gemm.ragged:
+        parts |= {OFFSETS: (arguments.grid.groups, []), INDEX: (arguments.sources, [])}
+    if gemm.rotary:
+        parts |= {name: (argument, []) for name, argument in zip(Rotary.INPUTS, arguments.heads.inputs, strict=True)}
+    return parts
+
+
 class HopperLauncher(Launcher):
     """Under `swap` the kernel is handed the transposed Gemm, and never knows."""
 
@@ -77,19 +95,15 @@ class HopperLauncher(Launcher):
         assert plan.choice
         super().__init__(plan.choice, device)
         seen = gemm.transposed if plan.config.swap else gemm
-        layouts = kernel_layouts(seen)
-        self._arguments = arguments = new_arguments(seen, layouts, plan)
-        self._scalars = arguments.scalars
-        # For each tensor: its part of the arguments, and what re-points its tensor maps.
-        parts: dict[str, tuple[Any, list[Callable[[int], None]]]] = {
-            tensor.name: (argument, []) for tensor, argument in zip(seen.tensors, arguments.tensors, strict=True)
-        }
-        for place, is_edge, shape in map_shapes(seen, layouts, plan.config):
-            address = ctypes.addressof((arguments.edge_maps if is_edge else arguments.maps)[place])
-            parts[seen.tensors[place].name][1].append(device.tensor_map(shape, address))
-        if gemm.ragged:
-            parts |= {OFFSETS: (arguments.grid.groups, []), INDEX: (arguments.sources, [])}
-        self._parts = [parts[name] for name in gemm.names]
+        self._all_arguments = new_arguments(seen, plan)
+        self._arguments = arguments = self._all_arguments[0]
+        named = [_parts_of(*pair, plan.config, device) for pair in zip(seen.segments, self._all_arguments, strict=True)]
+        if gemm.joined_along:
+            self._parts, owners = gemm.in_launch_order(*named), self._all_arguments
+        else:  # Segments of K have one epilogue, whose tensors are the first's.
+            self._parts, owners = [ChainMap(*named)[name] for name in gemm.names], [arguments]
+        count = gemm.scalar_count
+        self._scalars = [(own.scalars, slice(at * count, (at + 1) * count)) for at, own in enumerate(owners)]
         source, address = source_of(plan), ctypes.addressof(arguments)
         self._kernels = [
             device.kernel(source, launch, address, plan.mode.dependent_launch)
@@ -107,7 +121,8 @@ class HopperLauncher(Launcher):
                     point_map(address)
                 argument.data = address
         if scalars:
-            self._scalars[:] = scalars
+            for target, share in self._scalars:
+                target[:] = scalars[share]
         if scratch:
             self._arguments.partials, self._arguments.counters, _ = scratch
         for kernel in self._kernels:

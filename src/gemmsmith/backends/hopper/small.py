@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gemmsmith.backends.hopper import finishing
 from gemmsmith.backends.hopper.planning.config import WARP
 from gemmsmith.backends.hopper.planning.quantized import PIECE
 from gemmsmith.backends.hopper.source import Source, small_source
@@ -19,7 +20,7 @@ from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
@@ -37,6 +38,8 @@ def sources_of(node: SmallKernel) -> list[Source]:
         return [route_source(node.ids_dtype, node.dtype)]
     if isinstance(node, Combine):
         return [combine_source(node.dtype, _combine_width(node))]
+    if isinstance(node, Reduce | Rotary):
+        return [finishing.source_of(node)]
     if isinstance(node, Dequantize):
         return [dequantize_source(node.format, node.block, node.code_dtype, node.dtype, _has_whole_vectors(node))]
     aligned = node.shape[-1] % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
@@ -57,7 +60,13 @@ def _combine_width(node: Combine) -> int:
 def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
     if isinstance(node, Quantize):
         return _bind_quantize(node, device, dependent)
+    if isinstance(node, Rotary):
+        return finishing.bind_rotary(node, device, dependent)
     (source,) = sources_of(node)
+    if isinstance(node, Reduce):
+        return _bind(
+            source, finishing.reduce_launch(node), 2, (c_uint64 * 4)(*node.shape, node.divisor), device, dependent
+        )
     if isinstance(node, Dequantize):
         return _bind_dequantize(node, source, device, dependent)
     if isinstance(node, Route):

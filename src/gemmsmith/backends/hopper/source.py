@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type
+from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type_of
 from gemmsmith.backends.hopper.planning.config import KernelConfig, oriented
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
 from gemmsmith.backends.hopper.planning.shared_memory import MARKS
@@ -15,6 +15,7 @@ from gemmsmith.backends.hopper.planning.traits import TensorTraits
 from gemmsmith.backends.naming import gemm_name
 from gemmsmith.formats.table import E2M1, E8M0, SCALE_AND_ZERO, UINT4, WIDE_SCALE_AND_ZERO
 from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.kernels import HEAD_MULTIPLE, MOST_FINISHED_ROWS, HeadForm, Rotation
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 
@@ -71,19 +72,29 @@ def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> S
         [operand.code or operand.dtype for operand in operands],
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
-        config.grouping,
+        config.grouping or (config.segment_axis and ("summed" if config.segment_axis == "k" else "segments")) or None,
         config.reduction,
         epilogue,
-        (tensor.code for tensor in config.tensors if tensor.access == "quantized"),
+        [*(tensor.code for tensor in config.tensors if tensor.access == "quantized"), *["heads"] * bool(config.heads)],
     )
     headers = ("config.cuh", _config(config, epilogue, name, debug)), ("expression.cuh", _expression(epilogue))
     return Source("gemm.cu", headers, name)
 
 
-def small_source(main: str, name: str, types: dict[str, torch.dtype], **integers: int) -> Source:
-    """Configures a kernel that is no product, with a few types and numbers."""
+def small_source(main: str, name: str, types: dict[str, torch.dtype], *lines: str, **integers: int) -> Source:
+    """Configures a kernel that is no product, with a few types and numbers, and any further lines."""
     named_types = (f"constexpr Type {key} = Type::{_TYPES[dtype]};" for key, dtype in types.items())
-    return Source(main, (("config.cuh", "\n".join([*_constants(name, integers), *named_types, ""])),), name)
+    return Source(main, (("config.cuh", "\n".join([*_constants(name, integers), *named_types, *lines, ""])),), name)
+
+
+def head_form(form: HeadForm) -> str:
+    """Prints the constant that finish/head.cuh is compiled for."""
+    size, norm, rotation = form
+    width, interleaved, signs, half_tables, tables = rotation or Rotation(0, False, (1, 1), False, torch.float32)
+    gain = norm and norm.gain_dtype
+    flags = ", ".join(str(bool(flag)).lower() for flag in (norm, gain, interleaved, half_tables))
+    types = f"Type::{_TYPES[gain or torch.float32]}, Type::{_TYPES[tables]}"
+    return f"constexpr HeadForm HEADS = {{{size}, {width}, {{{signs[0]}, {signs[1]}}}, {flags}, {types}}};"
 
 
 def _constants(name: str, integers: dict[str, int]) -> list[str]:
@@ -93,9 +104,6 @@ def _constants(name: str, integers: dict[str, int]) -> list[str]:
 
 def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> str:
     shared, threads = config.shared, config.threads
-    arguments = arguments_type(
-        1 + config.products, len(config.tensors), len(config.scale_tensors), config.batch_rank, epilogue.count("scalar")
-    )
     loading_registers = threads.producer_registers or threads.consumer_registers
     integers = {
         **dict(zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)),
@@ -116,16 +124,18 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         "PRODUCER_REGISTERS": threads.producer_registers,
         "PIECES_IN_FLIGHT": 1 if config.pipeline == "unspecialized" else max(1, min(16, (loading_registers - 56) // 5)),
         "MARKS": MARKS,
+        "MOST_FINISHED_ROWS": MOST_FINISHED_ROWS,
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": config.batch_rank,
         "DUAL_SIDE": -1 if config.dual_side is None else config.dual_side,
         "SCALED_K": SCALED_K,
         "INPUTS": epilogue.count("input"),
         "OUTPUTS": len(epilogue.outputs),
-        "SCALARS": epilogue.count("scalar"),
+        "SCALARS": epilogue.count("scalar") + bool(config.heads),
+        "SEGMENTS": config.segments,
         "SHARED_BYTES": shared.bytes,
         "EPILOGUE_SHARED_BYTES": shared.epilogue_bytes,
-        "ARGUMENT_BYTES": ctypes.sizeof(arguments),
+        "ARGUMENT_BYTES": ctypes.sizeof(arguments_type_of(config, epilogue)),
     }
     lines = [
         *_constants(name, integers),
@@ -137,6 +147,8 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         f"constexpr ReductionKind REDUCTION = ReductionKind::{config.reduction or 'none'};",
         f"constexpr MemoryOrder MEMORY_ORDER = MemoryOrder::{config.memory_order or 'relaxed'};",
         f"constexpr Grouping GROUPING = Grouping::{_GROUPINGS[config.grouping]};",
+        f"constexpr Grouping SEGMENTED = Grouping::{_GROUPINGS[config.segment_axis or None]};",
+        head_form(config.heads or HeadForm(HEAD_MULTIPLE)),
         f"constexpr MapUpdate MAP_UPDATE = MapUpdate::{config.tensormap_update or 'shared'};",
         f"constexpr MainLoopKind MAIN_LOOP = MainLoopKind::{config.main_loop};",
         f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(scales)).lower() for scales in config.scales)}}};",
@@ -154,7 +166,8 @@ def _is_long(config: KernelConfig, epilogue: Graph) -> bool:
     matrices = sum(tensor.access not in ("per_row", "per_column") for tensor in config.tensors[1 + config.products :])
     per_chunk = matrices * _INSTRUCTIONS_TO_MOVE + config.shared.chunk_n // 2 * epilogue.instructions
     return (
-        config.chunks * per_chunk + config.bundles * _INSTRUCTIONS_TO_QUANTIZE * len(config.output_scales)
+        config.chunks * per_chunk
+        + config.bundles * _INSTRUCTIONS_TO_QUANTIZE * (len(config.output_scales) + bool(config.heads))
         > _CACHED_INSTRUCTIONS
     )
 

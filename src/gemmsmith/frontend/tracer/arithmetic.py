@@ -4,6 +4,7 @@ Each function takes the recording and then PyTorch's own arguments, with nodes f
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 from gemmsmith.frontend.products import FLOATS
 from gemmsmith.frontend.recording import Recording
-from gemmsmith.ir.program import VIEWS, Node
+from gemmsmith.ir.program import VIEWS, Cut, Node
 from gemmsmith.ir.sizes import Symbolic, symbols_in
 
 Spelling = Callable[..., Any]
@@ -273,6 +274,24 @@ def _extreme(name: str, recording: Recording, input: Node, other: Any = None, *a
     return _reduce("amax", recording, input)
 
 
+def _cat(recording: Recording, tensors: Sequence[Node], dim: int = 0) -> Node:
+    dtype, dim = promoted(tensors), dimension_of(tensors[0], dim)
+    before, after = tensors[0].shape[:dim], tensors[0].shape[dim + 1 :]
+    for part in tensors:
+        message = "tensors of shapes {} and {} cannot be joined"
+        recording.require(part.ndim == tensors[0].ndim, message, tensors[0].shape, part.shape)
+        recording.require_shape(part.shape, (*before, part.shape[dim], *after), message, tensors[0].shape, part.shape)
+    bounds = list(itertools.accumulate([part.shape[dim] for part in tensors], initial=0))
+    parts = [convert(recording, _operand(recording, part), dtype) for part in tensors]
+    cuts = [Cut(dim, *pair) for pair in itertools.pairwise(bounds)]
+    return recording.assemble(parts, cuts, (*before, bounds[-1], *after), dtype)
+
+
+def _stack(recording: Recording, tensors: Sequence[Node], dim: int = 0) -> Node:
+    dim = dimension_of(tensors[0], dim, spare=1)
+    return _cat(recording, [recording.reshape(one, (*one.shape[:dim], 1, *one.shape[dim:])) for one in tensors], dim)
+
+
 def _dropout(recording: Recording, input: Node, p: Any = 0.5, training: bool = True, train: bool = True) -> Node:
     if training and train and recording.ask(p):
         raise recording.refuse("an epilogue draws no random numbers")
@@ -295,6 +314,8 @@ SPELLINGS: dict[str, Spelling] = {
     ),
     "masked_fill": _masked_fill,
     "clone": _clone,
+    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
+    "stack": _stack,
     "dropout": _dropout,
 }
 

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -65,11 +66,21 @@ def _einsum(equation: str, *operands: Any) -> Tensor:
     return value.sum(list(range(len(result), len(indices)))) if len(indices) > len(result) else value
 
 
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    if len(normalized_shape) != 1 or normalized_shape[0] != input.shape[-1]:
+        raise NotImplementedError
+    wide = input if input.dtype == torch.float64 else input.float()
+    epsilon = torch.finfo(wide.dtype).eps if eps is None else eps
+    normed = wide * ((wide * wide).mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (normed if weight is None else normed * weight).to(input.dtype)
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "l1_loss": _l1_loss,
     "isclose": _isclose,
     "diff": _diff,
     "sum_to_size": _sum_to_size,
+    "rms_norm": _rms_norm,
     "einsum": _einsum,
     "vecdot": lambda input, y, *, dim=-1: (input * y).sum(dim),
     "float_power": lambda input, exponent: (

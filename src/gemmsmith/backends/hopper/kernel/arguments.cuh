@@ -5,6 +5,7 @@
 #pragma once
 #include "config.cuh"
 #include "geometry.cuh"
+#include "finish/head.cuh"
 #include "ptx/tma.cuh"
 
 // Places in `Arguments::tensors` and in `TRAITS`. A dual GEMM's second product has OPERAND_SECOND on DUAL_SIDE.
@@ -19,6 +20,7 @@ DEVICE constexpr bool stages_scales(int operand) {
   return has_scales(operand) && TRAITS[operand].access != Access::dequantized;
 }
 DEVICE constexpr bool is_quantized(int tensor) { return TRAITS[tensor].access == Access::quantized; }
+DEVICE constexpr bool is_bundled(int tensor) { return is_quantized(tensor) || TRAITS[tensor].access == Access::heads; }
 DEVICE constexpr int scales_of(int tensor) {
   return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_quantized(tensor - 1));
 }
@@ -61,11 +63,18 @@ struct Arguments {
   const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
   TensorMap* map_slots;  // For a list.
   Tensor tensors[TENSORS_AND_SCALES];
-  float scalars[larger(SCALARS, 1)];
-  TensorMap maps[TENSORS];
-  TensorMap edge_maps[FIRST_INPUT];  // For an operand's last box, which has fewer lines.
+  float scalars[larger(SCALARS, 1)];  // The last is the epsilon of any heads.
+  u32 partial_count;                  // Of the sums that an input has for each row,
+  float partial_divisor;              // and what their total is divided by.
+  HeadArguments heads;
+  TensorMap maps[TENSORS + FIRST_INPUT];  // The later ones are for each operand's last box, which has fewer lines.
+
+  // For the first segment's, which alone say how the tiles are dealt.
+  DEVICE const Arguments& of_segment(u32 segment) const { return SEGMENTS > 1 ? this[segment] : *this; }
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "arguments.py disagrees");
+
+struct SegmentArguments { Arguments of_each[SEGMENTS]; };
 
 // One matrix of a tensor's batch.
 template <int INDEX, Type STORED = TRAITS[INDEX].type>

@@ -1,5 +1,5 @@
 // The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
-//   Scheduler  which tile and K range come next      scheduler.cuh, groups.cuh
+//   Scheduler  which tile and K range come next      scheduler.cuh, groups.cuh, segments.cuh
 //   MainLoop   how a stage is loaded and multiplied  main_loop.cuh, load/, multiply/
 //   Reduction  how a tile's splits are summed        reduction/
 //   Epilogue   what is stored                        epilogue/
@@ -82,7 +82,8 @@ DEVICE void run_unspecialized(const Arguments& arguments, u32 worker, u32 warp) 
 }
 
 // Until a thread has awaited the previous kernel it may touch no global memory, except to prefetch.
-KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT SegmentArguments segments) {
+  const Arguments& arguments = segments.of_each[0];
   const u32 warp = warp_uniform(thread_index() / WARP), lane = thread_index() % WARP;
   u32 worker = block_index() / CLUSTER_BLOCKS;
   if (warp == 0) {
@@ -91,8 +92,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) 
     Epilogue::initialize(CONSUMERS, lane);
     fence_barrier_initialization();  // Orders the barriers' set-up before other blocks and TMA use them.
   } else if (!LISTED && warp == 1 && elect_one()) {
-    MainLoop::prefetch_maps(arguments);
-    Epilogue::prefetch_maps(arguments);
+    for (const Arguments& own : segments.of_each) MainLoop::prefetch_maps(own);
+    for (int segment = 0; segment < (SIDE_BY_SIDE ? SEGMENTS : 1); ++segment)
+      Epilogue::prefetch_maps(arguments.of_segment(segment));
   }
   if constexpr (GROUPED) await_previous_kernel();  // It may have written the offsets.
   if (warp == 2) Tiles::survey(arguments.grid, lane);
@@ -110,7 +112,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) 
 
 #if SECOND_KERNEL
 // The epilogue with no main loop: each block sums and stores one bundle.
-KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
+KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT SegmentArguments segments) {
+  const Arguments& arguments = segments.of_each[0];
   const u32 first = block_index() % BUNDLES * BUNDLE_CHUNKS, slice = block_index() / BUNDLES % SLICES;
   const ThreadCoords coords{BlockCoords::of_rank(slice / TEAM_WARPGROUPS), 0, slice % TEAM_WARPGROUPS, thread_index()};
   const Workspace workspace(arguments, coords);

@@ -7,6 +7,8 @@
 constexpr int WGMMA_M = 64, WGMMA_K = 16;
 
 constexpr bool GROUPED = GROUPING != Grouping::none, LISTED = GROUPING == Grouping::list;
+// Segments cut one dimension into a few parts, each with arguments of its own.
+constexpr bool SUMS_SEGMENTS = SEGMENTED == Grouping::depth, SIDE_BY_SIDE = SEGMENTS > 1 && !SUMS_SEGMENTS;
 
 // A team of consumer warpgroups holds one tile. Ping-pong teams take alternate tiles, and the
 // teams of a local split take alternate K steps of the same tile.
@@ -58,6 +60,7 @@ struct ThreadCoords {
   DEVICE u32 first_row(const Unit& unit) const { return block.first_row(unit) + row_in_tile(); }
   DEVICE u32 first_column(const Unit& unit) const { return block.first_column(unit) + column_in_tile(); }
   DEVICE u32 place_in_crew() const { return member % CREW; }
+  DEVICE u32 consumer_at(u32 place) const { return consumer - place_in_crew() + place; }  // In its crew.
   DEVICE u32 thread_in_crew() const { return place_in_crew() * WARPGROUP + thread; }
   DEVICE bool leads_crew() const { return thread_in_crew() == 0; }
   DEVICE bool crew_is_outside(const Unit& unit) const {

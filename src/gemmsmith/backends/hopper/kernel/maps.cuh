@@ -15,13 +15,14 @@ class Maps {
   DEVICE Maps(const Arguments& arguments, u32 owner) : arguments_(arguments), owner_(owner) {}
 
   // Indexed as `Arguments::tensors` is.
-  DEVICE const TensorMap* current() const { return LISTED ? slot() : arguments_.maps; }
+  DEVICE const TensorMap* current() const { return LISTED ? slot() : arguments_.of_segment(group_).maps; }
 
   // An operand's box depends on the tile too.
   DEVICE bool serves(const Unit& unit) const { return !LISTED || (FIRST >= FIRST_INPUT && unit.batch == group_); }
 
   // For all the owner's threads. The first warp edits, and only its first thread may then use the maps.
   DEVICE void move_to(const Unit& unit, u32 thread) {
+    if constexpr (SIDE_BY_SIDE) group_ = unit.segment;
     if (serves(unit)) return;
     group_ = unit.batch;
     if (++turn_ == SLOTS) turn_ = 0;
@@ -75,7 +76,7 @@ class Maps {
   }
 
   const Arguments& arguments_;
-  u32 owner_, turn_ = 0, group_ = ~0u;
+  u32 owner_, turn_ = 0, group_ = LISTED ? ~0u : 0;  // Or the segment.
 };
 
 using OperandMaps = Maps<0, FIRST_INPUT, PRODUCER_SLOTS>;

@@ -6,6 +6,7 @@
 #include "reduction/on_chip.cuh"
 #include "reduction/second_kernel.cuh"
 #include "reduction/tree.cuh"
+#include "segments.cuh"
 
 template <class SchedulerPart, class ReductionPart>
 struct Pair {
@@ -13,7 +14,8 @@ struct Pair {
   using Reduction = ReductionPart;
 };
 
-using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, DenseTiles>>;
+using UngroupedTiles = Conditional<SIDE_BY_SIDE, SegmentedTiles, DenseTiles>;
+using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, UngroupedTiles>>;
 using Splits = SplitKScheduler<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
 using Streams = StreamKScheduler<Tiles>;
 

@@ -3,6 +3,7 @@
 #pragma once
 #include "maps.cuh"
 #include "ptx/barriers.cuh"
+#include "segments.cuh"
 #include "shared_memory.cuh"
 
 struct RingCursor {
@@ -45,7 +46,7 @@ class RingWriter {
       Unit unit;
       if (!scheduler_.next(unit)) return false;
       if (unit.steps() > 0) maps_.move_to(unit, thread_);
-      source_ = MainLoop(arguments_, unit, block_, thread_);
+      source_ = MainLoop(arguments_.of_segment(unit.segment), unit, block_, thread_);
       first_ = unit.k_begin, deferred_ = unit.deferred;
       step_ = first_ + deferred_, end_ = unit.k_end;
     }
@@ -55,7 +56,11 @@ class RingWriter {
   DEVICE bool load_next() {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
-    source_.template load<ROLE>(maps_.current(), step_++, cursor_.stage, thread_);
+    // Segments of K differ only in their maps.
+    const SegmentPlace place = SUMS_SEGMENTS ? SegmentPlace::of<TILE_K>(arguments_.grid, step_) : SegmentPlace{0, step_};
+    const TensorMap* maps = SUMS_SEGMENTS ? arguments_.of_segment(place.segment).maps : maps_.current();
+    source_.template load<ROLE>(maps, place.index, cursor_.stage, thread_);
+    ++step_;
     cursor_.advance();
     return true;
   }
@@ -84,7 +89,7 @@ DEVICE void prefetch_first_steps(const Arguments& arguments, u32 worker) {
   const BlockCoords block = BlockCoords::mine();
   Unit unit;
   if (arguments.prefetch_steps == 0 || !Scheduler(arguments.grid, worker, block.split).next(unit)) return;
-  const MainLoop source(arguments, unit, block, 0);
+  const MainLoop source(arguments.of_segment(unit.segment), unit, block, 0);
 #pragma unroll 1
   for (u32 step = unit.deferred; step < smaller(unit.steps(), unit.deferred + arguments.prefetch_steps); ++step)
     source.prefetch(unit, unit.k_begin + step);

@@ -20,6 +20,7 @@ struct TileGrid {
   const char* groups;  // The offsets, or the table of a list.
   i64 offset_stride;   // In bytes.
   u32 wide_offsets;
+  u32 segment_sizes[4];
 };
 
 // The workers that share a tile's K. They count their arrivals at `lock`, and `index` follows the order of K.
@@ -39,6 +40,7 @@ struct Unit {
   SplitPeers peers;
   Range rows, columns, depth;  // Of the whole group, in elements.
   u32 deferred = 0;            // This many of the first steps are taken last.
+  u32 segment = 0;             // Of the rows or the columns. It counts its tiles from its own corner.
 
   DEVICE u32 steps() const { return k_end - k_begin; }
 

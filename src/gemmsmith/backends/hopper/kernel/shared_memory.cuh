@@ -61,7 +61,7 @@ template <int END>
 DEVICE constexpr u32 bundle_bytes_before() {
   u32 bytes = 0;
   for_each_index<FIRST_OUTPUT, END>([&]<int INDEX>() {
-    if constexpr (Matrix<INDEX>::ACCESS == Access::quantized) bytes += BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
+    if constexpr (is_bundled(INDEX)) bytes += BUNDLE_CHUNKS * ChunkTile<INDEX>::BYTES;
   });
   return bytes;
 }

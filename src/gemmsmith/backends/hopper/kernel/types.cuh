@@ -39,6 +39,7 @@ enum class Access {
   gathered,     // Operands: by a warpgroup, which looks up each row in an index.
   dequantized,  // Operands: by a warpgroup, which turns codes into values.
   quantized,    // Outputs: by a warpgroup, which turns values into codes.
+  heads,        // Outputs: by a warpgroup, which normalises and rotates each head.
   scales,       // With the codes that they belong to.
   direct,       // Epilogue inputs and outputs: each thread moves its own elements.
   per_row,      // Epilogue inputs and partial reductions that hold one value for each row,
@@ -57,6 +58,13 @@ struct TensorTraits {
   bool per_group;   // An input that the rows past the last group do not have.
   Type code;        // What a dequantised operand or a quantised output is in memory.
   int block_depth;  // For scales, the columns that share one.
+};
+
+// What is done to each head of an output: any norm, and then any rotation of its first `width` columns.
+struct HeadForm {
+  int size, width, signs[2];
+  bool normalizes, has_gain, interleaved, half_tables;
+  Type gain_type, table_type;
 };
 
 struct alignas(64) TensorMap { u64 opaque[16]; };

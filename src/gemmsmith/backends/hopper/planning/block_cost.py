@@ -8,7 +8,7 @@ from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOP
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
-from gemmsmith.backends.hopper.planning.traits import is_turned, promoted_depth, stored_length, stored_rows
+from gemmsmith.backends.hopper.planning.traits import BUNDLED, is_turned, promoted_depth, stored_length, stored_rows
 from gemmsmith.formats.table import E2M1, E8M0, FOUR_BIT_TYPES
 from gemmsmith.ir.layout import SECTOR_BYTES
 from gemmsmith.planning.elementwise import Numbers, larger, smaller
@@ -213,7 +213,7 @@ def _stored_bytes(config: KernelConfig, rates: Rates) -> Numbers:
     for tensor in config.tensors[1 + config.products :]:
         if tensor.access == "direct":
             moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
-        elif tensor.access == "quantized":
+        elif tensor.access in BUNDLED:
             moved += rates.direct_store
         elif tensor.access in ("tma", "threads"):
             slowdown = rates.thread_store if tensor.access == "threads" else 1

@@ -37,7 +37,7 @@ def config_of(axes: Axes, tile: Tile, stages: int | None, cluster: tuple[int, in
     """Raises if it cannot run."""
     asked, traits = axes.asked, axes.both_traits[tile.swap]
     direct = oriented(tile.sides, tile.swap)[1] <= _DIRECT_COLUMNS or sharing.reduction in SECOND_KERNEL_REDUCTIONS
-    store = asked.store or ("direct" if direct and not asked.tile and not traits.output_scales else None)
+    store = asked.store or ("direct" if direct and not asked.tile and not traits.bundled_outputs else None)
     schedule = overlaid(
         asked, tile=tile.sides, swap=tile.swap, pipeline=tile.pipeline, load=tile.load, stages=stages, store=store,
         cluster=cluster, reduction=sharing.reduction, on_chip_splits=sharing.on_chip_splits,
@@ -124,7 +124,7 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if all(config.scales) and config.main_loop == "mixed_input" and config.consumers in (2, 3):
         wanted = 40 if config.consumers == 3 else 88 if config.reduction == "tree" else 64
         return spare < wanted and config.threads.producer_registers > 0
-    if not config.output_scales:
+    if not traits.bundled_outputs:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
     wanted = {"plain": 64, "int8": 64, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]

@@ -18,6 +18,7 @@ from gemmsmith.backends.hopper.planning.shared_memory import (
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, is_turned, promoted_depth, stored_length
 from gemmsmith.formats.table import UINT4
 from gemmsmith.ir.gemm import Gemm, GemmTensor
+from gemmsmith.ir.kernels import HeadForm
 from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
@@ -60,6 +61,9 @@ class KernelConfig(NamedTuple):
     consumers: int
     threads: Threads
     shared: SharedMemory
+    segment_axis: str
+    segments: int
+    heads: HeadForm | None
 
     @property
     def tensors(self) -> tuple[TensorTraits, ...]:
@@ -165,6 +169,8 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
             f"tile={asked.tile} in warp tiles of {oriented(warp_tile, asked.swap)}, for {teams} team(s), needs "
             f"{consumers} consumer warpgroups and a block has at most {MOST_CONSUMERS}; use a larger warp_tile"
         )
+    if traits.segments > 1 and asked.load == "threads":
+        raise ScheduleError("load='threads' cannot load segments")
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
     shared = fit_shared_memory(traits, operands, tile, warp_tile, consumers, asked, gpu)
     crowded = len(traits.output_scales) > 1 or shared.crew > 1
@@ -179,7 +185,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     return KernelConfig(
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
         traits.batch_rank, traits.dual_side, traits.grouping, update, traits.main_loop, traits.scales,
-        traits.output_scales, consumers, threads, shared,
+        traits.output_scales, consumers, threads, shared, traits.segment_axis, traits.segments, traits.heads,
     )  # fmt: skip
 
 
@@ -268,7 +274,7 @@ def _wants_a_crew(n: int, traits: GemmTraits, asked: Schedule) -> bool:
     """Says whether a block of the quantised results is too much for one warpgroup to hold, or to quantise again."""
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         return False
-    if len(traits.output_scales) > 1:
+    if len(traits.output_scales) > 1 or (traits.heads and traits.main_loop == "mixed_input"):
         return True
     if traits.main_loop == "mixed_input":  # Its `swap` is fixed, so a tile that is too wide has no other way round.
         return held_registers((traits.output_block[0], n), traits) > _MOST_HELD_WITH_MIXED_INPUT
@@ -380,7 +386,7 @@ def _threads(
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
     wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
-    wanted += _QUANTIZING_REGISTERS * bool(traits.output_scales) + _TREE_REGISTERS * (asked.reduction == "tree")
+    wanted += _QUANTIZING_REGISTERS * bool(traits.bundled_outputs) + _TREE_REGISTERS * (asked.reduction == "tree")
 
     if shared.bytes <= half_of_an_sm(gpu) and wanted <= _register_limit(count, 2):
         return Threads(count, 2, _register_limit(count, 2), 0)

@@ -59,7 +59,7 @@ class CostModel(NamedTuple):
         total = total + rates.crowded_start * ((size > 2) & (workers * size > _CROWDED_SHARE * self.gpu.sm_count))
         if reduction not in SECOND_KERNEL_REDUCTIONS:
             total = total + cost.finish
-        elif self.traffic.quantizes:  # A block takes its bundle's chunks one after another.
+        elif self.traffic.has_bundles:  # A block takes its bundle's chunks one after another.
             total = total + rates.load_latency * (block.bundle_chunks - 1)
         if is_large:
             total = total * slowest(1.0, self._energy_us(cost, grid, fetched) / total) ** (rates.throttling * largeness)

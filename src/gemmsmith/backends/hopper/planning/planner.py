@@ -52,7 +52,7 @@ class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         gemm, gpu, _, mode = request
-        self._sizes = self.extent.as_ragged(gemm.token_axis) if gemm.members else self.extent
+        self._sizes = self.extent.as_ragged(gemm.token_axis) if self.extent.members else self.extent
         self._tokens, self._can_widen = getattr(self._sizes, gemm.token_axis), can_widen(gemm, mode)
         self._weight = self._weight_of(self._widens(self._tokens))
         self._axes = self._weight.axes

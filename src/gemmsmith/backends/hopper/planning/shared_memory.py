@@ -9,7 +9,14 @@ from itertools import product
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, round_words, stored_length, stored_rows
+from gemmsmith.backends.hopper.planning.traits import (
+    BUNDLED,
+    GemmTraits,
+    TensorTraits,
+    round_words,
+    stored_length,
+    stored_rows,
+)
 from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
@@ -153,7 +160,7 @@ def _epilogues(traits: GemmTraits, warp_tile: tuple[int, int], consumers: int, a
         tensors += [_chunked(tensor, store, chunk_n) for tensor in traits.outputs]
         staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
         bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
-        quantized = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access == "quantized")
+        quantized = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in BUNDLED)
         inbox = 0
         if asked.reduction in ON_CHIP_REDUCTIONS:
             inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
@@ -166,7 +173,7 @@ def _epilogues(traits: GemmTraits, warp_tile: tuple[int, int], consumers: int, a
 
 def _stores(traits: GemmTraits, asked: _Storing) -> list[tuple[str, str, int]]:
     """Lists each store that may be used, with its way to read input matrices and its count of staging buffers."""
-    if all(output.access == "quantized" for output in traits.outputs):
+    if all(output.access in BUNDLED for output in traits.outputs):
         if asked.store not in (None, "threads"):
             raise ScheduleError(f"store={asked.store!r} cannot store a quantised result; use store='threads'")
         asked = asked._replace(store="threads")
@@ -196,8 +203,7 @@ def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: _Storin
     if asked.reduction:
         widest = min(widest, 32 // traits.products)  # So that several slots can be in flight.
     if any(
-        tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in (*_STAGED, "quantized")
-        for tensor in tensors
+        tensor.dtype.itemsize == 4 and tensor.row_major and tensor.access in (*_STAGED, *BUNDLED) for tensor in tensors
     ):
         widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:

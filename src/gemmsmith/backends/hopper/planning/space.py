@@ -114,7 +114,7 @@ class Space:
     def _base(self, sharing: Sharing) -> Sharing:
         """Returns the sharing that this one's blocks are completed for. Most leave a block as the plainest has it."""
         own = sharing.reduction == "local" or (
-            sharing.reduction in SECOND_KERNEL_REDUCTIONS and self._traffic.quantizes
+            sharing.reduction in SECOND_KERNEL_REDUCTIONS and self._traffic.has_bundles
         )
         return sharing if own else self._sharings[0]
 

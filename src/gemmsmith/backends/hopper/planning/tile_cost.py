@@ -74,7 +74,7 @@ def _short_runs(operand: OperandCost, blocks: Numbers, rates: Rates) -> Numbers:
 def _finish_us(worker: Worker, traffic: Traffic, rates: Rates) -> Numbers:
     """Estimates an epilogue. Splits on chip share it, and a ping-pong team does it with half of the SM's warps."""
     block, splits = worker.block, worker.on_chip_splits
-    finishers = smaller(splits, block.bundles) if traffic.quantizes else splits
+    finishers = smaller(splits, block.bundles) if traffic.has_bundles else splits
     work = block.storing + block.m * block.n * traffic.instructions / rates.sm_instructions
     waiting = _STAGING_TURN * larger(0, block.buffer_turns / finishers - 1)
     return rates.tile + rates.group_tile * bool(traffic.grouping) + work * block.teams / finishers + waiting

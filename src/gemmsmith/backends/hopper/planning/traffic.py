@@ -38,7 +38,7 @@ class Bytes(NamedTuple):
 class Traffic(NamedTuple):
     main_loop: str
     grouping: str | None
-    quantizes: bool
+    has_bundles: bool
     instructions: int  # For each element of the result.
     element_bytes: tuple[float, float, float]  # For each element of a, of b and of the result, in all their tensors.
     batched: tuple[bool, bool]
@@ -46,26 +46,27 @@ class Traffic(NamedTuple):
 
     @staticmethod
     def of(gemm: Gemm, traits: GemmTraits, token_axis: str) -> "Traffic":
+        gemm = gemm.segments[0]
         nbytes = {"a": 0.0, "b": 0.0}
         for tensor in gemm.tensors:
             if tensor.side:
                 nbytes[tensor.side] += _element_bytes(tensor)
         matrices = [tensor for tensor in traits.inputs + traits.outputs if not tensor.access.startswith("per_")]
         result_bytes = sum([(tensor.code or tensor.dtype).itemsize for tensor in matrices])
-        instructions = gemm.epilogue.instructions + _QUANTIZING_INSTRUCTIONS * bool(traits.output_scales)
+        instructions = gemm.epilogue.instructions + _QUANTIZING_INSTRUCTIONS * bool(traits.bundled_outputs)
         instructions += _PARTIAL_INSTRUCTIONS * sum([bool(output.partial) for output in traits.outputs])
         # Lines that run along the tokens change with each count, which must not change the shortlist.
         a = Lines() if "mk"[gemm.a.row_major] == token_axis else Lines.of(gemm.a)
         b = Lines() if "kn"[gemm.b.row_major] == token_axis else Lines.of(gemm.b)
         batched = any(gemm.a.batch_strides), any(gemm.b.batch_strides)
         return Traffic(
-            traits.main_loop or "mixed_input", gemm.grouping, bool(traits.output_scales), instructions,
+            traits.main_loop or "mixed_input", gemm.grouping, bool(traits.bundled_outputs), instructions,
             (nbytes["a"], nbytes["b"], result_bytes), batched, (a, b),
         )  # fmt: skip
 
     def bytes_at(self, extent: Extent) -> Bytes:
         """Counts the bytes that are likely to move. Those of empty groups are never read."""
-        batches, m, n, k, grouping, members = extent
+        batches, m, n, k, grouping, members, *_ = extent
         if members:
             a, b, result = map(sum, zip(*[(m * k, k * n, m * n) for m, n, k in members], strict=True))
         elif grouping:

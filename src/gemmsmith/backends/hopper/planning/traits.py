@@ -15,8 +15,13 @@ from gemmsmith.backends.hopper.planning.quantized import (
 )
 from gemmsmith.formats.table import FOUR_BIT_TYPES, FP8_DTYPES, WHOLE
 from gemmsmith.ir.gemm import Gemm, GemmTensor
+from gemmsmith.ir.kernels import HeadForm
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 
+BUNDLED = ("quantized", "heads")  # The ways of the outputs that wait in shared memory.
+
+_HALVES = (torch.bfloat16, torch.float16)
+_HEAD_SIZES = (32, 64, 128)  # Those that tiles hold a whole number of.
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
 
@@ -53,11 +58,21 @@ class GemmTraits(NamedTuple):
         None,
     )  # With the rows that share one as their `span`.
     output_scales: tuple[TensorTraits, ...] = ()  # Of each quantised output.
+    segment_axis: str = ""
+    segments: int = 1
+    heads: HeadForm | None = None  # Of the last output, if it passes through a rotary.
+
+    @property
+    def bundled_outputs(self) -> int:
+        """How many outputs wait in shared memory until a block of them, or a head, is whole."""
+        return len(self.output_scales) + bool(self.heads)
 
     @property
     def output_block(self) -> tuple[int, int]:
-        """The fewest rows and columns of the result that hold whole blocks of every quantised output."""
+        """The fewest rows and columns of the result that hold whole blocks of every quantised output, or a head."""
         rows = columns = 1
+        if self.heads:
+            return (1, self.heads.size) if self.outputs[-1].row_major else (self.heads.size, 1)
         if not self.output_scales:
             return rows, columns
         quantized = (output for output in self.outputs if output.access == "quantized")
@@ -118,7 +133,8 @@ def tma_can_address(layout: Layout, batch: tuple[int, ...]) -> bool:
     )
 
 
-def traits_of(gemm: Gemm) -> GemmTraits:
+def traits_of(whole: Gemm) -> GemmTraits:
+    gemm, *others = segments = whole.segments
     tensors = _list_traits(gemm.members) if gemm.members else _traits(gemm)
     first_input, first_output = len(gemm.operands), len(tensors) - len(gemm.outputs)
     a_scales, b_scales = gemm.scales_on("a"), gemm.scales_on("b")
@@ -131,13 +147,35 @@ def traits_of(gemm: Gemm) -> GemmTraits:
         gemm.grouping,
         (a_scales and _scale_traits(a_scales), b_scales and _scale_traits(b_scales)),
         tuple([_scale_traits(tensor) for tensor in gemm.tensors if tensor.role == "output scales"]),
+        whole.segment_axis,
+        1 + len(others),
+        _heads_of(segments),
     )
+
+
+def _heads_of(segments: Sequence[Gemm]) -> HeadForm | None:
+    return HeadForm.covering([gemm.rotary.form for gemm in segments if gemm.rotary]) if segments[0].rotary else None
+
+
+def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
+    """Segments share a kernel, so they must be alike. Under batch invariance, their count would decide the splits."""
+    first, *others = segments = gemm.segments
+    if first.plain_dtype not in _HALVES or gemm.batches > 1 or must_dequantize(first, batch_invariant):
+        return False
+    traits = traits_of(first)
+    if first.rotary:
+        fits = first.rotary.form.size in _HEAD_SIZES and first.rotary.dtype in _HALVES
+        if not fits or first.quantized_outputs or len(first.products) > 1 or not _heads_of(segments):
+            return False
+    are_addressable = all(operand.access == "tma" for operand in traits.operands)
+    are_alike = all(traits_of(other)._replace(heads=None) == traits._replace(heads=None) for other in others)
+    return not others or (are_addressable and are_alike and not batch_invariant)
 
 
 def both_traits_of(gemm: Gemm) -> tuple[GemmTraits, GemmTraits]:
     """Returns the traits without and with `swap`. The second mostly follow from the first, which saves time."""
     traits = traits_of(gemm)
-    if gemm.members or gemm.is_empty:
+    if gemm.members or gemm.is_empty or gemm.is_joined:
         return traits, traits_of(gemm.transposed)
     varying = tuple([bool(tensor.layout.row_stride or tensor.layout.column_stride) for tensor in gemm.inputs])
     return traits, _swapped(traits, varying)
@@ -211,6 +249,8 @@ def _traits(gemm: Gemm) -> list[TensorTraits]:
 
     def read(tensor: GemmTensor) -> TensorTraits:
         layout = tensor.layout
+        if layout.partial:
+            return moved(layout, "mn", False)
         if layout.row_stride and layout.column_stride:
             traits = moved(layout, "mn", False)
             return traits if traits.access == "tma" else traits._replace(access="direct")
@@ -220,6 +260,8 @@ def _traits(gemm: Gemm) -> list[TensorTraits]:
 
     def written(output: GemmTensor) -> TensorTraits:
         layout = output.layout
+        if gemm.rotary and output is gemm.outputs[-1]:
+            return TensorTraits(layout.dtype, layout.row_major, "heads", VECTOR_BYTES)
         if output.rounded_to is None:
             return moved(layout, "mn", True)
         whole_pieces = layout.line[0] % PIECE == 0 and layout.vector_bytes == VECTOR_BYTES

@@ -25,7 +25,7 @@ def weights_of(gemm: Gemm) -> list[GemmTensor]:
 def can_widen(gemm: Gemm, mode: Mode) -> bool:
     """The answer does not depend on M. It is no for groups and batches, whose weights each meet only some rows."""
     a, b = gemm.operands[:2]
-    if gemm.grouping or gemm.dequantized or mode.batch_invariant or not (a.format and a.format.is_fp8):
+    if gemm.grouping or gemm.members or gemm.dequantized or mode.batch_invariant or not (a.format and a.format.is_fp8):
         return False
     if b.layout.dtype != UINT4 or not (scales := gemm.scales_on("b")) or scales.block[0] < SCALED_K:
         return False

@@ -1,7 +1,7 @@
 // The epilogue part: runs the printed graph on a chunk of finished accumulators, and stores its outputs.
 // Each consumer warpgroup has its own, and needs no warpgroup outside its crew.
 #pragma once
-#include "epilogue/quantized_output.cuh"
+#include "epilogue/bundled_outputs.cuh"
 #include "epilogue/functions.cuh"
 #include "epilogue/input_stream.cuh"
 #include "epilogue/inputs.cuh"
@@ -31,12 +31,13 @@ class Epilogue {
   // Before the main loop: starts the loads of the inputs. If this warpgroup stores at all, it will
   // store the chunks that it owns from `first` up to `end`, in that order.
   DEVICE void load_ahead(const Unit& unit, u32 first, u32 end) {
+    if constexpr (SIDE_BY_SIDE) segment_ = warp_uniform(unit.segment);
     const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
     slice_ = output.shifted(coords_.first_row(unit), coords_.first_column(unit)).uniform();
     if (!maps_.serves(unit)) drain();  // The last group's stores are done with its maps.
     maps_.move_to(unit, coords_.thread);
-    stream_.start(arguments_, maps_.current(), coords_, slice_, first, end);
-    inputs_.for_each([&](auto& input, int) { input.load_ahead(arguments_, coords_, slice_); });
+    stream_.start(own(), maps_.current(), coords_, slice_, first, end);
+    inputs_.for_each([&](auto& input, int) { input.load_ahead(own(), coords_, slice_); });
   }
 
   // After the main loop, before the first `store`.
@@ -53,24 +54,24 @@ class Epilogue {
     const u32 arrived = stream_.acquire(coords_);
     Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
     inputs_.for_each(
-        [&](auto& input, int number) { inputs[number] = input.read(arguments_, coords_, chunk, region, arrived); });
+        [&](auto& input, int number) { inputs[number] = input.read(own(), coords_, chunk, region, arrived); });
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(accum, inputs, arguments_.scalars, outputs, value);
+    for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(accum, inputs, own().scalars, outputs, value);
 
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       const Chunk& output = outputs[INDEX - FIRST_OUTPUT];
       if constexpr (TRAITS[INDEX].partial != Partial::none)
-        Output<INDEX>::store_partial(arguments_, coords_, region, output);
+        Output<INDEX>::store_partial(own(), coords_, region, output);
       else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
-        Output<INDEX>::store_directly(arguments_, coords_, region, output);
+        Output<INDEX>::store_directly(own(), coords_, region, output);
     });
     if (Shared::STAGING_BYTES > 0 && chunk % STAGING_BATCH == 0) {
       if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<BATCHES - 1>();
       coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous batch has left.
-      stream_.request(arguments_, maps_.current(), coords_, slice_);
+      stream_.request(own(), maps_.current(), coords_, slice_);
     }
     if constexpr (STAGES_OUTPUTS) store_staged(chunk, outputs);
-    if constexpr (Shared::BUNDLE_BYTES > 0) store_quantized(arguments_, coords_, slice_, chunk, outputs);
+    if constexpr (Shared::BUNDLE_BYTES > 0) store_bundled(own(), coords_, slice_, chunk, outputs);
   }
 
   // After the last `store` of a unit, if there was any.
@@ -82,6 +83,8 @@ class Epilogue {
   }
 
  private:
+  DEVICE const Arguments& own() const { return arguments_.of_segment(segment_); }
+
   // Calls `body.operator()<INDEX>(tile)` for the chunk at this place in the batch.
   template <class Body>
   DEVICE void for_each_staged_output(u32 place, Body&& body) const {
@@ -109,8 +112,8 @@ class Epilogue {
 
   DEVICE void send(u32 place, const Region& region) const {
     for_each_staged_output(place, [&]<int INDEX>(u32 tile) {
-      if constexpr (STORES_BY_TMA) Output<INDEX>::send_by_tma(arguments_, maps_.current()[INDEX], tile, region);
-      else Output<INDEX>::send_by_threads(arguments_, tile, coords_, region);
+      if constexpr (STORES_BY_TMA) Output<INDEX>::send_by_tma(own(), maps_.current()[INDEX], tile, region);
+      else Output<INDEX>::send_by_threads(own(), tile, coords_, region);
     });
   }
 
@@ -120,5 +123,5 @@ class Epilogue {
   Inputs<> inputs_;
   InputStream stream_;
   Region slice_;
-  u32 batch_ = 0;
+  u32 batch_ = 0, segment_ = 0;
 };

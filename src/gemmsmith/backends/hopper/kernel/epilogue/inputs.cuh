@@ -3,6 +3,7 @@
 #pragma once
 #include "epilogue/region.cuh"
 #include "epilogue/staging.cuh"
+#include "finish/rows.cuh"
 #include "ptx/numbers.cuh"
 #include "shared_memory.cuh"
 
@@ -11,6 +12,8 @@
 template <int INDEX>
 class VectorInput {
   using Source = Matrix<INDEX>;
+
+ protected:
   static constexpr bool PER_ROW = Source::ACCESS == Access::per_row;
   static constexpr int LENGTH = PER_ROW ? WARP_M : WARP_N, HELD = ceil_div(LENGTH, WARPGROUP);
 
@@ -52,15 +55,45 @@ class VectorInput {
     return result;
   }
 
- private:
+ protected:
   DEVICE static u32 address(const ThreadCoords& coords, u32 index) {
     return Shared::vector<INDEX>(coords.consumer) + 4 * index;
   }
+
+ private:
   DEVICE static float at_row(const ThreadCoords& coords, u32 chunk, int value) {
     return decode<Type::fp32>(load_shared<4>(address(coords, Chunk::first_row(chunk) + Chunk::row(coords, value))));
   }
 
   u32 held_[HELD];
+};
+
+// One value for each of a few rows or columns, which comes as partial sums. Each warp finishes every fourth.
+template <int INDEX>
+class SummedInput : public VectorInput<INDEX> {
+  using Source = Matrix<INDEX>;
+  using Vector = VectorInput<INDEX>;
+  static constexpr int WARPS = WARPGROUP / WARP, HELD = smaller(Vector::LENGTH, MOST_FINISHED_ROWS) / WARPS;
+
+ public:
+  DEVICE void load_ahead(const Arguments& arguments, const ThreadCoords& coords, const Region& slice) {
+    const Source source(arguments, slice.batch);
+    const int first = Vector::PER_ROW ? slice.row : slice.column, present = Vector::PER_ROW ? slice.rows : slice.columns;
+    reduce_rows<Partial::sum, true>(totals_, arguments.partial_count, coords.lane(), [&](int turn) -> const char* {
+      const int index = turn * WARPS + coords.warp(), line = first + index;
+      return index >= present ? nullptr : Vector::PER_ROW ? source.at(line, 0) : source.at(0, line);
+    });
+    for (float& total : totals_) total = divided(total, arguments.partial_divisor);
+  }
+
+  DEVICE void begin(const ThreadCoords& coords) const {
+#pragma unroll
+    for (int turn = 0; turn < HELD; ++turn)
+      if (coords.lane() == 0) store_shared(Vector::address(coords, turn * WARPS + coords.warp()), bits_of(totals_[turn]));
+  }
+
+ private:
+  float totals_[HELD];
 };
 
 // A value for each element. It is pulled into L2 during the main loop, and comes from there through
@@ -104,7 +137,8 @@ template <int INDEX = FIRST_INPUT>
 struct Inputs {
   static constexpr bool IS_VECTOR =
       Matrix<INDEX>::ACCESS == Access::per_row || Matrix<INDEX>::ACCESS == Access::per_column;
-  Conditional<IS_VECTOR, VectorInput<INDEX>, MatrixInput<INDEX>> first;
+  using Vector = Conditional<TRAITS[INDEX].partial == Partial::none, VectorInput<INDEX>, SummedInput<INDEX>>;
+  Conditional<IS_VECTOR, Vector, MatrixInput<INDEX>> first;
   Inputs<INDEX + 1> rest;
 
   // Calls `visit(input, number)` for each.

@@ -7,7 +7,6 @@
 template <int INDEX>
 class QuantizedOutput {
   using Values = Matrix<INDEX>;
-  using Tile = ChunkTile<INDEX>;
   using Codes = Matrix<INDEX, TRAITS[INDEX].code>;
   static constexpr int SCALES = is_quantized(INDEX) ? scales_of(INDEX) : INDEX;  // So that it always exists.
   using Scales = Matrix<SCALES>;  // With a row for each block of lines.
@@ -62,20 +61,12 @@ class QuantizedOutput {
     if (piece.present == 0) return piece;
 #pragma unroll
     for (int part = 0; part < ValuePiece::VECTORS; ++part)
-      piece.vectors[part] = load_shared_words(address(spot.line, spot.position + part * ValuePiece::PER_VECTOR));
+      piece.vectors[part] = load_shared_words(
+          bundle_address<INDEX>(coords_, spot.line, spot.position + part * ValuePiece::PER_VECTOR));
 #pragma unroll
     for (int element = 0; !ALIGNED && element < PIECE; ++element)
       if (element >= piece.present) piece.word_of(element) &= element % ValuePiece::PER_WORD ? 0xFFFF : 0;
     return piece;
-  }
-
-  DEVICE u32 consumer_at(u32 place_in_crew) const { return coords_.consumer - coords_.place_in_crew() + place_in_crew; }
-
-  DEVICE u32 address(u32 line, u32 position) const {
-    const u32 row = Values::line(line, position), holder = CREW > 1 ? row / BUNDLE_M : 0;
-    const u32 chunk = Chunk::at((row - holder * BUNDLE_M) / WGMMA_M, Values::position(line, position) / CHUNK_N);
-    return Shared::bundle<INDEX>(consumer_at(holder)) + chunk * Tile::BYTES +
-           Tile::offset(line % Tile::LINES, position % Tile::LENGTH);
   }
 
   // Of the lanes whose numbers differ in the bits from `first` up to `end`.
@@ -101,7 +92,7 @@ class QuantizedOutput {
     coords_.sync_crew();  // Orders the store of every warp of the crew before the loads.
 #pragma unroll
     for (int warp = 0; warp < CREW * WARPS; ++warp) {
-      const u32 stored = Shared::vector<INDEX>(consumer_at(warp / WARPS)) + 4 * (warp % WARPS);
+      const u32 stored = Shared::vector<INDEX>(coords_.consumer_at(warp / WARPS)) + 4 * (warp % WARPS);
       largest = fmaxf(largest, decode<Type::fp32>(load_shared<4>(stored)));
     }
     return largest;
@@ -110,20 +101,3 @@ class QuantizedOutput {
   const ThreadCoords& coords_;
   Region bundle_;  // The crew's.
 };
-
-// For a whole crew, each of whose warpgroups passes the chunks of its bundle in order.
-DEVICE void store_quantized(const Arguments& arguments, const ThreadCoords& coords, const Region& slice, u32 chunk,
-                        const Chunk (&outputs)[OUTPUTS]) {
-  const u32 place = chunk % BUNDLE_CHUNKS;
-  if (place == 0) coords.sync_crew();  // Orders the reads of the last bundles and maxima before these writes.
-  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    if constexpr (is_quantized(INDEX))
-      StagedChunk<INDEX>::write(Shared::bundle<INDEX>(coords.consumer) + place * ChunkTile<INDEX>::BYTES, coords,
-                                outputs[INDEX - FIRST_OUTPUT]);
-  });
-  if (place < BUNDLE_CHUNKS - 1) return;
-  coords.sync_crew();  // Orders the staging of every bundle of the crew before the reads.
-  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    if constexpr (is_quantized(INDEX)) QuantizedOutput<INDEX>(coords, slice.chunk(chunk - place)).send(arguments);
-  });
-}

@@ -95,3 +95,14 @@ class StagedChunk {
       store_shared(tile + element(coords, value), encode<TYPE>(chunk.values[value]));
   }
 };
+
+// A crew's bundles of an output make one matrix in shared memory.
+template <int INDEX>
+DEVICE u32 bundle_address(const ThreadCoords& coords, u32 line, u32 position) {
+  using Values = Matrix<INDEX>;
+  using Tile = ChunkTile<INDEX>;
+  const u32 row = Values::line(line, position), holder = CREW > 1 ? row / BUNDLE_M : 0;
+  const u32 chunk = Chunk::at((row - holder * BUNDLE_M) / WGMMA_M, Values::position(line, position) / CHUNK_N);
+  return Shared::bundle<INDEX>(coords.consumer_at(holder)) + chunk * Tile::BYTES +
+         Tile::offset(line % Tile::LINES, position % Tile::LENGTH);
+}

@@ -29,7 +29,7 @@ class TmaLoader : public Loader {
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     const u32 rows = IS_A ? arguments.grid.m : arguments.grid.n;
     if (!HAS_EDGE_MAP || rows >= SHARE_LINES) tma_prefetch_map(arguments.maps[INDEX]);
-    if (HAS_EDGE_MAP && rows % SHARE_LINES > 0) tma_prefetch_map(arguments.edge_maps[INDEX]);
+    if (HAS_EDGE_MAP && rows % SHARE_LINES > 0) tma_prefetch_map(arguments.maps[TENSORS + INDEX]);
   }
 
   // Of all the tiles that need a part of an operand, only the first fetches it.
@@ -53,7 +53,7 @@ class TmaLoader : public Loader {
 
  private:
   DEVICE const TensorMap& map(const TensorMap* maps) const {
-    return HAS_EDGE_MAP && rows_ < first_line_ + SHARE_LINES ? arguments_->edge_maps[INDEX] : maps[INDEX];
+    return maps[HAS_EDGE_MAP && rows_ < first_line_ + SHARE_LINES ? TENSORS + INDEX : INDEX];
   }
 
   template <class Visit>

@@ -31,6 +31,9 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// Ends the kernel with an error, as a failed assertion does.
+DEVICE void trap() { __trap(); }
+
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 

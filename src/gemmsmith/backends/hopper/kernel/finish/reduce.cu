@@ -1,0 +1,56 @@
+// Finishes a reduction of contiguous fp32 values [outer, length, inner].
+// A warp takes a row if `inner` is 1. Otherwise a block takes 32 columns, and each of its warps every 32nd row.
+#include "config.cuh"
+#include "finish/rows.cuh"
+
+// `small.py` mirrors it.
+struct Arguments {
+  const char* values;
+  char* results;
+  u64 outer, length, inner, divisor;
+};
+
+using Step = Reducing<OPERATION>;
+constexpr int WARPS = THREADS / WARP, BYTES = bytes_of(TYPE), IN_FLIGHT = 8;
+
+DEVICE float reduce_column(const Arguments& arguments, u64 layer, u64 column, u32 warp) {
+  const char* first = arguments.values + 4 * (layer * arguments.length * arguments.inner + column);
+  float total = Step::neutral();
+  for (u64 start = warp; start < arguments.length; start += IN_FLIGHT * WARPS) {
+    u32 loaded[IN_FLIGHT];
+#pragma unroll
+    for (int turn = 0; turn < IN_FLIGHT; ++turn) {
+      const u64 row = start + turn * WARPS;
+      loaded[turn] = load_global_if<4>(column < arguments.inner && row < arguments.length, first + 4 * row * arguments.inner);
+    }
+#pragma unroll
+    for (int turn = 0; turn < IN_FLIGHT; ++turn)
+      if (start + turn * WARPS < arguments.length) total = Step::pair(total, decode<Type::fp32>(loaded[turn]));
+  }
+  store_shared(shared_base() + 4 * thread_index(), bits_of(total));
+  sync_block();
+  for (int other = 1; warp == 0 && other < WARPS; ++other)
+    total = Step::pair(total, decode<Type::fp32>(load_shared<4>(shared_base() + 4 * (other * WARP + thread_index()))));
+  return total;
+}
+
+KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
+  const u32 warp = thread_index() / WARP, lane = thread_index() % WARP;
+  const auto store = [&](bool wanted, u64 place, float total) {
+    store_global_if<BYTES>(wanted, arguments.results + place * BYTES, encode<TYPE>(divided(total, arguments.divisor)));
+  };
+  follow_previous_kernel();
+  if constexpr (BY_ROWS) {
+    const u64 row = u64(block_index()) * WARPS + warp;
+    if (row >= arguments.outer) return;
+    float total[1];
+    reduce_rows<OPERATION, false>(total, arguments.length, lane,
+                                  [&](int) { return arguments.values + 4 * row * arguments.length; });
+    store(lane == 0, row, total[0]);
+  } else {
+    const u32 per_layer = (arguments.inner + WARP - 1) / WARP, layer = block_index() / per_layer;
+    const u64 column = u64(block_index() % per_layer) * WARP + lane;
+    const float total = reduce_column(arguments, layer, column, warp);
+    store(warp == 0 && column < arguments.inner, layer * arguments.inner + column, total);
+  }
+}
