@@ -158,6 +158,11 @@ def _seeded():
 
 
 @pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def simulated(request, monkeypatch):
     """Sends products of CPU tensors to the Hopper back end, on the simulator."""
     if not simulator.COMPILER:

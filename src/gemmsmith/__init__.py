@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gemmsmith.api import operators as _operators  # noqa: F401  # Importing it registers them.
+from gemmsmith.api.compile import compile
 from gemmsmith.api.dense import linear, matmul
 from gemmsmith.api.explain import explain
 from gemmsmith.api.fuse import fuse
@@ -28,6 +29,7 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "batch_invariant",
+    "compile",
     "explain",
     "fuse",
     "grouped_matmul",

@@ -138,6 +138,108 @@ def teach_flop_counters(operator: Any, formula: Callable[..., Any]) -> None:
                 mode.counter.flop_registry.setdefault(operator, formula)
 
 
+# Our back end of torch.compile. These load Dynamo and Inductor, which have no public form of any of them.
+
+
+def inductor_options(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """Checks the arguments of `torch.compile`, and returns the settings of Inductor's that they make."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def reset_inductor() -> None:
+    """Drops the CUDA graphs of "reduce-overhead", as `torch.compiler.reset` has Inductor's own back end do."""
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name, None)
+
+
+def compile_with_inductor(graph: Any, inputs: Sequence[Any], settings: dict[str, Any], **inner_compile: Any) -> Any:
+    """The settings hold for the backward graph too, which is compiled later. A patch around the call would not."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, list(inputs), config_patches=settings, **inner_compile)
+
+
+def graph_pass_class() -> type:
+    """A pass must be one of these, with a `uuid`, or Inductor turns its caches off."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def without_codegen(module: Any, inputs: Sequence[Any], **_: Any) -> Callable[[list[Any]], Any]:
+    """Stands in for Inductor's compiler of one graph: it applies the first custom pass, and runs the graph as it is."""
+    from torch._inductor.fx_passes.post_grad import view_to_reshape
+    from torch._inductor.virtualized import V
+
+    view_to_reshape(module)
+    module.graph.eliminate_dead_code()
+    with V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
+        inductor_setting("post_grad_custom_pre_pass")(module.graph)
+    module.recompile()
+
+    def run(arguments: list[Any]) -> Any:
+        return module(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def compiling_both_graphs_afresh() -> Any:
+    """Returns a context in which no cache serves a graph, and a backward graph is compiled with its forward one."""
+    from torch._functorch import config
+
+    return config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
+
+
+def guard_on(module: str, *attributes: str) -> None:
+    """Has Dynamo compile the frame that it is working on again whenever this attribute of a module changes."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.symbolic_convert import tls
+
+    if translator := getattr(tls, "current_tx", None):
+        source = functools.reduce(AttrSource, attributes, translator.import_source(module))
+        install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def uncompiled(compiled: Any) -> Any:
+    """Returns the module or function that `torch.compile` was given, or None if this is not from it."""
+    if isinstance(compiled, torch.nn.Module):
+        return compiled._call_impl if compiled._compiled_call_impl else compiled._modules.get("_orig_mod")
+    return getattr(compiled, "_torchdynamo_orig_callable", None)
+
+
+def size_expression(size: Any) -> Any:
+    """Returns a size as an int, or as SymPy's expression in its simplest form."""
+    expression = size.node.expr if isinstance(size, torch.SymInt) else size
+    return int(expression) if isinstance(expression, int) or expression.is_number else expression
+
+
+def size_hint(size: Any, otherwise: int) -> int:
+    """Returns the value that a size has in the call that is being compiled, and adds no guard."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return otherwise if hint is None else int(hint)
+
+
+def changes_its_arguments(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def as_functional(graph: Any, operator: Any, name: str, written: list[Any], **arguments: Any) -> Any:
+    """Adds a call of an operator that writes a list of tensors, in the form that returns their new values."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+
+    places = {f"_{name}_{index}_base_index": index for index in range(len(written))}
+    arguments |= {f"_{name}_length": len(written), **places, "_all_bases": written}
+    return graph.call_function(auto_functionalized_v2, (operator,), arguments)
+
+
 # Tensor subclasses. PyTorch has no public way to write one that holds other tensors.
 
 make_wrapper = torch.Tensor._make_wrapper_subclass  # A tensor with sizes and a dtype, and no memory.

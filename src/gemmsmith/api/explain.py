@@ -1,5 +1,6 @@
 """`explain`: the plans behind a call, without running it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith import backends
+from gemmsmith import backends, internals
 from gemmsmith.api.dense import linear, matmul
 from gemmsmith.api.grouped import grouped_matmul
 from gemmsmith.api.moe import moe
@@ -36,6 +37,21 @@ class Report:
         return "\n\n".join(map(str, self.plans))
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class ModelReport(Report):
+    absorbed: tuple[tuple[str, ...], ...]  # For each plan, the operations of PyTorch's that its call replaces.
+    left: tuple[tuple[str, str], ...]  # Each product that stays with PyTorch, and why.
+
+    def __repr__(self) -> str:
+        """Alike kernels, as of a model's layers, are printed once."""
+        kernels = (
+            f"{plan}\n  absorbed  {', '.join(names)}" for plan, names in zip(self.plans, self.absorbed, strict=True)
+        )
+        left = (f"{product} is left to PyTorch, because {reason}" for product, reason in self.left)
+        parts = [f"{count} × {text}" if count > 1 else text for text, count in Counter([*kernels, *left]).items()]
+        return "\n\n".join(parts) or "The graphs hold no product."
+
+
 def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwargs: Any) -> Report:
     """Says what `op(*args, **kwargs)` would launch. Nothing is run.
 
@@ -43,12 +59,30 @@ def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwa
     `.schedule`, its `.launches`, `.estimated_us` and `.workspace_bytes`; and `.source`. With `gpu="h100"` or another
     name, it plans for that GPU from CPU or meta tensors; `gpu="cuda"` names the current one.
 
+    For a compiled model or function, the report covers its forward and backward graphs. It also has `.absorbed`, the
+    operations behind each plan, and `.left`, each product that stays with PyTorch and why. To find those graphs, the
+    model is called once, in plain PyTorch, with whatever effects that has.
+
     >>> a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
     >>> explain(matmul, a, a, gpu="h100").plans[0].schedule.backend
     'hopper'
     """
-    target, calls = None if gpu is None else target_gpu(gpu), calls_of(op, args, kwargs)
+    target = None if gpu is None else target_gpu(gpu)
+    if model := None if hasattr(op, ORIGINAL) else internals.uncompiled(op):
+        return _of_model(model, args, kwargs, target)
+    calls = calls_of(op, args, kwargs)
     return Report(tuple(plan for call in calls for plan in plans_of(*call, settings.read(), target)))
+
+
+def _of_model(model: Callable[..., Any], args: Any, kwargs: Any, gpu: Gpu | None) -> ModelReport:
+    from gemmsmith.frontend.inductor.backend import findings_of  # It loads Dynamo and Inductor.
+
+    plans, absorbed, findings = [], [], findings_of(model, args, kwargs, gpu)
+    for call in findings.calls:
+        found = plans_of(call.program, call.tensors, settings.read(), call.gpu, call.sizes, own_memory=True)
+        plans += found
+        absorbed += [call.absorbed] * len(found)
+    return ModelReport(tuple(plans), tuple(absorbed), tuple(findings.left))
 
 
 def target_gpu(name: str) -> Gpu:
@@ -63,7 +97,8 @@ def calls_of(op: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Progr
     """Returns the program that `op` would run, with its tensors. An empty list of groups has none."""
     if op not in (matmul, linear, grouped_matmul, moe) and not hasattr(op, ORIGINAL):
         raise TypeError(
-            f"op must be gemmsmith's matmul, linear, grouped_matmul or moe, or a function from its fuse, not {op!r}"
+            f"op must be gemmsmith's matmul, linear, grouped_matmul or moe, a function from its fuse, or, for explain, "
+            f"a compiled model, not {op!r}"
         )
     calls = []
     thread.interceptor = lambda program, tensors: calls.append((program, tensors))
@@ -74,10 +109,13 @@ def calls_of(op: Callable[..., Any], args: Any, kwargs: Any) -> list[tuple[Progr
     return calls
 
 
-def plans_of(program: Program, tensors: Sequence[Tensor], settings: Settings, gpu: Gpu | None) -> list[Plan]:
+def plans_of(
+    program: Program, tensors: Sequence[Tensor], settings: Settings, gpu: Gpu | None, sizes: Sequence[int] = (),
+    own_memory: bool = False,
+) -> list[Plan]:  # fmt: skip
     """Lists every other launch with the Gemm before it, or with the first."""
     training = None if program.written else training_of(program, tensors)
-    lowered, plans = planned(training.forward if training else program, tensors, (), settings, gpu)
+    lowered, plans = planned(training.forward if training else program, tensors, sizes, settings, gpu, own_memory)
     leading = 0
     for index, step in enumerate(lowered.steps):
         if plans and index not in plans and (label := _label(step)):

@@ -199,6 +199,12 @@ class _Lowering:
             return self._dequantized(node, (yield from each(node.arguments)))
         if operation == "rotary":
             return (yield from self._rotating(node, script.allocate(layout)))
+        if operation == "contiguous" and _is_permuted_heads(seen := node.arguments[0]):
+            whole = script.allocate(Strided.fresh(node.shape, node.dtype))
+            strides = [whole.layout.strides[seen.attribute.index(index)] for index in range(4)]
+            target = whole.layout._replace(shape=seen.arguments[0].shape, strides=tuple(strides))
+            yield from self._rotating(seen.arguments[0], script.view(whole, target, 0))
+            return whole
         if operation in WRITES and (yield from self._writing_heads(node)):
             return (yield viewed(node.arguments[1]))
         if operation == "put":
@@ -402,6 +408,10 @@ class _Lowering:
                 keys if all(keys) else None,
             )
         )
+
+
+def _is_permuted_heads(node: Node) -> bool:
+    return node.operation == "permute" and node.arguments[0].operation == "rotary" and node.attribute[-1] == 3
 
 
 def _quantizes_its_sums(node: Node) -> bool:

@@ -155,6 +155,8 @@ class _ViewMover(Builder):
         )
 
     def store(self, value: Node, out: Node) -> Node:
+        if value.operation == "permute" and value.arguments[0].operation == "rotary":
+            return super().store(value.arguments[0], self.unpermute(out, value.attribute))
         if value.operation == "reshape":
             (before,) = value.arguments
             if out in self.contiguous_inputs or _without_ones(before.shape) == _without_ones(out.shape):

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
 
+_TIMED = re.compile(r"\bH[12]00\b")
+
 
 class Features(NamedTuple):
     """What a chip offers a Triton kernel."""
@@ -34,6 +36,11 @@ class Gpu:
     resident_clusters: tuple[int, ...] = ()
     missing: tuple[tuple[str, str], ...] = ()  # Each back end that this machine cannot run, with what to install.
     is_green: bool = False  # Whether it is the part of a GPU that a green context has.
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether our kernels have been raced against PyTorch's on such a chip."""
+        return "hopper" in self.backends and "hopper" not in dict(self.missing) and bool(_TIMED.search(self.name))
 
     def floor_us(self, flops: int, nbytes: int) -> float:
         return max(flops / self.flops_per_us, nbytes / self.bytes_per_us)

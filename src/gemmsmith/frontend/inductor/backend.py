@@ -1,0 +1,109 @@
+"""The back end itself: Inductor, with our two passes among the options of this one compile."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from gemmsmith import backends, internals
+from gemmsmith.frontend.inductor.carving import Findings, Target, carve
+from gemmsmith.frontend.inductor.saving import prepare
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.runtime.settings import settings
+
+# These would take products apart, or pad them, by their sizes.
+_UNDER_BATCH_INVARIANCE = {"coordinate_descent_tuning": False, "shape_padding": False, "batch_invariant": True}
+
+
+@cache
+def _source_digest() -> str:
+    files = sorted(Path(internals.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+class _Pass(internals.graph_pass_class()):  # type: ignore[misc]
+    """Runs any passes of the user's, and then one of ours. A cache hit skips it, so it must have no other effect."""
+
+    def __init__(self, ours: Callable[[fx.Graph], None], identity: str | None, users: Any) -> None:
+        self._ours, self._identity = ours, identity
+        self._users = list(users) if isinstance(users, list | tuple) else [users] if users else []
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for run in self._users:
+            run(graph)
+        with torch.autocast("cuda", enabled=False):
+            self._ours(graph)
+
+    def uuid(self) -> Any:
+        parts = [self._identity, *(run.uuid() if hasattr(run, "uuid") else None for run in self._users)]
+        return tuple(parts) if all(parts) else None
+
+
+class Backend:
+    """With a `gpu`, it decides as for that one wherever the tensors are.
+
+    Without `codegen`, what is left of each graph runs in plain PyTorch. With `findings`, all of it does.
+    """
+
+    __name__ = "gemmsmith"
+
+    def __init__(self, gpu: Gpu | None = None, codegen: bool = True, findings: Findings | None = None) -> None:
+        self._gpu, self._codegen, self._findings = gpu, codegen, findings
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        chosen = internals.inductor_options(mode, options)
+
+        def setting(name: str) -> Any:
+            return chosen.get(name, internals.inductor_setting(name))
+
+        internals.guard_on("gemmsmith.runtime.settings", "settings", "batch_invariant")
+        target = Target(self._gpu_of, settings.batch_invariant, bool(setting("emulate_precision_casts")))
+        if target.batch_invariant:
+            chosen |= {name: value for name, value in _UNDER_BATCH_INVARIANCE.items() if setting(name) is not None}
+        values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+        devices = {value.device for value in values if isinstance(value, Tensor)}
+        if torch.device("meta") in devices:  # Folding would replace all their work by empty tensors.
+            chosen["joint_graph_constant_folding"] = False
+        gpus = sorted({repr(self._gpu_of(device)) for device in devices})
+        identity = repr((_source_digest(), gpus, target.batch_invariant)) if self._codegen else None
+        passes = {
+            "joint_custom_post_pass": partial(prepare, target=target),
+            "post_grad_custom_pre_pass": partial(carve, target=target, findings=self._findings),
+        }
+        chosen |= {name: _Pass(ours, identity, setting(name)) for name, ours in passes.items()}
+        if self._codegen:
+            return internals.compile_with_inductor(graph, inputs, chosen)
+        with internals.compiling_both_graphs_afresh():
+            return internals.compile_with_inductor(graph, inputs, chosen, inner_compile=internals.without_codegen)
+
+    def _gpu_of(self, device: torch.device) -> Gpu:
+        return self._gpu or backends.gpu_of(device)
+
+    def reset(self) -> None:
+        internals.reset_inductor()
+
+
+BACKEND = Backend()
+
+
+def findings_of(model: Callable[..., Any], args: Any, kwargs: Any, gpu: Gpu | None) -> Findings:
+    """Calls a model that is not compiled, and returns what the back end would make of its graphs."""
+    findings = Findings()
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # Dynamo counts compiles, and learns which sizes change, by code object.
+    torch.compile(call, backend=Backend(gpu, codegen=False, findings=findings), dynamic=False)()
+    return findings

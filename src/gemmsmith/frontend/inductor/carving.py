@@ -1,0 +1,120 @@
+"""The pass on a forward or a backward graph, which replaces each region by a call of its program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from gemmsmith.frontend.inductor import choosing, graphs
+from gemmsmith.frontend.inductor.calls import Call, Replacement, call_in
+from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.lifting import LiftedGraph, Unliftable
+from gemmsmith.frontend.inductor.patterns import Patterns
+from gemmsmith.frontend.inductor.regions import Carving, Reach, Region
+from gemmsmith.planning.gpus import Gpu
+from gemmsmith.runtime.settings import Settings
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that the passes depend on but the graph."""
+
+    gpu_of: Callable[[torch.device], Gpu]
+    batch_invariant: bool
+    keeps_roundings: bool = False  # Whether the user has told Inductor to round as eager PyTorch does.
+
+    def gpu_for(self, product: fx.Node) -> Gpu:
+        result = value_of(product)
+        return self.gpu_of((result[0] if isinstance(result, list | tuple) else result).device)
+
+    def why_left(self, product: fx.Node, lifted: LiftedGraph) -> str | None:
+        if product in lifted.refusals or self.batch_invariant:
+            return lifted.refusals.get(product)
+        gpu = self.gpu_for(product)
+        return choosing.expected_loss(product, gpu) if gpu.backends else "the tensors are not on a GPU that has kernels"
+
+
+@dataclass
+class Findings:
+    calls: list[Call] = field(default_factory=list)
+    left: list[tuple[str, str]] = field(default_factory=list)  # Each of PyTorch's products that stays, and why.
+
+
+def carve(graph: fx.Graph, target: Target, findings: Findings | None = None) -> None:
+    """With `findings`, it only says what it would do."""
+    if not any(map(graphs.is_product, graph.nodes)):
+        return
+    carver = _Carver(graph, target)
+    replacements = carver.settled()
+    if findings is not None:
+        carver.report(replacements, findings)
+        return
+    replaced: dict[fx.Node, fx.Node] = {}
+    for replacement in replacements.values():
+        replacement.insert(replaced)
+    graph.eliminate_dead_code(
+        lambda node: node.op != "call_function" or graphs.is_barrier(node) or node.is_impure(False)
+    )
+
+
+class _Carver:
+    def __init__(self, graph: fx.Graph, target: Target) -> None:
+        self._graph, self._target, self._lifted = graph, target, LiftedGraph(graph)
+        self._order = {node: place for place, node in enumerate(graph.nodes)}
+        self._settings = Settings(target.batch_invariant, 0, 0)
+        self._reasons = {node: target.why_left(node, self._lifted) for node in graph.nodes if graphs.is_product(node)}
+        most = Reach.ITSELF if target.keeps_roundings else Reach.ALL
+        self._reach = {node: Reach.NOTHING if reason else most for node, reason in self._reasons.items()}
+        self._verdicts: dict[object, bool] = {}  # Layers are alike, and so are their programs.
+
+    def settled(self) -> dict[Region, Replacement]:
+        """Carves the graph again with less reach for each region that does not pay, until all do."""
+        patterns = Patterns(self._lifted)
+        while True:
+            carving = Carving(self._graph, self._lifted, patterns, self._reach)
+            replacements = {region: self._replacement(region) for region in carving.regions}
+            failed = [node for region, found in replacements.items() if not found for node in region.products]
+            if not failed and not carving.stranded:
+                return {region: found for region, found in replacements.items() if found}
+            for product in {*failed, *carving.stranded}:
+                self._reach[product] = Reach(self._reach[product] - 1)
+
+    def _replacement(self, region: Region) -> Replacement | None:
+        first, is_invariant = region.products[0], self._target.batch_invariant
+        gpu, fuses = self._target.gpu_for(first), choosing.fuses(region)
+        try:
+            if not (fuses or len(region.products) > 1) and name_of(first) == graphs.OURS:
+                raise Unliftable("it is a call of ours already")
+            if not (fuses or gpu.is_timed or is_invariant):
+                raise Unliftable(f"nothing fuses with it, and gemmsmith has never been timed on the {gpu.name}")
+            replacement = Replacement(region, self._order, is_invariant)
+            if region.reach == Reach.ITSELF or is_invariant or self._pays(replacement.call_for(gpu), region):
+                return replacement
+        except ValueError as error:  # Lowering refuses an epilogue that is past its limits.
+            self._reasons.update(dict.fromkeys(region.products, str(error)))
+        return None
+
+    def _pays(self, call: Call, region: Region) -> bool:
+        key = (
+            call.program,
+            call.gpu,
+            *call.sizes,
+            *((one.shape, one.stride(), one.storage_offset()) for one in call.tensors),
+        )
+        if key not in self._verdicts:
+            self._verdicts[key] = not choosing.needs_further_work(call, region, self._settings)
+        return self._verdicts[key]
+
+    def report(self, replacements: dict[Region, Replacement], findings: Findings) -> None:
+        calls = {
+            region.products[0]: found.call_for(self._target.gpu_for(region.products[0]))
+            for region, found in replacements.items()
+        }
+        for node, reach in self._reach.items():
+            if node in calls:
+                findings.calls.append(calls[node])
+            elif not reach and name_of(node) == graphs.OURS:
+                findings.calls.append(call_in(node, self._target.gpu_for(node)))
+            elif not reach:
+                findings.left.append((choosing.described(node), str(self._reasons[node])))
