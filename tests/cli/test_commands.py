@@ -83,12 +83,13 @@ def test_the_kernel_that_holds_sms_leaves_no_room_on_them():
     assert plan.estimated_us > 50_000
 
 
-def test_the_model_suite_has_times_and_memory(no_gpu, tmp_path):
+@pytest.mark.every_case
+def test_the_model_suite_races_torch_compile(no_gpu, tmp_path):
     pytest.importorskip("transformers")
     assert main(["bench", "model", "--json", str(tmp_path / "r.json")]) == 0
     rows = {row["case"]: row for row in json.loads((tmp_path / "r.json").read_text())["model"]}
-    assert 0.26 < rows["Llama-3-8B: weights in mxfp4"]["ratio"] < 0.28
-    assert rows["Qwen3-30B-A3B: training, 2x2048 tokens, eager"]["setting"] == "grouped_mm"
+    assert list(rows) == ["GPT-2 block: training, 2x8 tokens", "Llama-3-8B in int4: decode, batch 2"]
+    assert all(row["setting"] in ("torch.compile", "eager") and row["ratio"] > 0 for row in rows.values())
 
 
 @pytest.mark.gpu

@@ -104,6 +104,11 @@ class _ViewMover(Builder):
             self.reshape(value, shape) if value in self._anchors and _same_size(value.shape, shape) else value
             for value in arguments
         ]
+        if joined := self._joined_halves(arguments, shape):
+            parts = [[part if value is joined else value for value in arguments] for part in joined.arguments]
+            return self.assemble(
+                [self.apply(operation, *one, dtype=dtype) for one in parts], joined.attribute, shape, dtype
+            )
         anchor = max([self._anchor(value) for value in arguments if value.shape == shape], default=-1)
         if anchor >= 0:
             arguments = [self._without_slice(value) if self._anchor(value) == anchor else value for value in arguments]
@@ -116,6 +121,14 @@ class _ViewMover(Builder):
         return self._anchored(
             self.node(operation, arguments, shape, dtype, mark if mark == OWN_KERNEL else None), anchor
         )
+
+    def _joined_halves(self, arguments: list[Node], shape: Shape) -> Node | None:
+        """Returns the argument that an epilogue writes in two parts, if the others are alike for both of them."""
+        wide = [value for value in arguments if value.shape[-1:] not in ((), (1,))]
+        if len(wide) != 1 or wide[0].operation != "assemble" or wide[0].shape != shape or len(wide[0].arguments) != 2:
+            return None
+        are_columns = wide[0].attribute[0].dimension == len(shape) - 1
+        return wide[0] if are_columns and all(part in self._anchors for part in wide[0].arguments) else None
 
     def _seen_before(self, view: Node, argument: Node) -> Node:
         """Makes an argument that broadcasts to a view's shape broadcast to what that is a view of."""

@@ -18,7 +18,6 @@ from rich.table import Table
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.api.explain import target_gpu
 from gemmsmith.cli.bench import (
     draws,
     fused,
@@ -285,11 +284,10 @@ def _run_host(bench: _Bench) -> Any:
 
 def _run_model(bench: _Bench) -> Any:
     _need_transformers("model")
-    if bench.device == "cuda":
-        backends.compile_all(plan for name in model.MODELS for plan in model.plans(name, target_gpu("cuda")))
-    names = _progress(list(model.MODELS), "model")
-    rows = [row for name in names for row in model.rows(name, bench.device, bench.request.seconds)]
-    _show(bench, "model against stock Transformers", rows, report.model_table, report.plot_steps)
+    cases = [case for case in model.CASES if case.kind != "LoRA" or find_spec("peft")]
+    chosen = _progress(cases if bench.device == "cuda" else list(model.CPU_CASES), "model")
+    rows = [model.row_of(case, bench.device, bench.request.seconds) for case in chosen]
+    _show(bench, "gs.compile against torch.compile", rows, report.model_table, report.plot_ratios)
     return _listed(rows)
 
 

@@ -1,197 +1,177 @@
-"""The `model` suite: a few layers of Transformers' models with random weights, converted and stock."""
+"""The `model` suite: `gs.compile` of an unmodified model, against `torch.compile` of it or the eager model."""
 
 import copy
-import gc
 import inspect
-from collections.abc import Callable, Iterator
-from functools import partial
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.cli.bench.measure import WrongResultError, turn_seconds
-from gemmsmith.cli.bench.workload import normal
-from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.plan import Plan
+from gemmsmith import internals
+from gemmsmith.cli.bench.architectures import GPT2, build, check, width_of
+from gemmsmith.cli.bench.measure import turn_seconds
 from gemmsmith.runtime import timing
-from gemmsmith.runtime.executable import planned
-from gemmsmith.runtime.settings import Settings
-from gemmsmith.runtime.watching import watching
 
-_ATTENTION = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 256, "num_hidden_layers": 4}
-_SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_experts": 8}
-_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "num_hidden_layers": 1}
+OURS = "gemmsmith"
 
-# Each with its model type, its sizes, and the experts implementations that stock Transformers may take.
-MODELS: dict[str, tuple[str, dict[str, int], tuple[str, ...]]] = {
-    "Llama-3-8B": ("llama", {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}, ("eager",)),
-    "Qwen3-30B-A3B": (
-        "qwen3_moe",
-        {
-            "hidden_size": 2048,
-            "moe_intermediate_size": 768,
-            "num_experts": 128,
-            "num_experts_per_tok": 8,
-            "num_key_value_heads": 4,
-        },
-        ("grouped_mm", "batched_mm"),
-    ),
-}
 _CONTEXT = 256  # Tokens in the cache of a decode step.
-_MOST_BATCHED_TOKENS = 64  # "batched_mm" copies an expert for each choice.
+_LORA_RANK = 16
+
+Step = Callable[[], Tensor]
 
 
-class Step(NamedTuple):
-    kind: str  # "decode", "prefill" or "training".
+class Case(NamedTuple):
+    model: str
+    kind: str  # "training", "LoRA", "prefill" or "decode".
     batch: int
     tokens: int = 1
-    graph: bool = False
+    format: str | None = None  # Of our weights. The rival has the same values in bf16.
 
     def __str__(self) -> str:
         size = f"batch {self.batch}" if self.kind == "decode" else f"{self.batch}x{self.tokens} tokens"
-        return f"{self.kind}, {size}, {'graph' if self.graph else 'eager'}"
+        return f"{self.model}{f' in {self.format}' if self.format else ''}: {self.kind}, {size}"
+
+    @property
+    def trains(self) -> bool:
+        return self.kind in ("training", "LoRA")
 
 
-STEPS = (
-    *(Step("decode", batch, graph=graph) for graph in (True, False) for batch in (1, 16)),
-    Step("prefill", 1, 4096),
-    Step("training", 2, 2048),
+CASES = (
+    *(Case(name, "training", 2, 4096) for name in ("Llama-3-8B", "Qwen3-30B-A3B")),
+    Case("Qwen3-1.7B", "training", 4, 4096),
+    Case(GPT2, "training", 16, 1024),
+    *(Case("Llama-3-8B", "LoRA", 2, 4096, format) for format in (None, "int4")),
+    *(Case(name, "prefill", 1, 4096) for name in ("Llama-3-8B", "Qwen3-1.7B")),
+    *(Case(name, "decode", batch) for name in ("Llama-3-8B", "Llama-3.2-1B", "Qwen3-30B-A3B") for batch in (1, 16)),
+    *(Case("Llama-3-8B", "decode", 1, 1, format) for format in ("int4", "mxfp4", "fp8_block")),
 )
+CPU_CASES = Case(GPT2, "training", 2, 8), Case("Llama-3-8B", "decode", 2, 1, "int4")  # Compiling is slow there.
 
 
 class Row(NamedTuple):
-    """One line of the report: a step's time in µs, or the bytes of the weights."""
+    """One line of the report. Times of a step are in µs."""
 
     case: str
     ours: float
     stock: float
-    ratio: float  # The stock model's time over ours, or our bytes over its.
-    setting: str = ""
-    spaced_ratio: float | None = None  # Of a sustained step: the ratio of single steps, with the GPU idle between them.
+    ratio: float  # The rival's time over ours.
+    setting: str  # Which rival was fastest.
+    spaced_ratio: float | None  # Of a sustained step: the ratio of single steps, with the GPU idle between them.
+    memory_ratio: float | None  # Our peak in a step, weights aside, over that of `torch.compile`.
+    first_call_ratio: float  # Our time over that of `torch.compile`, with whatever the caches hold.
 
 
-def build(name: str, device: str) -> Any:
-    from transformers import AutoConfig, AutoModel
+class Race(NamedTuple):
+    """A case whose contenders have each run once."""
 
-    kind, sizes, _ = MODELS[name]
-    config = AutoConfig.for_model(kind, **_ATTENTION | sizes | (_SMALL if device == "cpu" else {}))
-    with torch.device(device):
-        return AutoModel.from_config(config, dtype=torch.bfloat16)
+    case: Case
+    steps: dict[str, Step]
+    first_seconds: dict[str, float]
 
 
-def _runner(model: Any, step: Step, x: torch.Tensor) -> Callable[[], torch.Tensor]:
-    from transformers import DynamicCache
+def _models(case: Case, device: str) -> tuple[Any, Any]:
+    """Returns the rival's model and ours, which are one unless ours is quantised."""
+    stock = ours = build(case.model, device)
+    if case.format:
+        ours = gs.nn.convert(copy.deepcopy(stock), case.format)
+        with torch.no_grad():
+            for name, weight in ours.named_parameters():
+                stock.get_parameter(name).copy_(
+                    weight.dequantize() if isinstance(weight, gs.QuantizedTensor) else weight
+                )
+    if case.kind != "LoRA":
+        return stock, ours
+    from peft import LoraConfig, get_peft_model
 
-    config, decodes = model.config, step.kind == "decode"
-    positions = model.rotary_emb(x, torch.arange(x.shape[1], device=x.device)[None] + _CONTEXT * decodes)
-    past = x.new_full((step.batch, config.num_key_value_heads, _CONTEXT, config.head_dim), 0.125)
-    cache = DynamicCache() if decodes else None
-    for index in range(config.num_hidden_layers if cache is not None else 0):
-        cache.update(past, past, index)  # type: ignore[union-attr]
+    config = LoraConfig(r=_LORA_RANK, lora_alpha=2 * _LORA_RANK, target_modules="all-linear")
+    adapted = get_peft_model(stock, config)
+    return adapted, adapted if ours is stock else get_peft_model(ours, config)
 
-    # Later versions of Transformers call it "cache".
-    kept = {"cache" if "cache" in inspect.signature(model.layers[0].forward).parameters else "past_key_values": cache}
 
-    def run() -> torch.Tensor:
-        hidden = x
-        for layer in cache.layers if cache is not None else ():  # Every step is the same one.
-            layer.keys = layer.values = past
-        with torch.set_grad_enabled(step.kind == "training"):
-            for layer in model.layers:
-                hidden = layer(hidden, attention_mask=None, position_embeddings=positions, **kept)
-        if step.kind == "training":
-            hidden.backward(x)
+def _step(case: Case, model: Any, compiler: Callable[..., Any], x: Tensor, experts: str | None) -> Step:
+    from transformers import StaticCache
+
+    options: dict[str, Any] = {"use_cache": case.kind == "decode"}
+    lengths: list[Tensor] = []
+    if case.kind == "decode":
+        cache, config = StaticCache(config=model.config, max_cache_len=_CONTEXT), model.config
+        past = x.new_full((case.batch, config.num_key_value_heads, _CONTEXT - 1, config.head_dim), 0.125)
+        for layer in range(config.num_hidden_layers):
+            cache.update(past, past, layer)
+        # Later versions of Transformers call it "cache".
+        options["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = cache
+        lengths = [layer.cumulative_length for layer in cache.layers]
+    starts = [length.clone() for length in lengths]
+
+    def forward(x: Tensor) -> Any:
+        return model(x) if case.model == GPT2 else model(inputs_embeds=x, **options).last_hidden_state
+
+    forward.__code__ = forward.__code__.replace()  # Dynamo counts compiles by code object.
+    compiled = compiler(forward, dynamic=False)
+
+    def run() -> Tensor:
+        if experts:
+            model.config._experts_implementation_internal = experts
+        if lengths:  # Every step is the same one.
+            internals.copy_each(lengths, starts)
+        with torch.set_grad_enabled(case.trains), torch.autocast(x.device.type, torch.bfloat16, case.kind == "LoRA"):
+            hidden: Tensor = compiled(x)
+        if case.trains:
+            hidden.backward(x.detach().to(hidden.dtype))
             model.zero_grad()
+            x.grad = None
         return hidden.detach()
 
     return run
 
 
-def plans(name: str, gpu: Gpu) -> list[Plan]:
-    """Returns the plans of every step, gradients included. It runs them on the meta device, and so compiles nothing."""
-    from gemmsmith.compat.transformers import convert
-
-    ours = convert(build(name, "meta"))
-    with watching() as calls:
-        for step in STEPS:
-            _runner(ours, step, normal((step.batch, step.tokens, ours.config.hidden_size), "meta"))()
-    found = (planned(call.program, call.tensors(), call.sizes, Settings(False, 0, 0), gpu) for call in calls)
-    return [plan for _, by_step in found for plan in by_step.values()]
-
-
-def _under(model: Any, setting: str, run: Callable[[], torch.Tensor]) -> torch.Tensor:
-    model.config._experts_implementation_internal = setting
-    return run()
-
-
-def check(case: str, result: torch.Tensor, expected: torch.Tensor) -> None:
-    """A rounding can send a token to another expert, so this judges by the median token."""
-    errors = (result.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    if not (error := float(errors.median())) < 0.1:
-        raise WrongResultError(f"{case}: the converted model is off by {error:.2g}")
-
-
-def _time(name: str, stock: Any, ours: Any, step: Step, device: str, seconds: float) -> Row:
-    tokens = step.tokens if device == "cuda" else min(step.tokens, 16)
-    x = torch.randn(step.batch, tokens, stock.config.hidden_size, dtype=torch.bfloat16, device=device)
-    settings = [
-        setting
-        for setting in MODELS[name][2]
-        if setting != "batched_mm" or step.batch * step.tokens <= _MOST_BATCHED_TOKENS
-    ]
-    calls: dict[str, list[Callable[[], Any]]] = {
-        setting: [partial(_under, stock, setting, _runner(stock, step, x))] for setting in settings
+def prepared(case: Case, device: str) -> Race:
+    """Compiles the contenders, and checks ours. Experts have each implementation that suits the step."""
+    (stock, ours), shape = _models(case, device), (case.batch, case.tokens, width_of(case.model, device))
+    x = torch.randn(shape, dtype=torch.bfloat16, device=device).requires_grad_(case.trains)
+    has_experts = case.model != GPT2 and stock.config.model_type.endswith("moe")
+    settings = ["grouped_mm", *["batched_mm"] * (case.kind == "decode")] if has_experts else [None]
+    steps = {
+        " with ".join(filter(None, (name, experts))): _step(case, stock, compiler, x, experts)
+        for experts in settings
+        for name, compiler in (("torch.compile", torch.compile), ("eager", lambda function, dynamic: function))
     }
-    calls["gemmsmith"] = [_runner(ours, step, x)]
-    check(f"{name}, {step}", calls["gemmsmith"][0](), calls[settings[0]][0]())
+    steps[OURS] = _step(case, ours, gs.compile, x, settings[0])
+    results, seconds = {}, {}
+    for name, step in steps.items():
+        started, results[name] = time.perf_counter(), step().cpu()
+        seconds[name] = time.perf_counter() - started
+    check(str(case), results[OURS], next(iter(results.values())))
+    return Race(case, steps, seconds)
+
+
+def _peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def timed(race: Race, device: str, seconds: float) -> Row:
+    case, calls, compiled = race.case, {name: [step] for name, step in race.steps.items()}, next(iter(race.steps))
     if device == "cpu":
         times = timing.host_us(calls, count=1, rounds=1)
-    elif step.graph:
+    elif case.kind == "decode":
         times = timing.race(calls, seconds)
     else:
-        times = timing.host_us(
-            calls, count=4 if step.kind == "decode" else 1, rounds=max(3, round(40 * seconds)), until_done=True
-        )
-    best, spaced_ratio = min(settings, key=times.__getitem__), None
-    if device == "cuda" and step.kind != "decode":
-        spaced_ratio = times[best] / times["gemmsmith"]
-        times = timing.sustained(calls, turn_seconds(seconds), eager=True)
-        best = min(settings, key=times.__getitem__)
-    return Row(
-        f"{name}: {step}",
-        times["gemmsmith"],
-        times[best],
-        times[best] / times["gemmsmith"],
-        best * (len(MODELS[name][2]) > 1),
-        spaced_ratio,
-    )
+        times = timing.host_us(calls, count=1, rounds=max(3, round(10 * seconds)), until_done=True)
+    rival, spaced, memory = min(times.keys() - {OURS}, key=times.__getitem__), None, None
+    if device == "cuda" and case.kind != "decode":
+        spaced, memory = times[rival] / times[OURS], _peak_bytes(race.steps[OURS]) / _peak_bytes(race.steps[compiled])
+        times = timing.sustained({name: calls[name] for name in (rival, OURS)}, turn_seconds(seconds), eager=True)
+    first_call = race.first_seconds[OURS] / race.first_seconds[compiled]
+    return Row(str(case), times[OURS], times[rival], times[rival] / times[OURS], rival, spaced, memory, first_call)
 
 
-def _weight_bytes(model: Any) -> int:
-    def parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return (weight.codes, weight.scales) if isinstance(weight, gs.QuantizedTensor) else (weight,)
-
-    return sum(part.nbytes for weight in model.parameters() for part in parts(weight))
-
-
-def _memory(name: str, stock: Any, format: str, device: str) -> Row:
-    from gemmsmith.compat.transformers import convert
-
-    def held(model: Any) -> int:
-        gc.collect()
-        return torch.cuda.memory_allocated() if device == "cuda" else 0 if model is None else _weight_bytes(model)
-
-    before, layers = held(None), copy.deepcopy(stock.layers)
-    plain = held(layers) - before
-    converted = held(convert(layers, format)) - before
-    return Row(f"{name}: weights in {format}", converted, plain, converted / plain)
-
-
-def rows(name: str, device: str, seconds: float) -> Iterator[Row]:
-    from gemmsmith.compat.transformers import convert
-
-    stock = build(name, device)
-    yield from (_memory(name, stock, format, device) for format in ("fp8_block", "mxfp4"))
-    ours = convert(copy.deepcopy(stock))
-    yield from (_time(name, stock, ours, step, device, seconds) for step in STEPS)
+def row_of(case: Case, device: str, seconds: float) -> Row:
+    row = timed(prepared(case, device), device, seconds)
+    torch.compiler.reset()  # Its graphs would keep the model's memory.
+    return row

@@ -110,13 +110,16 @@ def host_table(title: str, rows: Sequence[HostTime]) -> Table:
 
 
 def model_table(title: str, rows: Sequence[Row]) -> Table:
-    table = _table(title, ("case", "converted", "stock", "ratio", "ratio,\nspaced", "stock's experts"))
+    table = _table(
+        title, ("case", "ours\nµs", "rival\nµs", "ratio", "ratio,\nspaced", "peak\nmemory", "first\ncall", "rival")
+    )
     for row in rows:
-        figures = (f"{figure / 2**20:.0f} MiB" if "weights" in row.case else f"{figure:.0f} µs" for figure in row[1:3])
-        spaced = f"{row.spaced_ratio:.3f}" if row.spaced_ratio else "-"
-        table.add_row(row.case, *figures, f"{row.ratio:.3f}", spaced, row.setting)
+        ratios = row.ratio, row.spaced_ratio, row.memory_ratio, row.first_call_ratio
+        texts = (f"{ratio:.3f}" if ratio else "-" for ratio in ratios)
+        table.add_row(row.case, f"{row.ours:.0f}", f"{row.stock:.0f}", *texts, row.setting)
     table.caption = (
-        "a ratio is the stock model's time over ours, or our memory over its; a step with a spaced ratio is sustained\n"
+        "a ratio is the fastest rival's time over ours, and a step with a spaced ratio is sustained\n"
+        "peak memory and the first call are ours over torch.compile's; LoRA's cases need PEFT\n"
         "four layers with random weights stand for each model"
     )
     return table
@@ -174,10 +177,6 @@ def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> No
     axes.invert_yaxis()
     axes.set(title=title, xlabel="PyTorch's time over gemmsmith's")
     figure.savefig(path, dpi=110)
-
-
-def plot_steps(path: Path, title: str, rows: Sequence[Row]) -> None:
-    plot_ratios(path, title, [row for row in rows if "weights" not in row.case])
 
 
 def plot_requests(path: Path, title: str, rows: Sequence[serving.Row]) -> None:

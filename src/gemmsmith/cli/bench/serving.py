@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import gemmsmith as gs
-from gemmsmith.cli.bench import isolation, model
+from gemmsmith.cli.bench import architectures, isolation
 from gemmsmith.cli.bench.host import first_call_us
 from gemmsmith.cli.bench.workload import normal
 
@@ -105,7 +105,7 @@ def serve(
     from gemmsmith.compat.transformers import convert
 
     torch.manual_seed(0)
-    stock = model.build(MODEL, device).eval()
+    stock = architectures.build(MODEL, device).eval()
     tokens = normal((1, prompts.longest, stock.config.hidden_size), device)
     with sdpa_kernel(_ATTENTION):
         for power in range(prompts.longest.bit_length()):  # Everyone starts with PyTorch's own kernels loaded.
@@ -163,4 +163,4 @@ def _check(ours: Any, stock: Any, prompt: Tensor) -> None:
     for name, weight in ours.named_parameters():
         if isinstance(weight, gs.QuantizedTensor):
             stock.get_parameter(name).copy_(weight.dequantize(torch.bfloat16))
-    model.check(f"{MODEL}, a request", _answer(ours, prompt), _answer(stock, prompt))
+    architectures.check(f"{MODEL}, a request", _answer(ours, prompt), _answer(stock, prompt))

@@ -1,5 +1,6 @@
 """The pass on a forward or a backward graph, which replaces each region by a call of its program."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -41,12 +42,22 @@ class Findings:
     left: list[tuple[str, str]] = field(default_factory=list)  # Each of PyTorch's products that stays, and why.
 
 
+def give_up(error: Exception, target: Target) -> None:
+    """Leaves a graph that a pass has failed on to Inductor, unless that would break batch invariance."""
+    if target.batch_invariant:
+        raise error
+    warnings.warn(f"gemmsmith leaves a graph to Inductor, because its pass failed on it: {error!r}", stacklevel=2)
+
+
 def carve(graph: fx.Graph, target: Target, findings: Findings | None = None) -> None:
     """With `findings`, it only says what it would do."""
     if not any(map(graphs.is_product, graph.nodes)):
         return
-    carver = _Carver(graph, target)
-    replacements = carver.settled()
+    try:
+        carver = _Carver(graph, target)
+        replacements = carver.settled()
+    except Exception as error:  # The graph is still as it was.
+        return give_up(error, target)
     if findings is not None:
         carver.report(replacements, findings)
         return

@@ -38,7 +38,9 @@ def name_of(node: Node) -> str:
         getattr(node.target, "namespace", ""),
         getattr(node.target, "overloadpacket", node.target).__name__,
     )
-    return name if namespace in ("aten", "prims", "") else f"{namespace}.{name}"
+    if not namespace:  # It is Python's, such as arithmetic on sizes.
+        return name if node.target is operator.getitem else f"<{name}>"
+    return name if namespace in ("aten", "prims") else f"{namespace}.{name}"
 
 
 def value_of(node: Any) -> Any:

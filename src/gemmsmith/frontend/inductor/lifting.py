@@ -129,8 +129,11 @@ def _pointwise(lifter: Lifter, node: fx.Node, *args: Any, **kwargs: Any) -> Node
 def _shortened(lifter: Lifter, value: Node) -> Node:
     """Inductor takes activations apart. These put back what an epilogue has in fewer instructions."""
     if value.operation == "div" and (exponential := _plus_one(value.arguments[1], "exp")):
-        (negated,), x = exponential.arguments, value.arguments[0]
-        return lifter.apply("silu", x) if (negated.operation, negated.arguments) == ("neg", (x,)) else value
+        (negated,), above = exponential.arguments, value.arguments[0]
+        if negated.operation == "neg" and negated.arguments == (above,):
+            return lifter.apply("silu", above)
+        if negated.operation == "neg" and (above.operation, above.attribute) == ("number", 1):
+            return lifter.apply("sigmoid", *negated.arguments)
     if error := _plus_one(value, "erf"):
         return lifter.apply("mul", lifter.apply("ndtr", lifter.apply("mul", *error.arguments, math.sqrt(2))), 2.0)
     if tangent := _plus_one(value, "tanh"):

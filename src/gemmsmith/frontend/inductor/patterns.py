@@ -146,13 +146,16 @@ class Patterns:
             ("copy_", cache, node)
         ]
 
-    def ends_an_epilogue(self, node: fx.Node) -> bool:
-        """Whether it joins the halves of a gate's gradient, or sums the rows of a value that is stored anyway."""
+    def joins_halves(self, node: fx.Node) -> bool:
+        """Whether it joins two equal runs of columns, as the gradient of a gate over one weight does."""
+        if name_of(node) != "cat" or (value := self._lifted.values[node]).operation != "assemble":
+            return False
+        first, *others = value.attribute
+        return len(others) == 1 and first.dimension == value.ndim - 1 and bool(first.stop * 2 == value.shape[-1])
+
+    def is_a_bias_gradient(self, node: fx.Node) -> bool:
+        """Whether it sums the rows of a value that is stored anyway."""
         arguments, value = tensor_arguments(node), self._lifted.values[node]
-        if name_of(node) == "cat":
-            first, *others = value.attribute
-            is_gate = len(others) == 1 and first.dimension == value.ndim - 1 and first.stop * 2 == value.shape[-1]
-            return is_gate and graphs.is_read_from_memory(node)
         if name_of(node) != "sum":
             return False
         total = value.arguments[0] if value.operation == "reshape" else value

@@ -183,8 +183,11 @@ class Carving:
             self._settle(node, region)
             for argument in arguments:
                 self._take_argument(argument, region)
-        elif region.reach == Reach.ALL and own == arguments and self._patterns.ends_an_epilogue(node):
-            self._settle(node, region, is_final=True)
+        elif region.reach == Reach.ALL and own == arguments:
+            if self._patterns.joins_halves(node):
+                self._settle(node, region)
+            elif self._patterns.is_a_bias_gradient(node):
+                self._settle(node, region, is_final=True)
 
     def _shape(self, node: fx.Node) -> tuple[object, ...]:
         return self._lifted.values[node].shape  # type: ignore[no-any-return]
@@ -212,15 +215,17 @@ class Carving:
             for argument in tensor_arguments(node):
                 self._take_argument(argument, region)
         else:
-            region.allowed.update(self._recomputed(node) or self._views_of(node)[0])
+            recomputed = self._recomputed(node, may_store=False) or self._recomputed(node, may_store=True)
+            region.allowed.update(recomputed or self._views_of(node)[0])
 
-    def _recomputed(self, argument: fx.Node) -> set[fx.Node] | None:
+    def _recomputed(self, argument: fx.Node, may_store: bool) -> set[fx.Node] | None:
+        """With `may_store`, an earlier region may be made to store a value for this."""
         nodes, read, waiting = set[fx.Node](), set[fx.Node](), [argument]
         while waiting and len(nodes) <= _MOST_RECOMPUTED:
             views, node = self._views_of(waiting.pop())
-            if node in self._home or graphs.is_in_memory(node):
+            if graphs.is_read_from_memory(node) or (may_store if node in self._home else graphs.is_in_memory(node)):
                 read.add(node)
-            elif views or not self._lifted.is_pointwise(node):
+            elif views or node in self._early or not self._lifted.is_pointwise(node):
                 return None
             elif node not in nodes:
                 nodes.add(node)

@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.carving import Target
+from gemmsmith.frontend.inductor.carving import Target, give_up
 from gemmsmith.frontend.inductor.graphs import name_of, tensor_arguments, value_of
 from gemmsmith.frontend.inductor.lifting import LiftedGraph
 from gemmsmith.frontend.inductor.patterns import Patterns, is_scaling
@@ -20,11 +20,13 @@ from gemmsmith.frontend.inductor.patterns import Patterns, is_scaling
 def prepare(graph: fx.Graph, target: Target) -> None:
     if target.keeps_roundings or not any(map(graphs.is_product, graph.nodes)):
         return
-    lifted = LiftedGraph(graph)
-    ours = {node for node in graph.nodes if graphs.is_product(node) and not target.why_left(node, lifted)}
-    backward = _after_the_gradients(graph)
-    if ours and backward:
-        _choose_what_is_saved(graph, lifted, ours - backward, backward)
+    try:
+        lifted = LiftedGraph(graph)
+        ours = {node for node in graph.nodes if graphs.is_product(node) and not target.why_left(node, lifted)}
+        if ours and (backward := _after_the_gradients(graph)):
+            _choose_what_is_saved(graph, lifted, ours - backward, backward)
+    except Exception as error:  # It has only left hints.
+        return give_up(error, target)
     for node in list(graph.nodes):
         if is_scaling(node) and value_of(node).dtype == torch.bfloat16:  # Its range is too wide for a factor to matter.
             if ours.issuperset(graphs.readers(node)):
