@@ -318,7 +318,7 @@ def test_heads_go_into_a_cache_at_their_positions(backend, size, index):
 @pytest.mark.parametrize("position", [10, -11, 2**32 + 1])
 def test_a_position_outside_the_cache_is_an_error(simulated, position):
     cache = simulated.poisoned((1, 1, 10, 64), torch.bfloat16)
-    with pytest.raises(RuntimeError, match="trapped"):
+    with pytest.raises(RuntimeError, match="failed on purpose"):
         call(_caching, (simulated.integers(1, 1, 64), simulated.integers(64, 64), cache, torch.tensor([position])))
     assert cache.isnan().all()
 
@@ -341,7 +341,7 @@ def test_our_own_kernel_finishes_a_reduction(backend, operation, dimensions, sha
 @pytest.mark.parametrize("normalizes", [False, True])
 def test_the_kernels_of_heads_neither_spill_nor_serialise(normalizes, format, pytestconfig):
     weights = [gs.quantize(meta(n, 4096), format) if format else meta(n, 4096) for n in (4096, 1024, 1024)]
-    tensors = meta(1, 300, 4096), *weights, meta(1, 300, 128), meta(1, 300, 128), meta(128), meta(128)
+    tensors = meta(1, 40, 4096), *weights, meta(1, 40, 128), meta(1, 40, 128), meta(128), meta(128)
     (plan,) = gs.explain(gs.fuse(attention_inputs(half_split, 128, normalizes)), *tensors, gpu="h100").plans
-    for listed in backends.shortlist(plan, 16384)[:: 2 if pytestconfig.getoption("--every-case") else 10]:
+    for listed in backends.shortlist(plan, 63 if format else 16384)[:: 1 if pytestconfig.getoption("--every-case") else 10]:
         compiled_cleanly(listed)

@@ -10,7 +10,7 @@ inline u32 cluster_rank() { return simulator::current->block->rank; }
 inline u32 warp_uniform(u32 value) { return value; }
 inline bool elect_one() { return thread_index() % WARP == 0; }
 
-inline void trap() { simulator::require(false, "the kernel trapped"); }
+inline void fail_if(bool has_failed) { simulator::require(!has_failed, "the kernel failed on purpose"); }
 
 inline bool sync_and_vote(u32 barrier, u32 threads, bool vote) {
   simulator::require(barrier < 16, "no such named barrier");

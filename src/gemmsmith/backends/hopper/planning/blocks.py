@@ -124,6 +124,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if all(config.scales) and config.main_loop == "mixed_input" and config.consumers in (2, 3):
         wanted = 40 if config.consumers == 3 else 88 if config.reduction == "tree" else 64
         return spare < wanted and config.threads.producer_registers > 0
+    if traits.heads:
+        return spare < 96
     if not traits.bundled_outputs:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)

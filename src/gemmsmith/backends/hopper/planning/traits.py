@@ -22,6 +22,7 @@ BUNDLED = ("quantized", "heads")  # The ways of the outputs that wait in shared 
 
 _HALVES = (torch.bfloat16, torch.float16)
 _HEAD_SIZES = (32, 64, 128)  # Those that tiles hold a whole number of.
+_MOST_QUANTIZED_ROWS_WITH_HEADS = 63  # The wide tiles that more rows need have no registers left for them.
 _TMA_STRIDE_LIMIT = 2**40
 _TMA_COORDINATE_LIMIT = 2**31
 
@@ -165,6 +166,7 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
     traits = traits_of(first)
     if first.rotary:
         fits = first.rotary.form.size in _HEAD_SIZES and first.rotary.dtype in _HALVES
+        fits &= not first.is_quantized or first.m <= _MOST_QUANTIZED_ROWS_WITH_HEADS
         if not fits or first.quantized_outputs or len(first.products) > 1 or not _heads_of(segments):
             return False
     are_addressable = all(operand.access == "tma" for operand in traits.operands)

@@ -92,7 +92,11 @@ class HeadPart {
     if (HEADS.normalizes && arguments.normalizes) normalize(values, arguments, epsilon, lane);
     if (!present_) return;
     if (WIDTH > 0 && is_rotated(arguments, lane)) rotate(values);
-    char* line = target + offset(arguments.target_strides, destination(arguments)) * bytes_of(TYPE);
+    const u64 place = destination(arguments);
+    const bool is_outside = arguments.length > 0 && place >= arguments.length;
+    fail_if(is_outside);
+    if (is_outside) return;
+    char* line = target + offset(arguments.target_strides, place) * bytes_of(TYPE);
 #pragma unroll
     for (int run = 0; run < 2; ++run) Run<TYPE>::store(line, column(lane, run), values + run * RUN_COLUMNS);
   }
@@ -105,12 +109,10 @@ class HeadPart {
     return sequence_ * strides[0] + token * strides[1] + head_ * strides[2];
   }
 
-  DEVICE u32 destination(const HeadArguments& arguments) const {
+  DEVICE u64 destination(const HeadArguments& arguments) const {
     if (arguments.length == 0) return token_;
     const i64 position = u64(position_[1]) << 32 | position_[0];
-    const u64 place = position < 0 ? position + arguments.length : position;
-    if (place >= arguments.length) trap();
-    return place;
+    return position < 0 ? position + arguments.length : position;
   }
 
   DEVICE void normalize(float (&values)[2 * RUN_COLUMNS], const HeadArguments& arguments, float epsilon, u32 lane) const {

@@ -31,8 +31,11 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-// Ends the kernel with an error, as a failed assertion does.
-DEVICE void trap() { __trap(); }
+// Ends the kernel with an error, by a store to address zero. After `trap`, the assembler would give a consumer only the
+// registers that the block starts with.
+DEVICE void fail_if(bool has_failed) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], 0; }" ::"r"(u32(has_failed)), "l"(0ull));
+}
 
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
