@@ -11,7 +11,34 @@ from tests.compat.families import IDS, tiny  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
-DENSE = ["llama", "qwen3", "gpt2", "phi3", "gemma2", "bloom", "codegen", "cohere", "ernie4_5", "exaone4", "falcon", "gemma3_text", "glm4", "gpt_bigcode", "gpt_neox", "gptj", "granite", "mistral", "nemotron", "olmo2", "opt", "persimmon", "phi", "qwen2", "stablelm", "starcoder2"]
+DENSE = [
+    "llama",
+    "qwen3",
+    "gpt2",
+    "phi3",
+    "gemma2",
+    "bloom",
+    "codegen",
+    "cohere",
+    "ernie4_5",
+    "exaone4",
+    "falcon",
+    "gemma3_text",
+    "glm4",
+    "gpt_bigcode",
+    "gpt_neox",
+    "gptj",
+    "granite",
+    "mistral",
+    "nemotron",
+    "olmo2",
+    "opt",
+    "persimmon",
+    "phi",
+    "qwen2",
+    "stablelm",
+    "starcoder2",
+]
 QUICK = 5
 
 

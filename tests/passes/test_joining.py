@@ -343,5 +343,7 @@ def test_the_kernels_of_heads_neither_spill_nor_serialise(normalizes, format, py
     weights = [gs.quantize(meta(n, 4096), format) if format else meta(n, 4096) for n in (4096, 1024, 1024)]
     tensors = meta(1, 40, 4096), *weights, meta(1, 40, 128), meta(1, 40, 128), meta(128), meta(128)
     (plan,) = gs.explain(gs.fuse(attention_inputs(half_split, 128, normalizes)), *tensors, gpu="h100").plans
-    for listed in backends.shortlist(plan, 63 if format else 16384)[:: 1 if pytestconfig.getoption("--every-case") else 10]:
+    for listed in backends.shortlist(plan, 63 if format else 16384)[
+        :: 1 if pytestconfig.getoption("--every-case") else 10
+    ]:
         compiled_cleanly(listed)

@@ -94,20 +94,26 @@ def _models(case: Case, device: str) -> tuple[Any, Any]:
 def _step(case: Case, model: Any, compiler: Callable[..., Any], x: Tensor, experts: str | None) -> Step:
     from transformers import StaticCache
 
-    options: dict[str, Any] = {"use_cache": case.kind == "decode"}
+    options: dict[str, Any] = {}
     lengths: list[Tensor] = []
+    layers = model if case.model == GPT2 else model.layers
+    if case.model != GPT2:
+        positions = torch.arange(case.tokens, device=x.device)[None] + (_CONTEXT - 1) * (case.kind == "decode")
+        options = {"attention_mask": None, "position_embeddings": model.rotary_emb(x, positions)}
     if case.kind == "decode":
         cache, config = StaticCache(config=model.config, max_cache_len=_CONTEXT), model.config
         past = x.new_full((case.batch, config.num_key_value_heads, _CONTEXT - 1, config.head_dim), 0.125)
         for layer in range(config.num_hidden_layers):
             cache.update(past, past, layer)
         # Later versions of Transformers call it "cache".
-        options["cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"] = cache
+        options["cache" if "cache" in inspect.signature(layers[0].forward).parameters else "past_key_values"] = cache
         lengths = [layer.cumulative_length for layer in cache.layers]
     starts = [length.clone() for length in lengths]
 
     def forward(x: Tensor) -> Any:
-        return model(x) if case.model == GPT2 else model(inputs_embeds=x, **options).last_hidden_state
+        for layer in layers:
+            x = layer(x, **options)
+        return x
 
     forward.__code__ = forward.__code__.replace()  # Dynamo counts compiles by code object.
     compiled = compiler(forward, dynamic=False)

@@ -132,8 +132,13 @@ def _shortened(lifter: Lifter, value: Node) -> Node:
         (negated,), above = exponential.arguments, value.arguments[0]
         if negated.operation == "neg" and negated.arguments == (above,):
             return lifter.apply("silu", above)
-        if negated.operation == "neg" and (above.operation, above.attribute) == ("number", 1):
+        if negated.operation == "neg" and _is_one(above):
             return lifter.apply("sigmoid", *negated.arguments)
+    if value.operation == "sub" and _is_one(value.arguments[0]) and (square := value.arguments[1]).operation == "mul":
+        first, second = square.arguments
+        if first is second and first.operation == "tanh":  # The slope of a tanh, which the next rule also takes.
+            sigmoid = lifter.apply("sigmoid", lifter.apply("mul", *first.arguments, 2.0))
+            return lifter.apply("mul", lifter.apply("mul", sigmoid, lifter.apply("sub", 1.0, sigmoid)), 4.0)
     if error := _plus_one(value, "erf"):
         return lifter.apply("mul", lifter.apply("ndtr", lifter.apply("mul", *error.arguments, math.sqrt(2))), 2.0)
     if tangent := _plus_one(value, "tanh"):
@@ -141,9 +146,13 @@ def _shortened(lifter: Lifter, value: Node) -> Node:
     return value
 
 
+def _is_one(value: Node) -> bool:
+    return (value.operation, value.shape, value.attribute) == ("number", (), 1)
+
+
 def _plus_one(value: Node, operation: str) -> Node | None:
     """Returns the first argument, if the value adds 1 to the result of this operation."""
-    if value.operation != "add" or (value.arguments[1].operation, value.arguments[1].attribute) != ("number", 1):
+    if value.operation != "add" or not _is_one(value.arguments[1]):
         return None
     first = without_casts(value.arguments[0])
     return first if first.operation == operation and first.shape == value.shape else None

@@ -61,7 +61,7 @@ class Carving:
         self, graph: fx.Graph, lifted: LiftedGraph, patterns: Patterns, reach: Mapping[fx.Node, Reach]
     ) -> None:
         self._lifted, self._patterns, self._reach = lifted, patterns, reach
-        self._numbered: list[Region | None] = []  # A barrier, and a product that is left, has a number too.
+        self._numbered: list[Region | None] = []  # A barrier has a number too.
         self._ready: dict[fx.Node, int] = {}
         self._home: dict[fx.Node, Region] = {}
         self._final: set[fx.Node] = set()  # No epilogue goes on from these.
@@ -78,11 +78,10 @@ class Carving:
     def _visit(self, node: fx.Node) -> None:
         ready = max([self._ready[argument] for argument in node.all_input_nodes], default=-1)
         self._ready[node] = ready = -1 if node.op != "call_function" else max(ready, self._barrier)
-        if graphs.is_barrier(node) or (graphs.is_product(node) and not self._reach.get(node)):
-            self._ready[node] = len(self._numbered)
+        if graphs.is_barrier(node):
+            self._ready[node] = self._barrier = len(self._numbered)
             self._numbered.append(None)
-            self._barrier = self._ready[node] if graphs.is_barrier(node) else self._barrier
-        elif node in self._early:
+        elif node in self._early or self._reach.get(node) == Reach.NOTHING:
             pass
         elif graphs.is_product(node):
             self._place_product(node)

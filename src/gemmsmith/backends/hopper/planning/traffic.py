@@ -11,7 +11,7 @@ from gemmsmith.planning.extent import Extent
 
 LINE_BYTES = 128  # Of L2, and of the widest panel.
 
-_PARTIAL_INSTRUCTIONS = 8
+_PARTIAL_INSTRUCTIONS = 5
 _QUANTIZING_INSTRUCTIONS = 12  # Counted, not timed.
 
 

@@ -2,6 +2,7 @@
 // sent on by TMA or by the warpgroup.
 #pragma once
 #include "epilogue/staging.cuh"
+#include "finish/rows.cuh"
 
 template <int INDEX>
 class Output {
@@ -30,21 +31,26 @@ class Output {
   DEVICE static void store_partial(const Arguments& arguments, const ThreadCoords& coords, const Region& region,
                                   const Chunk& chunk) {
     constexpr bool OVER_ROWS = Target::ACCESS == Access::per_column;
-    const float neutral = TRAITS[INDEX].partial == Partial::sum ? 0.0f : negative_infinity();
+    // Along a row a thread holds two of the 8, and 4 lanes the rest. Down a column it holds one, and 8 lanes do.
+    constexpr int HELD = OVER_ROWS ? 1 : 2, LANES = 8 / HELD, FIRST_BIT = OVER_ROWS ? 4 : 1;
+    using Step = Reducing<TRAITS[INDEX].partial>;
     const Target target(arguments, region.batch);
-    const auto inside = [&](int value) {
-      return region.contains(Chunk::row(coords, value), Chunk::column(coords, value));
+    const auto held = [&](int value) {
+      const bool counts = value < CHUNK_VALUES && region.contains(Chunk::row(coords, value), Chunk::column(coords, value));
+      return counts ? chunk.values[value % CHUNK_VALUES] : Step::neutral();
     };
-    const auto held = [&](int value) { return inside(value) ? chunk.values[value] : neutral; };
 #pragma unroll
-    for (int value = 0; value < CHUNK_VALUES; value += OVER_ROWS ? 1 : 2) {
-      const u32 row = region.row + Chunk::row(coords, value), column = region.column + Chunk::column(coords, value);
-      const float reduced =
-          OVER_ROWS ? reduce_lanes(held(value), 4, WARP)
-                    : reduce_lanes(reduce_pair(held(value), held(value + 1)), 1, 4);
-      const bool first = OVER_ROWS ? coords.lane() < 4 : coords.lane() % 4 == 0;
-      store_global_if<4>(first && inside(value), OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8),
-                         encode<TYPE>(reduced));
+    for (int first = 0; first < CHUNK_VALUES; first += 8) {
+      float parts[LANES];
+#pragma unroll
+      for (int part = 0; part < LANES; ++part)
+        parts[part] = OVER_ROWS ? held(first + part) : Step::pair(held(first + 2 * part), held(first + 2 * part + 1));
+      const float total = reduce_and_scatter<Step, FIRST_BIT>(parts, coords.lane());
+      const int value = first + coords.lane() / FIRST_BIT % LANES * HELD;
+      const u32 down = Chunk::row(coords, value) & (OVER_ROWS ? ~7u : ~0u);
+      const u32 right = Chunk::column(coords, value) & (OVER_ROWS ? ~0u : ~7u), row = region.row + down, column = region.column + right;
+      store_global_if<4>(value < CHUNK_VALUES && region.contains(down, right),
+                         OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8), bits_of(total));
     }
   }
 
@@ -79,14 +85,17 @@ class Output {
   }
 
  private:
-  DEVICE static float reduce_pair(float a, float b) {
-    return TRAITS[INDEX].partial == Partial::sum ? a + b : max_keeping_nan(a, b);
-  }
-
-  // Across the lanes whose numbers differ in the bits from `first` up to `end`.
-  DEVICE static float reduce_lanes(float value, int first, int end) {
+  // COUNT lanes, whose numbers differ from FIRST_BIT up, each give a part of COUNT totals, and each gets one of them.
+  // Every exchange halves what a lane still holds, so there are fewer shuffles than totals.
+  template <class Step, int FIRST_BIT, int COUNT>
+  DEVICE static float reduce_and_scatter(float (&parts)[COUNT], u32 lane) {
 #pragma unroll
-    for (int bit = first; bit < end; bit *= 2) value = reduce_pair(value, from_lane_xor(value, bit));
-    return value;
+    for (int bit = FIRST_BIT, left = COUNT / 2; left > 0; bit *= 2, left /= 2)
+#pragma unroll
+      for (int pair = 0; pair < left; ++pair) {
+        const float even = parts[2 * pair], odd = parts[2 * pair + 1];
+        parts[pair] = Step::pair(lane & bit ? odd : even, from_lane_xor(lane & bit ? even : odd, bit));
+      }
+    return parts[0];
   }
 };
