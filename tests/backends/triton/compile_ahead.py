@@ -15,6 +15,7 @@ import triton
 import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.ir.kernels import HeadForm, HeadNorm, Reduce, Rotary, Rotation
 from gemmsmith.planning.gpus import GPUS
 from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.support import meta
@@ -81,6 +82,18 @@ def cases(name):
     return found
 
 
+def finishing_nodes():
+    """Only the first has positions."""
+    forms = [
+        HeadForm(128, HeadNorm(torch.float32), Rotation(128, False, (-1, 1), False, torch.bfloat16)),
+        HeadForm(80, HeadNorm(None), Rotation(48, True, (1, -1), True, torch.float32)),
+        HeadForm(512, None, Rotation(32, False, (-1, 1), True, torch.float16)),
+        HeadForm(16),
+    ]
+    nodes = [Rotary((1, 1, 1), torch.bfloat16, form, (), 8 if form is forms[0] else None) for form in forms]
+    return nodes + [Reduce(name, (8, 8, inner), torch.bfloat16) for name in ("sum", "amax") for inner in (1, 8)]
+
+
 def is_serialized(ptx):
     """Whether the assembler waits for each wgmma, which halves the speed."""
     command = [triton.knobs.nvidia.ptxas.path, "-arch=sm_90a", "-o", os.devnull, "-"]
@@ -116,6 +129,7 @@ def facts(kernel, gpu):
         "releases": early_releases(text),
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
+        "can_fail": "__assertfail" in text or "s_trap" in text,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],
     }
 
@@ -130,6 +144,7 @@ def chip_facts(name):
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))
     others += (small.dequantize_kernel(torch.bfloat16, FORMATS["int4"], (1, 128), torch.uint8),)
+    found["finishing"] = [facts(*small.kernels_of(node), GPUS[name]) for node in finishing_nodes()]
     return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
 
 

@@ -32,6 +32,7 @@ class Kernel(NamedTuple):
     stages: int = 1
     dependent: bool = False
     least_stages: int = 1  # The planner can only estimate how many fit.
+    asserts: bool = False  # Whether its assertions hold outside a debug build too.
 
 
 @lru_cache(maxsize=1024)
@@ -59,7 +60,7 @@ def compiled(kernel: Kernel, gpu: Gpu) -> Any:
         "num_stages": kernel.stages,
         "enable_fp_fusion": False,  # So that an epilogue gives the same bits in every kernel.
         "sanitize_overflow": False,
-        "debug": os.environ.get("GEMMSMITH_DEBUG") == "1",
+        "debug": kernel.asserts or os.environ.get("GEMMSMITH_DEBUG") == "1",
     }
     if kernel.dependent:
         options["launch_pdl"] = True

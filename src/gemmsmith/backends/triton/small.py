@@ -10,12 +10,13 @@ from torch import Tensor
 
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
+from gemmsmith.backends.triton import finishing
 from gemmsmith.backends.triton.compiler import Kernel
 from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
 from gemmsmith.backends.triton.planning.traits import type_name
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Combine, Dequantize, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, dtype_name
 from gemmsmith.planning.gpus import Gpu
 
@@ -94,6 +95,8 @@ def _bind(kernel: Kernel, blocks: int, numbers: tuple[Any, ...], torch_device: t
 
 def kernels_of(node: SmallKernel) -> list[Kernel]:
     """Lists the node's kernels in the order of their launches."""
+    if isinstance(node, Reduce | Rotary):
+        return [finishing.kernel_of(node)]
     if isinstance(node, Route):
         return [route_kernel(node.ids_dtype, node.dtype)]
     if isinstance(node, Dequantize):
@@ -106,6 +109,8 @@ def kernels_of(node: SmallKernel) -> list[Kernel]:
 
 
 def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
+    if isinstance(node, Reduce | Rotary):
+        return finishing.bind(node, device, gpu)
     kernels = kernels_of(node)
     if isinstance(node, Route):
         numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts
