@@ -43,6 +43,25 @@ def both_ways(x, weight):
     return gs.quantize(h.T, "fp8_block"), gs.quantize(h, "mxfp4")
 
 
+def summed(lefts, rights):
+    return sum((a @ b.T for a, b in zip(lefts[1:], rights[1:], strict=True)), lefts[0] @ rights[0].T)
+
+
+def side_by_side(x, weights):
+    return [(x @ weight.T) * (number + 0.5) for number, weight in enumerate(weights)]
+
+
+def segment_cases():
+    found, fields = {}, {"plain": {}, "buffers": {"reduction": "buffers"}, "tree": {"reduction": "tree"}}
+    for way, rows in (("plain", 4096), ("buffers", 16), ("tree", 256)):
+        schedule, x = gs.Schedule(backend="triton", **fields[way]), meta(rows, 4096)
+        sums = [x, meta(rows, 16), meta(rows, 1024)], [meta(4096, k) for k in (4096, 16, 1024)]
+        weights = [quantized("int4", n, 4096) if way == "buffers" else meta(n, 4096) for n in (4096, 1024, 1024)]
+        found[f"segments of K, {way}"] = gs.fuse(summed, schedule=schedule), sums, {}, None
+        found[f"segments of N, {way}"] = gs.fuse(side_by_side, schedule=schedule), (x, weights), {}, None
+    return found
+
+
 def cases(name):
     """Each is an operation, its arguments, its keywords and fields of its schedule, if it takes one."""
     big, few, tile = meta(4096, 4096), meta(256, 4096), {"tile": (64, 64, 64), "stages": 2}
@@ -79,7 +98,7 @@ def cases(name):
         found["mxfp4 gated"] = gated, (fp4, fp4), {}, None
     for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():
         found[f"mxfp4 {reduction}"] = gs.linear, (quantized("mxfp4", 32, 4096), fp4), {}, {"reduction": reduction}
-    return found
+    return found | segment_cases()
 
 
 def finishing_nodes():

@@ -66,7 +66,8 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
         assert not any(kernel["races"] for kernel in kernels), case
         if case not in ("fp32", "small", "finishing"):
             assert re.search(special.get(case, usual), kernels[0]["instructions"]), case
-    assert not any(found[case][0]["serialized"] for case in {"dense", "grouped", "two panels", "pointers"} & set(found))
+    quick = {"dense", "grouped", "two panels", "pointers", "segments of K, plain", "segments of N, plain"}
+    assert not any(found[case][0]["serialized"] for case in quick & set(found))
     assert [kernel["can_fail"] for kernel in found["finishing"][:2]] == [True, False]
     assert not re.search("tf32|xf32", found["fp32"][0]["instructions"])
     assert all(found[case][0]["specialized"] == (name == "b200") for case in ("dense", "grouped"))

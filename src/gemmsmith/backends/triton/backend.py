@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith.backends.hopper.planning.traits import can_list
 from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend, Runner, SmallRunner, skeleton_obstacle
-from gemmsmith.backends.triton.planning import planner
+from gemmsmith.backends.triton.planning import planner, traits
 from gemmsmith.backends.triton.planning.candidates import check_honoured
 from gemmsmith.backends.triton.source import epilogue_text
 from gemmsmith.ir.gemm import Gemm
@@ -52,6 +52,9 @@ class Triton(Backend):
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         """The kernel needs less than Hopper's, but its lists of quantised members have run only within that rule."""
         return can_list(gemm, mode.batch_invariant)
+
+    def can_join(self, gemm: Gemm, mode: Mode) -> bool:
+        return traits.can_join(gemm, mode.batch_invariant)
 
     def check_schedule(self, request: Request) -> None:
         check_honoured(request.asked, request.gpu)

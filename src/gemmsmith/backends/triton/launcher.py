@@ -18,6 +18,7 @@ from gemmsmith.backends.triton.planning.config import KernelConfig
 from gemmsmith.backends.triton.planning.traits import kernel_layouts
 from gemmsmith.internals import fp32_precision
 from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.plan import Plan
 
 
@@ -33,14 +34,14 @@ def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
     """Lists the plan's kernels, each with its count of blocks."""
     config: KernelConfig = replace(plan.config, tf32=True) if tf32 else plan.config
     gemm, traits = plan.gemm, config.traits
-    tensors, rank = (1, 0) if gemm.members else (len(traits.tensors), len(gemm.batch))
+    strides, copies = _strides_of(gemm), traits.segments if gemm.joined_along else 1
     types = Arguments(
-        ("i64",) * tensors,
-        ("fp32",) * max(1, gemm.epilogue.count("scalar")),
+        ("i64",) * len(strides) * copies,
+        ("fp32",) * max(1, gemm.epilogue.count("scalar")) * copies,
         Places(*["i64"] * len(Places._fields)),
         Sizes(*["i32"] * len(Sizes._fields)),
-        (*[("i64",) * (2 + rank)] * tensors, ("i64",)),
-        ("i32",) * len(gemm.batch),
+        (*[("i64",) * len(each) for each in strides], ("i64",)),
+        ("i32",) * len(_batch_of(gemm)),
     )
     name = gemm_name(
         ["tf32" if tf32 else operand.dtype for operand in traits.tensors[:2]],
@@ -64,6 +65,20 @@ def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
     ]
 
 
+def _strides_of(gemm: Gemm) -> list[tuple[int, ...]]:
+    """Lists each tensor's strides as `Arguments` has them. Those of a list are in its table."""
+    if gemm.grouping == "list":
+        return [(0, 0)]
+    if gemm.joined_along:
+        tensors = zip(*map(kernel_layouts, gemm.members), strict=True)
+        return [(*[one.row_stride for one in each], *[one.column_stride for one in each]) for each in tensors]
+    return [(layout.row_stride, layout.column_stride, *layout.batch_strides) for layout in kernel_layouts(gemm)]
+
+
+def _batch_of(gemm: Gemm) -> tuple[int, ...]:
+    return Extent.of(gemm).segments or gemm.batch
+
+
 def _table_of(gemm: Gemm, tile: tuple[int, int, int]) -> "array[int]":
     """Builds a list's table. A launch fills in the tensors' addresses."""
     tiles = itertools.accumulate(-(-member.m // tile[0]) * -(-member.n // tile[1]) for member in gemm.members)
@@ -81,16 +96,18 @@ class TritonLauncher(Launcher):
         self._triton = open_device(device)
         super().__init__(plan.choice, self._triton)
         gemm, ragged, (config, _, grid, raster) = plan.gemm, plan.gemm.ragged, plan.choice
-        self._plan, self._count = plan, len(gemm.tensors)
-        self._table = _table_of(gemm, config.tile) if gemm.members else None
-        strides = [(layout.row_stride, layout.column_stride, *layout.batch_strides) for layout in kernel_layouts(gemm)]
+        self._plan, self._side_by_side = plan, len(gemm.members) if gemm.joined_along else 0
+        self._count = len(gemm.tensors) * max(1, self._side_by_side)
+        self._table = _table_of(gemm, config.tile) if gemm.grouping == "list" else None
+        n = grid.tile_columns * config.tile[1] if gemm.segment_axis == "n" else gemm.n
+        k = grid.k_steps * config.tile[2] if gemm.segment_axis == "k" else gemm.k
         self._fixed = (
             Sizes(
-                gemm.m, gemm.n, gemm.k, gemm.batches, grid.tiles, grid.splits, grid.whole_tiles, raster.band,
+                gemm.m, n, k, gemm.batches, grid.tiles, grid.splits, grid.whole_tiles, raster.band,
                 int(raster.bands_of_columns), (ragged and ragged.gathered_from) or 1,
             ),
-            (*([(0, 0)] if gemm.members else strides), (ragged.offsets_stride if ragged else 0,)),
-            gemm.batch,
+            (*_strides_of(gemm), (ragged.offsets_stride if ragged else 0,)),
+            _batch_of(gemm),
         )  # fmt: skip
         self._may_use_tf32 = may_use_tf32(plan)
         self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
@@ -109,6 +126,9 @@ class TritonLauncher(Launcher):
         else:
             table = self._upload(self._table, addresses)  # It lives until the launch.
             addresses, indices = (0,), (table.data_ptr(), 0)
+        if members := self._side_by_side:  # The kernel takes a scalar of every member, and then the next.
+            each = len(scalars) // members
+            scalars = [scalar for index in range(each) for scalar in scalars[index::each]] or [0.0] * members
         places = Places(*(scratch[:2] if scratch else (0, 0)), *indices)
         argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), places, *self._fixed)
         tf32 = self._may_use_tf32 and is_tf32_allowed()

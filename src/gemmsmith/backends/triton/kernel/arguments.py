@@ -14,6 +14,8 @@ TENSOR_WORDS = tl.constexpr(3)
 
 
 class Sizes(NamedTuple):
+    """An axis that has segments counts each as whole tiles."""
+
     m: Any
     n: Any
     k: Any
@@ -41,7 +43,7 @@ class Arguments(NamedTuple):
     places: Any
     sizes: Any
     strides: Any  # For each tensor: of rows, of columns, and along the batch. Then that of the offsets.
-    batch: Any
+    batch: Any  # Its sizes. Segments have no batch, and this has their sizes instead.
 
 
 class Matrix(NamedTuple):
@@ -100,6 +102,37 @@ def locate(arguments: Arguments, batch: tl.tensor, INDEX: tl.constexpr, C: tl.co
     along = tl.full((), 1, tl.int64) if ACCESS.contiguous else strides[1 if ACCESS.row_major else 0].to(tl.int64)
     data += known_multiple(offset, ACCESS.line_multiple)
     return Matrix(data, between, along) if ACCESS.row_major else Matrix(data, along, between)
+
+
+@triton.jit
+def of_segment(items: tl.tuple, FIRST: tl.constexpr, segment: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Chooses among the numbers from FIRST on, of which each segment has one."""
+    COUNT: tl.constexpr = C.traits.segments
+    chosen = items[FIRST]
+    for other in tl.static_range(1, COUNT):
+        chosen = tl.where(segment == other, items[FIRST + other], chosen)
+    return chosen
+
+
+@triton.jit
+def arguments_of(arguments: Arguments, segment: tl.tensor, C: tl.constexpr) -> Arguments:
+    """Returns the arguments that one segment of N would have alone.
+
+    Each address, stride and scalar comes once for every segment, one segment's beside another's.
+    """
+    if C.traits.segment_axis == "n":
+        COUNT: tl.constexpr = C.traits.segments
+        addresses, scalars, strides = (), (), ()  # type: Any, Any, Any
+        for index in tl.static_range(len(arguments.addresses) // COUNT):
+            both = arguments.strides[index]
+            addresses += (of_segment(arguments.addresses, index * COUNT, segment, C),)
+            strides += ((of_segment(both, 0, segment, C), of_segment(both, COUNT, segment, C)),)
+        for index in tl.static_range(len(arguments.scalars) // COUNT):
+            scalars += (of_segment(arguments.scalars, index * COUNT, segment, C),)
+        own = Arguments(addresses, scalars, arguments.places, arguments.sizes, strides, arguments.batch)
+    else:
+        own = arguments
+    return own
 
 
 @triton.jit

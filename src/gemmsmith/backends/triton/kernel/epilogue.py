@@ -6,6 +6,7 @@ import triton.language as tl
 from gemmsmith.backends.triton.kernel.arguments import Arguments, Matrix, access_of, ceil_div, inside, locate, window
 from gemmsmith.backends.triton.kernel.functions import maximum
 from gemmsmith.backends.triton.kernel.numbers import INFINITY, narrowed, rounded, type_named, widened
+from gemmsmith.backends.triton.kernel.operand import operand_count
 from gemmsmith.backends.triton.kernel.quantizer import quantized
 from gemmsmith.backends.triton.kernel.scheduler import Unit
 
@@ -74,7 +75,7 @@ def _write(values: tl.tensor, arguments: Arguments, unit: Unit, INDEX: tl.conste
 
 @triton.jit
 def store(accum: tl.tuple, arguments: Arguments, unit: Unit, GRAPH: tl.constexpr, C: tl.constexpr) -> None:
-    FIRST_INPUT: tl.constexpr = C.products + 1
+    FIRST_INPUT: tl.constexpr = operand_count(C)
     INPUTS: tl.constexpr = C.traits.inputs
     inputs = ()
     for index in tl.static_range(INPUTS):

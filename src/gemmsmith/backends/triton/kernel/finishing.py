@@ -16,6 +16,13 @@ def _largest(values: tl.tensor) -> tl.tensor:
     return tl.where(nans == 0, tl.max(values, 1), nans)
 
 
+@triton.jit
+def _divided_sum(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Sums each row. Its last few additions and the division are in float64, which holds any divisor exactly."""
+    quarters = tl.sum(values.reshape(values.shape[0], 4, values.shape[1] // 4), 2)
+    return (tl.sum(quarters.to(tl.float64), 1) / divisor.to(tl.float64)).to(tl.float32)
+
+
 @triton.jit(repr=name_of)
 def reduce(arguments: tl.tuple, R: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program makes a few neighbouring results. `R` is a `Reducing`, whose one tile fixes the order of a sum."""
@@ -37,7 +44,7 @@ def reduce(arguments: tl.tuple, R: tl.constexpr, NAME: tl.constexpr) -> None:
         term = tl.cast(chunk, tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
         terms = tl.load(lines + (term if R.by_rows else term * inner), exists[:, None] & (term < length), other=NEUTRAL)
         totals = totals + terms if R.operation == "sum" else maximum(totals, terms)
-    total = tl.div_rn(tl.sum(totals, 1), divisor.to(tl.float32)) if R.operation == "sum" else _largest(totals)
+    total = _divided_sum(totals, divisor) if R.operation == "sum" else _largest(totals)
     tl.store(pointer_to(results, type_named(R.dtype)) + place, narrowed(total, type_named(R.dtype)), exists)
 
 
@@ -70,7 +77,7 @@ def _normed(
     if H.normalizes:
         values *= scale
     if H.gain_dtype is not None:
-        values *= _read(_start(gain, H.gain_dtype), column, exists)
+        values *= _read(_start(gain, tl.constexpr(H.gain_dtype)), column, exists)
     return values
 
 
@@ -79,6 +86,8 @@ def rotary(arguments: tl.tuple, H: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program takes a few heads, and reads each again in the order of the pairs. `H` is a `Heads`."""
     HEADS: tl.constexpr = H.tile[0]
     COLUMNS: tl.constexpr = H.tile[1]
+    DTYPE: tl.constexpr = H.dtype
+    TABLES: tl.constexpr = H.table_dtype
     values, cos, sin, gain, positions, target = arguments[0]
     total, tokens, heads, length = arguments[1][0]
     strides, epsilon = arguments[1][1], arguments[2]
@@ -86,7 +95,7 @@ def rotary(arguments: tl.tuple, H: tl.constexpr, NAME: tl.constexpr) -> None:
     wanted = tl.program_id(0).to(tl.int64) * HEADS + tl.arange(0, HEADS)
     number, column = tl.minimum(wanted, total - 1), tl.arange(0, COLUMNS)[None, :]
     place = number // heads // tokens, number // heads % tokens, number % heads
-    lines, exists = _start(values, H.dtype) + number[:, None] * H.size, column < H.size
+    lines, exists = _start(values, DTYPE) + number[:, None] * H.size, column < H.size
 
     own = _read(lines, column, exists)
     scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / H.size + epsilon) if H.normalizes else 1.0
@@ -97,8 +106,8 @@ def rotary(arguments: tl.tuple, H: tl.constexpr, NAME: tl.constexpr) -> None:
         partner = column + tl.where(is_first, 1, -1) * (1 if H.interleaved else HALF)
         other = _normed(_read(lines, partner, turns), scale, gain, partner, turns, H)
         angle = (column // 2 if H.interleaved else column % HALF) if H.half_tables else column
-        cosines = _read(_lines(cos, H.table_dtype, strides[1], place), angle, turns)
-        sines = _read(_lines(sin, H.table_dtype, strides[2], place), angle, turns)
+        cosines = _read(_lines(cos, TABLES, strides[1], place), angle, turns)
+        sines = _read(_lines(sin, TABLES, strides[2], place), angle, turns)
         own = tl.where(turns, own * cosines + tl.where(is_first, H.signs[0], H.signs[1]) * other * sines, own)
 
     is_stored = wanted < total
@@ -108,5 +117,5 @@ def rotary(arguments: tl.tuple, H: tl.constexpr, NAME: tl.constexpr) -> None:
         tl.device_assert(is_inside, "a position is outside the cache")
         is_stored &= is_inside
         place = place[0], tl.where(position < 0, position + length, position), place[2]
-    pointers = _lines(target, H.dtype, strides[0], place) + column
-    tl.store(pointers, narrowed(own, type_named(H.dtype)), is_stored[:, None] & exists)
+    pointers = _lines(target, DTYPE, strides[0], place) + column
+    tl.store(pointers, narrowed(own, type_named(DTYPE)), is_stored[:, None] & exists)

@@ -8,7 +8,7 @@ import triton.language as tl
 from gemmsmith.backends.triton.kernel.arguments import Arguments
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED, scale_value
 from gemmsmith.backends.triton.kernel.operand import EXACT_GAIN, Loaded, load, open_source, operand_of
-from gemmsmith.backends.triton.kernel.scheduler import Unit, right_panel
+from gemmsmith.backends.triton.kernel.scheduler import Unit, right_panel, within_segment
 
 
 @triton.constexpr_function
@@ -102,20 +102,21 @@ def _finished(accum: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(arguments: Arguments, unit: Unit, C: tl.constexpr) -> tl.tuple:
-    """Returns a unit's accumulators, for each product or panel. A second one shares one operand with the first."""
+def _add_steps(
+    first: tl.tensor, second: tl.tensor, arguments: Arguments, unit: Unit, A: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
+    """Adds a unit's steps of the operands from index A on. A second accumulator shares one operand with the first."""
     FIRST: tl.constexpr = C.left
     SECOND: tl.constexpr = C.right if C.is_wide else C
-    OPERAND: tl.constexpr = C.products  # A dual GEMM's third, or b again.
-    a_source, b_source = open_source(arguments, unit, 0, FIRST), open_source(arguments, unit, 1, FIRST)
-    first, second = _zeros(FIRST), _zeros(SECOND)
+    OPERAND: tl.constexpr = A + C.products  # A dual GEMM's third, or b again.
+    a_source, b_source = open_source(arguments, unit, A, FIRST), open_source(arguments, unit, A + 1, FIRST)
     if C.products == 2 or C.is_wide:
         source = open_source(arguments, right_panel(unit, C) if C.is_wide else unit, OPERAND, SECOND)
     # Where the loop might be skipped, the assembler may wait for each wgmma.
     steps = tl.maximum(unit.steps, 1) if C.always_steps else unit.steps
     for step in tl.range(steps, warp_specialize=C.specialized and not C.flattens):
         k = unit.k + step * C.tile[2]
-        a, b = load(a_source, k, unit.depth, 0, FIRST), load(b_source, k, unit.depth, 1, FIRST)
+        a, b = load(a_source, k, unit.depth, A, FIRST), load(b_source, k, unit.depth, A + 1, FIRST)
         first = _multiply(first, a, b, C)
         if C.products == 2 or C.is_wide:
             third = load(source, k, unit.depth, OPERAND, SECOND)
@@ -125,4 +126,20 @@ def accumulate(arguments: Arguments, unit: Unit, C: tl.constexpr) -> tl.tuple:
                 _multiply(second, third, b, C) if operand_of(C, OPERAND).side == 0 else _multiply(second, a, third, C)
             )
         _await_register_operands(C)
+    return first, second
+
+
+@triton.jit
+def accumulate(arguments: Arguments, unit: Unit, C: tl.constexpr) -> tl.tuple:
+    """Returns a unit's accumulators, for each product or panel."""
+    FIRST: tl.constexpr = C.left
+    SECOND: tl.constexpr = C.right if C.is_wide else C
+    SEGMENTS: tl.constexpr = C.traits.segments
+    first, second = _zeros(FIRST), _zeros(SECOND)
+    if C.traits.segment_axis == "k":
+        for segment in tl.static_range(SEGMENTS):
+            part = within_segment(arguments, unit, segment, C)
+            first, second = _add_steps(first, second, arguments, part, 2 * segment, C)
+    else:
+        first, second = _add_steps(first, second, arguments, unit, 0, C)
     return (_finished(first, C), _finished(second, C)) if C.products == 2 or C.is_wide else (_finished(first, C),)

@@ -33,6 +33,11 @@ def operand_of(config: Any, index: int) -> Any:
 
 
 @triton.constexpr_function
+def operand_count(config: Any) -> int:
+    return len(config.traits.operands)
+
+
+@triton.constexpr_function
 def _loaded_type(config: Any, index: int) -> tl.dtype:
     name = config.traits.tensors[index].dtype
     if name.startswith("float8") and config.traits.dtype in ("ocp", "mx"):

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gemmsmith.backends.triton.kernel.arguments import Arguments, ceil_div, known_multiple, member_of, pointer_to
+from gemmsmith.backends.triton.kernel.arguments import (
+    Arguments,
+    ceil_div,
+    known_multiple,
+    member_of,
+    of_segment,
+    pointer_to,
+)
 from gemmsmith.backends.triton.kernel.numbers import type_named
 
 
@@ -21,7 +28,7 @@ class Unit(NamedTuple):
     """A tile and a range of its K steps, which may be empty. `rows`, `columns` and `depth` are its group's ends."""
 
     tile: Any
-    batch: Any
+    batch: Any  # Or its group, or its segment of N.
     row: Any
     rows: Any
     column: Any
@@ -98,9 +105,36 @@ def tile_at(arguments: Arguments, groups: Groups, tile: tl.tensor, C: tl.constex
     if C.traits.grouping == "m":
         steps = tl.where(batch < sizes.batches, steps, 0)
     down, across = _rastered(arguments, number, ceil_div(m - first_row, C.tile[0]), ceil_div(n, C.tile[1]))
+    if C.traits.segment_axis == "n":
+        batch, across = _segment_at(arguments, across, C)
+        n = known_multiple(of_segment(arguments.batch, 0, batch, C), C.traits.size_multiples[1])
     return Unit(
         tile, batch, first_row + down * C.tile[0], m, across * C.tile[1], n, first_k, depth, steps, zero, zero + 1
     )
+
+
+@triton.jit
+def _segment_at(arguments: Arguments, across: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Returns the segment of N that has this column of tiles, and which of its own that is."""
+    segment = tl.zeros((), tl.int32)
+    for earlier in tl.static_range(len(arguments.batch) - 1):
+        tiles = ceil_div(arguments.batch[earlier], C.tile[1])
+        is_past = (segment == earlier) & (across >= tiles)
+        segment, across = segment + is_past.to(tl.int32), tl.where(is_past, across - tiles, across)
+    return segment, across
+
+
+@triton.jit
+def within_segment(arguments: Arguments, unit: Unit, SEGMENT: tl.constexpr, C: tl.constexpr) -> Unit:
+    """Returns those of a unit's steps that lie in one segment of K, counted from that segment's start."""
+    first, depth = unit.k // C.tile[2], known_multiple(arguments.batch[SEGMENT], C.traits.size_multiples[2])
+    for earlier in tl.static_range(SEGMENT):
+        first -= ceil_div(arguments.batch[earlier], C.tile[2])
+    begin, end = tl.maximum(first, 0), tl.minimum(first + unit.steps, ceil_div(depth, C.tile[2]))
+    return Unit(
+        unit.tile, unit.batch, unit.row, unit.rows, unit.column, unit.columns, begin * C.tile[2], depth,
+        tl.maximum(end - begin, 0), unit.index, unit.count,
+    )  # fmt: skip
 
 
 @triton.jit

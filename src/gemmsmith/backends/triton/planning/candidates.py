@@ -101,7 +101,7 @@ def _variants(row: TileConfig, traits: GemmTraits, asked: Schedule, gpu: Gpu, mo
     features = gpu.features
     swap = asked.swap if asked.swap is not None else row.swap and not asked.tile
     tile = asked.tile or _tile(row, swap, traits, gpu)
-    accumulators = (len(traits.operands) - 1) * tile[0] * tile[1]
+    accumulators = (len(traits.step_operands) - 1) * tile[0] * tile[1]
     as_listed = not asked.tile and not _is_heavy(traits) and accumulators <= 128 * 128
     warps = row.warps if as_listed else 8 if accumulators >= 128 * 128 else 4
     addressable = [traits.tensors[operand.index].addressable for operand in traits.operands]
@@ -157,7 +157,7 @@ def _tile(row: TileConfig, swap: bool, traits: GemmTraits, gpu: Gpu) -> tuple[in
     sides = [n, m] if swap else [m, n]
     if _is_heavy(traits) and m * n > 128 * 128:
         sides = [128, 128]
-    if len(traits.operands) == 3:
+    if len(traits.step_operands) == 3:
         sides[traits.operands[2].side] //= 2
     if traits.dtype in ("ocp", "fnuz", "mx", "int8"):
         k *= 2

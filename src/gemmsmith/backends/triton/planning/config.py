@@ -36,7 +36,7 @@ class KernelConfig:
 
     @property
     def products(self) -> int:
-        return len(self.traits.operands) - 1
+        return len(self.traits.step_operands) - 1
 
     @property
     def is_wide(self) -> bool:
@@ -61,7 +61,7 @@ class KernelConfig:
         """Whether the next tile's loads run beside this one's epilogue."""
         # With two sets of accumulators, the flattened loop makes the assembler wait for each wgmma.
         one_set = self.products == 1 and not (self.is_wide or self.traits.step_depth)
-        plain = one_set and not (self.reduction or self.traits.grouping)
+        plain = one_set and not (self.reduction or self.traits.grouping or self.traits.segment_axis)
         return self.loops and self.descriptors and plain
 
     @property
@@ -83,7 +83,8 @@ class KernelConfig:
         """The bytes that one K step loads."""
         traits = self.traits
         sizes = (
-            element_bytes(traits.tensors[operand.index].dtype) * self.tile[operand.side] for operand in traits.operands
+            element_bytes(traits.tensors[operand.index].dtype) * self.tile[operand.side]
+            for operand in traits.step_operands
         )
         return int(sum(sizes) * self.tile[2])
 
@@ -92,7 +93,7 @@ class KernelConfig:
         """An estimate of what Triton allocates, which is seldom too low."""
         (m, n, k), traits = self.tile, self.traits
         stage, staged, quantized = self.operand_bytes, 0.0, traits.has_quantized_output
-        for operand in traits.operands:
+        for operand in traits.step_operands:
             rows, dtype = self.tile[operand.side], traits.tensors[operand.index].dtype
             if operand.scaling:
                 scales = traits.tensors[operand.scales]
@@ -154,10 +155,9 @@ def check_tile(config: KernelConfig, gpu: Gpu) -> None:
     most_warps = _MOST_THREADS // gpu.features.warp_size
     if config.warps & (config.warps - 1) or config.warps > most_warps:
         raise ScheduleError(f"warps={config.warps} must be a power of two up to {most_warps}")
-    # Blackwell keeps MX scales beside the accumulators, in its tensor memory.
-    most_accumulators = (
-        _MOST_ACCUMULATORS // 2 if config.traits.dtype == "mx" and config.has_tensor_memory else _MOST_ACCUMULATORS
-    )
+    # Blackwell's tensor memory also holds MX scales, or a second set of accumulators for the next segment of K.
+    is_shared = config.has_tensor_memory and (config.traits.dtype == "mx" or config.traits.segment_axis == "k")
+    most_accumulators = _MOST_ACCUMULATORS // 2 if is_shared else _MOST_ACCUMULATORS
     if (accumulators := config.products * tile[0] * tile[1]) > most_accumulators:
         raise ScheduleError(
             f"tile={tile} needs {accumulators} accumulators, and the Triton back end holds {most_accumulators}"

@@ -78,7 +78,7 @@ def _step_us(config: KernelConfig, together: int, gpu: Gpu, rates: Rates) -> flo
     loading = config.operand_bytes / rates.sm_load_bytes
     beside = rates.step + (not config.descriptors) * config.operand_bytes / rates.pointer_bytes
     beside += config.is_wide * m * k / rates.second_panel
-    for operand in traits.operands:
+    for operand in traits.step_operands:
         access, count = traits.tensors[operand.index], config.tile[operand.side] * k
         if access.line_multiple == 1:
             loading += _UNALIGNED_SLOWDOWN * count / rates.sm_load_bytes
@@ -93,7 +93,8 @@ def _tile_us(config: KernelConfig, rates: Rates) -> float:
     output = config.traits.tensors[len(config.traits.operands) + config.traits.inputs]
     stored = 2 * config.products * config.tile[0] * config.tile[1]
     storing = stored / rates.sm_store_bytes * (_UNALIGNED_SLOWDOWN if output.line_multiple == 1 else 1)
-    return rates.tile + storing + rates.descriptor * (config.descriptors and not config.flattens)
+    rings = config.traits.segments if config.traits.segment_axis == "k" else 1
+    return storing + rings * (rates.tile + rates.descriptor * (config.descriptors and not config.flattens))
 
 
 def _reduction_us(config: KernelConfig, grid: Grid, rates: Rates) -> Numbers:

@@ -16,6 +16,7 @@ WORD_BYTES = 4  # Four-bit codes are loaded as words of eight.
 PACKED = ("e2m1", "uint4")
 
 _DEEPEST_STEP = 128  # Under one scale.
+_LONGEST_SEGMENTS = 2**30  # In all. Each is padded to whole tiles, and the sum must fit int32.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,13 @@ class GemmTraits:
     gathered: bool
     offsets_dtype: str | None
     output_block: tuple[int, int]  # The fewest rows and columns that hold whole blocks of every quantised output.
+    segment_axis: str = ""  # Segments of "k" each have two of `operands`. Those of "n" each have all of `tensors`.
+    segments: int = 1
+
+    @property
+    def step_operands(self) -> tuple[Operand, ...]:
+        """The operands that one step loads. Those of further segments of K are like them."""
+        return self.operands[:2] if self.segment_axis == "k" else self.operands
 
     @property
     def has_quantized_output(self) -> bool:
@@ -109,7 +117,7 @@ def must_dequantize(gemm: Gemm) -> dict[str, str]:
 
 def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
     """With `native`, MX operands go to the block-scaled instruction. `can_be_native` says when."""
-    members, names, ragged = gemm.members or (gemm,), gemm.names, gemm.ragged
+    members, segments, names, ragged = gemm.members or (gemm,), gemm.segments, gemm.names, gemm.ragged
     gathered = ragged is not None and ragged.gathered_from is not None
     layouts = zip(*map(kernel_layouts, members), strict=True)
     tensors = [_traits(each, tensor.role == "input") for tensor, each in zip(gemm.tensors, layouts, strict=True)]
@@ -139,14 +147,32 @@ def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
         len(gemm.inputs),
         len(gemm.outputs),
         "mx" if native else _instruction_dtype(gemm, operands, features),
-        _size_multiples(members, tensors, operands, len(gemm.operands + gemm.inputs + gemm.outputs)),
+        _size_multiples(gemm.members or segments, tensors, operands, len(gemm.operands + gemm.inputs + gemm.outputs)),
         gemm.k > 0 and not gemm.grouping,
         gemm.grouping,
         _group_slots(gemm.batches) if gemm.grouping else 0,
         gathered,
         ragged and dtype_name(ragged.offsets_dtype),
         (block_rows, block_columns),
+        gemm.segment_axis,
+        len(segments),
     )
+
+
+def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
+    """Segments share a kernel, so they must be alike. Under batch invariance, their count would decide the splits."""
+    axis, segments = gemm.segment_axis, gemm.segments
+    if axis not in ("k", "n") or batch_invariant or gemm.batches > 1 or gemm.plain_dtype.itemsize != 2:
+        return False
+    if any(one.rotary or one.partial_input or not one.flops or must_dequantize(one) for one in segments):
+        return False
+    if (axis == "k" and gemm.is_quantized) or sum(getattr(one, axis) for one in segments) > _LONGEST_SEGMENTS:
+        return False
+    return len({tuple(map(_traits_alone, one.tensors, kernel_layouts(one))) for one in segments}) == 1
+
+
+def _traits_alone(tensor: GemmTensor, layout: Layout) -> TensorTraits:
+    return _traits([layout], tensor.role == "input")
 
 
 def _group_slots(groups: int) -> int:
