@@ -1,10 +1,12 @@
 """`fuse`."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
+from torch import nn
 
 from gemmsmith.frontend.arguments import ORIGINAL
 from gemmsmith.frontend.calls import call
@@ -14,8 +16,11 @@ from gemmsmith.planning.schedule import Schedule
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+Module = TypeVar("Module", bound=nn.Module)
 
 
+@overload
+def fuse(function: Module, *, schedule: Schedule | None = None) -> Module: ...
 @overload
 def fuse(
     function: Callable[Parameters, Result], *, schedule: Schedule | None = None
@@ -31,6 +36,8 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
     tensors and numbers, and returns tensors. What cannot fuse raises a ValueError that names its line.
     docs/fusion.md lists what can.
 
+    Of an `nn.Module` it returns a module that shares all its state, and whose `forward` is fused.
+
     >>> @fuse
     ... def swiglu(x, w_gate, w_up):
     ...     return torch.nn.functional.silu(x @ w_gate.T) * (x @ w_up.T)
@@ -43,8 +50,34 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
         return functools.partial(fuse, schedule=schedule)
     if not callable(function):
         raise TypeError(f"function must be callable, not {type(function).__name__}")
+    if isinstance(function, nn.Module) and "forward" not in vars(function):
+        twin = _blank_module(type(function), schedule)
+        object.__setattr__(twin, "__dict__", vars(function))
+        return twin
     name = str(getattr(function, "__name__", type(function).__name__))
+    if isinstance(function, types.MethodType):  # As a method, it follows its object into a deep copy.
+        return types.MethodType(_fused_function(function.__func__, name, schedule), function.__self__)
+    return _fused_function(function, name, schedule)
 
+
+def _blank_module(kind: Any, schedule: Schedule | None) -> Any:
+    """Returns a fused module with no state yet. Pickles name this function."""
+    return object.__new__(_fused_class(kind, kind.forward, schedule))
+
+
+@functools.lru_cache(maxsize=256)
+def _fused_class(kind: Any, forward: Any, schedule: Schedule | None) -> type:
+    """A model's layers share one subclass, and so one trace."""
+    attributes = {
+        "__module__": kind.__module__,
+        "__reduce_ex__": lambda self, _: (_blank_module, (kind, schedule), self.__getstate__()),
+        "forward": _fused_function(forward, kind.__name__, schedule),
+        ORIGINAL: kind,
+    }
+    return type(kind)(kind.__name__, (kind,), attributes)  # type: ignore[no-any-return]
+
+
+def _fused_function(function: Any, name: str, schedule: Schedule | None) -> Any:
     def fused(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and thread.recording:
             return function(*args, **kwargs)

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gemmsmith import internals
-from gemmsmith.frontend import closures
+from gemmsmith.frontend import closures, modules
 from gemmsmith.frontend.quantized import Form, QuantizedTensor, parts_of, wrap_parts
 from gemmsmith.planning.schedule import Schedule, from_text, to_text
 
@@ -153,8 +153,8 @@ def _function_spec(function: Any, tensors: list[Tensor], floats: list[Any], walk
 
 def _object_spec(item: Any, kind: Any, tensors: list[Tensor], floats: list[Any], walk: Walk) -> Spec:
     names = closures.attribute_names(walk.scope, kind)
-    only_forward = isinstance(item, torch.nn.Module) and "__call__" in names and not internals.has_hooks(item)
-    read = [getattr(item, "forward" if only_forward and name == "__call__" else name, _UNSET) for name in names]
+    calls = modules.CALLS if isinstance(item, torch.nn.Module) else ()
+    read = [modules.callee(item, name) if name in calls else getattr(item, name, _UNSET) for name in names]
     return "object", walk.scope, kind, callable(item), names, flatten(read, tensors, floats, walk.into(item))
 
 

@@ -128,8 +128,7 @@ def tensors_of(layer: Linear) -> tuple[Any, Any, Any]:
     It reads the module's tables, since each attribute would go through `nn.Module.__getattr__`, which is slow. That is
     wrong if a subclass or the instance has an attribute of the name, as under a parametrisation, pruning or FSDP.
     """
-    attributes = layer.__dict__
-    if type(layer) is Linear and "weight" not in attributes and "bias" not in attributes:
+    if type(layer) is Linear and "weight" not in layer.__dict__ and "bias" not in layer.__dict__:
         parameters = internals.parameter_table(layer)
         if "weight" in parameters and "bias" in parameters:
             return parameters["weight"], parameters["bias"], internals.buffer_table(layer).get("input_scale")
