@@ -140,7 +140,7 @@ class Reversed(torch.autograd.Function):
         lambda x: (x @ x) // 2,
         lambda x: (x @ x).sum(-1, dtype=torch.int32),
         lambda x: (x @ x).max(-1),
-        lambda x: torch.cat([x @ x, x]),
+        lambda x: torch.cat([x @ x, x], out=x),
         lambda x: torch.add(x @ x, x, out=x),
         lambda x: x @ x + torch.arange(4),
         lambda x: x @ x * (x.stride(0) + x.data_ptr()),

@@ -73,7 +73,9 @@ CASES = {
     "maxima": (lambda x, w: ((h := x @ w.T), h.abs().amax(), h.abs().amax(-1), h.amax(1).float()), [X, W], 1),
     "sequence": (lambda x, up, down: x + F.relu(x @ up.T).clamp(max=3) @ down, [X, W, W], 2),
     "gated_sequence": (lambda x, w, v, down: gate(x @ w.T, x @ v.T).clamp(-2, 2) @ down, [X, W, W, W], 2),
-    "unrelated": (lambda x, y, w, v: x @ w.T + y @ v.T, [X, X, W, W], 2),
+    "added": (lambda x, y, w, v: x @ w.T + y @ v.T, [X, X, W, W], 1),
+    "unrelated": (lambda x, y, w, v: (x @ w.T) * (y @ v.T), [X, X, W, W], 2),
+    "einsum": (lambda x, w, c: torch.einsum("nk,...k->...n", w, x) + c, [X, W, H], 1),
 }
 
 

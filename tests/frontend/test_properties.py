@@ -27,6 +27,16 @@ def gate(h, other, draw):
     return [g, u, F.relu(g) * u]
 
 
+def rope(h, other, draw):
+    if draw % 2:
+        turned = torch.stack([-h[..., 1::2], h[..., ::2]], -1).flatten(-2)
+    else:
+        turned = torch.cat([-h[..., h.shape[-1] // 2 :], h[..., : h.shape[-1] // 2]], -1)
+    return h * other + turned * other
+
+
+EQUATIONS = ["...k,nk->...n", "...mk,...nk->...nm", "mk,mn", "...k,...k->...", "bmk,bnk->mbn", "bmk,bmn->nk"]
+
 # Each takes a value, another that may broadcast to it, and a small integer. These keep small integers exact,
 EXACT = {
     "add": lambda h, other, draw: h + other,
@@ -59,6 +69,10 @@ EXACT = {
     "amax": lambda h, other, draw: h.amax(draw % h.ndim),
     "product": lambda h, other, draw: h.clamp(-2, 2) @ other.mT,
     "left product": lambda h, other, draw: other.mT @ h,
+    "einsum": lambda h, other, draw: torch.einsum(EQUATIONS[draw], h.clamp(-2, 2), other),
+    "cat": lambda h, other, draw: torch.cat([h, other, -h][: 1 + draw % 3], -1 - draw // 3),
+    "stack": lambda h, other, draw: torch.stack([h.relu(), other if draw % 2 else h], draw % (h.ndim + 1)),
+    "rope": rope,
 }
 # and these do not.
 SMOOTH = {
@@ -66,6 +80,8 @@ SMOOTH = {
     "silu": lambda h, other, draw: F.silu(h) * other,
     "div": lambda h, other, draw: h / (1 + other * other),
     "mean": lambda h, other, draw: h.mean(draw % h.ndim),
+    "norm": lambda h, other, draw: F.rms_norm(h, h.shape[-1:], other if draw % 2 else None, 0.1),
+    "normed product": lambda h, other, draw: F.rms_norm(h, h.shape[-1:], None, 0.1) @ other.mT,
 }
 
 

@@ -71,7 +71,7 @@ def test_a_spelling_means_what_it_does_in_pytorch(name):
         lambda h: h.type("torch.Tensor2"),
         lambda h: h[None, None].contiguous(memory_format=torch.channels_last),
         lambda h: setattr(h, "data", h),
-        lambda h: torch.einsum("mn,kn->mk", h, h),
+        lambda h: torch.einsum("mn,kn->m", h, h),
     ],
 )
 def test_a_mistake_is_an_error_that_says_why(spelling):

@@ -275,19 +275,29 @@ def _extreme(name: str, recording: Recording, input: Node, other: Any = None, *a
 
 
 def _cat(recording: Recording, tensors: Sequence[Node], dim: int = 0) -> Node:
-    dtype, dim = promoted(tensors), dimension_of(tensors[0], dim)
+    if not tensors or not all(part.ndim for part in tensors):
+        raise recording.refuse("it needs one tensor or more, each with a dimension or more")
+    dtype, rank = promoted(tensors), max(part.ndim for part in tensors)
+    # A tensor of shape (0,) may stand beside any others, and counts only for the dtype.
+    tensors = [part for part in tensors if part.ndim == rank or part.ndim > 1 or recording.ask(part.shape[0])]
+    if any(part.ndim != rank for part in tensors):
+        raise recording.refuse("its tensors differ in their numbers of dimensions")
+    dim = dimension_of(tensors[0], dim)
     before, after = tensors[0].shape[:dim], tensors[0].shape[dim + 1 :]
     for part in tensors:
         message = "tensors of shapes {} and {} cannot be joined"
-        recording.require(part.ndim == tensors[0].ndim, message, tensors[0].shape, part.shape)
         recording.require_shape(part.shape, (*before, part.shape[dim], *after), message, tensors[0].shape, part.shape)
-    bounds = list(itertools.accumulate([part.shape[dim] for part in tensors], initial=0))
     parts = [convert(recording, _operand(recording, part), dtype) for part in tensors]
+    if len(parts) == 1:
+        return _clone(recording, parts[0])
+    bounds = list(itertools.accumulate([part.shape[dim] for part in parts], initial=0))
     cuts = [Cut(dim, *pair) for pair in itertools.pairwise(bounds)]
     return recording.assemble(parts, cuts, (*before, bounds[-1], *after), dtype)
 
 
 def _stack(recording: Recording, tensors: Sequence[Node], dim: int = 0) -> Node:
+    if len({part.ndim for part in tensors}) != 1:
+        raise recording.refuse("it needs one tensor or more, all of one shape")
     dim = dimension_of(tensors[0], dim, spare=1)
     return _cat(recording, [recording.reshape(one, (*one.shape[:dim], 1, *one.shape[dim:])) for one in tensors], dim)
 
