@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.frontend.signature import is_direct, settings_in, signature_of
+from gemmsmith.frontend.writing import Writing, put_targets, why_no_gradient, writing_of
 from gemmsmith.ir.program import Program, viewed
 from gemmsmith.ir.sizes import Values
 from gemmsmith.passes import gradients
@@ -26,8 +27,6 @@ from gemmsmith.planning.schedule import for_gradients, from_text, to_text
 from gemmsmith.runtime import cache
 from gemmsmith.runtime.executable import Executable, executable
 from gemmsmith.runtime.settings import Settings
-
-OUT_WITH_GRADIENT = "out cannot be differentiated or transformed; leave it out, or call under torch.no_grad()"
 
 
 def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]) -> Sequence[Tensor]:
@@ -40,26 +39,39 @@ def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbe
             return run_transformed(program, tensors, sizes, numbers)
         if any(tensors[at].is_neg() for at in program.written):
             raise ValueError("out is a negated view, whose memory does not hold its values; use out.resolve_neg()")
-    return run_operator(program.text, program.written, tensors, sizes, numbers)
+    if not program.written:
+        return run_operator(program.text, tensors, sizes, numbers)
+    return run_writing(cache.cached((writing_of, program), lambda: writing_of(program)), tensors, sizes, numbers)
 
 
 def run_operator(
-    text: str, written: Sequence[int], tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+    text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
 ) -> Sequence[Tensor]:
-    """`written` is as in `Program`. torch.compile traces this."""
-    if not written:
-        return torch.ops.gemmsmith.run.default(text, list(tensors), list(sizes), list(numbers))  # type: ignore[no-any-return]
+    """torch.compile traces this."""
+    return torch.ops.gemmsmith.run.default(text, list(tensors), list(sizes), list(numbers))  # type: ignore[no-any-return]
+
+
+def run_writing(
+    writing: Writing, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
+) -> Sequence[Tensor]:
+    """Runs a program that writes, through the operators. torch.compile traces this."""
+    computing, stores, outputs, why_not = writing
     if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):  # noqa: C419
-        raise ValueError(OUT_WITH_GRADIENT)
-    outs, read = [tensors[at] for at in written], [tensor for at, tensor in enumerate(tensors) if at not in written]
-    torch.ops.gemmsmith.run_into.default(text, outs, read, list(sizes), list(numbers))
-    return outs
+        raise ValueError(why_not)
+    known = [*tensors, *(run_operator(computing, tensors, sizes, numbers) if computing else ())]
+    for text, written, read, places in stores:
+        given = [*sizes, *[known[at].shape[dimension] for at, dimension in places]]
+        outs, others = [known[at] for at in written], [known[at] for at in read]
+        torch.ops.gemmsmith.run_into.default(text, outs, others, given, list(numbers))
+    return [known[at] for at in outputs]
 
 
 def bind(program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings) -> Executable:
     """Returns a function of plain tensors like these, which records the gradients that they want."""
     if (training := training_of(program, tensors)) is None:
-        return executable(program, tensors, sizes, settings)
+        bound = executable(program, tensors, sizes, settings)
+        # After a graph break Dynamo would trace the check for overlaps, and fail in NumPy.
+        return internals.never_compiled(bound) if put_targets(program) else bound
     values, count = program.size_values([tensor.shape for tensor in tensors], sizes), len(program.outputs)
     step = _Step(training, values, _detaching(training, executable(training.forward, tensors, sizes, settings)))
     if len(training.forward.outputs) == count:
@@ -121,7 +133,7 @@ def training_of(program: Program, tensors: Sequence[Tensor], everything: bool = 
     elif not torch.is_grad_enabled() or not any(needs := tuple(tensor.requires_grad for tensor in tensors)):
         return None
     if program.written:
-        raise ValueError(OUT_WITH_GRADIENT)
+        raise ValueError(why_no_gradient(program))
     column_major = [needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True)]
     wanted = Wanted(needs, tuple(column_major))
     return cache.cached((Training, program, wanted), lambda: Training(program, wanted))
@@ -144,7 +156,7 @@ def _operator_step(
 ) -> _Step:
     def forward(tensors: Sequence[Tensor], _: Sequence[Any]) -> tuple[Tensor, ...]:
         with internals.below_autograd():
-            return tuple(run_operator(training.forward.text, (), tensors, sizes, numbers))
+            return tuple(run_operator(training.forward.text, tensors, sizes, numbers))
 
     return _Step(training, training.forward.size_values([tensor.shape for tensor in tensors], sizes), forward)
 

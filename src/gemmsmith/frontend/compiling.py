@@ -8,12 +8,13 @@ answered from the compiler's own symbols.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gemmsmith.frontend.arguments import Spec, flatten, result_of
-from gemmsmith.frontend.autograd import run_operator
+from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattenable, flatten, result_of
+from gemmsmith.frontend.autograd import run_operator, run_writing
 from gemmsmith.frontend.closures import Unread
 from gemmsmith.frontend.operator import text_of
 from gemmsmith.frontend.programs import record, structure_key, symbol_values
 from gemmsmith.frontend.recording import Build
+from gemmsmith.frontend.writing import put_targets, writing_of
 from gemmsmith.internals import constant_result, settled
 from gemmsmith.ir.sizes import Symbolic, evaluate
 from gemmsmith.runtime import cache
@@ -29,8 +30,13 @@ def call_in_graph(build: Build, arguments: Sequence[Any]) -> Any:
         descriptions = tuple([(tensor.dtype, tensor.ndim, tensor.device, "strided") for tensor in tensors])
         outcome, *details = _build_in_the_compiler(build, spec, descriptions, settings.batch_invariant, answers)
         if outcome == "program":
-            outputs = run_operator(details[0], details[1], tensors, (), numbers)
-            return result_of(details[2], outputs) if details[2] else outputs[0]
+            text, writing, targets, result = details
+            if sum([tensors[at] is tensor for at in targets for tensor in tensors]) > len(targets):
+                raise Unflattenable("a fused function is given its cache twice, which a graph would hide")
+            outputs = (
+                run_writing(writing, tensors, (), numbers) if writing else run_operator(text, tensors, (), numbers)
+            )
+            return outputs[0] if result == TENSOR else result_of(result, outputs)
         if outcome == "error":
             raise (TypeError if details[0] else ValueError)(details[1])
         if outcome == "question":
@@ -71,4 +77,5 @@ def _build_in_the_compiler(
         return ("unread",)
     except (TypeError, ValueError) as error:
         return "error", isinstance(error, TypeError), str(error)
-    return "program", text_of(built.program), built.program.written, built.result
+    writing = writing_of(built.program) if built.program.written else ()
+    return "program", text_of(built.program), writing, put_targets(built.program), built.result

@@ -12,6 +12,7 @@ from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattener, Walk, flatte
 from gemmsmith.frontend.closures import Unread
 from gemmsmith.frontend.recording import Build, Description, Memory, Recording, Traced
 from gemmsmith.frontend.signature import ambient_state
+from gemmsmith.frontend.tracer.writes import with_puts
 from gemmsmith.ir.program import Node, Program, unfusable, viewed
 from gemmsmith.ir.sizes import Symbolic, evaluate, symbols_in
 from gemmsmith.runtime import cache
@@ -108,7 +109,8 @@ def record(
 def _finished(recording: Recording, result: Any, name: str, batch_invariant: bool) -> Built:
     tensors: list[Any] = []
     (spec,) = flatten((result,), tensors, [])
-    if not tensors or not set(_leaves(spec)) <= {None, TENSOR} or not all(isinstance(t, Traced) for t in tensors):
+    are_computed = set(_leaves(spec)) <= {None, TENSOR} and all(isinstance(tensor, Traced) for tensor in tensors)
+    if not (tensors or recording.puts) or not are_computed:
         raise ValueError("a fused function must return tensors that it has computed, alone or in a tuple, list or dict")
     outputs = _outputs(recording, tensors) if recording.has_traced else [tensor.node for tensor in tensors]
     fields: Any = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
@@ -141,4 +143,4 @@ def _outputs(recording: Recording, tensors: Sequence[Traced]) -> list[Node]:
         elif tensor.order == "dense" and node.operation != "product":
             node = recording.contiguous(node)
         outputs.append(node)
-    return outputs
+    return with_puts(recording, tensors, outputs)

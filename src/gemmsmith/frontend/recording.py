@@ -73,6 +73,7 @@ class Recording(Builder):
         self.operation_count = self.list_count = 0
         self.in_float64 = ""  # The origin of some arithmetic of the user's in float64.
         self.rounded_sums: set[Node] = set()
+        self.puts: dict[Node, Node] = {}  # By the input that each stores into.
         self._descriptions, self._answer, self._concrete = iter(descriptions), answer, concrete
         self._schedules: set[str] = set()
         self._sizes = self._numbers = 0

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast
 from gemmsmith.frontend.recording import Recording, Traced
-from gemmsmith.frontend.tracer import arithmetic, composites, views
+from gemmsmith.frontend.tracer import arithmetic, composites, views, writes
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import Node
 
@@ -101,9 +101,20 @@ def _copied(recording: Recording, target: Traced, src: Any) -> Traced:
 
 
 def set_item(recording: Recording, target: Traced, index: Any, value: Any) -> None:
+    items = index if type(index) is tuple else (index,)
+    if target.memory.is_input and (places := [at for at, item in enumerate(items) if isinstance(item, Tensor)]):
+        return _put_item(recording, target, items[: places[0]], items[places[0]], items[places[0] + 1 :], value)
     if HANDLERS["getitem"](recording, target, index).node is not target.node:
         raise recording.refuse("it changes a part of a tensor; use torch.where")
     in_place(_copied, recording, target, value)
+
+
+def _put_item(recording: Recording, target: Traced, before: Any, positions: Any, after: Any, value: Any) -> None:
+    """PyTorch applies the integers and slices first, so the positions' dimension stays in its place."""
+    view = HANDLERS["getitem"](recording, target, (*before, slice(None), *after))
+    kept_before, kept_after = (sum(item is None or type(item) is slice for item in side) for side in (before, after))
+    dimension = view.ndim - 1 - kept_after if any(item is ... for item in before) else kept_before
+    writes.put(recording, view, dimension, positions, value, broadcasts=True)
 
 
 def set_attribute(recording: Recording, target: Traced, value: Any) -> None:
@@ -271,6 +282,7 @@ HANDLERS |= {
     "is_complex": lambda r, input: input.dtype.is_complex,
     "numel": lambda r, input: input.numel(),
     "detach_": _detach_in_place,
+    "index_copy_": writes.index_copy,
     "copy_": lambda r, input, other, non_blocking=False: in_place(_copied, r, input, other),
     "fill_": lambda r, input, value: in_place(_copied, r, input, value),
     "zero_": lambda r, input: in_place(_copied, r, input, 0),
