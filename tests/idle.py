@@ -38,7 +38,8 @@ class IdleGpu:
 
 def install(chip, monkeypatch):
     gpu, bind, bind_kernel = IdleGpu(), backends.bind, backends.bind_kernel
-    for name in ("hopper.driver",) if "hopper" in chip.backends else ("triton.launcher", "triton.small"):
+    tritons = "triton.launcher", "triton.small", "triton.finishing"
+    for name in ("hopper.driver",) if "hopper" in chip.backends else tritons:
         monkeypatch.setattr(pytest.importorskip(f"gemmsmith.backends.{name}"), "open_device", lambda _: gpu)
     monkeypatch.delenv("GEMMSMITH_DEBUG", raising=False)  # It would read the offsets.
     monkeypatch.setattr(backends, "gpu_of", lambda _: chip)
