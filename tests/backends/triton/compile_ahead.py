@@ -15,6 +15,7 @@ import triton
 import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.ir.kernels import HeadForm, HeadNorm, Reduce, Rotary, Rotation
 from gemmsmith.planning.gpus import GPUS
 from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.support import meta
@@ -40,6 +41,25 @@ def paired(x, y, weight):
 def both_ways(x, weight):
     h = x @ weight.T
     return gs.quantize(h.T, "fp8_block"), gs.quantize(h, "mxfp4")
+
+
+def summed(lefts, rights):
+    return sum((a @ b.T for a, b in zip(lefts[1:], rights[1:], strict=True)), lefts[0] @ rights[0].T)
+
+
+def side_by_side(x, weights):
+    return [(x @ weight.T) * (number + 0.5) for number, weight in enumerate(weights)]
+
+
+def segment_cases():
+    found, fields = {}, {"plain": {}, "buffers": {"reduction": "buffers"}, "tree": {"reduction": "tree"}}
+    for way, rows in (("plain", 4096), ("buffers", 16), ("tree", 256)):
+        schedule, x = gs.Schedule(backend="triton", **fields[way]), meta(rows, 4096)
+        sums = [x, meta(rows, 16), meta(rows, 1024)], [meta(4096, k) for k in (4096, 16, 1024)]
+        weights = [quantized("int4", n, 4096) if way == "buffers" else meta(n, 4096) for n in (4096, 1024, 1024)]
+        found[f"segments of K, {way}"] = gs.fuse(summed, schedule=schedule), sums, {}, None
+        found[f"segments of N, {way}"] = gs.fuse(side_by_side, schedule=schedule), (x, weights), {}, None
+    return found
 
 
 def cases(name):
@@ -78,7 +98,19 @@ def cases(name):
         found["mxfp4 gated"] = gated, (fp4, fp4), {}, None
     for reduction in ("buffers", "last_arrival", "counted", "tree") if name == "mi355" else ():
         found[f"mxfp4 {reduction}"] = gs.linear, (quantized("mxfp4", 32, 4096), fp4), {}, {"reduction": reduction}
-    return found
+    return found | segment_cases()
+
+
+def finishing_nodes():
+    """Only the first has positions."""
+    forms = [
+        HeadForm(128, HeadNorm(torch.float32), Rotation(128, False, (-1, 1), False, torch.bfloat16)),
+        HeadForm(80, HeadNorm(None), Rotation(48, True, (1, -1), True, torch.float32)),
+        HeadForm(512, None, Rotation(32, False, (-1, 1), True, torch.float16)),
+        HeadForm(16),
+    ]
+    nodes = [Rotary((1, 1, 1), torch.bfloat16, form, (), 8 if form is forms[0] else None) for form in forms]
+    return nodes + [Reduce(name, (8, 8, inner), torch.bfloat16) for name in ("sum", "amax") for inner in (1, 8)]
 
 
 def is_serialized(ptx):
@@ -116,6 +148,7 @@ def facts(kernel, gpu):
         "releases": early_releases(text),
         "shared": binary.metadata.shared,
         "tensor_columns": getattr(binary.metadata, "tmem_size", None) or 0,
+        "can_fail": "__assertfail" in text or "s_trap" in text,
         "specialized": "ttg.warp_specialize" in binary.asm["ttgir"],
     }
 
@@ -130,6 +163,7 @@ def chip_facts(name):
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))
     others += (small.dequantize_kernel(torch.bfloat16, FORMATS["int4"], (1, 128), torch.uint8),)
+    found["finishing"] = [facts(*small.kernels_of(node), GPUS[name]) for node in finishing_nodes()]
     return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
 
 
