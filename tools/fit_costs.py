@@ -32,7 +32,10 @@ from gemmsmith.planning.schedule import from_text
 # The races say little of these, or only in plans that lose by far, so they move only when --only names them.
 STIFF = (
     "memory_share",
+    "staging_turn",
+    "further_chunk",
     "sm_instructions",
+    "lone_instructions",
     "sm_store_bytes",
     "promotion",
     "promotion_latency",

@@ -60,3 +60,4 @@ template <int COUNT> void claim_registers() {}
 inline void await_previous_kernel() { simulator::current->may_touch_memory = true; }
 inline void let_next_kernel_start() {}
 inline void follow_previous_kernel() { await_previous_kernel(); }
+inline void pin_register(auto&) {}

@@ -97,4 +97,3 @@ void wgmma_wait() {
   sync_warp();
 }
 
-inline void pin_register(auto&) {}

@@ -166,7 +166,7 @@ class Patterns:
 def sums_of_products(
     graph: fx.Graph, lifted: LiftedGraph, may_wait: Callable[[fx.Node], bool]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
-    """Returns the products that are only added to a later one, with the nodes on their way there; and those later ones."""
+    """Returns the products that are only added to a later one, with the nodes on the way, and those later ones."""
     paths: dict[fx.Node, list[fx.Node]] = {}  # From the last product in a value to that value.
     early, last = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:

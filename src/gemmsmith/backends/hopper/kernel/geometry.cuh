@@ -153,10 +153,19 @@ struct Accumulators {
   DEVICE void finish_each_chunk(Visit&& finish) {
     if constexpr (!LONG_EPILOGUE) return for_each_chunk(finish);
 #pragma unroll 1
-    for (u32 wanted = 0; wanted < CHUNKS; ++wanted) {
-      AccumChunk picked = chunks[0];
-      for_each_chunk([&](u32 chunk, const AccumChunk& accum) { if (chunk == wanted) picked = accum; });
-      finish(wanted, picked);
+    for (u32 chunk = 0; chunk < CHUNKS; ++chunk) finish(chunk, pick(chunk));
+  }
+
+ private:
+  // Finds a chunk by bisection. The pins keep the branches: selects would cost an instruction for every accumulator.
+  template <int FIRST = 0, int END = CHUNKS>
+  DEVICE AccumChunk pick(u32 chunk) const {
+    if constexpr (constexpr int MIDDLE = (FIRST + END) / 2; MIDDLE > FIRST) {
+      return chunk < MIDDLE ? pick<FIRST, MIDDLE>(chunk) : pick<MIDDLE, END>(chunk);
+    } else {
+      AccumChunk picked = chunks[FIRST];
+      for (float& value : picked.values) pin_register(value);
+      return picked;
     }
   }
 };

@@ -84,6 +84,8 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
+    further = max(0, sum(tensor.access == "tma" for tensor in config.tensors[1 + config.products :]) - 1)
+    chunking = batches * rates.staged_batch / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
     waits_for_buffers = any(tensor.access == "tma" for tensor in config.tensors[1 + config.products : -1])
     a, b = (_operand_cost(config, config.side_of(name), its, rates) for name, its in zip("ab", lines, strict=True))
     multiplying = _multiplying_us(config, flops, config.consumers // teams, rates)
@@ -103,7 +105,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
         stage_bytes=shared.stage_bytes,
         drift=_drift(config, multiplying, rates),
         accumulator_bytes=4 * config.products * m * n,
-        storing=m * n * _stored_bytes(config, rates) / rates.sm_store_bytes + batches * rates.staged_batch / teams,
+        storing=m * n * _stored_bytes(config, rates) / rates.sm_store_bytes + chunking,
         buffer_turns=config.chunks / shared.staging_buffers * waits_for_buffers,
         chunks=config.chunks,
         bundle_chunks=config.chunks // config.bundles,
@@ -153,9 +155,10 @@ def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Ra
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])
     wgmma_bytes = config.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     arithmetic = flops / rates.sm_flops
-    time = larger(arithmetic, (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes)
-    if config.main_loop in UNSCALED_LOOPS:
-        return time
+    reading = (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes
+    time = larger(arithmetic, reading)
+    if config.main_loop in UNSCALED_LOOPS:  # Two products halve each wgmma's width, so both limits are often close.
+        return slowest(arithmetic, reading) if config.products == 2 else time
     step = _Step(arithmetic, time, config.products * m // WGMMA_M * k // SCALED_K, warpgroups)
     return (_promoting_us if config.main_loop == "fp8" else _decoding_us)(config, step, rates)
 

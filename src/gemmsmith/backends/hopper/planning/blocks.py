@@ -106,6 +106,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     accumulators = config.products * warp_m * warp_n // WARPGROUP + warp_n // 2 * (config.main_loop == "fp8")
     if accumulators > 192 and sum(tensor.dtype.itemsize for tensor in tensors) > 8:
         return True
+    if accumulators > 160 and any(output.partial for output in traits.outputs) and len(traits.outputs) > 2:
+        return True
     if accumulators > 144 and sum(tensor.access == "tma" for tensor in tensors) > 3:
         return True  # As in a gate's gradient, which then takes half as long again.
     if accumulators > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors):

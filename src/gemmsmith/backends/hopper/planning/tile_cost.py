@@ -10,8 +10,6 @@ from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Footprint
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS
 
-_STAGING_TURN = 0.5  # Waiting for a buffer, where further matrices pass through. It is not from the fit.
-
 
 class Worker(NamedTuple):
     """Blocks that work on one tile, in the caller's coordinates."""
@@ -75,6 +73,7 @@ def _finish_us(worker: Worker, traffic: Traffic, rates: Rates) -> Numbers:
     """Estimates an epilogue. Splits on chip share it, and a ping-pong team does it with half of the SM's warps."""
     block, splits = worker.block, worker.on_chip_splits
     finishers = smaller(splits, block.bundles) if traffic.has_bundles else splits
-    work = block.storing + block.m * block.n * traffic.instructions / rates.sm_instructions
-    waiting = _STAGING_TURN * larger(0, block.buffer_turns / finishers - 1)
+    computing = block.m * block.n * traffic.instructions / rates.sm_instructions
+    work = block.storing + computing * (1 + rates.lone_instructions * (block.teams - 1))
+    waiting = rates.staging_turn * larger(0, block.buffer_turns / finishers - 1)
     return rates.tile + rates.group_tile * bool(traffic.grouping) + work * block.teams / finishers + waiting

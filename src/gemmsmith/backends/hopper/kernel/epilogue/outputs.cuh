@@ -35,9 +35,10 @@ class Output {
     constexpr int HELD = OVER_ROWS ? 1 : 2, LANES = 8 / HELD, FIRST_BIT = OVER_ROWS ? 4 : 1;
     using Step = Reducing<TRAITS[INDEX].partial>;
     const Target target(arguments, region.batch);
-    const auto held = [&](int value) {
-      const bool counts = value < CHUNK_VALUES && region.contains(Chunk::row(coords, value), Chunk::column(coords, value));
-      return counts ? chunk.values[value % CHUNK_VALUES] : Step::neutral();
+    const auto held = [&](int value) {  // A total that lies past the other edge is not stored.
+      const bool inside = OVER_ROWS ? int(Chunk::row(coords, value)) < region.rows
+                                    : int(Chunk::column(coords, value)) < region.columns;
+      return inside && value < CHUNK_VALUES ? chunk.values[value % CHUNK_VALUES] : Step::neutral();
     };
 #pragma unroll
     for (int first = 0; first < CHUNK_VALUES; first += 8) {
@@ -48,7 +49,8 @@ class Output {
       const float total = reduce_and_scatter<Step, FIRST_BIT>(parts, coords.lane());
       const int value = first + coords.lane() / FIRST_BIT % LANES * HELD;
       const u32 down = Chunk::row(coords, value) & (OVER_ROWS ? ~7u : ~0u);
-      const u32 right = Chunk::column(coords, value) & (OVER_ROWS ? ~0u : ~7u), row = region.row + down, column = region.column + right;
+      const u32 right = Chunk::column(coords, value) & (OVER_ROWS ? ~0u : ~7u);
+      const u32 row = region.row + down, column = region.column + right;
       store_global_if<4>(value < CHUNK_VALUES && region.contains(down, right),
                          OVER_ROWS ? target.at(row / 8, column) : target.at(row, column / 8), bits_of(total));
     }

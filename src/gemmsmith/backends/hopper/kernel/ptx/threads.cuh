@@ -63,6 +63,10 @@ DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 
 template <int COUNT>
 DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
+// The compiler must have the value in a register here, and moves no use of it across.
+DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
 // Returns when the kernel before this one in the stream has ended and its writes are visible.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 // The next kernel may start once every block has said so, or exited.

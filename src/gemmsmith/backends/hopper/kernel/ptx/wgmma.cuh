@@ -69,6 +69,3 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 // Returns when all but the latest PENDING commits are done.
 template <int PENDING>
 DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin_register(int& value) { asm volatile("" : "+r"(value)::"memory"); }
