@@ -302,6 +302,20 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def global_hooks() -> list[Callable[..., Any]]:
+    """Returns the hooks that run for every module."""
+    module = torch.nn.modules.module
+    return [
+        *module._global_forward_pre_hooks.values(),
+        *module._global_forward_hooks.values(),
+        *module._global_backward_pre_hooks.values(),
+        *module._global_backward_hooks.values(),
+    ]
+
+
+MODULE_CALL = "_call_impl"  # The method that runs a module's hooks and its `forward`.
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """Copies a list of tensors in one launch."""
     torch._foreach_copy_(targets, sources)

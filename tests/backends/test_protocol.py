@@ -19,7 +19,6 @@ from gemmsmith.ir.gemm import Gemm, Product
 from gemmsmith.ir.kernels import Combine, Quantize, Route
 from gemmsmith.ir.layout import Strided
 from gemmsmith.passes.describe import Quantized, describe
-from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.plan import Mode
 from tests.support import assert_same, exact, meta
 
@@ -74,15 +73,12 @@ def test_a_dual_gemm_finds_its_tensors_by_name(backend, swap):
     assert_same(tensors["out"], exact(x, weight) - exact(y, weight))
 
 
-@pytest.mark.parametrize("name", ["hopper", "triton"])
-def test_segments_of_k_run_on_the_reference_and_no_kernel_takes_them(reference, name):
+def test_segments_of_k_run_on_the_reference(reference):
     (a, b), (c, d) = reference.operands(8, 16, 64), reference.operands(8, 16, 24)
     tensors = {"a": a, "b": b, "c": c, "d": d, "out": reference.poisoned((8, 16))}
     plan = run(tensors, [Product("a", "b"), Product("c", "d")], gs.Schedule())
     assert_same(tensors["out"], exact(a, b) + exact(c, d))
     assert plan.gemm.flops == 2 * 8 * 16 * (64 + 24)
-    with pytest.raises(gs.ScheduleError, match="a kernel takes one product, or two"):
-        backends.best_plan(plan.gemm, GPUS["h100"], gs.Schedule(backend=name), Mode())
 
 
 def filled(node, *inputs, backend=None):

@@ -109,10 +109,7 @@ def test_joining_gives_new_memory_of_the_promoted_dtype(reference, name):
     assert not results[0].numel() or results[0].untyped_storage().data_ptr() not in others
 
 
-@pytest.mark.parametrize(
-    "cut",
-    [2, pytest.param(1, marks=pytest.mark.xfail(reason="unequal parts are padded with +0 and added", strict=True))],
-)
+@pytest.mark.parametrize("cut", [2, 1])
 def test_joining_keeps_signed_zeros_infinity_and_nan(cut):
     def function(x, c):
         return (x @ x) / torch.cat([c[:, :cut], c[:, cut:]], 1)

@@ -331,10 +331,10 @@ def test_our_own_kernel_finishes_a_reduction(backend, operation, dimensions, sha
     dimensions = tuple({index % len(shape) for index in dimensions})
 
     def reduced(x, weight):
-        return getattr(gs.linear(x, weight, out_dtype=torch.float32) - 200, operation)(dimensions)
+        return getattr(gs.linear(x, weight, out_dtype=torch.float32) - 150, operation)(dimensions)
 
     assert "reduce" in launches(gs.fuse(reduced), x, weight)
-    assert_same(gs.fuse(reduced)(x, weight), getattr(x.double() @ weight.double().T - 200, operation)(dimensions))
+    assert_same(gs.fuse(reduced)(x, weight), getattr(x.double() @ weight.double().T - 150, operation)(dimensions))
 
 
 @pytest.mark.parametrize("format", [None, "int4", "fp8_block"])

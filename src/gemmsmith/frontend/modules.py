@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 from torch.utils.module_tracker import ModuleTracker
 
 from gemmsmith import internals
 from gemmsmith.frontend.recording import thread
 
-CALLS = ("__call__", "_call_impl")  # The attributes through which a module's hooks run.
+CALLS = ("__call__", internals.MODULE_CALL)  # The attributes through which a module's hooks run.
 
 
 def callee(module: nn.Module, name: str) -> Callable[..., Any]:
@@ -26,16 +25,7 @@ def callee(module: nn.Module, name: str) -> Callable[..., Any]:
 
 def _has_global_hooks() -> bool:
     """Those of `FlopCounterMode` only note which module is running, and so do not count."""
-    for hooks in (
-        torch_module._global_forward_pre_hooks,
-        torch_module._global_forward_hooks,
-        torch_module._global_backward_pre_hooks,
-        torch_module._global_backward_hooks,
-    ):
-        for hook in hooks.values():
-            if not isinstance(getattr(hook, "__self__", None), ModuleTracker):
-                return True
-    return False
+    return any(not isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in internals.global_hooks())
 
 
 def _refuse_hooks(*args: Any, **kwargs: Any) -> NoReturn:

@@ -199,11 +199,13 @@ class _Lowering:
             return self._dequantized(node, (yield from each(node.arguments)))
         if operation == "rotary":
             return (yield from self._rotating(node, script.allocate(layout)))
-        if operation == "contiguous" and _is_permuted_heads(seen := node.arguments[0]):
+        if operation == "contiguous" and _is_permuted_heads(node.arguments[0]):
+            (heads,), order = node.arguments[0].arguments, node.arguments[0].attribute
             whole = script.allocate(Strided.fresh(node.shape, node.dtype))
-            strides = [whole.layout.strides[seen.attribute.index(index)] for index in range(4)]
-            target = whole.layout._replace(shape=seen.arguments[0].shape, strides=tuple(strides))
-            yield from self._rotating(seen.arguments[0], script.view(whole, target, 0))
+            strides = tuple(whole.layout.strides[order.index(index)] for index in range(4))
+            yield from self._rotating(
+                heads, script.view(whole, whole.layout._replace(shape=heads.shape, strides=strides), 0)
+            )
             return whole
         if operation in WRITES and (yield from self._writing_heads(node)):
             return (yield viewed(node.arguments[1]))
@@ -304,7 +306,7 @@ class _Lowering:
     def _whole(self, whole: Node) -> Place:
         if (key := _Output(whole, whole)) not in self._written:
             layout, script = self._layout(whole), self._script
-            covered = len(whole.arguments) == 2
+            covered = len(whole.arguments) > 1
             self._written[key] = (
                 script.allocate(layout) if covered else script.call("zeros", layout, (), "zeroing", layout)
             )

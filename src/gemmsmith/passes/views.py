@@ -9,6 +9,7 @@ taken, and drops what only they need.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -201,10 +202,10 @@ class _ViewMover(Builder):
         return (view is not value and value.is_quantized and self._rows_of_codes(value, cut)) or view
 
     def assemble(self, parts: Sequence[Node], cuts: Sequence[Cut], shape: Shape, dtype: torch.dtype) -> Node:
-        """Leaves only those that kernels can write in place: of one part, or of two that complete each other."""
+        """Leaves only those that kernels can write in place: of one part, or of parts that cover the whole."""
         if len(parts) == 2 and cuts[1].start < cuts[0].start:
             parts, cuts = parts[::-1], cuts[::-1]
-        if len(parts) > 2 or (len(parts) == 2 and not cuts[0].completes(cuts[1], shape[cuts[0].dimension])):
+        if len(parts) > 1 and not _cover(cuts, shape[cuts[0].dimension]):
             alone = [self.assemble([part], [cut], shape, dtype) for part, cut in zip(parts, cuts, strict=True)]
             return functools.reduce(functools.partial(self.apply, "add"), alone)
         if len(parts) == 1 and parts[0].shape == shape:
@@ -339,3 +340,10 @@ def _dimensions_before(view: Node, dimensions: Sequence[int]) -> list[int] | Non
     if view.shape[-1:] == before[-1:] and sorted(dimensions) == list(range(rank - 1)) and len(before) > 1:
         return list(range(len(before) - 1))
     return [len(before) - 1] if view.shape[-1:] == before[-1:] and list(dimensions) == [rank - 1] else None
+
+
+def _cover(cuts: Sequence[Cut], size: int) -> bool:
+    """Whether the cuts follow each other from end to end, or are the even and the odd places."""
+    ends = [0, *(cut.stop for cut in cuts)]
+    in_turn = [Cut(cuts[0].dimension, start, stop) for start, stop in itertools.pairwise(ends)]
+    return (list(cuts) == in_turn and ends[-1] == size) or (len(cuts) == 2 and cuts[0].completes(cuts[1], size))

@@ -44,7 +44,8 @@ def stand_in(tensor: Tensor) -> Tensor:
 
 def call_in(node: fx.Node, gpu: Gpu) -> Call:
     """Describes a call of ours that the graph already holds."""
-    text, tensors, sizes, _ = fx.map_arg(node.args, value_of)  # type: ignore[misc]
+    arguments: Any = fx.map_arg(node.args, value_of)
+    text, tensors, sizes, _ = arguments
     return Call(program_of(text), [*map(stand_in, tensors)], [*map(hint, sizes)], gpu, (graphs.OURS,))
 
 
@@ -56,7 +57,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
     """Lists the dimensions from the outermost in memory. One of size 1 stays where it is."""
     laid_out = stand_in(tensor)
     moving = [index for index, size in enumerate(laid_out.shape) if size != 1]
-    by_stride = iter(sorted(moving, key=lambda index: -laid_out.stride(index)))
+    by_stride = iter(sorted(moving, key=lambda index: -laid_out.stride()[index]))
     return [next(by_stride) if index in moving else index for index in range(tensor.ndim)]
 
 

@@ -34,10 +34,8 @@ def name_of(node: Node) -> str:
     """Returns the name of ATen's operator, that of any other with its namespace, or the kind of node."""
     if node.op != "call_function":
         return str(node.op)
-    namespace, name = (
-        getattr(node.target, "namespace", ""),
-        getattr(node.target, "overloadpacket", node.target).__name__,
-    )
+    target: Any = node.target
+    namespace, name = getattr(target, "namespace", ""), getattr(target, "overloadpacket", target).__name__
     if not namespace:  # It is Python's, such as arithmetic on sizes.
         return name if node.target is operator.getitem else f"<{name}>"
     return name if namespace in ("aten", "prims") else f"{namespace}.{name}"
