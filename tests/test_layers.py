@@ -85,7 +85,8 @@ def test_no_imports_form_a_cycle_even_inside_a_folder():
     [
         ("planning", r"gemmsmith\.backends"),
         ("api.(dense|grouped|moe|quantize|fuse|epilogues)", r"gemmsmith\.(backends|planning\.(?!schedule))"),
-        ("frontend", r"gemmsmith\.(backends|planning\.(?!schedule))"),
+        ("frontend(?!.inductor)", r"gemmsmith\.(backends|planning\.(?!schedule))"),
+        ("frontend.inductor", r"gemmsmith\.(backends\.(hopper|triton)|planning\.(?!schedule|gpus))"),
         ("(nn|distributed|compat)", r"gemmsmith\.backends"),
     ],
 )
