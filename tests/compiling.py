@@ -1,12 +1,15 @@
 """Compiles with gemmsmith's back end on any device, and compares a model's results and gradients with float64."""
 
 import copy
+from dataclasses import replace
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gemmsmith.backends import reference
 from gemmsmith.frontend.inductor.backend import Backend
 from gemmsmith.planning.gpus import GPUS
+from gemmsmith.runtime import cache
 
 
 def compiled_for(backend, model, codegen=None, **options):
@@ -57,3 +60,48 @@ def assert_as_accurate(backend, model, inputs, trains, codegen=None, slack=1.25)
     counts = norms > 1e-6 * norms.max()  # The gradient of a key's bias, for one, is zero but for rounding.
     ours, rivals = ((error / norms)[counts] for error in errors)
     assert ours.mean() <= slack * rivals.mean() and (ours <= 2 * slack * rivals + 2**-9).all(), (ours, rivals)
+
+
+def join_on_the_reference(monkeypatch):
+    """Has the reference take every launch that Hopper might join, and run its parts one after another."""
+    bind = reference.Reference.bind
+
+    def bind_part(self, plan, device, gemm):
+        rotary, summed = gemm.rotary, gemm.partial_input
+        tensors = [one._replace(layout=_of_sums(one.layout, gemm)) if one is summed else one for one in gemm.tensors]
+        plain = replace(gemm, tensors=tuple(tensors), rotary=None)
+        multiply = bind(self, replace(plan, gemm=plain), device)
+
+        def run(tensors, scalars):
+            named = dict(zip(gemm.names, tensors, strict=True))
+            if summed:
+                partials = reference.view(named[summed.name], summed.layout, gemm.batch)
+                named[summed.name] = partials.sum(-1) / summed.layout.partial.divisor
+            if rotary:
+                target, named["heads"] = named["heads"], torch.empty(gemm.m * gemm.n, dtype=rotary.dtype)
+            multiply([named[name] for name in plain.names], scalars[: plain.scalar_count])
+            if rotary:
+                tensors = [named["heads"], *(named[name] for name in rotary.INPUTS), target]
+                self.bind_kernel(rotary, device, plan.gpu, plan.mode)(tensors, scalars[-1:])
+
+        return run
+
+    def bind_joined(self, plan, device):
+        if not plan.gemm.is_joined:
+            return bind(self, plan, device)
+        parts, count = (
+            [bind_part(self, plan, device, one) for one in plan.gemm.members or [plan.gemm]],
+            plan.gemm.scalar_count,
+        )
+        return lambda tensors, scalars: [
+            part(tensors[place :: len(parts)], scalars[place * count :][:count]) for place, part in enumerate(parts)
+        ]
+
+    monkeypatch.setattr(reference.Reference, "can_join", lambda *_: True)
+    monkeypatch.setattr(reference.Reference, "bind", bind_joined)
+    monkeypatch.setattr(cache, "entries", {})
+    monkeypatch.setattr(cache, "_weights", {})
+
+
+def _of_sums(layout, gemm):
+    return layout._replace(columns=gemm.n, row_stride=1, column_stride=0, partial=None)

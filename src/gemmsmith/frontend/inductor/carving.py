@@ -100,7 +100,8 @@ class _Carver:
             if not (fuses or gpu.is_timed or is_invariant):
                 raise Unliftable(f"nothing fuses with it, and gemmsmith has never been timed on the {gpu.name}")
             replacement = Replacement(region, self._order, is_invariant)
-            if region.reach == Reach.ITSELF or is_invariant or self._pays(replacement.call_for(gpu), region):
+            # Each is lowered here, even if it need not pay, so that none is first refused when it runs.
+            if self._pays(replacement.call_for(gpu), region) or region.reach == Reach.ITSELF or is_invariant:
                 return replacement
         except ValueError as error:  # Lowering refuses an epilogue that is past its limits.
             self._reasons.update(dict.fromkeys(region.products, str(error)))

@@ -23,14 +23,17 @@ def prepare(graph: fx.Graph, target: Target) -> None:
     try:
         lifted = LiftedGraph(graph)
         ours = {node for node in graph.nodes if graphs.is_product(node) and not target.why_left(node, lifted)}
-        if ours and (backward := _after_the_gradients(graph)):
+        backward = _after_the_gradients(graph)
+        if ours and backward:
             _choose_what_is_saved(graph, lifted, ours - backward, backward)
     except Exception as error:  # It has only left hints.
         return give_up(error, target)
     for node in list(graph.nodes):
         if is_scaling(node) and value_of(node).dtype == torch.bfloat16:  # Its range is too wide for a factor to matter.
             if ours.issuperset(graphs.readers(node)):
-                _scale_the_results(node)
+                # If it is saved, its operand would be instead, which the model may change before the backward pass.
+                if node in backward or backward.isdisjoint(graphs.readers(node)):
+                    _scale_the_results(node)
             elif [name_of(reader) for reader in graphs.readers(node)] == ["add"]:
                 _scale_the_operand(node, ours)
 
@@ -43,11 +46,21 @@ def _after_the_gradients(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
+def _from_changed_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Returns the values that would come out differently if the backward pass computed them again."""
+    found = {tensor_arguments(node)[0] for node in graph.nodes if name_of(node) == "copy_"}
+    for node in graph.nodes if found else ():
+        if not (found.isdisjoint(node.all_input_nodes) or graphs.is_opaque(node)):
+            found.add(node)
+    return found
+
+
 def _choose_what_is_saved(graph: fx.Graph, lifted: LiftedGraph, products: set[fx.Node], backward: set[fx.Node]) -> None:
     patterns, from_ours = Patterns(lifted), set(products)
+    changed = _from_changed_inputs(graph)
 
     def ask(policy: CheckpointPolicy, nodes: list[fx.Node]) -> None:
-        for node in nodes:
+        for node in nodes if changed.isdisjoint(nodes) else ():
             node.meta.setdefault("recompute", policy)  # The user's own checkpoints come first.
 
     for node in graph.nodes:
