@@ -108,6 +108,20 @@ def test_has_hooks(kind):
     assert not internals.has_hooks(module)
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_global_hooks(kind, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)  # Removing a hook leaves it set.
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert print in internals.global_hooks()
+    assert print not in internals.global_hooks()
+
+
+def test_the_method_that_runs_hooks_and_forward():
+    module = nn.Identity()
+    module.register_forward_hook(lambda _, __, result: result + 1)
+    assert getattr(module, internals.MODULE_CALL)(1) == 2
+
+
 def test_copy_each():
     internals.copy_each(targets := [torch.zeros(1), torch.zeros(2).half()], [torch.ones(1), torch.ones(2)])
     assert all(target.all() for target in targets)

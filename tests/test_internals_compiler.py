@@ -1,0 +1,77 @@
+"""The private names of PyTorch's behind our back end of `torch.compile` still do what we need.
+
+tests/frontend/test_compile.py shows it of those that only a whole compile can exercise.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from gemmsmith import internals
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def test_a_mode_and_options_become_inductors_settings():
+    assert internals.inductor_options("reduce-overhead", None)["triton.cudagraphs"]
+    assert internals.inductor_options(None, {"shape_padding": False})["shape_padding"] is False
+
+
+@pytest.mark.parametrize("name", ["emulate_precision_casts", "shape_padding", "joint_graph_constant_folding"])
+def test_inductor_has_the_settings_that_we_read(name):
+    assert isinstance(internals.inductor_setting(name), bool) and internals.inductor_setting("no_such") is None
+
+
+def test_a_reset_drops_cuda_graphs(monkeypatch):
+    from torch._inductor import cudagraph_trees
+
+    resets = []
+    monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(True))
+    internals.reset_inductor()
+    assert resets
+
+
+def test_a_guard_on_a_modules_attribute(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "watched", state := SimpleNamespace(value=1), raising=False)
+    seen = []
+
+    def backend(graph, inputs):
+        internals.guard_on(__name__, "watched", "value")
+        seen.append(state.value)
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    for state.value in (1, 1, 2):
+        compiled(torch.ones(1))
+    assert seen == [1, 2]
+
+
+def test_what_was_compiled_is_found_again():
+    module, x = nn.Tanh(), torch.ones(1)
+    for original in (module, lambda x: x):
+        assert internals.uncompiled(original) is None
+        assert internals.uncompiled(torch.compile(original, backend="eager")) is original
+    module.compile(backend=lambda *_: pytest.fail("it was compiled"))
+    assert internals.uncompiled(module)(x) == x.tanh()
+
+
+def test_a_symbolic_size_has_an_expression_and_a_hint_and_gets_no_guard():
+    sizes = []
+
+    def backend(graph, inputs):
+        (size,) = (node.meta["example_value"].shape[0] for node in graph.graph.nodes if node.target == "repeat")
+        sizes.append((len(internals.size_expression(size).free_symbols), internals.size_hint(size, -1)))
+        return graph
+
+    compiled = torch.compile(lambda x: x.repeat(2), backend=backend, dynamic=True)
+    for length in (3, 5):
+        compiled(torch.ones(length))
+    assert sizes == [(1, 6)] and internals.size_expression(4) == internals.size_hint(4, -1) == 4
+
+
+def test_whether_an_operator_changes_its_arguments():
+    operators = torch.ops.aten.copy_.default, torch.ops.aten.mm.out, torch.ops.aten.view.default, len
+    assert [*map(internals.changes_its_arguments, operators)] == [True, True, False, False]
