@@ -304,3 +304,25 @@ def test_an_epilogue_past_its_limits_is_not_refused_under_batch_invariance(refer
 def test_a_product_that_is_too_large_for_the_kernels_is_left():
     for options in ({}, {"emulate_precision_casts": True}):
         assert compiled_for(None, torch.mm, options=options)(meta(2**31, 8), meta(8, 8)).shape == (2**31, 8)
+
+
+EXTREMES = {
+    "amax": lambda h: h.amax(-1),
+    "amin": lambda h: h.abs().amin(0, keepdim=True),
+    "max": lambda h: h.max(),
+    "norm": lambda h: torch.linalg.vector_norm(h, torch.inf, -1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", EXTREMES)
+def test_the_gradient_of_an_extreme_finds_its_place(reference, name, dtype):
+    def function(x, w, v, bias):
+        h = (x @ w).to(dtype) * bias.to(dtype)
+        return EXTREMES[name](h), h @ v.detach().to(dtype)
+
+    x, w, v, bias = arguments_of(function, torch.bfloat16, trains=True)
+    extremes, _ = compiled_for(reference, function)(x, w, v, bias)
+    (gradient,) = torch.autograd.grad(extremes, bias, extremes.detach().reciprocal())
+    # Each extreme is proportional to one element of the bias, whichever that is.
+    assert float(gradient.double() @ bias.detach().double()) == pytest.approx(extremes.numel(), rel=0.01)

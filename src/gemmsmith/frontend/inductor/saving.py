@@ -4,6 +4,7 @@ A value that is saved has to be stored. So this asks for those to be saved that 
 inside of a pattern to be computed again.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from gemmsmith.frontend.inductor.carving import Target, give_up
 from gemmsmith.frontend.inductor.graphs import name_of, tensor_arguments, value_of
 from gemmsmith.frontend.inductor.lifting import LiftedGraph
 from gemmsmith.frontend.inductor.patterns import Patterns, is_scaling
+
+_EXTREMES = ("amax", "amin", "max", "min", "median")
 
 
 def prepare(graph: fx.Graph, target: Target) -> None:
@@ -64,6 +67,9 @@ def _choose_what_is_saved(graph: fx.Graph, lifted: LiftedGraph, products: set[fx
             node.meta.setdefault("recompute", policy)  # The user's own checkpoints come first.
 
     for node in graph.nodes:
+        if name_of(node) in _EXTREMES and node not in backward and _is_looked_for(node):
+            # An epilogue works on a product before it is rounded, so no value that is computed again would equal it.
+            ask(CheckpointPolicy.MUST_SAVE, [one for one in _searched(node) if one in from_ours])
         if node in backward or not lifted.has(node):
             continue
         own = [argument for argument in tensor_arguments(node) if argument in from_ours]
@@ -76,6 +82,19 @@ def _choose_what_is_saved(graph: fx.Graph, lifted: LiftedGraph, products: set[fx
         elif (rotation := patterns.rotation_at(node)) and rotation.source in from_ours:
             inside = [one for one in rotation.nodes if one is not node and not isinstance(value_of(one), list)]
             ask(CheckpointPolicy.MUST_RECOMPUTE, inside * any(name_of(one) in graphs.REDUCTIONS for one in inside))
+
+
+def _is_looked_for(node: fx.Node) -> bool:
+    """Whether a value is compared for equality, as a maximum is by its gradient."""
+    readers = graphs.readers(node)
+    return any(name_of(one) == "eq" or (name_of(one) == graphs.CAST and _is_looked_for(one)) for one in readers)
+
+
+def _searched(extreme: fx.Node) -> Iterator[fx.Node]:
+    """Yields the values that an extreme is one of, but for its sign and dtype."""
+    yield (node := graphs.viewed(tensor_arguments(extreme)[0]))
+    if name_of(node) in ("abs", graphs.CAST):
+        yield from _searched(node)
 
 
 def _is_only_added(node: fx.Node, products: set[fx.Node]) -> bool:
