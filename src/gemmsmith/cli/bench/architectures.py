@@ -33,7 +33,8 @@ class Gpt2Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in self.qkv(self.first_norm(x)).chunk(3, -1))
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x.add(self.down(F.gelu(self.up(self.second_norm(x)), approximate="tanh")))
+        result: Tensor = x + self.down(F.gelu(self.up(self.second_norm(x)), approximate="tanh"))
+        return result
 
 
 def width_of(name: str, device: str) -> int:
