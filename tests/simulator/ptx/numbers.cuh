@@ -52,7 +52,8 @@ inline u32 narrow_to_e4m3_pair(u32 pair) {
 
 template <Type TYPE>
 u32 subtract_pairs(u32 pair, u32 other) {
-  return encode_pair<TYPE>(decode<TYPE>(pair) - decode<TYPE>(other), decode<TYPE>(pair >> 16) - decode<TYPE>(other >> 16));
+  return encode_pair<TYPE>(decode<TYPE>(pair) - decode<TYPE>(other),
+                           decode<TYPE>(pair >> 16) - decode<TYPE>(other >> 16));
 }
 
 inline u32 masked_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
@@ -63,7 +64,8 @@ inline u32 high_bytes(u32 first, u32 second) {
 
 template <Type TYPE>
 u32 multiply_pairs(u32 pair, u32 other) {
-  return encode_pair<TYPE>(decode<TYPE>(pair) * decode<TYPE>(other), decode<TYPE>(pair >> 16) * decode<TYPE>(other >> 16));
+  return encode_pair<TYPE>(decode<TYPE>(pair) * decode<TYPE>(other),
+                           decode<TYPE>(pair >> 16) * decode<TYPE>(other >> 16));
 }
 
 template <Type TYPE>

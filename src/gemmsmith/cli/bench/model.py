@@ -29,10 +29,12 @@ class Case(NamedTuple):
     batch: int
     tokens: int = 1
     format: str | None = None  # Of our weights. The rival has the same values in bf16.
+    our_experts: bool = False  # Whether our model has `experts_implementation="gemmsmith"`.
 
     def __str__(self) -> str:
         size = f"batch {self.batch}" if self.kind == "decode" else f"{self.batch}x{self.tokens} tokens"
-        return f"{self.model}{f' in {self.format}' if self.format else ''}: {self.kind}, {size}"
+        variant = f" in {self.format}" if self.format else " with our experts" if self.our_experts else ""
+        return f"{self.model}{variant}: {self.kind}, {size}"
 
     @property
     def trains(self) -> bool:
@@ -47,6 +49,7 @@ CASES = (
     *(Case(name, "prefill", 1, 4096) for name in ("Llama-3-8B", "Qwen3-1.7B")),
     *(Case(name, "decode", batch) for name in ("Llama-3-8B", "Llama-3.2-1B", "Qwen3-30B-A3B") for batch in (1, 16)),
     *(Case("Llama-3-8B", "decode", 1, 1, format) for format in ("int4", "mxfp4", "fp8_block")),
+    Case("Qwen3-30B-A3B", "training", 2, 4096, our_experts=True),
 )
 CPU_CASES = Case(GPT2, "training", 2, 8), Case("Llama-3-8B", "decode", 2, 1, "int4")  # Compiling is slow there.
 
@@ -145,7 +148,11 @@ def prepared(case: Case, device: str) -> Race:
         for experts in settings
         for name, compiler in (("torch.compile", torch.compile), ("eager", lambda function, dynamic: function))
     }
-    steps[OURS] = _step(case, ours, gs.compile, x, settings[0])
+    if case.our_experts:
+        from gemmsmith.compat.transformers import register
+
+        register()
+    steps[OURS] = _step(case, ours, gs.compile, x, OURS if case.our_experts else settings[0])
     results, seconds = {}, {}
     for name, step in steps.items():
         started, results[name] = time.perf_counter(), step().cpu()

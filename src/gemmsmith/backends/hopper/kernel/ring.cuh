@@ -57,7 +57,8 @@ class RingWriter {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
     // Segments of K differ only in their maps.
-    const SegmentPlace place = SUMS_SEGMENTS ? SegmentPlace::of<TILE_K>(arguments_.grid, step_) : SegmentPlace{0, step_};
+    const SegmentPlace place =
+        SUMS_SEGMENTS ? SegmentPlace::of<TILE_K>(arguments_.grid, step_) : SegmentPlace{0, step_};
     const TensorMap* maps = SUMS_SEGMENTS ? arguments_.of_segment(place.segment).maps : maps_.current();
     source_.template load<ROLE>(maps, place.index, cursor_.stage, thread_);
     ++step_;

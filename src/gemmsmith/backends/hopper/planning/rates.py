@@ -109,10 +109,10 @@ class Rates(NamedTuple):
     # The epilogue.
     tile: float = 0.794
     staged_batch: float = 0.089  # For each batch of chunks.
-    staging_turn: float = 0.625  # Waiting for a buffer that an input matrix passes through too.
-    further_chunk: float = 0.123  # For each chunk of each matrix but the first.
-    sm_instructions: float = 3.73e5
-    lone_instructions: float = 1.6  # Their extra cost to a team, whose warps have no other to hide their latency.
+    staging_turn: float = 0.505  # Waiting for a buffer that an input matrix passes through too.
+    further_chunk: float = 0.126  # For each chunk of each matrix but the first.
+    sm_instructions: float = 2.72e5
+    lone_instructions: float = 0.947  # Their extra cost to a team, whose warps have no other to hide their latency.
     sm_store_bytes: float = 2e5
     narrow_store: float = 0.153  # The power of a line's shortness that a store takes longer by.
     half_sector_store: float = 5.2  # The extra cost of lines of 16 bytes.

@@ -8,7 +8,8 @@ class HeadOutput {
   using Values = Matrix<INDEX>;
   using Part = HeadPart<Values::TYPE>;
 
-  static constexpr int LINES = Values::line(CREW * BUNDLE_M, BUNDLE_N), LENGTH = Values::position(CREW * BUNDLE_M, BUNDLE_N);
+  static constexpr int LINES = Values::line(CREW * BUNDLE_M, BUNDLE_N);
+  static constexpr int LENGTH = Values::position(CREW * BUNDLE_M, BUNDLE_N);
   static constexpr int PER_LINE = LENGTH / Part::SIZE * Part::TEAM, TURNS = ceil_div(LINES * PER_LINE, CREW_THREADS);
   // Tables come from L2, so the loads of several turns start together.
   static constexpr int IN_FLIGHT = TURNS % 2 == 0 && sizeof(Part) < 100 ? 2 : 1;

@@ -78,7 +78,8 @@ class SummedInput : public VectorInput<INDEX> {
  public:
   DEVICE void load_ahead(const Arguments& arguments, const ThreadCoords& coords, const Region& slice) {
     const Source source(arguments, slice.batch);
-    const int first = Vector::PER_ROW ? slice.row : slice.column, present = Vector::PER_ROW ? slice.rows : slice.columns;
+    const int first = Vector::PER_ROW ? slice.row : slice.column;
+    const int present = Vector::PER_ROW ? slice.rows : slice.columns;
     reduce_rows<Partial::sum, true>(totals_, arguments.partial_count, coords.lane(), [&](int turn) -> const char* {
       const int index = turn * WARPS + coords.warp(), line = first + index;
       return index >= present ? nullptr : Vector::PER_ROW ? source.at(line, 0) : source.at(0, line);
@@ -89,7 +90,8 @@ class SummedInput : public VectorInput<INDEX> {
   DEVICE void begin(const ThreadCoords& coords) const {
 #pragma unroll
     for (int turn = 0; turn < HELD; ++turn)
-      if (coords.lane() == 0) store_shared(Vector::address(coords, turn * WARPS + coords.warp()), bits_of(totals_[turn]));
+      if (coords.lane() == 0)
+        store_shared(Vector::address(coords, turn * WARPS + coords.warp()), bits_of(totals_[turn]));
   }
 
  private:

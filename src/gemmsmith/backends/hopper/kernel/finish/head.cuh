@@ -62,7 +62,8 @@ class HeadPart {
 
   HeadPart() = default;
   DEVICE HeadPart(const HeadArguments& arguments, bool exists, u32 row, u32 head, u32 lane)
-      : present_(exists && lane < LANES), sequence_(row / arguments.tokens), token_(row % arguments.tokens), head_(head) {
+      : present_(exists && lane < LANES), sequence_(row / arguments.tokens), token_(row % arguments.tokens),
+        head_(head) {
     const bool rotates = present_ && is_rotated(arguments, lane);
 #pragma unroll
     for (int run = 0; WIDTH > 0 && run < TABLE_RUNS; ++run) {
@@ -88,7 +89,8 @@ class HeadPart {
                      const Run<TYPE> (&runs)[2]) const {
     float values[2 * RUN_COLUMNS];
 #pragma unroll
-    for (int place = 0; place < 2 * RUN_COLUMNS; ++place) values[place] = runs[place / RUN_COLUMNS][place % RUN_COLUMNS];
+    for (int place = 0; place < 2 * RUN_COLUMNS; ++place)
+      values[place] = runs[place / RUN_COLUMNS][place % RUN_COLUMNS];
     if (HEADS.normalizes && arguments.normalizes) normalize(values, arguments, epsilon, lane);
     if (!present_) return;
     if (WIDTH > 0 && is_rotated(arguments, lane)) rotate(values);
@@ -115,10 +117,12 @@ class HeadPart {
     return position < 0 ? position + arguments.length : position;
   }
 
-  DEVICE void normalize(float (&values)[2 * RUN_COLUMNS], const HeadArguments& arguments, float epsilon, u32 lane) const {
+  DEVICE void normalize(float (&values)[2 * RUN_COLUMNS], const HeadArguments& arguments, float epsilon,
+                        u32 lane) const {
     Gain gains[2];
 #pragma unroll
-    for (int run = 0; HEADS.has_gain && run < 2; ++run) gains[run] = Gain::load(present_, arguments.gain, column(lane, run));
+    for (int run = 0; HEADS.has_gain && run < 2; ++run)
+      gains[run] = Gain::load(present_, arguments.gain, column(lane, run));
     float squares = 0.0f;
     for (const float value : values) squares = fmaf(value, value, squares);
 #pragma unroll

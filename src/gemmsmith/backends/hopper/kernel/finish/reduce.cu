@@ -21,7 +21,8 @@ DEVICE float reduce_column(const Arguments& arguments, u64 layer, u64 column, u3
 #pragma unroll
     for (int turn = 0; turn < IN_FLIGHT; ++turn) {
       const u64 row = start + turn * WARPS;
-      loaded[turn] = load_global_if<4>(column < arguments.inner && row < arguments.length, first + 4 * row * arguments.inner);
+      loaded[turn] =
+          load_global_if<4>(column < arguments.inner && row < arguments.length, first + 4 * row * arguments.inner);
     }
 #pragma unroll
     for (int turn = 0; turn < IN_FLIGHT; ++turn)

@@ -21,10 +21,12 @@ KERNEL(THREADS, 2048 / THREADS) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments)
   follow_previous_kernel();
   if (row >= arguments.rows) return;
 
-  const Words piece = load_global_words_if(true, arguments.codes + row * arguments.codes_pitch + column / PIECE * WIDTH);
+  const Words piece =
+      load_global_words_if(true, arguments.codes + row * arguments.codes_pitch + column / PIECE * WIDTH);
   const char* held =
       arguments.scales + (row * arguments.scales_row_stride + group * arguments.scales_column_stride) * bytes_of(SCALE);
-  const u32 scale = load_global_if<4>(true, held), zero = bytes_of(SCALE) > 4 ? load_global_if<4>(true, held + 4) : scale;
+  const u32 scale = load_global_if<4>(true, held);
+  const u32 zero = bytes_of(SCALE) > 4 ? load_global_if<4>(true, held + 4) : scale;
   Words wide = {};
 #pragma unroll
   for (int pair = 0; pair < WIDTH / 2; ++pair) {

@@ -11,7 +11,8 @@ class DequantizingLoader : public Loader {
   using Source = Matrix<INDEX, TRAITS[INDEX].code>;
   static constexpr int SCALES = has_scales(INDEX) ? scales_of(INDEX) : INDEX;  // Otherwise the epilogue has them.
   static constexpr u32 BLOCK_ROWS = larger(1, TRAITS[SCALES].span), BLOCK_DEPTH = larger(1, TRAITS[SCALES].block_depth);
-  using Piece = CodedPiece<Source::TYPE, TRAITS[SCALES].type, has_scales(INDEX) * Source::position(BLOCK_ROWS, BLOCK_DEPTH)>;
+  using Piece =
+      CodedPiece<Source::TYPE, TRAITS[SCALES].type, has_scales(INDEX) * Source::position(BLOCK_ROWS, BLOCK_DEPTH)>;
   static constexpr int WIDTH = Piece::WIDTH, PER_LINE = Tile::LENGTH / WIDTH, PIECES = Tile::LINES * PER_LINE;
   static constexpr int IN_FLIGHT = smaller(ceil_div(PIECES, WARPGROUP), 2);
 

@@ -51,7 +51,8 @@ class Scales<INDEX, true> {
     DEVICE float factor(int group) const { return scale_in<Source::TYPE>(words[group * SCALE_WORDS]); }
   };
 
-  DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockCoords block) : first_(Loaded::first_row(unit, block)) {
+  DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockCoords block)
+      : first_(Loaded::first_row(unit, block)) {
     const Source source(arguments, unit.batch);
     const u32 ends[] = {(Loaded::IS_A ? unit.rows : unit.columns).end, unit.depth.end};
     const i64 strides[] = {source.line_bytes(), BYTES * source.step()};
@@ -85,7 +86,8 @@ class Scales<INDEX, true> {
     scales.bytes = bytes_at(bits_of(words[0][0]), bits_of(words[0][1]), byte % 4);
 #pragma unroll
     for (int next = 0; next < 2; ++next) {
-      scales.factors[next] = scale_in<Source::TYPE>(ARE_BYTES ? scales.bytes >> 8 * next & 255 : bits_of(words[0][next]));
+      scales.factors[next] =
+          scale_in<Source::TYPE>(ARE_BYTES ? scales.bytes >> 8 * next & 255 : bits_of(words[0][next]));
       scales.zeros[next] = bits_of(words[SCALE_WORDS - 1][next]);
     }
     return scales;
@@ -119,7 +121,8 @@ class Scales<INDEX, true> {
     barrier_expect(Shared::full(stage), 4 * WORDS * ROWS);
 #pragma unroll
     for (int word = 0; word < WORDS; ++word)
-      tma_load_bytes(address(stage, word, 0), corner_ + (first_word(step) + word) * word_bytes_ + 4ull * first_row(step),
+      tma_load_bytes(address(stage, word, 0),
+                     corner_ + (first_word(step) + word) * word_bytes_ + 4ull * first_row(step),
                      4 * ROWS, Shared::full(stage));
   }
 
@@ -132,7 +135,8 @@ class Scales<INDEX, true> {
     if (FOURS_PAY && in_fours_)
       return for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
         const u32 present = smaller(4, excess(last_row_ + 1, first_row(step) + row));
-        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row(step) + row : 0), present * bytes);
+        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row(step) + row : 0),
+                       present * bytes);
       });
     return for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
       const char* source = column + smaller(first_row(step) + row, last_row_) / BLOCK_ROWS * row_bytes_;

@@ -84,8 +84,9 @@ class MixedPromotingMultiply : public Multiplier {
     using B = Operand<B_OF<PRODUCT>>;
     using OfRows = Scales<A_OF<PRODUCT>>;
     using Codes = CodesOf<A_OF<PRODUCT>>;
-    const typename OfRows::Round scales[] = {OfRows::read_round(stage, ROUND, coords, FIRST_ROW + Chunk::row(coords, 0)),
-                                             OfRows::read_round(stage, ROUND, coords, FIRST_ROW + Chunk::row(coords, 2))};
+    const typename OfRows::Round scales[] = {
+        OfRows::read_round(stage, ROUND, coords, FIRST_ROW + Chunk::row(coords, 0)),
+        OfRows::read_round(stage, ROUND, coords, FIRST_ROW + Chunk::row(coords, 2))};
     const u32 first_row = Operand<A_OF<PRODUCT>>::first_own_row(coords) + FIRST_ROW;
 #pragma unroll
     for (int run = 0; run < SCALED_K; run += RUN) {
@@ -100,7 +101,8 @@ class MixedPromotingMultiply : public Multiplier {
         else if (starts) promote<PART>(accum, coords);
         if (starts || k == run) wgmma_fence();  // Orders the codes' writes and a promotion's reads before the wgmmas.
         const u64 columns = advance_descriptor(B::descriptor(stage, coords), B::distance(0, ROUND * SCALED_K + k));
-        wgmma_from_registers(partial_, codes.steps[(k - run) / Codes::STEP], columns, !starts || Promotion::never(stage));
+        wgmma_from_registers(partial_, codes.steps[(k - run) / Codes::STEP], columns,
+                             !starts || Promotion::never(stage));
         if (ends || k + Codes::STEP == run + RUN) wgmma_commit();
         if (ends)
           partial_.template read_scales<PRODUCT>(stage, ROUND, coords, [&](int lower) {

@@ -31,7 +31,8 @@ struct TurnedFragments {
         const auto scales = OfLines::read_across(stage, row, k + first + Chunk::column(coords, 4 * part));
 #pragma unroll
         for (int lower = 0; lower < 2; ++lower)
-          steps[first / WGMMA_K + part / 2].bits[part % 2 * 2 + lower] = scaled(pair_of(words[part], odd, lower), scales);
+          steps[first / WGMMA_K + part / 2].bits[part % 2 * 2 + lower] =
+              scaled(pair_of(words[part], odd, lower), scales);
       }
     }
   }
