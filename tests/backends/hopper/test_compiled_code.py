@@ -70,6 +70,8 @@ def test_nor_those_of_a_list_of_odd_sizes(fields):
 @pytest.mark.parametrize("m", [16, 4096])
 def test_the_registers_of_a_wgmma(m, formats):
     """A descriptor outside the uniform registers would make each wait for up to four moves."""
+    if formats[0] and formats[1] == "int4":
+        m = min(m, 512)  # With more rows, the weight is widened for the FP8 kernel.
     x, weight = (
         gs.quantize(meta(rows, 4096), name) if name else meta(rows, 4096)
         for rows, name in zip((m, 4096), formats, strict=True)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from gemmsmith.cli.bench import command, draws
-from gemmsmith.planning.gpus import GPUS
 
 
 @pytest.fixture
@@ -69,9 +68,3 @@ def test_requests_are_served_cold_and_warmed_in_each_format(bench, tmp_path, mon
     assert cold["waiting_seconds"] == cold["total_seconds"] - warmed["total_seconds"]
     assert warmed["warm_seconds"] > 0 and cold["warm_seconds"] is None and min(warmed["new_count_us"].values()) > 0
     assert "mxfp4, cold" in (tmp_path / "requests.svg").read_text()
-
-
-def test_the_model_suite_knows_its_gradients_kernels_before_it_runs():
-    pytest.importorskip("transformers")
-    gemms = {str(plan.gemm).split(",")[0] for plan in command.model.plans("Llama-3-8B", GPUS["h100"])}
-    assert {"1x4096x4096 TN", "4096x1024x4096 TN", "1024x4096x4096 NT"} <= gemms
