@@ -1,7 +1,7 @@
 """Matrix products for PyTorch, on GPU kernels compiled at run time."""
 
 import sys
-from contextlib import suppress
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -56,9 +56,12 @@ def __getattr__(name: str) -> Any:
 def _prepare_for_saving(model: Any) -> None:
     """Loads the adapter if Transformers is in use, whose own `save_pretrained` would write codes with no config."""
     if "transformers.modeling_utils" in sys.modules:
-        with suppress(ImportError):  # An older Transformers is not ours to mend.
+        try:
             from gemmsmith.compat.transformers.saving import prepare_for_saving
-
+        except ImportError as error:
+            if hasattr(model, "save_pretrained"):
+                warnings.warn(f"save_pretrained would write codes that load as wrong numbers: {error}", stacklevel=3)
+        else:
             prepare_for_saving(model)
 
 

@@ -67,6 +67,13 @@ def test_a_family_trains_as_accurately_as_without_it(quick_backend, family):
 
 
 @pytest.mark.every_case
+@pytest.mark.parametrize("family", DENSE[:3])
+def test_a_family_infers_as_accurately_as_under_torch_compile(quick_backend, family):
+    model = Logits(tiny(family, torch.bfloat16)).to(quick_backend.device)
+    assert_as_accurate(quick_backend, model, [IDS.to(quick_backend.device)], trains=False, codegen=True)
+
+
+@pytest.mark.every_case
 @pytest.mark.parametrize("family", DENSE[:QUICK])
 def test_and_on_the_simulator(simulated, family):
     assert_as_accurate(simulated, Logits(tiny(family, torch.bfloat16)), [IDS], trains=True)

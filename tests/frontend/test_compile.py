@@ -119,10 +119,21 @@ def test_other_blocks(backend, make):
     assert_as_accurate(backend, on(backend, make()), [backend.normal(3, 11, 64)], trains=True)
 
 
-@pytest.mark.every_case
-def test_the_error_is_at_most_that_of_torch_compile(reference):
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.every_case)])
+def test_the_error_is_at_most_that_of_torch_compile(reference, trains):
     model, inputs = on(reference, Stack(head_norm=True)), block_inputs(reference)
-    assert_as_accurate(reference, model, inputs, trains=True, codegen=True)
+    assert_as_accurate(reference, model, inputs, trains, codegen=True)
+
+
+def test_a_residual_stream_is_rounded_once(backend):
+    def stream(x, weight):
+        for _ in range(4):
+            x = x + (x > 0).to(x.dtype) @ weight  # In bf16, 256 + 1 is 256.
+        return x
+
+    x, weight = torch.full((40, 64), 256.0).bfloat16(), torch.eye(64).bfloat16()
+    result = compiled_for(backend, stream)(x.to(backend.device), weight.to(backend.device))
+    assert_same(result.cpu(), x.double() + 4)
 
 
 @pytest.mark.parametrize("rotate", ROTATIONS, ids=lambda rotate: rotate.__name__)

@@ -13,6 +13,7 @@ from gemmsmith.frontend.inductor.graphs import name_of, value_of
 from gemmsmith.frontend.inductor.lifting import LiftedGraph, Unliftable
 from gemmsmith.frontend.inductor.patterns import Patterns
 from gemmsmith.frontend.inductor.regions import Carving, Reach, Region
+from gemmsmith.frontend.inductor.residuals import widen_residuals
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.runtime.settings import Settings
 
@@ -28,6 +29,9 @@ class Target:
     def gpu_for(self, product: fx.Node) -> Gpu:
         result = value_of(product)
         return self.gpu_of((result[0] if isinstance(result, list | tuple) else result).device)
+
+    def would_win(self, product: fx.Node) -> bool:
+        return self.batch_invariant or not choosing.expected_loss(product, self.gpu_for(product))
 
     def why_left(self, product: fx.Node, lifted: LiftedGraph) -> str | None:
         if product in lifted.refusals or self.batch_invariant:
@@ -54,9 +58,11 @@ def carve(graph: fx.Graph, target: Target, findings: Findings | None = None) -> 
     if not any(map(graphs.is_product, graph.nodes)):
         return
     try:
+        if not target.keeps_roundings:
+            widen_residuals(graph, target.would_win)
         carver = _Carver(graph, target)
         replacements = carver.settled()
-    except Exception as error:  # The graph is still as it was.
+    except Exception as error:  # The graph still computes what it did.
         return give_up(error, target)
     if findings is not None:
         carver.report(replacements, findings)

@@ -15,6 +15,7 @@ from gemmsmith.frontend.inductor import graphs
 from gemmsmith.frontend.inductor.graphs import name_of, tensor_arguments, value_of
 from gemmsmith.frontend.inductor.lifting import LiftedGraph
 from gemmsmith.frontend.inductor.patterns import Patterns, sums_of_products
+from gemmsmith.frontend.inductor.residuals import is_residual
 from gemmsmith.ir.gemm import MOST_SEGMENTS
 from gemmsmith.ir.program import Node
 
@@ -253,7 +254,7 @@ class Carving:
             return bool(node in self._final and self._patterns.rotation_at(node))
         if graphs.is_product(node) or node.target is operator.getitem or graphs.is_read_from_memory(node):
             return True
-        if node in self._final:
+        if node in self._final or is_residual(node):
             return True
         before, waiting = set[fx.Node](), [node]
         while waiting:
