@@ -326,3 +326,12 @@ def test_the_gradient_of_an_extreme_finds_its_place(reference, name, dtype):
     (gradient,) = torch.autograd.grad(extremes, bias, extremes.detach().reciprocal())
     # Each extreme is proportional to one element of the bias, whichever that is.
     assert float(gradient.double() @ bias.detach().double()) == pytest.approx(extremes.numel(), rel=0.01)
+
+
+def test_a_copy_of_a_result_shares_no_memory_with_a_view_of_it(reference):
+    def function(x, w):
+        h = (x @ w).relu()
+        return h.clone(), h[1], h @ w
+
+    copy, view, _ = compiled_for(reference, function, codegen=True)(reference.integers(8, 8), reference.integers(8, 8))
+    assert copy.untyped_storage() is not view.untyped_storage()

@@ -146,6 +146,7 @@ class Replacement:
                 result = _added(graph, operator.getitem, call, index + self._writes)
                 if order != sorted(order) and name_of(node) != "index_put":
                     result = _added(graph, torch.ops.aten.permute.default, result, [*map(order.index, sorted(order))])
+                result.meta["val"] = value_of(node)  # Inductor knows a value's views by their fake memory.
                 node.replace_all_uses_with(replaced.setdefault(node, result))
 
     def _call(self, graph: fx.Graph, inputs: list[fx.Node], sizes: list[Any], _: Sizes) -> fx.Node:
