@@ -11,7 +11,6 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith.backends.hopper.arguments import new_arguments
-from gemmsmith.backends.hopper.planning.traits import kernel_layouts
 from gemmsmith.backends.hopper.source import KERNEL_FOLDER
 from gemmsmith.planning.grid import slots_and_locks
 from tests.simulator import COMPILER
@@ -57,7 +56,7 @@ def random_plans(reduction):
 
 def units_of(library, plan):
     """In the order in which each worker takes them."""
-    grid, rows = new_arguments(plan.gemm, kernel_layouts(plan.gemm), plan).grid, (ctypes.c_uint32 * 9 * 4096)()
+    grid, rows = new_arguments(plan.gemm, plan)[0].grid, (ctypes.c_uint32 * 9 * 4096)()
     for worker, split in itertools.product(range(grid.workers), range(plan.config.cluster_blocks)):
         count = library.units(KINDS[plan.schedule.reduction], ctypes.byref(grid), worker, split, rows)
         yield from (Unit(*row, worker) for row in rows[:count])
