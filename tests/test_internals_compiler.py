@@ -1,7 +1,4 @@
-"""The private names of PyTorch's behind our back end of `torch.compile` still do what we need.
-
-tests/frontend/test_compile.py shows it of those that only a whole compile can exercise.
-"""
+"""The private names of PyTorch's behind our back end of `torch.compile` still do what we need."""
 
 import sys
 from types import SimpleNamespace
@@ -75,3 +72,36 @@ def test_a_symbolic_size_has_an_expression_and_a_hint_and_gets_no_guard():
 def test_whether_an_operator_changes_its_arguments():
     operators = torch.ops.aten.copy_.default, torch.ops.aten.mm.out, torch.ops.aten.view.default, len
     assert [*map(internals.changes_its_arguments, operators)] == [True, True, False, False]
+
+
+def through_a_pass(function, rewrite):
+    class Pass(internals.graph_pass_class()):
+        __call__ = staticmethod(rewrite)
+
+        def uuid(self):
+            return None
+
+    def backend(graph, inputs):
+        with internals.compiling_both_graphs_afresh():
+            settings = {"post_grad_custom_pre_pass": Pass()}
+            return internals.compile_with_inductor(graph, inputs, settings, inner_compile=internals.without_codegen)
+
+    return torch.compile(function, backend=backend)
+
+
+def test_a_pass_sees_the_backward_graph_with_the_forward_one():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    assert torch.equal(through_a_pass(torch.sin, lambda graph: seen.append(str(graph)))(x), x.sin())
+    assert ["aten.cos" in text for text in seen] == [False, True]
+
+
+@torch.library.custom_op("gemmsmith_tests::fill", mutates_args=["outs"])
+def fill(outs: list[torch.Tensor], value: float) -> None:
+    outs[0].fill_(value)
+
+
+def test_a_functional_call_returns_what_it_would_write():
+    graph, operator = torch.fx.Graph(), torch.ops.gemmsmith_tests.fill.default
+    graph.output(internals.as_functional(graph, operator, "outs", [graph.placeholder("x")], value=3.0))
+    _, written = torch.fx.GraphModule({}, graph)(x := torch.zeros(2))
+    assert (written.tolist(), x.tolist()) == ([3, 3], [0, 0])

@@ -97,7 +97,9 @@ def test_these_pairings_need_no_copy(first, second, m):
     x, weight = (
         gs.quantize(meta(rows, k), name) if name else meta(rows, k) for rows, name in ((m, first), (4096, second))
     )
-    widened = {"widening of b"} if (first, second) == ("fp8_row", "int4") and m > 512 else set()  # That pass pays for itself.
+    widened = (
+        {"widening of b"} if (first, second) == ("fp8_row", "int4") and m > 512 else set()
+    )  # That pass pays for itself.
     assert set(launches(gs.explain(gs.linear, x, weight, gpu="h100"))) - {"finish"} == {"gemm", *widened}
 
 

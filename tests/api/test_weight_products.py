@@ -224,9 +224,12 @@ def test_one_warpgroup_of_three_takes_the_slower_way(kernels, first, fields):
 @pytest.mark.parametrize("number", range(16))
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_the_shortlisted_kernels(hopper, first, second, number):
-    x, weight = operand(hopper, first, 503, 9856), operand(hopper, second, 4136, 9856)
-    (plan,) = gs.explain(gs.linear, x, weight, out_dtype=torch.float32).plans
+    few, many, weight = (
+        operand(hopper, name, rows, 9856) for name, rows in ((first, 503), (first, 519), (second, 4136))
+    )
+    (plan,) = gs.explain(gs.linear, few, weight, out_dtype=torch.float32).plans
     for own in itertools.islice(backends.shortlist(plan, 16384), number, None, 16):
+        x = many if own.config.widens(plan.gemm) else few
         dealt = ("distribution", "blocks", "split_k", "whole_waves", "raster", "swizzle")
         assert_exact_linear(x, weight, schedule=replace(own.schedule, **dict.fromkeys(dealt)))
 

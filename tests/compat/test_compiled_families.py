@@ -131,7 +131,7 @@ def test_lora_through_peft(quick_backend, format):
         for call in (compiled_for(quick_backend, model), model):
             logits = call(ids)
             results.append([logits, *torch.autograd.grad(logits.float().square().mean(), adapters)])
-    assert format or sum(plan.gemm.segment_axis == "k" for plan in report.plans) >= 7
+    assert format or sum(plan.gemm.segment_axis == "k" for plan in report.plans) >= 7, report.absorbed
     assert all((ours - eager).norm() < 0.05 * eager.norm() for ours, eager in zip(*results, strict=True))
 
 

@@ -17,6 +17,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
+from gemmsmith.frontend.inductor.backend import Backend
+from gemmsmith.planning.gpus import GPUS
 from tests.compiling import assert_as_accurate, compiled_for, launches_of, results_of
 from tests.passes.test_joining import ROTATIONS, as_llama, half_split
 from tests.support import assert_same, meta
@@ -358,6 +360,22 @@ def test_a_users_passes_and_settings_are_kept(reference):
         gs.compile(lambda a: a @ a, options={"no_such": 1})(a)
     with pytest.raises(TypeError, match="takes no backend"):
         gs.compile(torch.mm, backend="eager")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "options", "pads"),
+    [
+        ("h100", torch.bfloat16, {}, False),
+        ("h100", torch.bfloat16, {"shape_padding": True}, True),
+        ("h100", torch.float32, {}, True),
+        ("a100", torch.bfloat16, {}, True),
+    ],
+)
+def test_inductor_pads_only_where_pytorch_may_keep_the_products(gpu, dtype, options, pads):
+    seen, a = [], torch.ones(5, 5, dtype=dtype)
+    options = options | {"joint_custom_post_pass": lambda _: seen.append(torch._inductor.config.shape_padding)}
+    torch.compile(lambda a: a @ a, backend=Backend(GPUS[gpu], codegen=False), options=options)(a)
+    assert seen == [pads]
 
 
 def test_the_entry_point_names_the_back_end():

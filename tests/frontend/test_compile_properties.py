@@ -5,6 +5,7 @@ Each is drawn from a seed as Python's source, which a failure prints. `--example
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -240,13 +241,13 @@ class Drawn:
         scope["drawn"].wide = scope["wide"]
         return scope["drawn"]
 
-    def arguments(self, dtype, tokens=5):
+    def arguments(self, dtype, tokens=5, device="cpu"):
         """Every size of 5 becomes `tokens`."""
-        generator, tensors = torch.Generator().manual_seed(self.seed), [torch.tensor([0, 7, 2, 5, 3, 8, 1])]
+        generator, tensors = torch.Generator().manual_seed(self.seed), [torch.tensor([0, 7, 2, 5, 3, 8, 1]).to(device)]
         for shape, layout, needs_gradient in self.inputs.values():
             shape = [tokens if size == 5 else size for size in shape]
             values = torch.randn(shape, generator=generator) * 0.4
-            values = (values.to(self.dtype) if self.is_smooth else values.round()).to(dtype)
+            values = (values.to(self.dtype) if self.is_smooth else values.round()).to(device, dtype)
             if layout == "columns" and len(shape) > 1:
                 values = values.mT.contiguous().mT
             elif layout != "rows" and shape:
@@ -264,12 +265,12 @@ def outcome(function, arguments):
     shared = [a.untyped_storage() is b.untyped_storage() for a, b in itertools.combinations(tensors, 2)]
     found = [one.detach().clone() for one in tensors]
     if ends := [one for one in outputs if one.requires_grad]:
-        weights = [(torch.arange(one.numel()) % 7 % 3 - 1).view(one.shape).to(one.dtype) for one in ends]
+        weights = [(torch.arange(one.numel()) % 7 % 3 - 1).view(one.shape).to(one) for one in ends]
         found += torch.autograd.grad(ends, leaves, weights, materialize_grads=True)
-    return found, shared
+    return [one.cpu() for one in found], shared
 
 
-def check(drawn, compiled, tokens=5):
+def check(drawn, compiled, tokens, device):
     function = drawn.function()
     try:
         eager, shared = outcome(function, drawn.arguments(drawn.dtype, tokens))
@@ -278,7 +279,7 @@ def check(drawn, compiled, tokens=5):
         return
     with Exactness() as exactness:
         exact, _ = outcome(function.wide, drawn.arguments(torch.float64, tokens))
-    found, found_shared = outcome(compiled, drawn.arguments(drawn.dtype, tokens))
+    found, found_shared = outcome(compiled, drawn.arguments(drawn.dtype, tokens, device))
     for index, (ours, rival, wanted) in enumerate(zip(found, eager, exact, strict=True)):
         assert (ours.shape, ours.dtype) == (rival.shape, rival.dtype)
         error, rivals = ((one.double() - wanted).norm() for one in (ours, rival))
@@ -291,9 +292,15 @@ def takes_products(backend, seed, codegen=False, dynamic=False):
     torch.compiler.reset()
     drawn = Drawn(seed)
     compiled = compiled_for(backend, drawn.function(), codegen, dynamic=dynamic, fullgraph=True)
-    with torch.profiler.profile() as profile:
-        for tokens in (5, 7) if dynamic else (5,):
-            check(drawn, compiled, tokens)
+    try:
+        with torch.profiler.profile() as profile:
+            for tokens in (5, 7) if dynamic else (5,):
+                check(drawn, compiled, tokens, backend.device)
+    except RuntimeError as error:  # PyTorch mixes up the outputs of some graphs that return several changed inputs.
+        plain = torch.compile(drawn.function(), backend="aot_eager", dynamic=dynamic)
+        with pytest.raises(RuntimeError, match=re.escape(str(error))):
+            check(drawn, plain, tokens, backend.device)
+        return False
     return any(event.name == "gemmsmith::compiled" for event in profile.events())
 
 

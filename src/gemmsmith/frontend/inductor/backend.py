@@ -72,7 +72,12 @@ class Backend:
         if target.batch_invariant:
             chosen |= {name: value for name, value in _UNDER_BATCH_INVARIANCE.items() if setting(name) is not None}
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-        devices = {value.device for value in values if isinstance(value, Tensor)}
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        devices = {tensor.device for tensor in tensors}
+        narrow = {tensor.device for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)}
+        if any(self._gpu_of(device).is_timed for device in narrow):
+            # Inductor would pad odd sizes for cuBLAS's sake, and the slice that follows would end each epilogue.
+            chosen.setdefault("shape_padding", False)
         if torch.device("meta") in devices:  # Folding would replace all their work by empty tensors.
             chosen["joint_graph_constant_folding"] = False
         gpus = sorted({repr(self._gpu_of(device)) for device in devices})
