@@ -53,7 +53,7 @@ class ModelReport(Report):
 
 
 def explain(op: Callable[..., Any], /, *args: Any, gpu: str | None = None, **kwargs: Any) -> Report:
-    """Says what `op(*args, **kwargs)` would launch. Nothing is run.
+    """Says what `op(*args, **kwargs)` would launch. None of our kernels is run.
 
     The report prints for a person, and has `.plans`, one for each kernel's products, each with a complete
     `.schedule`, its `.launches`, `.estimated_us` and `.workspace_bytes`; and `.source`. With `gpu="h100"` or another
