@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmsmith.backends import reference
 from gemmsmith.frontend.inductor.backend import Backend
+from gemmsmith.ir.layout import ROW_SUM_SIZE
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.runtime import cache
 
@@ -64,7 +65,12 @@ def assert_as_accurate(backend, model, inputs, trains, codegen=None, slack=1.25)
 
 def join_on_the_reference(monkeypatch):
     """Has the reference take every launch that Hopper might join, and run its parts one after another."""
-    bind = reference.Reference.bind
+    bind, partly_reduced = reference.Reference.bind, reference._partly_reduced
+
+    def with_row_sums(values, how):
+        if how.operation != "row_sum":
+            return partly_reduced(values, how)
+        return torch.stack([part.sum(-1) for part in values.split(ROW_SUM_SIZE, -1)], -1)
 
     def bind_part(self, plan, device, gemm):
         rotary, summed = gemm.rotary, gemm.partial_input
@@ -99,6 +105,7 @@ def join_on_the_reference(monkeypatch):
 
     monkeypatch.setattr(reference.Reference, "can_join", lambda *_: True)
     monkeypatch.setattr(reference.Reference, "bind", bind_joined)
+    monkeypatch.setattr(reference, "_partly_reduced", with_row_sums)
     monkeypatch.setattr(cache, "entries", {})
     monkeypatch.setattr(cache, "_weights", {})
 

@@ -75,10 +75,10 @@ class Gpt2Block(nn.Module):
 
 
 class Lora(nn.Module):
-    def __init__(self):
+    def __init__(self, width=64):
         super().__init__()
-        self.base = nn.Linear(64, 136).requires_grad_(False)
-        self.down, self.up = nn.Linear(64, 16, bias=False), nn.Linear(16, 136, bias=False)
+        self.base = nn.Linear(width, 136).requires_grad_(False)
+        self.down, self.up = nn.Linear(width, 16, bias=False), nn.Linear(16, 136, bias=False)
 
     def forward(self, x):
         result = self.base(x)
@@ -93,6 +93,27 @@ class JoinedGate(nn.Module):
     def forward(self, x):
         gate, up = self.gate_up(x).chunk(2, -1)
         return self.down(F.silu(gate) * up)
+
+
+class JoinedQkv(nn.Module):
+    """With `by_complex`, it rotates as Llama's own code does."""
+
+    def __init__(self, by_complex=False):
+        super().__init__()
+        self.qkv, self.by_complex = nn.Linear(128, 256), by_complex
+
+    def forward(self, x, cos, sin):
+        q, k, v = (part.unflatten(-1, (-1, 32)) for part in self.qkv(x).split([128, 64, 64], -1))
+        q, k = (self.rotate(heads, cos[:, None], sin[:, None]) for heads in (q, k))
+        return F.scaled_dot_product_attention(*(heads.transpose(1, 2) for heads in (q, k, v)), enable_gqa=True)
+
+    def rotate(self, heads, cos, sin):
+        if not self.by_complex:
+            return half_split(heads, cos, sin)
+        wide = torch.promote_types(heads.dtype, torch.float32)
+        turns = torch.complex(cos[..., :16].to(wide), sin[..., :16].to(wide))
+        pairs = torch.view_as_complex(heads.to(wide).unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * turns).flatten(-2).type_as(heads)
 
 
 def block_inputs(backend, sequences=2, tokens=9):
@@ -119,6 +140,36 @@ def test_decoder_layers(backend, trains, options):
 )
 def test_other_blocks(backend, make):
     assert_as_accurate(backend, on(backend, make()), [backend.normal(3, 11, 64)], trains=True)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("by_complex", [False, True])
+def test_rope_on_a_joined_qkv_product(backend, by_complex, trains):
+    model, inputs = on(backend, JoinedQkv(by_complex)), block_inputs(backend)
+    with torch.set_grad_enabled(trains):
+        forward = explained(model, *inputs).plans[0]
+    assert sorted(bool(member.rotary.form.rotation) for member in forward.gemm.members) == [False, True, True]
+    assert_as_accurate(backend, model, inputs, trains)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("by_complex", [False, True])
+def test_inductor_takes_its_parts_as_they_then_lie(reference, by_complex):
+    assert_as_accurate(reference, on(reference, JoinedQkv(by_complex)), block_inputs(reference), True, codegen=True)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_lora_shares_the_accumulator_of_a_quantised_layer(backend, format):
+    model, x = on(backend, Lora(width=128)), backend.normal(3, 11, 128)
+    model.base = gs.nn.convert(nn.Sequential(model.base), format)[0]
+    report = explained(model, x.requires_grad_())
+    assert [len(plan.gemm.adapters) for plan in report.plans if plan.gemm.is_quantized] == [1, 1]
+    exact = copy.deepcopy(model)
+    exact.base = nn.Linear(128, 136, device=backend.device).requires_grad_(False)
+    exact.base.load_state_dict({"weight": model.base.weight.dequantize(torch.float32), "bias": model.base.bias})
+    expected = results_of(exact.double(), exact, [x.double()], trains=True)
+    for result, wanted in zip(results_of(compiled_for(backend, model), model, [x], True), expected, strict=True):
+        assert (result - wanted).norm() <= 2**-7 * wanted.norm()
 
 
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.every_case)])
@@ -148,16 +199,7 @@ def test_a_layer_at_decode_is_four_launches(reference, rotate, head_norm):
     with torch.no_grad():
         report = explained(model, *block_inputs(reference, 2, 1), caches, torch.tensor([5]))
     assert launches_of(report) == ["gemm"] * 8 and not report.left
-    assert [bool(plan.gemm.partial_input) for plan in report.plans] == [
-        False,
-        False,
-        True,
-        False,
-        True,
-        False,
-        True,
-        False,
-    ]
+    assert [number for number, plan in enumerate(report.plans) if plan.gemm.partial_input] == [2, 4, 6]
     assert (
         sum(bool(member.rotary and member.rotary.length) for plan in report.plans for member in plan.gemm.members) == 4
     )
@@ -187,7 +229,7 @@ def test_what_fuses_in_training(reference):
     report = explained(
         on(reference, Stack(1)), *(one.requires_grad_(one.ndim == 3) for one in block_inputs(reference, 2, 40))
     )
-    assert launches_of(report) == ["gemm", "gemm", "reduce", *["gemm"] * 13]
+    assert launches_of(report) == ["gemm"] * 15
     assert [len(plan.gemm.segments) for plan in report.plans if plan.gemm.segment_axis] == [3, 2, 3]
 
 

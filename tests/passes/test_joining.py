@@ -112,6 +112,76 @@ def test_lora_is_two_launches(backend):
     )
 
 
+QUANTIZED_SCHEDULES = [
+    {},
+    {"tile": (128, 128, 128), "split_k": 1, "cluster": (2, 1)},
+    {"tile": (32, 128, 128), "pipeline": "pingpong", "cluster": (1, 2), "blocks": 2},
+    {"tile": (16, 128, 128), "reduction": "cluster", "split_k": 2},
+    {"tile": (16, 128, 128), "reduction": "local", "split_k": 2},
+    {"tile": (16, 256, 128), "reduction": "buffers", "split_k": 5},
+    {"tile": (64, 128, 256), "distribution": "stream_k", "reduction": "tree", "blocks": 3},
+    {"tile": (64, 128, 128), "pipeline": "unspecialized"},
+]
+SIZES_AND_RANKS = [((384,), (16,)), ((256, 128, 384), (8, 72, 32)), ((128, 256), ())]
+
+
+@pytest.mark.parametrize("fields", QUANTIZED_SCHEDULES, ids=label)
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "fp8_block"])
+@pytest.mark.parametrize(("depths", "ranks"), SIZES_AND_RANKS, ids=str)
+def test_quantised_products_share_an_accumulator_with_their_adapters(backend, depths, ranks, format, fields):
+    lefts = [backend.integers(75, k) for k in depths + ranks]
+    rights = [operand(backend, format, 200, k).T for k in depths] + [backend.integers(200, k).T for k in ranks]
+    bias, fused = backend.integers(200, dtype=torch.float32), gs.fuse(branches, schedule=gs.Schedule(**fields))
+    assert_joined(backend, fused, lefts, rights, bias)
+    expected = sum(a.double() @ values(b) for a, b in zip(lefts, rights, strict=True)) + bias
+    assert_same(fused(lefts, rights, bias), expected)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize(("widths", "ranks"), [*SIZES_AND_RANKS, ((72, 200), (40,))], ids=str)
+def test_so_do_the_gradients_of_their_input(backend, monkeypatch, widths, ranks, format):
+    x, bound, bind = backend.integers(75, 256).requires_grad_(), [], backends.bind
+    weights = [operand(backend, format, n, 256) for n in widths] + [backend.integers(n, 256) for n in ranks]
+    gradients = [backend.integers(75, n) for n in widths + ranks]
+    results = gs.fuse(lambda x, weights: [x @ weight.T for weight in weights])(x, weights)
+    monkeypatch.setattr(backends, "bind", lambda plan, device: bound.append(plan.gemm) or bind(plan, device))
+    torch.autograd.backward(results, gradients)
+    if backend.name in ("simulated", "hopper"):
+        assert [(len(gemm.segments), len(gemm.adapters)) for gemm in bound] == [(len(widths), len(ranks))]
+    assert_same(x.grad, sum(one.double() @ values(weight) for one, weight in zip(gradients, weights, strict=True)))
+
+
+def test_a_sum_is_found_through_reshapes(backend):
+    def added(x, first, second, third, bias, rows):
+        flat = x.flatten(0, 1)
+        inner = (x @ first + bias).flatten(0, 1) + flat @ second
+        return inner.unflatten(0, x.shape[:2]) + rows + x @ third
+
+    tensors = [backend.integers(*shape) for shape in ((3, 8, 64), *[(64, 40)] * 3, (40,), (3, 8, 40))]
+    assert_joined(backend, gs.fuse(added), *tensors)
+    assert_same(gs.fuse(added)(*tensors), added(*(tensor.double() for tensor in tensors)))
+
+
+def test_so_do_fp8_products(backend):
+    lefts = [operand(backend, "fp8_group", 75, k) for k in (256, 384)]
+    rights = [operand(backend, "fp8_block", 200, k).T for k in (256, 384)]
+    bias = backend.integers(200, dtype=torch.float32)
+    assert_joined(backend, gs.fuse(branches), lefts, rights, bias)
+    expected = sum(values(a) @ values(b) for a, b in zip(lefts, rights, strict=True)) + bias
+    assert_same(gs.fuse(branches)(lefts, rights, bias), expected)
+
+
+@pytest.mark.parametrize(
+    "formats", [(None, "nvfp4"), (None, "int8"), (None, "fp8_row"), ("fp8_group", "fp8_block")], ids=str
+)
+def test_an_adapter_that_cannot_share_it_is_added_in_an_epilogue(backend, formats):
+    lefts = operand(backend, formats[0], 9, 256), backend.integers(9, 16)
+    rights, bias = (operand(backend, formats[1], 72, 256).T, backend.integers(16, 72)), backend.integers(72).float()
+    assert len(gs.explain(gs.fuse(branches), lefts, rights, bias, gpu="h100").plans) == 2
+    expected = sum(values(a) @ values(b) for a, b in zip(lefts, rights, strict=True)) + bias
+    assert_same(gs.fuse(branches)(lefts, rights, bias), expected)
+
+
 def test_an_fp32_adapter_is_never_rounded(backend):
     x, weight = backend.integers(9, 64), torch.zeros(40, 64, dtype=torch.bfloat16, device=backend.device)
     down, up = backend.integers(8, 64, dtype=torch.float32), backend.integers(40, 8, dtype=torch.float32) + 2**-9
@@ -164,11 +234,55 @@ def test_a_norm_between_two_products(backend, dtype, norm, rows):
 
 
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize(("rows", "others"), [(1, []), (16, []), (4096, ["reduce"])])
-def test_it_has_no_kernel_of_its_own(norm, rows, others):
+@pytest.mark.parametrize("rows", [1, 17, 300, 4096])
+def test_it_has_no_kernel_of_its_own(norm, rows):
     tensors = meta(rows, 4096), meta(rows, 4096), meta(4096, 4096), meta(4096), meta(14336, 4096), meta(14336, 4096)
     names = launches(gs.fuse(around(NORMS[norm])), *tensors)
-    assert [name for name in names if name != "finish"] == ["gemm", *others, "gemm"]
+    assert [name for name in names if name != "finish"] == ["gemm", "gemm"]
+
+
+def test_nor_before_a_gate_over_one_weight():
+    def block(x, first, gain, gate_up):
+        gate, up = (as_llama((x.flatten(0, 1) @ first.T).view(x.shape), gain).flatten(0, 1) @ gate_up.T).chunk(2, -1)
+        return F.silu(gate) * up
+
+    tensors = meta(2, 2048, 1024), meta(1024, 1024), meta(1024), meta(8192, 1024)
+    assert launches(gs.fuse(block), *tensors) == ["gemm", "gemm"]
+
+
+def scaled_by_sums(x, first, second):
+    hidden = gs.linear(x, first, out_dtype=torch.float32) + 1  # So that no column past the edge counts for nothing.
+    return gs.linear(hidden.clamp(-1, 1).to(x.dtype), second, out_dtype=torch.float32) + hidden.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("fields", [*SCHEDULES, {"tile": (200, 128, 64), "swap": True}], ids=label)
+@pytest.mark.parametrize(("rows", "width"), [(1, 72), (211, 328), (3, 4168)])
+def test_the_next_epilogue_finishes_the_sums_of_rows(backend, rows, width, fields):
+    x, first, second = backend.integers(rows, 136), backend.integers(width, 136), backend.integers(72, width)
+    fused = gs.fuse(scaled_by_sums, schedule=gs.Schedule(**fields))
+    if backend.name in ("simulated", "hopper"):
+        assert [plan.gemm.has_row_sums for plan in gs.explain(fused, x, first, second).plans] == [True, True]
+    hidden = x.double() @ first.double().T + 1
+    assert_same(fused(x, first, second), hidden.clamp(-1, 1) @ second.double().T + hidden.sum(-1, keepdim=True))
+
+
+def test_sums_that_no_tile_holds_get_a_kernel_of_their_own(backend):
+    x, first, second = backend.integers(70, 64), backend.integers(200, 64), backend.integers(72, 200)
+    fused = gs.fuse(scaled_by_sums, schedule=gs.Schedule(tile=(64, 32, 64), swap=False))
+    assert launches(fused, x, first, second) == ["gemm", "reduce", "gemm"]
+    hidden = x.double() @ first.double().T + 1
+    assert_same(fused(x, first, second), hidden.clamp(-1, 1) @ second.double().T + hidden.sum(-1, keepdim=True))
+
+
+def test_in_fp16_only_a_norm_with_no_gain_has_no_kernel(backend):
+    def plain(x, _):
+        return F.rms_norm(x, x.shape[-1:], None, 1e-6)
+
+    shapes = (4, 64), (4, 160), (160, 64), (160,), (72, 160), (72, 160)
+    x, residual, first, gain, gate, up = (backend.normal(*shape, dtype=torch.float16) for shape in shapes)
+    tensors = x, residual * 10000, first, gain, gate / 8, up / 8
+    assert_as_accurate_as_eager(around(plain), tensors)
+    assert [len(gs.explain(gs.fuse(around(norm)), *tensors, gpu="h100").plans) for norm in (plain, as_llama)] == [2, 3]
 
 
 def test_it_does_not_overflow_in_fp16(backend):
@@ -177,7 +291,7 @@ def test_it_does_not_overflow_in_fp16(backend):
     assert_as_accurate_as_eager(around(as_llama), [x, residual * 10000, first, gain * 30, gate / 512, up / 512])
 
 
-def test_a_row_has_the_same_bits_wherever_its_sum_is_finished(backend):
+def test_a_normed_row_has_the_same_bits_among_any_others(backend):
     shapes = (40, 64), (40, 1184), (1184, 64), (1184,), (72, 1184), (72, 1184)
     x, residual, *weights = (backend.normal(*shape) for shape in shapes)
     fused = gs.fuse(around(as_llama))
@@ -261,6 +375,22 @@ def test_a_norm_of_each_head_comes_before_it(backend, size, fields):
     assert_as_accurate_as_eager(block, tensors, fused)
 
 
+@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("returns_whole", [False, True])
+def test_so_is_rope_on_slices_of_one_product(backend, returns_whole, format):
+    def block(x, weight, bias, cos, sin):
+        whole = F.linear(x, weight, bias)
+        q, k, v = (part.unflatten(-1, (-1, 32)).transpose(1, 2) for part in whole.split([96, 32, 32], -1))
+        return half_split(q, cos, sin), half_split(k, cos, sin), v, *[whole] * returns_whole
+
+    x, weight = F.pad(backend.integers(2, 7, 4).sign(), (0, 124)), operand(backend, format, 160, 128)
+    tensors = x, weight, backend.integers(160), backend.integers(7, 32), backend.integers(7, 32)
+    if not returns_whole:
+        assert_joined(backend, gs.fuse(block), *tensors)
+    for result, exact in zip(gs.fuse(block)(*tensors), block(*map(values, tensors)), strict=True):
+        assert_same(result, exact)
+
+
 def test_heads_that_no_tile_holds_get_a_kernel_of_their_own(backend):
     block, tensors = attention_inputs(half_split, 128, True), attention_tensors(backend.normal, 128)
     assert_as_accurate_as_eager(block, tensors, gs.fuse(block, schedule=gs.Schedule(tile=(64, 64, 64))))
@@ -335,6 +465,29 @@ def test_our_own_kernel_finishes_a_reduction(backend, operation, dimensions, sha
 
     assert "reduce" in launches(gs.fuse(reduced), x, weight)
     assert_same(gs.fuse(reduced)(x, weight), getattr(x.double() @ weight.double().T - 150, operation)(dimensions))
+
+
+@pytest.mark.parametrize("kind", ["norm", "quantised norm", "adapter", "adapters' gradient"])
+def test_the_kernels_of_norms_and_adapters_neither_spill_nor_serialise(kind, pytestconfig, monkeypatch, idle_gpu):
+    def weight(rows, columns):
+        plain = torch.zeros(rows, columns, dtype=torch.bfloat16)
+        return plain if kind == "norm" else gs.quantize(plain, "int4")
+
+    x, thin, plans = torch.zeros(40, 2048, dtype=torch.bfloat16), torch.zeros(16, 2048, dtype=torch.bfloat16), []
+    monkeypatch.setattr(backends, "bind", lambda plan, _: plans.append(plan) or (lambda *_: None))
+    if "norm" in kind:
+        gs.fuse(around(as_llama))(x, x, weight(2048, 2048), x[0], weight(2048, 2048), weight(2048, 2048))
+    elif kind == "adapter":
+        gs.fuse(lora)(x, weight(2048, 2048), thin, thin.T.contiguous(), 2.0)
+    else:
+        weights = weight(2048, 2048), weight(1024, 2048), thin, thin.clone()
+        results = gs.fuse(lambda x, weights: [x @ one.T for one in weights])(x.requires_grad_(), weights)
+        torch.autograd.backward(results, [torch.zeros_like(result) for result in results])
+    joined = [plan for plan in plans if plan.gemm.has_row_sums or plan.gemm.adapters]
+    listed = [one for plan in joined for one in backends.shortlist(plan, 16384)]
+    assert listed
+    for plan in listed[:: 3 if pytestconfig.getoption("--every-case") else 20]:
+        compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("format", [None, "int4", "fp8_block"])

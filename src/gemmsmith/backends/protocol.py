@@ -84,7 +84,7 @@ def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str 
     for tensor in gemm.inputs + gemm.outputs:
         if tensor.layout.dtype not in _EPILOGUE_DTYPES:
             return f"there is no kernel with {dtype_name(tensor.layout.dtype)} in its epilogue"
-    is_dual = len(gemm.products) > 1 and gemm.segment_axis != "k"
+    is_dual = len(gemm.products) > 1 and not gemm.is_sum
     if is_dual and not all(member.dual_side for member in gemm.members or (gemm,)):
         return "a kernel takes a sum of products, or two with an accumulator each that share an operand and lie alike"
     return None

@@ -44,7 +44,7 @@ class Reference(Backend):
         return True
 
     def can_join(self, gemm: Gemm, mode: Mode) -> bool:
-        return gemm.segment_axis == "k" and not (gemm.rotary or gemm.partial_input)
+        return gemm.is_sum and not (gemm.rotary or gemm.has_row_sums)
 
     def check_schedule(self, request: Request) -> None:
         pass

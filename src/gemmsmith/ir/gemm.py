@@ -141,17 +141,32 @@ class Gemm:
         return replace(members[0], members=tuple(members), joined_along="n")
 
     @property
+    def is_sum(self) -> bool:
+        """Whether it has several products and one accumulator."""
+        return len(self.products) > 1 and not any(product.accumulator for product in self.products)
+
+    @property
+    def _summed(self) -> list[Product]:
+        """The products of a sum but for its adapters, which come last."""
+        quantized = [one for one in self.products if self.named[one.a].format or self.named[one.b].format]
+        return quantized or list(self.products)
+
+    @property
     def segment_axis(self) -> str:
         """The axis that is cut into segments with tensors of their own, or ""."""
-        is_sum = len(self.products) > 1 and not any(product.accumulator for product in self.products)
-        return self.joined_along or "k" * is_sum
+        return self.joined_along or "k" * (self.is_sum and len(self._summed) > 1)
 
     @property
     def segments(self) -> tuple["Gemm", ...]:
         """The Gemm of each segment alone. Those along K have one epilogue, which runs once on their sum."""
-        if self.segment_axis != "k":
+        if not self.is_sum:
             return self.members if self.joined_along else (self,)
-        return tuple([self._with_only(product) for product in self.products])
+        return tuple(map(self._with_only, self._summed))
+
+    @property
+    def adapters(self) -> tuple["Gemm", ...]:
+        """The Gemm of each plain product that is added to quantised ones, as LoRA's is."""
+        return tuple(map(self._with_only, self.products[len(self._summed) :])) if self.is_sum else ()
 
     def _with_only(self, product: Product) -> "Gemm":
         tensors = [tensor for tensor in self.tensors if not tensor.side or tensor.name.partition(".")[0] in product]
@@ -163,9 +178,15 @@ class Gemm:
         return next((tensor for tensor in self.inputs if tensor.layout.partial), None)
 
     @property
+    def has_row_sums(self) -> bool:
+        """Whether its epilogue finishes sums, or leaves some for another to finish."""
+        partials = (tensor.layout.partial for tensor in self.inputs + self.outputs)
+        return any(partial and partial.operation == "row_sum" for partial in partials)
+
+    @property
     def is_joined(self) -> bool:
         """Whether it does the work of several launches in a way that only some back ends can."""
-        return bool(self.segment_axis or self.rotary or self.partial_input)
+        return bool(self.joined_along or self.is_sum or self.rotary or self.has_row_sums)
 
     @property
     def scalar_count(self) -> int:
@@ -346,7 +367,7 @@ class Gemm:
         operands = " by ".join(dict.fromkeys(dtype_name(operand.dtype) for operand in (self.a, self.b)))
         results = ", ".join(out.format.name if out.format else dtype_name(out.layout.dtype) for out in self.outputs)
         count, sizes = len(self.products), {axis: str(getattr(self, axis)) for axis in "mnk"}
-        if axis := self.segment_axis:
-            sizes[axis] = f"({'+'.join(str(getattr(segment, axis)) for segment in self.segments)})"
+        if axis := self.joined_along or "k" * self.is_sum:
+            sizes[axis] = f"({'+'.join(str(getattr(part, axis)) for part in self.segments + self.adapters)})"
         products = f"{'two' if count == 2 else count} products of " * (count > 1 and axis != "k")
         return f"{products}{batch}{'x'.join(sizes.values())} {layout}, {operands} -> {results}"

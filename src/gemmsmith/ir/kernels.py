@@ -124,9 +124,6 @@ class Reduce:
         return (Strided.fresh(self.shape[::2], self.dtype),)
 
 
-MOST_FINISHED_ROWS = 16  # Whose sums an epilogue finishes. With more, `Reduce` does it sooner than every tile would.
-
-
 class Rotation(NamedTuple):
     """RoPE on the first `width` columns of a head, which pair each with its neighbour or with the one half-way along.
 

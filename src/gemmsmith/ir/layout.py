@@ -12,6 +12,7 @@ from gemmsmith.formats.table import FOUR_BIT_TYPES
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
 PARTIAL_SIZE = 8
+ROW_SUM_SIZE = 64
 
 
 def alignment_of(tensor: Tensor) -> int:
@@ -23,8 +24,8 @@ def alignment_of(tensor: Tensor) -> int:
 class PartialReduction(NamedTuple):
     """Marks an output that holds the "sum" or "amax" of every PARTIAL_SIZE rows, or columns, in fp32.
 
-    The size is fixed, and so is the order, so the bits depend on no schedule. It also marks an input that holds such
-    sums, which the epilogue finishes as `Reduce` would.
+    The size is fixed, and so is the order, so the bits depend on no schedule. A "row_sum" is of ROW_SUM_SIZE
+    columns, which leaves so few that the epilogue which takes them as an input can finish them.
     """
 
     operation: str

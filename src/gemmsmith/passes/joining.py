@@ -11,10 +11,10 @@ from dataclasses import replace
 import torch
 
 from gemmsmith.ir.epilogue import Graph
-from gemmsmith.ir.gemm import MOST_SEGMENTS, Gemm
-from gemmsmith.ir.kernels import MOST_FINISHED_ROWS, HeadForm, Reduce, Rotary
-from gemmsmith.ir.layout import VECTOR_BYTES, Layout, PartialReduction
-from gemmsmith.passes.steps import Launch, Step, View, slots_read, without_unused
+from gemmsmith.ir.gemm import MOST_SEGMENTS, Gemm, GemmTensor
+from gemmsmith.ir.kernels import HeadForm, Reduce, Rotary
+from gemmsmith.ir.layout import ROW_SUM_SIZE, VECTOR_BYTES, Layout, PartialReduction, Strided
+from gemmsmith.passes.steps import Allocate, Launch, Step, View, slots_read, without_unused
 
 _HEADS = "heads"  # The name of the output that passes through a Gemm's rotary.
 
@@ -70,20 +70,37 @@ class _Joiner:
         return not any(index < user < until for slot in launch.written for user in users[self._root(slot)])
 
     def finish_in_readers(self, index: int, launch: Launch) -> None:
-        """Has each epilogue that reads a few rows' sums add up their partial ones."""
+        """Has each epilogue that reads the sums of rows add up their partial ones, of which it makes fewer."""
         node, (partials, result) = launch.kernel, launch.tensors
         assert isinstance(node, Reduce)
-        rows, length, inner = node.shape
-        is_fit = (node.operation, node.dtype, inner) == ("sum", torch.float32, 1) and length % 4 == 0
-        if not is_fit or rows > MOST_FINISHED_ROWS or result in self._outputs:
+        if (node.operation, node.dtype, node.shape[2]) != ("sum", torch.float32, 1) or result in self._outputs:
             return
-        partial = PartialReduction("sum", False, node.divisor)
-        layout = Layout(node.dtype, rows, length, length * (rows > 1), 1, (0,), VECTOR_BYTES, True, partial)
-        readers = {at: self._finishing(at, result, partials, layout) for at in self._users()[result] if at != index}
+        users = self._users()
+        if len(users[partials]) != 2 or not (found := self._summing(users[partials][0], partials, node)):
+            return
+        writer, layout = found
+        readers = {at: self._finishing(at, result, partials, layout) for at in users[result] if at != index}
         if all(readers.values()):
-            self.steps[index] = None
-            for at, reader in readers.items():
-                self.steps[at] = reader
+            made = next(
+                at for at, step in enumerate(self.steps) if isinstance(step, Allocate) and step.slot == partials
+            )
+            memory = Allocate(partials, Strided.fresh((layout.rows, _in_whole_vectors(layout.columns)), node.dtype))
+            for at, step in {made: memory, users[partials][0]: writer, index: None, **readers}.items():
+                self.steps[at] = step
+
+    def _summing(self, index: int, partials: int, node: Reduce) -> tuple[Launch, Layout] | None:
+        """Returns the launch that writes partial sums with a "row_sum" in their place, and the layout of that."""
+        launch = self.steps[index]
+        if not (isinstance(launch, Launch) and isinstance(gemm := launch.kernel, Gemm)):
+            return None
+        output = next(tensor for tensor in gemm.outputs if launch.tensors[0][tensor.name] == partials)
+        if gemm.grouping or output.layout.partial != ("sum", False, 1) or (gemm.batches, gemm.m) != (1, node.shape[0]):
+            return None
+        count, partial = -(-gemm.n // ROW_SUM_SIZE), PartialReduction("row_sum", False, node.divisor)
+        pitch = _in_whole_vectors(count) * (gemm.m > 1)
+        layout = Layout(node.dtype, gemm.m, count, pitch, 1, (0,), VECTOR_BYTES, True, partial)
+        gemm = _with_layout(gemm, output, layout)
+        return (launch._replace(kernel=gemm), layout) if self._can_join(gemm) else None
 
     def _finishing(self, index: int, result: int, partials: int, layout: Layout) -> Launch | None:
         launch = self.steps[index]
@@ -94,8 +111,7 @@ class _Joiner:
         by_rows = gemm.m == layout.rows and (read.layout.row_stride, read.layout.column_stride) == (gemm.m > 1, 0)
         if others or read.role != "input" or not by_rows or slots[read.name] != result or gemm.partial_input:
             return None
-        tensors = tuple([read._replace(layout=layout) if tensor is read else tensor for tensor in gemm.tensors])
-        gemm = replace(gemm, tensors=tensors)
+        gemm = _with_layout(gemm, read, layout)
         return launch._replace(kernel=gemm, tensors=(slots | {read.name: partials},)) if self._can_join(gemm) else None
 
     def rotate_in_writer(self, index: int, launch: Launch) -> None:
@@ -123,6 +139,15 @@ class _Joiner:
                 joined = None if depends else _side_by_side([*_members(earlier), *_members(launch)])
                 if joined and self._can_join(_gemm(joined)):
                     self.steps[at], self.steps[index] = None, (launch := joined)
+
+
+def _in_whole_vectors(floats: int) -> int:
+    return floats + -floats % (VECTOR_BYTES // 4)
+
+
+def _with_layout(gemm: Gemm, changed: GemmTensor, layout: Layout) -> Gemm:
+    tensors = [tensor._replace(layout=layout) if tensor is changed else tensor for tensor in gemm.tensors]
+    return replace(gemm, tensors=tuple(tensors))
 
 
 def _rotating(writer: Launch, name: str, rotary: Launch, is_kept: bool) -> Launch | None:

@@ -341,11 +341,16 @@ class _Lowering:
         home, graph = self._partition.home, GraphBuilder()
         known = {product: graph.leaf("product") for product in kernel.products}
         inputs: list[Place] = []
+        leaves: list[int] = []
         scalars: list[Any] = []
 
         def read(place: Place) -> int:
-            inputs.append(place)
-            return graph.leaf("input")
+            """Both halves of a gate over one weight have their own slice of a value that is the same along a row."""
+            same = [at for at, other in enumerate(inputs) if (other.start, other.layout) == (place.start, place.layout)]
+            if not same:
+                inputs.append(place)
+                leaves.append(graph.leaf("input"))
+            return leaves[same[0] if same else -1]
 
         def step(node: Node) -> Generator[Node, int, int]:
             if node.operation == "number" or node in self._host_scalars:

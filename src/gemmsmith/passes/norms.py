@@ -98,10 +98,10 @@ def row_scaled(operand: Node) -> RowScaled | None:
     return RowScaled(value, of_rows, others, sums) if sums and are_row_sums and is_ready and has_rows else None
 
 
-def can_fold(product: Node) -> bool:
-    """In fp16, only the normalised values are sure to stay in range."""
-    a, b = product.arguments
-    return a.dtype != torch.float16 and b.ndim == 2
+def can_fold(product: Node, found: RowScaled) -> bool:
+    """In fp16, a value times a gain may leave the range that both it and the normalised value are in."""
+    (a, b), (first, *gains) = product.arguments, found.others
+    return b.ndim == 2 and (a.dtype != torch.float16 or (not gains and in_dtype(first.node, a.dtype) is not None))
 
 
 def folded(builder: Builder, product: Node, found: RowScaled, copies: Mapping[Node, Node]) -> Node:

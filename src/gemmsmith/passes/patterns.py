@@ -52,6 +52,8 @@ def _with_norms_folded(program: Program) -> Program:
             return builder.node("reduce", [squares], node.shape, node.dtype, node.attribute)
         if node in operands:  # A gradient needs it, and so does a product that cannot be folded.
             return builder.apply("copy", copies[node], attribute=OWN_KERNEL)
-        return folded(builder, copies[node], found[node], copies) if node in found and can_fold(node) else None
+        if node in found and can_fold(node, found[node]):
+            return folded(builder, copies[node], found[node], copies)
+        return None
 
     return rewritten(program, rule) if found else program

@@ -205,6 +205,16 @@ def _before_widening(node: Node) -> Node:
     return node.arguments[0] if _is_widening(node) else node
 
 
+def sliced_for(heads: Node) -> Node | None:
+    """Returns the value that these heads are a run of the columns of, as they are of a joined QKV product."""
+    part = heads.arguments[0] if heads.operation == "reshape" else heads
+    return part.arguments[0] if is_run_of_columns(part) else None
+
+
+def is_run_of_columns(node: Node) -> bool:
+    return bool(node.operation == "slice" and (node.attribute.dimension, node.attribute.step) == (node.ndim - 1, 1))
+
+
 def as_rotary(builder: Builder, found: Rotated, copies: Mapping[Node, Node]) -> Node:
     """Returns the rotation as views of a "rotary" node, whose tensors are [sequences, tokens, heads, size]."""
     source, rotation, rank = copies[found.source], found.form.rotation, found.source.ndim

@@ -2,7 +2,7 @@
 
 A reshape or a permutation is moved after the operation, whose other arguments are viewed the other way. A slice of
 the last dimension is moved before the product, onto the weight: that is how a gate over one weight becomes two
-products. Slices and gathers of a quantised tensor are moved onto its codes and scales.
+products, and a joined QKV three. Slices and gathers of a quantised tensor are moved onto its codes and scales.
 
 This pass sees real sizes, so here a dimension of 1 broadcasts and one of 0 is empty. It runs after the gradients are
 taken, and drops what only they need.
@@ -35,6 +35,7 @@ from gemmsmith.ir.program import (
 )
 from gemmsmith.ir.sizes import Shape, Values, substitute
 from gemmsmith.passes.patterns import with_patterns_replaced
+from gemmsmith.passes.rotations import is_run_of_columns, sliced_for
 
 # Other operations work out their shapes from their arguments.
 _WITH_A_GIVEN_SHAPE = ("number", "reshape", "expand", "sum_to", "assemble", "ones", "spread")
@@ -52,18 +53,33 @@ def at_sizes(program: Program, shapes: Sequence[Shape], values: Values, contiguo
     for node, shape in zip(program.inputs, shapes, strict=True):
         rebuilt[node] = mover.input(node.attribute, shape, node.dtype)
     mover.contiguous_inputs.update(compress(mover.inputs, contiguous))
+    projections = _parts_of_joined_projections(program)
     for node in program.nodes:
         if node not in rebuilt:
             mover.origin = node.origin
             shape = substitute(node.shape, values) if node.operation in _WITH_A_GIVEN_SHAPE else ()
             arguments = [rebuilt[argument] for argument in node.arguments]
             rebuilt[node] = mover.rebuild(node, arguments, shape, substitute(node.attribute, values))
+            if node in projections:
+                rebuilt[node] = mover.without_slice(rebuilt[node])
     outputs = mover.from_moved_slices([rebuilt[output] for output in program.outputs])
     owners: dict[Node, Node] = {}
     for index, given in enumerate(program.outputs[: program.must_fuse]):
         if owners.setdefault(viewed(outputs[index]), viewed(given)) is not viewed(given):  # Equal only at these sizes.
             outputs[index] = mover.contiguous(outputs[index], index)
     return replace(program, inputs=tuple(mover.inputs), outputs=tuple(outputs), checks=(), sizes=())
+
+
+def _parts_of_joined_projections(program: Program) -> set[Node]:
+    """Finds Q, K and V where they are slices of one product. Each can be a product of its own if nothing needs more."""
+    parts = set()
+    for whole in {sliced_for(node.arguments[0]) for node in program.nodes if node.operation == "rotary"}:
+        users = [node for node in program.nodes if whole in node.arguments]
+        if whole not in program.outputs and all(map(is_run_of_columns, users)):
+            cuts = sorted(user.attribute for user in users)
+            if all(first.stop <= second.start for first, second in itertools.pairwise(cuts)):
+                parts.update(users)
+    return parts
 
 
 class _ViewMover(Builder):
@@ -112,7 +128,7 @@ class _ViewMover(Builder):
             )
         anchor = max([self._anchor(value) for value in arguments if value.shape == shape], default=-1)
         if anchor >= 0:
-            arguments = [self._without_slice(value) if self._anchor(value) == anchor else value for value in arguments]
+            arguments = [self.without_slice(value) if self._anchor(value) == anchor else value for value in arguments]
             leader = max([value for value in arguments if value.shape == shape], key=self._anchor)
             if leader.operation in ("reshape", "permute"):
                 seen = [self._seen_before(leader, value) for value in arguments]
@@ -219,9 +235,9 @@ class _ViewMover(Builder):
 
     # Slices of columns go before products.
 
-    def _without_slice(self, value: Node) -> Node:
+    def without_slice(self, value: Node) -> Node:
         if value.operation == "reshape":
-            return self.reshape(self._without_slice(value.arguments[0]), value.shape)
+            return self.reshape(self.without_slice(value.arguments[0]), value.shape)
         if value.operation == "slice" and value.attribute.dimension == value.ndim - 1 and value.shape[-1] > 0:
             moved = self._sliced(value.arguments[0], value.attribute, self._anchor(value))
             return self._moved_slices.setdefault(value, moved)

@@ -71,7 +71,7 @@ def planned(
         lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode), can_join), {}
         for index, step in enumerate(lowered.steps):
             if isinstance(step, Launch) and isinstance(gemm := step.kernel, Gemm):
-                if gemm.segment_axis == "k" and not can_join(gemm):
+                if gemm.is_sum and not can_join(gemm):
                     choices = choices._replace(apart=frozenset(), sums_products=False)
                     break
                 try:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gemmsmith import backends
 from gemmsmith.backends import Kernel
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.kernels import MOST_FINISHED_ROWS, SmallKernel
+from gemmsmith.ir.kernels import SmallKernel
 from gemmsmith.ir.sizes import symbols_in
 from gemmsmith.passes.steps import Launch
 from gemmsmith.planning.plan import Plan
@@ -27,8 +27,8 @@ from gemmsmith.runtime.tuning import tuned_sizes
 _BLOCK = 128  # No block of scales is longer, and no line needs more alignment.
 _PIECE = 32  # The most elements that a thread moves at once.
 _SCALES_IN_A_VECTOR = 4
-# Up to these, tokens are one row, one partial sum, few enough to finish their sums, a short line or one block.
-_SHORT = (1, 8, MOST_FINISHED_ROWS, 63, 127, _BLOCK)
+# Up to these, tokens are one row, one partial sum, a short line or one block.
+_SHORT = (1, 8, 63, 127, _BLOCK)
 
 
 class _Work(NamedTuple):
@@ -151,5 +151,5 @@ def _form(gemm: Gemm) -> tuple[Any, ...]:
         tensors.append((tensor.role, layout.dtype, layout.row_major, *alignment, *varies, *loading))
     if axis := gemm.segment_axis:
         sizes += [getattr(segment, axis) * (axis != gemm.token_axis) for segment in gemm.segments]
-    tensors.append((gemm.rotary and gemm.rotary.form, bool(gemm.partial_input)))
+    tensors.append((gemm.rotary and gemm.rotary.form, gemm.has_row_sums))
     return gemm.token_axis, gemm.epilogue, gemm.grouping, gemm.dequantized, gemm.batch, *sizes, *tensors

@@ -161,8 +161,8 @@ def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
     parts = [sizes, " ".join(map(_layout_key, layouts)), str(gemm.epilogue)]
     if gemm.ragged:
         parts.append(f"ragged {gemm.ragged.axis}{' gathered' * (gemm.ragged.gathered_from is not None)}")
-    if gemm.segment_axis == "k":
-        parts.append(f"summed over {'+'.join(str(segment.k) for segment in gemm.segments)}")
+    if gemm.is_sum:
+        parts.append(f"summed over {'+'.join(str(segment.k) for segment in gemm.segments + gemm.adapters)}")
     elif len(gemm.products) > 1:
         parts.append(f"twin {gemm.dual_side or gemm.wiring}")
     parts += ["rotary"] * bool(gemm.rotary)

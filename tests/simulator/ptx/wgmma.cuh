@@ -64,7 +64,7 @@ void issue_from_registers(Registers&& registers, const Words& a, u64 b, bool kee
 template <bool TRANSPOSE_A, bool TRANSPOSE_B, class Registers>
 void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   const u32 row = thread_index() % WARPGROUP / WARP * 16 + thread_index() % WARP / 4;
-  const auto read = simulator::operand_row<TRANSPOSE_A, TRAITS[0].type>;
+  const auto read = simulator::operand_row<TRANSPOSE_A, TRAITS[bytes_of(TRAITS[1].type) == 2].type>;  // 16 bits have one type.
   simulator::issue<TRANSPOSE_B, WARP_N>(registers, [=] { return std::array{read(a, row), read(a, row + 8)}; }, b,
                                         keep_accum);
 }

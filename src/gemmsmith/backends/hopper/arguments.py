@@ -112,15 +112,15 @@ def arguments_type_of(config: KernelConfig, epilogue: Graph) -> type[ctypes.Stru
 
 
 def new_arguments(gemm: Gemm, plan: Plan) -> Any:
-    """Builds the arguments of each segment of a Gemm in the kernel's coordinates.
+    """Builds the arguments of each segment and then each adapter of a Gemm in the kernel's coordinates.
 
     A launch fills in addresses, maps and scalars.
     """
-    segments = gemm.segments
-    kind = arguments_type_of(plan.config, gemm.epilogue) * len(segments)
+    segments, adapters = gemm.segments, gemm.adapters
+    kind = arguments_type_of(plan.config, gemm.epilogue) * len(segments + adapters)
     memory = ctypes.create_string_buffer(ctypes.sizeof(kind) + _MAP_ALIGNMENT)
     of_each = kind.from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
-    for arguments, segment in zip(of_each, segments, strict=True):
+    for arguments, segment in zip(of_each, segments + adapters, strict=True):
         _describe(arguments, segment, plan)
     if axis := gemm.segment_axis:
         of_each[0].grid.segment_sizes[: len(segments)] = [getattr(segment, axis) for segment in segments]
@@ -130,7 +130,7 @@ def new_arguments(gemm: Gemm, plan: Plan) -> Any:
 def _describe(arguments: Any, gemm: Gemm, plan: Plan) -> None:
     assert plan.choice
     (config, _, dealt, raster), layouts = plan.choice, kernel_layouts(gemm)
-    for tensor, layout in zip(arguments.tensors, layouts, strict=True):
+    for tensor, layout in zip(arguments.tensors, layouts, strict=False):  # An adapter has no scales.
         tensor.row_stride, tensor.column_stride = layout.row_stride, layout.column_stride
         if layer_stride := layout.layer_stride:
             tensor.layer_stride = layer_stride

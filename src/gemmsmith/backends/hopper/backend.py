@@ -45,7 +45,8 @@ class Hopper(Backend):
         return traits.can_list(gemm, mode.batch_invariant)
 
     def can_join(self, gemm: Gemm, mode: Mode) -> bool:
-        would_widen = gemm.members and widening.can_widen(gemm.members[0], mode) and gemm.m > widening.MOST_DECODED_ROWS
+        has_many = gemm.is_sum or (gemm.members and gemm.m > widening.MOST_DECODED_ROWS)
+        would_widen = has_many and widening.can_widen(gemm.segments[0], mode)
         return not would_widen and traits.can_join(gemm, mode.batch_invariant)
 
     def check_schedule(self, request: Request) -> None:

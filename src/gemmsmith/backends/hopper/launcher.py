@@ -74,9 +74,9 @@ def _bind_padded(plan: Plan, gemm: Gemm, device: "Device") -> Runner:
     return copy_and_launch
 
 
-def _parts_of(gemm: Gemm, arguments: Any, config: KernelConfig, device: "Device") -> dict[str, Part]:
+def _parts_of(gemm: Gemm, config: KernelConfig, arguments: Any, device: "Device") -> dict[str, Part]:
     parts: dict[str, Part] = {
-        tensor.name: (argument, []) for tensor, argument in zip(gemm.tensors, arguments.tensors, strict=True)
+        tensor.name: (argument, []) for tensor, argument in zip(gemm.tensors, arguments.tensors, strict=False)
     }
     for place, is_edge, shape in map_shapes(gemm, config):
         address = ctypes.addressof((arguments.edge_maps if is_edge else arguments.maps)[place])
@@ -97,7 +97,9 @@ class HopperLauncher(Launcher):
         seen = gemm.transposed if plan.config.swap else gemm
         self._all_arguments = new_arguments(seen, plan)
         self._arguments = arguments = self._all_arguments[0]
-        named = [_parts_of(*pair, plan.config, device) for pair in zip(seen.segments, self._all_arguments, strict=True)]
+        products = [(segment, plan.config) for segment in seen.segments]
+        products += [(adapter, plan.config.of_adapters) for adapter in seen.adapters]
+        named = [_parts_of(*one, own, device) for one, own in zip(products, self._all_arguments, strict=True)]
         if gemm.joined_along:
             self._parts, owners = gemm.in_launch_order(*named), self._all_arguments
         else:  # Segments of K have one epilogue, whose tensors are the first's.

@@ -9,13 +9,14 @@ import torch
 
 from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type_of
 from gemmsmith.backends.hopper.planning.config import KernelConfig, oriented
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K
+from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, SCALED_K
 from gemmsmith.backends.hopper.planning.shared_memory import MARKS
 from gemmsmith.backends.hopper.planning.traits import TensorTraits
 from gemmsmith.backends.naming import gemm_name
 from gemmsmith.formats.table import E2M1, E8M0, SCALE_AND_ZERO, UINT4, WIDE_SCALE_AND_ZERO
 from gemmsmith.ir.epilogue import Graph
-from gemmsmith.ir.kernels import HEAD_MULTIPLE, MOST_FINISHED_ROWS, HeadForm, Rotation
+from gemmsmith.ir.kernels import HEAD_MULTIPLE, HeadForm, Rotation
+from gemmsmith.ir.layout import ROW_SUM_SIZE
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
 
@@ -68,11 +69,12 @@ def kernel_files() -> dict[str, str]:
 @lru_cache(maxsize=1024)
 def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> Source:
     operands = config.tensors[1::-1] if config.swap else config.tensors[:2]
+    is_sum = config.segment_axis == "k" or config.adapters
     name = gemm_name(
         [operand.code or operand.dtype for operand in operands],
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
-        config.grouping or (config.segment_axis and ("summed" if config.segment_axis == "k" else "segments")) or None,
+        config.grouping or ("summed" if is_sum else "segments" if config.segment_axis else None),
         config.reduction,
         epilogue,
         [*(tensor.code for tensor in config.tensors if tensor.access == "quantized"), *["heads"] * bool(config.heads)],
@@ -124,7 +126,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         "PRODUCER_REGISTERS": threads.producer_registers,
         "PIECES_IN_FLIGHT": 1 if config.pipeline == "unspecialized" else max(1, min(16, (loading_registers - 56) // 5)),
         "MARKS": MARKS,
-        "MOST_FINISHED_ROWS": MOST_FINISHED_ROWS,
+        "ROW_SUM_SIZE": ROW_SUM_SIZE,
         "FAR_LINE": FAR_LINE,
         "BATCH_RANK": config.batch_rank,
         "DUAL_SIDE": -1 if config.dual_side is None else config.dual_side,
@@ -133,6 +135,8 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         "OUTPUTS": len(epilogue.outputs),
         "SCALARS": epilogue.count("scalar") + bool(config.heads),
         "SEGMENTS": config.segments,
+        "ADAPTERS": config.adapters,
+        "ADAPTER_K": ADAPTER_K,
         "SHARED_BYTES": shared.bytes,
         "EPILOGUE_SHARED_BYTES": shared.epilogue_bytes,
         "ARGUMENT_BYTES": ctypes.sizeof(arguments_type_of(config, epilogue)),
@@ -153,7 +157,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         f"constexpr MainLoopKind MAIN_LOOP = MainLoopKind::{config.main_loop};",
         f"constexpr bool HAS_SCALES[] = {{{', '.join(str(bool(scales)).lower() for scales in config.scales)}}};",
         "constexpr TensorTraits TRAITS[] = {",
-        *map(_traits, config.tensors + config.scale_tensors),
+        *map(_traits, config.tensors + config.scale_tensors + config.adapter_operands),
         "};",
         f"#define RAGGED {int(config.grouping not in (None, 'list'))}",
         f"#define SECOND_KERNEL {int(config.reduction in SECOND_KERNEL_REDUCTIONS)}",

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from gemmsmith import internals
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.graphs import added, name_of, value_of
 from gemmsmith.frontend.inductor.lifting import Lifter, Unliftable, fold_size
 from gemmsmith.frontend.inductor.regions import Region
 from gemmsmith.frontend.operator import program_of, text_of
@@ -79,19 +79,12 @@ class Sizes:
     def node_for(self, size: Any) -> Any:
         def given(expression: Any) -> fx.Node | None:
             node, dimension = self._givers.get(expression, (None, None))
-            return node if dimension is None else _added(self._graph, torch.ops.aten.sym_size.int, node, dimension)
+            return node if dimension is None else added(self._graph, torch.ops.aten.sym_size.int, node, dimension)
 
         def apply(operation: str, *parts: Any) -> fx.Node:
-            return _added(self._graph, getattr(operator, operation), *parts)
+            return added(self._graph, getattr(operator, operation), *parts)
 
         return fold_size(internals.size_expression(size), given, apply)
-
-
-def _added(graph: fx.Graph, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """Adds a call, with its fake value."""
-    node = graph.call_function(target, args, kwargs)
-    node.meta["val"] = target(*fx.map_arg(args, value_of), **kwargs)
-    return node
 
 
 class Replacement:
@@ -143,9 +136,9 @@ class Replacement:
             sizes = [givers.node_for(size) for size in self._sizes]
             call = (self._writing_call if self._writes else self._call)(graph, inputs, sizes, givers)
             for index, (node, order) in enumerate(zip(region.outputs, self._orders, strict=True)):
-                result = _added(graph, operator.getitem, call, index + self._writes)
+                result = added(graph, operator.getitem, call, index + self._writes)
                 if order != sorted(order) and name_of(node) != "index_put":
-                    result = _added(graph, torch.ops.aten.permute.default, result, [*map(order.index, sorted(order))])
+                    result = added(graph, torch.ops.aten.permute.default, result, [*map(order.index, sorted(order))])
                 result.meta["val"] = value_of(node)  # Inductor knows a value's views by their fake memory.
                 node.replace_all_uses_with(replaced.setdefault(node, result))
 
@@ -159,7 +152,7 @@ class Replacement:
     def _writing_call(self, graph: fx.Graph, inputs: list[fx.Node], sizes: list[Any], givers: Sizes) -> fx.Node:
         empty = torch.ops.aten.empty.memory_format
         inputs = inputs + [
-            _added(graph, empty, [*map(givers.node_for, tensor.shape)], dtype=tensor.dtype, device=tensor.device)
+            added(graph, empty, [*map(givers.node_for, tensor.shape)], dtype=tensor.dtype, device=tensor.device)
             for tensor in self._fresh.values()
         ]
         outs = [inputs[index] for index in self.program.written]

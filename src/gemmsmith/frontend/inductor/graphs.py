@@ -1,12 +1,14 @@
 """What kind of work each node of Inductor's graphs is, and whether Inductor would keep its value in memory."""
 
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node, map_arg
 
 from gemmsmith import internals
 
@@ -44,6 +46,26 @@ def name_of(node: Node) -> str:
 def value_of(node: Any) -> Any:
     """Returns the fake tensor, or size, that stands for a node's value."""
     return node.meta.get("val") if isinstance(node, Node) else node
+
+
+def added(graph: Graph, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """Adds a call, with its fake value."""
+    node = graph.call_function(target, args, kwargs)
+    node.meta["val"] = target(*map_arg(args, value_of), **kwargs)
+    return node
+
+
+@contextmanager
+def adding_for(replaced: Node) -> Iterator[Callable[..., Node]]:
+    """Gives a function that adds calls before a node. They take its marks, such as those of a checkpoint."""
+
+    def add(target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = added(replaced.graph, target, *args, **kwargs)
+        node.meta = {key: mark for key, mark in replaced.meta.items() if key != "tensor_meta"} | node.meta
+        return node
+
+    with replaced.graph.inserting_before(replaced), value_of(replaced).fake_mode:
+        yield add
 
 
 def tensor_arguments(node: Node) -> list[Node]:
@@ -102,6 +124,16 @@ def is_in_memory(node: Node) -> bool:
     is_given = node.op in ("placeholder", "get_attr") or node.target is operator.getitem
     is_small = name_of(node) in REDUCTIONS or value_of(node).dtype == torch.bool
     return is_given or is_small or is_opaque(node) or is_read_from_memory(node)
+
+
+def follows(node: Node, is_wanted: Callable[[Node], bool], most_nodes: int = 32) -> bool:
+    """Whether a wanted product is among the nearest nodes that a value is computed from."""
+    found = [node]
+    for earlier in itertools.islice(found, most_nodes):
+        if is_product(earlier) and is_wanted(earlier):
+            return True
+        found += [] if is_opaque(earlier) else tensor_arguments(earlier)
+    return False
 
 
 def is_barrier(node: Node) -> bool:

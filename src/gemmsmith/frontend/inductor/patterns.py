@@ -16,8 +16,10 @@ from gemmsmith.ir.program import Node, ancestors
 from gemmsmith.passes.norms import can_fold, in_dtype, row_scaled, without_casts
 from gemmsmith.passes.patterns import latest_products
 from gemmsmith.passes.rotations import rotated
+from gemmsmith.passes.sums import can_be_summed
 
 _MOST_NODES = 64  # Of one pattern.
+_BEFORE_A_SUM = ("add", "getitem", graphs.CAST)
 
 
 class Norm(NamedTuple):
@@ -64,9 +66,9 @@ class Patterns:
     def norm_before(self, node: fx.Node, ignored: Collection[fx.Node] = ()) -> Norm | None:
         """Returns the norm that makes a product's left operand, if only products that can fold it read it."""
         product = self._product_in(node)
-        if not product or len(product.arguments) > 2 or not can_fold(product):
+        if not product or len(product.arguments) > 2:
             return None
-        if not (found := row_scaled(product.arguments[0])) or len(found.sums) > 1:
+        if not (found := row_scaled(product.arguments[0])) or len(found.sums) > 1 or not can_fold(product, found):
             return None
         squares = without_casts(found.sums[0].arguments[0])
         source = in_dtype(squares.arguments[0] if squares.operation == "mul" else squares, found.value.dtype)
@@ -173,9 +175,10 @@ def sums_of_products(
         name, arguments = name_of(node), tensor_arguments(node)
         if graphs.is_barrier(node):
             paths.clear()
-        elif name in ("mm", "addmm") and may_wait(node) and value_of(arguments[-1]).itemsize == 2:
-            paths[node] = [node]
-        elif lifted.has(node) and (name in ("add", graphs.CAST) or graphs.is_reshape(node) or is_scaling(node)):
+        elif graphs.is_product(node):
+            if may_wait(node) and _is_one_term(node, lifted):
+                paths[node] = [node]
+        elif lifted.has(node) and (name in _BEFORE_A_SUM or graphs.is_reshape(node) or is_scaling(node)):
             if name == "add":
                 arguments = [one for one in arguments if lifted.values[one].shape == lifted.values[node].shape]
             if found := sorted(paths[one] for one in arguments if one in paths and len(one.users) == 1):
@@ -183,6 +186,15 @@ def sums_of_products(
                 last.update(found[-1][: len(found) > 1])
                 paths[node] = [*found[-1], node]
     return early, last
+
+
+def _is_one_term(product: fx.Node, lifted: LiftedGraph) -> bool:
+    """Whether it is one product that can share an accumulator, with nothing but a bias after it."""
+    lifted_values = lifted.values[product]
+    value, *others = lifted_values if isinstance(lifted_values, list) else [lifted_values]
+    while value.operation in ("add", "copy", "reshape", "contiguous"):
+        value = value.arguments[0]
+    return not others and can_be_summed(value)
 
 
 def is_scaling(node: fx.Node) -> bool:

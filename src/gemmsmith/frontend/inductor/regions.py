@@ -18,6 +18,7 @@ from gemmsmith.frontend.inductor.patterns import Patterns, sums_of_products
 from gemmsmith.frontend.inductor.residuals import is_residual
 from gemmsmith.ir.gemm import MOST_SEGMENTS
 from gemmsmith.ir.program import Node
+from gemmsmith.passes.rotations import is_run_of_columns, sliced_for
 
 _MOST_READ = 4  # The tensors from which an epilogue computes one of its arguments again.
 _MOST_RECOMPUTED = 32  # And the operations.
@@ -67,6 +68,7 @@ class Carving:
         self._home: dict[fx.Node, Region] = {}
         self._final: set[fx.Node] = set()  # No epilogue goes on from these.
         self._sharers: dict[Node, list[Region]] = {}  # Of each left operand.
+        self._joined_projections: set[Node | None] = set()  # Products of which some columns are rotated.
         self._barrier = -1
         self._early, self._summing = sums_of_products(graph, lifted, lambda product: reach.get(product) == Reach.ALL)
         for node in graph.nodes:
@@ -199,6 +201,7 @@ class Carving:
         if any(self._ready[table] >= region.number for table in rotation.tables):
             return False
         region.allowed.update(rotation.nodes)
+        self._joined_projections.add(sliced_for(self._lifted.values[rotation.source]))
         for table in rotation.tables:
             self._load(table, region)
         self._settle(node, region, is_final=True)
@@ -251,6 +254,10 @@ class Carving:
     def _is_worth_storing(self, node: fx.Node, region: Region) -> bool:
         """Inductor computes pointwise work for nothing on its way to something else, so no bytes are added for that."""
         if graphs.is_view(node):
+            value = self._lifted.values[node]
+            is_a_projection = isinstance(value, Node) and is_run_of_columns(value) and graphs.is_slice(node)
+            if is_a_projection and value.arguments[0] in self._joined_projections:
+                return True
             return bool(node in self._final and self._patterns.rotation_at(node))
         if graphs.is_product(node) or node.target is operator.getitem or graphs.is_read_from_memory(node):
             return True

@@ -13,9 +13,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from gemmsmith.frontend.inductor import graphs
 from gemmsmith.frontend.inductor.carving import Target, give_up
+from gemmsmith.frontend.inductor.complex_rope import in_real_numbers
 from gemmsmith.frontend.inductor.graphs import name_of, tensor_arguments, value_of
 from gemmsmith.frontend.inductor.lifting import LiftedGraph
 from gemmsmith.frontend.inductor.patterns import Patterns, is_scaling
+from gemmsmith.frontend.inductor.permutations import gather_in_place_of_scatters
 
 _EXTREMES = ("amax", "amin", "max", "min", "median")
 
@@ -24,12 +26,15 @@ def prepare(graph: fx.Graph, target: Target) -> None:
     if target.keeps_roundings or not any(map(graphs.is_product, graph.nodes)):
         return
     try:
+        backward = _after_the_gradients(graph)
+        in_real_numbers(graph, lambda pairs: pairs not in backward and graphs.follows(pairs, target.would_win))
+        if any(name_of(node) == "_grouped_mm" and target.would_win(node) for node in graph.nodes):
+            gather_in_place_of_scatters(graph)
         lifted = LiftedGraph(graph)
         ours = {node for node in graph.nodes if graphs.is_product(node) and not target.why_left(node, lifted)}
-        backward = _after_the_gradients(graph)
         if ours and backward:
             _choose_what_is_saved(graph, lifted, ours - backward, backward)
-    except Exception as error:  # It has only left hints.
+    except Exception as error:  # The graph still computes what it did.
         return give_up(error, target)
     for node in list(graph.nodes):
         if is_scaling(node) and value_of(node).dtype == torch.bfloat16:  # Its range is too wide for a factor to matter.
@@ -78,7 +83,7 @@ def _choose_what_is_saved(graph: fx.Graph, lifted: LiftedGraph, products: set[fx
         if name_of(node) == "add" and any(_is_only_added(one, products) for one in own):
             ask(CheckpointPolicy.MUST_SAVE, [node])  # A residual, in place of its product.
         if node in products and (norm := patterns.norm_before(node, backward)) and norm.source in from_ours:
-            ask(CheckpointPolicy.MUST_RECOMPUTE, [one for one in norm.nodes if one not in norm.sums])
+            ask(CheckpointPolicy.MUST_RECOMPUTE, norm.nodes)
         elif (rotation := patterns.rotation_at(node)) and rotation.source in from_ours:
             inside = [one for one in rotation.nodes if one is not node and not isinstance(value_of(one), list)]
             ask(CheckpointPolicy.MUST_RECOMPUTE, inside * any(name_of(one) in graphs.REDUCTIONS for one in inside))

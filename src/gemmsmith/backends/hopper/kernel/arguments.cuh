@@ -12,7 +12,12 @@
 constexpr int OPERAND_A = 0, OPERAND_B = 1, OPERAND_SECOND = 2, FIRST_INPUT = 1 + PRODUCTS;
 constexpr int FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FIRST_OUTPUT + OUTPUTS;
 
-DEVICE constexpr int side_of(int operand) { return operand == OPERAND_SECOND ? DUAL_SIDE : operand; }
+// The adapters' operands have the last two TRAITS. In their own arguments and in a stage, they take A's and B's places.
+constexpr int TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits) - 2 * (ADAPTERS > 0);
+constexpr int ADAPTER_A = TENSORS_AND_SCALES, ADAPTER_B = ADAPTER_A + 1;
+
+DEVICE constexpr int place_of(int tensor) { return tensor < ADAPTER_A ? tensor : tensor - ADAPTER_A; }
+DEVICE constexpr int side_of(int operand) { return operand == OPERAND_SECOND ? DUAL_SIDE : place_of(operand); }
 
 // Scales come last: in the order of their operands, and then those of the quantised outputs.
 DEVICE constexpr bool has_scales(int operand) { return operand < FIRST_INPUT && HAS_SCALES[side_of(operand)]; }
@@ -21,6 +26,10 @@ DEVICE constexpr bool stages_scales(int operand) {
 }
 DEVICE constexpr bool is_quantized(int tensor) { return TRAITS[tensor].access == Access::quantized; }
 DEVICE constexpr bool is_bundled(int tensor) { return is_quantized(tensor) || TRAITS[tensor].access == Access::heads; }
+DEVICE constexpr bool reads_row_sums(int from = FIRST_INPUT) {
+  return from < FIRST_OUTPUT && (TRAITS[from].partial == Partial::row_sum || reads_row_sums(from + 1));
+}
+constexpr bool READS_ROW_SUMS = reads_row_sums();
 DEVICE constexpr int scales_of(int tensor) {
   return tensor == 0 ? TENSORS : scales_of(tensor - 1) + (has_scales(tensor - 1) || is_quantized(tensor - 1));
 }
@@ -29,7 +38,7 @@ DEVICE constexpr bool is_turned(int operand) { return is_packed(TRAITS[operand].
 // NVFP4 is decoded this much too small, so that one multiplication takes any scale. The epilogue makes up for it.
 constexpr bool SCALED_BY_E4M3 = stages_scales(OPERAND_A) && !is_turned(OPERAND_A) && TRAITS[TENSORS].type == Type::e4m3;
 constexpr float GAIN = SCALED_BY_E4M3 ? 256.0f : 1.0f;
-constexpr int TENSORS_AND_SCALES = sizeof(TRAITS) / sizeof(TensorTraits);
+static_assert(GAIN == 1.0f || ADAPTERS == 0);
 
 // A matrix in memory. Strides count elements.
 struct View {
@@ -71,10 +80,11 @@ struct Arguments {
 
   // For the first segment's, which alone say how the tiles are dealt.
   DEVICE const Arguments& of_segment(u32 segment) const { return SEGMENTS > 1 ? this[segment] : *this; }
+  DEVICE const Arguments& of_adapter(u32 adapter) const { return this[SEGMENTS + adapter]; }
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "arguments.py disagrees");
 
-struct SegmentArguments { Arguments of_each[SEGMENTS]; };
+struct SegmentArguments { Arguments of_each[SEGMENTS + ADAPTERS]; };
 
 // One matrix of a tensor's batch.
 template <int INDEX, Type STORED = TRAITS[INDEX].type>
@@ -88,8 +98,8 @@ class Matrix {
   static constexpr bool STAGED = ACCESS == Access::tma || ACCESS == Access::threads;
 
   DEVICE Matrix(const Arguments& arguments, u32 batch)
-      : tensor_(&arguments.tensors[INDEX]),
-        view_(LISTED ? &list_entries(arguments.grid)[batch].views[INDEX] : &tensor_->first), layer_(0) {
+      : tensor_(&arguments.tensors[place_of(INDEX)]),
+        view_(LISTED ? &list_entries(arguments.grid)[batch].views[place_of(INDEX)] : &tensor_->first), layer_(0) {
     if constexpr (LISTED) return;
 #pragma unroll
     for (int dimension = BATCH_RANK - 1; dimension > 0; --dimension) {

@@ -1,6 +1,6 @@
 // The skeleton of every kernel. Four parts, chosen at compile time, say what it does:
 //   Scheduler  which tile and K range come next      scheduler.cuh, groups.cuh, segments.cuh
-//   MainLoop   how a stage is loaded and multiplied  main_loop.cuh, load/, multiply/
+//   MainLoop   how a stage is loaded and multiplied  main_loop.cuh, load/, multiply/, adapters.cuh
 //   Reduction  how a tile's splits are summed        reduction/
 //   Epilogue   what is stored                        epilogue/
 #include "epilogue/epilogue.cuh"
@@ -15,7 +15,8 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
   Epilogue epilogue(arguments, coords);
   Unit unit;
   for (Scheduler scheduler(arguments.grid, worker, coords.block.split); scheduler.next(unit);) {
-    if (!ring.claim(unit.steps())) continue;
+    const u32 adapter_steps = Adapters<>::steps(arguments, unit);
+    if (!ring.claim(adapter_steps + unit.steps())) continue;
     if (GROUPED && REDUCTION == ReductionKind::none && coords.crew_is_outside(unit)) {
       ring.let_pass(unit.steps());  // Most groups end in a tile that is partly empty.
       continue;
@@ -23,7 +24,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
     epilogue.load_ahead(unit, Chunk::first_owned(coords.on_chip_split()), CHUNKS);
     ring.await_turn();
     Accumulators accum;
-    MainLoop::accumulate(accum, ring, unit.steps(), coords);
+    MainLoop::accumulate(accum, ring, adapter_steps, unit.steps(), coords);
     epilogue.begin();
     // The reduction passes on the chunks that this warpgroup must finish: all, none, or its share.
     Reduction::combine(accum, Workspace(arguments, coords), unit.peers,
@@ -92,7 +93,8 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT SegmentArguments segm
     Epilogue::initialize(CONSUMERS, lane);
     fence_barrier_initialization();  // Orders the barriers' set-up before other blocks and TMA use them.
   } else if (!LISTED && warp == 1 && elect_one()) {
-    for (const Arguments& own : segments.of_each) MainLoop::prefetch_maps(own);
+    Adapters<>::prefetch_maps(arguments);
+    for (int segment = 0; segment < SEGMENTS; ++segment) MainLoop::prefetch_maps(arguments.of_segment(segment));
     for (int segment = 0; segment < (SIDE_BY_SIDE ? SEGMENTS : 1); ++segment)
       Epilogue::prefetch_maps(arguments.of_segment(segment));
   }

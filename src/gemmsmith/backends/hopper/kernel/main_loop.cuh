@@ -1,5 +1,6 @@
 // The main loop: how one stage is loaded, and how a run of stages is multiplied.
 #pragma once
+#include "adapters.cuh"
 #include "load/by_threads.cuh"
 #include "load/by_tma.cuh"
 #include "load/dequantizing.cuh"
@@ -56,7 +57,7 @@ class MainLoop {
   DEVICE MainLoop(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 thread)
       : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
         second_(arguments, PRODUCTS == 2 ? unit : Unit{}, block, thread), a_scales_(arguments, unit, block),
-        b_scales_(arguments, unit, block), second_scales_(arguments, unit, block) {}
+        b_scales_(arguments, unit, block), second_scales_(arguments, unit, block), adapters_(arguments, unit, block) {}
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     if (arguments.grid.k > 0)
@@ -65,6 +66,19 @@ class MainLoop {
 
   DEVICE void prefetch(const Unit& unit, u32 step) const {
     for_each_loader([&](const auto& loader) { loader.prefetch(unit, step); });
+  }
+
+  // Segments of K differ only in their maps and scales.
+  DEVICE void enter_segment(const Arguments& own) { a_scales_.enter_segment(own), b_scales_.enter_segment(own); }
+
+  // Loads the next step of the unit's adapters, and says whether there was one.
+  template <LoadRole ROLE>
+  DEVICE bool load_adapter(const Arguments& arguments, u32 stage, u32 thread) {
+    if (!adapters_.has_next()) return false;
+    if (ROLE != LoadRole::scales && leads(thread)) adapters_.load_next(arguments, stage);
+    if (ROLE != LoadRole::operands && SCALED) barrier_arrive(Shared::full(stage));  // It has no scales.
+    adapters_.skip_next(arguments);
+    return true;
   }
 
   template <LoadRole ROLE>
@@ -83,13 +97,16 @@ class MainLoop {
 
   // A stage goes back PREFETCH_GAP steps late, when a wait has shown that its wgmmas are done.
   template <class Reader>
-  DEVICE static void accumulate(Accumulators& accum, Reader& ring, u32 steps, const ThreadCoords& coords) {
+  DEVICE static void accumulate(Accumulators& accum, Reader& ring, u32 adapter_steps, u32 steps,
+                                const ThreadCoords& coords) {
     constexpr bool SKIPS_STEPS = BLOCK_SPLITS > 1;
-    if (SKIPS_STEPS || NEEDS_DEFINED_ACCUM || !Multiply::OVERWRITES || steps == 0) {
+    // To the assembler, undefined accumulators are live from tile to tile, and row sums need their registers between.
+    if (SKIPS_STEPS || NEEDS_DEFINED_ACCUM || READS_ROW_SUMS || !Multiply::OVERWRITES || steps == 0) {
       accum = {};
       pin(accum);
       if (steps == 0) return ring.pass_turn();
     }
+    Adapters<>::accumulate(accum, ring, adapter_steps, coords);
     Multiply multiply;
     u32 step = 0, stage;
     const auto take_step = [&](bool is_first) {
@@ -145,10 +162,14 @@ class MainLoop {
     pin(accum);
   }
 
+  // Unless its thread is elected, the assembler wraps each of a warp's TMA instructions in a loop over lanes.
+  DEVICE static bool leads(u32 thread) {
+    return OPERAND_THREADS == 1 && LOADING_THREADS == WARP ? elect_one() : thread == 0;
+  }
+
   DEVICE void load_operands(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {
     const u32 full = Shared::full(stage);
-    // Unless its thread is elected, the assembler wraps each of a warp's TMA instructions in a loop over lanes.
-    if (OPERAND_THREADS == 1 && LOADING_THREADS == WARP ? elect_one() : thread == 0) {
+    if (leads(thread)) {
       u32 bytes = 0;
       for_each_loader([&](const auto& loader) { bytes += loader.tma_bytes(); });
       if constexpr (ONLY_TMA) barrier_arrive_expecting(full, bytes);
@@ -180,4 +201,5 @@ class MainLoop {
   Scales<OPERAND_A> a_scales_;
   Scales<OPERAND_B> b_scales_;
   Scales<OPERAND_SECOND> second_scales_;
+  Adapters<> adapters_;
 };

@@ -56,12 +56,7 @@ class RingWriter {
   DEVICE bool load_next() {
     if (!seek()) return false;
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
-    // Segments of K differ only in their maps.
-    const SegmentPlace place =
-        SUMS_SEGMENTS ? SegmentPlace::of<TILE_K>(arguments_.grid, step_) : SegmentPlace{0, step_};
-    const TensorMap* maps = SUMS_SEGMENTS ? arguments_.of_segment(place.segment).maps : maps_.current();
-    source_.template load<ROLE>(maps, place.index, cursor_.stage, thread_);
-    ++step_;
+    if (!source_.template load_adapter<ROLE>(arguments_, cursor_.stage, thread_)) load_step(step_++);
     cursor_.advance();
     return true;
   }
@@ -75,6 +70,14 @@ class RingWriter {
   }
 
  private:
+  DEVICE void load_step(u32 step) {
+    if constexpr (!SUMS_SEGMENTS) return source_.template load<ROLE>(maps_.current(), step, cursor_.stage, thread_);
+    const SegmentPlace place = SegmentPlace::of<TILE_K>(arguments_.grid, step);
+    const Arguments& own = arguments_.of_segment(place.segment);
+    source_.enter_segment(own);
+    source_.template load<ROLE>(own.maps, place.index, cursor_.stage, thread_);
+  }
+
   const Arguments& arguments_;
   BlockCoords block_;
   Scheduler scheduler_;

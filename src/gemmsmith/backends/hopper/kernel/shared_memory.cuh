@@ -27,7 +27,8 @@ struct SwizzledTile {
 
 // How many of an operand's elements one step takes along K, and how many of its rows an element holds.
 template <int INDEX>
-constexpr int STEP_LENGTH = is_packed(Matrix<INDEX>::TYPE) && !is_turned(INDEX) ? TILE_K / 2 : TILE_K;
+constexpr int STEP_LENGTH =
+    INDEX >= ADAPTER_A ? ADAPTER_K : is_packed(Matrix<INDEX>::TYPE) && !is_turned(INDEX) ? TILE_K / 2 : TILE_K;
 template <int INDEX>
 constexpr int ELEMENT_ROWS = is_turned(INDEX) ? 2 : 1;
 
@@ -44,6 +45,8 @@ DEVICE constexpr u32 vector_bytes_before() {
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
     if (Matrix<INDEX>::ACCESS == Access::quantized) values += WARPGROUP / WARP;  // Each warp's maximum.
+    if (INDEX >= FIRST_OUTPUT && TRAITS[INDEX].partial == Partial::row_sum && Matrix<INDEX>::ACCESS == Access::per_column)
+      values += WARPGROUP / WARP * CHUNK_N;  // Each warp's sums.
   });
   return values * sizeof(float);
 }
@@ -128,7 +131,7 @@ struct Shared {
   DEVICE static u32 inbox_barrier(u32 consumer) { return shared_base() + INBOX_BARRIERS + 8 * consumer; }
   DEVICE static u32 ticket() { return shared_base() + TICKET; }
   DEVICE static u32 operand(int index, u32 stage) {
-    const u32 before = (index > OPERAND_A ? TileA::BYTES : 0) + (index > OPERAND_B ? TileB::BYTES : 0);
+    const u32 before = (place_of(index) > OPERAND_A) * TileA::BYTES + (place_of(index) > OPERAND_B) * TileB::BYTES;
     return shared_base() + RING + stage * STAGE_BYTES + before;
   }
   template <int INDEX>

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
+from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import (
     MAP_BYTES,
     SharedMemory,
@@ -64,10 +64,18 @@ class KernelConfig(NamedTuple):
     segment_axis: str
     segments: int
     heads: HeadForm | None
+    adapters: int
+    adapter_operands: tuple[TensorTraits, ...]
 
     @property
     def tensors(self) -> tuple[TensorTraits, ...]:
         return self.shared.tensors
+
+    @property
+    def of_adapters(self) -> "KernelConfig":
+        """The config with an adapter's operands and step in place of the main loop's."""
+        shared = self.shared._replace(tensors=self.adapter_operands)
+        return self._replace(tile=(*self.tile[:2], ADAPTER_K), shared=shared)
 
     @property
     def scale_tensors(self) -> tuple[TensorTraits, ...]:
@@ -172,6 +180,10 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     if traits.segments > 1 and asked.load == "threads":
         raise ScheduleError("load='threads' cannot load segments")
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
+    adapter_operands: tuple[TensorTraits, ...] = ()
+    if traits.adapters:
+        plain = traits._replace(operands=traits.adapters[0])
+        adapter_operands, _ = _operands(plain, (*tile[:2], ADAPTER_K), warp_tile, cluster, asked)
     shared = fit_shared_memory(traits, operands, tile, warp_tile, consumers, asked, gpu)
     crowded = len(traits.output_scales) > 1 or shared.crew > 1
     if crowded and shared.stages == 1 and not asked.stages:  # A second pass costs less.
@@ -186,6 +198,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
         traits.batch_rank, traits.dual_side, traits.grouping, update, traits.main_loop, traits.scales,
         traits.output_scales, consumers, threads, shared, traits.segment_axis, traits.segments, traits.heads,
+        len(traits.adapters), adapter_operands,
     )  # fmt: skip
 
 

@@ -25,7 +25,7 @@ MAP_BYTES = 128
 
 _SWIZZLE_PERIOD = 1024
 _CHUNK_ROWS = _WIDEST_CHUNK = 64
-_MAXIMA_BYTES = 16  # A float for each warp.
+_MAXIMA_BYTES = _WARP_SUMS_BYTES = 16  # A float for each warp.
 _STAGED = ("tma", "threads")
 _MODEST_EPILOGUE_BYTES = 35 * KIB  # What four of the largest stages leave.
 _ENOUGH_STAGES = 5
@@ -161,12 +161,13 @@ def _epilogues(traits: GemmTraits, warp_tile: tuple[int, int], consumers: int, a
         staging = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in _STAGED)
         bundle, stored = _bundle(traits, warp_tile, chunk_n), _chunks_stored(traits, warp_tile, chunk_n, asked)
         quantized = sum(_tile_bytes(tensor, _CHUNK_ROWS, chunk_n) for tensor in tensors if tensor.access in BUNDLED)
+        sums = sum(_WARP_SUMS_BYTES * chunk_n for output in traits.row_sums if output.access == "per_column")
         inbox = 0
         if asked.reduction in ON_CHIP_REDUCTIONS:
             inbox = stored * (asked.on_chip_splits or 1) * traits.products * _CHUNK_ROWS * chunk_n * 4
         epilogues.append(SharedMemory(
             tuple(tensors), store, 0, 0, chunk_n, bundle, crew, min(buffers, stored) if staging else 1, consumers,
-            staging, quantized * _chunks(bundle, chunk_n), vector_bytes, inbox, group_bytes,
+            staging, quantized * _chunks(bundle, chunk_n), vector_bytes + sums, inbox, group_bytes,
         ))  # fmt: skip
     return epilogues
 
@@ -208,7 +209,8 @@ def _chunk_widths(traits: GemmTraits, warp_tile: tuple[int, int], asked: _Storin
         widest = min(widest, 32)  # A 128-byte line of fp32.
     if asked.reduction in SECOND_KERNEL_REDUCTIONS:
         widest = min(widest, max(8, traits.output_block[1]))  # The second kernel has a block for each bundle.
-    widths = [width for width in (64, 32, 16, 8) if width <= widest and warp_tile[1] % width == 0]
+    narrowest = 16 if any(output.access == "per_row" for output in traits.row_sums) else 8
+    widths = [width for width in (64, 32, 16, 8) if narrowest <= width <= widest and warp_tile[1] % width == 0]
     if asked.reduction not in ON_CHIP_REDUCTIONS:
         return widths
     return sorted(widths, key=lambda width: width * _chunks_stored(traits, warp_tile, width, asked))

@@ -16,7 +16,7 @@ from gemmsmith.backends.hopper.planning.quantized import (
 from gemmsmith.formats.table import FOUR_BIT_TYPES, FP8_DTYPES, WHOLE
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.kernels import HeadForm
-from gemmsmith.ir.layout import VECTOR_BYTES, Layout
+from gemmsmith.ir.layout import ROW_SUM_SIZE, VECTOR_BYTES, Layout
 
 BUNDLED = ("quantized", "heads")  # The ways of the outputs that wait in shared memory.
 
@@ -62,6 +62,7 @@ class GemmTraits(NamedTuple):
     segment_axis: str = ""
     segments: int = 1
     heads: HeadForm | None = None  # Of the last output, if it passes through a rotary.
+    adapters: tuple[tuple[TensorTraits, TensorTraits], ...] = ()  # The operands of each.
 
     @property
     def bundled_outputs(self) -> int:
@@ -69,9 +70,16 @@ class GemmTraits(NamedTuple):
         return len(self.output_scales) + bool(self.heads)
 
     @property
+    def row_sums(self) -> list[TensorTraits]:
+        """The outputs that the next epilogue finishes."""
+        return [output for output in self.outputs if output.partial == "row_sum"]
+
+    @property
     def output_block(self) -> tuple[int, int]:
-        """The fewest rows and columns of the result that hold whole blocks of every quantised output, or a head."""
+        """The fewest rows and columns of the result that hold whole blocks of quantised outputs, a head or a sum."""
         rows = columns = 1
+        if sums := self.row_sums:
+            return (1, ROW_SUM_SIZE) if sums[0].access == "per_row" else (ROW_SUM_SIZE, 1)
         if self.heads:
             return (1, self.heads.size) if self.outputs[-1].row_major else (self.heads.size, 1)
         if not self.output_scales:
@@ -151,6 +159,7 @@ def traits_of(whole: Gemm) -> GemmTraits:
         whole.segment_axis,
         1 + len(others),
         _heads_of(segments),
+        tuple([traits_of(adapter).operands for adapter in whole.adapters]),
     )
 
 
@@ -159,11 +168,19 @@ def _heads_of(segments: Sequence[Gemm]) -> HeadForm | None:
 
 
 def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
-    """Segments share a kernel, so they must be alike. Under batch invariance, their count would decide the splits."""
+    """Segments share a kernel, so they must be alike.
+
+    Under batch invariance, their count would decide the splits, and a batch whose rows do not merge would have its
+    sums finished by `Reduce`, in another order.
+    """
     first, *others = segments = gemm.segments
-    if first.plain_dtype not in _HALVES or gemm.batches > 1 or must_dequantize(first, batch_invariant):
+    if first.plain_dtype not in _HALVES or gemm.batches > 1 or not _can_adapt(first, gemm.adapters):
+        return False
+    if any(must_dequantize(segment, batch_invariant) for segment in segments):
         return False
     traits = traits_of(first)
+    if traits.row_sums and (len(traits.row_sums) > 1 or traits.bundled_outputs or batch_invariant):
+        return False
     if first.rotary:
         fits = first.rotary.form.size in _HEAD_SIZES and first.rotary.dtype in _HALVES
         fits &= not first.is_quantized or first.m <= _MOST_QUANTIZED_ROWS_WITH_HEADS
@@ -171,7 +188,17 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
             return False
     are_addressable = all(operand.access == "tma" for operand in traits.operands)
     are_alike = all(traits_of(other)._replace(heads=None) == traits._replace(heads=None) for other in others)
-    return not others or (are_addressable and are_alike and not batch_invariant)
+    return not (others or gemm.adapters) or (are_addressable and are_alike and not batch_invariant)
+
+
+def _can_adapt(base: Gemm, adapters: Sequence[Gemm]) -> bool:
+    """Adapters take the wgmma of a main loop that decodes codes into 16 bits."""
+    if not adapters:
+        return True
+    first, *others = {traits_of(adapter).operands for adapter in adapters}
+    decodes = base.k > 0 and not all(operand.format for operand in base.operands)
+    are_addressable = all((one.access, one.dtype) == ("tma", base.plain_dtype) for one in first)
+    return decodes and are_addressable and not others and all(adapter.k for adapter in adapters)
 
 
 def both_traits_of(gemm: Gemm) -> tuple[GemmTraits, GemmTraits]:

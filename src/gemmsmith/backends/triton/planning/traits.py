@@ -164,7 +164,7 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
     axis, segments = gemm.segment_axis, gemm.segments
     if axis not in ("k", "n") or batch_invariant or gemm.batches > 1 or gemm.plain_dtype.itemsize != 2:
         return False
-    if any(one.rotary or one.partial_input or not one.flops or must_dequantize(one) for one in segments):
+    if any(one.rotary or one.has_row_sums or not one.flops or must_dequantize(one) for one in segments):
         return False
     if (axis == "k" and gemm.is_quantized) or sum(getattr(one, axis) for one in segments) > _LONGEST_SEGMENTS:
         return False

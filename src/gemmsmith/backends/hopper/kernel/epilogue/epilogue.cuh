@@ -60,7 +60,9 @@ class Epilogue {
 
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       const Chunk& output = outputs[INDEX - FIRST_OUTPUT];
-      if constexpr (TRAITS[INDEX].partial != Partial::none)
+      if constexpr (TRAITS[INDEX].partial == Partial::row_sum)
+        RowSumOutput<INDEX>::store(own(), coords_, slice_, chunk, output, row_sum_);
+      else if constexpr (TRAITS[INDEX].partial != Partial::none)
         Output<INDEX>::store_partial(own(), coords_, region, output);
       else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
         Output<INDEX>::store_directly(own(), coords_, region, output);
@@ -124,4 +126,5 @@ class Epilogue {
   InputStream stream_;
   Region slice_;
   u32 batch_ = 0, segment_ = 0;
+  float row_sum_;  // Of the bundle so far.
 };

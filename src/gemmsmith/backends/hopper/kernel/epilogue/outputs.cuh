@@ -2,7 +2,7 @@
 // sent on by TMA or by the warpgroup.
 #pragma once
 #include "epilogue/staging.cuh"
-#include "finish/rows.cuh"
+#include "finish/reducing.cuh"
 
 template <int INDEX>
 class Output {
@@ -84,20 +84,5 @@ class Output {
       for (int turn = 0; turn < IN_FLIGHT; ++turn, next += stride)
         store_global_if<BYTES>(line + turn * LINES_AT_ONCE < lines, next, elements[turn]);
     }
-  }
-
- private:
-  // COUNT lanes, whose numbers differ from FIRST_BIT up, each give a part of COUNT totals, and each gets one of them.
-  // Every exchange halves what a lane still holds, so there are fewer shuffles than totals.
-  template <class Step, int FIRST_BIT, int COUNT>
-  DEVICE static float reduce_and_scatter(float (&parts)[COUNT], u32 lane) {
-#pragma unroll
-    for (int bit = FIRST_BIT, left = COUNT / 2; left > 0; bit *= 2, left /= 2)
-#pragma unroll
-      for (int pair = 0; pair < left; ++pair) {
-        const float even = parts[2 * pair], odd = parts[2 * pair + 1];
-        parts[pair] = Step::pair(lane & bit ? odd : even, from_lane_xor(lane & bit ? even : odd, bit));
-      }
-    return parts[0];
   }
 };

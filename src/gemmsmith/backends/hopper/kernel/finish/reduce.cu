@@ -1,7 +1,8 @@
 // Finishes a reduction of contiguous fp32 values [outer, length, inner].
 // A warp takes a row if `inner` is 1. Otherwise a block takes 32 columns, and each of its warps every 32nd row.
 #include "config.cuh"
-#include "finish/rows.cuh"
+#include "finish/reducing.cuh"
+#include "ptx/memory.cuh"
 
 // `small.py` mirrors it.
 struct Arguments {
@@ -12,6 +13,27 @@ struct Arguments {
 
 using Step = Reducing<OPERATION>;
 constexpr int WARPS = THREADS / WARP, BYTES = bytes_of(TYPE), IN_FLIGHT = 8;
+
+// A lane takes four neighbours in every 128.
+DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
+  constexpr int QUADS = 4;
+  float total = Step::neutral();
+#pragma unroll 1
+  for (u32 start = 0; start < length; start += 4 * QUADS * WARP) {
+    const auto place = [&](int load) { return start + load / 4 * 4 * WARP + 4 * lane + load % 4; };
+    u32 loaded[4 * QUADS];
+#pragma unroll
+    for (int load = 0; load < 4 * QUADS; ++load)
+      loaded[load] = load_global_if<4>(place(load) < length, row + 4ull * place(load));
+    const auto at = [&](int load) { return place(load) < length ? decode<Type::fp32>(loaded[load]) : Step::neutral(); };
+#pragma unroll
+    for (int load = 0; load < 4 * QUADS; load += 4)
+      total = Step::pair(total, Step::pair(Step::pair(at(load), at(load + 1)), Step::pair(at(load + 2), at(load + 3))));
+  }
+#pragma unroll
+  for (int bit = 1; bit < WARP; bit *= 2) total = Step::pair(total, from_lane_xor(total, bit));
+  return total;
+}
 
 DEVICE float reduce_column(const Arguments& arguments, u64 layer, u64 column, u32 warp) {
   const char* first = arguments.values + 4 * (layer * arguments.length * arguments.inner + column);
@@ -44,10 +66,7 @@ KERNEL(THREADS, 1) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   if constexpr (BY_ROWS) {
     const u64 row = u64(block_index()) * WARPS + warp;
     if (row >= arguments.outer) return;
-    float total[1];
-    reduce_rows<OPERATION, false>(total, arguments.length, lane,
-                                  [&](int) { return arguments.values + 4 * row * arguments.length; });
-    store(lane == 0, row, total[0]);
+    store(lane == 0, row, reduce_row(arguments.values + 4 * row * arguments.length, arguments.length, lane));
   } else {
     const u32 per_layer = (arguments.inner + WARP - 1) / WARP, layer = block_index() / per_layer;
     const u64 column = u64(block_index() % per_layer) * WARP + lane;

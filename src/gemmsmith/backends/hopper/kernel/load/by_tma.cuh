@@ -13,7 +13,7 @@ class TmaLoader : public Loader {
   using Source = Loaded::Source;
   using Tile = Loaded::Tile;
   static constexpr bool IS_A = Loaded::IS_A;
-  static constexpr int SHARERS = Loaded::SHARERS, SHARE_LINES = Loaded::SHARE_LINES;
+  static constexpr int SHARERS = Loaded::SHARERS, SHARE_LINES = Loaded::SHARE_LINES, PLACE = place_of(INDEX);
   static constexpr bool HAS_EDGE_MAP =
       Loaded::K_MAJOR && !LISTED && GROUPING != (IS_A ? Grouping::rows : Grouping::columns);
 
@@ -28,8 +28,8 @@ class TmaLoader : public Loader {
 
   DEVICE static void prefetch_maps(const Arguments& arguments) {
     const u32 rows = IS_A ? arguments.grid.m : arguments.grid.n;
-    if (!HAS_EDGE_MAP || rows >= SHARE_LINES) tma_prefetch_map(arguments.maps[INDEX]);
-    if (HAS_EDGE_MAP && rows % SHARE_LINES > 0) tma_prefetch_map(arguments.maps[TENSORS + INDEX]);
+    if (!HAS_EDGE_MAP || rows >= SHARE_LINES) tma_prefetch_map(arguments.maps[PLACE]);
+    if (HAS_EDGE_MAP && rows % SHARE_LINES > 0) tma_prefetch_map(arguments.maps[TENSORS + PLACE]);
   }
 
   // Of all the tiles that need a part of an operand, only the first fetches it.
@@ -53,7 +53,7 @@ class TmaLoader : public Loader {
 
  private:
   DEVICE const TensorMap& map(const TensorMap* maps) const {
-    return maps[HAS_EDGE_MAP && rows_ < first_line_ + SHARE_LINES ? TENSORS + INDEX : INDEX];
+    return maps[HAS_EDGE_MAP && rows_ < first_line_ + SHARE_LINES ? TENSORS + PLACE : PLACE];
   }
 
   template <class Visit>

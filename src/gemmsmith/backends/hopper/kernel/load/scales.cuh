@@ -19,6 +19,7 @@ struct Scales {
   };
 
   DEVICE Scales(const Arguments&, const Unit&, BlockCoords) {}
+  DEVICE void enter_segment(const Arguments&) {}
   template <int THREADS>
   DEVICE bool load(u32, u32, u32) const { return false; }
   DEVICE static Round read_round(u32, int, const ThreadCoords&, u32) { return {}; }
@@ -53,12 +54,11 @@ class Scales<INDEX, true> {
 
   DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockCoords block)
       : first_(Loaded::first_row(unit, block)) {
-    const Source source(arguments, unit.batch);
-    const u32 ends[] = {(Loaded::IS_A ? unit.rows : unit.columns).end, unit.depth.end};
-    const i64 strides[] = {source.line_bytes(), BYTES * source.step()};
-    last_row_ = ends[TURNED] - 1, count_ = ceil_div(ends[!TURNED], DEPTH) * SCALE_WORDS;
-    corner_ = source.at(0, 0), row_bytes_ = strides[TURNED], word_bytes_ = PER_WORD * strides[!TURNED];
-    in_fours_ = row_bytes_ == 4 && (u64(corner_) | word_bytes_ | 4 * first_row(0)) % 16 == 0;
+    point_at(Source(arguments, unit.batch), (Loaded::IS_A ? unit.rows : unit.columns).end, unit.depth.end);
+  }
+
+  DEVICE void enter_segment(const Arguments& own) {
+    point_at(Source(own, 0), Loaded::IS_A ? own.grid.m : own.grid.n, own.grid.k);
   }
 
   // For whole warps. Says whether this thread has made an `async_copy`.
@@ -112,6 +112,14 @@ class Scales<INDEX, true> {
   static constexpr int PER_WORD = ARE_BYTES ? 4 : 1;  // Of what `count_` counts.
   static constexpr bool WORD_FOR_EACH_ROW = BLOCK_ROWS == 1 && BYTES == 4;
   static constexpr bool FOURS_PAY = WORD_FOR_EACH_ROW && ROWS * WORDS > 2 * WARP;
+
+  DEVICE void point_at(const Source& source, u32 rows, u32 depth) {
+    const u32 ends[] = {rows, depth};
+    const i64 strides[] = {source.line_bytes(), BYTES * source.step()};
+    last_row_ = ends[TURNED] - 1, count_ = ceil_div(ends[!TURNED], DEPTH) * SCALE_WORDS;
+    corner_ = source.at(0, 0), row_bytes_ = strides[TURNED], word_bytes_ = PER_WORD * strides[!TURNED];
+    in_fours_ = row_bytes_ == 4 && (u64(corner_) | word_bytes_ | 4 * first_row(0)) % 16 == 0;
+  }
 
   DEVICE u32 first_row(u32 step) const { return TURNED ? step * TILE_K : first_; }
   DEVICE u32 first_word(u32 step) const { return TURNED ? first_ / SCALED_K * ROUND_WORDS : step * WORDS; }

@@ -10,7 +10,7 @@
 DEVICE void pin(Accumulators& accum) {
   accum.for_each_chunk([](int, AccumChunk& chunk) {
 #pragma unroll
-    for (float& value : chunk.values) pin_register(value);
+    for (int value = 0; value < ACCUM_VALUES; ++value) pin_register(chunk.values[value]);
   });
 }
 
