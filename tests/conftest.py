@@ -202,6 +202,12 @@ def gpu(request):
     return Backend(_gpu_backend(), "cuda")
 
 
+@pytest.fixture(params=["reference", pytest.param("gpu", marks=pytest.mark.gpu)])
+def quick_backend(request):
+    """For tests that would take too long on the simulator and the interpreter."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def hopper(gpu):
     if gpu.name != "hopper":

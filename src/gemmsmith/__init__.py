@@ -11,6 +11,7 @@ from gemmsmith.api.dense import linear, matmul
 from gemmsmith.api.explain import explain
 from gemmsmith.api.fuse import fuse
 from gemmsmith.api.grouped import grouped_matmul
+from gemmsmith.api.loss import linear_cross_entropy
 from gemmsmith.api.moe import moe
 from gemmsmith.api.quantize import quantize
 from gemmsmith.api.tune import tune
@@ -34,6 +35,7 @@ __all__ = [
     "fuse",
     "grouped_matmul",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "moe",
     "quantize",

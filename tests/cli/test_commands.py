@@ -92,6 +92,12 @@ def test_the_model_suite_races_torch_compile(no_gpu, tmp_path):
     assert all(row["setting"] in ("torch.compile", "eager") and row["ratio"] > 0 for row in rows.values())
 
 
+def test_the_head_suite_checks_the_loss_and_both_gradients(no_gpu, tmp_path):
+    assert main(["bench", "head", "--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.png")]) == 0
+    (row,) = json.loads((tmp_path / "r.json").read_text())["head"]
+    assert row["case"] == "128x127x64" and len(row["error_ratios"]) == 3 and max(row["error_ratios"]) < 1.25
+
+
 @pytest.mark.gpu
 def test_bench_on_a_gpu(gpu, tmp_path):
     assert main(["bench", "16x1024x1024", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0

@@ -55,11 +55,6 @@ class Logits(torch.nn.Module):
         return self.model(input_ids=ids, use_cache=False).logits
 
 
-@pytest.fixture(params=["reference", pytest.param("gpu", marks=pytest.mark.gpu)])
-def quick_backend(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.mark.parametrize("family", slow_but_the_first(DENSE))
 def test_a_family_trains_as_accurately_as_without_it(quick_backend, family):
     model = Logits(tiny(family, torch.bfloat16)).to(quick_backend.device)

@@ -163,6 +163,7 @@ class Builder:
         return self.node("product", (a, b, *offsets), (*batch, a.shape[-2], b.shape[-1]), dtype, options)
 
     def reduce(self, operation: str, value: Node, dimensions: Sequence[int], dtype: torch.dtype) -> Node:
+        self.require(operation != "logsumexp" or [*dimensions] == [value.ndim - 1], "logsumexp is of rows only")
         shape = tuple(1 if index in dimensions else size for index, size in enumerate(value.shape))
         return self.node("reduce", (value,), shape, dtype, Reduction(operation, tuple(sorted(dimensions))))
 

@@ -109,6 +109,7 @@ class Dequantize:
 class Reduce:
     """Takes fp32 values [outer, length, inner], and fills their "sum" or "amax" along `length`, over `divisor`.
 
+    If `inner` is 1, it may be their "logsumexp".
     The order of a sum depends on nothing but `length` and on whether `inner` is 1.
     """
 

@@ -22,7 +22,7 @@ def alignment_of(tensor: Tensor) -> int:
 
 
 class PartialReduction(NamedTuple):
-    """Marks an output that holds the "sum" or "amax" of every PARTIAL_SIZE rows, or columns, in fp32.
+    """Marks an output that holds the "sum", "amax" or "logsumexp" of every PARTIAL_SIZE rows, or columns, in fp32.
 
     The size is fixed, and so is the order, so the bits depend on no schedule. A "row_sum" is of ROW_SUM_SIZE
     columns, which leaves so few that the epilogue which takes them as an input can finish them.

@@ -71,8 +71,13 @@ class Encoding(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    operation: str  # "sum", "mean" or "amax".
+    operation: str  # "sum", "mean", "amax", or "logsumexp" of the last dimension alone.
     dimensions: tuple[int, ...]  # They keep size 1.
+
+    @property
+    def step(self) -> str:
+        """What is done to any part of the values, and then to those results."""
+        return "sum" if self.operation == "mean" else self.operation
 
 
 ORDINARY = ProductOptions()

@@ -135,6 +135,14 @@ def tensors_of(layer: Linear) -> tuple[Any, Any, Any]:
     return layer.weight, layer.bias, layer.input_scale
 
 
+def is_only_its_tensors(layer: Any) -> bool:
+    """Whether calling a layer would do nothing but `F.linear` with its `weight` and `bias`."""
+    if type(layer).forward not in (Linear.forward, nn.Linear.forward) or "forward" in layer.__dict__:
+        return False
+    settings = [getattr(layer, name, None) for name in ("activation", "activation_format", "recipe")]
+    return not internals.has_hooks(layer) and all(setting is None for setting in settings)
+
+
 def _checked_scale(scale: Any) -> Tensor | None:
     if scale is None:
         return None

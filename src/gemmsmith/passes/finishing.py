@@ -29,7 +29,7 @@ def reduced(script: Script, node: Node, values: Place, is_from_a_kernel: bool, i
         shape[first:end], is_last = [1] * (end - first), (first, end) == runs[-1]
         dtype, divisor = node.dtype if is_last else torch.float32, count if is_last and operation == "mean" else 1
         result = script.allocate(Strided.fresh(tuple(shape), dtype))
-        kernel = Reduce("amax" if operation == "amax" else "sum", sizes, dtype, divisor)
+        kernel = Reduce(node.attribute.step, sizes, dtype, divisor)
         script.steps.append(Launch(kernel, (values.start, result.slot), (result.slot,)))
         values = result
     return values

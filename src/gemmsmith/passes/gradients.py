@@ -269,6 +269,9 @@ class _Deriver:
 
     def reduced_gradient(self, reduced: Node, grad: Node) -> Node:
         builder, (base,), (operation, dimensions) = self.builder, reduced.arguments, reduced.attribute
+        if operation == "logsumexp":
+            softmax = builder.apply("exp", builder.apply("sub", self.recall(base), self.recall(reduced)))
+            return builder.apply("mul", softmax, grad)
         if operation != "amax":
             spread, count = builder.expand(grad, base.shape), element_count(base.shape[at] for at in dimensions)
             return builder.apply("div", spread, count) if operation == "mean" else spread

@@ -72,12 +72,12 @@ def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[in
 
 
 def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None:
-    (operation, dimensions), rank = reduced.attribute, reduced.ndim
+    dimensions, rank = reduced.attribute.dimensions, reduced.ndim
     if reduced.arguments[0].dtype.itemsize > 4 or not {rank - 1, rank - 2} & set(dimensions):
         return None
     if kernel.row_offsets and rank - 1 not in dimensions:  # A group may start inside the rows of one partial result.
         return None
-    return PartialReduction("amax" if operation == "amax" else "sum", rank - 1 not in dimensions)
+    return PartialReduction(reduced.attribute.step, rank - 1 not in dimensions)
 
 
 def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:

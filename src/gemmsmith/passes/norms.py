@@ -88,7 +88,7 @@ def row_scaled(operand: Node) -> RowScaled | None:
     others = [one for one in factors if one not in of_rows]
     sums = list(dict.fromkeys(node for one in of_rows for node in _sums_behind(one.node)))
     are_row_sums = all(
-        node.attribute.operation != "amax"
+        node.attribute.step == "sum"
         and node.attribute.dimensions == (value.ndim - 1,)
         and node.arguments[0].shape == value.shape
         for node in sums

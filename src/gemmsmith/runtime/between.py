@@ -23,6 +23,8 @@ def _finish_reduction(
 ) -> Tensor:
     """`values` may be a kernel's partial results. In float64, the order of a sum shows in no fp32 bit."""
     wide = torch.promote_types(dtype, torch.float64 if in_any_order else torch.float32)
+    if operation == "logsumexp":
+        return values.to(wide).logsumexp(dimensions, keepdim=True).to(dtype).contiguous()
     total = values.amax(dimensions, keepdim=True) if operation == "amax" else values.sum(dimensions, True, dtype=wide)
     return (total / count if operation == "mean" else total).to(dtype).contiguous()
 

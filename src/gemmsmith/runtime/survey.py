@@ -148,8 +148,8 @@ def _form(gemm: Gemm) -> tuple[Any, ...]:
         alignment = layout.vector_bytes, math.gcd(length, _PIECE)
         varies = bool(layout.row_stride), bool(layout.column_stride), any(layout.batch_strides)
         loading = (bisect.bisect_left(_SHORT, length), math.gcd(pitch, _BLOCK)) if tensor.role == "operand" else ()
-        tensors.append((tensor.role, layout.dtype, layout.row_major, *alignment, *varies, *loading))
+        tensors.append((tensor.role, layout.dtype, layout.row_major, layout.partial, *alignment, *varies, *loading))
     if axis := gemm.segment_axis:
         sizes += [getattr(segment, axis) * (axis != gemm.token_axis) for segment in gemm.segments]
-    tensors.append((gemm.rotary and gemm.rotary.form, gemm.has_row_sums))
+    tensors.append(gemm.rotary and gemm.rotary.form)
     return gemm.token_axis, gemm.epilogue, gemm.grouping, gemm.dequantized, gemm.batch, *sizes, *tensors

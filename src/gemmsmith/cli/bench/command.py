@@ -22,6 +22,7 @@ from gemmsmith.cli.bench import (
     draws,
     fused,
     grouped,
+    head,
     host,
     isolation,
     model,
@@ -291,6 +292,13 @@ def _run_model(bench: _Bench) -> Any:
     return _listed(rows)
 
 
+def _run_head(bench: _Bench) -> Any:
+    cases = _progress(list(head.CASES if bench.device == "cuda" else head.CPU_CASES), "head")
+    rows = [head.row_of(case, bench.device, bench.request.seconds) for case in cases]
+    _show(bench, "gs.linear_cross_entropy against torch.compile", rows, report.head_table, report.plot_ratios)
+    return _listed(rows)
+
+
 def _run_requests(bench: _Bench) -> Any:
     _need_transformers("requests")
     count, longest = (200, 4096) if bench.device == "cuda" else (8, _CPU_SIZE)
@@ -311,6 +319,7 @@ _SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
     "quantize": _run_quantize,
     "reserved": _run_reserved,
     "model": _run_model,
+    "head": _run_head,
     "requests": _run_requests,
     "host": _run_host,
 }

@@ -1,6 +1,6 @@
 """Checks one case against float64, and then times it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -94,6 +94,14 @@ def input_sets(case: Workload, device: str) -> list[tuple[Any, ...]]:
 def floor_us(case: Workload, plans: Sequence[Plan]) -> float:
     """Returns the least time that the GPU could take. The case's count of operations covers any backward pass."""
     return max(sum(plan.floor_us for plan in plans), plans[0].arithmetic_us(case.flops))
+
+
+def peak_bytes(step: Callable[[], Any]) -> int:
+    """Returns the most memory that a step adds on the GPU."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def turn_seconds(seconds: float) -> float:

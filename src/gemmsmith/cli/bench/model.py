@@ -12,7 +12,7 @@ from torch import Tensor
 import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.cli.bench.architectures import GPT2, build, check, width_of
-from gemmsmith.cli.bench.measure import turn_seconds
+from gemmsmith.cli.bench.measure import peak_bytes, turn_seconds
 from gemmsmith.runtime import timing
 
 OURS = "gemmsmith"
@@ -161,13 +161,6 @@ def prepared(case: Case, device: str) -> Race:
     return Race(case, steps, seconds)
 
 
-def _peak_bytes(step: Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
-
-
 def timed(race: Race, device: str, seconds: float) -> Row:
     case, calls, compiled = race.case, {name: [step] for name, step in race.steps.items()}, next(iter(race.steps))
     if device == "cpu":
@@ -178,7 +171,7 @@ def timed(race: Race, device: str, seconds: float) -> Row:
         times = timing.host_us(calls, count=1, rounds=max(3, round(10 * seconds)), until_done=True)
     rival, spaced, memory = min(times.keys() - {OURS}, key=times.__getitem__), None, None
     if device == "cuda" and case.kind != "decode":
-        spaced, memory = times[rival] / times[OURS], _peak_bytes(race.steps[OURS]) / _peak_bytes(race.steps[compiled])
+        spaced, memory = times[rival] / times[OURS], peak_bytes(race.steps[OURS]) / peak_bytes(race.steps[compiled])
         times = timing.sustained({name: calls[name] for name in (rival, OURS)}, turn_seconds(seconds), eager=True)
     first_call = race.first_seconds[OURS] / race.first_seconds[compiled]
     return Row(str(case), times[OURS], times[rival], times[rival] / times[OURS], rival, spaced, memory, first_call)

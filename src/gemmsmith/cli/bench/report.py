@@ -8,7 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from gemmsmith.cli.bench import serving
+from gemmsmith.cli.bench import head, serving
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.host import HostTime
 from gemmsmith.cli.bench.measure import Measurement
@@ -122,6 +122,18 @@ def model_table(title: str, rows: Sequence[Row]) -> Table:
         "peak memory and the first call are ours over torch.compile's; LoRA's cases need PEFT\n"
         "four layers with random weights stand for each model"
     )
+    return table
+
+
+def head_table(title: str, rows: Sequence[head.Row]) -> Table:
+    table = _table(
+        title, ("tokens x classes x width", "ours\nµs", "rival\nµs", "ratio", "peak GiB,\nours; rival", "errors")
+    )
+    for row in rows:
+        peaks = "; ".join(f"{count / 2**30:.2f}" if count else "-" for count in (row.our_bytes, row.stock_bytes))
+        errors = "; ".join(f"{ratio:.2f}" for ratio in row.error_ratios)
+        table.add_row(row.case, f"{row.ours:.0f}", f"{row.stock:.0f}", f"{row.ratio:.3f}", peaks, errors)
+    table.caption = "errors are ours over the rival's: of the loss, the input's gradient and the weight's"
     return table
 
 

@@ -13,6 +13,7 @@ from gemmsmith.compat.transformers import layers
 from gemmsmith.compat.transformers.converters import converters_for, is_class
 from gemmsmith.compat.transformers.experts import register
 from gemmsmith.compat.transformers.loading import adopt_loaded_codes
+from gemmsmith.compat.transformers.loss import fused_forward_of
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.nn.classes import grafted, set_class
 from gemmsmith.nn.conversion import Model, checked_arguments, convert_layers, places_in
@@ -28,14 +29,25 @@ _MLPS = (
 
 
 def convert(
-    model: Model, format: str | None = None, activation_format: str | None = None, *, ignore: Iterable[str] = ()
+    model: Model,
+    format: str | None = None,
+    activation_format: str | None = None,
+    *,
+    ignore: Iterable[str] = (),
+    fused_loss: bool = False,
 ) -> Model:
     """Does what `gs.nn.convert` does and converts Transformers' own modules too, in place. Returns `model`.
 
     Gated MLPs run as two kernels, and experts on `gs.moe`; gated ones that are quantised become `gs.nn.Experts`. The
     layers of an FP8 or a compressed-tensors checkpoint keep their codes. `save_pretrained` saves the result.
+
+    With `fused_loss`, a causal model that is training and is given `labels=` gets its loss from
+    `gs.linear_cross_entropy`, and returns `logits=None`.
     """
     ignore = checked_arguments(model, format, activation_format, ignore)
+    if not isinstance(fused_loss, bool):
+        raise TypeError(f"fused_loss must be True or False, not {fused_loss!r}")
+    causal, forward = fused_forward_of(model, activation_format, ignore) if fused_loss else (None, None)
     adopt_loaded_codes(model)
     convert_layers(model, format, activation_format, ignore, converters_for(model))
     register()
@@ -44,6 +56,8 @@ def convert(
             _convert_block(place.module)
     share_input_scales(model)
     prepare_for_saving(model)
+    if causal is not None:
+        causal.forward = forward
     return model
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from gemmsmith import backends, internals
 from gemmsmith.frontend.inductor.carving import Findings, Target, carve
+from gemmsmith.frontend.inductor.heads import fuse_heads
 from gemmsmith.frontend.inductor.saving import prepare
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.runtime.settings import settings
@@ -71,6 +72,8 @@ class Backend:
         target = Target(self._gpu_of, settings.batch_invariant, bool(setting("emulate_precision_casts")))
         if target.batch_invariant:
             chosen |= {name: value for name, value in _UNDER_BATCH_INVARIANCE.items() if setting(name) is not None}
+        if not target.keeps_roundings:
+            fuse_heads(graph, lambda device: target.batch_invariant or self._gpu_of(device).is_timed)
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
         tensors = [value for value in values if isinstance(value, Tensor)]
         devices = {tensor.device for tensor in tensors}

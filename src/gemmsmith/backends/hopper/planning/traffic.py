@@ -11,7 +11,7 @@ from gemmsmith.planning.extent import Extent
 
 LINE_BYTES = 128  # Of L2, and of the widest panel.
 
-_PARTIAL_INSTRUCTIONS = 5
+_PARTIAL_INSTRUCTIONS = {None: 0, "sum": 5, "row_sum": 5, "amax": 5, "logsumexp": 15}  # The last is counted.
 _QUANTIZING_INSTRUCTIONS = 12  # Counted, not timed.
 
 
@@ -54,7 +54,7 @@ class Traffic(NamedTuple):
         matrices = [tensor for tensor in traits.inputs + traits.outputs if not tensor.access.startswith("per_")]
         result_bytes = sum([(tensor.code or tensor.dtype).itemsize for tensor in matrices])
         instructions = gemm.epilogue.instructions + _QUANTIZING_INSTRUCTIONS * bool(traits.bundled_outputs)
-        instructions += _PARTIAL_INSTRUCTIONS * sum([bool(output.partial) for output in traits.outputs])
+        instructions += sum([_PARTIAL_INSTRUCTIONS[output.partial] for output in traits.outputs])
         # Lines that run along the tokens change with each count, which must not change the shortlist.
         a = Lines() if "mk"[gemm.a.row_major] == token_axis else Lines.of(gemm.a)
         b = Lines() if "kn"[gemm.b.row_major] == token_axis else Lines.of(gemm.b)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Arguments, Matrix, access_of, ceil_div, inside, locate, window
-from gemmsmith.backends.triton.kernel.functions import maximum
+from gemmsmith.backends.triton.kernel.functions import combined
 from gemmsmith.backends.triton.kernel.numbers import INFINITY, narrowed, rounded, type_named, widened
 from gemmsmith.backends.triton.kernel.operand import operand_count
 from gemmsmith.backends.triton.kernel.quantizer import quantized
@@ -42,7 +42,7 @@ def _reduce_eights(values: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
     """Reduces every eight columns, pair by pair, so that the order depends on no layout."""
     for _ in tl.static_range(3):
         even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
-        values = even + odd if OPERATION == "sum" else maximum(even, odd)
+        values = combined(even, odd, OPERATION)
     return values
 
 

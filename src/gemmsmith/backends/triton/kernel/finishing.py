@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import ceil_div, known_multiple, pointer_to
-from gemmsmith.backends.triton.kernel.functions import maximum
+from gemmsmith.backends.triton.kernel.functions import combined
 from gemmsmith.backends.triton.kernel.launching import name_of
 from gemmsmith.backends.triton.kernel.numbers import INFINITY, narrowed, type_named, widened
 
@@ -43,8 +43,11 @@ def reduce(arguments: tl.tuple, R: tl.constexpr, NAME: tl.constexpr) -> None:
     for chunk in range(ceil_div(length, TERMS)):
         term = tl.cast(chunk, tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
         terms = tl.load(lines + (term if R.by_rows else term * inner), exists[:, None] & (term < length), other=NEUTRAL)
-        totals = totals + terms if R.operation == "sum" else maximum(totals, terms)
+        totals = combined(totals, terms, R.operation)
     total = _divided_sum(totals, divisor) if R.operation == "sum" else _largest(totals)
+    if R.operation == "logsumexp":
+        shift = tl.where(tl.abs(total) < INFINITY, total, 0.0)
+        total = shift + tl.log(tl.sum(tl.exp(totals - shift[:, None]), 1))
     tl.store(pointer_to(results, type_named(R.dtype)) + place, narrowed(total, type_named(R.dtype)), exists)
 
 

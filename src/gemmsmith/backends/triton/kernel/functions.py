@@ -72,3 +72,12 @@ def normal_cdf(x: tl.tensor) -> tl.tensor:
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation in the negative tail."""
     return x * sigmoid(x * (0.044715 * 1.5957691216057308 * x * x + 1.5957691216057308))
+
+
+@triton.jit
+def combined(a: tl.tensor, b: tl.tensor, OPERATION: tl.constexpr) -> tl.tensor:
+    """One step of a reduction."""
+    result = a + b if OPERATION == "sum" else maximum(a, b)
+    if OPERATION == "logsumexp":
+        result += tl.log(1.0 + tl.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))  # Equal infinities differ by NaN.
+    return result

@@ -3,8 +3,6 @@
 #pragma once
 #include "ptx/numbers.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
-
 template <Type TYPE>
 DEVICE float rounded(float x) { return decode<TYPE>(encode<TYPE>(x)); }
 

@@ -15,7 +15,8 @@ using Step = Reducing<OPERATION>;
 constexpr int WARPS = THREADS / WARP, BYTES = bytes_of(TYPE), IN_FLIGHT = 8;
 
 // A lane takes four neighbours in every 128.
-DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
+template <class Step, class Term>
+DEVICE float reduce_row(const char* row, u32 length, u32 lane, Term term_of) {
   constexpr int QUADS = 4;
   float total = Step::neutral();
 #pragma unroll 1
@@ -25,7 +26,9 @@ DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
 #pragma unroll
     for (int load = 0; load < 4 * QUADS; ++load)
       loaded[load] = load_global_if<4>(place(load) < length, row + 4ull * place(load));
-    const auto at = [&](int load) { return place(load) < length ? decode<Type::fp32>(loaded[load]) : Step::neutral(); };
+    const auto at = [&](int load) {
+      return place(load) < length ? term_of(decode<Type::fp32>(loaded[load])) : Step::neutral();
+    };
 #pragma unroll
     for (int load = 0; load < 4 * QUADS; load += 4)
       total = Step::pair(total, Step::pair(Step::pair(at(load), at(load + 1)), Step::pair(at(load + 2), at(load + 3))));
@@ -33,6 +36,16 @@ DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
 #pragma unroll
   for (int bit = 1; bit < WARP; bit *= 2) total = Step::pair(total, from_lane_xor(total, bit));
   return total;
+}
+
+// A long chain of log-sum-exps would round at the size of the result in every step, so that takes two passes.
+DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
+  const auto itself = [](float value) { return value; };
+  if constexpr (OPERATION != Partial::logsumexp) return reduce_row<Step>(row, length, lane, itself);
+  const float largest = reduce_row<Reducing<Partial::amax>>(row, length, lane, itself);
+  const float shift = fabsf(largest) < -negative_infinity() ? largest : 0.0f;
+  const auto shifted = [&](float value) { return fast_exp2(LOG2_E * (value - shift)); };
+  return shift + logf(reduce_row<Reducing<Partial::sum>>(row, length, lane, shifted));
 }
 
 DEVICE float reduce_column(const Arguments& arguments, u64 layer, u64 column, u32 warp) {

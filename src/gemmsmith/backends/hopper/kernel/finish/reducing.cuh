@@ -1,4 +1,4 @@
-// The steps of a sum or a maximum in fp32.
+// The steps of a reduction in fp32.
 #pragma once
 #include "ptx/numbers.cuh"
 #include "ptx/threads.cuh"
@@ -6,7 +6,12 @@
 template <Partial OPERATION>
 struct Reducing {
   DEVICE static float neutral() { return OPERATION == Partial::sum ? 0.0f : negative_infinity(); }
-  DEVICE static float pair(float a, float b) { return OPERATION == Partial::sum ? a + b : max_keeping_nan(a, b); }
+  DEVICE static float pair(float a, float b) {
+    if constexpr (OPERATION == Partial::sum) return a + b;
+    if constexpr (OPERATION == Partial::amax) return max_keeping_nan(a, b);
+    // Two equal infinities differ by NaN, which `fminf` passes over.
+    return fmaf(fast_log2(1.0f + fast_exp2(fminf(-LOG2_E * fabsf(a - b), 0.0f))), LN_2, max_keeping_nan(a, b));
+  }
 };
 
 DEVICE float divided(float total, float divisor) { return total / divisor; }
