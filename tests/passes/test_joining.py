@@ -500,3 +500,15 @@ def test_the_kernels_of_heads_neither_spill_nor_serialise(normalizes, format, py
         :: 1 if pytestconfig.getoption("--every-case") else 10
     ]:
         compiled_cleanly(listed)
+
+
+def test_the_rows_of_each_member_of_a_list_may_be_summed(backend):
+    def summed(lefts, rights):
+        members = gs.grouped_matmul(lefts, rights, out_dtype=torch.float32)
+        return [gs.linear(lefts[0], lefts[0], out_dtype=torch.float32) * one.sum(-1, keepdim=True) for one in members]
+
+    lefts = [backend.integers(8, k).sign() for k in (64, 128)]
+    rights = [backend.integers(k, n).sign() for k, n in ((64, 64), (128, 72))]
+    square = lefts[0].double() @ lefts[0].double().T
+    for result, a, b in zip(gs.fuse(summed)(lefts, rights), lefts, rights, strict=True):
+        assert_same(result, square * (a.double() @ b.double()).sum(-1, keepdim=True))

@@ -91,10 +91,10 @@ class _Joiner:
     def _summing(self, index: int, partials: int, node: Reduce) -> tuple[Launch, Layout] | None:
         """Returns the launch that writes partial sums with a "row_sum" in their place, and the layout of that."""
         launch = self.steps[index]
-        if not (isinstance(launch, Launch) and isinstance(gemm := launch.kernel, Gemm)):
+        if not (isinstance(launch, Launch) and isinstance(gemm := launch.kernel, Gemm)) or gemm.grouping:
             return None
         output = next(tensor for tensor in gemm.outputs if launch.tensors[0][tensor.name] == partials)
-        if gemm.grouping or output.layout.partial != ("sum", False, 1) or (gemm.batches, gemm.m) != (1, node.shape[0]):
+        if output.layout.partial != ("sum", False, 1) or (gemm.batches, gemm.m) != (1, node.shape[0]):
             return None
         count, partial = -(-gemm.n // ROW_SUM_SIZE), PartialReduction("row_sum", False, node.divisor)
         pitch = _in_whole_vectors(count) * (gemm.m > 1)
