@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gemmsmith as gs
+from gemmsmith.frontend.inductor import permutations
 from tests.compiling import compiled_for, join_on_the_reference
 from tests.frontend.test_compile_properties import outcome, paired, turned
 from tests.support import assert_same, meta, relative_error
@@ -335,3 +336,82 @@ def test_a_copy_of_a_result_shares_no_memory_with_a_view_of_it(reference):
 
     copy, view, _ = compiled_for(reference, function, codegen=True)(reference.integers(8, 8), reference.integers(8, 8))
     assert copy.untyped_storage() is not view.untyped_storage()
+
+
+def assert_exactly_as_eager(backend, function, arguments, **options):
+    """Compares the results, their strides and the gradients. `arguments()` gives the same tensors afresh."""
+    expected, _ = outcome(function, arguments())
+    found, _ = outcome(compiled_for(backend, function, fullgraph=True, **options), arguments())
+    for ours, wanted in zip(found, expected, strict=True):
+        assert torch.equal(ours.double(), wanted.double()) and ours.stride() == wanted.stride()
+
+
+def signs(*shape):
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16()
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_rope_by_complex_numbers_keeps_the_layout_of_its_heads(reference, is_returned, trains):
+    def function(x, w, table):
+        pairs = torch.view_as_complex(heads(x, w).float().unflatten(-1, (-1, 2)))
+        rotated = torch.view_as_real(pairs * torch.view_as_complex(table))
+        return [rotated if is_returned else (rotated + 1).as_strided((8, 64), (64, 1)) * 2]
+
+    assert_exactly_as_eager(
+        reference, function, lambda: [signs(2, 4, 64).requires_grad_(trains), signs(64, 64), signs(4, 16, 2).float()]
+    )
+
+
+def test_a_slice_of_a_joined_product_may_be_read_by_its_strides(reference):
+    def function(x, w, cos):
+        q, k, v = (x @ w).chunk(3, -1)
+        q, k = (rope(part.unflatten(-1, (2, 32)), cos, cos) for part in (q, k))
+        return q, k, v[1].as_strided((4, 32), (192, 2)) + 1
+
+    assert_exactly_as_eager(reference, function, lambda: [signs(2, 4, 64), signs(64, 192), signs(4, 1, 32)])
+
+
+def inverse_of(order, start=0):
+    return torch.zeros_like(order).index_put([order], torch.arange(start, start + len(order)))
+
+
+def added_into(base, index, rows):
+    return base.index_put([index], rows, accumulate=True)
+
+
+# Each takes 12 rows and the order that sorts 12 keys, and says how many of its scatters become gathers in training.
+SCATTERS = {
+    "each token twice": (1, lambda h, order: h[:6][order // 2]),
+    "sorted": (1, lambda h, order: h[order]),
+    "unsorted": (1, lambda h, order: h[inverse_of(order)]),
+    "put": (1, lambda h, order: torch.ones_like(h).index_put([order], h)),
+    "put from columns": (1, lambda h, order: h.new_ones(12, 32).index_put([order], h.T.contiguous().T)),
+    "put in FP8": (1, lambda h, order: (low := h.detach().to(torch.float8_e4m3fn)).index_put([order], low)),
+    "put into columns": (0, lambda h, order: h.new_ones(32, 12).T.index_put([order], h)),
+    "added to zeros": (1, lambda h, order: added_into(h.new_zeros(4, 32), order // 3, h)),
+    "added to ones": (0, lambda h, order: added_into(h.new_ones(4, 32), order // 3, h)),
+    "too many tokens": (0, lambda h, order: h[order // 2]),
+    "remainders": (0, lambda h, order: h[:6][order % 6]),
+    "part of the order": (0, lambda h, order: h[order[:6]]),
+    "sorted values": (0, lambda h, order: h[(order // 2).sort().values]),
+    "counted from -1": (0, lambda h, order: h[:6][inverse_of(order, -1) // 2]),
+    "one row for all": (0, lambda h, order: torch.ones_like(h).index_put([order], h[:1])),
+    "columns": (0, lambda h, order: h[:, :12][:, order]),
+}
+
+
+@pytest.mark.parametrize(("name", "dynamic"), [*((name, False) for name in SCATTERS), ("unsorted", True)])
+def test_only_a_scatter_by_a_permutation_becomes_a_gather(reference, monkeypatch, name, dynamic):
+    (count, scatter), gathered, gather = SCATTERS[name], [], permutations._gather
+    monkeypatch.setattr(permutations, "_gather", lambda *arguments: gathered.append(gather(*arguments)))
+
+    def function(h, x, w, ends, keys):
+        return scatter(h, keys.sort(stable=True).indices), torch._grouped_mm(x, w.mT, ends)
+
+    def arguments():
+        ends, keys = torch.tensor([8, 16], dtype=torch.int32), torch.arange(12) * 7 % 5
+        return [signs(12, 32).requires_grad_(), signs(16, 32), signs(2, 24, 32), ends, keys]
+
+    assert_exactly_as_eager(reference, function, arguments, dynamic=dynamic)
+    assert len(gathered) == count

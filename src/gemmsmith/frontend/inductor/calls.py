@@ -61,6 +61,10 @@ def _memory_order(tensor: Tensor) -> list[int]:
     return [next(by_stride) if index in moving else index for index in range(tensor.ndim)]
 
 
+def is_row_major(tensor: Tensor) -> bool:
+    return _memory_order(tensor) == list(range(tensor.ndim))
+
+
 class Sizes:
     """Gives the nodes that compute a symbolic size, from the graph's arguments and from what a region reads."""
 

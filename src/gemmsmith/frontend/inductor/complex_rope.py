@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from gemmsmith.frontend.inductor import graphs
+from gemmsmith.frontend.inductor.calls import is_row_major
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
 
 aten = torch.ops.aten
@@ -24,6 +25,8 @@ def in_real_numbers(graph: fx.Graph, is_wanted: Callable[[fx.Node], bool]) -> No
         is_plain = table.dtype == value_of(heads).dtype == torch.complex64 and not table.is_conj()
         if name_of(heads) != "view_as_complex" or not is_wanted(heads) or not is_plain:
             continue
+        if not is_row_major(value_of(result)) and _layout_shows(result):  # The rewritten one is row-major.
+            continue
         with graphs.adding_for(result) as add:
             # Every layer takes its own view of one table, and Inductor would split each.
             key = graphs.viewed(turns), repr((table.shape, table.stride(), table.storage_offset()))
@@ -32,6 +35,12 @@ def in_real_numbers(graph: fx.Graph, is_wanted: Callable[[fx.Node], bool]) -> No
                 tables[key] = [add(aten.clone.default, one, memory_format=torch.contiguous_format) for one in parts]
             result.replace_all_uses_with(_rotated(add, *_parts(add, heads.args[0]), *tables[key]))
         graph.erase_node(result)
+
+
+def _layout_shows(node: fx.Node) -> bool:
+    """Whether it is returned, or anything is read by its strides, which pointwise work would inherit."""
+    is_returned = any(name_of(reader) == "output" for reader in graphs.readers(node))
+    return is_returned or any(name_of(other).startswith("as_strided") for other in node.graph.nodes)
 
 
 def _parts(add: Callable[..., fx.Node], pairs: Any) -> list[fx.Node]:

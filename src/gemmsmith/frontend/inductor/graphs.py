@@ -108,6 +108,11 @@ def readers(node: Node) -> Iterator[Node]:
         yield from readers(user) if is_view(user) else [user]
 
 
+def is_read_by_strides(node: Node) -> bool:
+    """Whether a reader depends on how the value lies in memory, and on what lies between its elements."""
+    return any(name_of(reader).startswith("as_strided") for reader in readers(node))
+
+
 def is_opaque(node: Node) -> bool:
     """Whether Inductor calls it as it is, so that its arguments and results are in memory."""
     name = name_of(node)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from gemmsmith.frontend.inductor import graphs
+from gemmsmith.frontend.inductor.calls import is_row_major
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -25,7 +26,7 @@ def gather_in_place_of_scatters(graph: fx.Graph) -> None:
         (order, each), (tokens, *sizes) = _as_quotient(index), value_of(base).shape
         is_fresh = name_of(base) == "full" and base.args[1] == 0 if any(accumulates) else each == 1
         covers = _has_shape(order, tokens * each) and _has_shape(rows, tokens * each, *sizes)
-        if is_fresh and covers and _is_permutation(order):
+        if is_fresh and covers and is_row_major(value_of(scatter)) and _is_permutation(order):
             _gather(scatter, rows, order, each)
 
 
@@ -35,8 +36,13 @@ def _gather(scatter: fx.Node, rows: fx.Node, order: fx.Node, each: int) -> None:
         count = add(aten.sym_size.int, order, 0) if isinstance(count, torch.SymInt) else count
         places = add(prims.iota.default, count, start=0, step=1, dtype=torch.int64, device=device, requires_grad=False)
         inverse = add(aten.index_put.default, add(aten.neg.default, places), [order], places)  # It writes them all.
-        gathered = add(aten.index.Tensor, rows, [add(aten.reshape.default, inverse, [-1, each])])
-        scatter.replace_all_uses_with(add(aten.sum.dim_IntList, gathered, [1]))
+        if each == 1:  # FP8 has no sum.
+            gathered = add(aten.index.Tensor, rows, [inverse])
+            result = add(aten.clone.default, gathered, memory_format=torch.contiguous_format)
+        else:
+            gathered = add(aten.index.Tensor, rows, [add(aten.reshape.default, inverse, [-1, each])])
+            result = add(aten.sum.dim_IntList, gathered, [1])
+        scatter.replace_all_uses_with(result)
     scatter.graph.erase_node(scatter)
 
 

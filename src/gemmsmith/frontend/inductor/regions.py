@@ -257,7 +257,7 @@ class Carving:
             value = self._lifted.values[node]
             is_a_projection = isinstance(value, Node) and is_run_of_columns(value) and graphs.is_slice(node)
             if is_a_projection and value.arguments[0] in self._joined_projections:
-                return True
+                return not graphs.is_read_by_strides(node)
             return bool(node in self._final and self._patterns.rotation_at(node))
         if graphs.is_product(node) or node.target is operator.getitem or graphs.is_read_from_memory(node):
             return True
