@@ -97,7 +97,7 @@ def test_a_model_whose_loss_would_change_is_refused_and_left_as_it_was():
         with pytest.raises(ValueError, match=f"fused_loss=True .*{type(model).__name__}"):
             convert(model, fused_loss=True)
         assert not any(type(module).__module__.startswith("gemmsmith") for module in model.modules())
-    with pytest.raises(ValueError, match="fused_loss=True .*ignore="):
+    with pytest.raises(ValueError, match=r"fused_loss=True .*ignore="):
         convert(llama, "fp8_row", "fp8_row", fused_loss=True)
     convert(llama, fused_loss=True).lm_head.register_forward_hook(lambda *arguments: arguments[-1] * 2)
     with pytest.raises(ValueError, match="would skip what lm_head has"):

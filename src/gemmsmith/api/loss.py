@@ -64,7 +64,7 @@ def _number(name: str, value: Any, kind: Any, least: float, most: float) -> Any:
         value, (int, numbers.Integral) if kind is int else (float, numbers.Real)
     ):
         raise TypeError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {type(value).__name__}")
-    if not least <= value <= most:
+    if not least <= kind(value) <= most:
         raise ValueError(f"{name}={value} must be from {least:g} to {most:g}")
     return kind(value)
 

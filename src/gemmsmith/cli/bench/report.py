@@ -176,7 +176,7 @@ def plot_formats() -> list[str]:
     return sorted(_figure(1).canvas.get_supported_filetypes())
 
 
-def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row]) -> None:
+def plot_ratios(path: Path, title: str, rows: Sequence[Measurement | Row | head.Row]) -> None:
     figure = _figure(min(60, 1.5 + 0.22 * len(rows)))
     axes = figure.subplots()
     colours = ["tab:blue" if row.ratio >= 1 else "tab:red" for row in rows]
