@@ -29,10 +29,11 @@ def unfused(input, linear_weight, target, linear_bias=None, softcap=None, z_loss
 
 
 def head(backend, tokens=(3, 15), classes=211, width=64, dtype=torch.bfloat16):
-    x, weight = backend.normal(*tokens, width, dtype=dtype), backend.normal(classes, width, dtype=dtype) / 4
-    target = torch.randint(classes, tokens, device=backend.device)
+    """Every device gets the same values, since the error of so few is partly chance."""
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((*tokens, width), (classes, width), (classes,)))
+    target = torch.randint(classes, tokens)
     target.view(-1)[1::7] = -100
-    return x, weight, target, backend.normal(classes, dtype=dtype)
+    return [tensor.to(backend.device) for tensor in (x, weight / 4, target, bias)]
 
 
 def results_of(function, x, weight, target, bias, options, wide=False, frozen=()):
@@ -58,7 +59,7 @@ def assert_as_accurate_as_eager(tensors, options, function=gs.linear_cross_entro
 def test_the_loss_and_its_gradients(backend, extras, reduction, chunk_tokens):
     tensors, options = head(backend), {"reduction": reduction, "chunk_tokens": chunk_tokens}
     if extras:
-        weight = backend.normal(211, dtype=torch.float32).abs()
+        weight = torch.randn(211).abs().to(backend.device)
         options |= {"weight": weight, "label_smoothing": 0.2, "softcap": 5.0, "z_loss": 0.01}
     assert_as_accurate_as_eager(tensors, options)
 
@@ -89,7 +90,7 @@ def test_every_combination_of_options_is_exact_in_float64(reference):
 def test_other_dtypes(backend, dtype, chunk_tokens):
     if backend.name == "simulated" and dtype == torch.float32:
         pytest.skip("the simulator leaves fp32 products to Triton")
-    weight = backend.normal(211, dtype=torch.float32).abs() * 500  # Their products with the headroom leave fp16.
+    weight = torch.randn(211).abs().to(backend.device) * 500  # Their products with the headroom leave fp16.
     assert_as_accurate_as_eager(head(backend, dtype=dtype), {"chunk_tokens": chunk_tokens, "weight": weight})
 
 
@@ -218,15 +219,21 @@ def test_bad_arguments_are_named(changed, error, message):
 
 @pytest.mark.usefixtures("fresh_dynamo")
 @pytest.mark.parametrize(
-    "options", [{}, {"chunk_tokens": 32, "label_smoothing": 0.1}, {"chunk_tokens": 32, "reduction": "none"}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"chunk_tokens": 32, "label_smoothing": 0.1}, marks=pytest.mark.every_case),
+        pytest.param({"chunk_tokens": 32, "reduction": "none"}, marks=pytest.mark.every_case),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("compiler", ["aot_eager", "gemmsmith"])
+@pytest.mark.parametrize("compiler", ["inductor", "gemmsmith"])
 def test_it_compiles_whole_with_dynamic_shapes(quick_backend, compiler, options):
     def loss(*tensors, **others):
         return gs.linear_cross_entropy(*tensors, linear_bias=others["linear_bias"], **options)
 
     if compiler == "gemmsmith":
-        compiled = compiled_for(quick_backend, loss, fullgraph=True, dynamic=True)
+        compiled = compiled_for(quick_backend, loss, codegen=True, fullgraph=True, dynamic=True)
     else:
         compiled = torch.compile(loss, backend=compiler, fullgraph=True, dynamic=True)
     for tokens in ((3, 15), (2, 19)):
@@ -267,7 +274,7 @@ def changed_meanwhile(x, weight, target, linear_bias):
 def test_gs_compile_finds_a_head_that_only_feeds_the_loss(quick_backend, function, fuses):
     tensors = head(quick_backend)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        ours = results_of(compiled_for(quick_backend, function), *tensors, {})
+        ours = results_of(compiled_for(quick_backend, function, codegen=fuses or None), *tensors, {})
     assert ("gemmsmith::logits_gradient" in {event.name for event in profile.events()}) == fuses
     eager, exact = (results_of(function, *tensors, {}, wide) for wide in (False, True))
     for result, theirs, wanted in zip(ours, eager, exact, strict=True):

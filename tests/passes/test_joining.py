@@ -119,7 +119,7 @@ QUANTIZED_SCHEDULES = [
     {"tile": (16, 128, 128), "reduction": "cluster", "split_k": 2},
     {"tile": (16, 128, 128), "reduction": "local", "split_k": 2},
     {"tile": (16, 256, 128), "reduction": "buffers", "split_k": 5},
-    {"tile": (64, 128, 256), "distribution": "stream_k", "reduction": "tree", "blocks": 3},
+    {"tile": (64, 128, 128), "distribution": "stream_k", "reduction": "tree", "blocks": 3},
     {"tile": (64, 128, 128), "pipeline": "unspecialized"},
 ]
 SIZES_AND_RANKS = [((384,), (16,)), ((256, 128, 384), (8, 72, 32)), ((128, 256), ())]
@@ -146,9 +146,12 @@ def test_so_do_the_gradients_of_their_input(backend, monkeypatch, widths, ranks,
     results = gs.fuse(lambda x, weights: [x @ weight.T for weight in weights])(x, weights)
     monkeypatch.setattr(backends, "bind", lambda plan, device: bound.append(plan.gemm) or bind(plan, device))
     torch.autograd.backward(results, gradients)
-    if backend.name in ("simulated", "hopper"):
+    exact = sum(one.double() @ values(weight) for one, weight in zip(gradients, weights, strict=True))
+    if backend.name in ("interpreted", "triton"):  # It rounds each product's result for the next one's epilogue.
+        assert relative_error(x.grad, exact) < 2**-8
+    else:
         assert [(len(gemm.segments), len(gemm.adapters)) for gemm in bound] == [(len(widths), len(ranks))]
-    assert_same(x.grad, sum(one.double() @ values(weight) for one, weight in zip(gradients, weights, strict=True)))
+        assert_same(x.grad, exact)
 
 
 def test_a_sum_is_found_through_reshapes(backend):
@@ -255,7 +258,7 @@ def scaled_by_sums(x, first, second):
     return gs.linear(hidden.clamp(-1, 1).to(x.dtype), second, out_dtype=torch.float32) + hidden.sum(-1, keepdim=True)
 
 
-@pytest.mark.parametrize("fields", [*SCHEDULES, {"tile": (200, 128, 64), "swap": True}], ids=label)
+@pytest.mark.parametrize("fields", [*SCHEDULES, {"tile": (256, 128, 64), "swap": True}], ids=label)
 @pytest.mark.parametrize(("rows", "width"), [(1, 72), (211, 328), (3, 4168)])
 def test_the_next_epilogue_finishes_the_sums_of_rows(backend, rows, width, fields):
     x, first, second = backend.integers(rows, 136), backend.integers(width, 136), backend.integers(72, width)

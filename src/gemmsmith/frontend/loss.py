@@ -183,7 +183,8 @@ def _differentiated(chunk: _Chunk, head: _Head, grad: Tensor) -> Tensor:
     smoothed = (counted * (smoothing / classes), head.class_weights) if smoothing else (None, None)
     numbers = torch.arange(classes, dtype=wide, device=grad.device)
     rows = chunk.log_sums, chunk.targets.to(wide), of_softmax, of_target
-    call(_logits_gradient, (chunk.logits, numbers, *rows, *smoothed, options.logit_scale, options.softcap))
+    scales = options.logit_scale, options.softcap
+    call(_logits_gradient, (chunk.logits, numbers, *rows, *smoothed, *scales, chunk.losses))
     return chunk.logits
 
 
@@ -239,8 +240,9 @@ def _logits(
 
 def _logits_gradient(
     recording: Recording, logits: Node, classes: Node, log_sums: Node, targets: Node, of_softmax: Node, of_target: Node,
-    of_each: Any, weight: Any, scale: Any, cap: Any,
+    of_each: Any, weight: Any, scale: Any, cap: Any, losses: Node,
 ) -> Node:  # fmt: skip
+    """It does not read `losses`. Without that argument, Inductor picks the targets' logits after they are overwritten."""
     apply, values = recording.apply, _capped(recording, logits, scale, cap)
     grad = apply("mul", apply("exp", apply("sub", values, log_sums)), of_softmax)
     grad = apply("sub", grad, apply("where", apply("eq", classes, targets), of_target, 0.0))
