@@ -1,7 +1,7 @@
 """How each value of a program lies in memory. Views follow PyTorch's rules, worked out here with no tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from gemmsmith.formats import packing
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.builder import OWN_KERNEL
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import PRODUCTS, VIEWS, Node
+from gemmsmith.ir.program import PRODUCTS, VIEWS, Node, Program, recurse
 
 CASTS = ("to_bfloat16", "to_float16", "to_float32", "copy", "detach")
 
@@ -40,7 +40,22 @@ def promised_strides(output: Node, shape: Sequence[Any]) -> tuple[Any, ...]:
     return _dense_strides(shape, sorted(range(len(shape)), key=order.__getitem__))
 
 
-def layout_of(node: Node, argument: Strided | None) -> Strided:
+class Layouts:
+    """Gives the layout of any node of a program, from those of its inputs."""
+
+    def __init__(self, program: Program, inputs: Sequence[Strided | None]) -> None:
+        self._known = {node: layout for node, layout in zip(program.inputs, inputs, strict=True) if layout}
+
+    def __call__(self, node: Node) -> Strided:
+        return recurse(self._step, node, self._known)
+
+    @staticmethod
+    def _step(node: Node) -> Generator[Node, Strided, Strided]:
+        follows = node.operation in VIEWS or is_plain_cast(node)
+        return _layout_of(node, (yield node.arguments[0]) if follows else None)
+
+
+def _layout_of(node: Node, argument: Strided | None) -> Strided:
     """`argument` is the layout of the node's first argument."""
     if argument and node.operation in VIEWS and (seen := view_of(node, argument)):
         return seen[0]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
@@ -17,6 +16,7 @@ from gemmsmith.passes.joining import with_launches_joined
 from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
+from gemmsmith.passes.quantizing import has_local_scales, without_transposed_copies
 from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
 from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
@@ -66,6 +66,7 @@ def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[in
     contiguous = [at in program.written and layouts.is_contiguous(one) for at, one in enumerate(inputs)]  # type: ignore[arg-type]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
     sized = with_products_summed(sized) if choices.sums_products else sized
+    sized = without_transposed_copies(sized, layouts.Layouts(sized, inputs))
     outputs = zip(program.outputs, sized.outputs, strict=True)
     promised = [layouts.promised_strides(given, node.shape) for given, node in outputs] if choices.own_memory else None
     return _Lowering(sized, inputs, choices).lowered(promised)
@@ -83,14 +84,8 @@ def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None
 def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:
     """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
     rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
-    return (
-        node.arguments[0].dtype != torch.float64 and _has_local_scales(node) and not (kernel.row_offsets and rows > 1)
-    )
-
-
-def _has_local_scales(node: Node) -> bool:
-    """Whether a kernel that makes the values can quantise them, a block at a time."""
-    return WHOLE not in node.attribute.row.block and not node.attribute.row.is_for_weights
+    is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and rows > 1)
+    return is_local and node.arguments[0].dtype != torch.float64
 
 
 def _quantizing(node: Node, alignment: int = VECTOR_BYTES, top_k: int | None = None) -> Quantize:
@@ -109,7 +104,7 @@ class _Lowering:
         self._places: dict[Node, Any] = {
             node: Place(slot, layout, slot, slot) for slot, (node, layout) in given if layout
         }
-        self._layouts: dict[Node, Strided] = {node: place.layout for node, place in self._places.items()}
+        self._layout = layouts.Layouts(program, inputs)
         self._written: dict[_Output, Place] = {}
         if 0 < program.must_fuse < len(program.outputs):  # What is saved for the gradients may have kernels of its own.
             results = program.outputs[: program.must_fuse]
@@ -141,13 +136,6 @@ class _Lowering:
             else place.slot
             for place in places
         ]
-
-    def _layout(self, node: Node) -> Strided:
-        def step(node: Node) -> Generator[Node, Strided, Strided]:
-            follows = node.operation in VIEWS or layouts.is_plain_cast(node)
-            return layouts.layout_of(node, (yield node.arguments[0]) if follows else None)
-
-        return recurse(step, node, self._layouts)
 
     def _alike(self, first: Node, second: Node) -> bool:
         if first.is_quantized or second.is_quantized:
@@ -425,4 +413,4 @@ def _quantizes_its_sums(node: Node) -> bool:
     """Whether the kernel that sums each token's rows can quantise them too."""
     sums = node.arguments[0]
     is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
-    return is_fit and _has_local_scales(node)
+    return is_fit and has_local_scales(node.attribute)

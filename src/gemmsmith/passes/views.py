@@ -35,6 +35,7 @@ from gemmsmith.ir.program import (
 )
 from gemmsmith.ir.sizes import Shape, Values, substitute
 from gemmsmith.passes.patterns import with_patterns_replaced
+from gemmsmith.passes.quantizing import has_local_scales
 from gemmsmith.passes.rotations import is_run_of_columns, sliced_for
 
 # Other operations work out their shapes from their arguments.
@@ -293,8 +294,9 @@ class _ViewMover(Builder):
         if encoding.row.is_for_weights or fixed_scale:
             return super().quantize(value, encoding, *fixed_scale)
         base = value.arguments[0] if value.operation in ("reshape", "permute") and value in self._anchors else value
-        if base is not value and value.operation == "permute" and is_transposition(value.attribute):
-            return super().quantize(base, encoding._replace(transposed=True))  # An epilogue can quantise columns too.
+        is_turned = value.operation == "permute" and is_transposition(value.attribute)
+        if is_turned and (base is not value or has_local_scales(encoding)):  # An epilogue can quantise columns too.
+            return super().quantize(value.arguments[0], encoding._replace(transposed=True))
         keeps_rows = value.operation == "reshape" and base.ndim > 1 and base.shape[-1] == value.shape[-1]
         if base is value or not keeps_rows or encoding.row.block[0] > 1:
             return super().quantize(value, encoding)
