@@ -179,3 +179,10 @@ def test_the_local_tensor_of_a_dtensor(monkeypatch):
     finally:
         dist.destroy_process_group()
     assert internals.local_tensor(local) is None
+
+
+def test_the_structure_of_a_jagged_tensor():
+    values, offsets = torch.ones(8, 2, 4), torch.tensor([0, 3, 8])
+    assert internals.jagged_structure(torch.nested.nested_tensor_from_jagged(values, offsets)) == (1, None, None)
+    noted = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=3, max_seqlen=5)
+    assert internals.jagged_structure(noted.transpose(1, 2)) == (2, 3, 5)

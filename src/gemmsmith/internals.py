@@ -270,6 +270,14 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, A
     return list(args[:1]) if schema.name.startswith("c10d::") and schema.name.endswith("_") else written
 
 
+def jagged_structure(nested: Any) -> tuple[int, int | None, int | None]:
+    """Returns a jagged tensor's ragged dimension, and any least and greatest length that it has noted.
+
+    Attention needs those lengths, and would wait for the GPU to find them again.
+    """
+    return nested._ragged_idx, nested._maybe_min_seqlen, nested._maybe_max_seqlen
+
+
 # Modules.
 
 

@@ -4,7 +4,6 @@ import copy
 import datetime
 import gc
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -65,26 +64,12 @@ def check_gradients(rank, mesh, recipe, compiled):
         assert relative_error(parameter.grad.full_tensor().flatten(), wanted.double()) < 0.01
 
 
-def check_dtensors(mesh):
-    from torch.distributed.tensor import Shard, distribute_tensor
-
-    x, weight = (distribute_tensor(torch.ones(rows, 64), mesh, [Shard(1)]) for rows in (4, 8))
-    for call in (
-        lambda: gs.linear(x, weight),
-        lambda: gs.quantize(x, "fp8"),
-        lambda: gs.fuse(lambda x, w: x @ w.T)(x, weight),
-    ):
-        with pytest.raises(NotImplementedError, match="sharding strategy"):
-            call()
-
-
 def run(rank, file):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{file}", datetime.timedelta(seconds=120), 2, rank)
     mesh = dist.init_device_mesh("cpu", (2,))
     for recipe, compiled in ((None, True), ("fp8_block", False)):
         check_gradients(rank, mesh, recipe, compiled)
-    check_dtensors(mesh)
     dist.destroy_process_group()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import Activation, activated, dtype_and_format, quantized
-from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.calls import call, row_by_row
 from gemmsmith.frontend.products import Terms, affine, autocast, check_tensors
 from gemmsmith.frontend.quantized import QuantizedTensor
 from gemmsmith.frontend.recording import Recording, thread
@@ -132,6 +132,7 @@ def product(
     return value if out is None else recording.store(value, out)
 
 
+@row_by_row(takes_dtensors=True)
 def _matmul(
     recording: Recording, a: Any, b: Any, bias: Any, activation: Any, out_dtype: Any, schedule: Any,
     alpha: Any = None, beta: Any = None, c: Any = None, out: Any = None,
@@ -140,6 +141,7 @@ def _matmul(
     return product(recording, Terms(a, b, bias, c, None, alpha, beta), activation, out_dtype, out)
 
 
+@row_by_row(takes_dtensors=True)
 def _linear(
     recording: Recording, x: Any, weight: Any, bias: Any, activation: Any, out_dtype: Any, schedule: Any
 ) -> Node:

@@ -3,16 +3,21 @@
 A repeated call is one look-up, by its arguments' spec and signature, and then its executable.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from gemmsmith import internals
 from gemmsmith.frontend import autograd, operator, programs
 from gemmsmith.frontend.arguments import TENSOR, Unflattenable, flatten, result_of
 from gemmsmith.frontend.compiling import call_in_graph
+from gemmsmith.frontend.jagged import call_jagged, is_jagged
 from gemmsmith.frontend.recording import Build, thread
+from gemmsmith.frontend.sharded import call_sharded, is_dtensor
 from gemmsmith.frontend.signature import ambient_state, is_direct, settings_in, signature_of
 from gemmsmith.frontend.tracer.trace import record
 from gemmsmith.runtime import cache
@@ -24,6 +29,8 @@ _BY_NUMBERS = None, None  # The entry of a call whose key must have its numbers'
 def call(build: Build, arguments: Sequence[Any]) -> Any:
     """Runs the program that `build(recording, *arguments)` makes, and returns its result with real tensors."""
     if is_dynamo_compiling():
+        if _has_a_subclass(arguments) and (unwrap := _unwrapper(build, arguments)):
+            return _call_unwrapped(unwrap, build, arguments)
         try:
             return call_in_graph(build, arguments)
         except Unflattenable:
@@ -64,7 +71,42 @@ def _bind_and_call(build: Build, arguments: Sequence[Any]) -> Any:
 def _call_indirectly(build: Build, arguments: Sequence[Any]) -> Any:
     if recording := thread.recording:
         return record(recording, build.__name__.strip("_"), lambda recording: recording.run(build, arguments))
+    if not thread.interceptor and _has_a_subclass(arguments) and (unwrap := _unwrapper(build, arguments)):
+        return _call_unwrapped(unwrap, build, arguments)
     return call_with(settings.batch_invariant, build, arguments)
+
+
+def row_by_row(*, takes_dtensors: bool) -> Callable[[internals.Function], internals.Function]:
+    """Marks a build function that treats each row of its first argument alike, so that this may be jagged.
+
+    One that takes DTensors is a single product, and names its arguments as those of `linear` or `matmul` are named.
+    """
+
+    def mark(build: internals.Function) -> internals.Function:
+        vars(build).update(names=tuple(inspect.signature(build).parameters)[1:], takes_dtensors=takes_dtensors)
+        return build
+
+    return mark
+
+
+def _has_a_subclass(arguments: Sequence[Any]) -> bool:
+    """It reads only what `flatten` does, so that a compiled call of plain tensors guards on little more."""
+    for item in arguments:
+        if type(item) is not Tensor and type(item) is not Parameter and isinstance(item, Tensor):
+            return True
+    return False
+
+
+def _unwrapper(build: Any, arguments: Sequence[Any]) -> Any:
+    """Returns what turns this call into one of plain tensors, if anything does. The recording refuses the others."""
+    if is_jagged(arguments[0]):
+        return call_jagged if hasattr(build, "names") else None
+    is_sharded = any([is_dtensor(item) for item in arguments])  # noqa: C419
+    return call_sharded if is_sharded and getattr(build, "takes_dtensors", False) else None
+
+
+def _call_unwrapped(unwrap: Any, build: Any, arguments: Sequence[Any]) -> Any:
+    return unwrap(lambda plain: call(build, tuple(plain.values())), dict(zip(build.names, arguments, strict=False)))
 
 
 def call_with(batch_invariant: bool, build: Build, arguments: Sequence[Any]) -> Any:

@@ -8,11 +8,14 @@ answered from the compiler's own symbols.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Parameter
+
 from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattenable, flatten, result_of
 from gemmsmith.frontend.autograd import run_operator, run_writing
 from gemmsmith.frontend.closures import Unread
 from gemmsmith.frontend.operator import text_of
-from gemmsmith.frontend.programs import record, structure_key, symbol_values
+from gemmsmith.frontend.programs import layout_of, record, structure_key, symbol_values
 from gemmsmith.frontend.recording import Build
 from gemmsmith.frontend.writing import put_targets, writing_of
 from gemmsmith.internals import constant_result, settled
@@ -27,7 +30,8 @@ def call_in_graph(build: Build, arguments: Sequence[Any]) -> Any:
         tensors: list[Any] = []
         numbers: list[Any] = []
         spec = flatten(arguments, tensors, numbers)
-        descriptions = tuple([(tensor.dtype, tensor.ndim, tensor.device, "strided") for tensor in tensors])
+        layouts = ["strided" if type(one) is Tensor or type(one) is Parameter else layout_of(one) for one in tensors]
+        descriptions = tuple([(one.dtype, one.ndim, one.device, layouts[at]) for at, one in enumerate(tensors)])
         outcome, *details = _build_in_the_compiler(build, spec, descriptions, settings.batch_invariant, answers)
         if outcome == "program":
             text, writing, targets, result = details

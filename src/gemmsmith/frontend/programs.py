@@ -11,6 +11,7 @@ from gemmsmith import internals
 from gemmsmith.frontend.arguments import TENSOR, Spec, Unflattener, Walk, flatten
 from gemmsmith.frontend.closures import Unread
 from gemmsmith.frontend.recording import Build, Description, Memory, Recording, Traced
+from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.frontend.signature import ambient_state
 from gemmsmith.frontend.tracer.writes import with_puts
 from gemmsmith.ir.program import Node, Program, unfusable, viewed
@@ -37,9 +38,14 @@ class Call(NamedTuple):
     numbers: list[Any]
 
 
+def layout_of(tensor: Tensor) -> str:
+    if is_dtensor(tensor):
+        return "sharded"
+    return "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+
+
 def _describe(tensor: Tensor) -> Description:
-    layout = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-    return Description(tensor.dtype, tensor.ndim, tensor.device, layout)
+    return Description(tensor.dtype, tensor.ndim, tensor.device, layout_of(tensor))
 
 
 def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:

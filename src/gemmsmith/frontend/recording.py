@@ -29,6 +29,10 @@ from gemmsmith.planning.schedule import Schedule, ScheduleError, to_text
 _MOST_TERMS = 64  # Of an expression. A longer one is asked for its value, so that the text stays short.
 _NOWHERE = torch.device("meta")
 _DEVICE_TYPES = ("cuda", "cpu", "meta", "mps", "xpu")
+_ADVICE = {
+    "sharded": ". Only linear, matmul and their modules take DTensors, as all of a call's tensors; pass .to_local()",
+    "nested": ". Only the input of linear, matmul and their modules may be nested, in torch.jagged; pass .values()",
+}
 
 Build = Callable[..., Any]  # Takes a Recording and a call's arguments, with a node for each tensor.
 
@@ -129,7 +133,8 @@ class Recording(Builder):
     def tensor(self, suffix: str = "") -> "Traced":
         dtype, ndim, device, layout = next(self._descriptions)
         if layout != "strided":
-            raise TypeError(f"{self.input_name} must be a dense tensor, not a {layout} one")
+            advice = _ADVICE.get(layout, "")
+            raise TypeError(f"{self.input_name} must be a dense tensor, not a {layout} one{advice}")
         node = self.input(
             self.input_name + suffix, tuple(symbol(f"s{self._sizes + index}") for index in range(ndim)), dtype
         )

@@ -16,6 +16,7 @@ import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
+from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.nn.adapters import is_adapter, is_wrapper
 from gemmsmith.nn.classes import has_own_forward
 from gemmsmith.nn.converters import Converter, LinearConverter
@@ -155,7 +156,9 @@ def _foreign_weight(layer: _Layer) -> str | None:
             return "its weight is computed"
         if type(weight) is nn.Parameter and weight.dtype not in NOMINAL_DTYPES:
             return f"its weight is {weight.dtype}"
-        is_sharded = layer.place.is_under_fsdp and hasattr(weight, "to_local") and weight.device_mesh.ndim == 1
+        # Only a linear layer multiplies DTensors. Any other needs FSDP to gather its weights whole.
+        is_linear = isinstance(layer.place.module, nn.Linear)
+        is_sharded = is_dtensor(weight) and (is_linear or (layer.place.is_under_fsdp and weight.device_mesh.ndim == 1))
         if type(weight) not in (nn.Parameter, gs.QuantizedTensor) and not is_sharded:
             return f"its weight is a {type(weight).__name__}"
     return None
@@ -192,8 +195,11 @@ def _check(layer: _Layer, format: str | None, activation_format: str | None) -> 
     has_formats = bool(format or activation_format)
     layer.converter.check(name, module, has_formats)
     for weight in layer.weights if has_formats and not layer.converter.has_codes(module) else ():
-        if hasattr(weight, "to_local"):
-            raise TypeError(f"{name} has a {type(weight).__name__} as its weight; quantise a model before sharding it")
+        if is_dtensor(weight) and (format or not isinstance(module, nn.Linear)):
+            raise TypeError(
+                f"{name} has a {type(weight).__name__} as its weight; quantise a model before sharding it with FSDP2, "
+                f"and under tensor parallelism use ignore=[{layer.place.name!r}]"
+            )
         if format and not is_plain(weight) and weight.format != format:
             raise ValueError(f"{name} is in {weight.format!r} already, and format={format!r} would round it twice")
         width = weight.shape[-2 if layer.converter.is_turned(module) else -1]

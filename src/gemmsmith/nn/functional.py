@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import activated, rounded
+from gemmsmith.frontend.calls import row_by_row
 from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast, check_dtype, check_tensors
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.internals import is_any_autocast_enabled
@@ -43,6 +44,7 @@ def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, re
     return affine(recording, Terms(rows, weight, bias, is_linear=True), options=ProductOptions(recipe=recipe))
 
 
+@row_by_row(takes_dtensors=True)
 def quantized_linear(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None,
     scale: Node | None = None,
@@ -61,6 +63,7 @@ def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, o
     return affine(recording, terms, rows.dtype)
 
 
+@row_by_row(takes_dtensors=False)
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
     activation: Any, format: str | None, scale: Any = None, up_scale: Any = SHARED, down_scale: Any = None,
@@ -75,6 +78,7 @@ def gated_mlp(
     return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
 
 
+@row_by_row(takes_dtensors=False)
 def joined_mlp(
     recording: Recording, x: Any, gate_up: Node, down: Node, gate_up_bias: Any, down_bias: Any, activation: Any,
     format: str | None, scale: Any = None, down_scale: Any = None,

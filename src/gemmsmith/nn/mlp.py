@@ -18,6 +18,7 @@ from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import autocast
 from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.nn.functional import SHARED, gated_mlp, joined_mlp
 from gemmsmith.nn.linear import Linear, tensors_of
 
@@ -167,7 +168,7 @@ def _function(activation: Activation) -> Any:
 def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
     """Whether the layers take inputs of one format, and their tensors say all that calling them would do.
 
-    An adapter or a hook does more.
+    An adapter or a hook does more, and DTensors may have to move between the products.
     """
     format = getattr(layers[0], "activation_format", None)
     for layer in layers:
@@ -175,4 +176,4 @@ def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
             return False
         if layer.recipe or layer.activation is not None or layer.activation_format != format:
             return False
-    return not format or is_plain(x)
+    return type(x) is Tensor or (not is_dtensor(x) and (not format or is_plain(x)))

@@ -17,6 +17,7 @@ import gemmsmith as gs
 from gemmsmith import internals
 from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
+from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.nn import adapters, offloading, sharding, state
 
 
@@ -71,6 +72,7 @@ class QuantizableModule(nn.Module):
                 value = nn.Parameter(value, requires_grad=False)
             elif hasattr(value, "to_local") and sharding.held_by(value) is None and self._holds_whole(name):
                 sharding.keep_codes(value, getattr(self, name))
+                internals.parameter_table(self)[name] = None  # So that `register_parameter` takes it.
                 return super().__setattr__(name, value)  # FSDP2 checks that the buffers' names have not changed.
         elif isinstance(getattr(type(self), name, None), _Part):
             raise AttributeError(f"{name} is a copy of part of a weight; assign a QuantizedTensor to the weight")
@@ -79,6 +81,15 @@ class QuantizableModule(nn.Module):
             offloading.join_offloaded_parts(value, self._quantized_weights())
         if name in self.weight_names or name in ("_hf_hook", "forward"):
             self._follow_weights()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Refuses to let a style of tensor parallelism, which calls this, shard a quantised weight."""
+        if is_dtensor(param) and self._holds_whole(name) and sharding.held_by(param) is None:
+            raise TypeError(
+                f"{name} is in {self.format!r}, and tensor parallelism by DTensor takes only plain weights; leave out "
+                "format, or shard the weight with narrow and use gs.distributed"
+            )
+        super().register_parameter(name, param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes a pickle that holds the quantised weights and their format as plain attributes."""
