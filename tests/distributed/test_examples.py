@@ -37,3 +37,9 @@ def test_the_mlp_trains(world):
 def test_the_benchmark_prints_a_row_for_each_case(world):
     table = printed_by(world, "benchmark.py", "--tokens 8 --hidden 8 --intermediate 16 --chunks 2 --repeats 1")
     assert table.count("matmul") == (3 if world.rank == 0 else 0)
+
+
+@worlds(4)
+def test_the_sharded_model_learns_in_fp8(world):
+    words = printed_by(world, "train_sharded.py").split()
+    assert not words if world.rank else float(words[3]) < float(words[1]) / 2

@@ -110,5 +110,5 @@ def test_the_summary_gives_formats_bytes_and_reasons(capsys):
         "0 Embedding bfloat16 1,024 it is an embedding",
         "1 Linear int4 by 64, inputs in fp8_row 2,304",
         "2 Linear bfloat16 1,024 its weight is tied to a module that is not quantised",
-        "3,328 bytes in all, of which 69% are quantised weights",
+        "3,328 bytes in all, of which 69% are quantised weights, which are frozen",
     ]

@@ -242,7 +242,7 @@ def _logits_gradient(
     recording: Recording, logits: Node, classes: Node, log_sums: Node, targets: Node, of_softmax: Node, of_target: Node,
     of_each: Any, weight: Any, scale: Any, cap: Any, losses: Node,
 ) -> Node:  # fmt: skip
-    """It does not read `losses`. Without that argument, Inductor picks the targets' logits after they are overwritten."""
+    """It does not read `losses`. Without them, Inductor picks the targets' logits after they are overwritten."""
     apply, values = recording.apply, _capped(recording, logits, scale, cap)
     grad = apply("mul", apply("exp", apply("sub", values, log_sums)), of_softmax)
     grad = apply("sub", grad, apply("where", apply("eq", classes, targets), of_target, 0.0))

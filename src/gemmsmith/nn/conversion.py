@@ -21,8 +21,9 @@ from gemmsmith.nn.adapters import is_adapter, is_wrapper
 from gemmsmith.nn.classes import has_own_forward
 from gemmsmith.nn.converters import Converter, LinearConverter
 from gemmsmith.nn.offloading import offloading_hooks
-from gemmsmith.nn.report import ADAPTER, IGNORED, note_reason, warn_of_misses
-from gemmsmith.nn.state import check_format, quantize_weight
+from gemmsmith.nn.report import ADAPTER, IGNORED, NO_RECIPE, SENSITIVE, note_reason, warn_of_misses
+from gemmsmith.nn.state import check_format, check_recipe, quantize_weight
+from gemmsmith.nn.weights import QuantizableModule
 from gemmsmith.runtime import hooks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +32,12 @@ CONVERTERS = (Converter(), LinearConverter())
 
 
 def convert(
-    model: Model, format: str | None = None, activation_format: str | None = None, *, ignore: Iterable[str] = ()
+    model: Model,
+    format: str | None = None,
+    activation_format: str | None = None,
+    *,
+    recipe: str | None = None,
+    ignore: Iterable[str] = (),
 ) -> Model:
     """Makes each `nn.Linear` of `model` a `gs.nn.Linear`, in place, and returns `model`.
 
@@ -39,22 +45,28 @@ def convert(
     layers and to `gs.nn`'s own. `ignore` holds glob patterns over the names of layers that are to stay as they are, and
     a match covers all beneath it. `summary` says which other layers were left, and why.
 
+    A `format` freezes the weights, "fp8_block" too. To train in FP8, pass `recipe="fp8_block"` instead.
+
     >>> type(convert(nn.Sequential(nn.Linear(64, 8)), "fp8_row")[0].weight).__name__
     'QuantizedTensor'
     """
-    convert_layers(model, format, activation_format, checked_arguments(model, format, activation_format, ignore))
+    ignore = checked_arguments(model, format, activation_format, recipe, ignore)
+    convert_layers(model, format, activation_format, ignore)
+    if recipe:
+        apply_recipe(model, recipe, ignore)
     if format:
         for hook in hooks.after_quantizing:
             hook(model)
     return model
 
 
-def checked_arguments(model: Any, format: Any, activation_format: Any, ignore: Any) -> tuple[str, ...]:
+def checked_arguments(model: Any, format: Any, activation_format: Any, recipe: Any, ignore: Any) -> tuple[str, ...]:
     """Checks the arguments of a `convert`, and returns the patterns of `ignore`."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     check_format("format", format, 128)
     check_format("activation_format", activation_format, 128)
+    check_recipe(recipe, format, activation_format)
     patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"ignore must be a list of glob patterns over the names of layers, not {ignore!r}")
@@ -147,7 +159,24 @@ def convert_layers(
         if takes_formats:
             _apply_formats(layer.place.module, format, activation_format, quantized)
     if format:
-        warn_of_misses(model, format)
+        warn_of_misses(model, f"format={format!r}", lambda _, matrix: isinstance(matrix, gs.QuantizedTensor))
+
+
+def apply_recipe(model: nn.Module, recipe: str, ignore: Sequence[str], sensitive: Sequence[str] = ()) -> None:
+    """Gives the recipe to each layer that `convert_layers` has made ours, and that can train with it."""
+    for place in places_in(model, ignore):
+        module: Any = place.module
+        if place.left or not isinstance(module, QuantizableModule):
+            continue
+        if is_ignored(place.name, sensitive):
+            note_reason(module, SENSITIVE)
+        elif not hasattr(type(module), "recipe"):
+            note_reason(module, NO_RECIPE)
+        elif module.format or module.activation_format:
+            note_reason(module, "it has a format, and so takes no recipe")
+        else:
+            module.recipe = recipe  # type: ignore[assignment]
+    warn_of_misses(model, f"recipe={recipe!r}", lambda layer, _: bool(getattr(layer, "recipe", None)))
 
 
 def _foreign_weight(layer: _Layer) -> str | None:

@@ -66,7 +66,8 @@ def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, o
 @row_by_row(takes_dtensors=False)
 def gated_mlp(
     recording: Recording, x: Any, gate: Node, up: Node, down: Node, gate_bias: Any, up_bias: Any, down_bias: Any,
-    activation: Any, format: str | None, scale: Any = None, up_scale: Any = SHARED, down_scale: Any = None,
+    activation: Any, format: str | None, recipe: str | None, scale: Any = None, up_scale: Any = SHARED,
+    down_scale: Any = None,
 ) -> Node:  # fmt: skip
     """`format` is that of each product's input, and the scales are the layers' fixed ones.
 
@@ -74,33 +75,35 @@ def gated_mlp(
     """
     rows = _rows(recording, x, gate, format, scale) if format else x
     up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale != SHARED else rows
-    g, u = _product(recording, rows, gate, gate_bias, format), _product(recording, up_rows, up, up_bias, format)
-    return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
+    g = _product(recording, rows, gate, gate_bias, format, recipe)
+    u = _product(recording, up_rows, up, up_bias, format, recipe)
+    return _gated_down(recording, x, g, u, down, down_bias, activation, format, recipe, down_scale)
 
 
 @row_by_row(takes_dtensors=False)
 def joined_mlp(
     recording: Recording, x: Any, gate_up: Node, down: Node, gate_up_bias: Any, down_bias: Any, activation: Any,
-    format: str | None, scale: Any = None, down_scale: Any = None,
+    format: str | None, recipe: str | None, scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
     """As `gated_mlp`, with the gate's rows and then the up projection's in one weight."""
     rows = _rows(recording, x, gate_up, format, scale) if format else x
-    both = _product(recording, rows, gate_up, gate_up_bias, format)
+    both = _product(recording, rows, gate_up, gate_up_bias, format, recipe)
     last, half = both.ndim - 1, down.shape[1]
     g, u = (recording.slice(both, cut) for cut in (Cut(last, 0, half), Cut(last, half, both.shape[last])))
-    return _gated_down(recording, x, g, u, down, down_bias, activation, format, down_scale)
+    return _gated_down(recording, x, g, u, down, down_bias, activation, format, recipe, down_scale)
 
 
-def _product(recording: Recording, rows: Node, weight: Node, bias: Node | None, format: str | None) -> Node:
+def _product(recording: Recording, rows: Node, weight: Node, bias: Any, format: str | None, recipe: str | None) -> Node:
     if format:
-        return _layer(recording, rows, weight, bias)
+        return _layer(recording, rows, weight, bias, recipe)
     return affine(recording, Terms(rows, weight, bias, is_linear=True))
 
 
 def _gated_down(
     recording: Recording, x: Node, g: Node, u: Node, down: Node, bias: Any, activation: Any, format: str | None,
-    scale: Any,
+    recipe: str | None, scale: Any,
 ) -> Node:  # fmt: skip
     hidden = recording.apply("mul", activated(recording, g, activation), u)
-    result = _product(recording, rounded(recording, "the gate's result", hidden, format, scale), down, bias, format)
+    rows = rounded(recording, "the gate's result", hidden, format, scale)
+    result = _product(recording, rows, down, bias, format, recipe)
     return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))

@@ -13,7 +13,7 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.adapters import watch_wrappers
 from gemmsmith.nn.functional import as_input, quantized_linear
-from gemmsmith.nn.state import check_format, quantize_like, quantize_weight
+from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
 from gemmsmith.nn.weights import QuantizableModule, initial_values
 
 
@@ -50,10 +50,7 @@ class Linear(QuantizableModule, nn.Linear):
         check_activation(activation)
         check_format("format", format, in_features)
         check_format("activation_format", activation_format, in_features)
-        if recipe not in (None, "fp8_block"):
-            raise ValueError(f"recipe={recipe!r} is unknown; use 'fp8_block'")
-        if recipe and (format or activation_format):
-            raise ValueError(f"recipe={recipe!r} chooses its own formats; leave out format and activation_format")
+        check_recipe(recipe, format, activation_format)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation, self.activation_format, self.recipe = activation, activation_format, recipe
         self._follow_weights()

@@ -19,7 +19,7 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import autocast
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.sharded import is_dtensor
-from gemmsmith.nn.functional import SHARED, gated_mlp, joined_mlp
+from gemmsmith.nn.functional import SHARED, as_input, gated_mlp, joined_mlp
 from gemmsmith.nn.linear import Linear, tensors_of
 
 _FUNCTIONS: dict[str, Any] = {
@@ -75,10 +75,10 @@ class GatedMLP(nn.Module):
         down_weight, down_bias, down_scale = tensors_of(down)
         tensors: Any = x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias
         if internals.is_any_autocast_enabled():
-            tensors = autocast(tensors[:4], tensors[4:])
-        format = gate.activation_format
+            tensors = (as_input(x), *tensors[1:]) if gate.recipe else autocast(tensors[:4], tensors[4:])
+        format = "fp8_group" if gate.recipe else gate.activation_format
         scales = (gate_scale, SHARED if up_scale is gate_scale else up_scale, down_scale) if format else ()
-        return call(gated_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
+        return call(gated_mlp, (*tensors, self.activation, format, gate.recipe, *scales))  # type: ignore[no-any-return]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps a shared `input_scale` shared."""
@@ -155,10 +155,10 @@ class JoinedMLP(nn.Module):
         down_weight, down_bias, down_scale = tensors_of(down)
         tensors: Any = hidden_states, gate_up_weight, down_weight, gate_up_bias, down_bias
         if internals.is_any_autocast_enabled():
-            tensors = autocast(tensors[:3], tensors[3:])
-        format = gate_up.activation_format
+            tensors = (as_input(tensors[0]), *tensors[1:]) if gate_up.recipe else autocast(tensors[:3], tensors[3:])
+        format = "fp8_group" if gate_up.recipe else gate_up.activation_format
         scales = (gate_up_scale, down_scale) if format else ()
-        return call(joined_mlp, (*tensors, self.activation, format, *scales))  # type: ignore[no-any-return]
+        return call(joined_mlp, (*tensors, self.activation, format, gate_up.recipe, *scales))  # type: ignore[no-any-return]
 
 
 def _function(activation: Activation) -> Any:
@@ -166,14 +166,14 @@ def _function(activation: Activation) -> Any:
 
 
 def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
-    """Whether the layers take inputs of one format, and their tensors say all that calling them would do.
+    """Whether the layers take inputs of one format and recipe, and their tensors say all that calling them would do.
 
     An adapter or a hook does more, and DTensors may have to move between the products.
     """
-    format = getattr(layers[0], "activation_format", None)
+    format, recipe = getattr(layers[0], "activation_format", None), getattr(layers[0], "recipe", None)
     for layer in layers:
         if type(layer) is not Linear or "forward" in layer.__dict__ or internals.has_hooks(layer):
             return False
-        if layer.recipe or layer.activation is not None or layer.activation_format != format:
+        if layer.recipe != recipe or layer.activation is not None or layer.activation_format != format:
             return False
-    return type(x) is Tensor or (not is_dtensor(x) and (not format or is_plain(x)))
+    return type(x) is Tensor or (not is_dtensor(x) and (not (format or recipe) or is_plain(x)))

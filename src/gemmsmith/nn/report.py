@@ -1,7 +1,7 @@
 """`summary`, and the warning that a format has missed much of a model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,7 +11,9 @@ from gemmsmith.formats.table import WHOLE
 from gemmsmith.nn.weights import QuantizableModule
 
 IGNORED, ADAPTER, _EMBEDDING = "ignore names it", "it is an adapter", "it is an embedding"
+SENSITIVE, NO_RECIPE = "a recipe leaves the head and the routers", "experts have no FP8 recipe"
 _REASON = "_gemmsmith_left_because"
+_BY_CHOICE = IGNORED, ADAPTER, _EMBEDDING, SENSITIVE
 _MUCH = 0.2  # The share of a model's matrices that may stay plain without a warning.
 
 
@@ -45,23 +47,21 @@ def _layers(model: nn.Module) -> Iterator[_Layer]:
             yield _Layer(name or "(model)", module, matrices, vars(module).get(_REASON, reason))
 
 
-def warn_of_misses(model: nn.Module, format: str) -> None:
+def warn_of_misses(model: nn.Module, asked: str, has_it: Callable[[nn.Module, Any], bool]) -> None:
     """Counts neither embeddings nor adapters, nor what the user asked to leave."""
     layers = list(_layers(model))
-    seen = {
-        id(matrix) for layer in layers if layer.reason in (IGNORED, ADAPTER, _EMBEDDING) for matrix in layer.matrices
-    }
+    seen = {id(matrix) for layer in layers if layer.reason in _BY_CHOICE for matrix in layer.matrices}
     total, missed = 0, []
     for layer in layers:
         for matrix in (matrix for matrix in layer.matrices if id(matrix) not in seen):
             seen.add(id(matrix))
             total += matrix.numel()
-            if not isinstance(matrix, gs.QuantizedTensor):
+            if not has_it(layer.module, matrix):
                 missed.append((matrix.numel(), layer.name, layer.reason))
     if (count := sum(size for size, _, _ in missed)) > _MUCH * total:
         _, name, reason = max(missed, key=lambda miss: miss[0])
         warnings.warn(
-            f"format={format!r} missed {count / total:.0%} of the model's weights. The largest is {name}: {reason}. "
+            f"{asked} missed {count / total:.0%} of the model's weights. The largest is {name}: {reason}. "
             "gs.nn.summary(model) lists them all",
             stacklevel=4,
         )
@@ -74,7 +74,7 @@ def summary(model: nn.Module) -> None:
     layer  class   format   bytes  left because
     0      Linear  mxfp4    2,432
     1      Linear  float32    520  ignore names it
-    2,952 bytes in all, of which 74% are quantised weights
+    2,952 bytes in all, of which 74% are quantised weights, which are frozen
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -83,6 +83,8 @@ def summary(model: nn.Module) -> None:
         formats = ", ".join(dict.fromkeys(map(_described, matrices)))
         if isinstance(module, QuantizableModule) and module.activation_format:
             formats += f", inputs in {module.activation_format}"
+        if isinstance(module, QuantizableModule) and getattr(module, "recipe", None):
+            formats += f", trains in {module.recipe}"
         size = sum(tensor.nbytes for tensor in module.parameters(recurse=False))
         rows.append((name, type(module).__name__, formats, f"{size:,}", reason))
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
@@ -90,7 +92,8 @@ def summary(model: nn.Module) -> None:
         print("  ".join([*map(str.ljust, words, widths), size_text.rjust(widths[3]), reason]).rstrip())
     total = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     coded = sum(tensor.nbytes for tensor in model.parameters() if isinstance(tensor, gs.QuantizedTensor))
-    print(f"{total:,} bytes in all, of which {coded / max(1, total):.0%} are quantised weights")
+    frozen = ", which are frozen" * bool(coded)
+    print(f"{total:,} bytes in all, of which {coded / max(1, total):.0%} are quantised weights{frozen}")
 
 
 def _described(matrix: Any) -> str:

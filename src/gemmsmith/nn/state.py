@@ -17,6 +17,13 @@ PARTS = {"": "codes", "_scale": "scales", "_zero_point": "zeros", "_global_scale
 _SPELLINGS = (PARTS, {"": "codes", "_scale_inv": "scales"}, {"_blocks": "codes", "_scales": "scales"})
 
 
+def check_recipe(recipe: Any, format: str | None, activation_format: str | None) -> None:
+    if recipe not in (None, "fp8_block"):
+        raise ValueError(f"recipe={recipe!r} is unknown; use 'fp8_block'")
+    if recipe and (format or activation_format):
+        raise ValueError(f"recipe={recipe!r} chooses its own formats; leave out format and activation_format")
+
+
 def check_format(name: str, format: Any, width: int) -> None:
     """Raises unless `format` is None or can quantise rows of `width` values."""
     if format is None:

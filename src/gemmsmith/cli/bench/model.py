@@ -30,10 +30,12 @@ class Case(NamedTuple):
     tokens: int = 1
     format: str | None = None  # Of our weights. The rival has the same values in bf16.
     our_experts: bool = False  # Whether our model has `experts_implementation="gemmsmith"`.
+    recipe: str | None = None
 
     def __str__(self) -> str:
         size = f"batch {self.batch}" if self.kind == "decode" else f"{self.batch}x{self.tokens} tokens"
         variant = f" in {self.format}" if self.format else " with our experts" if self.our_experts else ""
+        variant += f" with recipe {self.recipe}" * bool(self.recipe)
         return f"{self.model}{variant}: {self.kind}, {size}"
 
     @property
@@ -50,6 +52,7 @@ CASES = (
     *(Case(name, "decode", batch) for name in ("Llama-3-8B", "Llama-3.2-1B", "Qwen3-30B-A3B") for batch in (1, 16)),
     *(Case("Llama-3-8B", "decode", 1, 1, format) for format in ("int4", "mxfp4", "fp8_block")),
     Case("Qwen3-30B-A3B", "training", 2, 4096, our_experts=True),
+    Case("Llama-3-8B", "training", 2, 4096, recipe="fp8_block"),
 )
 CPU_CASES = Case(GPT2, "training", 2, 8), Case("Llama-3-8B", "decode", 2, 1, "int4")  # Compiling is slow there.
 
@@ -76,7 +79,7 @@ class Race(NamedTuple):
 
 
 def _models(case: Case, device: str) -> tuple[Any, Any]:
-    """Returns the rival's model and ours, which are one unless ours is quantised."""
+    """Returns the rival's model and ours, which are one unless ours is converted."""
     stock = ours = build(case.model, device)
     if case.format:
         ours = gs.nn.convert(copy.deepcopy(stock), case.format)
@@ -85,6 +88,10 @@ def _models(case: Case, device: str) -> tuple[Any, Any]:
                 stock.get_parameter(name).copy_(
                     weight.dequantize() if isinstance(weight, gs.QuantizedTensor) else weight
                 )
+    if case.recipe:
+        from gemmsmith.compat.transformers import convert
+
+        ours = convert(copy.deepcopy(stock), recipe=case.recipe)
     if case.kind != "LoRA":
         return stock, ours
     from peft import LoraConfig, get_peft_model

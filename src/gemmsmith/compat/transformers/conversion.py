@@ -10,14 +10,15 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 from gemmsmith import internals
 from gemmsmith.compat.transformers import layers
-from gemmsmith.compat.transformers.converters import converters_for, is_class
+from gemmsmith.compat.transformers.converters import converters_for, head_and_routers, is_class
 from gemmsmith.compat.transformers.experts import register
 from gemmsmith.compat.transformers.loading import adopt_loaded_codes
 from gemmsmith.compat.transformers.loss import fused_forward_of
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.nn.classes import grafted, set_class
-from gemmsmith.nn.conversion import Model, checked_arguments, convert_layers, places_in
+from gemmsmith.nn.conversion import Model, apply_recipe, checked_arguments, convert_layers, places_in
 from gemmsmith.nn.mlp import GatedMLP, JoinedMLP, share_input_scales
+from gemmsmith.nn.report import NO_RECIPE, note_reason
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh"}
 # A class whose code others copy, the attribute that holds its activation, and what such a module becomes.
@@ -33,6 +34,7 @@ def convert(
     format: str | None = None,
     activation_format: str | None = None,
     *,
+    recipe: str | None = None,
     ignore: Iterable[str] = (),
     fused_loss: bool = False,
 ) -> Model:
@@ -41,10 +43,10 @@ def convert(
     Gated MLPs run as two kernels, and experts on `gs.moe`; gated ones that are quantised become `gs.nn.Experts`. The
     layers of an FP8 or a compressed-tensors checkpoint keep their codes. `save_pretrained` saves the result.
 
-    With `fused_loss`, a causal model that is training and is given `labels=` gets its loss from
-    `gs.linear_cross_entropy`, and returns `logits=None`.
+    A `recipe` leaves the output head and the routers in 16 bits. With `fused_loss`, a causal model that is training and
+    is given `labels=` gets its loss from `gs.linear_cross_entropy`, and returns `logits=None`.
     """
-    ignore = checked_arguments(model, format, activation_format, ignore)
+    ignore = checked_arguments(model, format, activation_format, recipe, ignore)
     if not isinstance(fused_loss, bool):
         raise TypeError(f"fused_loss must be True or False, not {fused_loss!r}")
     causal, forward = fused_forward_of(model, activation_format, ignore) if fused_loss else (None, None)
@@ -54,6 +56,10 @@ def convert(
     for place in places_in(model, ignore):
         if not place.left:
             _convert_block(place.module)
+        if recipe and isinstance(place.module, layers.PlainExperts):
+            note_reason(place.module, NO_RECIPE)
+    if recipe:
+        apply_recipe(model, recipe, ignore, head_and_routers(model) if hasattr(model, "get_output_embeddings") else ())
     share_input_scales(model)
     prepare_for_saving(model)
     if causal is not None:

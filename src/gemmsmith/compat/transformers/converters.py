@@ -30,6 +30,19 @@ def is_class(module: nn.Module, name: str) -> bool:
     return kind.__name__ == name and kind.__module__.startswith("transformers.models.")
 
 
+def head_and_routers(model: Any) -> list[str]:
+    """Returns the names of the layers whose rounding would cost most for the bytes that it saves."""
+    modules, head = dict(model.named_modules()), model.get_output_embeddings()
+    names = []
+    for name, module in modules.items():
+        parent, _, last = name.rpartition(".")
+        is_head = module is head if head is not None else not parent and isinstance(module, nn.Linear)
+        is_beside_experts = name and any("experts" in child for child, _ in modules[parent].named_children())
+        if is_head or last == "router" or (is_beside_experts and last.endswith("gate")):
+            names.append(name)
+    return names
+
+
 def _dtype_of(model: nn.Module) -> torch.dtype:
     """Returns the dtype in which a model computes. A checkpoint's codes and scales do not tell it."""
     plain = (tensor for name, tensor in model.named_parameters() if "scale" not in name)

@@ -17,12 +17,13 @@ class Conv1D(QuantizableModule):
     """GPT-2's linear layer. Its weight stays `[K, N]`, as adapters and checkpoints expect; codes are saved `[N, K]`."""
 
     weight_names, holds_turned = ("weight",), True
+    recipe: str | None = None
     weight: Any
     bias: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.activation_format:
-            options = None, self.activation_format, None
+        if self.activation_format or self.recipe:
+            options = None, self.activation_format or "fp8_group", self.recipe
             return call(quantized_linear, (as_input(x), self.weight.mT, self.bias, *options))  # type: ignore[no-any-return]
         result: Tensor = gs.linear(x, self.weight.mT, self.bias)
         return result

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.checkpoint import Checkpoint
+from gemmsmith.compat.transformers.converters import head_and_routers
 from gemmsmith.compat.transformers.layouts import layout_of
 from gemmsmith.compat.transformers.layouts.compressed import OURS
 from gemmsmith.compat.transformers.plan import Plan
@@ -108,19 +109,6 @@ class GemmsmithQuantizer(HfQuantizer):  # type: ignore[misc]
         share_input_scales(model)
         prepare_for_saving(model)
         return model
-
-
-def head_and_routers(model: Any) -> list[str]:
-    """Returns the names of the layers whose rounding would cost most for the bytes that it saves."""
-    modules, head = dict(model.named_modules()), model.get_output_embeddings()
-    names = []
-    for name, module in modules.items():
-        parent, _, last = name.rpartition(".")
-        is_head = module is head if head is not None else not parent and isinstance(module, nn.Linear)
-        is_beside_experts = name and any("experts" in child for child, _ in modules[parent].named_children())
-        if is_head or last == "router" or (is_beside_experts and last.endswith("gate")):
-            names.append(name)
-    return names
 
 
 class _Unrecorded:
