@@ -10,6 +10,7 @@ from torch import Tensor
 from gemmsmith.frontend.loss import MOST_CLASSES, Options, head_loss
 from gemmsmith.frontend.products import FLOATS, INDEX_DTYPES, autocast, check_dtype
 from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.frontend.sharded import is_dtensor
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -93,7 +94,7 @@ def checked_loss(input: Any, linear_weight: Any, target: Any, bias: Any, weight:
 def _check_tensor(name: str, tensor: Any, input: Tensor) -> None:
     if not isinstance(tensor, Tensor) or not (is_plain(tensor) or name == "linear_weight"):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if hasattr(tensor, "to_local") or tensor.is_nested:
+    if is_dtensor(tensor) or tensor.is_nested:
         way_out = ".values()" if tensor.is_nested else ".full_tensor()"
         raise TypeError(f"{name} is a {type(tensor).__name__}, and must be a dense tensor; pass its {way_out}")
     if tensor.device != input.device:

@@ -54,8 +54,11 @@ def build(name: str, device: str) -> Any:
         return AutoModel.from_config(AutoConfig.for_model(kind, **fields), dtype=torch.bfloat16)
 
 
-def check(case: str, result: Tensor, expected: Tensor) -> None:
-    """A rounding can send a token to another expert, so this judges by the median token."""
+def check(case: str, result: Tensor, expected: Tensor, is_fp8: bool = False) -> None:
+    """A rounding can send a token to another expert, so this judges by the median token.
+
+    FP8 operands that are emulated in PyTorch move Llama's four random layers by 0.17.
+    """
     errors = (result.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    if not (error := float(errors.median())) < 0.1:
+    if not (error := float(errors.median())) < (0.25 if is_fp8 else 0.1):
         raise WrongResultError(f"{case}: gemmsmith's model is off by {error:.2g}")

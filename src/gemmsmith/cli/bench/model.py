@@ -164,7 +164,7 @@ def prepared(case: Case, device: str) -> Race:
     for name, step in steps.items():
         started, results[name] = time.perf_counter(), step().cpu()
         seconds[name] = time.perf_counter() - started
-    check(str(case), results[OURS], next(iter(results.values())))
+    check(str(case), results[OURS], next(iter(results.values())), bool(case.recipe))
     return Race(case, steps, seconds)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from gemmsmith.frontend.loss import MOST_CLASSES, Options, head_loss
 from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.frontend.sharded import is_dtensor
 
 _SAME_VALUES = ("float", "to", "contiguous", "view", "reshape", "flatten")
 
@@ -99,7 +100,7 @@ def _is_a_head(linear: Any) -> bool:
     if linear.kwargs or _value(linear).dtype not in (torch.bfloat16, torch.float16):
         return False
     x, weight, *bias = tensors = [_value(argument) for argument in linear.args if argument is not None]
-    if any(hasattr(tensor, "to_local") or tensor.is_nested for tensor in tensors) or not is_plain(x):
+    if any(is_dtensor(tensor) or tensor.is_nested for tensor in tensors) or not is_plain(x):
         return False
     classes = weight.shape[0]
     is_a_layer = weight.ndim == 2 and all(one.ndim == 1 for one in bias)
