@@ -53,6 +53,12 @@ def is_transforming() -> bool:
 batched = torch._add_batch_dim  # Hides a dimension, as one level of the vmap that autograd uses.
 
 
+def has_transforms(graph: Any) -> bool:
+    """Returns whether a graph of Dynamo's enters a transform of `torch.func`, or forward-mode differentiation."""
+    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
+    return any(name.endswith(("_increment_nesting", "_enter_dual_level")) for name in names)
+
+
 def unbatched(tensors: Sequence[torch.Tensor]) -> tuple[int, list[torch.Tensor | None]]:
     """Returns the innermost level of that vmap, and each tensor that has the level, with its batch in front."""
     for level in reversed(range(1, 9)):

@@ -240,6 +240,17 @@ def test_it_compiles_whole_with_dynamic_shapes(quick_backend, compiler, options)
         assert_as_accurate_as_eager(head(quick_backend, tokens), options, compiled)
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_inductor_reads_the_logits_of_a_chunk_of_one_token_before_they_are_overwritten(reference, tokens):
+    def loss(*tensors, **others):
+        return gs.linear_cross_entropy(*tensors, **others, chunk_tokens=4)
+
+    tensors = head(reference, (tokens,), dtype=torch.float64)
+    ours = results_of(compiled_for(reference, loss, codegen=True, fullgraph=True), *tensors, {})
+    torch.testing.assert_close(ours, results_of(unfused, *tensors, {}))
+
+
 def shifted(x, weight, target, linear_bias):
     logits = F.linear(x, weight, linear_bias)[..., :-1, :].contiguous()
     return F.cross_entropy(logits.view(-1, logits.size(-1)).float(), target[:, 1:].flatten(), label_smoothing=0.1)
@@ -279,6 +290,65 @@ def test_gs_compile_finds_a_head_that_only_feeds_the_loss(quick_backend, functio
     eager, exact = (results_of(function, *tensors, {}, wide) for wide in (False, True))
     for result, theirs, wanted in zip(ours, eager, exact, strict=True):
         assert result.dtype == theirs.dtype and relative_error(result, wanted) < 2**-6
+
+
+def plain(x, weight, target, **options):
+    return F.cross_entropy(F.linear(x, weight).float(), target, **options)
+
+
+UNUSUAL = {
+    "old reduction": lambda *tensors: plain(*tensors, reduction="elementwise_mean"),
+    "changed in place": lambda x, w, t: plain(x, w, t, reduction="none").mul_(2),
+    "slice of all classes": lambda x, w, t: F.cross_entropy(F.linear(x, w)[:, :20, ...].float(), t),
+    "grad": lambda x, w, t: torch.func.grad(plain)(x.detach(), w.detach(), t),
+    "vmap": lambda x, w, t: torch.vmap(plain, (0, None, 0))(x.view(2, 6, -1), w, t.view(2, 6)),
+    "jvp": lambda x, w, t: torch.func.jvp(lambda x: plain(x, w.detach(), t), (x.detach(),), (w[:12].detach(),))[1],
+}
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.filterwarnings("ignore:reduction='elementwise_mean'", "ignore:`torch.jit.script`")
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_gs_compile_keeps_the_meaning_of_an_unusual_loss(reference, name):
+    x, weight, target, _ = head(reference, (12,), 20)
+    ours = compiled_for(reference, UNUSUAL[name], fullgraph=True)(x.requires_grad_(), weight, target)
+    assert relative_error(ours, UNUSUAL[name](x.double(), weight.double(), target)) < 2**-6
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_gs_compile_puts_no_bound_on_a_dynamic_count_of_tokens(reference, is_masked):
+    def loss(x, weight, target):
+        rows = (target >= 0).nonzero()[:, 0] if is_masked else slice(None)
+        return plain(x[rows], weight, target[rows])
+
+    x, weight, target, _ = head(reference, (8200,), 20)
+    for tensor in (x.requires_grad_(), target):
+        torch._dynamo.mark_dynamic(tensor, 0, min=2, max=100_000)
+    ours, exact = (
+        compiled_for(reference, loss, fullgraph=True)(x, weight, target),
+        loss(x.double(), weight.double(), target),
+    )
+    assert relative_error(ours, exact) < 2**-8
+    assert relative_error(*(torch.autograd.grad(one, x)[0] for one in (ours, exact))) < 2**-6
+
+
+def test_the_tokens_losses_may_be_changed_in_place(reference):
+    def doubled(function):
+        return lambda *tensors, **options: function(*tensors, **options).mul_(2)
+
+    tensors, options = head(reference), {"reduction": "none"}
+    ours, exact = (results_of(doubled(one), *tensors, options, wide=True) for one in (gs.linear_cross_entropy, unfused))
+    torch.testing.assert_close(ours, exact)
+
+
+def test_convert_leaves_the_module_able_to_run(reference):
+    x, _, target, _ = head(reference)
+    module = gs.nn.LinearCrossEntropy(64, 211, dtype=torch.bfloat16)
+    before = module(x, target)
+    with pytest.raises(ValueError, match=r"ignore=\['linear'\]"):
+        gs.nn.convert(module, "fp8_row", "fp8_row")
+    assert torch.equal(gs.nn.convert(module, recipe="fp8_block")(x, target), before)
 
 
 def test_the_module(reference):

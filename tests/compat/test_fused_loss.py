@@ -49,6 +49,14 @@ def test_otherwise_the_model_is_as_it_was():
     assert ours.train()(IDS, labels=IDS, return_dict=False)[1] is None
 
 
+def test_a_tuple_keeps_the_routers_loss():
+    stock = tiny("mixtral", output_router_logits=True).train()
+    ours = convert(copy.deepcopy(stock), fused_loss=True)
+    output, expected = (model(IDS, labels=IDS, return_dict=False) for model in (ours, stock))
+    torch.testing.assert_close(output[:2], expected[:2])
+    assert output[2] is None
+
+
 @pytest.mark.parametrize("again", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_its_own_loss(again):
     model = convert(tiny("llama", torch.float32), fused_loss=True).train()

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.operator import library
 from gemmsmith.frontend.products import Terms, affine, autocast, operand_dtype
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.layout import SECTOR_BYTES
@@ -28,6 +29,11 @@ _FP16_LARGEST = torch.finfo(torch.float16).max
 _FP16_HEADROOM = 4096.0  # Lifts small probabilities out of the subnormals, and leaves room for any z-loss.
 _ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 
+# Inductor may inline a cheap read of the logits into code that runs after they are overwritten. It cannot see through
+# this copy, and so reads them once.
+library.define("opaque_copy(Tensor values) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+library.impl("opaque_copy", torch.clone, "CompositeExplicitAutograd")
+
 
 class Options(NamedTuple):
     reduction: str = "mean"
@@ -37,6 +43,7 @@ class Options(NamedTuple):
     z_loss: float = 0.0
     chunk_tokens: int | None = None
     logit_scale: float | None = None  # It comes before the cap.
+    is_one_chunk: bool = False
 
 
 class _Head(NamedTuple):
@@ -120,12 +127,15 @@ def _forward(x: Tensor, targets: Tensor, head: _Head, needs: Any) -> tuple[Tenso
             sums.add(chunk, head, 1 / unit)
         del chunk  # Before the next one's logits are allocated.
     if reduction == "none":
-        return torch.cat(losses).squeeze(1), None, []
+        return torch.cat([one.squeeze(1) for one in losses]), None, []  # A view could not be changed in place.
     total, count = torch.cat(losses).sum(), torch.cat(weights).sum() if reduction == "mean" else torch.ones_like(unit)
     return total / count, torch.where(count == 0, 0, unit / count), kept or sums.totals()
 
 
 def _chunks_of(x: Tensor, head: _Head) -> Iterator[slice]:
+    if head.options.is_one_chunk:
+        yield slice(None)
+        return
     size = head.options.chunk_tokens or 8192
     while not head.options.chunk_tokens and size > 1 and size * head.weight.shape[0] > _CHUNK_LOGITS:
         size //= 2
@@ -157,7 +167,7 @@ def _evaluated(x: Tensor, targets: Tensor, head: _Head) -> _Chunk:
     targets = torch.where(is_a_class, targets, 0)
     counts = torch.where(is_ignored, 0.0, torch.where(is_a_class, 1.0, torch.nan)).to(wide)
     weights = counts if class_weights is None else counts * class_weights[targets]
-    picked = logits.gather(1, targets).to(wide) * (options.logit_scale or 1.0)
+    picked = torch.ops.gemmsmith.opaque_copy(logits.gather(1, targets)).to(wide) * (options.logit_scale or 1.0)
     picked = (picked / options.softcap).tanh() * options.softcap if options.softcap else picked
     losses = (1 - options.label_smoothing) * weights * (log_sums - picked)
     if sums is not None:

@@ -20,6 +20,7 @@ from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.nn.adapters import is_adapter, is_wrapper
 from gemmsmith.nn.classes import has_own_forward
 from gemmsmith.nn.converters import Converter, LinearConverter
+from gemmsmith.nn.loss import LinearCrossEntropy
 from gemmsmith.nn.offloading import offloading_hooks
 from gemmsmith.nn.report import ADAPTER, IGNORED, NO_RECIPE, SENSITIVE, note_reason, warn_of_misses
 from gemmsmith.nn.state import check_format, check_recipe, quantize_weight
@@ -168,7 +169,7 @@ def apply_recipe(model: nn.Module, recipe: str, ignore: Sequence[str], sensitive
         module: Any = place.module
         if place.left or not isinstance(module, QuantizableModule):
             continue
-        if is_ignored(place.name, sensitive):
+        if is_ignored(place.name, sensitive) or isinstance(place.parent, LinearCrossEntropy):
             note_reason(module, SENSITIVE)
         elif not hasattr(type(module), "recipe"):
             note_reason(module, NO_RECIPE)
@@ -223,6 +224,10 @@ def _check(layer: _Layer, format: str | None, activation_format: str | None) -> 
     name, module = f"model.{layer.place.name}".rstrip("."), layer.place.module
     has_formats = bool(format or activation_format)
     layer.converter.check(name, module, has_formats)
+    if activation_format and isinstance(layer.place.parent, LinearCrossEntropy):
+        raise ValueError(
+            f"{name} is a fused loss's head, whose input cannot be quantised; use ignore=[{layer.place.name!r}]"
+        )
     for weight in layer.weights if has_formats and not layer.converter.has_codes(module) else ():
         if is_dtensor(weight) and (format or not isinstance(module, nn.Linear)):
             raise TypeError(

@@ -58,8 +58,8 @@ def _fused_forward(model: Any, name: str, scale: float | None, cap: float | None
     layer = _checked_head(model, name)
     head = _Head(layer.weight, layer.bias, scale, cap)
     output = type(model).forward(_StandIn(model, {name: head, "loss_function": head.loss}), *args, **kwargs)
-    if type(output) is tuple:
-        return output[0], None, *output[2:]
+    if type(output) is tuple:  # A router's loss may come before the logits, which have no columns.
+        return tuple(None if torch.is_tensor(one) and one.shape[-1:] == (0,) else one for one in output)
     return type(output)(**{key: value for key, value in output.items() if key != "logits"})
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from gemmsmith import internals
 from gemmsmith.frontend.loss import MOST_CLASSES, Options, head_loss
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.sharded import is_dtensor
@@ -27,11 +28,14 @@ class _Path(NamedTuple):
 
 
 def fuse_heads(module: fx.GraphModule, is_ours: Callable[[torch.device], bool]) -> None:
+    if internals.has_transforms(module.graph):
+        return
     for loss in module.graph.find_nodes(op="call_function", target=F.cross_entropy):
         given = inspect.signature(F.cross_entropy).bind(*loss.args, **loss.kwargs)
         given.apply_defaults()
         logits, target, weight, size_average, ignore_index, reduce, reduction, smoothing = given.args
         is_usual = (size_average, reduce) == (None, None) and _is_constant((ignore_index, smoothing))
+        is_usual &= reduction in ("mean", "sum", "none")
         is_usual &= _value(logits).ndim == 2 and _value(target).dtype == torch.int64
         if not is_usual or (weight and _value(weight).requires_grad) or not is_ours(_value(loss).device):
             continue
@@ -52,7 +56,9 @@ def _fused_loss(
 ) -> Tensor:
     for cut in cuts:
         x = x[cut]
-    return head_loss(x, weight, target, bias, class_weights, Options(*options)).to(dtype)
+    # Counting the chunks of a dynamic size would need a guard, which the model's own code does not have.
+    options = Options(*options)._replace(is_one_chunk=not isinstance(target.numel(), int))
+    return head_loss(x, weight, target, bias, class_weights, options).to(dtype)
 
 
 def _value(node: Any) -> Any:
@@ -92,7 +98,9 @@ def _picks_rows(subscript: Any, rank: int) -> bool:
     items = subscript if isinstance(subscript, tuple) else (subscript,)
     if not (items and _is_constant(items) and all(item is ... or isinstance(item, slice) for item in items)):
         return False
-    return items[-1] in (..., slice(None)) or (len(items) < rank and ... not in items)
+    slices = [item for item in items if item is not ...]
+    reaches_classes = len(slices) == rank or (... in items and items[-1] is not ...)
+    return not reaches_classes or slices[-1] == slice(None)
 
 
 def _is_a_head(linear: Any) -> bool:
