@@ -144,6 +144,27 @@ def teach_flop_counters(operator: Any, formula: Callable[..., Any]) -> None:
                 mode.counter.flop_registry.setdefault(operator, formula)
 
 
+def order_reads_before_writes(operator: Any) -> None:
+    """Makes Inductor, if it is loaded, compute what reads an operator's `outs` before the operator overwrites them.
+
+    Inductor keeps pointwise values as unevaluated expressions. It evaluates those that read a buffer once it learns of
+    a write, but for a custom operator it has scheduled the write by then, and they would read the new values.
+    """
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or operator in lowering.lowerings:
+        return
+    lowering.make_fallback(operator, warn=False)
+    fall_back = lowering.lowerings[operator]
+
+    def lower(program: str, outs: Sequence[Any], *rest: Any) -> Any:
+        for out in outs:
+            out.realize()
+            lowering.V.graph.mark_buffer_mutated(out.get_name())
+        return fall_back(program, outs, *rest)
+
+    lowering.lowerings[operator] = functools.wraps(fall_back)(lower)
+
+
 # Our back end of torch.compile. These load Dynamo and Inductor, which have no public form of any of them.
 
 

@@ -44,6 +44,21 @@ def test_inductor_accumulates_into_out(native):
     assert_same(total, expected)
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_value_computed_from_out_before_a_product_overwrites_it_stays_as_it_was(native, is_listed):
+    def overwrite(a, b, given):
+        results = []
+        for out in (given, gs.matmul(a, b), gs.matmul(a, b.repeat(1, 2))[:, :16]):
+            before = out * 2
+            gs.grouped_matmul([before], [b], out=[out]) if is_listed else gs.matmul(before, b, out=out)
+            results.append(before + out)
+        return torch.stack(results)
+
+    a, b, given = (native.integers(16, 16, dtype=torch.float32) for _ in range(3))
+    befores = 2 * torch.stack([given.double(), exact(a, b), exact(a, b)])
+    assert_same(torch.compile(overwrite, fullgraph=True)(a, b, given), befores + befores @ b.double())
+
+
 def test_autocast_applies_under_compile(native):
     x, weight = native.integers(8, 32, dtype=torch.float32), native.integers(16, 32, dtype=torch.float32)
     with torch.autocast(native.device, dtype=torch.bfloat16):

@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from gemmsmith.frontend.calls import call
-from gemmsmith.frontend.operator import library
 from gemmsmith.frontend.products import Terms, affine, autocast, operand_dtype
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.layout import SECTOR_BYTES
@@ -28,11 +27,6 @@ _CHUNK_LOGITS = 2**30
 _FP16_LARGEST = torch.finfo(torch.float16).max
 _FP16_HEADROOM = 4096.0  # Lifts small probabilities out of the subnormals, and leaves room for any z-loss.
 _ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
-
-# Inductor may inline a cheap read of the logits into code that runs after they are overwritten. It cannot see through
-# this copy, and so reads them once.
-library.define("opaque_copy(Tensor values) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-library.impl("opaque_copy", torch.clone, "CompositeExplicitAutograd")
 
 
 class Options(NamedTuple):
@@ -167,7 +161,7 @@ def _evaluated(x: Tensor, targets: Tensor, head: _Head) -> _Chunk:
     targets = torch.where(is_a_class, targets, 0)
     counts = torch.where(is_ignored, 0.0, torch.where(is_a_class, 1.0, torch.nan)).to(wide)
     weights = counts if class_weights is None else counts * class_weights[targets]
-    picked = torch.ops.gemmsmith.opaque_copy(logits.gather(1, targets)).to(wide) * (options.logit_scale or 1.0)
+    picked = logits.gather(1, targets).to(wide) * (options.logit_scale or 1.0)
     picked = (picked / options.softcap).tanh() * options.softcap if options.softcap else picked
     losses = (1 - options.label_smoothing) * weights * (log_sums - picked)
     if sums is not None:
@@ -194,7 +188,7 @@ def _differentiated(chunk: _Chunk, head: _Head, grad: Tensor) -> Tensor:
     numbers = torch.arange(classes, dtype=wide, device=grad.device)
     rows = chunk.log_sums, chunk.targets.to(wide), of_softmax, of_target
     scales = options.logit_scale, options.softcap
-    call(_logits_gradient, (chunk.logits, numbers, *rows, *smoothed, *scales, chunk.losses))
+    call(_logits_gradient, (chunk.logits, numbers, *rows, *smoothed, *scales))
     return chunk.logits
 
 
@@ -250,9 +244,8 @@ def _logits(
 
 def _logits_gradient(
     recording: Recording, logits: Node, classes: Node, log_sums: Node, targets: Node, of_softmax: Node, of_target: Node,
-    of_each: Any, weight: Any, scale: Any, cap: Any, losses: Node,
+    of_each: Any, weight: Any, scale: Any, cap: Any,
 ) -> Node:  # fmt: skip
-    """It does not read `losses`. Without them, Inductor picks the targets' logits after they are overwritten."""
     apply, values = recording.apply, _capped(recording, logits, scale, cap)
     grad = apply("mul", apply("exp", apply("sub", values, log_sums)), of_softmax)
     grad = apply("sub", grad, apply("where", apply("eq", classes, targets), of_target, 0.0))

@@ -108,6 +108,7 @@ def _fake_run(source: str, tensors: list[Tensor], sizes: list[Any], numbers: lis
 def _fake_run_into(
     source: str, outs: list[Tensor], tensors: list[Tensor], sizes: list[Any], numbers: list[Any]
 ) -> None:
+    internals.order_reads_before_writes(torch.ops.gemmsmith.run_into.default)
     _checked_sizes(program_of(source), _with_outs(source, outs, tensors), sizes)
 
 
