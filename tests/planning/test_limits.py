@@ -59,6 +59,12 @@ def test_a_mixture_of_experts_is_refused_past_the_limit():
         backends.bind_kernel(Route(4, 2, MOST, torch.int64, BF16), torch.device("meta"), None, Mode())
 
 
+def test_padding_counts_towards_the_limit_of_routed_rows():
+    limits.check_small_kernel(Route(2**30 - 64, 2, 2, torch.int64, BF16, 64))
+    with pytest.raises(ValueError, match="routing makes 2,147,483,648 rows"):
+        limits.check_small_kernel(Route(2**30 - 64, 2, 2, torch.int64, BF16, 128))
+
+
 @pytest.mark.parametrize("columns", [1, 32, 129, 4096, 4097])
 @pytest.mark.parametrize("rows", [1, 3, 1025])
 def test_no_back_end_takes_more_blocks_than_were_counted(rows, columns, monkeypatch):

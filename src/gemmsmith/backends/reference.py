@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner
@@ -198,10 +199,20 @@ def _route(node: Route, tensors: Sequence[Tensor]) -> None:
     ids, weights, offsets, tokens, rows, sorted_weights = (tensor.detach().flatten() for tensor in tensors)
     exists = (ids >= 0) & (ids < node.experts)
     sorted_ids, choices = torch.where(exists, ids, node.experts).sort(stable=True)
-    offsets.copy_(torch.searchsorted(sorted_ids, torch.arange(node.experts, device=ids.device), right=True))
-    tokens.copy_(choices // max(1, node.top_k))
-    rows.copy_(torch.where(exists, choices.argsort(), -1))
-    sorted_weights.copy_(torch.where(exists, weights, 0)[choices])
+    # The choices of no expert are a last group. `bounds` count choices, and `starts` count rows.
+    bounds = torch.searchsorted(sorted_ids, torch.arange(node.experts + 2, device=ids.device))
+    counts = bounds.diff()
+    padded = -(-counts // node.multiple) * node.multiple
+    starts = padded.cumsum(0) - padded
+    offsets.copy_(starts[1:])
+    rows.copy_(torch.where(exists, choices.argsort() + (starts - bounds[:-1])[torch.where(exists, ids, 0)], -1))
+
+    row = torch.arange(node.rows, device=ids.device)
+    group = torch.searchsorted(starts[1:], row, right=True)
+    place, last = row - starts[group] + bounds[group], bounds[group + 1] - 1
+    source = torch.where(group < node.experts, place.minimum(last), place.clamp(max=len(ids)))
+    tokens.copy_(F.pad(choices // max(1, node.top_k), (0, 1))[source])
+    sorted_weights.copy_(torch.where(place <= last, F.pad(torch.where(exists, weights, 0)[choices], (0, 1))[source], 0))
 
 
 def _combine(tensors: Sequence[Tensor]) -> None:

@@ -20,8 +20,10 @@ class Route:
     """Sorts choices by expert.
 
     It takes ids and weights, both [tokens, top_k]. It fills the experts' offsets, the token of each row, the row of
-    each choice, and the weight of each row. A choice of no expert has row -1, and leaves a row of weight zero past
-    the last offset.
+    each choice, and the weight of each row. A choice of no expert has row -1.
+
+    Each group is padded to a `multiple` of rows, which repeat its last token with weight zero. The rows past the last
+    offset have weight zero too. Their tokens are those of the choices of no expert, as far as they fit, and then 0.
     """
 
     tokens: int
@@ -29,12 +31,18 @@ class Route:
     experts: int
     ids_dtype: torch.dtype
     dtype: torch.dtype  # Of the weights.
+    multiple: int = 1
 
     is_empty = False  # With no choices there are still offsets to fill.
 
     @property
+    def rows(self) -> int:
+        """The most that the padded groups can have together."""
+        return (self.tokens * self.top_k + self.experts * (self.multiple - 1)) // self.multiple * self.multiple
+
+    @property
     def outputs(self) -> tuple[Strided, ...]:
-        rows, wide = self.tokens * self.top_k, torch.promote_types(self.dtype, torch.float32)
+        rows, wide = self.rows, torch.promote_types(self.dtype, torch.float32)
         shapes = (self.experts,), (rows,), (self.tokens, self.top_k)
         return *(Strided.fresh(shape, torch.int32) for shape in shapes), Strided.fresh((rows, 1), wide)
 

@@ -32,6 +32,8 @@ def check_copy(side: str, nbytes: int) -> None:
 def check_small_kernel(node: SmallKernel) -> None:
     """Counts the most blocks that any back end would take, so that all of them refuse the same calls."""
     if isinstance(node, Route):
+        if node.rows + node.multiple > INDEX_LIMIT:
+            raise ScheduleError(f"routing makes {node.rows:,} rows, past the limit of 2^31 - 1 rows; split the call")
         return _check(f"routing to {node.experts:,} experts", node.experts + 1)
     if isinstance(node, Reduce):
         return _check(f"reducing shape {node.shape}", node.shape[0] * -(-node.shape[2] // _REDUCED_COLUMNS))

@@ -11,6 +11,7 @@ from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.ir.kernels import Route
 from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
@@ -141,6 +142,12 @@ def test_nor_does_the_gradient_of_large_experts():
     gradient = max(plans, key=lambda plan: len(plan.gemm.tensors))
     assert gradient.gemm.epilogue.count("input") >= 2
     compiled_cleanly(gradient)
+
+
+@pytest.mark.parametrize("ids", [torch.int32, torch.int64])
+def test_nor_does_routing(ids):
+    for source in small.sources_of(Route(16, 8, 128, ids, torch.bfloat16)):
+        clean_ptx(source, "route")
 
 
 def test_nor_does_the_coded_sum_of_experts():

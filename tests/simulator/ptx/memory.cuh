@@ -58,6 +58,7 @@ inline void load_shared_pair(u32 address, float& first, float& second) {
 inline Quad load_shared_quad(u32 address) { return simulator::shared_value<Quad>(address); }
 inline Words load_shared_words(u32 address) { return simulator::shared_value<Words>(address); }
 inline void store_shared(u32 address, u32 bits) { simulator::shared_value<u32>(address) = bits; }
+inline void add_shared(u32 address, u32 value) { simulator::shared_value<u32>(address) += value; }
 inline void store_shared_pair(u32 address, float first, float second) {
   simulator::shared_value<std::array<float, 2>>(address) = {first, second};
 }

@@ -39,6 +39,13 @@ inline u32 from_lane(u32 value, u32 lane) {
 inline float from_lane_xor(float value, int bits) {
   return std::bit_cast<float>(from_lane(std::bit_cast<u32>(value), thread_index() ^ bits));
 }
+inline u32 warp_total(u32 value) {
+  return simulator::exchange_in_warp(value, [](const u32* words) {
+    u32 total = 0;
+    for (int lane = 0; lane < WARP; ++lane) total += words[lane];
+    return total;
+  });
+}
 inline u32 warp_votes(bool vote) {
   return simulator::exchange_in_warp(vote, [](const u32* words) {
     u32 votes = 0;

@@ -70,8 +70,8 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
     if isinstance(node, Dequantize):
         return _bind_dequantize(node, source, device, dependent)
     if isinstance(node, Route):
-        launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP)
-        numbers = (c_uint32 * 3)(node.tokens * node.top_k, node.top_k, node.experts)
+        launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP + 4 * _ROUTE_THREADS)
+        numbers = (c_uint32 * 5)(node.tokens * node.top_k, node.top_k, node.experts, node.multiple, node.rows)
         return _bind(source, launch, 6, numbers, device, dependent)
     per_token = -(-node.columns // (_combine_width(node) * _COMBINE_THREADS))
     launch = Launch("combine", node.tokens * per_token, _COMBINE_THREADS)

@@ -55,7 +55,7 @@ def dequantize_kernel(values: torch.dtype, format: Format, block: tuple[int, int
 
 def route_kernel(ids: torch.dtype, weights: torch.dtype) -> Kernel:
     constants = dtype_name(ids), dtype_name(weights), _WIDTH, kernel_name("route", weights)
-    return Kernel(small.route, (("i64",) * 6, ("i32",) * 3), constants, 8)
+    return Kernel(small.route, (("i64",) * 6, ("i32",) * 5), constants, 8)
 
 
 def combine_kernel(dtype: torch.dtype, vector: int) -> Kernel:
@@ -113,7 +113,7 @@ def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
         return finishing.bind(node, device, gpu)
     kernels = kernels_of(node)
     if isinstance(node, Route):
-        numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts
+        numbers = node.tokens * node.top_k, max(1, node.top_k), node.experts, node.multiple, node.rows
         return _bind(kernels[0], node.experts + 1, numbers, device, gpu)
     if isinstance(node, Combine):
         per_token = -(-node.columns // _WIDTH)

@@ -11,28 +11,57 @@ from gemmsmith.backends.triton.kernel.numbers import codes_per_element, narrowed
 from gemmsmith.backends.triton.kernel.quantizer import codes_for, quantized, scale_for, sizes_of
 
 
+@triton.jit
+def _padding_before(
+    expert: tl.tensor, ids: tl.tensor, choices: tl.tensor, multiple: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Counts the rows that pad the lower experts' groups, `SPAN` experts at a time. One more bin takes all others."""
+    SPAN: tl.constexpr = 255
+    lane, padding = tl.arange(0, WIDTH), tl.zeros((SPAN + 1,), tl.int32)
+    for turn in range(ceil_div(expert, SPAN)):
+        first, counts = turn * SPAN, tl.zeros((SPAN + 1,), tl.int32)
+        for chunk in range(ceil_div(choices, WIDTH)):
+            chosen = tl.load(ids + chunk * WIDTH + lane, lane < choices - chunk * WIDTH, other=-1)
+            bins = tl.where((chosen >= first) & (chosen < expert), tl.minimum(chosen - first, SPAN), SPAN)
+            counts += tl.histogram(bins.to(tl.int32), SPAN + 1)
+        padding += tl.where(tl.arange(0, SPAN + 1) < SPAN, (multiple - counts % multiple) % multiple, 0)
+    return tl.sum(padding)
+
+
 @triton.jit(repr=name_of)
 def route(arguments: tl.tuple, ID: tl.constexpr, WEIGHT: tl.constexpr, WIDTH: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program for each expert, and a last one for the choices of none. Each keeps its choices in their order."""
     ids, weights, offsets, tokens, rows, sorted_weights = arguments[0]
-    choices, top_k, experts = arguments[1]
+    choices, top_k, experts, multiple, row_count = arguments[1]
     expert, lane, ids = tl.program_id(0), tl.arange(0, WIDTH), pointer_to(ids, type_named(ID))
     earlier = tl.zeros((WIDTH,), tl.int32)
     for chunk in range(ceil_div(choices, WIDTH)):
         chosen = tl.load(ids + chunk * WIDTH + lane, lane < choices - chunk * WIDTH, other=-1)
         earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    end = tl.sum(earlier)
+    end, latest = tl.sum(earlier), tl.zeros((WIDTH,), tl.int32)
+    if multiple > 1:
+        end += _padding_before(expert, ids, choices, multiple, WIDTH)
     for chunk in range(ceil_div(choices, WIDTH)):
         choice, exists = chunk * WIDTH + lane, lane < choices - chunk * WIDTH
         chosen = tl.load(ids + choice, exists, other=-1)
         taken = exists & (tl.where((chosen >= 0) & (chosen < experts), chosen, experts) == expert)
         row = end + tl.cumsum(taken.to(tl.int32), 0) - 1
         weight = tl.load(pointer_to(weights, type_named(WEIGHT)) + choice, taken & (expert < experts), other=0)
-        tl.store(pointer_to(tokens, tl.int32) + row, choice // top_k, taken)
-        tl.store(pointer_to(sorted_weights, tl.float32) + row, widened(weight), taken)
+        fits = taken & (row < row_count)  # A choice of no expert may not.
+        tl.store(pointer_to(tokens, tl.int32) + row, choice // top_k, fits)
+        tl.store(pointer_to(sorted_weights, tl.float32) + row, widened(weight), fits)
         tl.store(pointer_to(rows, tl.int32) + choice, tl.where(expert < experts, row, -1), taken)
         end += tl.sum(taken.to(tl.int32))
-    tl.store(pointer_to(offsets, tl.int32) + expert, end, expert < experts)
+        latest = tl.where(taken, choice, latest)
+    padding = (multiple - end % multiple) % multiple
+    tl.store(pointer_to(offsets, tl.int32) + expert, end + padding, expert < experts)
+    padding = tl.where(expert < experts, padding, tl.maximum(row_count - end, 0))
+    if padding > 0:
+        token = tl.where(expert < experts, tl.max(latest) // top_k, 0)
+        for chunk in range(ceil_div(padding, WIDTH)):
+            place = chunk * WIDTH + lane
+            tl.store(pointer_to(tokens, tl.int32) + end + place, token, place < padding)
+            tl.store(pointer_to(sorted_weights, tl.float32) + end + place, 0.0, place < padding)
 
 
 @triton.jit

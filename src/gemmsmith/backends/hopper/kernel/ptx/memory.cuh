@@ -120,6 +120,9 @@ DEVICE Words load_shared_words(u32 address) {
 DEVICE void store_shared(u32 address, u32 bits) {
   asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(bits) : "memory");
 }
+DEVICE void add_shared(u32 address, u32 value) {  // Atomically.
+  asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
 DEVICE void store_shared_pair(u32 address, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
 }

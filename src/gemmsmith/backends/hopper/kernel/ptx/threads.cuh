@@ -19,6 +19,7 @@ DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
 DEVICE float from_lane_xor(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
 DEVICE u32 from_lane(u32 value, u32 lane) { return __shfl_sync(~0u, value, lane % WARP); }
+DEVICE u32 warp_total(u32 value) { return __reduce_add_sync(~0u, value); }
 
 // A bit for each lane that voted true.
 DEVICE u32 warp_votes(bool vote) { return __ballot_sync(~0u, vote); }
