@@ -46,6 +46,13 @@ def test_to_copy_is_what_a_cast_reaches():
     assert caught.value.args[0] is internals.TO_COPY
 
 
+def test_version_of():
+    tensor = torch.ones(2)
+    before = internals.version_of(tensor)
+    tensor[:1].zero_()
+    assert internals.version_of(tensor) > before
+
+
 def test_swap_metadata():
     first, second = torch.ones(2), torch.ones(3, device="meta")
     reference = weakref.ref(first)

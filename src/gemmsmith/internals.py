@@ -33,6 +33,11 @@ def is_in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the times that a tensor, or any view of its memory, has been changed in place."""
+    return tensor._version
+
+
 # Choosing a call's route. Every call reads these, and PyTorch has no public form of any.
 
 dispatch_mode_count = torch._C._len_torch_dispatch_stack

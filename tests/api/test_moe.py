@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.frontend.calls import call
+from gemmsmith.ir import program
 from tests.support import assert_close_with_gradients, assert_same, meta, no_launch
 
 ROUNDING = 2**-6  # A gradient passes several roundings to bf16.
@@ -151,7 +152,7 @@ Routing = namedtuple("Routing", "offsets tokens rows weights")
 
 
 def route(recording, ids, weights, experts):
-    return recording.route(ids, weights, experts)
+    return recording.route(ids, weights, program.Routing(experts))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

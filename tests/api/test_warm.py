@@ -66,6 +66,7 @@ CASES = {
     "an MLP in MXFP4": lambda: inference(gs.nn.GatedMLP(WIDTH, 1024, format="mxfp4", **ON_META)),
     "experts": lambda: experts(True),
     "FP8 experts": lambda: experts(False, format="fp8_block", activation_format="fp8_group"),
+    "experts that train in FP8": lambda: experts(True, recipe="fp8_block"),
     "a residual": with_a_residual,
     "quantised by hand": quantized_by_hand,
     "an unaligned slice": lambda: lambda tokens: gs.linear(meta(tokens, WIDTH + 8)[:, 1:-7], meta(1001, WIDTH)),

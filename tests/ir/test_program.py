@@ -29,7 +29,7 @@ v0: torch.float32[s0, s1] = input(attribute='x')
 v1: torch.uint8[s2, s3] = input(attribute='weight')
 v2: torch.uint8[s4, s5] = input(attribute="weight's scales")
 v3: torch.float32[s3 * 2, s2] = dequantize(v1, v2, attribute=Decoding(format='mxfp4', block=(1, 32), transposed=True))
-v4: torch.float32[s0, s2] = product(v0, v3, attribute=ProductOptions(list_key=(), recipe=None))
+v4: torch.float32[s0, s2] = product(v0, v3, attribute=ProductOptions(list_key=(), recipe=None, group_multiple=1))
 v5: torch.float32[s0, s2] = relu(v4)
 assert s1 == (s3 * 2)
 return [v5]"""

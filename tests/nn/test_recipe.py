@@ -1,10 +1,13 @@
 """`recipe="fp8_block"`: what `convert` gives it to, and the kernels that it then runs."""
 
 import copy
+import weakref
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 
 import gemmsmith as gs
 from gemmsmith.ir.gemm import Gemm
@@ -63,12 +66,12 @@ def test_convert_gives_it_to_the_layers_that_can_train(capsys):
     weights = list(model.parameters())
     gs.nn.summary(gs.nn.convert(model, ignore=["2"], **RECIPE))
     assert [name for name, layer in model.named_modules() if getattr(layer, "recipe", None)] == [
-        "0", "1.gate_proj", "1.up_proj", "1.down_proj",
+        "0", "1.gate_proj", "1.up_proj", "1.down_proj", "4",
     ]  # fmt: skip
     assert all(new is old for new, old in zip(model.parameters(), weights, strict=True))
     printed = capsys.readouterr().out
-    assert printed.count("float32, trains in fp8_block") == 4
-    assert "it has a format, and so takes no recipe" in printed and "experts have no FP8 recipe" in printed
+    assert printed.count("float32, trains in fp8_block") == 5
+    assert "it has a format, and so takes no recipe" in printed
 
 
 def test_convert_refuses_it_beside_a_format():
@@ -81,26 +84,119 @@ def test_convert_refuses_it_beside_a_format():
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "mixtral", "gpt_oss", "llama4_text"])
 def test_a_transformers_model_trains_with_it(quick_backend, family):
     pytest.importorskip("transformers")
     from gemmsmith.compat.transformers import convert
     from tests.compat.families import IDS, tiny
     from tests.compat.test_compiled_families import Logits
 
-    stock = tiny(family, torch.bfloat16).to(quick_backend.device)
+    # With every expert chosen, no rounding changes the routing.
+    stock = tiny(family, torch.bfloat16, num_experts_per_tok=4).to(quick_backend.device)
     ours, exact, ids = Logits(convert(copy.deepcopy(stock), **RECIPE)), Logits(stock.double()), [IDS.to(stock.device)]
+    assert all(layer.recipe for name, layer in ours.named_modules() if name.endswith(".experts"))
     assert not getattr(ours.model.lm_head, "recipe", None)
     expected = torch.cat([one.flatten() for one in results_of(exact, exact, ids, trains=True)[1:]])
-    for call in (ours, compiled_for(quick_backend, ours))[: 1 + (family == "llama")]:
+    for call in (ours, compiled_for(quick_backend, ours))[: 1 + (family in ("llama", "mixtral"))]:
         gradients = torch.cat([one.flatten() for one in results_of(call, ours, ids, trains=True)[1:]])
         assert 0.02 < relative_error(gradients, expected) < 0.2  # In bf16 it is under 0.015.
 
 
-def test_it_warns_that_experts_are_left():
+def test_it_warns_of_experts_that_are_left():
     pytest.importorskip("transformers")
     from gemmsmith.compat.transformers import convert
     from tests.compat.families import tiny
 
-    with pytest.warns(UserWarning, match=r"recipe='fp8_block' missed .* experts have no FP8 recipe"):
-        convert(tiny("mixtral", torch.bfloat16), **RECIPE)
+    model = tiny("mixtral", torch.bfloat16)
+    for layer in model.model.layers:
+        layer.mlp.experts._apply_gate = lambda both: both.chunk(2, -1)[0].softmax(-1)
+        layer.mlp.experts.has_post_expert_norm = True
+    with pytest.warns(UserWarning, match=r"recipe='fp8_block' missed .* a pointwise gate"):
+        convert(model, **RECIPE)
+
+
+# What is saved, and what is shared.
+
+
+class Projections(nn.Module):
+    def __init__(self, device, dtype=torch.bfloat16):
+        super().__init__()
+        self.layers = nn.ModuleList(gs.nn.Linear(256, n, False, device, dtype, **RECIPE) for n in (256, 128, 128))
+
+    def forward(self, x):
+        x = 2 * x
+        return torch.cat([layer(x) for layer in self.layers], -1)
+
+
+def saved_bytes(model, call, x):
+    """Counts what is saved for the backward pass besides the weights, by dtype."""
+    saved, weights = {}, {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+    def pack(tensor):
+        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+            saved[address] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        call(x)
+    totals = Counter()
+    for tensor in saved.values():
+        totals[tensor.dtype] += tensor.nbytes
+    return totals
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("compiler", [None, "ours", "aot_eager_decomp_partition"])
+def test_layers_that_share_an_input_save_it_once_in_fp8(native, compiler, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    model, x = Projections(native.device, dtype), native.normal(4, 128, 256, dtype=dtype).requires_grad_()
+    call = (
+        compiled_for(native, model)
+        if compiler == "ours"
+        else torch.compile(model, backend=compiler)
+        if compiler
+        else model
+    )
+    with torch.autocast(native.device, torch.bfloat16, autocast):
+        assert saved_bytes(model, call, x) == {torch.float8_e4m3fn: x.numel(), torch.float32: x.numel() // 32}
+        ours = results_of(call, model, [x], trains=True)
+        alone = results_of(lambda x: torch.cat([layer(2 * x) for layer in model.layers], -1), model, [x], trains=True)
+    for result, wanted in zip(ours, alone, strict=True):
+        assert relative_error(result, wanted) < 0.005
+
+
+def test_a_gated_mlp_saves_its_input_in_fp8_and_not_its_gates_result(native):
+    mlp, x = gs.nn.GatedMLP(128, 512, False, native.device, torch.bfloat16, **RECIPE), native.normal(256, 128)
+    saved = saved_bytes(mlp, mlp, x.requires_grad_())
+    assert (saved[torch.float8_e4m3fn], saved[torch.bfloat16]) == (x.numel(), 2 * 256 * 512 * 2)
+
+
+def test_an_input_that_has_changed_is_quantised_again(native):
+    first, second, _ = Projections(native.device).layers
+    x = native.normal(8, 256).requires_grad_() * 2
+    first(x)
+    x[:, :128] = 0
+    assert torch.equal(second(x), second(x.clone()))
+    buffer = native.normal(8, 256)
+    first(buffer)
+    buffer.data.neg_()
+    assert torch.equal(second(buffer), second(buffer.clone()))
+
+
+def test_shared_codes_do_not_outlive_their_input(reference):
+    layer, x = Projections("cpu").layers[0], reference.normal(8, 256).requires_grad_() * 2
+    codes = weakref.ref(layer(x).grad_fn.saved_tensors[-2])
+    assert codes().dtype == torch.float8_e4m3fn
+    del x
+    assert codes() is None
+
+
+def test_a_second_derivative_is_refused(reference):
+    layer, x = Projections("cpu").layers[0], reference.normal(8, 256).requires_grad_()
+    (gradient,) = torch.autograd.grad(layer(x).sum(), layer.weight, create_graph=True)
+    assert torch.equal(
+        gradient, torch.func.grad(lambda w: functional_call(layer, {"weight": w}, x).sum())(layer.weight)
+    )
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        (gradient.square().sum() + x.sum()).backward()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import dtype_and_format, pointwise, quantized, rounded
-from gemmsmith.formats.table import format_named
+from gemmsmith.formats.table import ROWS, format_named
 from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.products import (
     FLOATS,
@@ -22,11 +22,13 @@ from gemmsmith.frontend.products import (
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.ir.builder import ROW_WEIGHTS
-from gemmsmith.ir.program import Cut, Node, ancestors
+from gemmsmith.ir.program import Cut, Node, ProductOptions, Routing, ancestors
 from gemmsmith.ir.sizes import compute
 from gemmsmith.planning.schedule import Schedule
 
 Gate = Callable[[Tensor, Tensor], Tensor]
+
+_BLOCK = ROWS["fp8_group"].block[1]
 
 
 def moe(
@@ -56,15 +58,25 @@ def moe(
     >>> moe(x, gate_up, down, ids, weights).shape
     torch.Size([5, 8])
     """
-    if is_any_autocast_enabled():
-        x, gate_up, down, gate_up_bias, down_bias = autocast((x, gate_up, down), (gate_up_bias, down_bias))
     tensors = x, gate_up, down, expert_ids, expert_weights, gate_up_bias, down_bias
-    return call(_moe, (*tensors, gate, interleaved, activation_format, out_dtype, schedule))
+    return run_experts(tensors, gate, interleaved, activation_format, None, out_dtype, schedule)
+
+
+def run_experts(
+    tensors: tuple[Any, ...], gate: Gate | None, interleaved: bool, activation_format: str | None, recipe: str | None,
+    out_dtype: Any = None, schedule: Schedule | None = None,
+) -> Any:  # fmt: skip
+    """Takes the tensors of `moe` with the two biases last, and also the `recipe` of a module."""
+    if is_any_autocast_enabled():
+        x, gate_up, down, *biases = autocast(tensors[:3], tensors[5:])
+        tensors = x, gate_up, down, *tensors[3:5], *biases
+    return call(_moe, (*tensors, gate, interleaved, activation_format, recipe, out_dtype, schedule))
 
 
 def _moe(
     recording: Recording, x: Any, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any, gate_up_bias: Any,
-    down_bias: Any, gate: Any, interleaved: Any, activation_format: Any, out_dtype: Any, schedule: Any,
+    down_bias: Any, gate: Any, interleaved: Any, activation_format: Any, recipe: str | None, out_dtype: Any,
+    schedule: Any,
 ) -> Node:  # fmt: skip
     operands = {"x": x, "gate_up": gate_up, "down": down}
     others = {"expert_ids": expert_ids, "expert_weights": expert_weights}
@@ -79,15 +91,21 @@ def _moe(
     _check_dtypes(operands | others | biases, dtype, out_dtype := out_dtype or dtype)
     x, gate_up, down = (as_operand(recording, name, node, dtype, True) for name, node in operands.items())
 
-    offsets, tokens, rows, weights = recording.route(expert_ids, expert_weights, down.shape[0])
+    # A weight's gradient sums over a group's rows, in blocks of FP8 that must not reach into the next group.
+    options = ProductOptions(recipe=recipe, group_multiple=_BLOCK if recipe and torch.is_grad_enabled() else 1)
+    if recipe:
+        activation_format = "fp8_group"
+        gate_up, down = (recording.rounded(weight, recipe, dtype) for weight in (gate_up, down))
+    routing = Routing(down.shape[0], options.group_multiple)
+    offsets, tokens, rows, weights = recording.route(expert_ids, expert_weights, routing)
     gathered = recording.routed("gather", rounded(recording, "an input", x, activation_format), tokens, rows)
-    both = recording.product(gathered, recording.transpose(gate_up), dtype, offsets)
+    both = recording.product(gathered, recording.transpose(gate_up), dtype, offsets, options=options)
     if gate_up_bias:
         both = recording.apply("add", both, group_bias(recording, gate_up_bias, both), dtype=dtype)
     hidden = rounded(
         recording, "an input", _gated(recording, both, down.shape[2], gate, interleaved), activation_format
     )
-    product = recording.product(hidden, recording.transpose(down), out_dtype, offsets)
+    product = recording.product(hidden, recording.transpose(down), out_dtype, offsets, options=options)
     value = recording.apply("mul", product, weights, dtype=out_dtype, attribute=ROW_WEIGHTS)
     if down_bias:
         weighted_bias = recording.apply("mul", group_bias(recording, down_bias, product), weights)

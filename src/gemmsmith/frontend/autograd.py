@@ -104,6 +104,9 @@ class Training:
         self.wanted, self.result_count = wanted, len(program.outputs)
         self.forward, self.kept = gradients.with_saved_values(program, wanted)
         varying = gradients.differentiable(self.forward, wanted.needs)
+        self.has_kept_codes = wanted.keeps_codes and any(
+            node.operation == "straight_through" and len(node.arguments) > 2 for node in program.nodes
+        )
         self.constant_outputs = [index for index, node in enumerate(self.forward.outputs) if node not in varying]
         # From the inputs and then the outputs, as a tuple however many there are.
         kept = self.kept
@@ -135,7 +138,7 @@ def training_of(program: Program, tensors: Sequence[Tensor], everything: bool = 
     if program.written:
         raise ValueError(why_no_gradient(program))
     column_major = [needed and _is_column_major(tensor) for needed, tensor in zip(needs, tensors, strict=True)]
-    wanted = Wanted(needs, tuple(column_major))
+    wanted = Wanted(needs, tuple(column_major), keeps_codes=not everything)
     return cache.cached((Training, program, wanted), lambda: Training(program, wanted))
 
 
@@ -189,7 +192,22 @@ class _Differentiable(torch.autograd.Function):
         if training.constant_outputs:
             grads = tuple(None if at in training.constant_outputs else grad for at, grad in enumerate(grads))
         derivative = training.backward(needs, tuple([grad is not None for grad in grads]))
-        return None, None, *_run_derivative(ctx, derivative, grads, len(needs))
+        results = _run_derivative(ctx, derivative, grads, len(needs))
+        if training.has_kept_codes and torch.is_grad_enabled():
+            results = [one if one is None else _Final.apply(one.detach().requires_grad_()) for one in results]
+        return None, None, *results
+
+
+class _Final(torch.autograd.Function):
+    """Passes on a gradient that was computed from codes, and so does not know all that it depends on."""
+
+    @staticmethod
+    def forward(_: Any, gradient: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError("a layer with a recipe has first derivatives only; leave it out of convert, with ignore")
 
 
 _record = internals.direct_apply(_Differentiable)

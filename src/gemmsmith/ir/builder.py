@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from gemmsmith.formats.table import ROWS
-from gemmsmith.ir.kernels import HeadForm
+from gemmsmith.ir.kernels import HeadForm, padded_rows
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import (
     ORDINARY,
@@ -24,6 +24,7 @@ from gemmsmith.ir.program import (
     ProductOptions,
     Program,
     Reduction,
+    Routing,
 )
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_count, equal, symbols_in
 
@@ -232,9 +233,9 @@ class Builder:
 
     # These two have their first argument's value, and differ only in their gradients.
 
-    def straight_through(self, rounded: Node, original: Node) -> Node:
-        """The gradient goes to `original`."""
-        return self.node("straight_through", (rounded, original), original.shape, rounded.dtype)
+    def straight_through(self, rounded: Node, original: Node, *kept: Node) -> Node:
+        """The gradient goes to `original`. The backward pass reads that too, unless a quantised copy is `kept`."""
+        return self.node("straight_through", (rounded, original, *kept), original.shape, rounded.dtype)
 
     def ignoring(self, value: Node, unread: Node) -> Node:
         """`unread` has a gradient of zero."""
@@ -269,30 +270,29 @@ class Builder:
         """Each group's row of values, repeated for each of the group's rows, and then zeros."""
         return self.node("spread", (values, offsets), (rows, values.shape[1]), values.dtype)
 
-    def route(self, ids: Node, weights: Node, experts: Size) -> list[Node]:
+    def route(self, ids: Node, weights: Node, routing: Routing) -> list[Node]:
         """Sorts the tokens' choices by expert. Returns the parts of a `Route` kernel."""
-        choices = element_count(ids.shape)
-        if isinstance(choices, int) and choices > LARGEST_SIZE:
+        rows = padded_rows(choices := element_count(ids.shape), *routing)
+        if isinstance(rows, int) and rows > LARGEST_SIZE:
             raise ValueError(f"expert_ids has {choices} choices, and may have at most 2^31 - 1")
         self.require_shape(weights.shape, ids.shape, "weights have shape {} and ids {}", weights.shape, ids.shape)
         dtype = torch.promote_types(weights.dtype, torch.float32)
-        return self.parts(self.node("route", (ids, weights), (choices, 1), dtype, experts))
+        return self.parts(self.node("route", (ids, weights), (rows, 1), dtype, routing))
 
     def routed(self, operation: str, values: Node, tokens: Node, rows: Node) -> Node:
         """With "gather", each row's token. With "combine", each token's sum of rows."""
         count = (tokens if operation == "gather" else rows).shape[0]
         return self.node(operation, (values, tokens, rows), (count, values.shape[1]), values.dtype)
 
-    def reorder(self, operation: str, values: Node, rows: Node) -> Node:
+    def reorder(self, operation: str, values: Node, rows: Node, shape: Shape) -> Node:
         """With "unsort", each choice's value, from a column with one for each row. "sort" goes the other way."""
-        shape = rows.shape if operation == "unsort" else (element_count(rows.shape), 1)
         return self.node(operation, (values, rows), shape, values.dtype)
 
     def parts(self, node: Node) -> list[Node]:
         """The tensors that a "quantize" or a "route" makes."""
         shape = node.arguments[0].shape
         if node.operation == "route":
-            kinds = [(size, torch.int32) for size in ((node.attribute,), node.shape[:1], shape)]
+            kinds = [(size, torch.int32) for size in ((node.attribute.experts,), node.shape[:1], shape)]
             kinds.append((node.shape, node.dtype))
         else:
             format = node.attribute.row
@@ -321,7 +321,7 @@ class Builder:
                 return getattr(self, operation)(value, attribute)
             case "quantize", [value, *fixed_scale] if len(fixed_scale) <= (attribute.format == "fp8"):
                 return self.quantize(value, attribute, *fixed_scale)
-            case ("conjugate", [_]) | ("store" | "straight_through" | "ignoring", [_, _]):
+            case ("conjugate", [_]) | ("store" | "ignoring", [_, _]) | ("straight_through", [_, _] | [_, _, _]):
                 return getattr(self, operation)(*arguments)
             case "dequantize", _ if len(arguments) == len(attribute.row.parts):
                 return self.dequantize(arguments, attribute, dtype)
@@ -346,7 +346,7 @@ class Builder:
             case "gather" | "combine", [values, tokens, rows]:
                 return self.routed(operation, values, tokens, rows)
             case "sort" | "unsort", [values, rows]:
-                return self.reorder(operation, values, rows)
+                return self.reorder(operation, values, rows, shape)
         raise ValueError(f"no operation is called {operation} and takes {len(arguments)} arguments")
 
 

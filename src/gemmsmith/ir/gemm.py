@@ -74,6 +74,7 @@ class Ragged(NamedTuple):
     offsets_stride: int
     # If not None, the operand that has the axis is gathered by an int32 index from this many aligned lines.
     gathered_from: int | None = None
+    multiple: int = 1  # Of every offset.
 
     @property
     def transposed(self) -> "Ragged":

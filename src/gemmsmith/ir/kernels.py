@@ -6,13 +6,21 @@ In a mixture of experts a token makes `top_k` *choices*, and each becomes one *r
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from gemmsmith.formats.packing import scale_strides
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
+from gemmsmith.ir.sizes import compute
+
+
+def padded_rows(choices: Any, experts: Any, multiple: int) -> Any:
+    """Counts the most rows that the groups can have together, each padded to a multiple."""
+    if multiple == 1:
+        return choices
+    return (choices + compute("min", experts, choices) * (multiple - 1)) // multiple * multiple
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +45,7 @@ class Route:
 
     @property
     def rows(self) -> int:
-        """The most that the padded groups can have together."""
-        return (self.tokens * self.top_k + self.experts * (self.multiple - 1)) // self.multiple * self.multiple
+        return padded_rows(self.tokens * self.top_k, self.experts, self.multiple)  # type: ignore[no-any-return]
 
     @property
     def outputs(self) -> tuple[Strided, ...]:

@@ -43,6 +43,12 @@ class Cut(NamedTuple):
 class ProductOptions(NamedTuple):
     list_key: tuple[Any, ...] = ()  # Products that share a key are the members of one list, and run as one kernel.
     recipe: str | None = None  # With "fp8_block", the operands of its gradients are quantised too.
+    group_multiple: int = 1  # Every offset of a ragged product is a multiple of this.
+
+
+class Routing(NamedTuple):
+    experts: Size
+    multiple: int = 1  # Each expert's rows are padded to a multiple of this.
 
 
 class Decoding(NamedTuple):
@@ -81,7 +87,7 @@ class Reduction(NamedTuple):
 
 
 ORDINARY = ProductOptions()
-RECORDS = {record.__name__: record for record in (Cut, ProductOptions, Decoding, Encoding, Reduction)}
+RECORDS = {record.__name__: record for record in (Cut, ProductOptions, Routing, Decoding, Encoding, Reduction)}
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)

@@ -54,6 +54,7 @@ ARITHMETIC = {
     "neg": Arithmetic(operator.neg),
     "abs": Arithmetic(operator.abs),
     "max": Arithmetic(torch.sym_max),
+    "min": Arithmetic(torch.sym_min),
     "broadcast": Arithmetic(_broadcast),
     "clamp_index": Arithmetic(_clamp_index),  # A slice's bound, which may count from the end, brought into range.
 }

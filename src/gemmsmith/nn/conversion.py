@@ -5,7 +5,7 @@ It decides what becomes of every layer, and checks that it can be done, before i
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -22,9 +22,9 @@ from gemmsmith.nn.classes import has_own_forward
 from gemmsmith.nn.converters import Converter, LinearConverter
 from gemmsmith.nn.loss import LinearCrossEntropy
 from gemmsmith.nn.offloading import offloading_hooks
-from gemmsmith.nn.report import ADAPTER, IGNORED, NO_RECIPE, SENSITIVE, note_reason, warn_of_misses
+from gemmsmith.nn.report import ADAPTER, IGNORED, SENSITIVE, note_reason, warn_of_misses
 from gemmsmith.nn.state import check_format, check_recipe, quantize_weight
-from gemmsmith.nn.weights import QuantizableModule
+from gemmsmith.nn.weights import RecipeModule
 from gemmsmith.runtime import hooks
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -163,20 +163,20 @@ def convert_layers(
         warn_of_misses(model, f"format={format!r}", lambda _, matrix: isinstance(matrix, gs.QuantizedTensor))
 
 
-def apply_recipe(model: nn.Module, recipe: str, ignore: Sequence[str], sensitive: Sequence[str] = ()) -> None:
+def apply_recipe(
+    model: nn.Module, recipe: str, ignore: Sequence[str], obstacle: Callable[[Place], str | None] = lambda _: None
+) -> None:
     """Gives the recipe to each layer that `convert_layers` has made ours, and that can train with it."""
     for place in places_in(model, ignore):
         module: Any = place.module
-        if place.left or not isinstance(module, QuantizableModule):
+        if place.left or not isinstance(module, RecipeModule):
             continue
-        if is_ignored(place.name, sensitive) or isinstance(place.parent, LinearCrossEntropy):
-            note_reason(module, SENSITIVE)
-        elif not hasattr(type(module), "recipe"):
-            note_reason(module, NO_RECIPE)
-        elif module.format or module.activation_format:
+        if reason := SENSITIVE if isinstance(place.parent, LinearCrossEntropy) else obstacle(place):
+            note_reason(module, reason)
+        elif getattr(module, "format", None) or getattr(module, "activation_format", None):
             note_reason(module, "it has a format, and so takes no recipe")
         else:
-            module.recipe = recipe  # type: ignore[assignment]
+            module.recipe = recipe
     warn_of_misses(model, f"recipe={recipe!r}", lambda layer, _: bool(getattr(layer, "recipe", None)))
 
 

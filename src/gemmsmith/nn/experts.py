@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import gemmsmith as gs
-from gemmsmith.nn.state import check_format, quantize_like, quantize_weight
+from gemmsmith.api.moe import run_experts
+from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
 from gemmsmith.nn.weights import QuantizableModule, initial_values
 
 
 class Experts(QuantizableModule):
     """The weights of `gs.moe`: `gate_up_proj` is `[E, 2I, H]` and `down_proj` `[E, H, I]`, each with any `_bias`.
 
-    `gate`, `interleaved` and `activation_format` are as there, and `format` as in `Linear`. The router is the caller's.
+    `gate`, `interleaved` and `activation_format` are as there, and `format` and `recipe` as in `Linear`. The router is
+    the caller's.
 
     >>> weights, ids = torch.rand(2, 5, 4).softmax(-1).topk(2)
     >>> Experts(4, 8, 16)(torch.ones(2, 5, 8), ids, weights).shape
@@ -42,6 +43,7 @@ class Experts(QuantizableModule):
         interleaved: bool = False,
         format: str | None = None,
         activation_format: str | None = None,
+        recipe: str | None = None,
     ) -> None:
         super().__init__()
         if not (gate is None or callable(gate)):
@@ -49,8 +51,9 @@ class Experts(QuantizableModule):
         for width in (hidden_size, intermediate_size):
             check_format("format", format, width)
             check_format("activation_format", activation_format, width)
+        check_recipe(recipe, format, activation_format)
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
-        self.gate, self.interleaved, self.activation_format = gate, interleaved, activation_format
+        self.gate, self.interleaved, self.activation_format, self.recipe = gate, interleaved, activation_format, recipe
         shapes = (num_experts, 2 * intermediate_size, hidden_size), (num_experts, hidden_size, intermediate_size)
         for name, shape in zip(self.weight_names, shapes, strict=True):
             self.register_parameter(name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
@@ -76,11 +79,8 @@ class Experts(QuantizableModule):
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """`x` is `[..., H]`, and the ids and weights are `[..., top_k]`."""
         rows, ids, weights = (torch.atleast_2d(own).flatten(0, -2) for own in (x, expert_ids, expert_weights))
-        result: Tensor = gs.moe(
-            rows, self.gate_up_proj, self.down_proj, ids, weights, gate=self.gate, interleaved=self.interleaved,
-            gate_up_bias=self.gate_up_proj_bias, down_bias=self.down_proj_bias,
-            activation_format=self.activation_format,
-        )  # fmt: skip
+        tensors = rows, self.gate_up_proj, self.down_proj, ids, weights, self.gate_up_proj_bias, self.down_proj_bias
+        result: Tensor = run_experts(tensors, self.gate, self.interleaved, self.activation_format, self.recipe)
         return result.view(x.shape)
 
     def extra_repr(self) -> str:

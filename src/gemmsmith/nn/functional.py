@@ -1,20 +1,22 @@
 """The programs of the modules: a linear layer whose input may be quantised, and a gated MLP.
 
-Gradients pass the quantisation of an input unchanged. What is saved for them is never a quantised copy, which would go
-stale or outlive a sharded weight.
+Gradients pass the quantisation of an input unchanged. A recipe saves that input in FP8. It never saves a weight's
+codes, which would go stale or outlive the weight's resharding.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmsmith.api.epilogues import activated, rounded
+from gemmsmith.formats.table import ROWS
 from gemmsmith.frontend.calls import row_by_row
 from gemmsmith.frontend.products import FLOATS, Terms, affine, autocast, check_dtype, check_tensors
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.internals import is_any_autocast_enabled
-from gemmsmith.ir.program import Cut, Node, ProductOptions
+from gemmsmith.ir.program import Cut, Decoding, Node, ProductOptions
 from gemmsmith.ir.sizes import element_count
 
 SHARED = "shared"  # In place of the up projection's scale: it reads the gate's quantised input.
@@ -24,14 +26,33 @@ def as_input(x: Tensor) -> Tensor:
     return autocast((x,))[0] if is_any_autocast_enabled() else x  # type: ignore[no-any-return]
 
 
-def _rows(recording: Recording, x: Any, weight: Node, format: str, scale: Node | None) -> Node:
-    """Quantises the input as one matrix, so that blocks of rows do not depend on its leading dimensions."""
+def _checked_matrix(recording: Recording, x: Any, weight: Node, scale: Node | None = None) -> Node:
+    """An input is quantised as one matrix, so that blocks of rows do not depend on its leading dimensions."""
     check_tensors(recording, {"x": x}, {"input_scale": scale})
     check_dtype("x", x.dtype, FLOATS)
     recording.require_shape(
         x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1]
     )
-    return rounded(recording, "x", recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1])), format, scale)
+    return recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
+
+
+def _rows(recording: Recording, x: Any, weight: Node, format: str, scale: Node | None, recipe: str | None) -> Node:
+    rows = _checked_matrix(recording, x, weight, scale)
+    if recipe and scale is None:
+        return _as_codes(recording, rows, codes_both_ways(recording, rows), x.dtype)
+    return rounded(recording, "x", rows, format, scale)
+
+
+def codes_both_ways(recording: Recording, rows: Node) -> list[Node]:
+    """Returns the codes and scales of the rows, for the product, and of the columns, for the weight's gradient."""
+    along, across = (recording.quantized(lines, "fp8_group") for lines in (rows, recording.transpose(rows)))
+    return [*along.arguments, *across.arguments]
+
+
+def _as_codes(recording: Recording, rows: Node, parts: Sequence[Node], dtype: torch.dtype) -> Node:
+    along = Decoding("fp8_group", ROWS["fp8_group"].block)
+    kept = recording.dequantize(parts[2:], along._replace(transposed=True), dtype)
+    return recording.straight_through(recording.dequantize(parts[:2], along, dtype), rows, kept)
 
 
 def _layer(recording: Recording, rows: Node, weight: Node, bias: Node | None, recipe: str | None = None) -> Node:
@@ -50,9 +71,18 @@ def quantized_linear(
     scale: Node | None = None,
 ) -> Node:  # fmt: skip
     """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
-    result = activated(
-        recording, _layer(recording, _rows(recording, x, weight, format, scale), weight, bias, recipe), activation
-    )
+    rows = _rows(recording, x, weight, format, scale, recipe)
+    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
+    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
+
+
+def linear_of_codes(
+    recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, recipe: str, dtype: torch.dtype,
+    parts: Sequence[Node],
+) -> Node:  # fmt: skip
+    """As `quantized_linear`, with the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
+    rows = _as_codes(recording, _checked_matrix(recording, x, weight), parts, dtype)
+    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
     return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
 
 
@@ -73,8 +103,8 @@ def gated_mlp(
 
     The gate and the up projection are one kernel if `up_scale` is `SHARED`. Otherwise each quantises `x` for itself.
     """
-    rows = _rows(recording, x, gate, format, scale) if format else x
-    up_rows = _rows(recording, x, up, format, up_scale) if format and up_scale != SHARED else rows
+    rows = _rows(recording, x, gate, format, scale, recipe) if format else x
+    up_rows = _rows(recording, x, up, format, up_scale, recipe) if format and up_scale != SHARED else rows
     g = _product(recording, rows, gate, gate_bias, format, recipe)
     u = _product(recording, up_rows, up, up_bias, format, recipe)
     return _gated_down(recording, x, g, u, down, down_bias, activation, format, recipe, down_scale)
@@ -86,7 +116,7 @@ def joined_mlp(
     format: str | None, recipe: str | None, scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
     """As `gated_mlp`, with the gate's rows and then the up projection's in one weight."""
-    rows = _rows(recording, x, gate_up, format, scale) if format else x
+    rows = _rows(recording, x, gate_up, format, scale, recipe) if format else x
     both = _product(recording, rows, gate_up, gate_up_bias, format, recipe)
     last, half = both.ndim - 1, down.shape[1]
     g, u = (recording.slice(both, cut) for cut in (Cut(last, 0, half), Cut(last, half, both.shape[last])))

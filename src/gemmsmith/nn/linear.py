@@ -13,6 +13,7 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.adapters import watch_wrappers
 from gemmsmith.nn.functional import as_input, quantized_linear
+from gemmsmith.nn.recipe import linear_in_fp8
 from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
 from gemmsmith.nn.weights import QuantizableModule, initial_values
 
@@ -31,7 +32,6 @@ class Linear(QuantizableModule, nn.Linear):
     __module__ = "gemmsmith.nn"  # Which pickled models name.
 
     weight_names = ("weight",)
-    recipe: str | None = None
     input_scale: Tensor | None
 
     def __init__(
@@ -109,8 +109,10 @@ class Linear(QuantizableModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias, scale = tensors_of(self)
         format, recipe = self.activation_format, self.recipe
-        if (format or recipe) and is_plain(input):
-            arguments = as_input(input), weight, bias, self.activation, format or "fp8_group", recipe, scale
+        if recipe and is_plain(input):
+            return linear_in_fp8(input, weight, bias, self.activation, recipe)
+        if format and is_plain(input):
+            arguments = as_input(input), weight, bias, self.activation, format, None, scale
             return call(quantized_linear, arguments)  # type: ignore[no-any-return]
         result: Tensor = gs.linear(input, weight, bias, activation=self.activation)
         return result

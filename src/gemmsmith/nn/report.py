@@ -8,10 +8,10 @@ from torch import nn
 
 import gemmsmith as gs
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.nn.weights import QuantizableModule
+from gemmsmith.nn.weights import QuantizableModule, RecipeModule
 
 IGNORED, ADAPTER, _EMBEDDING = "ignore names it", "it is an adapter", "it is an embedding"
-SENSITIVE, NO_RECIPE = "a recipe leaves the head and the routers", "experts have no FP8 recipe"
+SENSITIVE = "a recipe leaves the head and the routers"
 _REASON = "_gemmsmith_left_because"
 _BY_CHOICE = IGNORED, ADAPTER, _EMBEDDING, SENSITIVE
 _MUCH = 0.2  # The share of a model's matrices that may stay plain without a warning.
@@ -42,6 +42,8 @@ def _layers(model: nn.Module) -> Iterator[_Layer]:
                 reason = "its weight is computed"
             elif isinstance(module, QuantizableModule):
                 matrices, reason = [getattr(module, name) for name in module.weight_names], ""
+            elif isinstance(module, RecipeModule):
+                reason = ""
             else:
                 reason = "it is not converted" if isinstance(module, nn.Linear) else "convert does not know its class"
             yield _Layer(name or "(model)", module, matrices, vars(module).get(_REASON, reason))
@@ -83,7 +85,7 @@ def summary(model: nn.Module) -> None:
         formats = ", ".join(dict.fromkeys(map(_described, matrices)))
         if isinstance(module, QuantizableModule) and module.activation_format:
             formats += f", inputs in {module.activation_format}"
-        if isinstance(module, QuantizableModule) and getattr(module, "recipe", None):
+        if isinstance(module, RecipeModule) and module.recipe:
             formats += f", trains in {module.recipe}"
         size = sum(tensor.nbytes for tensor in module.parameters(recurse=False))
         rows.append((name, type(module).__name__, formats, f"{size:,}", reason))

@@ -45,7 +45,13 @@ class _Part:
         return sharding.stored_part(internals.parameter_table(module)[self._name], self._suffix)
 
 
-class QuantizableModule(nn.Module):
+class RecipeModule(nn.Module):
+    """A module that can train in FP8."""
+
+    recipe: str | None = None
+
+
+class QuantizableModule(RecipeModule):
     """A module whose parameters named in `weight_names` may each be a `QuantizedTensor`."""
 
     weight_names: tuple[str, ...] = ()

@@ -47,6 +47,7 @@ def describe(
     *,
     offsets: Strided | None = None,
     index: Strided | None = None,
+    multiple: int = 1,
 ) -> Gemm:
     """Builds the Gemm of `products`, each by the rules of `torch.matmul`. Every output has the products' shape.
 
@@ -71,7 +72,7 @@ def describe(
         if tensor.strided.per_group:
             group, row = row, 0
         described.append(_finished(tensor, shape[-2], shape[-1], (row, column), (group,), axis))
-    ragged = Ragged(axis, offsets.dtype, offsets.broadcast_strides(1)[0], index and a.shape[0])
+    ragged = Ragged(axis, offsets.dtype, offsets.broadcast_strides(1)[0], index and a.shape[0], multiple)
     return Gemm(offsets.shape, tuple(described), tuple(products), epilogue, ragged)
 
 

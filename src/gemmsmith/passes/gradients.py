@@ -28,6 +28,7 @@ class Wanted(NamedTuple):
 
     needs: tuple[bool, ...]
     column_major: tuple[bool, ...]
+    keeps_codes: bool = False  # Whether a quantised copy may be saved in place of a value, which ends its derivatives.
 
 
 class Derivative(NamedTuple):
@@ -124,7 +125,7 @@ class _Deriver:
     """Without `saves`, it recalls nothing but inputs."""
 
     def __init__(self, forward: Program, wanted: Wanted, saves: bool = True) -> None:
-        self.builder, self.forward, self._saves = Builder(), forward, saves
+        self.builder, self.forward, self._saves, self._keeps_codes = Builder(), forward, saves, wanted.keeps_codes
         self._wanted = differentiable(forward, wanted.needs)
         self._column_major = {node for node, flag in zip(forward.inputs, wanted.column_major, strict=True) if flag}
         self._contributions: dict[Node, list[Node]] = defaultdict(list)
@@ -173,8 +174,10 @@ class _Deriver:
         return recurse(self._recall, node, self._recalled)  # type: ignore[no-any-return]
 
     def _recall(self, node: Node) -> Generator[Node, Any, Any]:
-        if node.operation in ("straight_through", "ignoring", "contiguous"):
-            return (yield node.arguments[node.operation == "straight_through"])
+        if node.operation == "straight_through":
+            return (yield node.arguments[-1 if self._keeps_codes else 1])
+        if node.operation in ("ignoring", "contiguous"):
+            return (yield node.arguments[0])
         if node.operation == "input" or (self._saves and self._is_kept(node)):
             return self.saved(node)
         return self.builder.rebuild(node, (yield from each(node.arguments)), node.shape, node.attribute)
@@ -224,15 +227,17 @@ class _Deriver:
         self, product: Node, index: int, grad: Node, other: Node | None = None, alpha: Node | None = None
     ) -> Node:
         builder, operand, offsets = self.builder, product.arguments[index], product.arguments[2:]
-        (list_key, recipe), transpose = product.attribute, builder.transpose
+        (list_key, recipe, group_multiple), transpose = product.attribute, builder.transpose
         grad = builder.cast(grad, operand.dtype)
         other = builder.conjugate(other or self.recall(product.arguments[1 - index]))
 
+        def in_fp8(rows: Node, format: str) -> Node:
+            return rows if rows.is_quantized else builder.rounded(rows, format, grad.dtype)
+
         def times(a: Node, b: Node) -> Node:
             if recipe:
-                a = builder.rounded(a, "fp8_group", grad.dtype)
-                b = transpose(builder.rounded(transpose(b), "fp8_group" if index else "fp8_block", grad.dtype))
-            options = ProductOptions(list_key and (*list_key, index))
+                a, b = in_fp8(a, "fp8_group"), transpose(in_fp8(transpose(b), "fp8_group" if index else "fp8_block"))
+            options = ProductOptions(list_key and (*list_key, index), group_multiple=group_multiple)
             result = builder.product(a, b, operand.dtype, *map(self.recall, offsets), options=options)
             if alpha:
                 result = builder.apply("mul", result, self.recall(alpha), dtype=operand.dtype, attribute=ALPHA)
@@ -253,7 +258,7 @@ class _Deriver:
         turned = False
         while operand.operation in ("permute", "slice", "straight_through"):
             turned ^= operand.operation == "permute" and is_transposition(operand.attribute)
-            operand = operand.arguments[-1]
+            operand = operand.arguments[operand.operation == "straight_through"]
         return turned ^ (operand in self._column_major)
 
     def summed_to(self, grad: Node, argument: Node) -> Node:
@@ -296,12 +301,14 @@ def _routed(inverse: str) -> Callable[..., Node]:
 
 
 def _reordered(inverse: str) -> Callable[..., Node]:
-    return lambda d, node, _, grad: d.builder.reorder(inverse, grad, d.recall(node.arguments[1]))
+    return lambda d, node, _, grad: d.builder.reorder(
+        inverse, grad, d.recall(node.arguments[1]), node.arguments[0].shape
+    )
 
 
 def _unsorted(deriver: _Deriver, route: Node, index: int, grad: Node) -> Node:
     (rows,) = (node for node in deriver.forward.nodes if node.arguments == (route,) and node.attribute == _ROWS_PART)
-    return deriver.builder.reorder("unsort", grad, deriver.recall(rows))
+    return deriver.builder.reorder("unsort", grad, deriver.recall(rows), rows.shape)
 
 
 def _ignored(deriver: _Deriver, node: Node, index: int, grad: Node) -> Node:

@@ -82,9 +82,9 @@ def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None
 
 
 def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:
-    """Whether a tile can hold whole blocks. A group may start inside one that has several rows."""
+    """Whether a tile can hold whole blocks. A group may start inside one that has several rows, unless it is padded."""
     rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
-    is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and rows > 1)
+    is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and kernel.group_multiple % rows)
     return is_local and node.arguments[0].dtype != torch.float64
 
 
@@ -234,9 +234,8 @@ class _Lowering:
         inputs = [script.contiguous(place) for place in inputs]
         first, last = inputs[0].layout, inputs[-1].layout
         if node.operation == "route":
-            kernel: Route | Combine | Quantize = Route(
-                first.shape[0], first.shape[1], node.attribute, first.dtype, last.dtype
-            )
+            (tokens, top_k), (experts, multiple) = first.shape, node.attribute
+            kernel: Route | Combine | Quantize = Route(tokens, top_k, experts, first.dtype, last.dtype, multiple)
         elif node.operation == "combine":
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
@@ -391,7 +390,9 @@ class _Lowering:
                 stored[name] = targets[name].layout
         offsets, index = (places[name].layout if name in places else None for name in (OFFSETS, INDEX))
         given = {name: place.layout for name, place in inputs.items()}
-        gemm = describe(operands, products, given, stored, epilogue, offsets=offsets, index=index)
+        gemm = describe(
+            operands, products, given, stored, epilogue, offsets=offsets, index=index, multiple=kernel.group_multiple
+        )
         keys = tuple(product.attribute.list_key for product in kernel.products)
         self._script.steps.append(
             Launch(

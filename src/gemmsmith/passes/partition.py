@@ -28,6 +28,10 @@ class Kernel:
     def row_offsets(self) -> Node | None:
         return self.products[0].row_offsets if self.products else None
 
+    @property
+    def group_multiple(self) -> int:
+        return int(self.products[0].attribute.group_multiple) if self.products else 1
+
 
 class Partition:
     """Kernels run in the order of their numbers.

@@ -39,7 +39,7 @@ from gemmsmith.passes.quantizing import has_local_scales
 from gemmsmith.passes.rotations import is_run_of_columns, sliced_for
 
 # Other operations work out their shapes from their arguments.
-_WITH_A_GIVEN_SHAPE = ("number", "reshape", "expand", "sum_to", "assemble", "ones", "spread")
+_WITH_A_GIVEN_SHAPE = ("number", "reshape", "expand", "sum_to", "assemble", "ones", "spread", "sort", "unsort")
 
 Recursion = Generator[Node, Node, Node]
 
@@ -109,7 +109,7 @@ class _ViewMover(Builder):
         product = super().product(a, b, dtype, *offsets, options=options)
         return self._anchored(product, product.position)
 
-    def straight_through(self, rounded: Node, original: Node) -> Node:
+    def straight_through(self, rounded: Node, original: Node, *kept: Node) -> Node:
         return rounded
 
     def ignoring(self, value: Node, unread: Node) -> Node:
@@ -254,7 +254,7 @@ class _ViewMover(Builder):
             if value.operation == "product" and self._anchor(value) == anchor:
                 (a, b, *offsets), key = value.arguments, value.attribute.list_key
                 columns = self.slice(b, cut._replace(dimension=b.ndim - 1))
-                options = ProductOptions(key and (*key, cut.start == 0))
+                options = value.attribute._replace(list_key=key and (*key, cut.start == 0))
                 return self._anchored(Builder.product(self, a, columns, value.dtype, *offsets, options=options), anchor)
             if value.operation == "spread":
                 return self.spread((yield value.arguments[0]), value.arguments[1], value.shape[0])

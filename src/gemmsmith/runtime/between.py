@@ -49,7 +49,7 @@ def _unsort(_: Any, layout: Strided, __: None, column: Tensor, rows: Tensor) -> 
 
 def _sort(_: Any, layout: Strided, __: None, values: Tensor, rows: Tensor) -> Tensor:
     """A choice of no expert has row -1, and lands in a spare row at the end."""
-    return values.new_zeros(rows.numel() + 1, 1).index_put_((rows.flatten(),), values.reshape(-1, 1))[:-1].clone()
+    return values.new_zeros(layout.shape[0] + 1, 1).index_put_((rows.flatten(),), values.reshape(-1, 1))[:-1].clone()
 
 
 def _put(_: Any, dimension: int, target: Tensor, values: Tensor, positions: Tensor) -> Tensor:

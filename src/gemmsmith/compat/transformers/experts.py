@@ -9,6 +9,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import gemmsmith as gs
 from gemmsmith import internals
+from gemmsmith.api.moe import run_experts
 from gemmsmith.compat.transformers.gates import Gate, interleaving_of, is_swiglu
 from gemmsmith.frontend.calls import call
 from gemmsmith.nn.functional import as_input, quantized_groups
@@ -91,10 +92,8 @@ def _projections(experts: Any) -> list[tuple[Any, Tensor | None]]:
 
 def _as_moe(experts: Any, x: Tensor, ids: Tensor, weights: Tensor, gate: Gate | None) -> Tensor:
     (up, up_bias), (down, down_bias) = _projections(experts)
-    result: Tensor = gs.moe(
-        x, up, down, ids, weights, gate=gate, interleaved=gate is not None and gate.interleaved,
-        gate_up_bias=up_bias, down_bias=down_bias, activation_format=activation_format_of(experts),
-    )  # fmt: skip
+    options = gate is not None and gate.interleaved, activation_format_of(experts), getattr(experts, "recipe", None)
+    result: Tensor = run_experts((x, up, down, ids, weights, up_bias, down_bias), gate, *options)
     return result.to(x.dtype)
 
 

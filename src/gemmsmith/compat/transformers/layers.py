@@ -10,26 +10,28 @@ from gemmsmith.compat.transformers.experts import experts_forward
 from gemmsmith.frontend.calls import call
 from gemmsmith.nn import Experts
 from gemmsmith.nn.functional import as_input, quantized_linear
-from gemmsmith.nn.weights import QuantizableModule
+from gemmsmith.nn.recipe import linear_in_fp8
+from gemmsmith.nn.weights import QuantizableModule, RecipeModule
 
 
 class Conv1D(QuantizableModule):
     """GPT-2's linear layer. Its weight stays `[K, N]`, as adapters and checkpoints expect; codes are saved `[N, K]`."""
 
     weight_names, holds_turned = ("weight",), True
-    recipe: str | None = None
     weight: Any
     bias: Any
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.activation_format or self.recipe:
-            options = None, self.activation_format or "fp8_group", self.recipe
+        if self.recipe:
+            return linear_in_fp8(x, self.weight.mT, self.bias, None, self.recipe)
+        if self.activation_format:
+            options = None, self.activation_format, None
             return call(quantized_linear, (as_input(x), self.weight.mT, self.bias, *options))  # type: ignore[no-any-return]
         result: Tensor = gs.linear(x, self.weight.mT, self.bias)
         return result
 
 
-class PlainExperts(nn.Module):
+class PlainExperts(RecipeModule):
     """Experts that keep their weights, their layout and their gate."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

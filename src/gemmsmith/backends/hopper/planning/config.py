@@ -166,6 +166,8 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     _check_tile(tile, asked)
     if traits.main_loop != "plain":
         _check_quantized(asked)
+        if traits.grouping == "k" and tile[2] != SCALED_K:
+            raise ScheduleError(f"tile={asked.tile} must be {SCALED_K} deep, or it would read the next group's codes")
     _check_cluster(asked)
     warp_tile = _warp_tile(tile, teams, traits, asked)
     if traits.main_loop == "int8" and warp_tile[1] > 32 and warp_tile[1] % 16:

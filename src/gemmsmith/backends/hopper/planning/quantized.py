@@ -27,7 +27,7 @@ def must_dequantize(gemm: Gemm, batch_invariant: bool) -> dict[str, str]:
     formats, reasons = {operand.side: operand.format for operand in gemm.operands if operand.format}, {}
     for side in sorted(formats):
         scales = gemm.scales_on(side)
-        if gemm.grouping == "k":
+        if gemm.grouping == "k" and not has_groups_of_rounds(gemm):
             reasons[side] = "groups cut its K"
         elif scales and scales.block[side == "a"] != formats[side].block[1] and not _can_decode_across(gemm, side):
             reasons[side] = "its blocks do not run along K"
@@ -36,6 +36,19 @@ def must_dequantize(gemm: Gemm, batch_invariant: bool) -> dict[str, str]:
     elif batch_invariant and "a" in formats and formats["a"].is_mx and "a" not in reasons:
         reasons["a"] = "otherwise the scales of one row would decide how its neighbours are summed"
     return reasons
+
+
+def has_groups_of_rounds(gemm: Gemm) -> bool:
+    """Says whether groups cut K only between rounds, and the FP8 main loop can take both operands as they lie."""
+    if not gemm.ragged or gemm.ragged.axis != "k" or gemm.ragged.multiple % SCALED_K:
+        return False
+    return all(
+        operand.layout.dtype in FP8_DTYPES
+        and (operand.layout.row_major == (operand.side == "a") and operand.layout.vector_bytes == VECTOR_BYTES)
+        and (scales := gemm.scales_of(operand)) is not None
+        and (scales.layout.dtype, scales.block[operand.side == "a"]) == (torch.float32, SCALED_K)
+        for operand in gemm.operands
+    )
 
 
 def _can_decode_across(gemm: Gemm, side: str) -> bool:

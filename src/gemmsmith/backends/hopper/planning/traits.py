@@ -9,6 +9,7 @@ import torch
 from gemmsmith.backends.hopper.planning.quantized import (
     PIECE,
     SCALED_K,
+    has_groups_of_rounds,
     loads_can_dequantize,
     main_loop_of,
     must_dequantize,
@@ -244,7 +245,7 @@ def _scale_traits(scales: GemmTensor) -> TensorTraits:
 
 def _traits(gemm: Gemm) -> list[TensorTraits]:
     """Lists the traits of the operands, inputs and outputs."""
-    axis = gemm.ragged and gemm.ragged.axis
+    axis = gemm.ragged and not has_groups_of_rounds(gemm) and gemm.ragged.axis  # Where a group may end inside a tile.
 
     def moved(layout: Layout, axes: str, stored: bool, clipped: bool = False) -> TensorTraits:
         if layout.partial:

@@ -54,7 +54,9 @@ class Scales<INDEX, true> {
 
   DEVICE Scales(const Arguments& arguments, const Unit& unit, BlockCoords block)
       : first_(Loaded::first_row(unit, block)) {
-    point_at(Source(arguments, unit.batch), (Loaded::IS_A ? unit.rows : unit.columns).end, unit.depth.end);
+    point_at(Source(arguments, unit.batch), (Loaded::IS_A ? unit.rows : unit.columns).end, unit.depth.size());
+    // Such a group starts with a round.
+    if constexpr (GROUPING == Grouping::depth) corner_ += unit.depth.begin / SCALED_K * ROUND_WORDS * word_bytes_;
   }
 
   DEVICE void enter_segment(const Arguments& own) {
