@@ -75,7 +75,8 @@ def errors(case: Workload, products: Mapping[str, Product], *inputs: Any) -> dic
             squares[row, index] += float((outputs[index][subscript] - exact).square().sum())
     relative = dict(zip(products, (squares / totals).sqrt().amax(1).tolist(), strict=True))
     for name, error in relative.items():
-        if name != "rival" and not error <= case.roundings**0.5 * torch.finfo(results[name][0].dtype).eps:
+        epsilon = torch.finfo(case.rounded_to or results[name][0].dtype).eps
+        if name != "rival" and not error <= case.roundings**0.5 * epsilon:
             raise WrongResultError(f"{case}: {name} is wrong, with a relative error of {error:.2g}")
     return relative
 

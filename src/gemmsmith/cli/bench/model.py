@@ -31,11 +31,12 @@ class Case(NamedTuple):
     format: str | None = None  # Of our weights. The rival has the same values in bf16.
     our_experts: bool = False  # Whether our model has `experts_implementation="gemmsmith"`.
     recipe: str | None = None
+    eager: bool = False  # Whether neither model is compiled.
 
     def __str__(self) -> str:
         size = f"batch {self.batch}" if self.kind == "decode" else f"{self.batch}x{self.tokens} tokens"
         variant = f" in {self.format}" if self.format else " with our experts" if self.our_experts else ""
-        variant += f" with recipe {self.recipe}" * bool(self.recipe)
+        variant += f" with recipe {self.recipe}" * bool(self.recipe) + ", eager" * self.eager
         return f"{self.model}{variant}: {self.kind}, {size}"
 
     @property
@@ -52,7 +53,7 @@ CASES = (
     *(Case(name, "decode", batch) for name in ("Llama-3-8B", "Llama-3.2-1B", "Qwen3-30B-A3B") for batch in (1, 16)),
     *(Case("Llama-3-8B", "decode", 1, 1, format) for format in ("int4", "mxfp4", "fp8_block")),
     Case("Qwen3-30B-A3B", "training", 2, 4096, our_experts=True),
-    Case("Llama-3-8B", "training", 2, 4096, recipe="fp8_block"),
+    *(Case("Llama-3-8B", "training", 2, 4096, recipe="fp8_block", eager=eager) for eager in (False, True)),
 )
 CPU_CASES = Case(GPT2, "training", 2, 8), Case("Llama-3-8B", "decode", 2, 1, "int4")  # Compiling is slow there.
 
@@ -144,6 +145,10 @@ def _step(case: Case, model: Any, compiler: Callable[..., Any], x: Tensor, exper
     return run
 
 
+def _uncompiled(function: Any, dynamic: bool) -> Any:
+    return function
+
+
 def prepared(case: Case, device: str) -> Race:
     """Compiles the contenders, and checks ours. Experts have each implementation that suits the step."""
     (stock, ours), shape = _models(case, device), (case.batch, case.tokens, width_of(case.model, device))
@@ -153,13 +158,15 @@ def prepared(case: Case, device: str) -> Race:
     steps = {
         " with ".join(filter(None, (name, experts))): _step(case, stock, compiler, x, experts)
         for experts in settings
-        for name, compiler in (("torch.compile", torch.compile), ("eager", lambda function, dynamic: function))
+        for name, compiler in (("torch.compile", torch.compile), ("eager", _uncompiled))[case.eager :]
     }
     if case.our_experts:
         from gemmsmith.compat.transformers import register
 
         register()
-    steps[OURS] = _step(case, ours, gs.compile, x, OURS if case.our_experts else settings[0])
+    steps[OURS] = _step(
+        case, ours, _uncompiled if case.eager else gs.compile, x, OURS if case.our_experts else settings[0]
+    )
     results, seconds = {}, {}
     for name, step in steps.items():
         started, results[name] = time.perf_counter(), step().cpu()

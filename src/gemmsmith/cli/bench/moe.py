@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
+from gemmsmith.api.moe import run_experts
 from gemmsmith.cli.bench.grouped import uneven_choices
 from gemmsmith.cli.bench.workload import Exact, Product, Workload, in_float64, normal
 
@@ -134,13 +135,42 @@ def _with_codes(inputs: Sequence[Any]) -> tuple[Any, ...]:
     return inputs[0], *inputs[5:], *inputs[3:5]
 
 
+@dataclass(frozen=True, slots=True)
+class RecipeMoeCase(MoeCase):
+    """A layer of experts that trains in FP8."""
+
+    backward: bool = True
+
+    roundings, rounded_to = 1, torch.float8_e4m3fn
+
+    def __str__(self) -> str:
+        return f"{MoeCase.__str__(self)}, {self.family}"
+
+    @property
+    def family(self) -> str:
+        return "recipe fp8_block"
+
+    def contenders(self, device: str, schedule: gs.Schedule | None) -> dict[str, Product]:
+        return {"rival": partial(_with_gradients, gs.moe), "gemmsmith": partial(_with_gradients, _with_the_recipe)}
+
+    def explained(self, inputs: Sequence[Any], schedule: gs.Schedule | None, gpu: str | None = None) -> Any:
+        return gs.explain(gs.fuse(_with_the_recipe), inputs[0].detach().requires_grad_(), *inputs[1:5], gpu=gpu)
+
+
+def _with_the_recipe(*tensors: Tensor) -> Any:
+    return run_experts((*tensors, None, None), None, False, None, "fp8_block")
+
+
 _LAYERS = (128, 8, 2048, 768), (8, 2, 4096, 14336)
 
-QUANTIZED_SUITE = tuple(
-    QuantizedMoeCase(*layer, tokens, format=format)
-    for format in ("fp8_block", "mxfp4")
-    for layer in _LAYERS
-    for tokens in (1, 64)
+QUANTIZED_SUITE = (
+    *(
+        QuantizedMoeCase(*layer, tokens, format=format)
+        for format in ("fp8_block", "mxfp4")
+        for layer in _LAYERS
+        for tokens in (1, 64)
+    ),
+    RecipeMoeCase(*_LAYERS[0], 16384),
 )
 
 SUITE = tuple(

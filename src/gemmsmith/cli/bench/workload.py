@@ -18,6 +18,7 @@ _CHECKED_ELEMENTS = 1 << 24  # Of float64 at a time.
 class Workload(ABC):
     eager = False  # Whether it is timed as eager calls, host and all, and not in a graph.
     roundings = 1  # On the way from the operands to a result.
+    rounded_to: torch.dtype | None = None  # If that is narrower than the results' dtype.
     checked: tuple[str, ...] = ("rival", "gemmsmith")  # The contenders whose results are those of `exact`.
 
     @property
