@@ -219,7 +219,7 @@ def test_the_forward_pass_is_few_launches_and_gathers_in_its_loads(sizes, tokens
     biases = {"gate_up_bias": meta(experts, 2 * inner), "down_bias": meta(experts, width)}
     report = gs.explain(gs.moe, meta(tokens, width), *weights, *choices, **biases, gpu="h100")
     names = [launch.name for plan in report.plans for launch in plan.launches]
-    assert names == ["route", "gemm", "gemm", "combine"]
+    assert names == [*(["route"] if tokens * top_k <= 4096 else ["histogram", "scatter"]), "gemm", "gemm", "combine"]
 
 
 def test_it_compiles_with_dynamic_shapes(native):

@@ -33,12 +33,12 @@ def training(module):
     return lambda tokens: backward(module(leaf(1, tokens, WIDTH)))
 
 
-def experts(trains, **options):
+def experts(trains, top_k=2, **options):
     module = gs.nn.Experts(8, WIDTH, 256, **options, **ON_META)
 
     def run(tokens):
         with torch.set_grad_enabled(trains):
-            result = module(leaf(tokens, WIDTH), meta(tokens, 2, dtype=torch.int64), leaf(tokens, 2))
+            result = module(leaf(tokens, WIDTH), meta(tokens, top_k, dtype=torch.int64), leaf(tokens, top_k))
         return trains and backward(result)
 
     return run
@@ -104,6 +104,12 @@ def test_nor_does_any_count_at_all(idle_gpu, case):
 @pytest.mark.parametrize("case", ["a residual", pytest.param("quantised by hand", marks=pytest.mark.every_case)])
 def test_an_example_of_one_token_will_do(idle_gpu, case):
     assert_complete(idle_gpu, CASES[case](), example=1)
+
+
+@pytest.mark.parametrize("example", [1, MOST])
+def test_both_ways_to_route_are_warmed_by_either(idle_gpu, example):
+    assert_complete(idle_gpu, experts(False, top_k=8), example)
+    assert sum(source.main.startswith("routing/") for source in idle_gpu.compiled) == 4  # With the sum of the rows.
 
 
 def test_the_tokens_of_all_sequences_count(idle_gpu):

@@ -13,6 +13,12 @@ from tests.support import GUARD
 POISON = -77
 
 
+@pytest.fixture(params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def histograms(request):
+    """The back ends that may sort in two launches."""
+    return request.getfixturevalue(request.param)
+
+
 def routed(node, ids, weights):
     """Returns the outputs as flat lists, once it has checked that nothing was written around them."""
     memories = [ids.new_full((math.prod(out.shape) + 2 * GUARD,), POISON, dtype=out.dtype) for out in node.outputs]
@@ -80,3 +86,39 @@ def test_padding_may_be_longer_than_a_block(backend):
 @pytest.mark.every_case
 def test_more_experts_than_are_counted_at_once(backend):
     assert_routes(backend, mixed_ids(150, 2, 520), 520, 4)
+
+
+@pytest.mark.parametrize(("multiple", "dtype"), [(1, torch.int64), (128, torch.int32)])
+@pytest.mark.parametrize(("tokens", "experts"), [(1366, 1), (1500, 70), (2100, 600)])
+def test_many_choices_are_sorted_by_histograms(histograms, tokens, experts, multiple, dtype):
+    assert_routes(histograms, mixed_ids(tokens, 3, experts, dtype), experts, multiple)
+
+
+def test_many_choices_at_the_extremes(histograms):
+    for expert in (0, 2, -1):
+        assert_routes(histograms, torch.full((2200, 2), expert), 3, 128)
+    assert_routes(histograms, torch.arange(4400).view(-1, 2) // 1000, 5, 3)  # Each group ends in a span of its own.
+
+
+def test_the_last_spans_may_be_empty(histograms):
+    assert_routes(histograms, mixed_ids(16385, 8, 128), 128, 128)
+
+
+@pytest.mark.parametrize("experts", [1023, pytest.param(1024, marks=pytest.mark.every_case)])
+def test_the_most_experts_that_a_histogram_holds_and_one_more(histograms, experts):
+    assert_routes(histograms, mixed_ids(1025, 4, experts), experts, 1 + experts % 2)
+
+
+@pytest.mark.gpu
+def test_one_graph_sorts_any_choices(gpu):
+    ids, weights = mixed_ids(4096, 8, 128).to(gpu.device), gpu.normal(4096, 8)
+    node, graph = Route(4096, 8, 128, ids.dtype, weights.dtype, 128), torch.cuda.CUDAGraph()
+    outputs = [ids.new_empty(out.shape, dtype=out.dtype) for out in node.outputs]
+    run = backends.bind_kernel(node, ids.device, None, Mode())
+    run((ids, weights, *outputs))
+    with torch.cuda.graph(graph):
+        run((ids, weights, *outputs))
+    for highest in (130, 1, 64):
+        ids.random_(0, highest)
+        graph.replay()
+        assert [output.flatten().tolist() for output in outputs] == expected(node, ids, weights)

@@ -15,11 +15,12 @@ from gemmsmith.api.moe import moe
 from gemmsmith.frontend.arguments import ORIGINAL
 from gemmsmith.frontend.autograd import training_of
 from gemmsmith.frontend.recording import thread
-from gemmsmith.ir.kernels import Quantize
+from gemmsmith.ir.kernels import Quantize, Route
 from gemmsmith.ir.program import Program
 from gemmsmith.passes import steps
 from gemmsmith.planning.gpus import Gpu, gpu_named
 from gemmsmith.planning.plan import Launch, Plan
+from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime.executable import planned
 from gemmsmith.runtime.settings import Settings, settings
 
@@ -118,16 +119,20 @@ def plans_of(
     lowered, plans = planned(training.forward if training else program, tensors, sizes, settings, gpu, own_memory)
     leading = 0
     for index, step in enumerate(lowered.steps):
-        if plans and index not in plans and (label := _label(step)):
-            owner = max((kernel for kernel in plans if kernel < index), default=min(plans))
+        if not plans or index in plans:
+            continue
+        owner = max((kernel for kernel in plans if kernel < index), default=min(plans))
+        for label in _labels(step, plans[owner].gpu, from_text(program.schedule).backend):
             launches = list(plans[owner].launches)
             launches.insert(len(launches) if owner < index else leading, Launch(label))
             plans[owner], leading = replace(plans[owner], launches=tuple(launches)), leading + 1
     return list(plans.values())
 
 
-def _label(step: steps.Step) -> str | None:
+def _labels(step: steps.Step, gpu: Gpu, asked: str | None) -> Sequence[str]:
     if not isinstance(step, steps.Launch):
-        return step.label if isinstance(step, steps.TorchCall) else None
+        return [step.label] if isinstance(step, steps.TorchCall) and step.label else []
+    if isinstance(step.kernel, Route):
+        return backends.route_launches(step.kernel, gpu, asked)
     sums = isinstance(step.kernel, Quantize) and step.kernel.top_k is not None
-    return "coded_combine" if sums else type(step.kernel).__name__.lower()
+    return ["coded_combine" if sums else type(step.kernel).__name__.lower()]

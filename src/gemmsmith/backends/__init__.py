@@ -19,7 +19,7 @@ from gemmsmith.backends.protocol import Runner as Runner
 from gemmsmith.backends.protocol import SmallRunner as SmallRunner
 from gemmsmith.backends.reference import REFERENCE, offsets_of, values_of, view
 from gemmsmith.ir.gemm import OFFSETS, Gemm
-from gemmsmith.ir.kernels import Quantize, SmallKernel
+from gemmsmith.ir.kernels import Quantize, Route, SmallKernel
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_green_context
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import check_small_kernel
@@ -216,6 +216,10 @@ def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode
         return _do_nothing
     gpu = _available(gpu_of(device), asked)
     return backend_named(_chosen_for_small(node, gpu, asked)).bind_kernel(node, device, gpu, mode)
+
+
+def route_launches(node: Route, gpu: Gpu, asked: str | None) -> Sequence[str]:
+    return backend_named(_chosen_for_small(node, gpu, asked)).route_launches(node)
 
 
 def _chosen_for_small(node: SmallKernel, gpu: Gpu, asked: str | None) -> str:

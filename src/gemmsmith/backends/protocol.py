@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemmsmith.formats.table import CODE_TYPES
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.ir.kernels import Route, SmallKernel
 from gemmsmith.ir.layout import dtype_name
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
@@ -57,6 +57,10 @@ class Backend(Protocol):
     def bind(self, plan: Plan, device: torch.device) -> Runner: ...
 
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner: ...
+
+    def route_launches(self, node: Route) -> Sequence[str]:
+        """Names the launches that sort these choices."""
+        return ("route",)
 
     def source_text(self, plan: Plan) -> str:
         """Returns what is generated for the plan's kernel."""

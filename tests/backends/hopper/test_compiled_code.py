@@ -145,8 +145,9 @@ def test_nor_does_the_gradient_of_large_experts():
 
 
 @pytest.mark.parametrize("ids", [torch.int32, torch.int64])
-def test_nor_does_routing(ids):
-    for source in small.sources_of(Route(16, 8, 128, ids, torch.bfloat16)):
+@pytest.mark.parametrize("tokens", [16, 16384])
+def test_nor_does_routing(tokens, ids):
+    for source in small.sources_of(Route(tokens, 8, 128, ids, torch.bfloat16)):
         clean_ptx(source, "route")
 
 

@@ -53,6 +53,13 @@ inline u32 warp_votes(bool vote) {
     return votes;
   });
 }
+inline u32 lanes_alike(u32 value) {
+  return simulator::exchange_in_warp(value, [&](const u32* words) {
+    u32 lanes = 0;
+    for (int lane = 0; lane < WARP; ++lane) lanes |= u32(words[lane] == value) << lane;
+    return lanes;
+  });
+}
 inline u32 count_bits(u32 bits) { return std::popcount(bits); }
 
 inline void sync_cluster() {

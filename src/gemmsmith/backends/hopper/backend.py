@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from gemmsmith.backends.hopper import compiler, launcher, small
+from gemmsmith.backends.hopper import compiler, launcher, routing, small
 from gemmsmith.backends.hopper.planning import planner, traits, widening
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.kernels import SmallKernel
+from gemmsmith.ir.kernels import Route, SmallKernel
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
 
@@ -66,6 +66,9 @@ class Hopper(Backend):
 
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
         return small.bind(node, _open(device), mode.dependent_launch)
+
+    def route_launches(self, node: Route) -> list[str]:
+        return [launch.name for launch in routing.launches_of(node)]
 
     def source_text(self, plan: Plan) -> str:
         return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.config, plan.gemm.epilogue).generated)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper import finishing
+from gemmsmith.backends.hopper import finishing, routing
 from gemmsmith.backends.hopper.planning.config import WARP
 from gemmsmith.backends.hopper.planning.quantized import PIECE
 from gemmsmith.backends.hopper.source import Source, small_source
@@ -27,7 +27,7 @@ from gemmsmith.planning.plan import Launch
 if TYPE_CHECKING:
     from gemmsmith.backends.hopper.driver import Device
 
-_ROUTE_THREADS, _COMBINE_THREADS, _PAD_THREADS, _DEQUANTIZE_THREADS = 512, 128, 256, 256
+_COMBINE_THREADS, _PAD_THREADS, _DEQUANTIZE_THREADS = 128, 256, 256
 _MOST_SLABS = 1024  # Of a matrix that has one scale.
 _PASSES = (None, "measure", "encode", "fixed")  # All but the first are for a matrix that has one scale.
 
@@ -35,7 +35,7 @@ _PASSES = (None, "measure", "encode", "fixed")  # All but the first are for a ma
 def sources_of(node: SmallKernel) -> list[Source]:
     """Lists the node's kernels in the order of their launches."""
     if isinstance(node, Route):
-        return [route_source(node.ids_dtype, node.dtype)]
+        return routing.sources_of(node)
     if isinstance(node, Combine):
         return [combine_source(node.dtype, _combine_width(node))]
     if isinstance(node, Reduce | Rotary):
@@ -62,6 +62,8 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
         return _bind_quantize(node, device, dependent)
     if isinstance(node, Rotary):
         return finishing.bind_rotary(node, device, dependent)
+    if isinstance(node, Route):
+        return _bind_route(node, device, dependent)
     (source,) = sources_of(node)
     if isinstance(node, Reduce):
         return _bind(
@@ -69,10 +71,6 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
         )
     if isinstance(node, Dequantize):
         return _bind_dequantize(node, source, device, dependent)
-    if isinstance(node, Route):
-        launch = Launch("route", node.experts + 1, _ROUTE_THREADS, 1, 8 * _ROUTE_THREADS // WARP + 4 * _ROUTE_THREADS)
-        numbers = (c_uint32 * 5)(node.tokens * node.top_k, node.top_k, node.experts, node.multiple, node.rows)
-        return _bind(source, launch, 6, numbers, device, dependent)
     per_token = -(-node.columns // (_combine_width(node) * _COMBINE_THREADS))
     launch = Launch("combine", node.tokens * per_token, _COMBINE_THREADS)
     numbers = (c_uint32 * 3)(node.top_k, node.columns, per_token)
@@ -94,10 +92,18 @@ def _bind(source: Source, launch: Launch, count: int, numbers: Any, device: "Dev
     return run
 
 
-@lru_cache(maxsize=64)
-def route_source(ids: torch.dtype, weights: torch.dtype) -> Source:
-    name = kernel_name("route", weights)
-    return small_source("routing/route.cu", name, {"TYPE": weights}, THREADS=_ROUTE_THREADS, ID_BYTES=ids.itemsize)
+def _bind_route(node: Route, device: "Device", dependent: bool) -> SmallRunner:
+    kernels = zip(routing.sources_of(node), routing.launches_of(node), strict=True)
+    first, *second = (_bind(*kernel, 7, routing.numbers_of(node), device, dependent) for kernel in kernels)
+    if not second:
+        return lambda tensors: first((*tensors, tensors[2]))  # With no histograms, the last goes unread.
+    new_histograms = allocator((routing.spans_of(node) * (node.experts + 1),), (1,), torch.int32, device.torch_device)
+
+    def run(tensors: Sequence[Tensor]) -> None:
+        first(tensors := (*tensors, new_histograms()))
+        second[0](tensors)
+
+    return run
 
 
 @lru_cache(maxsize=64)

@@ -23,6 +23,8 @@ DEVICE u32 warp_total(u32 value) { return __reduce_add_sync(~0u, value); }
 
 // A bit for each lane that voted true.
 DEVICE u32 warp_votes(bool vote) { return __ballot_sync(~0u, vote); }
+// A bit for each lane that has this lane's value.
+DEVICE u32 lanes_alike(u32 value) { return __match_any_sync(~0u, value); }
 DEVICE u32 count_bits(u32 bits) { return __popc(bits); }
 
 // True in one lane of a converged warp, always the same.
