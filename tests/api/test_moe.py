@@ -5,8 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
+from gemmsmith.api.explain import plans_of
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.frontend.calls import call
+from gemmsmith.planning.gpus import GPUS
+from gemmsmith.runtime.settings import Settings
+from gemmsmith.runtime.watching import watching
 from tests.support import assert_close_with_gradients, assert_same, meta, no_launch
 
 ROUNDING = 2**-6  # A gradient passes several roundings to bf16.
@@ -67,6 +71,19 @@ def test_gradients(backend):
         (x, gate_up, down, weights),
         ROUNDING,
     )
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 150])
+def test_gradients_of_small_integers_are_exact(backend, tokens):
+    """Sparse values keep all that is rounded to bf16 below 2^8."""
+    ids, shapes = layer(backend, tokens)[3], ((tokens, 72), (5, 80, 72), (5, 72, 40), (tokens, 3), (tokens, 72))
+    *leaves, grad = (backend.integers(*shape).div(3, rounding_mode="trunc") for shape in shapes)
+    wide = [leaf.double().requires_grad_() for leaf in leaves]
+    expected = torch.autograd.grad(exact_moe(*wide[:3], ids, wide[3], gate=torch.sub), wide, grad.double())
+    [leaf.requires_grad_() for leaf in leaves]
+    results = torch.autograd.grad(gs.moe(*leaves[:3], ids, leaves[3], gate=torch.sub), leaves, grad)
+    for result, exact in zip(results, expected, strict=True):
+        assert_same(result, exact)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-5), no_launch(torch.float64, 1e-12)])
@@ -220,6 +237,28 @@ def test_the_forward_pass_is_few_launches_and_gathers_in_its_loads(sizes, tokens
     report = gs.explain(gs.moe, meta(tokens, width), *weights, *choices, **biases, gpu="h100")
     names = [launch.name for plan in report.plans for launch in plan.launches]
     assert names == [*(["route"] if tokens * top_k <= 4096 else ["histogram", "scatter"]), "gemm", "gemm", "combine"]
+
+
+def backward_call(tokens, experts, top_k, width, inner, column_major=False):
+    """Returns the backward pass of a layer, recorded for an H100."""
+    shapes = (experts, 2 * inner, width), (experts, width, inner)
+    weights = [meta(e, k, n).mT if column_major else meta(e, n, k) for e, n, k in shapes]
+    leaves = [leaf.requires_grad_() for leaf in (meta(tokens, width), *weights, meta(tokens, top_k))]
+    result = gs.moe(*leaves[:3], meta(tokens, top_k, dtype=torch.int64), leaves[3])
+    with watching() as calls:
+        result.backward(torch.empty_like(result))
+    (recorded,) = calls
+    return recorded._replace(gpu=GPUS["h100"])
+
+
+@pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.parametrize("tokens", [1, 16384])
+def test_the_backward_pass_gathers_in_its_loads_too(tokens, column_major):
+    recorded = backward_call(tokens, 128, 8, 2048, 768, column_major)
+    plans = plans_of(recorded.program, recorded.tensors(), Settings(False, 0, 0), recorded.gpu, recorded.sizes)
+    names = {launch.name for plan in plans for launch in plan.launches}
+    assert "gemm" in names and names.isdisjoint({"gather", "copy", "pad"})
+    assert sorted(plan.gemm.ragged.axis for plan in plans if "index" in plan.gemm.names) == ["k", "k", "m"]
 
 
 def test_it_compiles_with_dynamic_shapes(native):

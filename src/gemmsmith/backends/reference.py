@@ -97,9 +97,10 @@ def values_of(gemm: Gemm, named: Mapping[str, Tensor], operand: GemmTensor, dtyp
     tensor, layout, format = named[operand.name], operand.layout, operand.format
     if (layout.columns if operand.side == "a" else layout.rows) == 0:  # Strides then do not show the packing.
         return tensor.new_empty((*(1 for _ in gemm.batch), layout.rows, layout.columns), dtype=dtype)
-    if operand.side == "a" and gemm.ragged and gemm.ragged.gathered_from is not None:
-        source = view(tensor, layout._replace(rows=gemm.ragged.gathered_from), gemm.batch)
-        values = (source.to(dtype) if format else source)[:, named[INDEX]]
+    if dimension := gemm.gathered_dimension(operand):
+        source = view(tensor, gemm.layout_in_memory(operand), gemm.batch)
+        source = source.to(dtype) if format else source
+        values = source[:, named[INDEX]] if dimension == "rows" else source.mT[:, named[INDEX]].mT
     else:
         values = view(tensor, layout.stored, gemm.batch)
     if format is None or (scales := gemm.scales_of(operand)) is None:

@@ -72,12 +72,14 @@ class Ragged(NamedTuple):
     axis: str  # "m", "n" or "k".
     offsets_dtype: torch.dtype
     offsets_stride: int
-    # If not None, the operand that has the axis is gathered by an int32 index from this many aligned lines.
+    # If not None, an int32 index picks one operand's line for each place on the axis, from this many aligned ones.
     gathered_from: int | None = None
+    gathered_side: str = ""
 
     @property
     def transposed(self) -> "Ragged":
-        return Ragged({"m": "n", "n": "m", "k": "k"}[self.axis], *self[1:])
+        axis = {"m": "n", "n": "m", "k": "k"}[self.axis]
+        return self._replace(axis=axis, gathered_side=_OTHER_SIDE[self.gathered_side])
 
 
 def likely_groups(groups: int, size: Any) -> Any:
@@ -219,6 +221,19 @@ class Gemm:
         members = zip(self.members, named, strict=True)
         rows = [[values[name] for name in member.names] for member, values in members]
         return [value for column in zip(*rows, strict=True) for value in column]
+
+    def gathered_dimension(self, tensor: GemmTensor) -> str | None:
+        """Says whether the index picks the "rows" or the "columns" of this tensor, if either."""
+        if not self.ragged or (tensor.role, tensor.side) != ("operand", self.ragged.gathered_side):
+            return None
+        return "rows" if self.ragged.axis == {"a": "m", "b": "k"}[tensor.side] else "columns"
+
+    def layout_in_memory(self, tensor: GemmTensor) -> Layout:
+        """Returns a tensor's layout, or that of the matrix from which it is gathered."""
+        dimension, count = self.gathered_dimension(tensor), (self.ragged and self.ragged.gathered_from) or 0
+        if dimension is None:
+            return tensor.layout
+        return tensor.layout._replace(rows=count) if dimension == "rows" else tensor.layout._replace(columns=count)
 
     def scales_of(self, tensor: GemmTensor) -> GemmTensor | None:
         return self.named.get(scales_name(tensor.name)) if tensor.format else None

@@ -25,6 +25,13 @@ class Quantized(NamedTuple):
     rounded_to: torch.dtype | None = None  # For an output: what its values are rounded to first.
 
 
+class GatheredAlongK(NamedTuple):
+    """An operand whose lines along a ragged K the index picks, from a matrix that has `lines` of them."""
+
+    strided: Strided  # With the operand's shape, and that matrix's strides.
+    lines: int
+
+
 class _Tensor(NamedTuple):
     """A GemmTensor whose batch dimensions are still its own."""
 
@@ -39,7 +46,7 @@ class _Tensor(NamedTuple):
 
 
 def describe(
-    operands: Mapping[str, Strided | Quantized],
+    operands: Mapping[str, Strided | Quantized | GatheredAlongK],
     products: Sequence[Product],
     inputs: Mapping[str, Strided],
     outputs: Mapping[str, Strided | Quantized],
@@ -52,7 +59,7 @@ def describe(
 
     `inputs` and `outputs` are in the epilogue's order. An operand is on one side of all its products, and scales are
     named by `scales_name`. With `offsets`, a product is [T, K] by [G, K, N], or [M, T] by [T, N]. With `index` as
-    well, `a` is the matrix whose rows it picks.
+    well, `a` is the matrix whose rows it picks, or one operand is `GatheredAlongK`.
     """
     tensors: list[_Tensor] = []
     for side, names in zip("ab", zip(*products, strict=True), strict=False):
@@ -71,14 +78,17 @@ def describe(
         if tensor.strided.per_group:
             group, row = row, 0
         described.append(_finished(tensor, shape[-2], shape[-1], (row, column), (group,), axis))
-    ragged = Ragged(axis, offsets.dtype, offsets.broadcast_strides(1)[0], index and a.shape[0])
+    ragged = Ragged(axis, offsets.dtype, offsets.broadcast_strides(1)[0], index and a.shape[0], "a" * bool(index))
+    for side, name in (("a", products[0].a), ("b", products[0].b)):
+        if isinstance(given := operands[name], GatheredAlongK):
+            ragged = ragged._replace(gathered_from=given.lines, gathered_side=side)
     return Gemm(offsets.shape, tuple(described), tuple(products), epilogue, ragged)
 
 
-def _parts(name: str, role: str, given: Strided | Quantized, side: str = "") -> Iterator[_Tensor]:
+def _parts(name: str, role: str, given: Strided | Quantized | GatheredAlongK, side: str = "") -> Iterator[_Tensor]:
     """Yields a tensor and any scales, oriented as the product sees them. The shape of codes counts codes."""
-    if isinstance(given, Strided):
-        yield _Tensor(name, role, given, side)
+    if not isinstance(given, Quantized):
+        yield _Tensor(name, role, given if isinstance(given, Strided) else given.strided, side)
         return
     format, codes, scales, block, transposed, rounded_to = given
     shape = (*codes.shape[:-1], codes.shape[-1] * format.codes_per_byte)

@@ -7,10 +7,11 @@ import torch
 
 from gemmsmith.formats.packing import SCALE_WORD
 from gemmsmith.formats.table import WHOLE, multiply_as_codes
+from gemmsmith.ir.builder import is_transposition
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
 from gemmsmith.ir.layout import Strided
 from gemmsmith.ir.program import Node
-from gemmsmith.passes.describe import Quantized
+from gemmsmith.passes.describe import GatheredAlongK, Quantized
 from gemmsmith.passes.partition import Kernel
 from gemmsmith.passes.steps import Place, Script
 
@@ -25,10 +26,17 @@ class Operands(NamedTuple):
 
 def operands_of(kernel: Kernel, live: Sequence[Node], locate: Locate, script: Script) -> Operands:
     operands, (a, b, *offsets) = Operands({}, [], {}), kernel.products[0].arguments
-    gathers = _gathers_in_its_loads(kernel, live)
+    gathers, along_k = _gathers_in_its_loads(kernel, live), _side_gathered_along_k(kernel, live)
     summed, offsets = (offsets, []) if kernel.products[0].operation == "products" else ([], offsets)
 
     def add(name: str, node: Node, side: int) -> str:
+        if side == along_k:
+            values, index, _ = _untransposed(node).arguments
+            place = script.aligned(locate(values))
+            layout = (place.layout if side else place.layout.transposed)._replace(shape=node.shape)
+            operands.places.update({name: place, INDEX: locate(index)})
+            operands.described[name] = GatheredAlongK(layout, values.shape[0])
+            return name
         stored = _stored(node)
         place = script.aligned(locate(stored.arguments[0])) if gathers and side == 0 else locate(stored)
         if node.is_quantized and place.layout.strides[-1] != 1:  # Strides say which way the blocks and packing run.
@@ -90,7 +98,43 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
         return False
     if a.is_quantized:
         return _multiply_as_codes(a, b)
-    return all(node in kernel.products for node in live if a in node.arguments)
+    return _is_only_loaded(a, live)
+
+
+def _side_gathered_along_k(kernel: Kernel, live: Sequence[Node]) -> int | None:
+    """A weight's gradient has gathered rows as its second operand, or their transpose as its first."""
+    (product, *others), side = kernel.products, _gathering_side(kernel.products[0])
+    if others or side is None or product.row_offsets:
+        return None
+    return side if _is_only_loaded(_untransposed(product.arguments[side]), live) else None
+
+
+def _gathering_side(product: Node) -> int | None:
+    """Says which operand of a ragged product its loads could gather. There is one index, so one at most."""
+    if product.operation != "product" or len(product.arguments) != 3:
+        return None
+    a, b, _ = product.arguments
+    if product.row_offsets:
+        return 0 if a.operation == "gather" else None
+    if a.is_quantized or b.is_quantized:
+        return None
+    return 1 if b.operation == "gather" else 0 if a is not _untransposed(a) else None
+
+
+def _untransposed(node: Node) -> Node:
+    """Returns the gathered rows that a node is the transpose of, or else the node."""
+    is_transpose = node.operation == "permute" and is_transposition(node.attribute)
+    return node.arguments[0] if is_transpose and node.arguments[0].operation == "gather" else node
+
+
+def _is_only_loaded(rows: Node, live: Sequence[Node]) -> bool:
+    """Whether all that reads these gathered rows, or their transpose, is loads that can gather them."""
+    return all(
+        _untransposed(node) is rows or _gathering_side(node) == place
+        for node in live
+        for place, argument in enumerate(node.arguments)
+        if _untransposed(argument) is rows
+    )
 
 
 def _multiply_as_codes(a: Node, b: Node) -> bool:

@@ -158,5 +158,5 @@ def _form(gemm: Gemm) -> tuple[Any, ...]:
         tensors.append((tensor.role, layout.dtype, layout.row_major, layout.partial, *alignment, *varies, *loading))
     if axis := gemm.segment_axis:
         sizes += [getattr(segment, axis) * (axis != gemm.token_axis) for segment in gemm.segments]
-    tensors.append(gemm.rotary and gemm.rotary.form)
+    tensors += [gemm.rotary and gemm.rotary.form, gemm.ragged and gemm.ragged.gathered_side]
     return gemm.token_axis, gemm.epilogue, gemm.grouping, gemm.dequantized, gemm.batch, *sizes, *tensors

@@ -79,9 +79,7 @@ class Trial:
 
     def _filled(self, gemm: Gemm, tensor: GemmTensor, exact: bool) -> Tensor:
         """Fills all the memory that a tensor spans, and poisons an output. Zeros would draw too little power."""
-        layout, role, dtype = tensor.layout, tensor.role, tensor.layout.dtype
-        if (role, tensor.side) == ("operand", "a") and gemm.ragged and gemm.ragged.gathered_from is not None:
-            layout = layout._replace(rows=gemm.ragged.gathered_from)
+        layout, role, dtype = gemm.layout_in_memory(tensor), tensor.role, tensor.layout.dtype
         if tensor.format:
             part = tensor.format.scales if role.endswith("scales") else tensor.format.codes
             dtype = part.dtypes[0] if part.encoding == dtype else dtype

@@ -161,6 +161,7 @@ def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
     parts = [sizes, " ".join(map(_layout_key, layouts)), str(gemm.epilogue)]
     if gemm.ragged:
         parts.append(f"ragged {gemm.ragged.axis}{' gathered' * (gemm.ragged.gathered_from is not None)}")
+        parts.append(gemm.ragged.gathered_side * (gemm.ragged.axis == "k"))
     if gemm.is_sum:
         parts.append(f"summed over {'+'.join(str(segment.k) for segment in gemm.segments + gemm.adapters)}")
     elif len(gemm.products) > 1:

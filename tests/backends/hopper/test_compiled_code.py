@@ -17,6 +17,7 @@ from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from gemmsmith.runtime import survey
 from gemmsmith.runtime.watching import watching
+from tests.api.test_moe import backward_call
 from tests.api.test_weight_products import PAIRS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, races_with_wgmmas
@@ -132,6 +133,15 @@ def test_nor_where_two_warpgroups_share_a_block():
     (plan,) = gs.explain(gated, meta(16, 4096), gs.quantize(meta(4096, 4096), "mxfp8"), gpu="h100").plans
     assert plan.config.shared.crew == 2 and plan.schedule.stages > 1
     compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (8, 2, 4096, 14336)], ids=str)
+def test_nor_do_the_shortlisted_kernels_that_gather_for_gradients(sizes, pytestconfig):
+    gathering = [plan for plan in survey._work(backward_call(4096, *sizes)).plans if "index" in plan.gemm.names]
+    plans = [plan for own in gathering for plan in backends.shortlist(own, sizes[1] * 16384)]
+    assert len(gathering) == 3
+    for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 10]:
+        compiled_cleanly(plan)
 
 
 def test_nor_does_the_gradient_of_large_experts():

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -17,6 +18,8 @@ from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.kernels import HeadForm, HeadNorm, Reduce, Rotary, Rotation
 from gemmsmith.planning.gpus import GPUS
+from gemmsmith.runtime import survey
+from tests.api.test_moe import backward_call
 from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.support import meta
 
@@ -159,6 +162,11 @@ def chip_facts(name):
         schedule = {} if fields is None else {"schedule": gs.Schedule(backend="triton", **fields)}
         (plan,) = gs.explain(op, *args, gpu=name, **schedule, **keywords).plans
         found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan, tf32=case == "tf32")]
+    backward = backward_call(4096, 128, 8, 2048, 768)._replace(gpu=replace(GPUS[name], backends=("triton",)))
+    plans = {plan.gemm.ragged.gathered_side: plan for plan in survey._work(backward).plans if plan.gemm.grouping == "k"}
+    for side in "ab":
+        kernels = launcher.kernels_of(plans[side], tf32=False)
+        found[f"{side} gathered along K"] = [facts(kernel, backward.gpu) for kernel, _ in kernels]
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))

@@ -67,6 +67,7 @@ def test_each_chip_gets_its_own_instructions_and_the_kernels_fit(name):
         if case not in ("fp32", "small", "finishing"):
             assert re.search(special.get(case, usual), kernels[0]["instructions"]), case
     quick = {"dense", "grouped", "two panels", "pointers", "segments of K, plain", "segments of N, plain"}
+    quick |= {"a gathered along K", "b gathered along K"}
     assert not any(found[case][0]["serialized"] for case in quick & set(found))
     assert [kernel["can_fail"] for kernel in found["finishing"][:2]] == [True, False]
     assert not re.search("tf32|xf32", found["fp32"][0]["instructions"])

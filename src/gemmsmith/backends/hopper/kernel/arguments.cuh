@@ -69,7 +69,7 @@ struct Arguments {
   TileGrid grid;
   Quad* partials;
   u32* counters;         // Zero at launch, and zero again at the end.
-  const char* sources;   // For each row of a gathered operand, the row that it comes from, in int32.
+  const char* sources;   // For each line of a gathered operand, the line that it comes from, in int32.
   TensorMap* map_slots;  // For a list.
   Tensor tensors[TENSORS_AND_SCALES];
   float scalars[larger(SCALARS, 1)];  // The last is the epsilon of any heads.

@@ -16,7 +16,9 @@
 
 template <int INDEX, Access = Matrix<INDEX>::ACCESS> struct Loaders { using Loader = ThreadLoader<INDEX>; };
 template <int INDEX> struct Loaders<INDEX, Access::tma> { using Loader = TmaLoader<INDEX>; };
-template <int INDEX> struct Loaders<INDEX, Access::gathered> { using Loader = GatherLoader<INDEX>; };
+template <int INDEX> struct Loaders<INDEX, Access::gathered> {
+  using Loader = Conditional<Operand<INDEX>::K_MAJOR, GatherLoader<INDEX>, DepthGatherLoader<INDEX>>;
+};
 template <int INDEX> struct Loaders<INDEX, Access::dequantized> { using Loader = DequantizingLoader<INDEX>; };
 template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Loader;
 

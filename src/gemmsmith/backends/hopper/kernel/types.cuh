@@ -37,7 +37,7 @@ enum class MemoryOrder { relaxed, release, acquire, acq_rel };
 enum class Access {
   tma,          // By the copy engine, through shared memory.
   threads,      // Operands and outputs: by a warpgroup, through shared memory.
-  gathered,     // Operands: by a warpgroup, which looks up each row in an index.
+  gathered,     // Operands: by a warpgroup, which looks up each line in an index.
   dequantized,  // Operands: by a warpgroup, which turns codes into values.
   quantized,    // Outputs: by a warpgroup, which turns values into codes.
   heads,        // Outputs: by a warpgroup, which normalises and rotates each head.

@@ -112,6 +112,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True  # As in a gate's gradient, which then takes half as long again.
     if accumulators > 128 and any(tensor.access in ("direct", "threads") for tensor in tensors):
         return True
+    if config.grouping and config.store == "direct" and warp_n >= _DIRECT_COLUMNS and len(tensors) > 4:
+        return True  # As in the gradient of experts' gate.
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
     by_registers = any(one.access == "threads" and one.vector_bytes == one.dtype.itemsize for one in config.tensors[:2])

@@ -380,6 +380,8 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
     if any(operand.access != "tma" for operand in operands):
         if consumers > 2 or (accumulators > 184 and traits.main_loop == "fp8"):
             return 56
+        if {operand.access for operand in operands} == {"gathered", "tma"} and len(traits.inputs + traits.outputs) > 4:
+            return 56  # The gradient of a gate needs the rest.
         by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
         plenty = 120 if traits.grouping == "list" else 136  # A list's kernels spill at 136.
         return plenty if by_registers and accumulators <= 128 else 72

@@ -265,8 +265,8 @@ def _traits(gemm: Gemm) -> list[TensorTraits]:
 
     def loaded(operand: GemmTensor) -> TensorTraits:
         layout, axes = (operand.layout, "mk") if operand.side == "a" else (operand.layout.transposed, "nk")
-        if gemm.ragged and gemm.ragged.gathered_from is not None and axis == axes[0]:
-            return TensorTraits(layout.dtype, True, "gathered", VECTOR_BYTES)
+        if gemm.gathered_dimension(operand):
+            return TensorTraits(layout.dtype, axis != "k", "gathered", VECTOR_BYTES)
         if operand.side in gemm.dequantized:
             return TensorTraits(gemm.plain_dtype, layout.row_major, "dequantized", VECTOR_BYTES, code=layout.dtype)
         traits = moved(layout.stored, axes, False, axis == "k")

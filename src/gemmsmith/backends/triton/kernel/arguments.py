@@ -34,7 +34,7 @@ class Places(NamedTuple):
     partials: Any
     counters: Any
     groups: Any  # The offsets, or a list's table.
-    sources: Any  # The index that gathers a.
+    sources: Any  # The index that gathers an operand.
 
 
 class Arguments(NamedTuple):

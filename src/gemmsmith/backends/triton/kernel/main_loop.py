@@ -7,7 +7,15 @@ import triton.language as tl
 
 from gemmsmith.backends.triton.kernel.arguments import Arguments
 from gemmsmith.backends.triton.kernel.numbers import INTERPRETED, scale_value
-from gemmsmith.backends.triton.kernel.operand import EXACT_GAIN, Loaded, load, open_source, operand_of
+from gemmsmith.backends.triton.kernel.operand import (
+    EXACT_GAIN,
+    Loaded,
+    gathers_along_k,
+    load,
+    look_up_lines,
+    open_source,
+    operand_of,
+)
 from gemmsmith.backends.triton.kernel.scheduler import Unit, right_panel, within_segment
 
 
@@ -114,12 +122,17 @@ def _add_steps(
         source = open_source(arguments, right_panel(unit, C) if C.is_wide else unit, OPERAND, SECOND)
     # Where the loop might be skipped, the assembler may wait for each wgmma.
     steps = tl.maximum(unit.steps, 1) if C.always_steps else unit.steps
+    # Lines are looked up a step ahead. Within the step, that would take half of Triton's stages, and fail on CDNA4.
+    next_lines = look_up_lines(arguments, unit, 0, C) if gathers_along_k(C) else 0
     for step in tl.range(steps, warp_specialize=C.specialized and not C.flattens):
-        k = unit.k + step * C.tile[2]
-        a, b = load(a_source, k, unit.depth, A, FIRST), load(b_source, k, unit.depth, A + 1, FIRST)
+        k, lines = unit.k + step * C.tile[2], 0
+        if gathers_along_k(C):
+            lines = tl.minimum(tl.maximum(next_lines, 0), arguments.sizes.gathered_from - 1)
+            next_lines = look_up_lines(arguments, unit, step + 1, C)
+        a, b = load(a_source, k, unit.depth, lines, A, FIRST), load(b_source, k, unit.depth, lines, A + 1, FIRST)
         first = _multiply(first, a, b, C)
         if C.products == 2 or C.is_wide:
-            third = load(source, k, unit.depth, OPERAND, SECOND)
+            third = load(source, k, unit.depth, lines, OPERAND, SECOND)
             if C.has_tensor_memory:
                 a, b = _anew(a, k < unit.depth, 0, C), _anew(b, k < unit.depth, 1, C)
             second = (

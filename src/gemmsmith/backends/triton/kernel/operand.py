@@ -53,6 +53,23 @@ def _packing(config: Any, index: int) -> tuple[int, int]:
     return (1, count) if access.row_major else (count, 1)
 
 
+@triton.constexpr_function
+def _gathered_axis(config: Any, index: int) -> str:
+    return str(config.traits.grouping) if index == config.traits.gathered else ""
+
+
+@triton.constexpr_function
+def gathers_along_k(config: Any) -> bool:
+    return config.traits.grouping == "k" and config.traits.gathered is not None
+
+
+@triton.jit
+def look_up_lines(arguments: Arguments, unit: Unit, step: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Reads the index for one step of a unit that gathers along K."""
+    place = unit.k + tl.cast(step, tl.int64) * C.tile[2] + tl.arange(0, C.tile[2])
+    return tl.load(pointer_to(arguments.places.sources, tl.int32) + place, place < unit.depth, other=0)
+
+
 @triton.jit
 def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, C: tl.constexpr) -> Source:
     OPERAND: tl.constexpr = operand_of(C, INDEX)
@@ -72,7 +89,7 @@ def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, C: tl.con
             codes = tl.make_tensor_descriptor(data, [depth, rows], [matrix.column_stride, 1], [DEPTH, ROWS])
     else:
         row = (first // DOWN).to(tl.int64) + tl.arange(0, ROWS)
-        if INDEX == 0 and C.traits.gathered:
+        if _gathered_axis(C, INDEX) == "m":
             row = tl.load(pointer_to(arguments.places.sources, tl.int32) + row, row < end, other=0)
             row = tl.minimum(tl.maximum(row, 0), arguments.sizes.gathered_from - 1)
         codes = data + row[:, None] * matrix.row_stride
@@ -86,13 +103,19 @@ def open_source(arguments: Arguments, unit: Unit, INDEX: tl.constexpr, C: tl.con
 
 
 @triton.jit
-def _load_codes(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+def _load_codes(
+    source: Source, k: tl.tensor, depth: tl.tensor, lines: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr
+) -> tl.tensor:
     DOWN: tl.constexpr = _packing(C, INDEX)[0]
     ALONG: tl.constexpr = _packing(C, INDEX)[1]
     if not (C.descriptors and access_of(C, INDEX).addressable):
         row, column = tl.arange(0, source.codes.shape[0])[:, None], tl.arange(0, C.tile[2] // ALONG)[None, :]
         exists = (row < source.rows // DOWN) & (column < (depth - k) // ALONG)
-        codes = tl.load(source.codes + column * source.k_stride + k // ALONG * source.k_stride, exists, other=0.0)
+        if _gathered_axis(C, INDEX) == "k":
+            pointers = source.codes + lines[None, :] * source.k_stride
+        else:
+            pointers = source.codes + column * source.k_stride + k // ALONG * source.k_stride
+        codes = tl.load(pointers, exists, other=0.0)
     elif access_of(C, INDEX).row_major:
         codes = source.codes.load([source.first // DOWN, k // ALONG])
     else:
@@ -124,10 +147,13 @@ def _load_scales(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.const
 
 
 @triton.jit
-def load(source: Source, k: tl.tensor, depth: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr) -> Loaded:
+def load(
+    source: Source, k: tl.tensor, depth: tl.tensor, lines: tl.tensor, INDEX: tl.constexpr, C: tl.constexpr
+) -> Loaded:
+    """`lines` are the step's, for an operand that is gathered along K."""
     ACCESS: tl.constexpr = access_of(C, INDEX)
     SCALING: tl.constexpr = operand_of(C, INDEX).scaling
-    values = _load_codes(source, k, depth, INDEX, C)
+    values = _load_codes(source, k, depth, lines, INDEX, C)
     scales = 1.0 if SCALING is None else _load_scales(source, k, depth, INDEX, C)
     if C.traits.dtype == "fnuz":
         values = numbers.as_fnuz(values)

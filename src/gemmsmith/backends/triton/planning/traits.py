@@ -64,7 +64,7 @@ class GemmTraits:
     has_depth: bool  # Whether every tile has some of K.
     grouping: str | None
     group_slots: int  # A power of two above the count of groups.
-    gathered: bool
+    gathered: int | None  # The operand whose lines along the ragged axis an index picks.
     offsets_dtype: str | None
     output_block: tuple[int, int]  # The fewest rows and columns that hold whole blocks of every quantised output.
     segment_axis: str = ""  # Segments of "k" each have two of `operands`. Those of "n" each have all of `tensors`.
@@ -118,13 +118,13 @@ def must_dequantize(gemm: Gemm) -> dict[str, str]:
 def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
     """With `native`, MX operands go to the block-scaled instruction. `can_be_native` says when."""
     members, segments, names, ragged = gemm.members or (gemm,), gemm.segments, gemm.names, gemm.ragged
-    gathered = ragged is not None and ragged.gathered_from is not None
+    gathered = next((index for index, one in enumerate(gemm.operands) if gemm.gathered_dimension(one)), None)
     layouts = zip(*map(kernel_layouts, members), strict=True)
     tensors = [_traits(each, tensor.role == "input") for tensor, each in zip(gemm.tensors, layouts, strict=True)]
     operands = []
     for index, operand in enumerate(gemm.operands):
         side, scales = int(operand.side == "b"), gemm.scales_of(operand)
-        if ("mn"[side] + "k")[tensors[index].row_major] == gemm.grouping or (gathered and index == 0):
+        if ("mn"[side] + "k")[tensors[index].row_major] == gemm.grouping or index == gathered:
             tensors[index] = replace(tensors[index], addressable=False)
         operands.append(Operand(index, side))
         if scales:
