@@ -50,9 +50,11 @@ def test_quantised_experts_are_summed_up_for_each_format(no_gpu, tmp_path):
     assert main(["bench", "quantized-moe", "--json", str(tmp_path / "r.json")]) == 0
     suite = json.loads((tmp_path / "r.json").read_text())["suites"]["quantized-moe"]
     for format in ("fp8_block", "mxfp4"):
-        cases = [case for case in suite["cases"] if case["case"].endswith(format)]
+        cases = [case for case in suite["cases"] if case["case"].endswith(f", {format}")]
         assert suite["families"][format]["worst"] == min(case["ratio"] for case in cases)
         assert all(case["error"] < 0.01 for case in cases)
+    (training,) = (case for case in suite["cases"] if "recipe" in case["case"])
+    assert training["rival_error"] < 0.01 < training["error"] < 0.1
 
 
 def test_the_quantize_suite_counts_every_pass(no_gpu, tmp_path):

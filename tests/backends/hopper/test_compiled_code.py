@@ -17,6 +17,7 @@ from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from gemmsmith.runtime import survey
 from gemmsmith.runtime.watching import watching
+from tests.api.test_moe import backward_call
 from tests.api.test_weight_products import PAIRS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
 from tests.backends.sass import disassembled, races_with_wgmmas
@@ -134,6 +135,15 @@ def test_nor_where_two_warpgroups_share_a_block():
     compiled_cleanly(plan)
 
 
+@pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (8, 2, 4096, 14336)], ids=str)
+def test_nor_do_the_shortlisted_kernels_that_gather_for_gradients(sizes, pytestconfig):
+    gathering = [plan for plan in survey._work(backward_call(4096, *sizes)).plans if "index" in plan.gemm.names]
+    plans = [plan for own in gathering for plan in backends.shortlist(own, sizes[1] * 16384)]
+    assert len(gathering) == 3
+    for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 10]:
+        compiled_cleanly(plan)
+
+
 def test_nor_does_the_gradient_of_large_experts():
     x, ids = meta(4096, 4096).requires_grad_(), meta(4096, 2, dtype=torch.int64)
     with watching() as calls:
@@ -145,8 +155,9 @@ def test_nor_does_the_gradient_of_large_experts():
 
 
 @pytest.mark.parametrize("ids", [torch.int32, torch.int64])
-def test_nor_does_routing(ids):
-    for source in small.sources_of(Route(16, 8, 128, ids, torch.bfloat16)):
+@pytest.mark.parametrize("tokens", [16, 16384])
+def test_nor_does_routing(tokens, ids):
+    for source in small.sources_of(Route(tokens, 8, 128, ids, torch.bfloat16)):
         clean_ptx(source, "route")
 
 
