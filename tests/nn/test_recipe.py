@@ -186,9 +186,10 @@ def test_an_input_that_has_changed_is_quantised_again(native):
 
 def test_shared_codes_do_not_outlive_their_input(reference):
     layer, x = Projections("cpu").layers[0], reference.normal(8, 256).requires_grad_() * 2
-    codes = weakref.ref(layer(x).grad_fn.saved_tensors[-2])
+    result = layer(x)
+    codes = weakref.ref(result.grad_fn.saved_tensors[-2])
     assert codes().dtype == torch.float8_e4m3fn
-    del x
+    del x, result
     assert codes() is None
 
 
