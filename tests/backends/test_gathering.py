@@ -5,9 +5,12 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith.frontend.calls import call
-from gemmsmith.runtime import between
+from gemmsmith.planning.gpus import HOST
+from gemmsmith.runtime import between, survey
+from gemmsmith.runtime.trial import Trial
+from gemmsmith.runtime.watching import watching
 from tests.backends.hopper.test_schedules import label
-from tests.support import assert_same, ends, exact_groups
+from tests.support import assert_same, ends, exact_groups, meta
 
 PLAIN = {"tile": (64, 64, 64), "cluster": (1, 1), "swap": False, "stages": 2}
 COUNTS = (0, 1, 37, 0, 1100, 64, 0)  # The longest has three runs of steps.
@@ -64,3 +67,14 @@ def test_tokens_of_any_shape_and_alignment(backend, side):
     schedule = None if backend.name == "reference" else gs.Schedule(**PLAIN)
     for tokens, width, multiple in ((1, 64, 8), (7, 1, 8), (7, 1, 1), (7, 37, 1)):
         assert_exact(backend, side, schedule, (3, 0, 70), tokens, width, multiple)
+
+
+def test_tuning_makes_up_the_matrix_that_is_gathered_from():
+    """With fewer rows than tokens, the operand's own shape would be too small."""
+    for side in "ab":
+        tensors = meta(500, 64), meta(9, dtype=torch.int32), meta(9, 8), meta(2, dtype=torch.int32)
+        with watching() as calls:
+            call(gathering_product, (*tensors, side, None))
+        (plan,) = survey._work(next(iter(calls))._replace(gpu=HOST)).plans
+        assert (plan.gemm.ragged.gathered_side, plan.gemm.ragged.gathered_from) == (side, 500)
+        assert Trial(plan.gemm, torch.device("cpu"), None).right_ones([plan, plan]) == [plan, plan]
