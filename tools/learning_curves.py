@@ -3,7 +3,7 @@
     python tools/learning_curves.py [--steps 600]
 
 The text is Python's language reference, which comes with Python, and a token is a byte. It prints the loss on a
-held-out tenth of the text as a Markdown table. Each model is judged by the products that it trains with.
+held-out tenth of the text as a Markdown table. A model is evaluated as it trains, in bf16 or FP8.
 """
 
 import argparse

@@ -262,6 +262,13 @@ def test_the_backward_pass_gathers_in_its_loads_too(tokens, column_major):
     assert sorted(plan.gemm.ragged.axis for plan in plans if "index" in plan.gemm.names) == ["k", "k", "m"]
 
 
+@pytest.mark.parametrize(("inner", "gathering"), [(1536, ["k", "m"]), (14336, [])])
+def test_wide_experts_gather_into_memory(inner, gathering):
+    recorded = backward_call(4096, 8, 2, 4096, inner)
+    plans = plans_of(recorded.program, recorded.tensors(), Settings(False, 0, 0), recorded.gpu, recorded.sizes)
+    assert sorted(plan.gemm.ragged.axis for plan in plans if "index" in plan.gemm.names) == gathering
+
+
 def test_it_compiles_with_dynamic_shapes(native):
     def model(*inputs):
         return gs.moe(*inputs) + gs.moe(*inputs, gate=clamped_gate, interleaved=True)

@@ -17,6 +17,9 @@ from gemmsmith.passes.steps import Place, Script
 
 Locate = Callable[[Node], Place]
 
+# Each tile along the other operand gathers the same lines again, and slower than TMA would load a copy of them.
+_WIDEST_BESIDE_A_GATHER = 2048
+
 
 class Operands(NamedTuple):
     described: dict[str, Any]  # By name, as `describe` takes them.
@@ -118,7 +121,8 @@ def _gathering_side(product: Node) -> int | None:
         return 0 if a.operation == "gather" else None
     if a.is_quantized or b.is_quantized:
         return None
-    return 1 if b.operation == "gather" else 0 if a is not _untransposed(a) else None
+    side = 1 if b.operation == "gather" else 0 if a is not _untransposed(a) else None
+    return side if side is not None and product.shape[-1 - side] <= _WIDEST_BESIDE_A_GATHER else None
 
 
 def _untransposed(node: Node) -> Node:

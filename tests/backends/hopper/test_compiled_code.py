@@ -135,7 +135,7 @@ def test_nor_where_two_warpgroups_share_a_block():
     compiled_cleanly(plan)
 
 
-@pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (8, 2, 4096, 14336)], ids=str)
+@pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (64, 6, 4096, 1024)], ids=str)
 def test_nor_do_the_shortlisted_kernels_that_gather_for_gradients(sizes, pytestconfig):
     gathering = [plan for plan in survey._work(backward_call(4096, *sizes)).plans if "index" in plan.gemm.names]
     plans = [plan for own in gathering for plan in backends.shortlist(own, sizes[1] * 16384)]
