@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
 from gemmsmith.ir.gemm import Gemm
@@ -187,8 +188,7 @@ def test_an_input_that_has_changed_is_quantised_again(native):
 def test_shared_codes_do_not_outlive_their_input(reference):
     layer, x = Projections("cpu").layers[0], reference.normal(8, 256).requires_grad_() * 2
     result = layer(x)
-    codes = weakref.ref(result.grad_fn.saved_tensors[-2])
-    assert codes().dtype == torch.float8_e4m3fn
+    (codes,) = [weakref.ref(one) for one in result.grad_fn.saved_tensors if one.dtype == torch.float8_e4m3fn]
     del x, result
     assert codes() is None
 
@@ -201,3 +201,15 @@ def test_a_second_derivative_is_refused(reference):
     )
     with pytest.raises(RuntimeError, match="first derivatives only"):
         (gradient.square().sum() + x.sum()).backward()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize("make", [gs.nn.Linear, gs.nn.GatedMLP])
+def test_no_second_derivative_is_taken_for_zero(reference, make, checkpointed):
+    layer, x = make(64, 64, False, "cpu", torch.bfloat16, **RECIPE), reference.normal(8, 64).requires_grad_()
+    result = checkpoint(layer, x, use_reentrant=False) if checkpointed else layer(x)
+    weight, grad = next(layer.parameters()), torch.ones_like(result, requires_grad=True)
+    of_x, of_weight = torch.autograd.grad(result, (x, weight), grad, create_graph=True)
+    for gradient, source in ((of_x, weight), (of_x, grad), (of_weight, x)):
+        with pytest.raises(RuntimeError, match="first derivatives only"):
+            torch.autograd.grad(gradient.sum() + source.sum(), source, retain_graph=True)

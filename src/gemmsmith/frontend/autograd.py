@@ -74,7 +74,7 @@ def bind(program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], sett
         return internals.never_compiled(bound) if put_targets(program) else bound
     values, count = program.size_values([tensor.shape for tensor in tensors], sizes), len(program.outputs)
     step = _Step(training, values, _detaching(training, executable(training.forward, tensors, sizes, settings)))
-    if len(training.forward.outputs) == count:
+    if len(training.forward.outputs) == count and not training.has_kept_codes:
         return lambda tensors, numbers: _record(step, numbers, *tensors)
     return lambda tensors, numbers: _record(step, numbers, *tensors)[:count]
 
@@ -164,8 +164,10 @@ def _operator_step(
     return _Step(training, training.forward.size_values([tensor.shape for tensor in tensors], sizes), forward)
 
 
-def _run_derivative(ctx: Any, derivative: Derivative, given: Sequence[Tensor | None], count: int) -> list[Any]:
-    (program, recalled, reached), kept, sizes = derivative, ctx.saved_tensors, ctx.step.sizes
+def _run_derivative(
+    ctx: Any, kept: Sequence[Tensor], derivative: Derivative, given: Sequence[Tensor | None], count: int
+) -> list[Any]:
+    (program, recalled, reached), sizes = derivative, ctx.step.sizes
     tensors = [kept[at] for at in recalled] + [tensor for tensor in given if tensor is not None]
     results: list[Any] = [None] * count
     outputs = run(program, tensors, [sizes[name] for name in program.sizes], ctx.numbers) if reached else ()
@@ -179,7 +181,10 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, step: _Step, numbers: Sequence[Any], *tensors: Tensor) -> Any:
         outputs, training = step.forward(tensors, numbers), step.training
         ctx.step, ctx.numbers = step, numbers
-        ctx.save_for_backward(*training.keep(tensors + outputs))
+        # Once saved, an empty output leads to every input in autograd's graph, and holds the memory of none.
+        link = (outputs[0].new_empty(0, dtype=torch.float32),) if training.has_kept_codes else ()
+        ctx.save_for_backward(*training.keep(tensors + outputs), *link)
+        outputs += link
         if len(outputs) > 1:
             ctx.set_materialize_grads(False)
         if training.constant_outputs:
@@ -189,20 +194,24 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         training, needs = ctx.step.training, ctx.needs_input_grad[2:]
+        saved, grads = ctx.saved_tensors, grads[: len(training.forward.outputs)]
         if training.constant_outputs:
             grads = tuple(None if at in training.constant_outputs else grad for at, grad in enumerate(grads))
         derivative = training.backward(needs, tuple([grad is not None for grad in grads]))
-        results = _run_derivative(ctx, derivative, grads, len(needs))
+        results = _run_derivative(ctx, saved, derivative, grads, len(needs))
         if training.has_kept_codes and torch.is_grad_enabled():
-            results = [one if one is None else _Final.apply(one.detach().requires_grad_()) for one in results]
+            results = [one if one is None else _Final.apply(one, saved[-1], *grads) for one in results]
         return None, None, *results
 
 
 class _Final(torch.autograd.Function):
-    """Passes on a gradient that was computed from codes, and so does not know all that it depends on."""
+    """Passes on a gradient that was computed from codes, and refuses its derivative by any of its `sources`.
+
+    Without them autograd would find no path to the layer's input, and take that derivative for zero.
+    """
 
     @staticmethod
-    def forward(_: Any, gradient: Tensor) -> Tensor:
+    def forward(_: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
         return gradient.detach()
 
     @staticmethod
@@ -251,7 +260,7 @@ class _Transformed(torch.autograd.Function):
     def jvp(ctx: Any, step: None, numbers: None, *tangents: Tensor | None) -> Any:
         training = ctx.step.training
         derivative = training.tangents(tuple(tangent is not None for tangent in tangents))
-        results = _run_derivative(ctx, derivative, tangents, len(ctx.outputs))
+        results = _run_derivative(ctx, ctx.saved_tensors, derivative, tangents, len(ctx.outputs))
         for index, (shape, dtype, device) in enumerate(ctx.outputs):
             if results[index] is None and index not in training.constant_outputs:
                 results[index] = torch.zeros(shape, dtype=dtype, device=device)
