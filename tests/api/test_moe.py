@@ -123,6 +123,15 @@ def test_second_derivatives_and_a_gate_that_learns(reference):
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
+def test_choices_of_no_expert_give_no_nan_to_a_gate_that_learns(backend):
+    x, gate_up, down, ids, weights = layer(backend)
+
+    def through(moe):  # The gate is NaN at zero.
+        return lambda slope: moe(x, gate_up, down, ids, weights, gate=lambda g, u: slope * (g * torch.log(u * u)))
+
+    assert_close_with_gradients(through(gs.moe), through(exact_moe), (backend.normal(40),), ROUNDING)
+
+
 def assert_same_bits(parts, wanted):
     for own, other in zip(parts, (wanted._codes, wanted._scales), strict=True):
         assert own.dtype == other.dtype and own.stride() == other.stride()

@@ -143,6 +143,16 @@ def test_padding_changes_no_result_and_spreads_no_nan(native):
     assert not any(one.any() for one in empty)
 
 
+def test_spare_rows_give_no_nan_to_a_gate_that_learns(native):
+    slope = torch.ones((), device=native.device, requires_grad=True)
+    options = {"gate": lambda g, u: slope * (g * torch.log(u * u)), "recipe": "fp8_block"}
+    layer = gs.nn.Experts(4, 128, 64, False, native.device, torch.bfloat16, **options)
+    x, ids, weights, _ = routed(native, 20, 128)
+    result = layer(x, torch.zeros_like(ids), weights).float()
+    (gradient,) = torch.autograd.grad(result.square().sum() / 2, slope)
+    assert relative_error(gradient, result.detach().double().square().sum()) < 0.02  # The result is linear in it.
+
+
 def test_hopper_multiplies_only_codes_and_transposes_nothing_by_a_copy(monkeypatch):
     steps, plans, planned = [], [], executable.planned
 

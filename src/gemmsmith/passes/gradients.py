@@ -20,7 +20,7 @@ from gemmsmith.ir.sizes import element_count
 
 _LINEAR = ("add", "sub", "neg", "copy", "detach", "to_bfloat16", "to_float16", "to_float32", "ignoring")
 _CHEAP = (*VIEWS, "number", "ones", "conjugate", "spread", "gather", "dequantize")  # Never worth saving.
-_ROWS_PART = 2  # Of a "route": the row of each choice.
+_OFFSETS_PART, _ROWS_PART = 0, 2  # Of a "route". The second is the row of each choice.
 
 
 class Wanted(NamedTuple):
@@ -133,6 +133,7 @@ class _Deriver:
         self._saved: dict[Node, Node] = {}
         self._recalled: dict[Node, Any] = {}
         self._after_product, self._linear = _preactivations(forward.nodes)
+        self._routes = _routes(forward.nodes)
         # What a weighted product multiplies is cheaper to compute again than to keep.
         weighted = {node.arguments[0] for node in forward.nodes if node.is_pointwise and node.attribute == ROW_WEIGHTS}
         products = [node for node in forward.nodes if node.operation == "product" and node not in weighted]
@@ -264,6 +265,18 @@ class _Deriver:
     def summed_to(self, grad: Node, argument: Node) -> Node:
         return self.builder.sum_to(grad, argument.shape, torch.promote_types(grad.dtype, argument.dtype))
 
+    def route_part(self, route: Node, part: int) -> Node:
+        (found,) = (node for node in self.forward.nodes if node.arguments == (route,) and node.attribute == part)
+        return self.recall(found)
+
+    def of_routed_rows(self, grad: Node, node: Node, argument: Node) -> Node:
+        """Keeps the rows past the last expert's from a tensor that a gate closes over. A gate may be NaN there."""
+        if (route := self._routes.get(node)) is None or argument in self._routes or grad.shape[:1] != route.shape[:1]:
+            return grad
+        builder, offsets = self.builder, self.route_part(route, _OFFSETS_PART)
+        is_routed = builder.spread(builder.number(1, (1, 1), torch.float32), offsets, grad.shape[0])
+        return builder.apply("where", is_routed, grad, 0, dtype=grad.dtype)
+
     def group_sums(self, spread: Node, grad: Node) -> Node:
         """Sums each group's rows by a product with ones, in the dtype of the results that have this bias."""
         builder, (values, offsets) = self.builder, spread.arguments
@@ -292,8 +305,8 @@ def _pointwise(deriver: _Deriver, node: Node, index: int, grad: Node) -> Node | 
     derivative, term = OPERATIONS[node.operation].derivative, functools.partial(_Term, deriver.builder)
     assert derivative
     recalled = [term(deriver.recall(value)) for value in (node, *node.arguments)]
-    part = derivative(term(grad).apply, term(grad), *recalled)[index]
-    return part and deriver.summed_to(part.node, node.arguments[index])
+    part, argument = derivative(term(grad).apply, term(grad), *recalled)[index], node.arguments[index]
+    return part and deriver.summed_to(deriver.of_routed_rows(part.node, node, argument), argument)
 
 
 def _routed(inverse: str) -> Callable[..., Node]:
@@ -307,8 +320,8 @@ def _reordered(inverse: str) -> Callable[..., Node]:
 
 
 def _unsorted(deriver: _Deriver, route: Node, index: int, grad: Node) -> Node:
-    (rows,) = (node for node in deriver.forward.nodes if node.arguments == (route,) and node.attribute == _ROWS_PART)
-    return deriver.builder.reorder("unsort", grad, deriver.recall(rows), rows.shape)
+    rows = deriver.route_part(route, _ROWS_PART)
+    return deriver.builder.reorder("unsort", grad, rows, rows.shape)
 
 
 def _ignored(deriver: _Deriver, node: Node, index: int, grad: Node) -> Node:
@@ -345,6 +358,17 @@ def _unless_reshaped(node: Node) -> Node:
     while node.operation in ("reshape", "contiguous"):
         node = node.arguments[0]
     return node
+
+
+def _routes(nodes: Sequence[Node]) -> dict[Node, Node]:
+    """Returns the "route" of each node that lies between one and its "combine"."""
+    routes: dict[Node, Node] = {}
+    for node in nodes:
+        if node.operation == "route":
+            routes[node] = node
+        elif node.operation != "combine" and (found := [routes[one] for one in node.arguments if one in routes]):
+            routes[node] = found[0]
+    return routes
 
 
 def _preactivations(nodes: Sequence[Node]) -> tuple[set[Node], set[Node]]:
