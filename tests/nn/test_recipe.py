@@ -103,7 +103,8 @@ def test_a_transformers_model_trains_with_it(quick_backend, family):
         assert 0.02 < relative_error(gradients, expected) < 0.2  # In bf16 it is under 0.015.
 
 
-def test_it_warns_of_experts_that_are_left():
+@pytest.mark.parametrize("is_general", [False, True])
+def test_it_warns_of_experts_that_are_left(is_general):
     pytest.importorskip("transformers")
     from gemmsmith.compat.transformers import convert
     from tests.compat.families import tiny
@@ -113,7 +114,19 @@ def test_it_warns_of_experts_that_are_left():
         layer.mlp.experts._apply_gate = lambda both: both.chunk(2, -1)[0].softmax(-1)
         layer.mlp.experts.has_post_expert_norm = True
     with pytest.warns(UserWarning, match=r"recipe='fp8_block' missed .* a pointwise gate"):
-        convert(model, **RECIPE)
+        (gs.nn.convert if is_general else convert)(convert(model), **RECIPE)
+    assert model.model.layers[0].mlp.experts.recipe is None
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_experts_that_have_it_refuse_a_format(family):
+    pytest.importorskip("transformers")
+    from gemmsmith.compat.transformers import convert
+    from tests.compat.families import tiny
+
+    model = convert(tiny(family, torch.bfloat16), **RECIPE)
+    with pytest.raises(ValueError, match="experts has recipe='fp8_block', which chooses its own formats"):
+        convert(model, "fp8_row", ignore=["*_proj"])
 
 
 # What is saved, and what is shared.

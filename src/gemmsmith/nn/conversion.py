@@ -5,7 +5,7 @@ It decides what becomes of every layer, and checks that it can be done, before i
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
@@ -163,18 +163,16 @@ def convert_layers(
         warn_of_misses(model, f"format={format!r}", lambda _, matrix: isinstance(matrix, gs.QuantizedTensor))
 
 
-def apply_recipe(
-    model: nn.Module, recipe: str, ignore: Sequence[str], obstacle: Callable[[Place], str | None] = lambda _: None
-) -> None:
+def apply_recipe(model: nn.Module, recipe: str, ignore: Sequence[str], sensitive: Sequence[str] = ()) -> None:
     """Gives the recipe to each layer that `convert_layers` has made ours, and that can train with it."""
     for place in places_in(model, ignore):
         module: Any = place.module
         if place.left or not isinstance(module, RecipeModule):
             continue
-        if reason := SENSITIVE if isinstance(place.parent, LinearCrossEntropy) else obstacle(place):
+        if is_ignored(place.name, sensitive) or isinstance(place.parent, LinearCrossEntropy):
+            note_reason(module, SENSITIVE)
+        elif reason := module._recipe_obstacle():
             note_reason(module, reason)
-        elif getattr(module, "format", None) or getattr(module, "activation_format", None):
-            note_reason(module, "it has a format, and so takes no recipe")
         else:
             module.recipe = recipe
     warn_of_misses(model, f"recipe={recipe!r}", lambda layer, _: bool(getattr(layer, "recipe", None)))

@@ -50,6 +50,10 @@ class RecipeModule(nn.Module):
 
     recipe: str | None = None
 
+    def _recipe_obstacle(self) -> str | None:
+        """Says why this one cannot, if it cannot."""
+        return None
+
 
 class QuantizableModule(RecipeModule):
     """A module whose parameters named in `weight_names` may each be a `QuantizedTensor`."""
@@ -71,6 +75,10 @@ class QuantizableModule(RecipeModule):
     def format(self) -> str | None:
         """The format of the weights, or None if they are plain."""
         return next((weight.format for weight in self._quantized_weights().values()), None)
+
+    def _recipe_obstacle(self) -> str | None:
+        has_format = self.format or self.activation_format
+        return "it has a format, and so takes no recipe" if has_format else super()._recipe_obstacle()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.weight_names:

@@ -1,6 +1,6 @@
 """Puts a whole Transformers model on gemmsmith."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -12,14 +12,12 @@ from gemmsmith import internals
 from gemmsmith.compat.transformers import layers
 from gemmsmith.compat.transformers.converters import converters_for, head_and_routers, is_class
 from gemmsmith.compat.transformers.experts import register
-from gemmsmith.compat.transformers.gates import interleaving_of
 from gemmsmith.compat.transformers.loading import adopt_loaded_codes
 from gemmsmith.compat.transformers.loss import fused_forward_of
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.nn.classes import grafted, set_class
-from gemmsmith.nn.conversion import Model, Place, apply_recipe, checked_arguments, convert_layers, is_ignored, places_in
+from gemmsmith.nn.conversion import Model, apply_recipe, checked_arguments, convert_layers, places_in
 from gemmsmith.nn.mlp import GatedMLP, JoinedMLP, share_input_scales
-from gemmsmith.nn.report import SENSITIVE
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUActivation": "gelu", "GELUTanh": "gelu_tanh"}
 # A class whose code others copy, the attribute that holds its activation, and what such a module becomes.
@@ -59,21 +57,12 @@ def convert(
             _convert_block(place.module)
     if recipe:
         sensitive = head_and_routers(model) if hasattr(model, "get_output_embeddings") else ()
-        apply_recipe(model, recipe, ignore, lambda place: _why_no_recipe(place, sensitive))
+        apply_recipe(model, recipe, ignore, sensitive)
     share_input_scales(model)
     prepare_for_saving(model)
     if causal is not None:
         causal.forward = forward
     return model
-
-
-def _why_no_recipe(place: Place, sensitive: Sequence[str]) -> str | None:
-    module = place.module
-    if is_ignored(place.name, sensitive):
-        return SENSITIVE
-    if isinstance(module, layers.PlainExperts) and (interleaving_of(module) is None or module.down_proj.itemsize == 1):
-        return "a recipe needs experts that are a pointwise gate between two plain weights"
-    return None
 
 
 def _convert_block(module: Any) -> None:

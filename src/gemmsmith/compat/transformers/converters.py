@@ -85,6 +85,7 @@ class _KeepsCodes(Converter):
         )
 
     def check(self, name: str, module: Any, takes_formats: bool) -> None:
+        super().check(name, module, takes_formats)
         for weight_name in self.weight_names(module) if self.has_codes(module) else ():
             try:
                 weight_of(module, weight_name, "meta")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import gemmsmith as gs
 from gemmsmith.compat.transformers.experts import experts_forward
+from gemmsmith.compat.transformers.gates import interleaving_of
 from gemmsmith.frontend.calls import call
 from gemmsmith.nn import Experts
 from gemmsmith.nn.functional import as_input, quantized_linear
@@ -33,6 +34,12 @@ class Conv1D(QuantizableModule):
 
 class PlainExperts(RecipeModule):
     """Experts that keep their weights, their layout and their gate."""
+
+    down_proj: Any
+
+    def _recipe_obstacle(self) -> str | None:
+        can_train = interleaving_of(self) is not None and self.down_proj.itemsize > 1
+        return None if can_train else "a recipe needs experts that are a pointwise gate between two plain weights"
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return experts_forward(self, hidden_states, top_k_index, top_k_weights)
