@@ -153,6 +153,17 @@ def test_spare_rows_give_no_nan_to_a_gate_that_learns(native):
     assert relative_error(gradient, result.detach().double().square().sum()) < 0.02  # The result is linear in it.
 
 
+def test_experts_share_no_scale_when_a_graph_from_no_grad_trains(native):
+    layer = gs.nn.Experts(4, 128, 64, False, native.device, torch.bfloat16, recipe="fp8_block")
+    x, ids, weights, grad = routed(native, 20, 128)
+    ids[:10], ids[10:], grad[10:] = 0, 1, grad[10:] * 1e-7
+    with torch.no_grad():
+        exported = torch.export.export(layer, (x, ids, weights)).module()
+    ours, expected = (with_gradients(one, one, x, ids, weights, grad)[3:] for one in (exported, layer))
+    for result, wanted in zip(ours, expected, strict=True):
+        assert relative_error(result[1], wanted[1].double()) < 0.1
+
+
 def test_hopper_multiplies_only_codes_and_transposes_nothing_by_a_copy(monkeypatch):
     steps, plans, planned = [], [], executable.planned
 

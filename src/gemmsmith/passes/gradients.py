@@ -232,6 +232,9 @@ class _Deriver:
         grad = builder.cast(grad, operand.dtype)
         other = builder.conjugate(other or self.recall(product.arguments[1 - index]))
 
+        if index and offsets and group_multiple == 1:  # A block along K would give two groups one scale.
+            recipe = None
+
         def in_fp8(rows: Node, format: str) -> Node:
             return rows if rows.is_quantized else builder.rounded(rows, format, grad.dtype)
 
