@@ -186,6 +186,7 @@ def check_refusals(mesh):
 
     for call, message in (
         (lambda: gs.linear(plain, w), "weight is a DTensor, so x must be one too"),
+        (lambda: layer(ColwiseParallel, recipe="fp8_block").forward(plain.bfloat16()), "so x must be one too"),
         (lambda: gs.linear(x, w, plain[0]), "so bias must be one too"),
         (lambda: gs.linear(x, elsewhere), "different meshes"),
         (lambda: gs.linear(x, w[:, :31]), r"weight has shape \(32, 31\)"),

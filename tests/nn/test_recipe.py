@@ -226,3 +226,16 @@ def test_no_second_derivative_is_taken_for_zero(reference, make, checkpointed):
     for gradient, source in ((of_x, weight), (of_x, grad), (of_weight, x)):
         with pytest.raises(RuntimeError, match="first derivatives only"):
             torch.autograd.grad(gradient.sum() + source.sum(), source, retain_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+def test_a_trace_passes_its_check_under_no_grad(reference):
+    x, routing = reference.normal(8, 256), (torch.zeros(8, 1, dtype=torch.int64), torch.ones(8, 1))
+    experts = gs.nn.Experts(2, 256, 64, dtype=torch.bfloat16, **RECIPE)
+    for layer, inputs in ((Projections("cpu"), (x,)), (experts, (x, *routing))):
+        assert torch.equal(torch.jit.trace(layer, inputs)(*inputs), layer(*inputs))
+
+
+def test_a_sparse_input_is_refused_by_its_name(reference):
+    with pytest.raises(TypeError, match="x must be a dense tensor"):
+        Projections("cpu").layers[0](reference.normal(8, 256).to_sparse())

@@ -20,6 +20,7 @@ from gemmsmith.frontend.products import (
     operand_dtype,
 )
 from gemmsmith.frontend.recording import Recording
+from gemmsmith.frontend.signature import expects_gradients
 from gemmsmith.internals import is_any_autocast_enabled
 from gemmsmith.ir.builder import ROW_WEIGHTS
 from gemmsmith.ir.program import Cut, Node, ProductOptions, Routing, ancestors
@@ -70,13 +71,14 @@ def run_experts(
     if is_any_autocast_enabled():
         x, gate_up, down, *biases = autocast(tensors[:3], tensors[5:])
         tensors = x, gate_up, down, *tensors[3:5], *biases
-    return call(_moe, (*tensors, gate, interleaved, activation_format, recipe, out_dtype, schedule))
+    pads = recipe is not None and expects_gradients()
+    return call(_moe, (*tensors, gate, interleaved, activation_format, recipe, pads, out_dtype, schedule))
 
 
 def _moe(
     recording: Recording, x: Any, gate_up: Any, down: Any, expert_ids: Any, expert_weights: Any, gate_up_bias: Any,
-    down_bias: Any, gate: Any, interleaved: Any, activation_format: Any, recipe: str | None, out_dtype: Any,
-    schedule: Any,
+    down_bias: Any, gate: Any, interleaved: Any, activation_format: Any, recipe: str | None, pads: bool,
+    out_dtype: Any, schedule: Any,
 ) -> Node:  # fmt: skip
     operands = {"x": x, "gate_up": gate_up, "down": down}
     others = {"expert_ids": expert_ids, "expert_weights": expert_weights}
@@ -92,7 +94,7 @@ def _moe(
     x, gate_up, down = (as_operand(recording, name, node, dtype, True) for name, node in operands.items())
 
     # A weight's gradient sums over a group's rows, in blocks of FP8 that must not reach into the next group.
-    options = ProductOptions(recipe=recipe, group_multiple=_BLOCK if recipe and torch.is_grad_enabled() else 1)
+    options = ProductOptions(recipe=recipe, group_multiple=_BLOCK if pads else 1)
     if recipe:
         activation_format = "fp8_group"
         gate_up, down = (recording.rounded(weight, recipe, dtype) for weight in (gate_up, down))

@@ -22,6 +22,11 @@ def is_direct() -> bool:
     return not (dispatch_mode_count() or is_transforming() or is_jit_tracing())
 
 
+def expects_gradients() -> bool:
+    """Whether to choose a program that suits training. `torch.jit.trace` needs the same one under `no_grad`."""
+    return is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+
+
 def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
     """Returns None unless each tensor's memory holds just its values. This is the one place that checks that.
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.frontend.calls import call
-from gemmsmith.frontend.signature import is_direct
+from gemmsmith.frontend.sharded import is_dtensor
+from gemmsmith.frontend.signature import expects_gradients, is_direct
 from gemmsmith.nn.functional import as_input, codes_both_ways, linear_of_codes, quantized_linear
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -27,7 +28,8 @@ _last = _Last()
 
 
 def linear_in_fp8(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Any, recipe: str) -> Tensor:
-    trains = type(x) is Tensor and x.ndim > 1 and torch.is_grad_enabled() and weight.requires_grad
+    is_dense = type(x) is Tensor and x.layout == torch.strided and not is_dtensor(weight)
+    trains = is_dense and x.ndim > 1 and expects_gradients() and weight.requires_grad
     if trains and (dtype := _operand_dtype(x)) in _HALVES:
         return call(linear_of_codes, (x, weight, bias, activation, recipe, dtype, _codes_of(x, dtype)))  # type: ignore[no-any-return]
     return call(quantized_linear, (as_input(x), weight, bias, activation, "fp8_group", recipe))  # type: ignore[no-any-return]
