@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import gemmsmith as gs
+from gemmsmith.api.moe import run_experts
 from tests.support import relative_error
 
 transformers = pytest.importorskip("transformers")
@@ -55,9 +56,9 @@ def experts_of(model):
 
 @pytest.fixture
 def moe_calls(monkeypatch):
-    calls, moe = [], gs.moe
-    monkeypatch.setattr(gs, "moe", lambda *args, **kwargs: calls.append(args) or moe(*args, **kwargs))
-    monkeypatch.setattr(gs, "explain", lambda _, *args, explain=gs.explain, **kwargs: explain(moe, *args, **kwargs))
+    calls = []
+    for caller in ("gemmsmith.nn.experts", "gemmsmith.compat.transformers.experts"):
+        monkeypatch.setattr(f"{caller}.run_experts", lambda *args: calls.append(args[0]) or run_experts(*args))
     return calls
 
 
