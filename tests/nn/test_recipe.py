@@ -44,7 +44,7 @@ def test_no_tensor_is_transposed_by_a_copy(monkeypatch, make):
     assert not [step.label for step in steps if isinstance(step, TorchCall) and step.label]
     gemms = [step.kernel for step in steps if isinstance(step, Launch) and isinstance(step.kernel, Gemm)]
     assert all(operand.format for gemm in gemms if gemm.k for operand in gemm.operands)
-    assert [True, False] in [sorted((out.layout.row_major for out in gemm.outputs), reverse=True) for gemm in gemms]
+    assert any(getattr(step.kernel, "has_rows", False) for step in steps if isinstance(step, Launch))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

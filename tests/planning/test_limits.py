@@ -9,7 +9,7 @@ import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.backends.hopper import small
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Route
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, QuantizeColumns, Route
 from gemmsmith.planning import limits
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.plan import Mode
@@ -79,9 +79,9 @@ def test_no_back_end_takes_more_blocks_than_were_counted(rows, columns, monkeypa
         nodes.append(Dequantize((5, rows, columns), BF16, format, format.block, dtype, ((0, 0, 0),) * 2))
         if not ((format.is_mx and columns % 32) or format.is_for_weights):
             nodes.append(Quantize((5, rows, columns), BF16, format, dtype))
-            nodes += [Quantize((rows, columns), torch.float32, format, dtype, top_k=2)] * (
-                name not in ("fp8", "fp8_row", "int8")
-            )
+            if name not in ("fp8", "fp8_row", "int8"):
+                nodes.append(Quantize((rows, columns), torch.float32, format, dtype, top_k=2))
+                nodes += [QuantizeColumns((5, rows, columns), BF16, format, dtype, (0, 0))] * (not format.is_mx)
     for node in nodes:
         limits.check_small_kernel(node)
         small.bind(node, SimpleNamespace(torch_device=torch.device("meta")), True)

@@ -15,7 +15,7 @@ from gemmsmith.api.moe import moe
 from gemmsmith.frontend.arguments import ORIGINAL
 from gemmsmith.frontend.autograd import training_of
 from gemmsmith.frontend.recording import thread
-from gemmsmith.ir.kernels import Quantize, Route
+from gemmsmith.ir.kernels import Quantize, QuantizeColumns, Route
 from gemmsmith.ir.program import Program
 from gemmsmith.passes import steps
 from gemmsmith.planning.gpus import Gpu, gpu_named
@@ -134,5 +134,7 @@ def _labels(step: steps.Step, gpu: Gpu, asked: str | None) -> Sequence[str]:
         return [step.label] if isinstance(step, steps.TorchCall) and step.label else []
     if isinstance(step.kernel, Route):
         return backends.route_launches(step.kernel, gpu, asked)
+    if isinstance(step.kernel, QuantizeColumns):
+        return ["quantize_columns"]
     sums = isinstance(step.kernel, Quantize) and step.kernel.top_k is not None
     return ["coded_combine" if sums else type(step.kernel).__name__.lower()]

@@ -14,7 +14,7 @@ from torch import Tensor
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner
 from gemmsmith.formats import codec
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, GemmTensor
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, QuantizeColumns, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, PartialReduction
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Launch, Mode, Plan, Request
@@ -234,6 +234,14 @@ def _quantize(node: Quantize, tensors: Sequence[Tensor]) -> None:
         target.copy_(part)
 
 
+def _quantize_columns(node: QuantizeColumns, tensors: Sequence[Tensor]) -> None:
+    values = tensors[0][tensors[1]] if node.is_gathered else tensors[0]
+    ways = [values] * node.has_rows + [values.mT]
+    parts = [part for lines in ways for part in codec.quantized(lines, node.format, node.code_dtype)]
+    for target, part in zip(tensors[-len(parts) :], parts, strict=True):
+        target.copy_(part)
+
+
 def _reduce(node: Reduce, tensors: Sequence[Tensor]) -> None:
     """In float64, the order of a sum shows in no fp32 bit."""
     values, result = (tensor.detach() for tensor in tensors)
@@ -268,6 +276,7 @@ def _dequantize(node: Dequantize, tensors: Sequence[Tensor]) -> None:
 _SMALL_KERNELS: dict[type, Callable[..., None]] = {
     Route: _route,
     Quantize: _quantize,
+    QuantizeColumns: _quantize_columns,
     Dequantize: _dequantize,
     Reduce: _reduce,
     Rotary: _rotary,

@@ -101,6 +101,41 @@ class Quantize:
 
 
 @dataclass(frozen=True, slots=True)
+class QuantizeColumns:
+    """Takes values of `shape` with contiguous rows, and fills the codes and scales of their transpose.
+
+    If it `has_rows`, it first fills those of the values as they lie. If it `is_gathered`, it also takes an int32 index,
+    which says where each row is among the values. No side of the format's block may be WHOLE.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # Of the values.
+    format: Format
+    code_dtype: torch.dtype
+    strides: tuple[int, int]  # Of the values: between matrices and between rows.
+    alignment: int = VECTOR_BYTES  # Of the values, in bytes.
+    has_rows: bool = False
+    is_gathered: bool = False
+
+    is_empty = False
+
+    @property
+    def outputs(self) -> tuple[Strided, ...]:
+        *batch, rows, columns = self.shape
+        shapes = [self.shape] * self.has_rows + [(*batch, columns, rows)]
+        return sum((Quantize(shape, self.dtype, self.format, self.code_dtype).outputs for shape in shapes), ())
+
+    @property
+    def scale_strides(self) -> tuple[int, ...]:
+        """Between matrices, lines and blocks: for the rows, and then for the columns."""
+        return (0, *self.outputs[1].strides)[-3:] + (0, *self.outputs[-1].strides)[-3:]
+
+    def with_stand_ins(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns the values, the index and all four outputs. Others stand in for those that it does not have."""
+        return *tensors[:2], *tensors[1 + self.is_gathered :][:2], *tensors[-2:]
+
+
+@dataclass(frozen=True, slots=True)
 class Dequantize:
     """Takes a format's parts, and fills values of `shape`. Rows of codes are contiguous, and start at whole vectors."""
 
@@ -199,4 +234,4 @@ class Rotary:
         return 0 in self.shape
 
 
-SmallKernel = Route | Combine | Quantize | Dequantize | Reduce | Rotary
+SmallKernel = Route | Combine | Quantize | QuantizeColumns | Dequantize | Reduce | Rotary

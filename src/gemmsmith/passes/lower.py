@@ -10,13 +10,12 @@ from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, each, recurse, unfusable, viewed
-from gemmsmith.passes import finishing, layouts
+from gemmsmith.passes import finishing, layouts, quantizing
 from gemmsmith.passes.describe import Quantized, describe
 from gemmsmith.passes.joining import with_launches_joined
 from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
-from gemmsmith.passes.quantizing import has_local_scales, without_transposed_copies
 from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
 from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
@@ -66,7 +65,6 @@ def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[in
     contiguous = [at in program.written and layouts.is_contiguous(one) for at, one in enumerate(inputs)]  # type: ignore[arg-type]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
     sized = with_products_summed(sized) if choices.sums_products else sized
-    sized = without_transposed_copies(sized, layouts.Layouts(sized, inputs))
     outputs = zip(program.outputs, sized.outputs, strict=True)
     promised = [layouts.promised_strides(given, node.shape) for given, node in outputs] if choices.own_memory else None
     return _Lowering(sized, inputs, choices).lowered(promised)
@@ -79,21 +77,6 @@ def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None
     if kernel.row_offsets and rank - 1 not in dimensions:  # A group may start inside the rows of one partial result.
         return None
     return PartialReduction(reduced.attribute.step, rank - 1 not in dimensions)
-
-
-def _tile_can_quantize(node: Node, kernel: Kernel) -> bool:
-    """Whether a tile can hold whole blocks. A group may start inside one that has several rows, unless it is padded."""
-    rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
-    is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and kernel.group_multiple % rows)
-    return is_local and node.arguments[0].dtype != torch.float64
-
-
-def _quantizing(node: Node, alignment: int = VECTOR_BYTES, top_k: int | None = None) -> Quantize:
-    (*batch, rows, columns), (_, dtype, transposed) = node.arguments[0].shape, node.attribute
-    shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
-    return Quantize(
-        shape, node.arguments[0].dtype, node.attribute.row, dtype, alignment, top_k, len(node.arguments) > 1
-    )
 
 
 class _Lowering:
@@ -164,7 +147,7 @@ class _Lowering:
 
     def _is_made_as_it_is_stored(self, node: Node, kernel: Kernel) -> bool:
         if node.operation == "quantize":
-            return node.position not in self._choices.apart and _tile_can_quantize(node, kernel)
+            return node.position not in self._choices.apart and quantizing.tile_can_quantize(node, kernel)
         return node.operation in ("reduce", "assemble") or (node.operation == "store" and self._choices.stores_directly)
 
     # Nodes that no kernel computes.
@@ -181,6 +164,9 @@ class _Lowering:
             return place
         if operation == "input":
             return script.call("to_device", layout, [Place(self._host_scalars[node].slot, layout, 0, 0)], "fill")
+        if operation == "quantize" and (together := self._read_together(node)):
+            yield from self._quantizing_columns(together)
+            return self._places[node]
         if operation in ("route", "combine", "quantize"):
             return (yield from self._launching(node))
         if operation == "dequantize":
@@ -226,8 +212,7 @@ class _Lowering:
 
     def _launching(self, node: Node) -> Placing:
         """Places the result of a small kernel."""
-        script = self._script
-        sums = node if node.operation == "combine" else node.arguments[0] if _quantizes_its_sums(node) else None
+        script, sums = self._script, node if node.operation == "combine" else quantizing.own_sums(node)
         inputs = yield from each(sums.arguments[::2] if sums else node.arguments)
         if node.operation == "quantize" and node.attribute.transposed:
             inputs = [script.view(inputs[0], inputs[0].layout.transposed, 0)]
@@ -239,9 +224,18 @@ class _Lowering:
         elif node.operation == "combine":
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
-            kernel = _quantizing(node, first.alignment, last.shape[1] if sums else None)
+            kernel = quantizing.kernel_for_rows(node, first.alignment, last.shape[1] if sums else None)
         outputs = self._launched(kernel, inputs)
         return outputs[0] if node.operation == "combine" else outputs
+
+    def _read_together(self, node: Node) -> list[Node]:
+        waiting = [one for one in self._program.nodes if one.operation == "quantize" and one not in self._places]
+        return quantizing.read_together(node, self._layout(node.arguments[0]), waiting)
+
+    def _quantizing_columns(self, nodes: list[Node]) -> Placing:
+        (value,) = nodes[0].arguments
+        values, index = (yield from each(value.arguments[:2])) if value.operation == "gather" else ((yield value), None)
+        self._places.update(zip(nodes, quantizing.quantized_columns(self._script, nodes, values, index), strict=True))
 
     def _rotating(self, value: Node, target: Place, positions: Place | None = None) -> Placing:
         """Writes a "rotary" node, or any other heads as they are."""
@@ -380,7 +374,7 @@ class _Lowering:
         for number, output in enumerate(outputs):
             name, (node, target) = f"output{number}", output
             if target.operation == "quantize" and target is not node:
-                small = _quantizing(target)
+                small = quantizing.kernel_for_rows(target)
                 codes, scales = self._places[target] = self._allocate_outputs(small)
                 targets[name], targets[scales_name(name)] = codes, scales
                 parts = small.format, codes.layout, scales.layout, small.format.block
@@ -408,10 +402,3 @@ class _Lowering:
 
 def _is_permuted_heads(node: Node) -> bool:
     return node.operation == "permute" and node.arguments[0].operation == "rotary" and node.attribute[-1] == 3
-
-
-def _quantizes_its_sums(node: Node) -> bool:
-    """Whether the kernel that sums each token's rows can quantise them too."""
-    sums = node.arguments[0]
-    is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
-    return is_fit and has_local_scales(node.attribute)

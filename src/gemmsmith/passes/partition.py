@@ -129,14 +129,10 @@ class Partition:
 
 
 def _may_host(kernel: Kernel, node: Node) -> bool:
-    """A kernel takes on a node whose matrices it reads anyway. One with no products takes a few others too.
-
-    Those do not include the copies that passes add, whose outputs are heavy enough to want the registers.
-    """
+    """A kernel takes on a node whose matrices it reads anyway. One with no products takes any, up to a few."""
     if kernel.products:
         return _matrices_read([node]) <= _matrices_read(kernel.computed)
-    is_apart = node.attribute == OWN_KERNEL and _matrices_read([node]).isdisjoint(_matrices_read(kernel.hosted))
-    return len(kernel.hosted) < _MOST_HOSTED and not is_apart
+    return len(kernel.hosted) < _MOST_HOSTED
 
 
 def _matrices_read(nodes: list[Node]) -> set[Node]:

@@ -1,18 +1,19 @@
-"""Has an epilogue quantise a tensor whose blocks would run across its lines in memory.
+"""Lowers the "quantize" nodes that no epilogue makes.
 
-`Quantize` takes only contiguous lines, and so would need a transposed copy. An epilogue writes codes either way round,
-and both ways from one read, as FP8 training needs of a gradient. The pass takes a program at its sizes.
+`Quantize` takes lines that are contiguous. Where they run across memory, `QuantizeColumns` takes them with no
+transposed copy, and from the same read the lines that run along it, as FP8 training needs of an input or a gradient.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 
 import torch
 
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ir.builder import OWN_KERNEL, Builder, rewritten
-from gemmsmith.ir.layout import Strided
-from gemmsmith.ir.program import PRODUCTS, Encoding, Node, Program
-from gemmsmith.passes.layouts import is_plain_cast
+from gemmsmith.ir.kernels import Quantize, QuantizeColumns
+from gemmsmith.ir.layout import VECTOR_BYTES, Strided
+from gemmsmith.ir.program import Encoding, Node
+from gemmsmith.passes.partition import Kernel
+from gemmsmith.passes.steps import Launch, Place, Script
 
 
 def has_local_scales(encoding: Encoding) -> bool:
@@ -20,29 +21,57 @@ def has_local_scales(encoding: Encoding) -> bool:
     return WHOLE not in encoding.row.block and not encoding.row.is_for_weights
 
 
-def without_transposed_copies(program: Program, layout_of: Callable[[Node], Strided]) -> Program:
-    nodes = {node for node in program.nodes if node.operation == "quantize" and has_local_scales(node.attribute)}
-    has_products = any(node.operation in PRODUCTS for node in program.nodes)
-    dtypes = (torch.bfloat16, torch.float16, *[torch.float32] * has_products)  # Alone, fp32 would need Triton.
-    across = {
-        value
-        for node in nodes
-        if (value := node.arguments[0]).dtype in dtypes and _is_in_memory(value) and _is_across(node, layout_of(value))
-    }
-
-    def rule(builder: Builder, node: Node, copies: Mapping[Node, Node]) -> Node | None:
-        if node not in nodes or node.arguments[0] not in across:
-            return None
-        values = builder.apply("copy", copies[node.arguments[0]], attribute=OWN_KERNEL)
-        return builder.node("quantize", [values], node.shape, node.dtype, node.attribute)
-
-    return rewritten(program, rule) if across else program
+def tile_can_quantize(node: Node, kernel: Kernel) -> bool:
+    """Whether a tile can hold whole blocks. A group may start inside one that has several rows, unless it is padded."""
+    rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
+    is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and kernel.group_multiple % rows)
+    return is_local and node.arguments[0].dtype != torch.float64
 
 
-def _is_in_memory(value: Node) -> bool:
-    return is_plain_cast(value) or not (value.is_pointwise or value.operation in PRODUCTS)
+def own_sums(node: Node) -> Node | None:
+    """Returns the "combine" that a node quantises, if one kernel can do both."""
+    sums = node.arguments[0]
+    is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
+    return sums if is_fit and has_local_scales(node.attribute) and not node.attribute.transposed else None
 
 
-def _is_across(node: Node, layout: Strided) -> bool:
-    lines = layout.transposed if node.attribute.transposed else layout
-    return lines.strides[-2] == 1 and lines.strides[-1] != 1 and min(lines.shape[-2:]) > 1 and 0 not in lines.shape
+def kernel_for_rows(node: Node, alignment: int = VECTOR_BYTES, top_k: int | None = None) -> Quantize:
+    (*batch, rows, columns), (_, dtype, transposed) = node.arguments[0].shape, node.attribute
+    shape = (*batch, columns, rows) if transposed else (*batch, rows, columns)
+    return Quantize(
+        shape, node.arguments[0].dtype, node.attribute.row, dtype, alignment, top_k, len(node.arguments) > 1
+    )
+
+
+def read_together(node: Node, layout: Strided, waiting: Sequence[Node]) -> list[Node]:
+    """Lists the nodes that one `QuantizeColumns` would make with this one, in the order of its outputs, if any.
+
+    `layout` is that of the node's values, and `waiting` has the "quantize" nodes that are not made yet.
+    """
+    if not has_local_scales(node.attribute) or min(layout.shape[-2:]) < 2 or 0 in layout.shape:
+        return []
+    other_way = node.attribute._replace(transposed=not node.attribute.transposed)
+    nodes = [node, *(one for one in waiting if (one.arguments, one.attribute) == (node.arguments, other_way))][:2]
+    nodes.sort(key=lambda one: one.attribute.transposed != _is_column_major(layout))
+    return nodes if nodes[-1].attribute.transposed != _is_column_major(layout) else []
+
+
+def quantized_columns(script: Script, nodes: Sequence[Node], values: Place, index: Place | None) -> list[list[Place]]:
+    """Returns the parts of each of the nodes that are `read_together`. With an `index`, their values are gathered."""
+    (_, code_dtype, transposed), format = nodes[-1].attribute, nodes[-1].attribute.row
+    if not transposed:
+        values = script.view(values, values.layout.transposed, 0)
+    if values.layout.strides[-1] != 1 or not values.layout.layer_strides:
+        values = script.contiguous(values)
+    (shape, _, dtype, alignment, *_), strides = values.layout, values.layout.layer_strides
+    assert strides
+    shape = (*index.layout.shape, shape[1]) if index else shape
+    kernel = QuantizeColumns(shape, dtype, format, code_dtype, strides[:2], alignment, len(nodes) > 1, bool(index))
+    places = [script.allocate(layout, format if at % 2 else None) for at, layout in enumerate(kernel.outputs)]
+    written, read = tuple([place.slot for place in places]), [values.slot, index.slot] if index else [values.slot]
+    script.steps.append(Launch(kernel, (*read, *written), written))
+    return [places[:2], places[2:]][: len(nodes)]
+
+
+def _is_column_major(layout: Strided) -> bool:
+    return layout.strides[-2] == 1 and layout.strides[-1] != 1

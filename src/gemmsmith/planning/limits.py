@@ -5,7 +5,7 @@ It is checked while a call is planned and bound, so before any of its kernels is
 
 import math
 
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.planning.schedule import ScheduleError
 
 INDEX_LIMIT = 2**31
@@ -13,7 +13,7 @@ INDEX_LIMIT = 2**31
 _BLOCK_COLUMNS = 128  # No back end gives a block of a small kernel less of a row than this.
 _REDUCED_COLUMNS = 32
 _COPY_BLOCK_BYTES = 4096
-_ACTIONS = {Combine: "summing the experts into", Quantize: "quantising", Dequantize: "dequantising"}
+_ACTIONS = {Combine: "summing the experts into", Dequantize: "dequantising"}
 
 
 def too_many_blocks(what: str, blocks: int) -> ScheduleError:
@@ -40,5 +40,5 @@ def check_small_kernel(node: SmallKernel) -> None:
     if isinstance(node, Rotary):
         return _check(f"rotating heads of shape {node.shape}", math.prod(node.shape))
     shape = (node.tokens, node.columns) if isinstance(node, Combine) else node.shape
-    what = f"{_ACTIONS[type(node)]} shape {tuple(shape)}"
+    what = f"{_ACTIONS.get(type(node), 'quantising')} shape {tuple(shape)}"
     _check(what, math.prod(shape[:-1]) * -(-shape[-1] // _BLOCK_COLUMNS))

@@ -15,7 +15,6 @@ from gemmsmith import backends
 from gemmsmith.backends import Kernel
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import SmallKernel
-from gemmsmith.ir.program import PRODUCTS, Program
 from gemmsmith.ir.sizes import symbols_in
 from gemmsmith.passes.steps import Launch
 from gemmsmith.planning.plan import Plan
@@ -89,19 +88,13 @@ def _leading_gemm(work: _Work) -> Gemm:
     return max((plan.gemm for plan in work.plans), key=lambda gemm: gemm.k > 0)
 
 
-def _only_quantizes(program: Program) -> bool:
-    """Such a program may still have a Gemm, whose epilogue reads across the lines of a matrix."""
-    operations = {node.operation for node in program.nodes}
-    return "quantize" in operations and operations.isdisjoint(PRODUCTS) and program.inputs[0].ndim > 1
-
-
 def _token_symbols(call: RecordedCall, own: _Work) -> list[str]:
     """Names the sizes whose product is the token count, such as a batch and a length. The innermost is last."""
     if any(node.operation == "product" and node.attribute.list_key for node in call.program.nodes):
         return []  # Each member of a list has sizes of its own.
-    if not own.plans or _only_quantizes(call.program):  # Tokens lie outside their features in memory.
+    if not own.plans:  # It only quantises, and tokens lie outside their features in memory.
         layout, shape = call.inputs[0], call.program.inputs[0].shape
-        return list(symbols_in(shape[-1 if layout and layout.strides[-1] > 1 else -2])) if any(own) else []
+        return list(symbols_in(shape[-1 if layout and layout.strides[-1] > 1 else -2])) if own.small else []
     gemm, symbols, tried = _leading_gemm(own), [], set[str]()
     for name, value in sorted(call.values.items(), key=lambda item: int(item[0][1:])):
         if name not in tried:

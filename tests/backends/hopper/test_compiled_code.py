@@ -11,7 +11,7 @@ from gemmsmith.backends.hopper import small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ir.kernels import Route
+from gemmsmith.ir.kernels import Quantize, QuantizeColumns, Route
 from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
@@ -162,10 +162,18 @@ def test_nor_does_routing(tokens, ids):
 
 
 def test_nor_does_the_coded_sum_of_experts():
-    source = small.quantize_source(
-        torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, aligned=True, combines=True
+    (source,) = small.sources_of(
+        Quantize((256, 256), torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, top_k=2)
     )
     clean_ptx(source, "coded_combine")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["fp8_group", "fp8_block", "mxfp4"])
+def test_nor_does_quantising_columns(name, dtype):
+    format = FORMATS[name]
+    (source,) = small.sources_of(QuantizeColumns((256, 256), dtype, format, format.code_dtypes[0], (0, 256)))
+    clean_ptx(source, name)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])

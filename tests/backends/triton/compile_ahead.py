@@ -16,7 +16,7 @@ import triton
 import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.ir.kernels import HeadForm, HeadNorm, Reduce, Rotary, Rotation
+from gemmsmith.ir.kernels import HeadForm, HeadNorm, QuantizeColumns, Reduce, Rotary, Rotation
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.runtime import survey
 from tests.api.test_moe import backward_call
@@ -171,6 +171,10 @@ def chip_facts(name):
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))
     others += tuple(small.quantize_kernels(torch.float32, FORMATS["fp8_group"], torch.float8_e4m3fn, 4, combines=True))
     others += (small.dequantize_kernel(torch.bfloat16, FORMATS["int4"], (1, 128), torch.uint8),)
+    both_ways = QuantizeColumns(
+        (256, 256), torch.bfloat16, FORMATS["fp8_group"], torch.float8_e4m3fn, (0, 256), 16, True
+    )
+    others += (small.columns_kernel(both_ways),)
     found["finishing"] = [facts(*small.kernels_of(node), GPUS[name]) for node in finishing_nodes()]
     return found | {"small": [facts(kernel, GPUS[name]) for kernel in others]}
 

@@ -47,7 +47,9 @@ void async_copy(u32 target, const char* source, u32 present) {
   std::memset(place, simulator::POISON, BYTES);
   simulator::current->copies.open.push_back([=] { std::memcpy(place, bytes.data(), BYTES); });
 }
-inline void wait_async_copies() {}
+inline void wait_async_copies() {
+  for (const simulator::Action& copy : std::exchange(simulator::current->copies.open, {})) copy();
+}
 
 template <int BYTES>
 u32 load_shared(u32 address) { return simulator::shared_value<Conditional<BYTES == 2, u16, u32>>(address); }

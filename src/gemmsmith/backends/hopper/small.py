@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper import finishing, routing
-from gemmsmith.backends.hopper.planning.config import WARP
+from gemmsmith.backends.hopper import finishing, quantizing, routing
 from gemmsmith.backends.hopper.planning.quantized import PIECE
 from gemmsmith.backends.hopper.source import Source, small_source
 from gemmsmith.backends.memory import allocator
@@ -20,7 +19,7 @@ from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner
 from gemmsmith.formats.table import WHOLE, Format
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, Reduce, Rotary, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, QuantizeColumns, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.plan import Launch
 
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
     from gemmsmith.backends.hopper.driver import Device
 
 _COMBINE_THREADS, _PAD_THREADS, _DEQUANTIZE_THREADS = 128, 256, 256
-_MOST_SLABS = 1024  # Of a matrix that has one scale.
-_PASSES = (None, "measure", "encode", "fixed")  # All but the first are for a matrix that has one scale.
 
 
 def sources_of(node: SmallKernel) -> list[Source]:
@@ -42,10 +39,7 @@ def sources_of(node: SmallKernel) -> list[Source]:
         return [finishing.source_of(node)]
     if isinstance(node, Dequantize):
         return [dequantize_source(node.format, node.block, node.code_dtype, node.dtype, _has_whole_vectors(node))]
-    aligned = node.shape[-1] % PIECE == 0 and node.alignment % VECTOR_BYTES == 0
-    stages = _PASSES[3:] if node.is_fixed else _PASSES[1:3] if node.format.block[0] == WHOLE else _PASSES[:1]
-    combines = node.top_k is not None
-    return [quantize_source(node.dtype, node.format, node.code_dtype, aligned, combines, stage) for stage in stages]
+    return quantizing.sources_of(node)
 
 
 def _has_whole_vectors(node: Dequantize) -> bool:
@@ -69,6 +63,10 @@ def bind(node: SmallKernel, device: "Device", dependent: bool) -> SmallRunner:
         return _bind(
             source, finishing.reduce_launch(node), 2, (c_uint64 * 4)(*node.shape, node.divisor), device, dependent
         )
+    if isinstance(node, QuantizeColumns):
+        launch, numbers = quantizing.columns_launch(node)
+        run = _bind(source, launch, 6, numbers, device, dependent)
+        return lambda tensors: run(node.with_stand_ins(tensors))
     if isinstance(node, Dequantize):
         return _bind_dequantize(node, source, device, dependent)
     per_token = -(-node.columns // (_combine_width(node) * _COMBINE_THREADS))
@@ -162,40 +160,13 @@ def bind_widen(
     return run
 
 
-def _quantize_threads(format: Format, combines: bool) -> tuple[int, int]:
-    """Returns the threads of a block, and those that share a scale. Each takes a piece or two."""
-    threads = 128 if format.block == (1, WHOLE) else 256
-    if combines and format.block[0] == 1:  # Summing rows takes many registers.
-        threads = 64
-    return threads, min(threads, math.prod(format.block) // PIECE)
-
-
-@lru_cache(maxsize=256)
-def quantize_source(
-    values: torch.dtype, format: Format, dtype: torch.dtype, aligned: bool, combines: bool, stage: str | None = None
-) -> Source:
-    code, (threads, team) = format.codes.element_type(dtype), _quantize_threads(format, combines)
-    types = {"TYPE": values, "CODE": code, "SCALE": format.scales.element_type(format.scale_dtype)}
-    main = "routing/quantizing_combine.cu" if combines else "formats/quantize.cu"
-    name = kernel_name("combine" if combines else "quantize", values, "to", format.name, stage)
-    return small_source(main, name, types, THREADS=threads, TEAM=team, ALIGNED=int(aligned), PASS=_PASSES.index(stage))
-
-
 def _bind_quantize(node: Quantize, device: "Device", dependent: bool) -> SmallRunner:
-    (*batch, rows, columns), format, combines = node.shape, node.format, node.top_k is not None
-    two_passes, (threads, team) = format.block[0] == WHOLE, _quantize_threads(format, combines)
-    region = -(-rows // _MOST_SLABS) if two_passes else format.block[0], min(columns, format.block[1])
-    counts = -(-rows // region[0]), -(-columns // region[1])
-    regions = math.prod(batch) * math.prod(counts)
-    numbers = math.prod(batch), rows, columns, *region, *counts, *(0, *node.outputs[1].strides)[-3:], node.top_k or 0
-    launch = Launch("quantize", -(-regions * team // threads), threads, 1, 4 * threads // WARP)
-    first, *second = (
-        _bind(source, launch, 4, (c_uint32 * len(numbers))(*numbers), device, dependent) for source in sources_of(node)
-    )
+    launch, numbers, regions = quantizing.rows_launch(node)
+    first, *second = (_bind(source, launch, 4, numbers, device, dependent) for source in sources_of(node))
     # The kernel takes values, codes and scales, and then the tokens' rows, a fixed scale or room for the slabs' maxima.
-    if combines or node.is_fixed:
+    if node.top_k is not None or node.is_fixed:
         return lambda tensors: first((tensors[0], tensors[2], tensors[3], tensors[1]))
-    if not two_passes:
+    if not second:
         return lambda tensors: first((*tensors, tensors[2]))
     new_maxima = allocator((regions,), (1,), torch.float32, device.torch_device)
 

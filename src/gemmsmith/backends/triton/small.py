@@ -16,11 +16,12 @@ from gemmsmith.backends.triton.device import Launch, open_device
 from gemmsmith.backends.triton.kernel import small
 from gemmsmith.backends.triton.planning.traits import type_name
 from gemmsmith.formats.table import WHOLE, Format
-from gemmsmith.ir.kernels import Combine, Dequantize, Reduce, Rotary, Route, SmallKernel
+from gemmsmith.ir.kernels import Combine, Dequantize, QuantizeColumns, Reduce, Rotary, Route, SmallKernel
 from gemmsmith.ir.layout import VECTOR_BYTES, dtype_name
 from gemmsmith.planning.gpus import Gpu
 
 _WIDTH = 1024
+_TILE = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,14 @@ def quantize_kernels(
     return kernels
 
 
+def columns_kernel(node: QuantizeColumns) -> Kernel:
+    format, code = node.format, type_name(node.format.codes.element_type(node.code_dtype))
+    vector = 1 if math.gcd(*node.shape[-2:], *node.strides, node.alignment) % VECTOR_BYTES else VECTOR_BYTES
+    form = Quantizing(dtype_name(node.dtype), code, format.is_mx, format.block, (_TILE, _TILE), vector, "blocks", False)
+    constants = form, node.has_rows, node.is_gathered, kernel_name("quantize_columns", node.dtype, "to", format.name)
+    return Kernel(small.quantize_columns, (("i64",) * 6, (("i32",) * 4, ("i64",) * 2, ("i64",) * 6)), constants, 8)
+
+
 def _bind(kernel: Kernel, blocks: int, numbers: tuple[Any, ...], torch_device: torch.device, gpu: Gpu) -> SmallRunner:
     device = open_device(torch_device)
     bound: list[Launch] = []
@@ -101,6 +110,8 @@ def kernels_of(node: SmallKernel) -> list[Kernel]:
         return [route_kernel(node.ids_dtype, node.dtype)]
     if isinstance(node, Dequantize):
         return [dequantize_kernel(node.dtype, node.format, node.block, node.code_dtype)]
+    if isinstance(node, QuantizeColumns):
+        return [columns_kernel(node)]
     columns, size = node.columns if isinstance(node, Combine) else node.shape[-1], node.dtype.itemsize
     vector = 1 if (columns * size | node.alignment) % VECTOR_BYTES else VECTOR_BYTES // size
     if isinstance(node, Combine):
@@ -125,6 +136,11 @@ def bind(node: SmallKernel, device: torch.device, gpu: Gpu) -> SmallRunner:
         layout = (rows, columns, *counts), (*node.strides[:2], node.strides[-1])
         run = _bind(kernels[0], matrices * math.prod(counts), layout, device, gpu)
         return lambda tensors: run((*tensors[:2], *tensors[-2:]))  # With no global scale, the third goes unread.
+    if isinstance(node, QuantizeColumns):
+        counts = -(-rows // tile[0]), -(-columns // tile[1])
+        shape = (rows, columns, *counts), node.strides, node.scale_strides
+        both_ways = _bind(kernels[0], matrices * math.prod(counts), shape, device, gpu)
+        return lambda tensors: both_ways(node.with_stand_ins(tensors))
     counts = -(-rows // tile[0]), 1 if WHOLE in node.format.block else -(-columns // tile[1])
     sizes = rows, columns, *counts, node.top_k or 0, *(0, *node.outputs[1].strides)[-3:]
     runs = [_bind(kernel, matrices * math.prod(counts), sizes, device, gpu) for kernel in kernels]

@@ -163,6 +163,44 @@ def _quantize_rows(
 
 
 @triton.jit
+def _store_lines(
+    tile: tl.tensor, parts: tl.tuple, strides: tl.tuple, matrix: tl.tensor, corner: tl.tuple, ends: tl.tuple,
+    Q: tl.constexpr,
+) -> None:  # fmt: skip
+    PER_ELEMENT: tl.constexpr = codes_per_element(Q.code)
+    width, one = ends[1].to(tl.int64) // PER_ELEMENT, tl.full((), 1, tl.int64)
+    codes = pointer_to(parts[0], tl.uint32, 4) if Q.code == "e2m1" else pointer_to(parts[0], tl.uint8, 16)
+    codes += matrix * ends[0] * width
+    scales = pointer_to(parts[1], tl.uint8 if Q.is_mx else tl.float32) + matrix * strides[0]
+    tile_codes, tile_scales = quantized(tile, tl.constexpr(Q.code), Q.is_mx, Q.block[0], Q.block[1])
+    store_blocks(Matrix(codes, width, one), tile_codes, corner, ends, 1, PER_ELEMENT)
+    store_blocks(Matrix(scales, strides[1], strides[2]), tile_scales, corner, ends, Q.block[0], Q.block[1])
+
+
+@triton.jit(repr=name_of)
+def quantize_columns(
+    arguments: tl.tuple, Q: tl.constexpr, HAS_ROWS: tl.constexpr, IS_GATHERED: tl.constexpr, NAME: tl.constexpr
+) -> None:
+    """A program takes a square tile of whole blocks. `Q` is a `Quantizing`."""
+    TILE: tl.constexpr = Q.tile[0]
+    addresses, strides, scale_strides = arguments[0], arguments[1][1], arguments[1][2]
+    rows, columns, down, across = arguments[1][0]
+    rows, columns = known_multiple(rows, Q.vector), known_multiple(columns, Q.vector)
+    matrix, number = (tl.program_id(0) // (down * across)).to(tl.int64), tl.program_id(0) % (down * across)
+    row, column = number // across * TILE, number % across * TILE
+    lines = row.to(tl.int64) + tl.arange(0, TILE)
+    if IS_GATHERED:
+        lines = tl.load(pointer_to(addresses[1], tl.int32) + lines, lines < rows, other=0).to(tl.int64)
+    values = pointer_to(addresses[0], type_named(Q.dtype), min(Q.vector, 4 if Q.dtype == "float32" else 8))
+    values += matrix * known_multiple(strides[0], Q.vector) + lines[:, None] * known_multiple(strides[1], Q.vector)
+    exists = inside(rows - row, columns - column, TILE, TILE)
+    tile = widened(tl.load(values + column + tl.arange(0, TILE)[None, :], exists, other=0))
+    if HAS_ROWS:
+        _store_lines(tile, addresses[2:4], scale_strides[:3], matrix, (row, column), (rows, columns), Q)
+    _store_lines(tile.T, addresses[4:], scale_strides[3:], matrix, (column, row), (columns, rows), Q)
+
+
+@triton.jit
 def _locate(address: tl.tensor, TYPE: tl.constexpr, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
     return pointer_to(address, TYPE) + place[0] * strides[0] + place[1] * strides[1] + place[2] * strides[2]
 

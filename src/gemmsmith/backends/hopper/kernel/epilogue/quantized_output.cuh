@@ -69,13 +69,6 @@ class QuantizedOutput {
     return piece;
   }
 
-  // Of the lanes whose numbers differ in the bits from `first` up to `end`.
-  DEVICE static float largest_in_lanes(float value, int first, int end) {
-#pragma unroll
-    for (int bit = first; bit < end; bit *= 2) value = fmaxf(value, from_lane_xor(value, bit));
-    return value;
-  }
-
   DEVICE static float largest_in_line(const ValuePiece& piece) {
     return largest_in_lanes(BlockQuantizer::largest_in(piece), 8, 8 * BLOCK_LENGTH / PIECE);
   }

@@ -2,6 +2,7 @@
 #pragma once
 #include "formats/four_bits.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/threads.cuh"
 
 constexpr int PIECE = 32;
 
@@ -18,6 +19,16 @@ struct Piece {
   }
 };
 
+// Of the lanes whose numbers differ in the bits from `first` up to `end`.
+DEVICE float largest_in_lanes(float value, int first, int end) {
+#pragma unroll
+  for (int bit = first; bit < end; bit *= 2) value = fmaxf(value, from_lane_xor(value, bit));
+  return value;
+}
+
+// An infinity becomes NaN, by one instruction of the kind that the SM has most of.
+DEVICE float finite_or_nan(float value) { return fmaf(value, 0.0f, value); }
+
 // Divides by a scale, correctly rounded. One correction of a product with the rounded reciprocal does that,
 // as long as the remainder does not underflow, so a tiny scale is first made larger.
 template <Type SCALE>
@@ -31,10 +42,11 @@ class Divisor {
 
   DEVICE bool is_nan() const { return value_ != value_; }
 
+  // Under an fp32 scale an infinity gives NaN. With these signs, a zero keeps its own.
   DEVICE float divide(float dividend) const {
     if constexpr (SCALE == Type::e8m0) return dividend * reciprocal_;
     const float boosted = dividend * boost_, guess = boosted * reciprocal_;
-    return copysignf(fmaf(fmaf(-guess, value_, boosted), reciprocal_, guess), dividend);
+    return fmaf(-fmaf(guess, value_, -boosted), reciprocal_, guess);
   }
 
  private:
@@ -58,8 +70,8 @@ class Quantizer {
 #pragma unroll
     for (int element = 0; element < PIECE; ++element)
       if constexpr (PACKED) largest = max_keeping_nan(largest, fabsf(piece[element]));
-      else if (is_finite(piece[element])) largest = fmaxf(largest, fabsf(piece[element]));
-      else if (!HAS_NAN) largest = -negative_infinity();
+      else if constexpr (HAS_NAN) largest = fmaxf(largest, fabsf(finite_or_nan(piece[element])));
+      else largest = is_finite(piece[element]) ? fmaxf(largest, fabsf(piece[element])) : -negative_infinity();
     return largest;
   }
 
@@ -71,8 +83,8 @@ class Quantizer {
   DEVICE void store(char* target, const Piece<TYPE>& piece) const {
     const auto ratio = [&](int element) {
       // Under a fixed scale the ratio may overflow, which only a true division survives.
-      const float ratio = FIXED ? piece[element] / decode<SCALE>(scale) : divisor_.divide(piece[element]);
-      return PACKED || is_finite(piece[element]) ? ratio : decode<Type::fp32>(~0u >> 1);
+      if constexpr (FIXED) return finite_or_nan(piece[element]) / decode<SCALE>(scale);
+      return divisor_.divide(HAS_NAN && SCALE == Type::e8m0 ? finite_or_nan(piece[element]) : piece[element]);
     };
     Words codes[PACKED ? 1 : 2] = {};
 #pragma unroll

@@ -7,7 +7,7 @@
 #include "formats/quantizer.cuh"
 #include "ptx/threads.cuh"
 
-// `small.py` mirrors it.
+// `quantizing.py` mirrors it.
 struct Arguments {
   const char* values;
   char *codes, *scales;
@@ -71,8 +71,7 @@ class Region {
 };
 
 DEVICE float largest_in_team(float value) {
-#pragma unroll
-  for (int bit = 1; bit < smaller(TEAM, WARP); bit *= 2) value = fmaxf(value, from_lane_xor(value, bit));
+  value = largest_in_lanes(value, 1, smaller(TEAM, WARP));
   if constexpr (TEAM > WARP) {
     if (thread_index() % WARP == 0) store_shared(shared_base() + thread_index() / WARP * 4, bits_of(value));
     sync_block();  // Orders every warp's store before the loads.
