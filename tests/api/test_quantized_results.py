@@ -6,7 +6,11 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith import backends
+from gemmsmith.formats.packing import unpack
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.frontend.calls import call
+from gemmsmith.ir.program import Cut, Encoding
 from gemmsmith.planning.schedule import (
     ON_CHIP_REDUCTIONS,
     SECOND_KERNEL_REDUCTIONS,
@@ -409,3 +413,32 @@ def test_of_float64(backend):
     x, weight = backend.integers(8, 64), backend.integers(128, 64)
     result = gs.fuse(lambda x, weight: gs.quantize((x @ weight.T).double(), "fp8_group"))(x, weight)
     assert_coded(result, exact(x, weight.T), "fp8_group")
+
+
+def side_by_side(recording, x, weight, c, format, whole_too):
+    """It has the form of a gate's gradients, coded both ways round."""
+    h, (rows, width) = recording.product(x, recording.transpose(weight), c.dtype), c.shape
+    halves = [recording.apply(name, h, c) for name in ("add", "mul")]
+    cuts = Cut(-1, 0, width), Cut(-1, width, 2 * width)
+    whole = recording.assemble(halves, cuts, (rows, 2 * width), c.dtype)
+    encoding = Encoding(format, FORMATS[format].code_dtypes[0])
+    ways = whole, recording.transpose(whole)
+    return [part for lines in ways for part in recording.quantize(lines, encoding)] + [whole] * whole_too
+
+
+@pytest.mark.parametrize(
+    ("format", "width", "whole_too"),
+    [("fp8_group", 256, False), ("fp8_group", 128, True), ("fp8_group", 96, False), ("fp8_block", 128, False),
+     ("mxfp8", 96, False), ("mxfp4", 32, False)],
+)  # fmt: skip
+def test_halves_that_share_no_block_are_coded_where_they_are_made(kernels, monkeypatch, format, width, whole_too):
+    x, weight, c = kernels.integers(160, 24), kernels.integers(width, 24), kernels.integers(160, width)
+    small, bind = [], backends.bind_kernel
+    monkeypatch.setattr(backends, "bind_kernel", lambda node, *rest: small.append(node) or bind(node, *rest))
+    results = call(side_by_side, (x, weight, c, format, whole_too))
+    assert bool(small) == (width % max(FORMATS[format].block) != 0)
+    h, c = exact(x, weight.T).cpu(), c.cpu()
+    whole = torch.cat([h + c, h * c], 1).bfloat16()
+    for (codes, scales), expected in ((results[:2], whole), (results[2:4], whole.T)):
+        assert_coded(gs.QuantizedTensor.from_parts(unpack(codes, FORMATS[format]), scales, format), expected, format)
+    assert [torch.equal(one.cpu(), whole) for one in results[4:]] == [True] * whole_too

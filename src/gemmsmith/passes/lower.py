@@ -132,8 +132,12 @@ class _Lowering:
         """Finds what each kernel stores: whatever is used outside it."""
         home, writer = self._partition.home, self._partition.writer
         wanted = [_Output(output, output) for output in self._program.outputs]
+        by_halves = [node for node in self._program.nodes if self._is_made_by_halves(node)]
+        wanted += [_Output(half, node) for node in by_halves for half in quantizing.halves_of(node)]
+        read = {argument for node in self._program.nodes if node not in by_halves for argument in node.arguments}
+        never_whole = {node.arguments[0] for node in by_halves}.difference(read, self._program.outputs)
         for node in self._program.nodes:
-            for argument in node.arguments:
+            for argument in () if node in never_whole else node.arguments:
                 if kernel := writer.get(argument):
                     if self._is_made_as_it_is_stored(node, kernel):
                         wanted.append(_Output(argument, node))
@@ -149,6 +153,10 @@ class _Lowering:
         if node.operation == "quantize":
             return node.position not in self._choices.apart and quantizing.tile_can_quantize(node, kernel)
         return node.operation in ("reduce", "assemble") or (node.operation == "store" and self._choices.stores_directly)
+
+    def _is_made_by_halves(self, node: Node) -> bool:
+        kernels = {self._partition.writer.get(half) for half in quantizing.halves_of(node)}
+        return len(kernels) == 1 and any(one and self._is_made_as_it_is_stored(node, one) for one in kernels)
 
     # Nodes that no kernel computes.
 
@@ -375,7 +383,8 @@ class _Lowering:
             name, (node, target) = f"output{number}", output
             if target.operation == "quantize" and target is not node:
                 small = quantizing.kernel_for_rows(target)
-                codes, scales = self._places[target] = self._allocate_outputs(small)
+                self._places[target] = self._places.get(target) or self._allocate_outputs(small)
+                codes, scales = quantizing.share_of(self._script, self._places[target], target, node)
                 targets[name], targets[scales_name(name)] = codes, scales
                 parts = small.format, codes.layout, scales.layout, small.format.block
                 stored[name] = Quantized(*parts, target.attribute.transposed, node.dtype)

@@ -1,4 +1,4 @@
-"""Lowers the "quantize" nodes that no epilogue makes.
+"""Decides which kernel makes each "quantize" node, and lowers those that no epilogue makes.
 
 `Quantize` takes lines that are contiguous. Where they run across memory, `QuantizeColumns` takes them with no
 transposed copy, and from the same read the lines that run along it, as FP8 training needs of an input or a gradient.
@@ -11,7 +11,8 @@ import torch
 from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.kernels import Quantize, QuantizeColumns
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import Encoding, Node
+from gemmsmith.ir.program import Cut, Encoding, Node
+from gemmsmith.passes.layouts import sliced
 from gemmsmith.passes.partition import Kernel
 from gemmsmith.passes.steps import Launch, Place, Script
 
@@ -26,6 +27,32 @@ def tile_can_quantize(node: Node, kernel: Kernel) -> bool:
     rows, _ = node.attribute.row.block_of(not node.attribute.transposed)
     is_local = has_local_scales(node.attribute) and not (kernel.row_offsets and kernel.group_multiple % rows)
     return is_local and node.arguments[0].dtype != torch.float64
+
+
+def halves_of(node: Node) -> Sequence[Node]:
+    """Lists the halves of what a node quantises, such as a gate's two gradients, if they share no block."""
+    if node.operation != "quantize" or (whole := node.arguments[0]).operation != "assemble":
+        return ()
+    if len(set(whole.arguments)) != 2 or any(half.dtype != whole.dtype for half in whole.arguments):
+        return ()
+    first, second = whole.attribute
+    are_halves = (
+        first.dimension in (-1, whole.ndim - 1) and first.step == 1 and first.completes(second, whole.shape[-1])
+    )
+    return whole.arguments if are_halves and second.start % max(node.attribute.row.block) == 0 else ()
+
+
+def share_of(script: Script, parts: list[Place], node: Node, values: Node) -> list[Place]:
+    """Returns where the codes and scales of a node's values go, or those of one of its `halves_of`."""
+    if values is node.arguments[0]:
+        return parts
+    number, dimension, shares = halves_of(node).index(values), -1 - node.attribute.transposed, []
+    for part in parts:
+        shape = list(part.layout.shape)
+        size = shape[dimension] = shape[dimension] // 2
+        cut = Cut(dimension, number * size, (number + 1) * size)
+        shares.append(script.view(part, *sliced(part.layout, cut, tuple(shape))))
+    return shares
 
 
 def own_sums(node: Node) -> Node | None:
