@@ -37,6 +37,15 @@ def test_a_probe_sees_its_transform():
     assert seen == [True, True] and not internals.is_jit_tracing()
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_shapes_are_read_unseen_by_a_trace():
+    seen = []
+    traced = torch.jit.trace(
+        lambda x: seen.extend(internals.shapes_of([x])[0]) or x + 1, torch.ones(2), check_trace=False
+    )
+    assert [type(size) for size in seen] == [int] and traced(torch.ones(1)) == 2
+
+
 def test_a_zero_tensor_has_no_address():
     zero = torch._efficientzerotensor(3)
     assert internals.is_zero_tensor(zero) and not zero.data_ptr() and not internals.is_zero_tensor(torch.zeros(0))

@@ -55,6 +55,18 @@ def is_transforming() -> bool:
     return bool(_has_transforms() or forward_ad._current_level >= 0)
 
 
+def shapes_of(tensors: Sequence[torch.Tensor]) -> list[torch.Size]:
+    """Reads shapes unseen by `torch.jit.trace`, which would record the reads and give tensors for the sizes."""
+    if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return [tensor.shape for tensor in tensors]
+    state, set_state = torch._C._get_tracing_state(), torch._C._set_tracing_state  # type: ignore[attr-defined]
+    set_state(None)
+    try:
+        return shapes_of(tensors)
+    finally:
+        set_state(state)
+
+
 batched = torch._add_batch_dim  # Hides a dimension, as one level of the vmap that autograd uses.
 
 

@@ -14,7 +14,7 @@ import gemmsmith as gs
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.passes.steps import Launch, TorchCall
 from gemmsmith.planning.gpus import GPUS
-from gemmsmith.runtime import executable
+from gemmsmith.runtime import cache, executable
 from tests.compiling import compiled_for, results_of
 from tests.support import meta, relative_error
 
@@ -229,9 +229,11 @@ def test_no_second_derivative_is_taken_for_zero(reference, make, checkpointed):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
-def test_a_trace_passes_its_check_under_no_grad(reference):
+@pytest.mark.parametrize("recipe", [RECIPE, {}])
+def test_a_first_trace_passes_its_check_under_no_grad(reference, recipe):
+    cache.clear()
     x, routing = reference.normal(8, 256), (torch.zeros(8, 1, dtype=torch.int64), torch.ones(8, 1))
-    experts = gs.nn.Experts(2, 256, 64, dtype=torch.bfloat16, **RECIPE)
+    experts = gs.nn.Experts(2, 256, 64, dtype=torch.bfloat16, **recipe)
     for layer, inputs in ((Projections("cpu"), (x,)), (experts, (x, *routing))):
         assert torch.equal(torch.jit.trace(layer, inputs)(*inputs), layer(*inputs))
 

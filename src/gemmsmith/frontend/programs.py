@@ -50,7 +50,7 @@ def _describe(tensor: Tensor) -> Description:
 
 def symbol_values(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Any]:
     """Names the sizes and numbers as a `Recording` does."""
-    sizes = [size for tensor in tensors for size in tensor.shape]
+    sizes = [size for shape in internals.shapes_of(tensors) for size in shape]
     return {
         f"{letter}{at}": value for letter, values in (("s", sizes), ("n", numbers)) for at, value in enumerate(values)
     }
