@@ -161,7 +161,8 @@ def assert_several(function, tensors, expected, ways, schedule=None, passes=0):
 
     fused = gs.fuse(lambda *tensors: [gs.quantize(*form) for form in forms(function(*tensors))], schedule=schedule)
     report = gs.explain(fused, *tensors, gpu="h100")
-    assert (launches(report).count("quantize"), len(report.plans[0].problem.coded)) == (passes, len(ways) - passes)
+    small = [name for name in launches(report) if name in ("quantize", "quantize_columns")]
+    assert (len(small), len(report.plans[0].problem.coded)) == (passes, len(ways) - passes)
     for result, form in zip(fused(*tensors), forms(expected.bfloat16()), strict=True):
         assert_coded(result, *form)
 

@@ -12,40 +12,61 @@ struct Arguments {
 };
 
 using Step = Reducing<OPERATION>;
-constexpr int WARPS = THREADS / WARP, BYTES = bytes_of(TYPE), IN_FLIGHT = 8;
+constexpr int WARPS = THREADS / WARP, BYTES = bytes_of(TYPE), IN_FLIGHT = 8, TERMS = 16;
 
-// A lane takes four neighbours in every 128.
-template <class Step, class Term>
-DEVICE float reduce_row(const char* row, u32 length, u32 lane, Term term_of) {
-  constexpr int QUADS = 4;
-  float total = Step::neutral();
+// A lane takes four neighbours in every 128, and passes TERMS of them at a time to `take`.
+template <class Take>
+DEVICE void read_row(const char* row, u32 length, u32 lane, Take take) {
 #pragma unroll 1
-  for (u32 start = 0; start < length; start += 4 * QUADS * WARP) {
+  for (u32 start = 0; start < length; start += TERMS * WARP) {
     const auto place = [&](int load) { return start + load / 4 * 4 * WARP + 4 * lane + load % 4; };
-    u32 loaded[4 * QUADS];
+    u32 loaded[TERMS];
 #pragma unroll
-    for (int load = 0; load < 4 * QUADS; ++load)
+    for (int load = 0; load < TERMS; ++load)
       loaded[load] = load_global_if<4>(place(load) < length, row + 4ull * place(load));
-    const auto at = [&](int load) {
-      return place(load) < length ? term_of(decode<Type::fp32>(loaded[load])) : Step::neutral();
-    };
-#pragma unroll
-    for (int load = 0; load < 4 * QUADS; load += 4)
-      total = Step::pair(total, Step::pair(Step::pair(at(load), at(load + 1)), Step::pair(at(load + 2), at(load + 3))));
+    take([&](int load) { return place(load) < length ? decode<Type::fp32>(loaded[load]) : Step::neutral(); });
   }
+}
+
+template <class Step, class Term>
+DEVICE float with_terms(float total, Term at) {
+#pragma unroll
+  for (int load = 0; load < TERMS; load += 4)
+    total = Step::pair(total, Step::pair(Step::pair(at(load), at(load + 1)), Step::pair(at(load + 2), at(load + 3))));
+  return total;
+}
+
+template <class Step>
+DEVICE float across_lanes(float total) {
 #pragma unroll
   for (int bit = 1; bit < WARP; bit *= 2) total = Step::pair(total, from_lane_xor(total, bit));
   return total;
 }
 
-// A long chain of log-sum-exps would round at the size of the result in every step, so that takes two passes.
-DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
-  const auto itself = [](float value) { return value; };
-  if constexpr (OPERATION != Partial::logsumexp) return reduce_row<Step>(row, length, lane, itself);
-  const float largest = reduce_row<Reducing<Partial::amax>>(row, length, lane, itself);
-  const float shift = fabsf(largest) < -negative_infinity() ? largest : 0.0f;
+// A chain of log-sum-exps would round at the size of the result in every step, so this keeps a sum of exponentials,
+// and rescales it as the largest value grows.
+DEVICE float log_sum_exp(const char* row, u32 length, u32 lane) {
+  using Sum = Reducing<Partial::sum>;
+  using Max = Reducing<Partial::amax>;
+  float largest = Max::neutral(), shift = 0.0f, sum = 0.0f;
   const auto shifted = [&](float value) { return fast_exp2(LOG2_E * (value - shift)); };
-  return shift + logf(reduce_row<Reducing<Partial::sum>>(row, length, lane, shifted));
+  const auto raise_to = [&](float larger) {
+    shift = fabsf(larger) < -negative_infinity() ? larger : 0.0f;
+    sum *= shifted(largest), largest = larger;
+  };
+  read_row(row, length, lane, [&](auto at) {
+    raise_to(with_terms<Max>(largest, at));
+    sum = with_terms<Sum>(sum, [&](int load) { return shifted(at(load)); });
+  });
+  raise_to(across_lanes<Max>(largest));
+  return shift + logf(across_lanes<Sum>(sum));
+}
+
+DEVICE float reduce_row(const char* row, u32 length, u32 lane) {
+  if constexpr (OPERATION == Partial::logsumexp) return log_sum_exp(row, length, lane);
+  float total = Step::neutral();
+  read_row(row, length, lane, [&](auto at) { total = with_terms<Step>(total, at); });
+  return across_lanes<Step>(total);
 }
 
 DEVICE float reduce_column(const Arguments& arguments, u64 layer, u64 column, u32 warp) {
