@@ -74,16 +74,21 @@ def test_gradients(backend):
     )
 
 
+@pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("tokens", [0, 1, 150])
-def test_gradients_of_small_integers_are_exact(backend, tokens):
+def test_gradients_of_small_integers_are_exact(backend, tokens, bias_dtype):
     """Sparse values keep all that is rounded to bf16 below 2^8."""
     ids, shapes = layer(backend, tokens)[3], ((tokens, 72), (5, 80, 72), (5, 72, 40), (tokens, 3), (tokens, 72))
     *leaves, grad = (backend.integers(*shape).div(3, rounding_mode="trunc") for shape in shapes)
-    wide = [leaf.double().requires_grad_() for leaf in leaves]
-    expected = torch.autograd.grad(exact_moe(*wide[:3], ids, wide[3], gate=torch.sub), wide, grad.double())
-    [leaf.requires_grad_() for leaf in leaves]
-    results = torch.autograd.grad(gs.moe(*leaves[:3], ids, leaves[3], gate=torch.sub), leaves, grad)
-    for result, exact in zip(results, expected, strict=True):
+    leaves += [backend.integers(5, 72).to(bias_dtype)] if bias_dtype else []
+
+    def gradients(moe, x, gate_up, down, weights, bias=None):
+        wanted = [leaf.requires_grad_() for leaf in (x, gate_up, down, weights, bias) if leaf is not None]
+        result = moe(x, gate_up, down, ids, weights, gate=torch.sub, down_bias=bias)
+        return torch.autograd.grad(result, wanted, grad.to(x.dtype))
+
+    expected = gradients(exact_moe, *(leaf.double() for leaf in leaves))
+    for result, exact in zip(gradients(gs.moe, *leaves), expected, strict=True):
         assert_same(result, exact)
 
 
@@ -114,12 +119,13 @@ def test_a_gate_whose_halves_get_the_same_gradient(native, interleaved):
 
 def test_second_derivatives_and_a_gate_that_learns(reference):
     x, gate_up, down, ids, weights = layer(reference, 4, 3, 2, 2, 2, torch.float64)
-    inputs = [tensor.requires_grad_() for tensor in (x, gate_up, down, weights, torch.rand(2, dtype=torch.float64))]
+    slope, bias = torch.rand(2, dtype=torch.float64), torch.rand(2, 3, dtype=torch.float64)
+    inputs = [tensor.requires_grad_() for tensor in (x, gate_up, down, weights, slope, bias)]
 
-    def function(x, gate_up, down, weights, slope):
-        return gs.moe(x, gate_up, down, ids, weights, gate=lambda g, u: torch.sigmoid(slope * g) * u)
+    def function(x, gate_up, down, weights, slope, bias):
+        return gs.moe(x, gate_up, down, ids, weights, gate=lambda g, u: torch.sigmoid(slope * g) * u, down_bias=bias)
 
-    assert torch.autograd.gradcheck(function, inputs)
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(function, inputs)
 
 
@@ -249,26 +255,29 @@ def test_the_forward_pass_is_few_launches_and_gathers_in_its_loads(sizes, tokens
     assert names == [*(["route"] if tokens * top_k <= 4096 else ["histogram", "scatter"]), "gemm", "gemm", "combine"]
 
 
-def backward_call(tokens, experts, top_k, width, inner, column_major=False):
+def backward_call(tokens, experts, top_k, width, inner, column_major=False, has_biases=False):
     """Returns the backward pass of a layer, recorded for an H100."""
     shapes = (experts, 2 * inner, width), (experts, width, inner)
     weights = [meta(e, k, n).mT if column_major else meta(e, n, k) for e, n, k in shapes]
     leaves = [leaf.requires_grad_() for leaf in (meta(tokens, width), *weights, meta(tokens, top_k))]
-    result = gs.moe(*leaves[:3], meta(tokens, top_k, dtype=torch.int64), leaves[3])
+    sizes = {"gate_up_bias": 2 * inner, "down_bias": width} if has_biases else {}
+    biases = {name: meta(experts, size).requires_grad_() for name, size in sizes.items()}
+    result = gs.moe(*leaves[:3], meta(tokens, top_k, dtype=torch.int64), leaves[3], **biases)
     with watching() as calls:
         result.backward(torch.empty_like(result))
     (recorded,) = calls
     return recorded._replace(gpu=GPUS["h100"])
 
 
-@pytest.mark.parametrize("column_major", [False, True])
+@pytest.mark.parametrize(("column_major", "has_biases"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("tokens", [1, 16384])
-def test_the_backward_pass_gathers_in_its_loads_too(tokens, column_major):
-    recorded = backward_call(tokens, 128, 8, 2048, 768, column_major)
+def test_the_backward_pass_gathers_in_its_loads_too(tokens, column_major, has_biases):
+    recorded = backward_call(tokens, 128, 8, 2048, 768, column_major, has_biases)
     plans = plans_of(recorded.program, recorded.tensors(), Settings(False, 0, 0), recorded.gpu, recorded.sizes)
     names = {launch.name for plan in plans for launch in plan.launches}
     assert "gemm" in names and names.isdisjoint({"gather", "copy", "pad"})
-    assert sorted(plan.gemm.ragged.axis for plan in plans if "index" in plan.gemm.names) == ["k", "k", "m"]
+    gathering = sorted(plan.gemm.ragged.axis for plan in plans if "index" in plan.gemm.names)
+    assert gathering == sorted("kkm" + "km" * has_biases)
 
 
 @pytest.mark.parametrize(("inner", "gathering"), [(1536, ["k", "m"]), (14336, [])])

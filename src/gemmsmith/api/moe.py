@@ -110,8 +110,12 @@ def _moe(
     product = recording.product(hidden, recording.transpose(down), out_dtype, offsets, options=options)
     value = recording.apply("mul", product, weights, dtype=out_dtype, attribute=ROW_WEIGHTS)
     if down_bias:
-        weighted_bias = recording.apply("mul", group_bias(recording, down_bias, product), weights)
-        value = recording.apply("add", value, weighted_bias, dtype=out_dtype)
+        # The gradients of marked terms are products, whose operands have one dtype.
+        mark = ROW_WEIGHTS if down_bias.dtype == out_dtype == dtype else None
+        bias = recording.apply(
+            "mul", group_bias(recording, down_bias, product), weights, dtype=out_dtype, attribute=mark
+        )
+        value = recording.apply("add", value, bias, dtype=out_dtype)
     result = recording.routed("combine", value, tokens, rows)
     return (
         quantized(recording, f"with out_dtype={out_format!r}, the result", result, out_format) if out_format else result

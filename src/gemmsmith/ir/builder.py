@@ -30,7 +30,8 @@ from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_c
 
 LARGEST_SIZE = 2**31 - 1
 
-# A "mul" with one of these attributes has a cheaper gradient than any other. Its first argument is a product.
+# A "mul" with one of these attributes has a cheaper gradient than any other.
+# Its first argument is a product or, under row weights, the bias of each group.
 ALPHA, ROW_WEIGHTS = "alpha", "row weights"
 CAST = "cast"  # The attribute of a "copy" that only changes how a value is stored.
 OWN_KERNEL = "own kernel"  # That of a "copy" which may have a kernel with no product, even in a fused function.

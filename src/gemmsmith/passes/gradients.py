@@ -202,7 +202,8 @@ class _Deriver:
         if node.operation == "slice":
             self._slices[node.arguments[0]].append((grad, node.attribute))
         elif (node.operation, node.attribute) == ("mul", ROW_WEIGHTS):
-            self._pass_through_weighted(*node.arguments, grad=grad)
+            is_bias = node.arguments[0].operation == "spread"
+            (self._pass_to_weighted_bias if is_bias else self._pass_through_weighted)(*node.arguments, grad=grad)
         elif (node.operation, node.attribute) == ("mul", ALPHA):
             product, alpha = node.arguments
             for index, operand in enumerate(product.arguments[:2]):
@@ -223,6 +224,15 @@ class _Deriver:
         self._contributions[weights].append(self.summed_to(builder.apply("mul", unweighted, left), weights))
         weighted = builder.cast(builder.apply("mul", left, column), a.dtype)
         self._contributions[b].append(self.operand_gradient(product, 1, grad, other=weighted))
+
+    def _pass_to_weighted_bias(self, spread: Node, weights: Node, *, grad: Node) -> None:
+        """Makes both gradients by products, whose loads can gather the rows of `grad`."""
+        builder, (bias, offsets) = self.builder, map(self.recall, spread.arguments)
+        grad, row = builder.cast(grad, bias.dtype), builder.transpose(builder.cast(self.recall(weights), bias.dtype))
+        columns = builder.transpose(builder.reshape(bias, (bias.shape[0], 1, bias.shape[1])))
+        self._contributions[weights].append(builder.product(grad, columns, _wide(weights), offsets))
+        sums = builder.product(row, grad, _wide(bias), offsets)
+        self._contributions[spread.arguments[0]].append(builder.reshape(sums, bias.shape))
 
     def operand_gradient(
         self, product: Node, index: int, grad: Node, other: Node | None = None, alpha: Node | None = None
