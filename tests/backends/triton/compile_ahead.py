@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 import triton
+from triton.compiler.code_generator import CodeGenerator
 
 import gemmsmith as gs
 from gemmsmith.backends.triton import compiler, launcher, small
@@ -113,7 +114,19 @@ def finishing_nodes():
         HeadForm(16),
     ]
     nodes = [Rotary((1, 1, 1), torch.bfloat16, form, (), 8 if form is forms[0] else None) for form in forms]
-    return nodes + [Reduce(name, (8, 8, inner), torch.bfloat16) for name in ("sum", "amax") for inner in (1, 8)]
+    operations = "sum", "amax", "logsumexp"
+    return nodes + [Reduce(name, (8, 8, inner), torch.bfloat16) for name in operations for inner in (1, 8)]
+
+
+def refuse_bare_strings():
+    """Triton 3.6 fails on a string that is passed to a function and is no `tl.constexpr`. Later ones take it."""
+    call = CodeGenerator.call_JitFunction
+
+    def checked(generator, function, args, kwargs, *rest, **keywords):
+        assert not any(isinstance(one, str) for one in (*args, *kwargs.values())), f"{function} got a bare string"
+        return call(generator, function, args, kwargs, *rest, **keywords)
+
+    CodeGenerator.call_JitFunction = checked
 
 
 def is_serialized(ptx):
@@ -180,4 +193,5 @@ def chip_facts(name):
 
 
 if __name__ == "__main__":
+    refuse_bare_strings()
     print(json.dumps({name: chip_facts(name) for name in sys.argv[1:]}))

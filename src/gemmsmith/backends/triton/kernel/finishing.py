@@ -28,7 +28,8 @@ def reduce(arguments: tl.tuple, R: tl.constexpr, NAME: tl.constexpr) -> None:
     """A program makes a few neighbouring results. `R` is a `Reducing`, whose one tile fixes the order of a sum."""
     RESULTS: tl.constexpr = R.tile[0]
     TERMS: tl.constexpr = R.tile[1]
-    NEUTRAL: tl.constexpr = 0.0 if R.operation == "sum" else -INFINITY
+    OPERATION: tl.constexpr = R.operation
+    NEUTRAL: tl.constexpr = 0.0 if OPERATION == "sum" else -INFINITY
     values, results = arguments[0]
     outer, length, inner, divisor = arguments[1]
     program = tl.program_id(0).to(tl.int64)
@@ -43,9 +44,9 @@ def reduce(arguments: tl.tuple, R: tl.constexpr, NAME: tl.constexpr) -> None:
     for chunk in range(ceil_div(length, TERMS)):
         term = tl.cast(chunk, tl.int64) * TERMS + tl.arange(0, TERMS)[None, :]
         terms = tl.load(lines + (term if R.by_rows else term * inner), exists[:, None] & (term < length), other=NEUTRAL)
-        totals = combined(totals, terms, R.operation)
-    total = _divided_sum(totals, divisor) if R.operation == "sum" else _largest(totals)
-    if R.operation == "logsumexp":
+        totals = combined(totals, terms, OPERATION)
+    total = _divided_sum(totals, divisor) if OPERATION == "sum" else _largest(totals)
+    if OPERATION == "logsumexp":
         shift = tl.where(tl.abs(total) < INFINITY, total, 0.0)
         total = shift + tl.log(tl.sum(tl.exp(totals - shift[:, None]), 1))
     tl.store(pointer_to(results, type_named(R.dtype)) + place, narrowed(total, type_named(R.dtype)), exists)
