@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 from gemmsmith import internals
 
@@ -105,3 +106,41 @@ def test_a_functional_call_returns_what_it_would_write():
     graph.output(internals.as_functional(graph, operator, "outs", [graph.placeholder("x")], value=3.0))
     _, written = torch.fx.GraphModule({}, graph)(x := torch.zeros(2))
     assert (written.tolist(), x.tolist()) == ([3, 3], [0, 0])
+
+
+@torch.library.custom_op("gemmsmith_tests::clear", mutates_args=["outs"])
+def clear(program: str, outs: list[torch.Tensor], unused: list[torch.Tensor]) -> None:
+    outs[0].zero_()
+
+
+@clear.register_fake
+def _(program, outs, unused):
+    internals.order_reads_before_writes(torch.ops.gemmsmith_tests.clear.default)
+
+
+def test_inductor_reads_a_tensor_before_an_operator_overwrites_it():
+    def function(y):
+        doubled = y * 2
+        clear("", [y], [doubled])
+        return doubled + y
+
+    assert torch.compile(function, fullgraph=True, options={"fx_graph_cache": False})(torch.ones(2)).tolist() == [2, 2]
+
+
+def tangent_of_sin(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+
+
+@pytest.mark.parametrize(
+    "function", [torch.sin, torch.vmap(torch.sin), torch.func.grad(lambda x: x.sin().sum()), tangent_of_sin]
+)
+def test_a_transform_shows_in_dynamos_graph(function):
+    seen = []
+
+    def backend(module, _):
+        seen.append(internals.has_transforms(module.graph))
+        return module
+
+    torch.compile(lambda x: function(x), backend=backend, fullgraph=True)(torch.ones(2))
+    assert seen == [function is not torch.sin]
