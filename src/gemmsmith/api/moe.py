@@ -110,7 +110,7 @@ def _moe(
     product = recording.product(hidden, recording.transpose(down), out_dtype, offsets, options=options)
     value = recording.apply("mul", product, weights, dtype=out_dtype, attribute=ROW_WEIGHTS)
     if down_bias:
-        # The gradients of marked terms are products, whose operands have one dtype.
+        # ROW_WEIGHTS makes the bias's gradient by a product, whose operands must have one dtype.
         mark = ROW_WEIGHTS if down_bias.dtype == out_dtype == dtype else None
         bias = recording.apply(
             "mul", group_bias(recording, down_bias, product), weights, dtype=out_dtype, attribute=mark
