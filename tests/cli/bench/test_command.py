@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -31,6 +32,45 @@ def test_a_seed_draws_the_suites_that_have_ranges(bench, capsys):
 def test_a_seed_that_would_draw_nothing_is_refused(bench):
     with pytest.raises(ValueError, match="--seed draws nothing for fused; it serves large, medium"):
         bench("fused", seed=0)
+
+
+@pytest.fixture
+def few_cases(monkeypatch):
+    for suite in ("fp32", "tf32", "tiny", "survey"):
+        monkeypatch.setitem(draws.RANGES, suite, tuple(part._replace(shape_count=3) for part in draws.RANGES[suite]))
+
+
+def test_a_suite_with_no_shapes_of_its_own_is_drawn_by_seed_0(bench, few_cases, capsys):
+    suites = bench("fp32", "tiny", "survey")["suites"]
+    assert {name: (suite["seed"], list(suite["families"])) for name, suite in suites.items()} == {
+        "fp32": (0, ["M, N, K ≥ 1024", "M from 1 to 1023"]),
+        "tiny": (0, ["bf16", "fp32"]),
+        "survey": (0, ["bf16", "fp16", "fp32"]),
+    }
+    worst = max(case["error"] / case["rival_error"] for case in suites["fp32"]["cases"])
+    assert suites["fp32"]["our error over the rival's"]["worst"] == worst
+    printed = capsys.readouterr().out
+    assert "survey, seed 0" in printed and "The plans at full size" in printed
+
+
+@pytest.mark.parametrize(("suite", "precision"), [("fp32", "ieee"), ("tf32", "tf32")])
+def test_both_sides_run_at_the_suites_precision(bench, few_cases, monkeypatch, suite, precision):
+    settings, seen = torch.backends.cuda.matmul, set()
+
+    def product(a, b):
+        seen.add(settings.fp32_precision)
+        return a @ b
+
+    before = settings.fp32_precision
+    monkeypatch.setattr(draws.GeneralCase, "contenders", lambda *_: {"rival": product, "gemmsmith": product})
+    assert bench(suite, seed=4)["suites"][suite]["seed"] == 4
+    assert seen == {precision} and settings.fp32_precision == before
+
+
+def test_the_kernels_that_are_compiled_ahead_are_those_of_the_precision():
+    case = draws.GeneralCase(1024, 1024, 1024, dtype=torch.float32)
+    ieee, tf32 = (command._kernels_of(one, None, "h100") for one in (case, replace(case, tf32=True)))
+    assert ieee != tf32 and ieee == command._kernels_of(case, None, "h100")
 
 
 def test_the_aligned_rows_of_a_list_are_summed_up_by_themselves(bench, capsys):

@@ -55,6 +55,8 @@ SUITES: dict[str, Sequence[Workload]] = {
 
 _SEEDED_SUITES = (*draws.RANGES, "requests")
 _SUSTAINED_SUITES = ("large",)
+_FP32_SUITES = ("fp32", "tf32")
+_BRIEF_SECONDS = 0.1  # Below this, what surrounds a race would take most of the survey's time.
 _CPU_SIZE = 128
 _MOST_BYTES = 2 * 10**9  # Of a row of a shapes file. Its check takes several times as much.
 _RIVALS = {
@@ -128,8 +130,8 @@ def _groups(request: Request) -> dict[str, Sequence[Workload]]:
         return {name: list(dict.fromkeys(point.case for point in points))}
     groups: dict[str, Sequence[Workload]] = {}
     for target in request.targets or (() if request.shapes else ("large",)):
-        if target in draws.RANGES and request.seed is not None:
-            groups[target] = draws.drawn(target, request.seed)
+        if (seed := _seed_of(target, request)) is not None:
+            groups[target] = draws.drawn(target, seed)
         elif target in SUITES:
             groups[target] = SUITES[target]
         elif target[:1].isdigit():
@@ -141,6 +143,13 @@ def _groups(request: Request) -> dict[str, Sequence[Workload]]:
     if request.shapes:
         groups["shapes"] = [*groups.get("shapes", ()), *_rows_that_fit(request.shapes)]
     return groups
+
+
+def _seed_of(suite: str, request: Request) -> int | None:
+    """Returns the seed that draws a suite, if one does. A suite with no shapes of its own takes 0 by default."""
+    if suite not in draws.RANGES:
+        return None
+    return request.seed if suite in SUITES else request.seed or 0
 
 
 def _rows_that_fit(path: Path) -> list[Workload]:
@@ -199,7 +208,13 @@ def _print(console: Console, table: Table) -> None:
 def _compile(cases: Iterable[Workload], schedule: gs.Schedule | None, device: str) -> None:
     """Compiles the cases' kernels side by side. Otherwise each would wait for its own, with the GPU idle."""
     if device == "cuda":
-        backends.compile_all(plan for explanation in _explained(cases, schedule, "cuda") for plan in explanation.plans)
+        backends.compile_kernels(kernel for case in cases for kernel in _kernels_of(case, schedule, "cuda"))
+
+
+def _kernels_of(case: Workload, schedule: gs.Schedule | None, gpu: str) -> list[backends.Kernel]:
+    with case.precision():
+        plans = case.explained(case.operands("meta"), schedule, gpu).plans
+        return [kernel for plan in plans for kernel in backends.kernels_of(plan)]
 
 
 def _run_ratios(bench: _Bench, groups: dict[str, Sequence[Workload]]) -> Iterator[tuple[str, Any]]:
@@ -210,19 +225,21 @@ def _run_ratios(bench: _Bench, groups: dict[str, Sequence[Workload]]) -> Iterato
         _compile(chain(*groups.values()), schedule, device)
     for name, cases in groups.items():
         cases, sustained = _sized_for(device, cases), name in _SUSTAINED_SUITES and device == "cuda"
+        brief = name == "survey" and request.seconds < _BRIEF_SECONDS
         rows = [
-            measure(case, device, schedule, request.batch_invariant, request.seconds, sustained)
+            measure(case, device, schedule, request.batch_invariant, request.seconds, sustained, brief)
             for case in _progress(cases, name)
         ]
         families = report.families(rows) | (report.aligned(cases, rows) if name == "shapes" else {})
-        seed = request.seed if name in draws.RANGES else None
+        errors = report.error_ratios(rows) if name in _FP32_SUITES else {}
+        seed = _seed_of(name, request)
         turn = turn_seconds(request.seconds) if sustained else None
         title = name + f", seed {seed}" * (seed is not None) + ", batch-invariant" * request.batch_invariant
         title += f", sustained for {turn:.2g} s" if sustained else ""
         rival = _RIVALS.get(name, "torch.matmul")
-        _print(console, report.ratio_table(f"{title} against {rival}, on {machine}", rows, families))
+        _print(console, report.ratio_table(f"{title} against {rival}, on {machine}", rows, families | errors))
         listed = [asdict(row) | {"ratio": row.ratio, "tflops": row.tflops} for row in rows]
-        figures = {"summary": report.summary(rows), "families": families, "cases": listed}
+        figures = {"summary": report.summary(rows), "families": families, **errors, "cases": listed}
         yield name, {"seed": seed, "sustained_seconds": turn, **figures}
         everything += rows
     if request.plot:
@@ -323,7 +340,7 @@ _SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
     "requests": _run_requests,
     "host": _run_host,
 }
-SUITE_NAMES = (*SUITES, *_SOLITARY_SUITES)
+SUITE_NAMES = (*(SUITES | draws.RANGES), *_SOLITARY_SUITES)
 
 
 def _print_plans(cases: Iterable[Workload], request: Request) -> None:

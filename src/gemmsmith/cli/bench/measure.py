@@ -74,9 +74,10 @@ def errors(case: Workload, products: Mapping[str, Product], *inputs: Any) -> dic
         for row, outputs in enumerate(results.values()):
             squares[row, index] += float((outputs[index][subscript] - exact).square().sum())
     relative = dict(zip(products, (squares / totals).sqrt().amax(1).tolist(), strict=True))
+    # A result of a few values may cancel to nearly nothing, while the errors of its terms do not.
+    cancellation = max(1.0, float(case.expected_squares / totals.min()) ** 0.5)
     for name, error in relative.items():
-        epsilon = torch.finfo(case.rounded_to or results[name][0].dtype).eps
-        if name != "rival" and not error <= case.roundings**0.5 * epsilon:
+        if name != "rival" and not error <= cancellation * case.tolerance(results[name][0].dtype):
             raise WrongResultError(f"{case}: {name} is wrong, with a relative error of {error:.2g}")
     return relative
 
@@ -111,16 +112,23 @@ def turn_seconds(seconds: float) -> float:
 
 
 def measure(
-    case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float, sustained: bool = False
-) -> Measurement:
-    """Checks and times one case. On a CPU, times are the host's."""
+    case: Workload, device: str, schedule: gs.Schedule | None, invariant: bool, seconds: float,
+    sustained: bool = False, brief: bool = False,
+) -> Measurement:  # fmt: skip
+    """Checks and times one case. On a CPU, times are the host's.
+
+    A `brief` measurement has no spaced race, and takes as few samples as a median needs.
+    """
     products, sets = case.contenders(device, schedule), input_sets(case, device)
     calls, spaced, rival = calls_over(products, sets), None, "rival"
-    with gs.batch_invariant(invariant):
+    with gs.batch_invariant(invariant), case.precision():
         plans = case.explained(sets[0], schedule).plans
         error = errors(case, {name: products[name] for name in case.checked}, *sets[0])
         if device == "cpu":
             host = times = timing.host_us(calls, count=1, rounds=3)
+        elif brief:
+            times = timing.race(calls, seconds, rounds=3)
+            host = timing.host_us(calls, count=8 if times["rival"] < 100 else 1, rounds=3)
         else:
             if case.eager:
                 times = timing.host_us(calls, rounds=15, until_done=True)
@@ -134,21 +142,22 @@ def measure(
                 finalists = {name: calls[name] for name in (rival, "gemmsmith")}
                 spaced = timing.race(_with_kernels_between(finalists), seconds / 2)
             host = timing.host_us(calls, count=20 if times["rival"] < 100 else 4)
+        planning = _planning_us(plans, rounds=1 if brief else 3)
     return Measurement(
         str(case), case.family, case.flops, times["gemmsmith"], times[rival],
         spaced["gemmsmith"] if spaced else None, spaced[rival] if spaced else None,
-        times.get("plain"), host["gemmsmith"], host["rival"], _planning_us(plans),
+        times.get("plain"), host["gemmsmith"], host["rival"], planning,
         floor_us(case, plans) if device == "cuda" else None, error["gemmsmith"], error.get("rival"),
         "; ".join(repr(plan.schedule) for plan in plans),
     )  # fmt: skip
 
 
-def _planning_us(plans: Sequence[Plan]) -> float:
+def _planning_us(plans: Sequence[Plan], rounds: int) -> float:
     """Times the making of these plans again. The planner remembers a weight's shortlist, but no choice."""
     calls = {
         index: [partial(best_plan, plan.gemm, plan.gpu, plan.asked, plan.mode)] for index, plan in enumerate(plans)
     }
-    return sum(timing.host_us(calls, count=1, rounds=3).values())
+    return sum(timing.host_us(calls, count=1, rounds=rounds).values())
 
 
 def _with_kernels_between(calls: Mapping[str, Sequence[timing.Call]]) -> dict[str, list[timing.Call]]:

@@ -41,6 +41,15 @@ def families(rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
     return {name: summary([row for row in rows if row.family == name]) for name in names}
 
 
+def error_ratios(rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
+    """Sums up our errors over the rival's, where the order and the width of a sum decide them."""
+    ratios = [row.error / row.rival_error for row in rows if row.error and row.rival_error]
+    if not ratios:
+        return {}
+    figures = {"cases": len(ratios), "geometric mean": statistics.geometric_mean(ratios), "worst": max(ratios)}
+    return {"our error over the rival's": figures}
+
+
 def aligned(cases: Sequence[Workload], rows: Sequence[Measurement]) -> dict[str, dict[str, float]]:
     """Sums up the dense cases whose lines TMA can address, and those whose lines also start with a sector of L2.
 

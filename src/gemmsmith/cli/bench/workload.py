@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -25,6 +26,19 @@ class Workload(ABC):
     def family(self) -> str:
         """The name of the part of its suite that is also summed up by itself, if any."""
         return ""
+
+    @property
+    def expected_squares(self) -> int:
+        """The sum of a result's squares, on average over random operands, or 0 if that is not known."""
+        return 0
+
+    def tolerance(self, dtype: torch.dtype) -> float:
+        """Returns the largest relative error that rounding explains in a result of this dtype."""
+        return float(self.roundings**0.5 * torch.finfo(self.rounded_to or dtype).eps)
+
+    def precision(self) -> AbstractContextManager[None]:
+        """Sets PyTorch's precision for fp32 products, under which the case is compiled, checked and timed."""
+        return nullcontext()
 
     @property
     @abstractmethod
