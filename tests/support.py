@@ -1,5 +1,6 @@
 """Inputs whose products are exact, outputs that show any stray write, and float64 to compare with."""
 
+import contextlib
 import itertools
 import math
 from typing import NamedTuple
@@ -51,6 +52,17 @@ class Backend(NamedTuple):
         memory = torch.full((math.prod(padded) + 2 * GUARD,), math.nan, dtype=dtype, device=self.device)
         inner = memory[GUARD + offset :][: math.prod(padded)].view(padded)[..., :lines, :length]
         return inner if row_major else inner.mT
+
+
+@contextlib.contextmanager
+def fp32_precision(name):
+    """Sets PyTorch's for a while, which `monkeypatch` cannot undo."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, name
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
 
 
 def no_launch(*values):

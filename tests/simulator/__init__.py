@@ -117,7 +117,7 @@ class SimulatedDevice:
         def point(address):
             assert address % 16 == 0
             sizes, strides = (*shape.sizes, 0)[:4], (*shape.stride_bytes, 0)[:3]
-            fields = (address, shape.dtype.itemsize, *sizes, *strides, *shape.box[:2], shape.span)
+            fields = (address, shape.dtype.itemsize, *sizes, *strides, *shape.box[:2], shape.span, shape.rounds_to_tf32)
             (ctypes.c_uint64 * len(fields)).from_address(place)[:] = fields
 
         return point

@@ -11,7 +11,7 @@ from torch import Tensor
 from gemmsmith import backends
 from gemmsmith.api.explain import calls_of, plans_of
 from gemmsmith.backends import best_plan, candidate_plans
-from gemmsmith.planning.plan import Mode, Plan
+from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.schedule import Schedule
 from gemmsmith.runtime import tuning as store
 from gemmsmith.runtime.executable import device_of
@@ -41,13 +41,13 @@ def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
         raise ValueError("tune waits for the GPU, which a capture forbids; call it before")
     plans = [plan for call in calls for plan in plans_of(*call, now, None) if plan.launches]
     with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        winners = [_tuned(plan, now.reserved_sms, device, kwargs.get("offsets")) for plan in plans]
+        winners = [_tuned(plan, device, kwargs.get("offsets")) for plan in plans]
     return max(winners, key=lambda winner: winner[0], default=(0, Schedule()))[1]
 
 
-def _tuned(plan: Plan, reserved_sms: int, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
+def _tuned(plan: Plan, device: torch.device, offsets: Tensor | None) -> tuple[float, Schedule]:
     """Times each candidate, and returns the fastest schedule after its time in µs."""
-    mode, asked = Mode(plan.batch_invariant, reserved_sms), plan.asked
+    mode, asked = plan.mode, plan.asked
     plans = candidate_plans(best_plan(plan.gemm, plan.gpu, asked, mode), asked, mode, CANDIDATES)
     if len(plans) == 1:
         backends.compile_all([plan])

@@ -1,5 +1,6 @@
 """Chooses a back end, and has it plan and bind. What is bound to a device once is then called with tensors."""
 
+import contextlib
 import itertools
 import os
 import warnings
@@ -107,8 +108,21 @@ def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
         return replace(REFERENCE.best_plan(_checked_for_a_gpu(request)), asked=asked, notes=(note,))
     if mode.reserved_sms >= gpu.sm_count:
         raise ValueError(f"reserve_sms({mode.reserved_sms}) leaves none of the {gpu.name}'s {gpu.sm_count} SMs")
-    plan = backend_named(name).best_plan(request)
+    plan = _planned(name, request)
     return plan if plan.asked == asked else replace(plan, asked=asked)
+
+
+def _planned(name: str, request: Request) -> Plan:
+    """An fp32 product whose schedule names no back end takes the first that can keep the schedule."""
+    gemm, gpu, asked, _ = request
+    try:
+        return backend_named(name).best_plan(request)
+    except ScheduleError:
+        has_other = name != "triton" and not (asked.backend or gemm.is_joined or _chosen(gemm, gpu, "triton")[1])
+        if has_other and gemm.plain_dtype == torch.float32:
+            with contextlib.suppress(ScheduleError):
+                return backend_named("triton").best_plan(request)
+        raise
 
 
 def _checked_for_a_gpu(request: Request) -> Request:

@@ -22,6 +22,10 @@ def kernel_name(*words: object) -> str:
     return "_".join(["gemmsmith", *(_TYPE_WORDS.get(text, text) for text in texts)])[:_LONGEST].rstrip("_")
 
 
+def operation_words(epilogue: Graph) -> Iterable[str]:
+    return dict.fromkeys(node.operation for node in epilogue.nodes if node.operation not in _UNNAMED)
+
+
 def gemm_name(
     types: Sequence[object],
     tile: Sequence[int],
@@ -33,7 +37,6 @@ def gemm_name(
 ) -> str:
     """`types` and `k_major` are those of a and b. As in the benchmarks, "tn" is `x @ weight.T`."""
     layout = ("t" if k_major[0] else "n") + ("n" if k_major[1] else "t")
-    operations = dict.fromkeys(node.operation for node in epilogue.nodes if node.operation not in _UNNAMED)
-    sizes, codes = "x".join(map(str, tile)), dict.fromkeys(output_codes)
+    sizes, codes, operations = "x".join(map(str, tile)), dict.fromkeys(output_codes), operation_words(epilogue)
     words = *dict.fromkeys(types), sizes, layout, _GROUPING_WORDS.get(grouping or "", grouping), reduction, *operations
     return kernel_name(*words, "to" if codes else None, *codes)

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from gemmsmith.internals import (
     dispatch_mode_count,
+    fp32_precision,
     is_any_autocast_enabled,
     is_jit_tracing,
     is_transforming,
@@ -32,7 +33,8 @@ def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
     It is also the one place that reads the settings, so a key and the plans under it always agree.
     """
-    key = [settings.batch_invariant, settings.reserved_sms, settings.epoch, is_grad_enabled()]
+    precision = fp32_precision("cuda", "matmul")
+    key = [settings.batch_invariant, settings.reserved_sms, settings.epoch, precision, is_grad_enabled()]
     try:
         for tensor in tensors:
             if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():
@@ -46,7 +48,7 @@ def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
 
 def settings_in(signature: tuple[Any, ...]) -> Settings:
-    return Settings(*signature[:3])
+    return Settings(*signature[:4])
 
 
 def ambient_state() -> tuple[Any, ...]:

@@ -105,6 +105,7 @@ class Gemm:
     dequantized: str = ""  # The sides whose quantised operands a kernel turns into values as it loads them.
     joined_along: str = ""  # "m" or "n" if the members are no list, but segments of that axis that share an operand.
     rotary: Rotary | None = None  # What the last output passes through on its way. Its scalar follows the epilogue's.
+    precision: str | None = None  # How fp32 operands are multiplied, once a back end has planned that.
 
     named: dict[str, GemmTensor] = _derived()  # noqa: RUF009
     operands: tuple[GemmTensor, ...] = _derived()
@@ -317,6 +318,11 @@ class Gemm:
         """Returns the Gemm with the operands of these sides dequantised as they are loaded."""
         return replace(self, dequantized=sides, members=tuple(member.dequantizing(sides) for member in self.members))
 
+    def in_precision(self, precision: str | None) -> "Gemm":
+        if precision == self.precision:
+            return self
+        return replace(self, precision=precision, members=tuple(one.in_precision(precision) for one in self.members))
+
     def with_operands(self, operands: Iterable[GemmTensor]) -> "Gemm":
         """Replaces the operands that have these names. One that no longer has a format loses its scales."""
         named = dict(self.named)
@@ -372,6 +378,7 @@ class Gemm:
             "".join([_OTHER_SIDE[side] for side in self.dequantized]),
             {"m": "n", "n": "m"}.get(self.joined_along, ""),
             self.rotary,
+            self.precision,
         )
 
     def __str__(self) -> str:
@@ -381,6 +388,7 @@ class Gemm:
             batch = f"{self.batches} groups {cut} "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         operands = " by ".join(dict.fromkeys(dtype_name(operand.dtype) for operand in (self.a, self.b)))
+        operands += f" ({self.precision})" * bool(self.precision)
         results = ", ".join(out.format.name if out.format else dtype_name(out.layout.dtype) for out in self.outputs)
         count, sizes = len(self.products), {axis: str(getattr(self, axis)) for axis in "mnk"}
         if axis := self.joined_along or "k" * self.is_sum:

@@ -58,7 +58,7 @@ def can_be_summed(node: Node) -> bool:
         return False
     a, b = node.arguments
     has_late_scales = scales_for_the_epilogue(a, 0) or scales_for_the_epilogue(b, 1)
-    return a.dtype in (torch.bfloat16, torch.float16) and b.ndim == 2 and not has_late_scales
+    return a.dtype in (torch.bfloat16, torch.float16, torch.float32) and b.ndim == 2 and not has_late_scales
 
 
 def _terms_of(total: Node, uses: Mapping[Node, int], through_reshapes: bool) -> tuple[list[_Term], list[Node]]:

@@ -9,12 +9,15 @@ from gemmsmith.planning.gpus import KIB, Gpu
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.schedule import Schedule
 
+FP32_SLOWDOWNS = {"tf32": 2, "split": 6, "ieee": 16}  # The time of the arithmetic, over that of 16-bit operands.
+
 
 class Mode(NamedTuple):
     """The process-wide settings that a plan depends on."""
 
     batch_invariant: bool = False
     reserved_sms: int = 0
+    allows_tf32: bool = False
 
     @property
     def dependent_launch(self) -> bool:
@@ -87,8 +90,10 @@ class Plan:
         return self.choice and self.choice.config
 
     def arithmetic_us(self, flops: int) -> float:
-        """Returns the time of `flops` at the tensor cores' rate for these operands."""
+        """Returns the time of `flops` at the chip's rate for these operands."""
         gemm, (a, b) = self.gemm, (operand.format for operand in self.gemm.operands[:2])
+        if gemm.precision:
+            return self.gpu.floor_us(flops * FP32_SLOWDOWNS[gemm.precision], 0)
         is_fp8 = gemm.a.dtype in FP8_DTYPES and gemm.b.dtype in FP8_DTYPES
         return self.gpu.floor_us(flops // (2 if is_fp8 or (a and b and multiply_as_codes(a, b, gemm.k)) else 1), 0)
 

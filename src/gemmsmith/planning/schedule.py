@@ -9,10 +9,11 @@ SPLIT_REDUCTIONS = ("atomic", "buffers", "counted", "last_arrival", "serial", "c
 STREAM_REDUCTIONS = ("linear", "tree")
 ON_CHIP_REDUCTIONS = ("cluster", "local")
 SECOND_KERNEL_REDUCTIONS = ("buffers", "counted")
+PRECISIONS = ("ieee", "split", "tf32")
 
 _NAMES = {
     "backend": ("hopper", "triton", "reference"),
-    "pipeline": ("cooperative", "pingpong", "unspecialized"),
+    "pipeline": ("cooperative", "pingpong", "unspecialized", "simt"),
     "distribution": ("tile", "persistent", "stream_k"),
     "raster": ("row", "column"),
     "reduction": SPLIT_REDUCTIONS + STREAM_REDUCTIONS,
@@ -20,6 +21,7 @@ _NAMES = {
     "load": ("tma", "threads"),
     "store": ("tma", "direct", "threads"),
     "tensormap_update": ("shared", "global"),
+    "precision": PRECISIONS,
 }
 _LEAST = {
     "warps": 1,
@@ -71,6 +73,7 @@ class Schedule:
     store: str | None = None
     tensormap_update: str | None = None
     warps: int | None = None
+    precision: str | None = None
 
     def __post_init__(self) -> None:
         parts = []
@@ -150,8 +153,8 @@ def from_text(text: str) -> Schedule:
 
 
 def for_gradients(schedule: Schedule) -> Schedule:
-    """Gradients stay on a back end that was named. Hopper's is the default where it can run, and may not for them."""
-    return Schedule(backend=None if schedule.backend == "hopper" else schedule.backend)
+    """Gradients keep a precision, and a back end but for Hopper's, which is the default and may not run them."""
+    return Schedule(backend=None if schedule.backend == "hopper" else schedule.backend, precision=schedule.precision)
 
 
 @lru_cache(maxsize=256)

@@ -128,6 +128,7 @@ class Search(ABC):
             split_k=grid.splits,
             reduction=footprint.reduction,
             whole_waves=whole_waves if asked.whole_waves is None else asked.whole_waves,
+            precision=gemm.precision,
             **details.fields,
         )
         nbytes = workspace_bytes(footprint, grid) + details.further_bytes

@@ -15,32 +15,30 @@ import threading
 
 from gemmsmith.backends import core_count
 from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.internals import fp32_precision
 from gemmsmith.runtime.recorded import RecordedCall
 
 SWITCH = "GEMMSMITH_BACKGROUND_COMPILE"
 
-Job = tuple[RecordedCall, str]  # With PyTorch's precision for fp32 products.
-
 _IDLE_SECONDS = 30  # After this long with no new job, the worker finishes and gives back its memory.
 
 _log = logging.getLogger("gemmsmith")
-_queues: dict[int, queue.SimpleQueue[Job]] = {}  # By process, since a forked child lacks the thread that reads one.
+# By process, since a forked child lacks the thread that reads one.
+_queues: dict[int, queue.SimpleQueue[RecordedCall]] = {}
 
 
 def submit(call: RecordedCall) -> None:
     """Returns at once. A frozen application has no interpreter to start, and a single core is the caller's."""
     if os.environ.get(SWITCH) == "0" or core_count() < 2 or hasattr(sys, "frozen") or not sys.executable:
         return
-    new = queue.SimpleQueue[Job]()
+    new = queue.SimpleQueue[RecordedCall]()
     jobs = _queues.setdefault(os.getpid(), new)
-    jobs.put((call, fp32_precision("cuda", "matmul")))
+    jobs.put(call)
     if jobs is new:
         with contextlib.suppress(RuntimeError):  # The process is ending, or may have no more threads.
             threading.Thread(target=_feed, args=(jobs,), name="gemmsmith-background", daemon=True).start()
 
 
-def _feed(jobs: queue.SimpleQueue[Job]) -> None:
+def _feed(jobs: queue.SimpleQueue[RecordedCall]) -> None:
     """Starts a worker for each burst of jobs. If one fails, calls simply compile their own kernels."""
     while True:
         first = jobs.get()
@@ -51,7 +49,7 @@ def _feed(jobs: queue.SimpleQueue[Job]) -> None:
             _log.info("compiling in the background has stopped: %s", error)
 
 
-def _run_worker(first: Job, jobs: queue.SimpleQueue[Job]) -> None:
+def _run_worker(first: RecordedCall, jobs: queue.SimpleQueue[RecordedCall]) -> None:
     command = [sys.executable, "-P", "-m", "gemmsmith.runtime.worker", str(os.getpid())]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
     # It has none of our streams, so whoever reads those to their end does not wait for it.

@@ -59,7 +59,7 @@ def planned(
     alignments = tuple([alignment_of(tensor) if tensor.device == device else None for tensor in tensors])
     integers = [*[size for tensor in tensors for size in (*tensor.shape, *tensor.stride())], *sizes]
     gpu, asked = gpu or backends.gpu_of(device), from_text(program.schedule)
-    mode = Mode(program.batch_invariant, settings.reserved_sms)
+    mode = settings.mode(program.batch_invariant)
     # Whether operands lie alike can depend on M, and a sum in one accumulator has other bits.
     choices, joins = Choices(frozenset(), own_memory, stores_directly, not mode.batch_invariant), stores_directly
 
@@ -108,7 +108,7 @@ def executable(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, own_memory: bool = False
 ) -> Executable:
     """With `own_memory`, outputs share none with the inputs or each other, and lie as the operator promises."""
-    device, mode = device_of(tensors), Mode(program.batch_invariant, settings.reserved_sms)
+    device, mode = device_of(tensors), settings.mode(program.batch_invariant)
 
     def bind_here(stores_directly: bool, tensors: Sequence[Tensor]) -> Executable:
         steps = planned(program, tensors, sizes, settings, None, own_memory, stores_directly)

@@ -35,6 +35,7 @@ class RecordedCall(NamedTuple):
     reserved_sms: int
     own_memory: bool
     stores_directly: bool
+    allows_tf32: bool = False
 
     @property
     def program(self) -> Program:

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from gemmsmith.internals import fp32_precision
+from gemmsmith.planning.plan import Mode
+
 
 class Settings(NamedTuple):
     """The settings as one call read them. Another thread may have changed them since."""
@@ -9,6 +12,11 @@ class Settings(NamedTuple):
     batch_invariant: bool
     reserved_sms: int
     epoch: int  # Raising it makes every call bind again, to take a new winner of tuning or to be seen by `warm`.
+    fp32_precision: str = "ieee"  # PyTorch's, for products on a GPU.
+
+    def mode(self, batch_invariant: bool) -> Mode:
+        """A program keeps the batch invariance under which it was built."""
+        return Mode(batch_invariant, self.reserved_sms, self.fp32_precision == "tf32")
 
 
 class _Current:
@@ -17,7 +25,7 @@ class _Current:
         self.reserved_sms = self.epoch = 0
 
     def read(self) -> Settings:
-        return Settings(self.batch_invariant, self.reserved_sms, self.epoch)
+        return Settings(self.batch_invariant, self.reserved_sms, self.epoch, fp32_precision("cuda", "matmul"))
 
 
 settings = _Current()

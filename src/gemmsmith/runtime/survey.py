@@ -63,7 +63,7 @@ def _shortlisted(own: list[Plan], resized: list[Plan], most_tokens: int) -> Iter
 
 def _work(call: RecordedCall) -> _Work:
     program = call.program
-    settings = Settings(program.batch_invariant, call.reserved_sms, 0)
+    settings = Settings(program.batch_invariant, call.reserved_sms, 0, "tf32" if call.allows_tf32 else "ieee")
     lowered, plans = planned(
         program, call.tensors(), call.sizes, settings, call.gpu, call.own_memory, call.stores_directly
     )

@@ -14,6 +14,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gemmsmith.backends import best_plan
 from gemmsmith.backends.hopper.disk_cache import folder
 from gemmsmith.formats.table import E8M0
@@ -167,6 +169,7 @@ def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
     elif len(gemm.products) > 1:
         parts.append(f"twin {gemm.dual_side or gemm.wiring}")
     parts += ["rotary"] * bool(gemm.rotary)
+    parts += ["tf32 allowed"] * (mode.allows_tf32 and gemm.plain_dtype == torch.float32)
     parts += [f"{mode.reserved_sms} SMs reserved"] * bool(mode.reserved_sms)
     return " | ".join(filter(None, [*parts, to_text(asked)]))
 

@@ -45,7 +45,9 @@ def note(
         return
     inputs = tuple(Strided.of(tensor) if tensor.device == device else None for tensor in tensors)
     gpu = backends.gpu_of(device)
-    call = RecordedCall(program.text, inputs, tuple(sizes), gpu, mode.reserved_sms, own_memory, stores_directly)
+    call = RecordedCall(
+        program.text, inputs, tuple(sizes), gpu, mode.reserved_sms, own_memory, stores_directly, mode.allows_tf32
+    )
     for calls in watchers:
         calls.setdefault(call, set()).add(device)
     if is_due:

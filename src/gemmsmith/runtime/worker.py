@@ -14,8 +14,6 @@ import threading
 import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
-import torch
-
 from gemmsmith.backends import Kernel, core_count
 from gemmsmith.runtime.survey import kernels_for
 
@@ -66,8 +64,7 @@ def main(parent: int) -> None:
     for _ in range(count):
         threading.Thread(target=_compile, args=(pool,), daemon=True).start()
     order = itertools.count()
-    while job := pickle.load(sys.stdin.buffer):
-        call, torch.backends.cuda.matmul.fp32_precision = job
+    while call := pickle.load(sys.stdin.buffer):
         with contextlib.suppress(Exception):
             for distance, kernel in enumerate(kernels_for(call, MOST_TOKENS)):
                 _waiting.put((distance, next(order), kernel))

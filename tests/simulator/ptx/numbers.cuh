@@ -29,6 +29,18 @@ u32 encode_pair(float low, float high) { return encode<TYPE>(low) | encode<TYPE>
 
 inline u32 bits_of(float value) { return std::bit_cast<u32>(value); }
 
+inline u32 round_to_tf32(float value) {
+  const u32 bits = bits_of(value);
+  return (std::isnan(value) ? 0x7FFFFFFF : bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
+}
+
+inline u32 truncate_to_finite_bf16_pair(float low, float high) {
+  const auto cut = [](float value) { return std::isnan(value) ? 0x7FFF : (bits_of(value) >> 16) - std::isinf(value); };
+  return cut(low) | cut(high) << 16;
+}
+
+inline u32 high_halves(u32 first, u32 second) { return first >> 16 | (second & 0xFFFF0000); }
+
 template <Type TYPE>
 u32 encode_fp8_pair(float low, float high) {
   const auto nearest = [](float value) -> u32 {

@@ -1,6 +1,7 @@
 #pragma once
 #include "config.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/numbers.cuh"
 #include "ptx/threads.cuh"
 
 struct Box { u32 position, line, layer; };
@@ -9,7 +10,7 @@ namespace simulator {
 
 // What `SimulatedDevice.tensor_map` writes in place of the driver's opaque bytes.
 struct MapFields {
-  u64 address, element_bytes, sizes[4], stride_bytes[3], box[2], span;
+  u64 address, element_bytes, sizes[4], stride_bytes[3], box[2], span, rounds_to_tf32;
   u64 unreleased, unacquired;  // Set by an edit on the device, and cleared by its fences.
 
   u32 bytes() const { return box[0] * box[1] * element_bytes; }
@@ -52,6 +53,7 @@ inline void load_box(Block& block, u32 target, const TensorMap& opaque, Box box,
     require_unchanged(opaque, map);
     map.for_each(block, target, box, [&](char* place, char* global) {
       global ? std::memcpy(place, global, map.element_bytes) : std::memset(place, 0, map.element_bytes);
+      if (map.rounds_to_tf32) *reinterpret_cast<u32*>(place) = round_to_tf32(*reinterpret_cast<float*>(place));
     });
     update_barrier(block, barrier, 0, -i64(map.bytes()));
   });

@@ -8,8 +8,19 @@ u64 wgmma_descriptor(u32 address) { return address | u64(SPAN) << 32 | u64(PANEL
 inline u64 advance_descriptor(u64 descriptor, u32 bytes, u32 times = 1) { return descriptor + bytes * times; }
 
 namespace simulator {
-constexpr int DEPTH = 32 / bytes_of(TRAITS[1].type);
+constexpr Type B_TYPE = MAIN_LOOP == MainLoopKind::split ? Type::bf16 : TRAITS[1].type;
+constexpr int DEPTH = 32 / bytes_of(B_TYPE);
 using Row = std::array<float, DEPTH>;
+
+// An fp32 operand is TF32, whose last bits are ignored.
+template <Type TYPE>
+float operand_value(u32 bits) { return decode<TYPE>(TYPE == Type::fp32 ? bits & ~0x1FFFu : bits); }
+
+// The tensor cores truncate their sums.
+inline float toward_zero(double sum) {
+  const float nearest = sum;
+  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum) ? std::nextafter(nearest, 0.0f) : nearest;
+}
 
 // The elements along K of one row of an operand.
 template <bool TRANSPOSED, Type TYPE>
@@ -19,7 +30,8 @@ Row operand_row(u64 descriptor, u32 row) {
   Row values;
   for (u32 k = 0; k < DEPTH; ++k) {
     const u32 offset = TRANSPOSED ? 2 * row / span * panel_stride + k * span + 2 * row % span : row * span + BYTES * k;
-    values[k] = decode<TYPE>(shared_value<Conditional<BYTES == 2, u16, unsigned char>>(swizzled(start + offset, span)));
+    using Bits = Conditional<BYTES == 4, u32, Conditional<BYTES == 2, u16, unsigned char>>;
+    values[k] = operand_value<TYPE>(shared_value<Bits>(swizzled(start + offset, span)));
   }
   return values;
 }
@@ -33,12 +45,13 @@ void issue(Registers&& registers, Rows own_rows, u64 b, bool keep_accum) {
     const std::array<Row, 2> rows = own_rows();
     for (u32 index = 0; index < COLUMNS / 4; ++index) {
       const u32 number = index / 2 * 8 + thread_index() % 4 * 2 + index % 2;
-      const Row column = operand_row<TRANSPOSE_B, TRAITS[1].type>(b, number);
+      const Row column = operand_row<TRANSPOSE_B, B_TYPE>(b, number);
       for (int lower = 0; lower < 2; ++lower) {
         auto& total = *accum[index / 2 * 4 + lower * 2 + index % 2];
         double products = 0;
         for (int k = 0; k < DEPTH; ++k) products += double(rows[lower][k]) * column[k];
-        total = products + (keep_accum ? total : 0);
+        const double sum = products + (keep_accum ? total : 0);
+        total = MAIN_LOOP == MainLoopKind::split ? toward_zero(sum) : sum;
       }
     }
   });
@@ -53,7 +66,7 @@ void issue_from_registers(Registers&& registers, const Words& a, u64 b, bool kee
       for (int k = 0; k < DEPTH / 2; ++k) {
         const u32 word = words[thread_index() % WARP / 4 * 4 + k / PER_WORD];
         rows[index % 2][index / 2 * DEPTH / 2 + k] =
-            decode<BITS == 8 ? Type::e4m3 : TRAITS[1].type>(word >> k % PER_WORD * BITS & (1 << BITS) - 1);
+            operand_value<BITS == 8 ? Type::e4m3 : B_TYPE>(word >> k % PER_WORD * BITS & (1ull << BITS) - 1);
       }
       return 0;
     });
@@ -70,7 +83,7 @@ void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
 }
 
 template <class Registers>
-void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
+void wgmma_k_major(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   wgmma<false, false>(registers, a, b, keep_accum);
 }
 

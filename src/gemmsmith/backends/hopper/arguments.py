@@ -17,6 +17,7 @@ from gemmsmith.ir.kernels import Rotary
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Plan
+from gemmsmith.planning.schedule import PRECISIONS
 
 FAR_LINE = 2**30
 
@@ -36,6 +37,7 @@ class MapShape(NamedTuple):
     stride_bytes: tuple[int, ...]
     box: tuple[int, ...]
     span: int
+    rounds_to_tf32: bool = False
 
 
 class Address(ctypes.Structure):
@@ -60,7 +62,7 @@ class HeadArguments(ctypes.Structure):
         self.normalizes, self.rotates = bool(node.form.norm), bool(node.form.rotation)
 
 
-def _struct(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structure]:
+def struct_of(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
@@ -81,27 +83,28 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
     fields = [
         ("prefetch_steps", c_uint32),
         ("batch_sizes", c_uint32 * batch_rank),
-        ("grid", _struct("TileGrid", grid)),
+        ("grid", struct_of("TileGrid", grid)),
         ("partials", c_uint64),
         ("counters", c_uint64),
         ("sources", Address),
         ("map_slots", c_uint64),
-        ("tensors", _struct("Tensor", tensor) * (tensors + scales)),
+        ("tensors", struct_of("Tensor", tensor) * (tensors + scales)),
         ("scalars", c_float * max(1, scalars)),
         ("partial_count", c_uint32),
         ("partial_divisor", c_float),
         ("heads", HeadArguments),
         ("end", c_uint64 * 0),
     ]
-    padding = ctypes.c_char * (-ctypes.sizeof(_struct("Head", fields)) % _MAP_ALIGNMENT)
+    padding = ctypes.c_char * (-ctypes.sizeof(struct_of("Head", fields)) % _MAP_ALIGNMENT)
     maps = [("maps", c_uint64 * 16 * tensors), ("edge_maps", c_uint64 * 16 * operands)]
-    return _struct("Arguments", [*fields, ("padding", padding), *maps])
+    return struct_of("Arguments", [*fields, ("padding", padding), *maps])
 
 
 def _prefetch_steps(config: KernelConfig, gpu: Gpu) -> int:
     """Codes take fewer bytes. But a block that starts beside the kernel before would slow its start."""
     deep = config.main_loop == "mixed_input" and 2 * config.shared.bytes > gpu.shared_bytes
-    return -(-_PREFETCH_DEPTH * (2 if deep else 1) // config.tile[2])
+    depth = 2 * _PREFETCH_DEPTH if deep else _PREFETCH_DEPTH // 2 if config.main_loop in PRECISIONS else _PREFETCH_DEPTH
+    return -(-depth // config.tile[2])
 
 
 def arguments_type_of(config: KernelConfig, epilogue: Graph) -> type[ctypes.Structure]:
@@ -169,16 +172,16 @@ def map_shapes(gemm: Gemm, config: KernelConfig) -> Iterator[tuple[int, bool, Ma
             layout = Layout(layout.dtype, 1, 1, 0, 0, (0,), VECTOR_BYTES, True)
         if traits.access != "tma" or layout.rows * layout.columns == 0:
             continue
-        whole, rest = 1, 0
+        whole, rest, rounds = 1, 0, bool(axis) and config.main_loop == "tf32"
         if axis and traits.row_major and gemm.grouping not in (axis, "list"):
             whole, rest = divmod(layout.rows, box_lines)
         if whole:
-            yield place, False, _map_shape(layout.by_lines, gemm, traits, box_lines)
+            yield place, False, _map_shape(layout.by_lines, gemm, traits, box_lines, rounds)
         if rest:
-            yield place, True, _map_shape(layout.by_lines, gemm, traits, rest)
+            yield place, True, _map_shape(layout.by_lines, gemm, traits, rest, rounds)
 
 
-def _map_shape(lines: Layout, gemm: Gemm, traits: TensorTraits, box_lines: int) -> MapShape:
+def _map_shape(lines: Layout, gemm: Gemm, traits: TensorTraits, box_lines: int, rounds_to_tf32: bool) -> MapShape:
     size = lines.dtype.itemsize
     pitch, layer = lines.row_stride * size or VECTOR_BYTES, lines.layer_stride * size or VECTOR_BYTES  # Unused where 0.
     sizes, strides = [lines.columns, lines.rows, lines.layers(gemm.batch)], [pitch, layer]
@@ -188,9 +191,8 @@ def _map_shape(lines: Layout, gemm: Gemm, traits: TensorTraits, box_lines: int) 
         whole_turn = 2**64 // FAR_LINE  # The stride that FAR_LINE steps bring back to the same address.
         sizes.append(FAR_LINE + 1)
         strides.append(whole_turn - pitch % whole_turn * traits.clipped)
-    return MapShape(
-        lines.dtype, tuple(sizes), tuple(strides), (traits.span // size, box_lines, 1, 1)[: len(sizes)], traits.span
-    )
+    box = (traits.span // size, box_lines, 1, 1)[: len(sizes)]
+    return MapShape(lines.dtype, tuple(sizes), tuple(strides), box, traits.span, rounds_to_tf32)
 
 
 class ListTable:

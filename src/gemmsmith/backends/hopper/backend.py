@@ -7,8 +7,8 @@ import torch
 
 from gemmsmith.backends.hopper import compiler, launcher, routing, small
 from gemmsmith.backends.hopper.planning import planner, traits, widening
-from gemmsmith.backends.hopper.source import Source, gemm_source
-from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
+from gemmsmith.backends.hopper.source import Source
+from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Route, SmallKernel
 from gemmsmith.planning.gpus import Gpu
@@ -39,7 +39,9 @@ class Hopper(Backend):
     def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
         if "hopper" not in gpu.backends:
             return f"the {gpu.name} is not a Hopper GPU"
-        return skeleton_obstacle(gemm, (torch.bfloat16, torch.float16))
+        if gemm.plain_dtype == torch.float32 and gemm.is_quantized:
+            return "there is no kernel for float32 operands beside quantised ones"
+        return skeleton_obstacle(gemm, FLOAT_DTYPES)
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         return traits.can_list(gemm, mode.batch_invariant)
@@ -56,10 +58,10 @@ class Hopper(Backend):
         return planner.best_plan(request)
 
     def rivals(self, request: Request, best: Plan, count: int) -> list[Plan]:
-        return planner.HopperSearch(request).rivals(best, count)
+        return planner.rivals(request, best, count)
 
     def shortlist(self, request: Request, most_tokens: int) -> list[Plan]:
-        return planner.HopperSearch(request).shortlist(most_tokens)
+        return planner.shortlist(request, most_tokens)
 
     def bind(self, plan: Plan, device: torch.device) -> Runner:
         return launcher.bind(plan, _open(device))
@@ -71,7 +73,7 @@ class Hopper(Backend):
         return [launch.name for launch in routing.launches_of(node)]
 
     def source_text(self, plan: Plan) -> str:
-        return "".join(f"// {name}\n{text}" for name, text in gemm_source(plan.config, plan.gemm.epilogue).generated)
+        return "".join(f"// {name}\n{text}" for name, text in launcher.source_of(plan).generated)
 
     def sources(self, work: Plan | SmallKernel) -> list[Source]:
         return launcher.sources_of(work) if isinstance(work, Plan) else small.sources_of(work)

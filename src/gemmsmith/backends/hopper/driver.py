@@ -29,6 +29,7 @@ _MAP_TYPES = {
     torch.float16: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
     torch.float32: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
 }
+_ROUNDING_TO_TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32  # To nearest even, as it loads.
 _SWIZZLES = {
     16: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -188,7 +189,7 @@ class Device:
 def _encode(shape: MapShape, address: int) -> Any:
     return _checked(
         driver.cuTensorMapEncodeTiled(
-            _MAP_TYPES[shape.dtype],
+            _ROUNDING_TO_TF32 if shape.rounds_to_tf32 else _MAP_TYPES[shape.dtype],
             len(shape.sizes),
             address,
             list(map(driver.cuuint64_t, shape.sizes)),

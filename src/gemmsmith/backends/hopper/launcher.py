@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper import small
+from gemmsmith.backends.hopper import simt, small
 from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
 from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.widening import weights_of, widened
@@ -28,10 +28,14 @@ Part = tuple[Any, list[Callable[[int], None]]]  # A tensor's part of the argumen
 
 
 def source_of(plan: Plan) -> Source:
+    if plan.schedule.pipeline == "simt":
+        return simt.source_of(plan)
     return gemm_source(plan.config, plan.gemm.epilogue, os.environ.get("GEMMSMITH_DEBUG") == "1")
 
 
 def sources_of(plan: Plan) -> list[Source]:
+    if plan.schedule.pipeline == "simt":
+        return [source_of(plan)]
     widening = [small.widen_source(plan.gemm)] if plan.config.widens(plan.gemm) else []
     padding = [small.pad_source(operand.layout) for operand in plan.config.copied_operands(plan.gemm)]
     return [*widening, *padding, source_of(plan)]
@@ -39,6 +43,8 @@ def sources_of(plan: Plan) -> list[Source]:
 
 def bind(plan: Plan, device: "Device") -> Runner:
     gemm = plan.gemm
+    if plan.schedule.pipeline == "simt":
+        return simt.SimtLauncher(plan, device).launch
     if not plan.config.widens(gemm):
         return _bind_padded(plan, gemm, device)
     wide = widened(gemm)

@@ -1,6 +1,7 @@
 """Prints the two generated headers of a kernel: its constants, and its epilogue's expression."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from gemmsmith.ir.epilogue import Graph
 from gemmsmith.ir.kernels import HEAD_MULTIPLE, HeadForm, Rotation
 from gemmsmith.ir.layout import ROW_SUM_SIZE
 from gemmsmith.ir.pointwise import OPERATIONS
-from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS
+from gemmsmith.planning.schedule import PRECISIONS, SECOND_KERNEL_REDUCTIONS
 
 KERNEL_FOLDER = Path(__file__).with_name("kernel")
 
@@ -71,7 +72,7 @@ def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> S
     operands = config.tensors[1::-1] if config.swap else config.tensors[:2]
     is_sum = config.segment_axis == "k" or config.adapters
     name = gemm_name(
-        [operand.code or operand.dtype for operand in operands],
+        [config.main_loop] if config.main_loop in PRECISIONS else [one.code or one.dtype for one in operands],
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
         config.grouping or ("summed" if is_sum else "segments" if config.segment_axis else None),
@@ -87,6 +88,13 @@ def small_source(main: str, name: str, types: dict[str, torch.dtype], *lines: st
     """Configures a kernel that is no product, with a few types and numbers, and any further lines."""
     named_types = (f"constexpr Type {key} = Type::{_TYPES[dtype]};" for key, dtype in types.items())
     return Source(main, (("config.cuh", "\n".join([*_constants(name, integers), *named_types, *lines, ""])),), name)
+
+
+def expression_source(main: str, name: str, dtypes: Sequence[torch.dtype], epilogue: Graph, **integers: int) -> Source:
+    """As `small_source`, for a kernel that evaluates an epilogue on tensors of these types."""
+    types = f"constexpr Type TYPES[] = {{{', '.join(f'Type::{_TYPES[dtype]}' for dtype in dtypes)}}};"
+    generated = small_source(main, name, {}, types, **integers).generated
+    return Source(main, (*generated, ("expression.cuh", _expression(epilogue))), name)
 
 
 def head_form(form: HeadForm) -> str:
@@ -145,6 +153,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         *_constants(name, integers),
         f"#define SECOND_KERNEL_NAME {name}_finish",
         f"constexpr bool DEBUG = {str(debug).lower()};",
+        f"constexpr bool SWAPPED = {str(config.swap and config.main_loop == 'split').lower()};",
         f"constexpr bool LONG_EPILOGUE = {str(_is_long(config, epilogue)).lower()};",
         f"constexpr Access STORE = Access::{config.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{config.pipeline};",
@@ -197,6 +206,9 @@ def _wgmma_macros(config: KernelConfig) -> list[str]:
     if config.main_loop == "mixed_input":
         a = b if is_wide else "e4m3"
     types = f"k{16 if is_wide else 32}.{sums}.{a}.{b}"
+    if config.main_loop in PRECISIONS:
+        is_wide = config.main_loop == "split"
+        types = "k16.f32.bf16.bf16" if is_wide else "k8.f32.tf32.tf32"
     names = ", ".join(f"%{index}" for index in accumulators)
     operands = ", ".join(f'"+{register}"(at({index}))' for index in accumulators)
     return [

@@ -86,8 +86,7 @@ class Triton(Backend):
 
         if not isinstance(work, Plan):
             return small.kernels_of(work)
-        tf32 = launcher.may_use_tf32(work) and launcher.is_tf32_allowed()
-        return [kernel for kernel, _ in launcher.kernels_of(work, tf32)]
+        return [kernel for kernel, _ in launcher.kernels_of(work)]
 
     def compile(self, source: "Kernel", gpu: Gpu) -> None:
         from gemmsmith.backends.triton.compiler import compiled

@@ -3,7 +3,6 @@
 import itertools
 from array import array
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,28 +10,19 @@ from torch import Tensor
 from gemmsmith.backends.launcher import Launcher, Scratch
 from gemmsmith.backends.naming import gemm_name
 from gemmsmith.backends.triton.compiler import Kernel, graph_function
-from gemmsmith.backends.triton.device import Launch, open_device
+from gemmsmith.backends.triton.device import open_device
 from gemmsmith.backends.triton.kernel import gemm as skeleton
 from gemmsmith.backends.triton.kernel.arguments import MEMBER_WORDS, TENSOR_WORDS, Arguments, Places, Sizes
 from gemmsmith.backends.triton.planning.config import KernelConfig
 from gemmsmith.backends.triton.planning.traits import kernel_layouts
-from gemmsmith.internals import fp32_precision
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.plan import Plan
 
 
-def may_use_tf32(plan: Plan) -> bool:
-    return bool(plan.config.traits.dtype == "float32" and plan.gpu.features.tf32)
-
-
-def is_tf32_allowed() -> bool:
-    return bool(fp32_precision("cuda", "matmul") == "tf32")
-
-
-def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
+def kernels_of(plan: Plan) -> list[tuple[Kernel, int]]:
     """Lists the plan's kernels, each with its count of blocks."""
-    config: KernelConfig = replace(plan.config, tf32=True) if tf32 else plan.config
+    config: KernelConfig = plan.config
     gemm, traits = plan.gemm, config.traits
     strides, copies = _strides_of(gemm), traits.segments if gemm.joined_along else 1
     types = Arguments(
@@ -44,7 +34,7 @@ def kernels_of(plan: Plan, tf32: bool = False) -> list[tuple[Kernel, int]]:
         ("i32",) * len(_batch_of(gemm)),
     )
     name = gemm_name(
-        ["tf32" if tf32 else operand.dtype for operand in traits.tensors[:2]],
+        ["tf32" if config.tf32 else operand.dtype for operand in traits.tensors[:2]],
         config.tile,
         [operand.row_major for operand in traits.tensors[:2]],
         traits.grouping,
@@ -96,7 +86,7 @@ class TritonLauncher(Launcher):
         self._triton = open_device(device)
         super().__init__(plan.choice, self._triton)
         gemm, ragged, (config, _, grid, raster) = plan.gemm, plan.gemm.ragged, plan.choice
-        self._plan, self._side_by_side = plan, len(gemm.members) if gemm.joined_along else 0
+        self._side_by_side = len(gemm.members) if gemm.joined_along else 0
         self._count = len(gemm.tensors) * max(1, self._side_by_side)
         self._table = _table_of(gemm, config.tile) if gemm.grouping == "list" else None
         n = grid.tile_columns * config.tile[1] if gemm.segment_axis == "n" else gemm.n
@@ -109,13 +99,7 @@ class TritonLauncher(Launcher):
             (*_strides_of(gemm), (ragged.offsets_stride if ragged else 0,)),
             _batch_of(gemm),
         )  # fmt: skip
-        self._may_use_tf32 = may_use_tf32(plan)
-        self._kernels: dict[bool, list[Launch]] = {}  # By whether they use TF32.
-        self._load(self._may_use_tf32 and is_tf32_allowed())  # Now, so that no lock is held while it compiles.
-
-    def _load(self, tf32: bool) -> list[Launch]:
-        kernels = [self._triton.kernel(*kernel, self._plan.gpu) for kernel in kernels_of(self._plan, tf32)]
-        return self._kernels.setdefault(tf32, kernels)
+        self._kernels = [self._triton.kernel(*kernel, plan.gpu) for kernel in kernels_of(plan)]
 
     def _enqueue(
         self, tensors: Sequence[Tensor], scalars: Sequence[float], scratch: Scratch | None, stream: int
@@ -131,8 +115,7 @@ class TritonLauncher(Launcher):
             scalars = [scalar for index in range(each) for scalar in scalars[index::each]] or [0.0] * members
         places = Places(*(scratch[:2] if scratch else (0, 0)), *indices)
         argument = Arguments(addresses, tuple(map(float, scalars)) or (0.0,), places, *self._fixed)
-        tf32 = self._may_use_tf32 and is_tf32_allowed()
-        for kernel in self._kernels.get(tf32) or self._load(tf32):
+        for kernel in self._kernels:
             kernel(argument, stream)
 
     def _upload(self, table: "array[int]", addresses: tuple[int, ...]) -> Tensor:

@@ -5,6 +5,7 @@
 #include "scheduler.cuh"
 
 constexpr int WGMMA_M = 64, WGMMA_K = 16;
+constexpr int FP32_K = 32;  // The fp32 values in a line of 128 bytes.
 
 constexpr bool GROUPED = GROUPING != Grouping::none, LISTED = GROUPING == Grouping::list;
 // Segments cut one dimension into a few parts, each with arguments of its own.
@@ -27,6 +28,8 @@ static_assert(CREW == 1 || (WARPGROUPS_M % CREW == 0 && BUNDLE_M == WARP_M && !S
 constexpr int MULTICAST_BLOCKS = CLUSTER_M * CLUSTER_N, CLUSTER_BLOCKS = MULTICAST_BLOCKS * CLUSTER_SPLITS;
 constexpr bool REDUCES_ON_CHIP = REDUCTION == ReductionKind::cluster || REDUCTION == ReductionKind::local;
 constexpr int ON_CHIP_SPLITS = CLUSTER_SPLITS * BLOCK_SPLITS;
+
+constexpr u32 PRODUCER_BARRIER = 15;  // The last named barrier. `ThreadCoords` has the others.
 
 // A block's place in its cluster.
 struct BlockCoords {

@@ -3,14 +3,18 @@
 #include "adapters.cuh"
 #include "load/by_threads.cuh"
 #include "load/by_tma.cuh"
+#include "load/converting.cuh"
 #include "load/dequantizing.cuh"
 #include "load/gathered.cuh"
 #include "load/scales.cuh"
 #include "multiply/fp8.cuh"
+#include "multiply/ieee.cuh"
 #include "multiply/int8.cuh"
 #include "multiply/mixed_input.cuh"
 #include "multiply/mixed_promoting.cuh"
 #include "multiply/plain.cuh"
+#include "multiply/split.cuh"
+#include "multiply/tf32.cuh"
 #include "ptx/barriers.cuh"
 #include "ring.cuh"
 
@@ -25,6 +29,9 @@ template <int INDEX> using LoaderOf = typename Loaders<INDEX>::Loader;
 template <MainLoopKind> struct Multipliers { using Multiply = PlainMultiply; };
 template <> struct Multipliers<MainLoopKind::fp8> { using Multiply = Fp8Multiply; };
 template <> struct Multipliers<MainLoopKind::int8> { using Multiply = Int8Multiply; };
+template <> struct Multipliers<MainLoopKind::split> { using Multiply = SplitMultiply; };
+template <> struct Multipliers<MainLoopKind::tf32> { using Multiply = Tf32Multiply; };
+template <> struct Multipliers<MainLoopKind::ieee> { using Multiply = IeeeMultiply; };
 template <> struct Multipliers<MainLoopKind::mixed_input> {
   static constexpr bool PROMOTES =
       B_IS_FP8 || (Scales<OPERAND_A>::EXIST && !Scales<OPERAND_A>::ARE_BYTES && !is_turned(OPERAND_A));
@@ -51,10 +58,11 @@ class MainLoop {
   // a warpgroup, two more of its warps take the scales.
   static constexpr bool SCALES_APART = SCALED && ONLY_TMA && !LISTED && THREADS - CONSUMER_THREADS == WARPGROUP;
   // Each of these threads arrives once on the stage's barrier. It takes a warp to rewrite a tensor map.
-  static constexpr int OPERAND_THREADS = !ONLY_TMA ? WARPGROUP : LISTED ? WARP : 1;
+  static constexpr int OPERAND_THREADS = !ONLY_TMA || (LISTED && CONVERTS_B) ? WARPGROUP : LISTED ? WARP : 1;
   static constexpr int SCALE_THREADS = !SCALED ? 0 : SCALES_APART ? 2 * WARP : ONLY_TMA ? WARP : WARPGROUP;
   // Those that call `load` in a role that has the operands.
-  static constexpr int LOADING_THREADS = SCALED && !SCALES_APART ? SCALE_THREADS : OPERAND_THREADS;
+  static constexpr int LOADING_THREADS =
+      CONVERTS_B ? WARPGROUP : SCALED && !SCALES_APART ? SCALE_THREADS : OPERAND_THREADS;
 
   DEVICE MainLoop(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 thread)
       : a_(arguments, unit, block, thread), b_(arguments, unit, block, thread),
@@ -91,6 +99,11 @@ class MainLoop {
     if constexpr (SCALES && SCALES_FIRST) load_scales(step, stage, thread);
     if constexpr (ROLE != LoadRole::scales) load_operands(maps, step, stage, thread);
     if constexpr (SCALES && !SCALES_FIRST) load_scales(step, stage, thread);
+  }
+
+  DEVICE static void convert(u32 stage, u32 thread) {
+    if constexpr (CONVERTS_B) Converter<OPERAND_B>::convert(stage, thread);
+    if constexpr (CONVERTS_B && DUAL_SIDE == OPERAND_B) Converter<SECOND>::convert(stage, thread);
   }
 
   DEVICE static void finish_loading() {
@@ -143,8 +156,8 @@ class MainLoop {
  private:
   template <class Reader>
   DEVICE static void release_if(bool is_due, Reader& ring) {
-    if constexpr (MAIN_LOOP == MainLoopKind::fp8 || MAIN_LOOP == MainLoopKind::mixed_input)
-      sync_warp();  // Every lane has read its codes and scales.
+    if constexpr (MAIN_LOOP != MainLoopKind::plain && MAIN_LOOP != MainLoopKind::int8)
+      sync_warp();  // Every lane has read what it takes of the stage into its registers.
     if (is_due) ring.release();
   }
 
@@ -166,7 +179,8 @@ class MainLoop {
 
   // Unless its thread is elected, the assembler wraps each of a warp's TMA instructions in a loop over lanes.
   DEVICE static bool leads(u32 thread) {
-    return OPERAND_THREADS == 1 && LOADING_THREADS == WARP ? elect_one() : thread == 0;
+    if constexpr (OPERAND_THREADS > 1 || LOADING_THREADS == 1) return thread == 0;
+    return (LOADING_THREADS == WARP || warp_uniform(thread / WARP) == 0) && elect_one();
   }
 
   DEVICE void load_operands(const TensorMap* maps, u32 step, u32 stage, u32 thread) const {

@@ -3,8 +3,17 @@
 //
 // Past the end of K a stage holds zeros. Past the last row it may hold anything, since no sum of such a row is stored.
 #pragma once
+#include "ptx/numbers.cuh"
 #include "ptx/wgmma.cuh"
 #include "shared_memory.cuh"
+
+// Neighbours along K.
+struct Octet {
+  static constexpr int LENGTH = 8;
+  Quad quads[2];
+
+  DEVICE float& operator[](int k) { return quads[k / 4].values[k % 4]; }
+};
 
 template <int INDEX>
 struct Operand {
@@ -43,6 +52,22 @@ struct Operand {
     return advance_descriptor(wgmma_descriptor<Tile::SPAN, K_MAJOR ? 16 : Tile::PANEL_BYTES>(start),
                               Shared::STAGE_BYTES, stage);
   }
+
+  // The rest is for fp32, which threads read for themselves.
+  DEVICE static u32 address(u32 stage, u32 row, u32 k) {
+    return Shared::operand(INDEX, stage) + Tile::offset(Source::line(row, k), Source::position(row, k));
+  }
+  // The octet of the row that is `rows` beyond an address, whose k is a multiple of 8.
+  DEVICE static Octet load_octet(u32 address, int rows = 0) {
+    Octet octet;
+#pragma unroll
+    for (int k = 0; k < Octet::LENGTH; k += K_MAJOR ? 4 : 1) {
+      if constexpr (K_MAJOR) octet.quads[k / 4] = load_shared_quad(Tile::beyond(address, rows, k));
+      else octet[k] = decode<Type::fp32>(load_shared<4>(Tile::beyond(address, k, rows)));
+    }
+    return octet;
+  }
+  DEVICE static u32 tf32_of(float value) { return Source::ACCESS == Access::tma ? bits_of(value) : round_to_tf32(value); }
 };
 
 // The operands of each product.

@@ -1,5 +1,6 @@
 // The ring of stages, and its two ends. A stage's `full` barrier orders its loads before its
 // wgmmas; its `empty` barrier orders those wgmmas, in every block that multicasts, before the next loads.
+// Where the producer converts a stage that is full, the wgmmas wait for its `converted` barrier instead.
 #pragma once
 #include "maps.cuh"
 #include "ptx/barriers.cuh"
@@ -25,6 +26,7 @@ DEVICE void initialize_ring(u32 loading_arrivals, u32 lane) {
   for (u32 stage = lane; stage < STAGES; stage += WARP) {
     barrier_initialize(Shared::full(stage), loading_arrivals);
     barrier_initialize(Shared::empty(stage), READING_WARPS * MULTICAST_BLOCKS);
+    if constexpr (CONVERTS_B) barrier_initialize(Shared::converted(stage), WARPGROUP / WARP);
   }
   if (PINGPONG && lane < 2) barrier_initialize(Shared::turn(lane), READING_WARPS);
 }
@@ -58,11 +60,15 @@ class RingWriter {
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
     if (!source_.template load_adapter<ROLE>(arguments_, cursor_.stage, thread_)) load_step(step_++);
     cursor_.advance();
+    if constexpr (CONVERTS_B)
+      if (++unconverted_ > CONVERSION_LAG) convert_oldest();
     return true;
   }
 
   // A block must outlive its cluster's last arrivals on its barriers, and its multicasts to them.
   DEVICE void drain() {
+    if constexpr (CONVERTS_B)
+      while (unconverted_ > 0) convert_oldest();
     MainLoop::finish_loading();
     if constexpr (MULTICAST_BLOCKS > 1)
       for (int stage = 0; stage < STAGES; ++stage, cursor_.advance())
@@ -70,6 +76,18 @@ class RingWriter {
   }
 
  private:
+  // So many loads are in flight behind the stage that is converted, which is the next that the consumers will want.
+  static constexpr u32 CONVERSION_LAG = excess(STAGES, PREFETCH_GAP + 2);
+
+  DEVICE void convert_oldest() {
+    barrier_wait(Shared::full(oldest_.stage), oldest_.parity);
+    MainLoop::convert(oldest_.stage, thread_);
+    fence_async_proxy();  // Orders these stores before wgmma's reads, and before the next load into the stage.
+    sync_warp();
+    if (thread_ % WARP == 0) barrier_arrive(Shared::converted(oldest_.stage));
+    oldest_.advance(), --unconverted_;
+  }
+
   DEVICE void load_step(u32 step) {
     if constexpr (!SUMS_SEGMENTS) return source_.template load<ROLE>(maps_.current(), step, cursor_.stage, thread_);
     const SegmentPlace place = SegmentPlace::of<TILE_K>(arguments_.grid, step);
@@ -83,8 +101,8 @@ class RingWriter {
   Scheduler scheduler_;
   OperandMaps maps_;
   MainLoop source_;
-  u32 thread_, step_ = 0, end_ = 0, first_ = 0, deferred_ = 0;
-  RingCursor cursor_;
+  u32 thread_, step_ = 0, end_ = 0, first_ = 0, deferred_ = 0, unconverted_ = 0;
+  RingCursor cursor_, oldest_;
 };
 
 // Pulls the worker's first steps into L2, which is safe while the previous kernel still runs.
@@ -134,7 +152,7 @@ class RingReader {
 
   DEVICE u32 acquire() {
     const u32 stage = next_.stage;
-    barrier_wait(Shared::full(stage), next_.parity);
+    barrier_wait(CONVERTS_B ? Shared::converted(stage) : Shared::full(stage), next_.parity);
     next_.advance();
     return stage;
   }

@@ -6,24 +6,30 @@
 
 constexpr int SWIZZLE_PERIOD = 1024;
 
-// ROWS x COLUMNS of a tensor as TMA writes and wgmma reads them. Lines are cut into panels SPAN
-// bytes wide, and the 16-byte pieces of a line are permuted so that 8 lines cover all banks.
-template <int INDEX, int ROWS, int COLUMNS>
-struct SwizzledTile {
-  using Source = Matrix<INDEX>;
-  static constexpr int LINES = Source::line(ROWS, COLUMNS), LENGTH = Source::position(ROWS, COLUMNS);
-  static constexpr int SPAN = Source::SPAN, PANEL_LENGTH = SPAN / Source::ELEMENT_BYTES;
+// Lines as TMA writes and wgmma reads them. They are cut into panels SPAN bytes wide,
+// and the 16-byte pieces of a line are permuted so that 8 lines cover all banks.
+template <int LINE_COUNT, int LINE_LENGTH, int ELEMENT_BYTES, int PANEL_SPAN>
+struct SwizzledLines {
+  static constexpr int LINES = LINE_COUNT, LENGTH = LINE_LENGTH, SPAN = PANEL_SPAN, PANEL_LENGTH = SPAN / ELEMENT_BYTES;
   static constexpr int PANELS = ceil_div(LENGTH, PANEL_LENGTH), PANEL_BYTES = LINES * SPAN;
   static constexpr int BYTES = round_up(PANELS * PANEL_BYTES, SWIZZLE_PERIOD);
 
   // Where the hardware is told that a box starts; it applies the permutation itself.
   DEVICE static constexpr u32 unswizzled(u32 line, u32 position) {
-    return position / PANEL_LENGTH * PANEL_BYTES + line * SPAN + position % PANEL_LENGTH * Source::ELEMENT_BYTES;
+    return position / PANEL_LENGTH * PANEL_BYTES + line * SPAN + position % PANEL_LENGTH * ELEMENT_BYTES;
   }
   DEVICE static constexpr u32 offset(u32 line, u32 position) {
     return unswizzled(line, position) ^ line * SPAN / 128 % (SPAN / 16) * 16;
   }
+  // Goes on from an address by a constant, in few instructions. It must not carry within 8 lines or within a panel.
+  DEVICE static constexpr u32 beyond(u32 address, u32 lines, u32 positions) {
+    return (address ^ offset(lines, positions) % SPAN) + offset(lines, positions) / SPAN * SPAN;
+  }
 };
+
+template <int INDEX, int ROWS, int COLUMNS, class Source = Matrix<INDEX>>
+using SwizzledTile =
+    SwizzledLines<Source::line(ROWS, COLUMNS), Source::position(ROWS, COLUMNS), Source::ELEMENT_BYTES, Source::SPAN>;
 
 // How many of an operand's elements one step takes along K, and how many of its rows an element holds.
 template <int INDEX>
@@ -34,6 +40,16 @@ constexpr int ELEMENT_ROWS = is_turned(INDEX) ? 2 : 1;
 
 using TileA = SwizzledTile<OPERAND_A, TILE_M / ELEMENT_ROWS<OPERAND_A>, STEP_LENGTH<OPERAND_A>>;
 using TileB = SwizzledTile<OPERAND_B, TILE_N, STEP_LENGTH<OPERAND_B>>;
+
+// Where wgmma cannot read an fp32 operand B as it lands, the producer rewrites it in its place.
+DEVICE constexpr bool is_tf32_as_loaded(int operand) {
+  return MAIN_LOOP == MainLoopKind::tf32 && TRAITS[operand].row_major && TRAITS[operand].access == Access::tma;
+}
+constexpr bool CONVERTS_B =
+    MAIN_LOOP == MainLoopKind::split || (MAIN_LOOP == MainLoopKind::tf32 && !is_tf32_as_loaded(OPERAND_B));
+using ConvertedB = Conditional<MAIN_LOOP == MainLoopKind::split, SwizzledLines<TILE_N, 3 * TILE_K, 2, 2 * FP32_K>,
+                               SwizzledLines<TILE_N, TILE_K, 4, 4 * FP32_K>>;
+
 template <int INDEX>
 using ChunkTile = SwizzledTile<INDEX, WGMMA_M, CHUNK_N>;
 
@@ -87,8 +103,9 @@ DEVICE constexpr u32 scale_bytes_before(int operand) {
 struct Shared {
   static constexpr u32 STAGING_BYTES = staging_bytes_before<TENSORS>();
   static constexpr u32 VECTOR_BYTES = vector_bytes_before<TENSORS>(), BUNDLE_BYTES = bundle_bytes_before<TENSORS>();
-  static constexpr u32 SECOND_BYTES = DUAL_SIDE == OPERAND_A ? TileA::BYTES : DUAL_SIDE == OPERAND_B ? TileB::BYTES : 0;
-  static constexpr u32 TILE_BYTES = TileA::BYTES + TileB::BYTES + SECOND_BYTES;
+  static constexpr u32 A_BYTES = TileA::BYTES, B_BYTES = larger(TileB::BYTES, CONVERTS_B * ConvertedB::BYTES);
+  static constexpr u32 SECOND_BYTES = DUAL_SIDE == OPERAND_A ? A_BYTES : DUAL_SIDE == OPERAND_B ? B_BYTES : 0;
+  static constexpr u32 TILE_BYTES = A_BYTES + B_BYTES + SECOND_BYTES;
   static constexpr u32 STAGE_BYTES = TILE_BYTES + round_up(scale_bytes_before(FIRST_INPUT), SWIZZLE_PERIOD);
   static constexpr u32 ACCUM_BYTES = PRODUCTS * WGMMA_M * CHUNK_N * sizeof(float);
   // What one warpgroup receives in an on-chip reduction. Inboxes reuse the drained ring.
@@ -102,7 +119,8 @@ struct Shared {
   static constexpr u32 INPUT_BARRIERS = VECTORS + CONSUMERS * VECTOR_BYTES;
   static constexpr u32 FULL = INPUT_BARRIERS + 8 * CONSUMERS * STAGING_BUFFERS;
   static constexpr u32 EMPTY = FULL + 8 * STAGES;
-  static constexpr u32 TURNS = EMPTY + 8 * STAGES;
+  static constexpr u32 CONVERTED = EMPTY + 8 * STAGES;
+  static constexpr u32 TURNS = CONVERTED + 8 * STAGES * CONVERTS_B;
   static constexpr u32 INBOX_BARRIERS = TURNS + 8 * 2;
   static constexpr u32 TICKET = INBOX_BARRIERS + 8 * CONSUMERS;
   static constexpr u32 RING = round_up(TICKET + 8, SWIZZLE_PERIOD);
@@ -127,11 +145,12 @@ struct Shared {
   }
   DEVICE static u32 full(u32 stage) { return shared_base() + FULL + 8 * stage; }
   DEVICE static u32 empty(u32 stage) { return shared_base() + EMPTY + 8 * stage; }
+  DEVICE static u32 converted(u32 stage) { return shared_base() + CONVERTED + 8 * stage; }
   DEVICE static u32 turn(u32 team) { return shared_base() + TURNS + 8 * team; }
   DEVICE static u32 inbox_barrier(u32 consumer) { return shared_base() + INBOX_BARRIERS + 8 * consumer; }
   DEVICE static u32 ticket() { return shared_base() + TICKET; }
   DEVICE static u32 operand(int index, u32 stage) {
-    const u32 before = (place_of(index) > OPERAND_A) * TileA::BYTES + (place_of(index) > OPERAND_B) * TileB::BYTES;
+    const u32 before = (place_of(index) > OPERAND_A) * A_BYTES + (place_of(index) > OPERAND_B) * B_BYTES;
     return shared_base() + RING + stage * STAGE_BYTES + before;
   }
   template <int INDEX>

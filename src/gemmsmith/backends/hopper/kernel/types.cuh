@@ -26,7 +26,7 @@ constexpr u32 E8M0_ONE = 127, E8M0_NAN = 255;
 // An element of e2m1 or uint4 is a byte of two. The last two are as in `formats/table.py`.
 enum class Type { bf16, fp16, fp32, boolean, e4m3, e5m2, e2m1, e8m0, uint4, int8, scale_and_zero, wide_scale_and_zero };
 enum class Partial { none, sum, amax, logsumexp, row_sum };  // The last is one that the next epilogue finishes.
-enum class MainLoopKind { plain, fp8, int8, mixed_input };
+enum class MainLoopKind { plain, fp8, int8, mixed_input, split, tf32, ieee };  // The last three are fp32's.
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.

@@ -12,7 +12,8 @@ from gemmsmith.backends.hopper.planning.config import (
     WGMMA_M,
     oriented,
 )
-from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K
+from gemmsmith.backends.hopper.planning.quantized import CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, is_turned, stored_length
 from gemmsmith.planning.elementwise import Numbers, distinct, floor_div, larger, smaller
 from gemmsmith.planning.extent import Tiling
@@ -27,7 +28,7 @@ _CLUSTER_SPLITS = (2, 3, 4, 8)
 _WIDTHS = (*range(8, 128, 8), *range(128, LONGEST_SIDE + 1, 16))
 _PLAIN_K = 64  # A line of 128 bytes.
 _MOST_ACCUMULATORS = 256 * 208  # The rest of an SM's registers are needed for other things.
-_LEAST_SHARED_K = 512  # No reduction pays under this.
+_LEAST_SHARED_K = 512  # No reduction pays under this, or in fp32 under half as much.
 
 
 class Sharing(NamedTuple):
@@ -60,7 +61,7 @@ class Axes(NamedTuple):
 
     @property
     def plain_k(self) -> int:
-        return _PLAIN_K if self.main_loop == "plain" else SCALED_K
+        return _PLAIN_K if self.main_loop == "plain" else SCALED_K if self.main_loop in CODED_LOOPS else FP32_K
 
     def tiles(self, m: int, n: int, least_k: int, most_k: int) -> Iterator[Tile]:
         """Yields the plainest tile, and then all that are no larger than a product of up to these sizes can use."""
@@ -101,7 +102,7 @@ class Axes(NamedTuple):
             in_clusters &= on_chip == splits or not self.mode.batch_invariant
             return [Sharing("last_arrival"), Sharing("serial"), *[Sharing("cluster", on_chip)] * in_clusters]
         sharings = [Sharing()]
-        if most_k < _LEAST_SHARED_K:
+        if most_k < _LEAST_SHARED_K * min(_PLAIN_K, self.plain_k) // _PLAIN_K:
             return sharings
         if not splits and (self.both_traits[0].grouping or self.mode.reserved_sms):
             sharings.append(Sharing("last_arrival"))  # Groups stay one launch, and a second kernel takes every SM.
@@ -133,7 +134,7 @@ class Axes(NamedTuple):
         if self.asked.load:
             return (self.asked.load,)
         addressable = all(operand.access != "threads" for operand in self.both_traits[0].operands)
-        return ("tma",) if addressable or self.main_loop != "plain" else ("tma", "threads")
+        return ("tma",) if addressable or self.main_loop in CODED_LOOPS else ("tma", "threads")
 
     def _sides(self, swap: bool, m: int, n: int) -> list[list[int]]:
         """Lists heights and widths in the kernel's coordinates, each up to the first that covers the product."""
@@ -150,13 +151,13 @@ class Axes(NamedTuple):
     def _depths(self, least_k: int, most_k: int) -> list[int]:
         plain = self.main_loop == "plain"
         if self.mode.batch_invariant and self.asked.split_k != 1:
-            return [INVARIANT_TILE_K if plain else SCALED_K]
-        depths = [depth for depth in (64, 128, 256) if depth == self.plain_k or self.plain_k < depth < 2 * most_k]
+            return [INVARIANT_TILE_K if plain else self.plain_k]
+        depths = [self.plain_k, *(deep for deep in (2 * self.plain_k, 4 * self.plain_k) if deep < min(2 * most_k, 512))]
         if plain and (self.asked.stages or 0) > 8:  # A ring that the user wants deep may need shallow stages.
             depths.append(2 * WGMMA_K)
         if plain and least_k <= 2 * WGMMA_K:
             depths.append(WGMMA_K if least_k <= WGMMA_K else 2 * WGMMA_K)
-        return depths
+        return depths + [WGMMA_K] * (self.main_loop == "ieee" and least_k <= 3 * WGMMA_K)
 
     def _on_chip_splits(self, splits: int, reduction: str | None) -> int:
         """Spreads the splits evenly over as few workers as can hold them. The count depends only on the schedule."""

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.config import MOST_CONSUMERS, WGMMA_M, KernelConfig
+from gemmsmith.backends.hopper.planning.config import MOST_CONSUMERS, WARPGROUP, WGMMA_M, KernelConfig
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, converted_bytes, is_tf32_as_loaded
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
@@ -18,6 +19,7 @@ from gemmsmith.planning.gpus import GPUS
 _SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
+_PIECE_BYTES = 80  # What a thread reads and writes to split 8 values.
 _HALF_OF_AN_SM = half_of_an_sm(GPUS["h100"])
 _MOST_EXCESS = 0.5  # No race had blocks whose loads pass the steady rate by more.
 _TIE_BREAK = 0.003  # Where configs are this close, the plainer one wins, which more products then share.
@@ -77,12 +79,15 @@ class _Step(NamedTuple):
 def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates) -> BlockCost:
     """`lines` are those of the caller's a and b."""
     (m, n, k), shared, teams = config.tile, config.shared, 2 if config.pipeline == "pingpong" else 1
-    flops = config.tensors[1].dtype.itemsize * config.products * m * n * k
+    flops = config.tensors[1].dtype.itemsize * config.products * m * n * k * (3 if config.main_loop == "split" else 1)
+    powers = {"fp8": rates.fp8_power, "mixed_input": rates.decoding_power, "split": rates.split_power}
+    converting = _converting_us(config, rates)
     oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
     slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
+    held += bool(converting)
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
     further = max(0, sum(tensor.access == "tma" for tensor in config.tensors[1 + config.products :]) - 1)
     chunking = batches * rates.staged_batch / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
@@ -96,12 +101,12 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
         slice_m=config.warp_tile[config.swap],
         slice_n=config.warp_tile[not config.swap],
         multiplying=multiplying,
-        issuing=rates.issue + rates.issued_box * (a.boxes + b.boxes),
+        issuing=rates.issue + rates.issued_box * (a.boxes + b.boxes) + converting,
         staging=staging,
         latency=rates.load_latency / max(1, shared.stages - held),
         slowdown=slowdown + _TIE_BREAK * oddities,
         starting=shared.stages * (rates.stage_start + filling),
-        flops=flops * {"fp8": rates.fp8_power, "mixed_input": rates.decoding_power}.get(config.main_loop, 1),
+        flops=flops * powers.get(config.main_loop, 1),
         stage_bytes=shared.stage_bytes,
         drift=_drift(config, multiplying, rates),
         accumulator_bytes=4 * config.products * m * n,
@@ -152,15 +157,46 @@ def _drift(config: KernelConfig, step_us: Numbers, rates: Rates) -> Numbers:
 def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:
     """`warpgroups` multiply at once."""
     (m, n, k), warp_n = config.tile, config.warp_tile[1]
+    if config.main_loop == "ieee":
+        loading = rates.ieee_loads * WGMMA_M / config.warp_tile[0]
+        return 2 * config.products * m * n * k / rates.ieee_flops * (1 + loading)
+    if config.main_loop in ("split", "tf32") and not is_tf32_as_loaded(config.main_loop, config.tensors[0]):
+        return _from_registers_us(config, flops, warpgroups, rates)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])
     wgmma_bytes = config.products * m // WGMMA_M * (n // warp_n) * (WGMMA_M * a + warp_n * b)
     arithmetic = flops / rates.sm_flops
-    reading = (wgmma_bytes + config.shared.stage_bytes) / rates.sm_shared_bytes
+    reading = (wgmma_bytes + config.shared.stage_bytes + _converting_bytes(config)) / rates.sm_shared_bytes
     time = larger(arithmetic, reading)
     if config.main_loop in UNSCALED_LOOPS:  # Two products halve each wgmma's width, so both limits are often close.
         return slowest(arithmetic, reading) if config.products == 2 else time
     step = _Step(arithmetic, time, config.products * m // WGMMA_M * k // SCALED_K, warpgroups)
     return (_promoting_us if config.main_loop == "fp8" else _decoding_us)(config, step, rates)
+
+
+def _converting_bytes(config: KernelConfig) -> int:
+    """Counts what the producer reads and writes of a stage's fp32 b."""
+    written = converted_bytes(config.main_loop, config.tensors[1])
+    return config.loaded_tile[1] * config.tile[2] * (4 + written) if written else 0
+
+
+def _converting_us(config: KernelConfig, rates: Rates) -> Numbers:
+    if not (nbytes := _converting_bytes(config)):
+        return 0.0
+    pieces = math.ceil(nbytes / _PIECE_BYTES / WARPGROUP) * (1 + rates.transposing * (not config.tensors[1].row_major))
+    return rates.conversion + rates.converted_piece * pieces
+
+
+def _from_registers_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:
+    """Each warpgroup reads its fp32 fragments and multiplies in turn, and the others fill its gaps."""
+    (m, n, k), warp_n, splits = config.tile, config.warp_tile[1], config.main_loop == "split"
+    rounds = config.products * m // WGMMA_M * (n // warp_n) * k // FP32_K
+    wgmmas = rounds * (12 if splits else 4)
+    arithmetic = larger(flops / rates.sm_flops, wgmmas * rates.register_wgmma)
+    loaded = 4 * k * sum(config.loaded_tile[:2])
+    nbytes = loaded + _converting_bytes(config) + rounds * WGMMA_M * LINE_BYTES + wgmmas * warp_n * SECTOR_BYTES
+    gaps = rounds * (rates.splitting + rates.split_promotion * warp_n if splits else rates.tf32_fragments)
+    busy = arithmetic * (1 + rates.split_gaps * (warpgroups < 3))
+    return slowest(busy, nbytes / rates.sm_shared_bytes, (arithmetic + gaps) / warpgroups)
 
 
 def _promoting_us(config: KernelConfig, step: _Step, rates: Rates) -> Numbers:

@@ -116,7 +116,7 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True  # As in the gradient of experts' gate.
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
-    by_registers = any(one.access == "threads" and one.vector_bytes == one.dtype.itemsize for one in config.tensors[:2])
+    by_registers = any(one.access == "threads" and one.vector_bytes < 4 for one in config.tensors[:2])
     if by_registers and 0 < config.threads.producer_registers < 120:
         return True  # With few loads in flight, a list took over three times as long.
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
@@ -133,5 +133,5 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if not traits.bundled_outputs:
         gated_tree = config.reduction == "tree" and config.products == 2 and config.main_loop == "fp8"
         return spare < (72 if gated_tree else 40 if config.consumers == MOST_CONSUMERS else 0)
-    wanted = {"plain": 64, "int8": 64, "fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}[config.main_loop]
+    wanted = {"fp8": 32, "mixed_input": 72 if warp_m > 64 else 56}.get(config.main_loop, 64)
     return spare < wanted or config.shared.stages < _SHALLOWEST_RING

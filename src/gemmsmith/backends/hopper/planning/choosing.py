@@ -34,7 +34,7 @@ class Weight(NamedTuple):
     can_widen: bool
 
     def most_kernels(self, band: Band) -> int:
-        counts = _GROUPED_KERNELS if self.traffic.grouping else _KERNELS[self.traffic.main_loop]
+        counts = _GROUPED_KERNELS if self.traffic.grouping else _KERNELS.get(self.traffic.main_loop, _KERNELS["plain"])
         counts = _WIDENING_KERNELS if self.can_widen else counts
         return counts[min(band.number, len(counts) - 1)]
 

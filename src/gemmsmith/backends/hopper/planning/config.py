@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, SCALED_K, UNSCALED_LOOPS
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, converted_bytes, is_tf32_as_loaded
+from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import (
     MAP_BYTES,
     SharedMemory,
@@ -28,7 +29,8 @@ WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 
-_FRAGMENT_REGISTERS, _QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 32, 8
+_FRAGMENT_REGISTERS = {"mixed_input": 32, "split": 24, "tf32": 16, "ieee": 16}
+_QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 8
 _MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
 
@@ -164,7 +166,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     if traits.main_loop is None:
         raise ScheduleError(f"swap={asked.swap} would make an operand that must be decoded wgmma's second")
     _check_tile(tile, asked)
-    if traits.main_loop != "plain":
+    if traits.main_loop in CODED_LOOPS:
         _check_quantized(asked)
         if traits.grouping == "k" and tile[2] != SCALED_K:
             raise ScheduleError(f"tile={asked.tile} must be {SCALED_K} deep, or it would read the next group's codes")
@@ -182,6 +184,8 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     if traits.segments > 1 and asked.load == "threads":
         raise ScheduleError("load='threads' cannot load segments")
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
+    if traits.precision:
+        _check_fp32(traits.precision, operands, asked)
     adapter_operands: tuple[TensorTraits, ...] = ()
     if traits.adapters:
         plain = traits._replace(operands=traits.adapters[0])
@@ -192,8 +196,8 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         raise ScheduleError(f"tile={asked.tile} leaves room for only one stage beside the quantised results")
     gap = asked.prefetch_gap
     if gap is None:
-        gap = int(_gap_pays(traits, warp_tile, shared.stages, asked))
-    threads = _threads(warp_tile, traits, consumers, shared, asked, gpu)
+        gap = int(_gap_pays(traits, warp_tile, shared, asked))
+    threads = _threads(tile, warp_tile, traits, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
     update = (asked.tensormap_update or "shared") if traits.grouping == "list" else None
     return KernelConfig(
@@ -204,8 +208,11 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     )  # fmt: skip
 
 
-def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], stages: int, asked: Schedule) -> bool:
+def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], shared: SharedMemory, asked: Schedule) -> bool:
     """Leaving wgmmas in flight holds a stage longer. With codes, that pays only where the loads are well ahead."""
+    stages = shared.stages
+    if traits.precision and not is_tf32_as_loaded(traits.precision, shared.tensors[0]):
+        return False
     if traits.main_loop in UNSCALED_LOOPS:
         return stages > 1 and not (traits.main_loop == "int8" and asked.reduction == "local")
     if stages < 3 or asked.reduction == "local":
@@ -234,6 +241,16 @@ def _check_quantized(asked: Schedule) -> None:
         raise ScheduleError("prefetch_gap must be 0 or 1 with a quantised operand, and 0 with reduction='local'")
     if asked.load == "threads":
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
+
+
+def _check_fp32(precision: str, operands: tuple[TensorTraits, TensorTraits], asked: Schedule) -> None:
+    assert asked.tile
+    if precision != "ieee" and asked.tile[2] % FP32_K:
+        raise ScheduleError(f"tile={asked.tile} needs its k to be a multiple of {FP32_K} with precision={precision!r}")
+    if asked.prefetch_gap and not is_tf32_as_loaded(precision, operands[0]):
+        raise ScheduleError("prefetch_gap must be 0 where an fp32 operand passes through registers")
+    if asked.pipeline == "unspecialized" and converted_bytes(precision, operands[1]):
+        raise ScheduleError(f"precision={precision!r} needs a producer to convert an operand; use another pipeline")
 
 
 def _check_quantized_outputs(
@@ -316,7 +333,7 @@ def _operands(
         if copied and traits.grouping == "list":
             raise ScheduleError("load='tma' needs every address and stride of a list to be a multiple of 16 bytes")
         # The copy has a line for each index of a ragged axis, and is K-major for a main loop of codes.
-        if copied and (traits.grouping in axes or traits.main_loop != "plain"):
+        if copied and (traits.grouping in axes or traits.main_loop in CODED_LOOPS):
             operand = operand._replace(row_major=traits.grouping != "k")
         if operand.access != "tma" and sharers > 1:
             reason = "load='threads'" if by_threads else f"a load of {operand.access} rows"
@@ -329,7 +346,7 @@ def _operands(
         span = _span(line_bytes)
         if not operand.row_major and operand.access == "tma" and warp_rows == rows:
             span = _covering_span(line_bytes)
-        if not operand.row_major and warp_rows < rows and 2 * warp_rows % span:
+        if not operand.row_major and warp_rows < rows and max(2, operand.dtype.itemsize) * warp_rows % span:
             raise ScheduleError(f"warp_tile={asked.warp_tile} must be in multiples of 16 for this operand layout")
         operand = operand._replace(span=span)
         if sharers > most_sharers(operand, rows, tile[2]):
@@ -365,9 +382,12 @@ def _covering_span(line_bytes: int) -> int:
 
 def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
     """Counts what a consumer holds through the main loop: accumulators, any to be promoted, and decoded values."""
-    promotes = bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
+    promotes = traits.main_loop == "split" or bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
     accumulators = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
-    return accumulators + promotes * warp_tile[1] // 2 + _FRAGMENT_REGISTERS * (traits.main_loop == "mixed_input")
+    fragments = _FRAGMENT_REGISTERS.get(traits.main_loop or "", 0)
+    if traits.main_loop in ("tf32", "ieee"):  # These hold all their rows at once.
+        fragments *= warp_tile[0] // WGMMA_M * (not is_tf32_as_loaded(traits.main_loop, traits.operands[0]))
+    return accumulators + promotes * warp_tile[1] // 2 + fragments
 
 
 def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
@@ -384,7 +404,7 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
             return 56
         if {operand.access for operand in operands} == {"gathered", "tma"} and len(traits.inputs + traits.outputs) > 4:
             return 56  # The gradient of a gate needs the rest.
-        by_registers = any(operand.vector_bytes == operand.dtype.itemsize for operand in operands)
+        by_registers = any(operand.vector_bytes < 4 for operand in operands)
         plenty = 120 if traits.grouping == "list" else 136  # A list's kernels spill at 136.
         return plenty if by_registers and accumulators <= 128 else 72
     if all(traits.scales) and traits.main_loop == "mixed_input" and consumers == MOST_CONSUMERS:
@@ -394,23 +414,38 @@ def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, s
     return 24 if accumulators > 192 and traits.main_loop in UNSCALED_LOOPS else 40 if consumers == 2 else 32
 
 
+def _converter_registers(tile: tuple[int, int, int], traits: GemmTraits, shared: SharedMemory) -> int:
+    """Counts the registers of a producer that holds all of a stage's b as it converts it, or returns 0."""
+    if not converted_bytes(traits.main_loop, shared.tensors[1]):
+        return 0
+    is_plain = all(operand.access == "tma" for operand in shared.tensors[:2]) and not traits.grouping
+    return -(-tile[1] * tile[2] // (8 * WARPGROUP)) * 8 + (48 if is_plain else 72)
+
+
 def _threads(
-    warp_tile: tuple[int, int], traits: GemmTraits, consumers: int, shared: SharedMemory, asked: Schedule, gpu: Gpu
-) -> Threads:
+    tile: tuple[int, int, int], warp_tile: tuple[int, int], traits: GemmTraits, consumers: int, shared: SharedMemory,
+    asked: Schedule, gpu: Gpu,
+) -> Threads:  # fmt: skip
     accumulators, products = held_registers(warp_tile, traits), traits.products
-    by_threads = any(operand.access != "tma" for operand in shared.tensors[:2])
+    converting = _converter_registers(tile, traits, shared)
+    by_threads = converting or any(operand.access != "tma" for operand in shared.tensors[:2])
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
     wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
     wanted += _QUANTIZING_REGISTERS * bool(traits.bundled_outputs) + _TREE_REGISTERS * (asked.reduction == "tree")
 
-    if shared.bytes <= half_of_an_sm(gpu) and wanted <= _register_limit(count, 2):
+    if shared.bytes <= half_of_an_sm(gpu) and max(wanted, converting) <= _register_limit(count, 2):
         return Threads(count, 2, _register_limit(count, 2), 0)
     threads = Threads(count, 1, _register_limit(count), 0)
+    if converting > threads.consumer_registers:
+        raise ScheduleError(
+            f"tile={asked.tile} needs {converting} registers for each thread that converts an operand and can have "
+            f"{threads.consumer_registers}; use a smaller tile"
+        )
     if producers and consumers > 1 and wanted > threads.consumer_registers:
         count = (consumers + 1) * WARPGROUP
-        kept = _producer_registers(accumulators, traits, consumers, shared)
+        kept = converting or _producer_registers(accumulators, traits, consumers, shared)
         pool = _register_limit(count) * (consumers + 1)
         threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
     if accumulators + _SPARE_REGISTERS > threads.consumer_registers:

@@ -72,7 +72,7 @@ class CostModel(NamedTuple):
 
     def _largeness(self) -> Numbers:
         """Returns how far the product counts as large, from 0 to 1."""
-        if self.traffic.main_loop != "plain":
+        if self.traffic.main_loop not in ("plain", "tf32", "split"):
             return 0.0
         return smaller(1.0, larger(0.0, smaller(self.extent.m, self.extent.n) / _LARGE_SIDE - 1))
 

@@ -4,16 +4,19 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from gemmsmith.backends.hopper.planning import simt
 from gemmsmith.backends.hopper.planning.axes import Axes
 from gemmsmith.backends.hopper.planning.choosing import Weight, favourites, winners_of
 from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, oriented
 from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.fp32 import precision_of
 from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import with_fixed_order
@@ -28,6 +31,13 @@ def best_plan(request: Request) -> Plan:
     gemm, gpu, asked, mode = request
     if asked.warps:
         raise ScheduleError("warps is for backend='triton'; the Hopper back end takes warp_tile")
+    if asked.pipeline == "simt":
+        return simt.best_plan(request)
+    if simt.is_wanted(request):
+        plan = simt.best_plan(request)
+        if max(gemm.m, gemm.n) <= simt.THIN:
+            return plan
+        return min(plan, HopperSearch(request).best_plan(), key=lambda plan: plan.estimated_us)
     if mode.batch_invariant:
         asked = with_fixed_order(asked, gemm)
     reasons = must_dequantize(gemm, mode.batch_invariant)
@@ -44,26 +54,49 @@ def best_plan(request: Request) -> Plan:
 def check_schedule(request: Request) -> None:
     """Raises if no product at all could run with this schedule."""
     gemm, gpu, asked, mode = request
+    if asked.pipeline == "simt":
+        return simt.check_schedule(asked)
     aligned, extent = aligned_traits(gemm.grouping), Extent(1, 1, 1, 1)
     Space(Axes((aligned, aligned), asked, gpu, mode), Traffic.of(gemm, aligned, "m"), extent, extent)
 
 
+def rivals(request: Request, best: Plan, count: int) -> list[Plan]:
+    if request.asked.pipeline == "simt":
+        return simt.SimtSearch(request).rivals(best, count)
+    thin = simt.SimtSearch(request).rivals(best, count // 2) if simt.is_wanted(request) else []
+    return thin + HopperSearch(request).rivals(best, count - len(thin))
+
+
+def shortlist(request: Request, most_tokens: int) -> list[Plan]:
+    if request.asked.pipeline == "simt":
+        return simt.SimtSearch(request).shortlist(most_tokens)
+    thin = simt.SimtSearch(request).shortlist(most_tokens) if simt.is_wanted(request, 1) else []
+    return HopperSearch(request).shortlist(most_tokens) + thin
+
+
 class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        gemm, gpu, _, mode = request
+        gemm, gpu, asked, mode = request
+        k = sum(segment.k for segment in gemm.segments) if gemm.is_sum else gemm.k
+        super().__init__(request._replace(gemm=gemm.in_precision(precision_of(gemm, asked, mode, k))))
         self._sizes = self.extent.as_ragged(gemm.token_axis) if self.extent.members else self.extent
         self._tokens, self._can_widen = getattr(self._sizes, gemm.token_axis), can_widen(gemm, mode)
-        self._weight = self._weight_of(self._widens(self._tokens))
+        self._weight = self._weight_of(self.request.gemm, self._tokens)
         self._axes = self._weight.axes
         self._model = CostModel.of(self._weight.traffic, self.extent, gpu, rates_of(gpu))
 
     def _widens(self, tokens: int) -> bool:
         return self._can_widen and tokens > MOST_DECODED_ROWS
 
-    def _weight_of(self, widens: bool) -> Weight:
-        gemm, gpu, asked, mode = self.request
-        gemm, axis = widened(gemm) if widens else gemm, gemm.token_axis
+    def _weight_in(self, band: Band) -> Weight:
+        gemm, _, asked, mode = self.request
+        if gemm.token_axis == "k" and not gemm.members:
+            gemm = gemm.in_precision(precision_of(gemm, asked, mode, band.last))
+        return self._weight_of(gemm, band.last)
+
+    def _weight_of(self, gemm: Gemm, tokens: int) -> Weight:
+        _, gpu, asked, mode = self.request
+        gemm, axis = widened(gemm) if self._widens(tokens) else gemm, gemm.token_axis
         both_traits = both_traits_of(gemm)
         traffic = Traffic.of(gemm, both_traits[0], axis)
         axes = Axes(both_traits, asked, gpu, mode)
@@ -89,9 +122,7 @@ class HopperSearch(Search):
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
         bands = [part for band in bands_up_to(most_tokens) for part in self._parts_of(band)]
-        winners = [
-            pair for band in bands for pair in winners_of(self._weight_of(self._widens(band.last)), band).items()
-        ]
+        winners = [pair for band in bands for pair in winners_of(self._weight_in(band), band).items()]
         winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
         return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 

@@ -9,7 +9,8 @@ from gemmsmith.ir.layout import VECTOR_BYTES
 SCALED_K = 128  # A round: the most of K that is summed between two promotions.
 ADAPTER_K = 32  # An adapter's step takes as many bytes as SCALED_K codes of four bits.
 PIECE = 32  # The neighbours on a line that a thread codes or dequantises at once.
-UNSCALED_LOOPS = ("plain", "int8")  # Those whose wgmmas follow each other with nothing between.
+CODED_LOOPS = ("fp8", "int8", "mixed_input")  # Those that take an operand as codes.
+UNSCALED_LOOPS = ("plain", "int8", "tf32")  # Those whose wgmmas follow each other with nothing between.
 _LEAST_BLOCK = 16
 
 

@@ -68,6 +68,19 @@ class Rates(NamedTuple):
     mixed_input_crowding: float = 1.06  # How much of a further wave it costs to put two blocks on an SM.
     ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
+    # fp32 steps.
+    splitting: float = 0.12  # What a warpgroup takes besides its wgmmas, for a round of 64 rows by 32 of K,
+    split_promotion: float = 0.0005  # and for each of its columns.
+    split_gaps: float = 0.05  # The idle share of the tensor cores, with two warpgroups.
+    tf32_fragments: float = 0.08  # As `splitting`, for TF32 through registers.
+    register_wgmma: float = 0.009  # The least that one from registers takes, however narrow.
+    conversion: float = 0.15  # The producer's time for a stage,
+    converted_piece: float = 0.06  # and for each piece of a thread's,
+    transposing: float = 0.3  # with this extra cost where lines run across K.
+    ieee_flops: float = 3.3e5
+    ieee_loads: float = 0.5  # Extra cost, where a thread has two rows to use a column on.
+    split_power: float = 1.0  # As `fp8_power`.
+
     # What all SMs share.
     l2_bytes: float = 7.34e6
     l2_straddling: float = 0.253  # These four are extra costs to L2: straddling lines,

@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from gemmsmith.backends.hopper.planning.fp32 import converted_bytes
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K
 from gemmsmith.backends.hopper.planning.traits import (
     BUNDLED,
@@ -48,6 +49,7 @@ class SharedMemory(NamedTuple):
     inbox_bytes: int
     group_bytes: int
     staging_batch: int = 1  # How many chunks are staged between one pair of barriers.
+    stage_barriers: int = 2
 
     @property
     def epilogue_bytes(self) -> int:
@@ -60,7 +62,7 @@ class SharedMemory(NamedTuple):
         return self._bytes_with(self.stages)
 
     def _bytes_with(self, stages: int) -> int:
-        barriers = 8 * (2 * stages + 2 + self.consumers + 1)
+        barriers = 8 * (self.stage_barriers * stages + 2 + self.consumers + 1)
         ring = max(stages * self.stage_bytes, self.consumers * self.inbox_bytes)
         return _round_up(self.epilogue_bytes + barriers, _SWIZZLE_PERIOD) + ring
 
@@ -101,13 +103,18 @@ def fit_shared_memory(
     operands = [pair[side] for side in sides]
     scale_words = sum([tile[side] * tile[2] // SCALED_K * round_words(traits.staged_scales(side)) for side in sides])
     stage_bytes = _round_up(4 * scale_words, _SWIZZLE_PERIOD)
+    converted = _round_up(tile[1] * tile[2] * converted_bytes(traits.main_loop, pair[1]), _SWIZZLE_PERIOD)
     for operand, side in zip(operands, sides, strict=True):
-        stage_bytes += _tile_bytes(operand, stored_rows(operand, tile[side]), stored_length(operand, tile[2]))
+        loaded = _tile_bytes(operand, stored_rows(operand, tile[side]), stored_length(operand, tile[2]))
+        stage_bytes += max(loaded, converted * side)
     storing = _Storing(asked.store, asked.reduction, asked.on_chip_splits)
     epilogues = _epilogues(traits, warp_tile, consumers, storing)
 
     def with_ring(stages: int) -> Iterator[SharedMemory]:
-        return (SharedMemory((*operands, *one.tensors), one.store, stages, stage_bytes, *one[4:]) for one in epilogues)
+        for one in epilogues:
+            yield SharedMemory(
+                (*operands, *one.tensors), one.store, stages, stage_bytes, *one[4:-1], 2 + bool(converted)
+            )
 
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     for modest in with_ring(least_stages):

@@ -64,6 +64,7 @@ class GemmTraits(NamedTuple):
     segments: int = 1
     heads: HeadForm | None = None  # Of the last output, if it passes through a rotary.
     adapters: tuple[tuple[TensorTraits, TensorTraits], ...] = ()  # The operands of each.
+    precision: str | None = None
 
     @property
     def bundled_outputs(self) -> int:
@@ -96,7 +97,7 @@ class GemmTraits(NamedTuple):
 
     @property
     def main_loop(self) -> str | None:
-        return main_loop_of(self.operands[0].dtype, self.operands[1].dtype)
+        return self.precision or main_loop_of(self.operands[0].dtype, self.operands[1].dtype)
 
     @property
     def products(self) -> int:
@@ -161,6 +162,7 @@ def traits_of(whole: Gemm) -> GemmTraits:
         1 + len(others),
         _heads_of(segments),
         tuple([traits_of(adapter).operands for adapter in whole.adapters]),
+        whole.precision,
     )
 
 
@@ -175,7 +177,8 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
     sums finished by `Reduce`, in another order.
     """
     first, *others = segments = gemm.segments
-    if first.plain_dtype not in _HALVES or gemm.batches > 1 or not _can_adapt(first, gemm.adapters):
+    has_kernel = first.plain_dtype in _HALVES or (first.plain_dtype == torch.float32 and not first.is_quantized)
+    if not has_kernel or gemm.batches > 1 or not _can_adapt(first, gemm.adapters):
         return False
     if any(must_dequantize(segment, batch_invariant) for segment in segments):
         return False
@@ -183,7 +186,7 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
     if traits.row_sums and (len(traits.row_sums) > 1 or traits.bundled_outputs or batch_invariant):
         return False
     if first.rotary:
-        fits = first.rotary.form.size in _HEAD_SIZES and first.rotary.dtype in _HALVES
+        fits = first.rotary.form.size in _HEAD_SIZES and first.rotary.dtype in _HALVES and first.plain_dtype in _HALVES
         fits &= not first.is_quantized or first.m <= _MOST_QUANTIZED_ROWS_WITH_HEADS
         if not fits or first.quantized_outputs or len(first.products) > 1 or not _heads_of(segments):
             return False

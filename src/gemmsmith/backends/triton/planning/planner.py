@@ -3,7 +3,10 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
+
+import torch
 
 from gemmsmith.backends.triton.planning.candidates import candidate_configs, check_honoured
 from gemmsmith.backends.triton.planning.config import KernelConfig
@@ -31,17 +34,29 @@ def best_plan(request: Request) -> Plan:
         )
     if mode.batch_invariant:
         request = request._replace(asked=with_fixed_order(asked, gemm))
-    return TritonSearch(request).best_plan()
+    return TritonSearch(request._replace(gemm=gemm.in_precision(_precision_of(request)))).best_plan()
+
+
+def _precision_of(request: Request) -> str | None:
+    gemm, gpu, asked, mode = request
+    if gemm.plain_dtype != torch.float32:
+        return None
+    if asked.precision == "split":
+        raise ScheduleError("the Triton back end cannot honour precision='split'; use 'ieee' or 'tf32'")
+    if asked.precision == "tf32" and not gpu.features.tf32:
+        raise ScheduleError(f"precision='tf32' needs an instruction that the {gpu.name} lacks; use 'ieee'")
+    return asked.precision or ("tf32" if mode.allows_tf32 and gpu.features.tf32 else "ieee")
 
 
 class TritonSearch(Search):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         gemm, features, options = request.gemm, request.gpu.features, None
+        tf32 = gemm.precision == "tf32"
         if can_be_native(gemm, features):
             with contextlib.suppress(ScheduleError):  # A tile too small for the instruction converts the codes.
-                options = _options(traits_of(gemm, features, True), *request[1:])
-        self._options = options or _options(traits_of(gemm, features, False), *request[1:])
+                options = _options(traits_of(gemm, features, True), tf32, *request[1:])
+        self._options = options or _options(traits_of(gemm, features, False), tf32, *request[1:])
         self._bytes = gemm.bytes
 
     def options(self, count: int) -> Sequence[Option]:
@@ -78,8 +93,6 @@ class TritonSearch(Search):
             for operand in config.traits.operands[:2]
             if operand.scaling == "loaded"
         ]
-        if config.traits.dtype == "float32" and gpu.features.tf32:
-            notes.append("it uses TF32 only while torch.backends.cuda.matmul allows that")
         fields = {
             "backend": "triton",
             "tile": config.tile,
@@ -98,8 +111,8 @@ class TritonSearch(Search):
 
 
 @lru_cache(maxsize=512)
-def _options(traits: GemmTraits, gpu: Gpu, asked: Schedule, mode: Mode) -> Sequence[Option]:
-    configs = candidate_configs(traits, asked, gpu, mode)
+def _options(traits: GemmTraits, tf32: bool, gpu: Gpu, asked: Schedule, mode: Mode) -> Sequence[Option]:
+    configs = [replace(config, tf32=tf32) for config in candidate_configs(traits, asked, gpu, mode)]
     return [Option(config, _footprint(config, gpu, mode.reserved_sms)) for config in configs]
 
 

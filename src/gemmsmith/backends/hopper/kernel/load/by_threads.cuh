@@ -10,7 +10,7 @@ class ThreadLoader : public Loader {
   static constexpr int BYTES = Source::ELEMENT_BYTES;
 
  public:
-  static constexpr bool BY_ASYNC_COPY = Source::VECTOR_BYTES > BYTES;
+  static constexpr bool BY_ASYNC_COPY = Source::VECTOR_BYTES >= 4;  // Its least size.
 
   // Strides are copied here, or the loops would read them again after every access.
   DEVICE ThreadLoader(const Arguments& arguments, const Unit& unit, BlockCoords block, u32 /*thread*/)
@@ -47,7 +47,7 @@ class ThreadLoader : public Loader {
     const u32 position = index / TURNS * Tile::PANEL_LENGTH + thread % THREADS_PER_LINE * WIDTH;
     const u32 length = smaller(WIDTH, excess(Source::position(rows_, depth_ - k), position));
     const char* first = corner_ + (Source::line(0, k) + first_line) * line_bytes_ +
-                        (Source::position(0, k) + position) * (BY_ASYNC_COPY ? BYTES : step_bytes_);
+                        (Source::position(0, k) + position) * (Source::VECTOR_BYTES > BYTES ? BYTES : step_bytes_);
     return {Tile::LINES % LINES_AT_ONCE == 0 || line < Tile::LINES, line < Source::line(rows_, depth_ - k),
             Tile::offset(line, position), length, first + further * line_bytes_};
   }

@@ -28,9 +28,9 @@ class Fp8Multiply : public Multiplier {
         wgmma_fence();  // Orders the last promotion's reads before these writes.
 #pragma unroll
         for (int k = word * SCALED_K; k < (word + 1) * SCALED_K; k += WGMMA_FP8_K)
-          wgmma_fp8(partial_, advance_descriptor(A::descriptor(stage, coords), A::distance(ROW_BLOCK * WGMMA_M, k)),
-                    advance_descriptor(B::descriptor(stage, coords), B::distance(0, k)),
-                    k % SCALED_K > 0 || Promotion::never(stage));
+          wgmma_k_major(partial_, advance_descriptor(A::descriptor(stage, coords), A::distance(ROW_BLOCK * WGMMA_M, k)),
+                        advance_descriptor(B::descriptor(stage, coords), B::distance(0, k)),
+                        k % SCALED_K > 0 || Promotion::never(stage));
         wgmma_commit();
         sync_warp();  // Keeps the assembler from making the last wgmma wait for the reads of the scales.
         partial_.read_scales<PRODUCT>(stage, word, coords, [&](int lower) {

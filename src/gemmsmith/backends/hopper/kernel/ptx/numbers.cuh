@@ -1,4 +1,4 @@
-// PTX: conversions, which round to nearest even, and arithmetic that C++ cannot spell.
+// PTX: conversions, which round to nearest even unless they say otherwise, and arithmetic that C++ cannot spell.
 #pragma once
 #include "types.cuh"
 
@@ -30,6 +30,19 @@ DEVICE u32 encode(float value) {
 }
 
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
+
+DEVICE u32 round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Rounds toward zero, and makes an infinity the largest finite value.
+DEVICE u32 truncate_to_finite_bf16_pair(float low, float high) {
+  u32 bits;
+  asm("cvt.rz.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
 
 // Saturates, and makes NaN 0x7F.
 template <Type TYPE>
@@ -91,6 +104,8 @@ DEVICE u32 masked_or(u32 word, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
 }
+
+DEVICE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
 
 // The high byte of each half of two words.
 DEVICE u32 high_bytes(u32 first, u32 second) { return __byte_perm(first, second, 0x7531); }

@@ -26,9 +26,9 @@ DEVICE void wgmma(Registers&& registers, u64 a, u64 b, bool keep_accum) {
                : "r"(u32(keep_accum)), "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)));
 }
 
-// Likewise for FP8 operands, which are K-major.
+// Likewise for FP8 and TF32 operands, which can only be K-major.
 template <class Registers>
-DEVICE void wgmma_fp8(Registers&& registers, u64 a, u64 b, bool keep_accum) {
+DEVICE void wgmma_k_major(Registers&& registers, u64 a, u64 b, bool keep_accum) {
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " WGMMA_INPUT_0 ", 0;"
                "  wgmma.mma_async.sync.aligned." WGMMA_SHAPE WGMMA_DEPTH_AND_TYPES " {" WGMMA_ACCUM_NAMES "}, "
                WGMMA_INPUT_1 ", " WGMMA_INPUT_2 ", keep, 1, 1; }"

@@ -1,0 +1,32 @@
+"""How the Hopper kernel multiplies fp32 operands. Each precision is the main loop of that name."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.plan import Mode
+from gemmsmith.planning.schedule import Schedule
+
+if TYPE_CHECKING:
+    from gemmsmith.backends.hopper.planning.traits import TensorTraits
+
+FP32_K = 32  # The values in a line of 128 bytes.
+MOST_IEEE_K = 128  # Up to here, a plain sum errs less than the split's own rounding. A band of token counts ends here.
+
+
+def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, k: int) -> str | None:
+    """Returns the precision at a K of this size, or None unless the operands are fp32."""
+    if gemm.plain_dtype != torch.float32:
+        return None
+    return asked.precision or ("tf32" if mode.allows_tf32 else "split" if k > MOST_IEEE_K else "ieee")
+
+
+def is_tf32_as_loaded(main_loop: str | None, operand: "TensorTraits") -> bool:
+    """Says whether wgmma reads an operand where it lands."""
+    return main_loop == "tf32" and operand.row_major and operand.access == "tma"
+
+
+def converted_bytes(main_loop: str | None, b: "TensorTraits") -> int:
+    """Returns what an element of the kernel's b takes once the producer has converted it, or 0 if it never does."""
+    return 6 if main_loop == "split" else 4 if main_loop == "tf32" and not is_tf32_as_loaded(main_loop, b) else 0

@@ -1,0 +1,173 @@
+"""Plans `simt.cu`: which products it may take, and how a block's threads are dealt among the batch, M, N and K."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields, replace
+
+import torch
+
+from gemmsmith.backends.hopper.planning.simt_cost import RATES, THREAD_BITS, THREADS, SimtConfig, estimate_us
+from gemmsmith.backends.hopper.planning.traits import tma_can_address
+from gemmsmith.backends.protocol import FLOAT_DTYPES
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.extent import Tiling
+from gemmsmith.planning.grid import Footprint, Grid, Raster, grids
+from gemmsmith.planning.limits import INDEX_LIMIT
+from gemmsmith.planning.plan import Launch, Plan, Request
+from gemmsmith.planning.schedule import Schedule, ScheduleError
+from gemmsmith.planning.search import Details, Option, Search
+
+THIN, SMALL = 8, 32  # A product is worth weighing with one size up to the first, or with M and N up to the second.
+
+_SIDES = (1, 2, 4)  # Of a thread's tile.
+_WARP_BITS = 5
+_FIXED_FIELDS = {"reduction": "last_arrival", "distribution": "tile", "precision": "ieee"}
+_FREE_FIELDS = ("backend", "pipeline", "tile", "warp_tile", "split_k", "blocks", "raster")
+
+
+def obstacle(request: Request) -> str | None:
+    gemm, mode = request.gemm, request.mode
+    if mode.batch_invariant:
+        return "its order of summation depends on M, which batch_invariant() forbids"
+    if gemm.grouping or gemm.is_joined or len(gemm.products) > 1 or gemm.batches >= INDEX_LIMIT:
+        return "it takes one dense product, or a batch of fewer than 2^31"
+    if any(one.layout.partial or one.layout.dtype not in (*FLOAT_DTYPES, torch.bool) for one in gemm.tensors):
+        return "it takes no quantised tensor, and no reduction in its epilogue"
+    return None
+
+
+def is_wanted(request: Request, tokens: int | None = None) -> bool:
+    """Says whether it is weighed against the tensor cores, at the Gemm's own size or with so many tokens."""
+    gemm, _, asked, mode = request
+    sizes = {"m": gemm.m, "n": gemm.n, "k": gemm.k} | ({gemm.token_axis: tokens} if tokens else {})
+    is_small = max(sizes["m"], sizes["n"]) <= SMALL
+    if not (is_small or min(sizes.values()) <= THIN) or not gemm.flops or mode.reserved_sms or obstacle(request):
+        return False
+    if asked.precision not in (None, "ieee") and gemm.plain_dtype == torch.float32:
+        return False
+    if asked != Schedule(backend=asked.backend, precision=asked.precision):
+        return False
+    # A model's own 16-bit weights stream fastest by TMA, however few the tokens.
+    is_aligned = all(tma_can_address(operand.layout, gemm.batch) for operand in gemm.operands)
+    return is_small or gemm.batches > 1 or not is_aligned or gemm.plain_dtype == torch.float32
+
+
+def best_plan(request: Request) -> Plan:
+    if reason := obstacle(request):
+        raise ScheduleError(f"pipeline='simt' cannot run this product: {reason}")
+    return SimtSearch(request).best_plan()
+
+
+def check_schedule(asked: Schedule) -> None:
+    for name in (field.name for field in fields(asked) if field.name not in _FREE_FIELDS):
+        if (value := getattr(asked, name)) not in (None, _FIXED_FIELDS.get(name)):
+            way = f"use {_FIXED_FIELDS[name]!r}" if name in _FIXED_FIELDS else "leave it out"
+            raise ScheduleError(f"pipeline='simt' cannot honour {name}={value!r}; {way}")
+    if asked.warp_tile and not set(asked.warp_tile) <= set(_SIDES):
+        raise ScheduleError(f"warp_tile={asked.warp_tile} is one thread's with pipeline='simt'; use sides of 1, 2 or 4")
+    if asked.tile and _asked_bits(asked.tile, asked.warp_tile or _fullest(*asked.tile[:2])) is None:
+        raise ScheduleError(
+            f"tile={asked.tile} with pipeline='simt' must be powers of two that hold warp_tile, for at most "
+            f"{THREADS} threads; its k counts the threads that share a sum"
+        )
+
+
+class SimtSearch(Search):
+    def __init__(self, request: Request) -> None:
+        gemm, asked = request.gemm, request.asked
+        is_fp32 = gemm.plain_dtype == torch.float32
+        super().__init__(request._replace(gemm=gemm.in_precision("ieee" if is_fp32 else None)))
+        check_schedule(asked if is_fp32 else replace(asked, precision=None))
+        self._order = _lane_order(gemm)
+
+    def options(self, count: int) -> Sequence[Option]:
+        gemm, asked = self.request.gemm, self.request.asked
+        if asked.tile:
+            sides = asked.warp_tile or _fullest(*asked.tile[:2])
+            return self._options(sides, _asked_bits(asked.tile, sides) or (0, 0, 0), gemm.m, gemm.n)
+        return [
+            option
+            for sides in self._thread_tiles(gemm.m, gemm.n)
+            for k_bits in range(min(THREAD_BITS, _bits_for(gemm.k)) + 1)
+            for option in self._options(sides, self._dealt(sides, k_bits), gemm.m, gemm.n)
+        ]
+
+    def shortlisted(self) -> Sequence[Option]:
+        return self.options(1)
+
+    def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
+        """Only a thread's tile is compiled in."""
+        gemm = self.request.gemm
+        for tokens in (*_SIDES, most_tokens):
+            m, n = self.extent.resized(gemm.token_axis, min(tokens, most_tokens))[1:3]
+            for sides in self._thread_tiles(m, n):
+                yield from self._options(sides, (0, 0, 0), m, n)
+
+    def _thread_tiles(self, m: int, n: int) -> Iterable[tuple[int, int]]:
+        """The fullest loads the least, and the smallest has the most threads."""
+        asked = self.request.asked
+        return [asked.warp_tile] if asked.warp_tile else dict.fromkeys([_fullest(m, n), (1, 1)])
+
+    def _dealt(self, sides: tuple[int, int], k_bits: int) -> tuple[int, int, int]:
+        """Fills a warp along the innermost axis, and then covers the thinner of M and N, so that it is loaded once."""
+        gemm, left, bits = self.request.gemm, THREAD_BITS - k_bits, {"m": 0, "n": 0}
+        wanted = {"m": _bits_for(-(-gemm.m // sides[0])), "n": _bits_for(-(-gemm.n // sides[1]))}
+        turns = [(axis, THREAD_BITS) for axis in sorted(bits, key=wanted.__getitem__)]
+        for axis, most in [(self._order[0], _WARP_BITS)] * (self._order[0] != "k") + turns:
+            taken = min(left, min(most, wanted[axis]) - bits[axis])
+            bits[axis], left = bits[axis] + taken, left - taken
+        return bits["m"], bits["n"], k_bits
+
+    def _options(self, sides: tuple[int, int], bits: tuple[int, int, int], m: int, n: int) -> list[Option]:
+        gemm, gpu, asked, mode = self.request
+        swap = asked.raster == "column" if asked.raster else n < m
+        config = SimtConfig(swap, sides, bits, self._order)
+        whole = Footprint(
+            tile=(*config.tile[:2], config.step), transposed=False, reduction=None,
+            resident=gpu.sm_count - mode.reserved_sms, slot_bytes=4 * config.sums * THREADS >> bits[2], finish_blocks=0,
+            distribution="tile",
+        )  # fmt: skip
+        split = Option(config, whole._replace(reduction="last_arrival"))
+        if asked.reduction or (asked.split_k or 1) > 1:
+            return [split]
+        return [Option(config, whole), *[split] * (not asked.split_k and gemm.k >= 8 * config.step)]
+
+    def _tiling(self, footprint: Footprint) -> Tiling:
+        rows, columns, _ = footprint.tile
+        products = footprint.slot_bytes // (4 * rows * columns)  # Of one block.
+        return self.extent._replace(batches=-(-self.extent.batches // products)).tiling(*footprint.tile)
+
+    def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
+        _, gpu, asked, mode = self.request
+        fillings = (blocks * gpu.sm_count // max(1, tiling.tiles) for blocks in (1, 4))
+        counts = {max(2, min(filling, tiling.k_steps // 2)) for filling in fillings}
+        return grids(footprint, tiling, asked, mode.reserved_sms, sorted(counts))
+
+    def estimate_us(self, option: Option, grid: Grid) -> float:
+        return estimate_us(option.config, grid, self.request.gemm, self.request.gpu, RATES)
+
+    def details(self, config: SimtConfig, grid: Grid) -> Details:
+        fields = {"backend": "hopper", "pipeline": "simt", "tile": config.tile, "warp_tile": config.thread_tile}
+        main = Launch("gemm", grid.workers, THREADS, 1, config.shared_bytes)
+        return Details(Raster(1, config.swap), fields, main, main)
+
+
+def _bits_for(count: int) -> int:
+    return max(0, count - 1).bit_length()
+
+
+def _fullest(m: int, n: int) -> tuple[int, int]:
+    return min(_SIDES[-1], 1 << _bits_for(m)), min(_SIDES[-1], 1 << _bits_for(n))
+
+
+def _asked_bits(tile: tuple[int, int, int], sides: tuple[int, int]) -> tuple[int, int, int] | None:
+    m, n, k = (size.bit_length() - side.bit_length() for size, side in zip(tile, (*sides, 1), strict=True))
+    is_valid = all(size.bit_count() == 1 for size in tile) and min(m, n) >= 0 and m + n + k <= THREAD_BITS
+    return (m, n, k) if is_valid else None
+
+
+def _lane_order(gemm: Gemm) -> str:
+    """Lists the axes from a thread index's lowest bits up, so that a warp reads or writes along the largest tensor."""
+    tensors = zip((gemm.a, gemm.b, gemm.outputs[0].layout), ("mkn", "knm", "mnk"), strict=True)
+    layout, (rows, columns, other) = max(tensors, key=lambda pair: pair[0].bytes(gemm.batch))
+    along_rows = layout.rows == 1 or (layout.columns > 1 and layout.row_major)
+    return (columns + rows if along_rows else rows + columns) + other
