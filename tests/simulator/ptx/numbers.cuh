@@ -34,9 +34,13 @@ inline u32 round_to_tf32(float value) {
   return (std::isnan(value) ? 0x7FFFFFFF : bits + 0xFFF + (bits >> 13 & 1)) & ~0x1FFFu;
 }
 
-inline u32 truncate_to_finite_bf16_pair(float low, float high) {
-  const auto cut = [](float value) { return std::isnan(value) ? 0x7FFF : (bits_of(value) >> 16) - std::isinf(value); };
-  return cut(low) | cut(high) << 16;
+template <bool TOWARD_ZERO>
+u32 finite_bf16_pair(float low, float high) {
+  const auto finite = [](float value) {
+    const u32 bits = TOWARD_ZERO && !std::isnan(value) ? bits_of(value) >> 16 : encode<Type::bf16>(value);
+    return bits - std::isinf(decode<Type::bf16>(bits));
+  };
+  return finite(low) | finite(high) << 16;
 }
 
 inline u32 high_halves(u32 first, u32 second) { return first >> 16 | (second & 0xFFFF0000); }
@@ -93,6 +97,7 @@ inline u32 bytes_at(u32 first, u32 second, u32 byte) {
 
 inline float max_keeping_nan(float a, float b) { return std::isnan(a) || std::isnan(b) ? NAN : std::max(a, b); }
 inline float min_keeping_nan(float a, float b) { return -max_keeping_nan(-a, -b); }
+inline float subtract_if_finite(float value, float amount) { return std::isfinite(amount) ? value - amount : value; }
 inline float negative_infinity() { return -INFINITY; }
 inline float fast_divide(float a, float b) { return a / b; }
 inline float fast_log2(float x) { return std::log2(x); }

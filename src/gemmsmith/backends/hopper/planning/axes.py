@@ -119,6 +119,7 @@ class Axes(NamedTuple):
         (m, n, k), traits = shape, self.both_traits[swap]
         a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in traits.operands)
         accumulators = traits.products * m * n * (2 if pipeline == "pingpong" else 1)
+        accumulators *= 2 if self.main_loop == "split" else 1
         stages = 2 if k <= self.plain_k else 3 + (self.main_loop in UNSCALED_LOOPS)
         return accumulators <= _MOST_ACCUMULATORS and stages * (m * a + n * b) < self.gpu.shared_bytes
 

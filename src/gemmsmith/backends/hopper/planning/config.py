@@ -382,8 +382,9 @@ def _covering_span(line_bytes: int) -> int:
 
 def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
     """Counts what a consumer holds through the main loop: accumulators, any to be promoted, and decoded values."""
-    promotes = traits.main_loop == "split" or bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
+    promotes = bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
     accumulators = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
+    accumulators *= 2 if traits.main_loop == "split" else 1
     fragments = _FRAGMENT_REGISTERS.get(traits.main_loop or "", 0)
     if traits.main_loop in ("tf32", "ieee"):  # These hold all their rows at once.
         fragments *= warp_tile[0] // WGMMA_M * (not is_tf32_as_loaded(traits.main_loop, traits.operands[0]))

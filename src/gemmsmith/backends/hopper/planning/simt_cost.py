@@ -51,9 +51,8 @@ class SimtConfig(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Sums that are shared among warps pass through shared memory."""
-        first, bits = self.fields["k"]
-        return 4 * self.sums * THREADS * (bits > 0 and first + bits > _WARP_BITS)
+        """Warps exchange their sums there."""
+        return 4 * self.sums * THREADS
 
 
 class Rates(NamedTuple):

@@ -1,7 +1,8 @@
-// Splits fp32 values into three bf16 parts that add up to them exactly, unless a part falls below 2^-133.
+// Splits fp32 values into three bf16 parts that add up to them exactly, but for any bits under 2^-133.
 //
-// Parts are cut toward zero and stay finite, but for the last. So they all have the value's sign, none overflows, and
-// an infinity is in the last part alone, which meets only the other operand's first: never a zero that the split made.
+// The first is cut toward zero, so the second has the value's sign too. That one is rounded to nearest, so what the
+// last holds has no bias. Only the last can be infinite, and it meets only the other operand's first part: so an
+// infinity never meets a zero that the split made.
 #pragma once
 #include "ptx/numbers.cuh"
 
@@ -12,11 +13,12 @@ struct SplitWords {
   Words parts[PARTS];
 
   DEVICE void set_pair(int word, float first, float second) {
-#pragma unroll
-    for (int part = HIGH; part < LOW; ++part) {
-      const u32 pair = parts[part].bits[word] = truncate_to_finite_bf16_pair(first, second);
+    const auto take = [&](int part, u32 pair) {
+      parts[part].bits[word] = pair;
       first -= decode<Type::bf16>(pair), second -= decode<Type::fp32>(pair & 0xFFFF0000);
-    }
+    };
+    take(HIGH, finite_bf16_pair<true>(first, second));
+    take(MIDDLE, finite_bf16_pair<false>(first, second));
     parts[LOW].bits[word] = high_halves(bits_of(first), bits_of(second));
   }
 };

@@ -37,10 +37,12 @@ DEVICE u32 round_to_tf32(float value) {
   return bits;
 }
 
-// Rounds toward zero, and makes an infinity the largest finite value.
-DEVICE u32 truncate_to_finite_bf16_pair(float low, float high) {
+// Makes an infinity the largest finite value.
+template <bool TOWARD_ZERO>
+DEVICE u32 finite_bf16_pair(float low, float high) {
   u32 bits;
-  asm("cvt.rz.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  if constexpr (TOWARD_ZERO) asm("cvt.rz.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }
 
@@ -109,6 +111,13 @@ DEVICE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second
 
 // The high byte of each half of two words.
 DEVICE u32 high_bytes(u32 first, u32 second) { return __byte_perm(first, second, 0x7531); }
+
+// Two instructions, where the compiler would subtract and then select.
+DEVICE float subtract_if_finite(float value, float amount) {
+  asm("{ .reg .pred p; .reg .f32 size; abs.f32 size, %1; setp.lt.f32 p, size, 0f7F800000; @p sub.rn.f32 %0, %0, %1; }"
+      : "+f"(value) : "f"(amount));
+  return value;
+}
 
 DEVICE float negative_infinity() { return __uint_as_float(0xFF800000); }
 
