@@ -198,7 +198,7 @@ def idle_gpu(request, monkeypatch):
 
 @pytest.fixture
 def gpu(request):
-    request.node.stash[MUST_LAUNCH] = {("hopper", "cuda"), ("triton", "cuda")}  # Hopper leaves fp32 to Triton.
+    request.node.stash[MUST_LAUNCH] = {("hopper", "cuda"), ("triton", "cuda")}  # Hopper leaves some to Triton.
     return Backend(_gpu_backend(), "cuda")
 
 

@@ -2,6 +2,7 @@
 
 python tools/fit_costs.py h100.jsonl h200.jsonl --hold-out
 python tools/fit_costs.py quantized.jsonl --only e2m1_decoding promotion
+python tools/fit_costs.py tiny.jsonl survey.jsonl --simt
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torch
 from scipy.optimize import least_squares
 
 from gemmsmith.backends.hopper.planning import rates as hopper
+from gemmsmith.backends.hopper.planning import simt_cost
 from gemmsmith.backends.hopper.planning.block_cost import block_cost_of
 from gemmsmith.backends.hopper.planning.config import oriented
 from gemmsmith.backends.hopper.planning.cost import CostModel
@@ -123,29 +125,38 @@ class HopperEstimates:
         return result
 
 
-class TritonEstimates:
-    rates = triton.RATES
+class EstimatesInTurn:
+    """For a cost model that takes one plan and one set of rates at a time."""
 
-    def __init__(self, plans):
-        self._plans = [(plan.config, plan.choice.grid, plan.gemm.bytes, plan.gpu) for plan in plans]
+    def __init__(self, model, plans):
+        self.rates, self._estimate = model.RATES, model.estimate_us
+        self._plans = [
+            (one.config, one.choice.grid, one.gemm.bytes if model is triton else one.gemm, one.gpu) for one in plans
+        ]
 
     def __call__(self, rates):
         columns = [type(rates)(*values) for values in np.array(rates).T.tolist()]
-        return np.array([[triton.estimate_us(*plan, column) for column in columns] for plan in self._plans])
+        return np.array([[self._estimate(*plan, column) for column in columns] for plan in self._plans])
 
 
 class Races:
-    """The plans of all races, end to end."""
+    """The plans of all races, end to end. Those of the kernel that is not being fitted keep their estimates."""
 
-    def __init__(self, races):
+    def __init__(self, races, simt=False):
         plans = [plan for race in races for plan in race.plans]
-        self._estimates = (TritonEstimates if plans[0].schedule.backend == "triton" else HopperEstimates)(plans)
+        self._fixed = np.array([plan.estimated_us for plan in plans])[:, None]
+        self._fitted = [place for place, plan in enumerate(plans) if (plan.schedule.pipeline == "simt") == simt]
+        fitted = [plans[place] for place in self._fitted]
+        model = simt_cost if simt else triton if plans[0].schedule.backend == "triton" else None
+        self._estimates = EstimatesInTurn(model, fitted) if model else HopperEstimates(fitted)
         self.rates, self._races, counts = self._estimates.rates, races, [len(race.plans) for race in races]
         self._starts, self._race = np.cumsum([0, *counts[:-1]]), np.repeat(np.arange(len(races)), counts)
         self._times = np.concatenate([race.times for race in races])[:, None]
 
     def estimates(self, *all_rates):
-        return self._estimates(type(self.rates)(*np.array(all_rates).T))
+        estimates = self._fixed.repeat(len(all_rates), 1)
+        estimates[self._fitted] = self._estimates(type(self.rates)(*np.array(all_rates).T))
+        return estimates
 
     def _over_races(self, combine, values):
         return combine.reduceat(values, self._starts)[self._race]
@@ -205,9 +216,11 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--only", nargs="+", metavar="RATE")
     parser.add_argument("--hold-out", action="store_true", help="fit every other case, and judge on the rest too")
+    parser.add_argument("--simt", action="store_true", help="fit the rates of pipeline='simt'")
     given = parser.parse_args()
     read = [read_race(line) for path in given.files for line in path.read_text().splitlines()]
-    parts = {"fitted": Races(read[::2]), "not fitted": Races(read[1::2])} if given.hold_out else {"fitted": Races(read)}
+    shares = {"fitted": read[::2], "not fitted": read[1::2]} if given.hold_out else {"fitted": read}
+    parts = {label: Races(races, given.simt) for label, races in shares.items()}
     names = given.only or [name for name in parts["fitted"].rates._fields if name not in STIFF]
     rates = fit(parts["fitted"], names)
     for name in names:

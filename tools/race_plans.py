@@ -1,7 +1,7 @@
 """On a GPU, times the planner's best few plans for each case, for fit_costs.py.
 
 python tools/race_plans.py times.jsonl medium decode deep grouped [--backend triton]
-python tools/race_plans.py times.jsonl medium decode deep fp8 mxfp4 --seed 1
+python tools/race_plans.py times.jsonl medium decode deep fp8 mxfp4 fp32 tf32 tiny survey --seed 1
 python tools/race_plans.py times.jsonl large --seed 1 --sustained --plans 6 --seconds 0.3
 python tools/race_plans.py times.jsonl edges --shapes shapes.csv --random 200
 """
@@ -19,7 +19,6 @@ from gemmsmith.cli.bench.cases import Case, random_cases
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.cli.bench.draws import drawn
 from gemmsmith.cli.bench.shapes import read_shapes
-from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.schedule import to_text
 from gemmsmith.runtime import timing
 
@@ -29,15 +28,16 @@ SEED = 2  # Not that of the `random` suite, which is then never fitted.
 
 def candidates(case, asked, count, gpu):
     (plan,) = case.explained(case.operands("meta"), asked, gpu).plans
-    return candidate_plans(plan, asked, Mode(), count)
+    return candidate_plans(plan, asked, plan.mode, count)
 
 
 def race(case, plans, seconds, method):
     sets = measure.input_sets(case, "cuda")
     products = {to_text(plan.schedule): case.contenders("cuda", plan.schedule)["gemmsmith"] for plan in plans}
-    measure.errors(case, products, *sets[0])
-    products["rival"] = case.contenders("cuda", None)["rival"]
-    return method(measure.calls_over(products, sets), seconds, rounds=3)
+    with case.precision():
+        measure.errors(case, products, *sets[0])
+        products["rival"] = case.contenders("cuda", None)["rival"]
+        return method(measure.calls_over(products, sets), seconds, rounds=3)
 
 
 def record(case, gpu, times, seed=None):

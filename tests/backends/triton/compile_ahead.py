@@ -89,7 +89,7 @@ def cases(name):
         found["two panels"] = gs.linear, (big, big), {}, {"tile": (128, 144, 64), "load": "tma"}
         found["pointers"] = gs.linear, (big, big), {}, {"tile": (128, 256, 64), "load": "threads"}
         found["fp8 weights"] = gs.linear, (big, quantized("fp8_row", 4096, 4096)), {}, {"load": "tma"}
-        found["tf32"] = gs.linear, (big.float(), big.float()), {}, {}
+        found["tf32"] = gs.linear, (big.float(), big.float()), {"precision": "tf32"}, {}
         found["both ways"] = both_ways, (few, fp4), {}, None
     if name in ("b200", "mi355"):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}
@@ -174,11 +174,11 @@ def chip_facts(name):
     for case, (op, args, keywords, fields) in cases(name).items():
         schedule = {} if fields is None else {"schedule": gs.Schedule(backend="triton", **fields)}
         (plan,) = gs.explain(op, *args, gpu=name, **schedule, **keywords).plans
-        found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan, tf32=case == "tf32")]
+        found[case] = [facts(kernel, plan.gpu) for kernel, _ in launcher.kernels_of(plan)]
     backward = backward_call(4096, 128, 8, 2048, 768)._replace(gpu=replace(GPUS[name], backends=("triton",)))
     plans = {plan.gemm.ragged.gathered_side: plan for plan in survey._work(backward).plans if plan.gemm.grouping == "k"}
     for side in "ab":
-        kernels = launcher.kernels_of(plans[side], tf32=False)
+        kernels = launcher.kernels_of(plans[side])
         found[f"{side} gathered along K"] = [facts(kernel, backward.gpu) for kernel, _ in kernels]
     others = small.route_kernel(torch.int64, torch.bfloat16), small.combine_kernel(torch.bfloat16, 8)
     others += tuple(small.quantize_kernels(torch.bfloat16, FORMATS["mxfp4"], torch.uint8, 8))

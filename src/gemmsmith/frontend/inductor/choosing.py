@@ -16,7 +16,7 @@ from gemmsmith.planning.gpus import Gpu
 from gemmsmith.runtime.executable import planned
 from gemmsmith.runtime.settings import Settings
 
-_SMALLEST_SIDE = 32  # Of a batch's matrices. A tile of smaller ones is nearly all padding.
+_SMALLEST_SIDE = 32  # Of a batch's matrices. Triton's tile of smaller ones is nearly all padding.
 _COPIES = ("copy", "put", "zeros", "reduce")
 
 
@@ -34,11 +34,12 @@ def expected_loss(product: fx.Node, gpu: Gpu) -> str | None:
     a, b = (stand_in(value_of(operand)) for operand in graphs.operands_of(product))
     if not gpu.backends or all(name in dict(gpu.missing) for name in gpu.backends):
         return f"gemmsmith has no kernels for the {gpu.name}"
-    if a.dtype in (torch.float32, torch.float64):
+    has_hopper = "hopper" in gpu.backends and "hopper" not in dict(gpu.missing)
+    if a.dtype == torch.float64 or (a.dtype == torch.float32 and not has_hopper):
         return f"PyTorch's kernels for {dtype_name(a.dtype)} are faster"
     if name_of(product) == "_scaled_mm" and (product.kwargs.get("use_fast_accum") or True in product.args[7:]):
         return "use_fast_accum makes PyTorch's kernel faster, and less accurate"
-    if a.ndim == 3 and len(a) > 1 and max(a.shape[1], b.shape[-1]) < _SMALLEST_SIDE:
+    if not has_hopper and a.ndim == 3 and len(a) > 1 and max(a.shape[1], b.shape[-1]) < _SMALLEST_SIDE:
         return "its matrices would fill little of a tile"
     return "it is empty" if 0 in (*a.shape, *b.shape) else None
 

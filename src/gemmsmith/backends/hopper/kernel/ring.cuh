@@ -76,8 +76,9 @@ class RingWriter {
   }
 
  private:
-  // So many loads are in flight behind the stage that is converted, which is the next that the consumers will want.
-  static constexpr u32 CONVERSION_LAG = excess(STAGES, PREFETCH_GAP + 2);
+  // So many loads are in flight behind the stage that is converted. Where the ring is deep enough, that is not the next
+  // that the consumers want but the one after, so that they never wait for the producer to get its turn.
+  static constexpr u32 AHEAD = STAGES - PREFETCH_GAP, CONVERSION_LAG = AHEAD > 3 ? AHEAD - 3 : AHEAD == 3;
 
   DEVICE void convert_oldest() {
     barrier_wait(Shared::full(oldest_.stage), oldest_.parity);

@@ -16,7 +16,7 @@ from gemmsmith.planning.elementwise import Numbers, larger, smaller
 from gemmsmith.planning.gpus import GPUS
 
 # From a few measurements each, not from the fit.
-_SM_THREAD_LOAD_BYTES = {2: 1.9e4, 4: 1.7e4, 8: 2.6e4, 16: 5e4}  # By the widest aligned access.
+_SM_VECTOR_BYTES = 5e4  # What threads load in aligned vectors.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
 _UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
 _PIECE_BYTES = 80  # What a thread reads and writes to split 8 values.
@@ -87,7 +87,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
-    held += bool(converting)
+    held += 2 * bool(_converting_bytes(config))
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
     further = max(0, sum(tensor.access == "tma" for tensor in config.tensors[1 + config.products :]) - 1)
     chunking = batches * rates.staged_batch / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
@@ -134,7 +134,9 @@ def _operand_cost(config: KernelConfig, side: int, lines: Lines, rates: Rates) -
     if operand.access == "dequantized":
         rate = _SM_DEQUANTIZED_BYTES
     elif operand.access != "tma":
-        rate = _SM_THREAD_LOAD_BYTES[operand.vector_bytes]
+        rate = {2: rates.shifted_bytes, 4: rates.word_bytes, 8: rates.pair_bytes}.get(
+            operand.vector_bytes, _SM_VECTOR_BYTES
+        )
     else:
         slowdown = 1 + rates.straddling_lines * lines.straddling
         slowdown += rates.skewed_lines * (lines.skewed and not copied)
@@ -158,8 +160,9 @@ def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Ra
     """`warpgroups` multiply at once."""
     (m, n, k), warp_n = config.tile, config.warp_tile[1]
     if config.main_loop == "ieee":
-        loading = rates.ieee_loads * WGMMA_M / config.warp_tile[0]
-        return 2 * config.products * m * n * k / rates.ieee_flops * (1 + loading)
+        loads = WGMMA_M / (2 * config.warp_tile[0]) + 4 / warp_n
+        slowdown = 1 + rates.ieee_loads * loads + rates.lone_ieee * (warpgroups == 1)
+        return config.products * k * (2 * m * n * slowdown / rates.ieee_flops + rates.ieee_octet / 8 / warpgroups)
     if config.main_loop in ("split", "tf32") and not is_tf32_as_loaded(config.main_loop, config.tensors[0]):
         return _from_registers_us(config, flops, warpgroups, rates)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])

@@ -67,7 +67,9 @@ class CostModel(NamedTuple):
             total = total + self._reduction_us(cost, footprint, grid, turns)
         for operand, nbytes in ((block.a, self.bytes.a), (block.b, self.bytes.b)):
             if anywhere(operand.copied):
-                total = total + operand.copied * (rates.copy_launch + 2 * nbytes / self.gpu.bytes_per_us)
+                total = total + operand.copied * (
+                    rates.copy_launch + rates.copy_slowdown * 2 * nbytes / self.gpu.bytes_per_us
+                )
         return total
 
     def _largeness(self) -> Numbers:

@@ -58,21 +58,21 @@ class SimtConfig(NamedTuple):
 class Rates(NamedTuple):
     """Times are microseconds. Those of work are for one warp on one SM. tools/fit_costs.py fits them."""
 
-    launch: float = 1.2
-    thread: float = 0.02  # Finding its share,
-    stored: float = 0.001  # each value that it stores,
-    loaded: float = 0.0005  # each that it loads,
-    multiplied: float = 0.00015  # each product,
-    shuffled: float = 0.0005  # and each sum that it exchanges.
-    line: float = 0.0006  # In L1, for each that a load touches,
-    stored_sector: float = 0.0006  # and for each that a store does.
-    l2_bytes: float = 5e6
-    memory_share: float = 0.9
-    latency: float = 0.5  # Of a run's loads,
-    block: float = 0.5  # of a block's start and end,
-    exchange: float = 0.1  # and of an exchange among warps.
-    counter: float = 1.2
-    summed_split: float = 0.2
+    launch: float = 1.16
+    thread: float = 0.0227  # Finding its share,
+    stored: float = 0.00025  # each value that it stores,
+    loaded: float = 0.000659  # each that it loads,
+    multiplied: float = 0.000385  # each product,
+    shuffled: float = 0.00131  # and each sum that it exchanges.
+    line: float = 8.75e-05  # In L1, for each that a load touches,
+    stored_sector: float = 0.000692  # and for each that a store does.
+    l2_bytes: float = 6.07e6
+    memory_use: float = 0.956
+    latency: float = 0.317  # Of a run's loads,
+    block: float = 0.00731  # of a block's start and end,
+    exchange: float = 0.0729  # and of an exchange among warps.
+    counter: float = 1.31
+    summed_split: float = 0.255
 
 
 RATES = Rates()
@@ -91,7 +91,7 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
     matrices = len(gemm.inputs) + len(gemm.outputs)
     l1 = places * (rows * a_lines + columns * b_lines) * rates.line + sums * matrices * sectors * rates.stored_sector
     l2 = grid.workers * places * (a_bytes + b_bytes) / rates.l2_bytes
-    memory = gemm.bytes / (gpu.bytes_per_us * rates.memory_share)
+    memory = gemm.bytes / (gpu.bytes_per_us * rates.memory_use)
     exchanges = max(0, min(k_bits, sum(config.fields["k"]) - _WARP_BITS)) * rates.exchange
     waves = -(-blocks // (3 if sums > 4 else 5))
     latency = waves * (steps * rates.latency + rates.block + exchanges)

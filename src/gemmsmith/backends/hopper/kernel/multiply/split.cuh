@@ -24,12 +24,12 @@ class SplitMultiply : public Multiplier {
         if constexpr (PRODUCT == 0 || DUAL_SIDE == OPERAND_A) split<A_OF<PRODUCT>>(a, stage, ROW_BLOCK, k, coords);
         issue<PRODUCT, ROW_BLOCK>(a, stage, k, coords);
         wgmma_wait<0>();
+        if (k + FP32_K == TILE_K && PRODUCT == PRODUCTS - 1 && ROW_BLOCK == WARP_M / WGMMA_M - 1) release();
 #pragma unroll
         for (int value = 0; value < WARP_N / 2; ++value)
           promote(accum.of_wgmma(PRODUCT, ROW_BLOCK, value), partial_.of_wgmma(PRODUCT, ROW_BLOCK, value));
       });
     }
-    release();
     return true;
   }
 
