@@ -6,13 +6,14 @@ PYTHONPATH=src python -m tests.stress --calls 100000 --seed 0
 import argparse
 import contextlib
 import random
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.planning.schedule import PRECISIONS, SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 from tests.api.test_quantized import DIRECT, operand, values
 from tests.support import LAYOUTS, Backend, ends, exact, exact_groups
 
@@ -67,6 +68,12 @@ def recipes(backend, draw, largest):
         first, second = draw.choice(DIRECT)
         x, weight = operand(backend, first, m, k), operand(backend, second, n, k)
         yield exact(values(x), values(weight).T), gs.matmul, (x, weight.T), {"schedule": schedule, **wide}
+    for schedule in schedules(draw, False):
+        precision, thin = draw.choice(PRECISIONS), gs.Schedule(pipeline="simt", split_k=draw.randint(1, 9))
+        a, b = backend.operands(*sizes(), draw.choice(LAYOUTS), torch.float32, multiple=draw.choice([8, 8, 1]))
+        schedule = replace(schedule, tile=(64, 64, 32)) if schedule else gs.Schedule()
+        yield exact(a, b), gs.matmul, (a, b), {"schedule": replace(schedule, precision=precision)}
+        yield exact(a[:3], b), gs.matmul, (a[:3], b), {"schedule": thin}
     for schedule in schedules(draw, True):
         m, n, k = sizes()
         offsets = ends(backend, *(draw.randint(0, m // 5) for _ in range(5)))

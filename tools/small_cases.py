@@ -11,11 +11,11 @@ import sys
 import torch
 
 import gemmsmith as gs
-from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.planning.schedule import PRECISIONS, SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 
 
-def check(m, n, k, dtype=torch.bfloat16, **fields):
-    a, b, bias = (torch.randint(-3, 4, shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
+def check(m, n, k, dtype=torch.bfloat16, operands=torch.bfloat16, **fields):
+    a, b, bias = (torch.randint(-3, 4, shape).to(operands) for shape in ((m, k), (n, k), (n,)))
     result = gs.linear(a.cuda(), b.cuda(), bias.cuda(), out_dtype=dtype, schedule=gs.Schedule(**fields))
     assert torch.equal(result.cpu(), (a.double() @ b.double().T + bias.double()).to(dtype)), fields
 
@@ -66,6 +66,10 @@ if sys.argv[1:] != ["stores"]:
         check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, split_k=11)
     for reduction in STREAM_REDUCTIONS:
         check(70, 72, 1000, tile=(64, 64, 64), reduction=reduction, blocks=11, cluster=(1, 1))
+    for precision in PRECISIONS:
+        for load in ("tma", "threads"):
+            check(133, 77, 201, torch.float32, torch.float32, precision=precision, load=load)
+    check(3, 77, 2001, pipeline="simt", split_k=3)
     check_groups()
     check_quantized()
 print("all exact")

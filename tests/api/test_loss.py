@@ -88,8 +88,6 @@ def test_every_combination_of_options_is_exact_in_float64(reference):
 @pytest.mark.parametrize("chunk_tokens", [None, 16])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_dtypes(backend, dtype, chunk_tokens):
-    if backend.name == "simulated" and dtype == torch.float32:
-        pytest.skip("the simulator leaves fp32 products to Triton")
     weight = torch.randn(211).abs().to(backend.device) * 500  # Their products with the headroom leave fp16.
     assert_as_accurate_as_eager(head(backend, dtype=dtype), {"chunk_tokens": chunk_tokens, "weight": weight})
 

@@ -10,7 +10,7 @@ import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.planning.plan import Mode
 from gemmsmith.runtime import tuning, watching
-from tests.support import h100_plan, meta
+from tests.support import fp32_precision, h100_plan, meta
 
 WIDTH, MOST = 512, 700
 COUNTS = (1, 2, 3, 8, 20, 33, 64, 100, 128, 130, 256, 300, 384, 513, 640, MOST)
@@ -128,9 +128,8 @@ def test_the_settings_of_the_block_are_the_ones_compiled_for(idle_gpu):
 
 
 @pytest.mark.parametrize("idle_gpu", ["a100"], indirect=True)
-def test_tf32_is_compiled_where_it_is_allowed(idle_gpu, monkeypatch):
-    monkeypatch.setattr("gemmsmith.backends.triton.launcher.fp32_precision", lambda *_: "tf32")
-    with gs.warm(4):
+def test_tf32_is_compiled_where_it_is_allowed(idle_gpu):
+    with fp32_precision("tf32"), gs.warm(4):
         gs.linear(meta(4, 64, dtype=torch.float32), meta(64, 64, dtype=torch.float32))
     assert not idle_gpu.missed() and all("tf32" in kernel.constants[-1] for kernel in idle_gpu.compiled)
 

@@ -79,7 +79,9 @@ def test_without_tritons_tools_only_its_products_warn_and_take_the_reference(h10
     with warnings.catch_warnings(action="error"):
         assert backend_for() == "hopper"
     with pytest.warns(UserWarning, match=f"Triton needs {lack}; install") as caught:
-        assert backend_for(torch.float32) == backend_for(torch.float32) == "reference"
+        for _ in range(2):  # Only Triton has a kernel for fp32 beside a quantised operand.
+            (plan,) = gs.explain(gs.linear, meta(8, 128, dtype=torch.float32), gs.quantize(meta(8, 128), "fp8")).plans
+            assert plan.schedule.backend == "reference"
     assert len(caught) == 1
     with pytest.raises(gs.ScheduleError, match=f"Triton needs {lack}"):
         backend_for(backend="triton")

@@ -255,7 +255,20 @@ def test_an_fp32_adapter_shares_the_accumulator_only_under_autocast(reference, a
     with torch.autocast("cpu", enabled=autocast):
         report = explained(model, reference.normal(3, 11, 64).requires_grad_())
     assert sum(plan.gemm.segment_axis == "k" for plan in report.plans) == 2 * autocast
-    assert [reason for _, reason in report.left] == ["PyTorch's kernels for float32 are faster"] * 6 * (not autocast)
+    assert not report.left and any(plan.gemm.precision for plan in report.plans) != autocast
+
+
+@pytest.mark.parametrize(
+    ("shapes", "precision"), [([(70, 200), (200, 64)], "split"), ([(900, 9, 4), (900, 4, 3)], "ieee")]
+)
+def test_fp32_and_tiny_products_are_taken_on_hopper(backend, shapes, precision):
+    def layer(a, b):
+        return (a @ b).relu() + 1
+
+    a, b = (backend.integers(*shape, dtype=torch.float32) for shape in shapes)
+    assert [plan.gemm.precision for plan in explained(layer, a, b).plans] == [precision]
+    with gs.batch_invariant(backend.name in ("interpreted", "triton")):  # Only then is Triton given them.
+        assert_same(compiled_for(backend, layer)(a, b), layer(a.double(), b.double()))
 
 
 def _scaled_mm(backend, rows):
@@ -315,8 +328,8 @@ def test_quantised_weights_fuse_too(backend, format):
 @pytest.mark.parametrize(
     ("gpu", "shapes", "dtype", "reason"),
     [
-        ("h100", [(64, 64), (64, 64)], torch.float32, "PyTorch's kernels for float32 are faster"),
-        ("h100", [(900, 9, 4), (900, 4, 3)], torch.bfloat16, "fill little of a tile"),
+        ("a100", [(64, 64), (64, 64)], torch.float32, "PyTorch's kernels for float32 are faster"),
+        ("a100", [(900, 9, 4), (900, 4, 3)], torch.bfloat16, "fill little of a tile"),
         ("a100", [(64, 64), (64, 64)], torch.bfloat16, "never been timed on the A100"),
         (None, [(64, 64), (64, 64)], torch.bfloat16, "not on a GPU"),
     ],

@@ -310,7 +310,7 @@ def test_another_threads_settings_cannot_poison_a_cached_plan(monkeypatch):
             executable, "templated", lambda *terms: (gs.reserve_sms(8), gs.batch_invariant(), templated(*terms))[2]
         )
         gs.matmul(X, W)
-    assert seen == [(False, 0)]
+    assert seen == [(False, 0, False)]
 
 
 def test_the_flop_counter_sees_our_products():

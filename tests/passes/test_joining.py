@@ -402,8 +402,6 @@ def test_heads_that_no_tile_holds_get_a_kernel_of_their_own(backend):
 @pytest.mark.parametrize("size", [48, 64])
 def test_heads_in_fp32(backend, size):
     tensors = attention_tensors(lambda *shape: backend.normal(*shape, dtype=torch.float32), size)
-    if backend.name in ("simulated",):
-        pytest.skip("the simulator leaves fp32 products to Triton")
     assert_as_accurate_as_eager(attention_inputs(interleaved, size, True), tensors)
 
 

@@ -16,7 +16,9 @@ from gemmsmith.planning.gpus import GPUS
 from tests.support import h100_plan, meta
 
 CASES = [case for suite in SUITES.values() for case in suite[::4]]  # Each new weight takes a tenth of a second.
-ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update", "warps"}
+ONLY_WHERE_THEY_APPLY = {"reduction", "memory_order", "on_chip_splits", "whole_waves", "tensormap_update"}
+ONLY_WHERE_THEY_APPLY |= {"warps", "precision"}
+RING_FIELDS = {"stages", "prefetch_gap", "cluster", "swap", "swizzle", "load", "store"}
 
 
 def plan_of(case, **options):
@@ -26,9 +28,8 @@ def plan_of(case, **options):
 def test_a_plans_schedule_is_complete_and_gives_the_same_plan():
     for case in CASES:
         plan = plan_of(case)
-        assert {
-            name for name, value in dataclasses.asdict(plan.schedule).items() if value is None
-        } <= ONLY_WHERE_THEY_APPLY
+        unset = {name for name, value in dataclasses.asdict(plan.schedule).items() if value is None}
+        assert unset - ONLY_WHERE_THEY_APPLY == (RING_FIELDS if plan.schedule.pipeline == "simt" else set())
         again = plan_of(case, schedule=plan.schedule)
         assert (again.schedule, again.launches) == (plan.schedule, plan.launches)
 
@@ -187,7 +188,7 @@ def test_a_schedule_is_a_frozen_value():
 
 @pytest.mark.parametrize(
     ("gpu", "dtype", "backend"),
-    [("h100", torch.float16, "hopper"), ("a100", torch.bfloat16, "triton"), ("h100", torch.float32, "triton")],
+    [("h100", torch.float16, "hopper"), ("a100", torch.bfloat16, "triton"), ("h100", torch.float32, "hopper")],
 )
 def test_the_back_end_follows_the_gpu_and_the_dtype(gpu, dtype, backend):
     report = gs.explain(gs.linear, meta(8, 8, dtype=dtype), weight=meta(8, 8, dtype=dtype), gpu=gpu)

@@ -156,7 +156,7 @@ def shortlist(plan: Plan, most_tokens: int) -> list[Plan]:
 
 
 def source_text(plan: Plan) -> str:
-    return backend_named(plan.schedule.backend).source_text(plan)
+    return backend_named(plan.schedule.backend).source_text(_of_plain_copies(plan))
 
 
 class Kernel(NamedTuple):

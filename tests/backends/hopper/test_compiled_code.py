@@ -7,9 +7,10 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.hopper import small
+from gemmsmith.backends.hopper import launcher, small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
+from gemmsmith.cli.bench.draws import drawn
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.kernels import Quantize, QuantizeColumns, Route
 from gemmsmith.ir.layout import Layout
@@ -36,7 +37,7 @@ def clean_ptx(source, name):
 
 
 def compiled_cleanly(plan):
-    return clean_ptx(gemm_source(plan.config, plan.gemm.epilogue), plan.schedule)
+    return clean_ptx(launcher.source_of(plan), plan.schedule)
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
@@ -45,6 +46,14 @@ def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
     distinct = list({plan.config: plan for plan in plans}.values())
     for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 5]:
         compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("suite", ["fp32", "tf32", "tiny", "survey"])
+def test_nor_do_those_of_drawn_products(suite, pytestconfig):
+    cases = drawn(suite, 0)[:96][:: 4 if pytestconfig.getoption("--every-case") else 24]
+    for case in cases:
+        for plan in case.explained(case.operands("meta"), None, "h100").plans:
+            compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("kind", ["experts", "experts' gradient"])

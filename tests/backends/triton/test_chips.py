@@ -112,7 +112,8 @@ def test_a_field_that_cannot_be_honoured_raises(fields):
     ("name", "dtype", "backend"),
     [
         *((name, torch.bfloat16, "hopper" if name.startswith("h") else "triton") for name in GPUS),
-        ("h100", torch.float32, "triton"),
+        ("h100", torch.float32, "hopper"),
+        ("a100", torch.float32, "triton"),
         ("a100", torch.float64, "reference"),
     ],
 )

@@ -69,7 +69,7 @@ class SimtLauncher(Launcher):
         self._arguments = arguments = _arguments_type(len(gemm.tensors), len(gemm.batch), gemm.scalar_count)()
         sizes = gemm.batches, gemm.m, gemm.n, gemm.k
         tiles = grid.tiles // (grid.tile_rows * grid.tile_columns), grid.tile_rows, grid.tile_columns, grid.splits
-        kernel_axes = ("batch", *oriented("mn", config.swap), "k")
+        kernel_axes = ("batch", "n", "m", "k") if config.swap else _AXES
         for axis, own, size, count in zip(_AXES, kernel_axes, sizes, tiles, strict=True):
             getattr(arguments, own)[:] = size, count, *config.fields[axis]
         arguments.split_depth = -(-grid.k_steps // grid.splits) * config.step
@@ -78,7 +78,7 @@ class SimtLauncher(Launcher):
             strides = layout.row_stride, layout.column_stride, *layout.batch_strides
             argument.strides[:] = [stride * layout.dtype.itemsize for stride in strides]
         self._tensors = [arguments.tensors[seen.names.index(name)] for name in gemm.names]
-        (launch,) = plan.launches
+        launch = plan.launches[-1]  # Any others dequantise an operand.
         self._kernel = device.kernel(source_of(plan), launch, ctypes.addressof(arguments), plan.mode.dependent_launch)
 
     def _enqueue(

@@ -128,6 +128,9 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if all(config.scales) and config.main_loop == "mixed_input" and config.consumers in (2, 3):
         wanted = 40 if config.consumers == 3 else 88 if config.reduction == "tree" else 64
         return spare < wanted and config.threads.producer_registers > 0
+    if config.main_loop in ("split", "ieee") and not traits.bundled_outputs:
+        extras = bool(traits.inputs) + (config.reduction in STREAM_REDUCTIONS) + (config.load == "threads")
+        return spare < (48 if config.main_loop == "split" else 72) + 8 * extras + 16 * bool(config.grouping)
     if traits.heads:
         return spare < 96
     if not traits.bundled_outputs:

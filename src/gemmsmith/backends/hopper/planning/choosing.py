@@ -16,6 +16,7 @@ from gemmsmith.planning.shortlist import Band, cover
 # The most kernels for each band; the last count holds for all later bands. They add up to 30 at 16,384 tokens,
 # which for groups are several times as many rows. That leaves room for a single token, whose layouts may differ.
 _KERNELS = {"plain": (5, 18, 7, 6), "fp8": (8, 14, 8, 6), "int8": (8, 14, 8, 6), "mixed_input": (11, 14, 5, 6)}
+_FEWER_KERNELS = (5, 14, 7, 6)  # For fp32 or an unaligned weight, whose fewest tokens may take four of `simt.cu`.
 _GROUPED_KERNELS = (6, 9, 9, 6)
 _WIDENING_KERNELS = (11, 6, 7, 6)  # Widening cuts the second band in two, and each part has as many.
 
@@ -34,7 +35,10 @@ class Weight(NamedTuple):
     can_widen: bool
 
     def most_kernels(self, band: Band) -> int:
-        counts = _GROUPED_KERNELS if self.traffic.grouping else _KERNELS.get(self.traffic.main_loop, _KERNELS["plain"])
+        traits, main_loop = self.axes.both_traits[0], self.traffic.main_loop
+        is_unaligned = main_loop == "plain" and any(operand.access == "threads" for operand in traits.operands)
+        counts = _FEWER_KERNELS if traits.precision or is_unaligned else _KERNELS[main_loop]
+        counts = _GROUPED_KERNELS if self.traffic.grouping else counts
         counts = _WIDENING_KERNELS if self.can_widen else counts
         return counts[min(band.number, len(counts) - 1)]
 

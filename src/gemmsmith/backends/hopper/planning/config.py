@@ -29,7 +29,7 @@ WGMMA_M, WGMMA_K = 64, 16
 MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
 LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
 
-_FRAGMENT_REGISTERS = {"mixed_input": 32, "split": 24, "tf32": 16, "ieee": 16}
+_FRAGMENT_REGISTERS = {"mixed_input": 32, "split": 32, "tf32": 16, "ieee": 24}
 _QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 8
 _MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
@@ -420,7 +420,7 @@ def _converter_registers(tile: tuple[int, int, int], traits: GemmTraits, shared:
     if not converted_bytes(traits.main_loop, shared.tensors[1]):
         return 0
     is_plain = all(operand.access == "tma" for operand in shared.tensors[:2]) and not traits.grouping
-    return -(-tile[1] * tile[2] // (8 * WARPGROUP)) * 8 + (48 if is_plain else 72)
+    return -(-tile[1] * tile[2] // (8 * WARPGROUP)) * 8 + (40 + 8 * (tile[1].bit_count() > 2) if is_plain else 72)
 
 
 def _threads(

@@ -55,7 +55,7 @@ def check_schedule(request: Request) -> None:
     """Raises if no product at all could run with this schedule."""
     gemm, gpu, asked, mode = request
     if asked.pipeline == "simt":
-        return simt.check_schedule(asked)
+        return simt.check_schedule(request)
     aligned, extent = aligned_traits(gemm.grouping), Extent(1, 1, 1, 1)
     Space(Axes((aligned, aligned), asked, gpu, mode), Traffic.of(gemm, aligned, "m"), extent, extent)
 

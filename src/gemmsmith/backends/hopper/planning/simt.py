@@ -57,7 +57,8 @@ def best_plan(request: Request) -> Plan:
     return SimtSearch(request).best_plan()
 
 
-def check_schedule(asked: Schedule) -> None:
+def check_schedule(request: Request) -> None:
+    asked = request.asked if request.gemm.plain_dtype == torch.float32 else replace(request.asked, precision=None)
     for name in (field.name for field in fields(asked) if field.name not in _FREE_FIELDS):
         if (value := getattr(asked, name)) not in (None, _FIXED_FIELDS.get(name)):
             way = f"use {_FIXED_FIELDS[name]!r}" if name in _FIXED_FIELDS else "leave it out"
@@ -73,10 +74,10 @@ def check_schedule(asked: Schedule) -> None:
 
 class SimtSearch(Search):
     def __init__(self, request: Request) -> None:
-        gemm, asked = request.gemm, request.asked
+        gemm = request.gemm
         is_fp32 = gemm.plain_dtype == torch.float32
         super().__init__(request._replace(gemm=gemm.in_precision("ieee" if is_fp32 else None)))
-        check_schedule(asked if is_fp32 else replace(asked, precision=None))
+        check_schedule(request)
         self._order = _lane_order(gemm)
 
     def options(self, count: int) -> Sequence[Option]:
@@ -167,7 +168,7 @@ def _asked_bits(tile: tuple[int, int, int], sides: tuple[int, int]) -> tuple[int
 
 def _lane_order(gemm: Gemm) -> str:
     """Lists the axes from a thread index's lowest bits up, so that a warp reads or writes along the largest tensor."""
-    tensors = zip((gemm.a, gemm.b, gemm.outputs[0].layout), ("mkn", "knm", "mnk"), strict=True)
+    tensors = zip((gemm.a, gemm.b, gemm.outputs[0].layout), map(tuple, ("mkn", "knm", "mnk")), strict=True)
     layout, (rows, columns, other) = max(tensors, key=lambda pair: pair[0].bytes(gemm.batch))
     along_rows = layout.rows == 1 or (layout.columns > 1 and layout.row_major)
     return (columns + rows if along_rows else rows + columns) + other
