@@ -87,6 +87,13 @@ def test_every_part_of_the_skeleton_runs_them(device, precision, layout, fields)
     assert_exact_product(device, a, widen(b, precision), bias=bias, schedule=on_hopper(precision, **fields))
 
 
+@pytest.mark.parametrize(("depth", "load"), [(8, "tma"), (24, "tma"), (24, "threads"), (16, "threads")])
+@pytest.mark.parametrize("layout", ["TN", "NT"])
+def test_plain_multiply_adds_take_shallow_tiles(device, layout, depth, load):
+    a, b = device.operands(140, 44, 61, layout, FP32)
+    assert_exact_product(device, a, b, schedule=on_hopper("ieee", tile=(128, 24, depth), load=load))
+
+
 @pytest.mark.parametrize("load", ["tma", "threads"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_nothing_needs_to_be_aligned(device, precision, load):

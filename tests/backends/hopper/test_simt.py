@@ -23,7 +23,8 @@ def plan_of(a, b, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("batches", "m", "n", "k"), [(300, 3, 3, 3), (70, 9, 1, 4), (19, 16, 16, 16), (1, 1, 1, 9001), (2, 1, 131, 517)]
+    ("batches", "m", "n", "k"),
+    [(300, 3, 3, 3), (70, 9, 1, 4), (19, 16, 16, 16), (3, 70, 37, 2), (1, 1, 1, 9001), (2, 1, 131, 517)],
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_any_layout_and_alignment(device, dtype, batches, m, n, k, layout):

@@ -28,7 +28,7 @@ _AXES = ("batch", "m", "n", "k")
 def _arguments_type(tensors: int, batch_rank: int, scalars: int) -> Any:
     tensor = struct_of("Tensor", [("data", c_uint64), ("strides", c_int64 * (2 + batch_rank))])
     fields = [
-        *((axis, c_uint32 * 4) for axis in _AXES),
+        *((axis, c_uint32 * 6) for axis in _AXES),
         ("split_depth", c_uint32),
         ("batch_sizes", c_uint32 * batch_rank),
         ("scalars", c_float * max(1, scalars)),
@@ -71,7 +71,8 @@ class SimtLauncher(Launcher):
         tiles = grid.tiles // (grid.tile_rows * grid.tile_columns), grid.tile_rows, grid.tile_columns, grid.splits
         kernel_axes = ("batch", "n", "m", "k") if config.swap else _AXES
         for axis, own, size, count in zip(_AXES, kernel_axes, sizes, tiles, strict=True):
-            getattr(arguments, own)[:] = size, count, *config.fields[axis]
+            shift = 31 + (count - 1).bit_length()
+            getattr(arguments, own)[:] = size, count, *config.fields[axis], -(-(1 << shift) // count), shift
         arguments.split_depth = -(-grid.k_steps // grid.splits) * config.step
         arguments.batch_sizes[:] = gemm.batch
         for argument, layout in zip(arguments.tensors, seen.oriented_layouts, strict=True):

@@ -19,10 +19,17 @@ constexpr int FIRST_INPUT = 2, FIRST_OUTPUT = FIRST_INPUT + INPUTS, TENSORS = FI
 
 struct Axis {
   u32 size, tiles;
-  u32 first_bit, bits;  // Of the thread's index.
+  u32 first_bit, bits;    // Of the thread's index.
+  u32 reciprocal, shift;  // Of `tiles`, for dividing by it in two instructions.
 
   DEVICE u32 lanes() const { return 1 << bits; }
   DEVICE u32 lane() const { return thread_index() >> first_bit & lanes() - 1; }
+  // Takes this axis's tile from an index under 2^31, and leaves the rest.
+  DEVICE u32 take_tile(u32& index) const {
+    const u32 whole = index;
+    index = u64(index) * reciprocal >> shift;
+    return whole - index * tiles;
+  }
   // The first of a thread's `count` places in a tile.
   DEVICE u32 first(u32 tile, u32 count) const { return (tile * count << bits) + lane(); }
 };
@@ -60,11 +67,11 @@ struct Share {
   u32 tile, split, batch, row, column;
 
   DEVICE explicit Share(const Arguments& arguments) {
-    tile = block_index() / arguments.k.tiles, split = block_index() % arguments.k.tiles;
-    const u32 above = tile / arguments.m.tiles;
-    row = arguments.m.first(tile % arguments.m.tiles, ROWS);
-    column = arguments.n.first(above % arguments.n.tiles, COLUMNS);
-    batch = arguments.batch.first(above / arguments.n.tiles, 1);
+    u32 index = block_index();
+    split = arguments.k.take_tile(index), tile = index;
+    row = arguments.m.first(arguments.m.take_tile(index), ROWS);
+    column = arguments.n.first(arguments.n.take_tile(index), COLUMNS);
+    batch = arguments.batch.first(index, 1);
   }
 
   DEVICE char* matrix(const Arguments& arguments, int index) const {
@@ -170,29 +177,41 @@ DEVICE bool add_splits(Sums& sums, const Arguments& arguments, const Share& shar
   return true;
 }
 
-DEVICE void store_row(const Chunk& sums, const Arguments& arguments, const Share& share, u32 row) {
+DEVICE void store(const Sums& sums, const Arguments& arguments, const Share& share) {
+  const Axis &m = arguments.m, &n = arguments.n;
+  char* rows[TENSORS];
+  for_each_index<FIRST_INPUT, TENSORS>([&]<int INDEX>() {
+    const Tensor& tensor = arguments.tensors[INDEX];
+    rows[INDEX] = share.matrix(arguments, INDEX) + share.row * tensor.row_stride + share.column * tensor.column_stride;
+  });
+  // Visits the next row of a tensor.
   const auto for_each_place = [&](int index, auto&& visit) {
     const Tensor& tensor = arguments.tensors[index];
-    char* place = share.matrix(arguments, index) + row * tensor.row_stride + share.column * tensor.column_stride;
+    char* place = rows[index];
 #pragma unroll
-    for (int value = 0; value < COLUMNS; ++value, place += tensor.column_stride << arguments.n.bits)
-      visit(value, share.column + value * arguments.n.lanes() < arguments.n.size, place);
+    for (int value = 0; value < COLUMNS; ++value, place += tensor.column_stride << n.bits)
+      visit(value, share.column + value * n.lanes() < n.size, place);
+    rows[index] += tensor.row_stride << m.bits;
   };
-  Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
-  for_each_index<FIRST_INPUT, FIRST_OUTPUT>([&]<int INDEX>() {
-    for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
-      const u32 bits = load_global_if<bytes_of(TYPES[INDEX])>(is_inside, place);
-      inputs[INDEX - FIRST_INPUT].values[value] = decode<TYPES[INDEX]>(bits);
-    });
-  });
 #pragma unroll
-  for (int value = 0; value < COLUMNS; ++value) evaluate(sums, inputs, arguments.scalars, outputs, value);
-  for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
-    for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
-      const u32 bits = encode<TYPES[INDEX]>(outputs[INDEX - FIRST_OUTPUT].values[value]);
-      store_global_if<bytes_of(TYPES[INDEX])>(is_inside, place, bits);
+  for (int row = 0; row < ROWS; ++row) {
+    if (share.row + row * m.lanes() >= m.size) return;
+    Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
+    for_each_index<FIRST_INPUT, FIRST_OUTPUT>([&]<int INDEX>() {
+      for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
+        const u32 bits = load_global_if<bytes_of(TYPES[INDEX])>(is_inside, place);
+        inputs[INDEX - FIRST_INPUT].values[value] = decode<TYPES[INDEX]>(bits);
+      });
     });
-  });
+#pragma unroll
+    for (int value = 0; value < COLUMNS; ++value) evaluate(sums.rows[row], inputs, arguments.scalars, outputs, value);
+    for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
+      for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
+        const u32 bits = encode<TYPES[INDEX]>(outputs[INDEX - FIRST_OUTPUT].values[value]);
+        store_global_if<bytes_of(TYPES[INDEX])>(is_inside, place, bits);
+      });
+    });
+  }
 }
 
 KERNEL(THREADS, 2) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
@@ -200,9 +219,5 @@ KERNEL(THREADS, 2) KERNEL_NAME(KERNEL_ARGUMENT Arguments arguments) {
   Sums sums = multiply(arguments, share);
   add_lanes(sums, arguments.k);
   if (arguments.k.tiles > 1 && !add_splits(sums, arguments, share)) return;
-  if (arguments.k.lane() > 0 || share.batch >= arguments.batch.size) return;
-#pragma unroll
-  for (int index = 0; index < ROWS; ++index)
-    if (const u32 row = share.row + index * arguments.m.lanes(); row < arguments.m.size)
-      store_row(sums.rows[index], arguments, share, row);
+  if (arguments.k.lane() == 0 && share.batch < arguments.batch.size) store(sums, arguments, share);
 }

@@ -190,7 +190,7 @@ def _converting_us(config: KernelConfig, rates: Rates) -> Numbers:
 
 
 def _from_registers_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:
-    """Each warpgroup reads its fp32 fragments and multiplies in turn, and the others fill its gaps."""
+    """Each warpgroup reads its fp32 fragments and multiplies in turn, and the others fill only a part of its gaps."""
     (m, n, k), warp_n, splits = config.tile, config.warp_tile[1], config.main_loop == "split"
     rounds = config.products * m // WGMMA_M * (n // warp_n) * k // FP32_K
     wgmmas = rounds * (12 if splits else 4)
@@ -198,7 +198,7 @@ def _from_registers_us(config: KernelConfig, flops: int, warpgroups: int, rates:
     loaded = 4 * k * sum(config.loaded_tile[:2])
     nbytes = loaded + _converting_bytes(config) + rounds * WGMMA_M * LINE_BYTES + wgmmas * warp_n * SECTOR_BYTES
     gaps = rounds * (rates.splitting + rates.split_promotion * warp_n if splits else rates.tf32_fragments)
-    busy = arithmetic * (1 + rates.split_gaps * (warpgroups < 3))
+    busy = arithmetic + gaps * (rates.split_exposure if splits else rates.tf32_exposure)
     return slowest(busy, nbytes / rates.sm_shared_bytes, (arithmetic + gaps) / warpgroups)
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.fp32 import FP32_K, converted_bytes, is_tf32_as_loaded
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, converted_bytes, is_tf32_as_loaded
 from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.shared_memory import (
     MAP_BYTES,
@@ -165,7 +165,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     teams = 2 if asked.pipeline == "pingpong" else splits if asked.reduction == "local" else 1
     if traits.main_loop is None:
         raise ScheduleError(f"swap={asked.swap} would make an operand that must be decoded wgmma's second")
-    _check_tile(tile, asked)
+    _check_tile(tile, IEEE_K if traits.main_loop == "ieee" else WGMMA_K, asked)
     if traits.main_loop in CODED_LOOPS:
         _check_quantized(asked)
         if traits.grouping == "k" and tile[2] != SCALED_K:
@@ -224,8 +224,8 @@ def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], shared: SharedMemo
     return warp_tile[1] < 160  # Wider wgmmas hide the decoding as it is.
 
 
-def _check_tile(tile: tuple[int, int, int], asked: Schedule) -> None:
-    for size, multiple, axis in zip(tile, (WGMMA_M, 8, WGMMA_K), "nmk" if asked.swap else "mnk", strict=True):
+def _check_tile(tile: tuple[int, int, int], least_k: int, asked: Schedule) -> None:
+    for size, multiple, axis in zip(tile, (WGMMA_M, 8, least_k), "nmk" if asked.swap else "mnk", strict=True):
         if size % multiple or size > LONGEST_SIDE:
             raise ScheduleError(
                 f"tile={asked.tile} with swap={asked.swap} needs its {axis} to be a multiple of {multiple}, "

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from gemmsmith.backends.hopper.planning.traits import TensorTraits
 
 FP32_K = 32  # The values in a line of 128 bytes.
-MOST_IEEE_K = 128  # Up to here, a plain sum errs less than the split's own rounding. A band of token counts ends here.
+IEEE_K = 8  # The products that a thread sums apart.
+MOST_IEEE_K = (
+    128  # Up to here, a plain sum of values of unlike sizes errs less than the split. It is also a band's end.
+)
 
 
 def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, k: int) -> str | None:

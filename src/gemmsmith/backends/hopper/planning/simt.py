@@ -48,7 +48,8 @@ def is_wanted(request: Request, tokens: int | None = None) -> bool:
         return False
     # A model's own 16-bit weights stream fastest by TMA, however few the tokens.
     is_aligned = all(tma_can_address(operand.layout, gemm.batch) for operand in gemm.operands)
-    return is_small or gemm.batches > 1 or not is_aligned or gemm.plain_dtype == torch.float32
+    is_short = gemm.k <= THIN and gemm.token_axis != "k"
+    return is_small or is_short or gemm.batches > 1 or not is_aligned or gemm.plain_dtype == torch.float32
 
 
 def best_plan(request: Request) -> Plan:
@@ -121,7 +122,8 @@ class SimtSearch(Search):
     def _options(self, sides: tuple[int, int], bits: tuple[int, int, int], m: int, n: int) -> list[Option]:
         gemm, gpu, asked, mode = self.request
         swap = asked.raster == "column" if asked.raster else n < m
-        config = SimtConfig(swap, sides, bits, self._order)
+        run = 1 if gemm.k <= 2 and gemm.token_axis != "k" else 8 if sum(sides) <= 3 else 4
+        config = SimtConfig(swap, sides, run, bits, self._order)
         whole = Footprint(
             tile=(*config.tile[:2], config.step), transposed=False, reduction=None,
             resident=gpu.sm_count - mode.reserved_sms, slot_bytes=4 * config.sums * THREADS >> bits[2], finish_blocks=0,

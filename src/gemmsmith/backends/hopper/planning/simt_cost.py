@@ -16,10 +16,11 @@ _WARP_BITS = 5
 
 
 class SimtConfig(NamedTuple):
-    """It is in the caller's coordinates. The kernel is compiled only for a thread's tile."""
+    """It is in the caller's coordinates. The kernel is compiled only for a thread's tile and run."""
 
     swap: bool  # Whether the kernel's m, whose tiles follow each other, is the caller's N.
     thread_tile: tuple[int, int]
+    run: int  # The places along K that a thread loads at once.
     bits: tuple[int, int, int]  # Of a thread's index, for M, N and K. The rest are for the batch.
     order: str  # Of those three, from the lowest bits up.
 
@@ -30,11 +31,6 @@ class SimtConfig(NamedTuple):
     @property
     def sums(self) -> int:
         return self.thread_tile[0] * self.thread_tile[1]
-
-    @property
-    def run(self) -> int:
-        """The places along K that a thread loads at once."""
-        return 8 if sum(self.thread_tile) <= 3 else 4
 
     @property
     def step(self) -> int:
@@ -59,20 +55,20 @@ class Rates(NamedTuple):
     """Times are microseconds. Those of work are for one warp on one SM. tools/fit_costs.py fits them."""
 
     launch: float = 1.16
-    thread: float = 0.0227  # Finding its share,
-    stored: float = 0.00025  # each value that it stores,
-    loaded: float = 0.000659  # each that it loads,
-    multiplied: float = 0.000385  # each product,
-    shuffled: float = 0.00131  # and each sum that it exchanges.
-    line: float = 8.75e-05  # In L1, for each that a load touches,
-    stored_sector: float = 0.000692  # and for each that a store does.
-    l2_bytes: float = 6.07e6
-    memory_use: float = 0.956
-    latency: float = 0.317  # Of a run's loads,
-    block: float = 0.00731  # of a block's start and end,
-    exchange: float = 0.0729  # and of an exchange among warps.
-    counter: float = 1.31
-    summed_split: float = 0.255
+    thread: float = 0.0177  # Finding its share,
+    stored: float = 0.000882  # each value that it stores,
+    loaded: float = 0.00117  # each that it loads,
+    multiplied: float = 0.0001  # each product,
+    shuffled: float = 0.0021  # and each sum that it exchanges.
+    line: float = 0.000309  # In L1, for each that a load touches,
+    stored_sector: float = 0.000723  # and for each that a store does.
+    l2_bytes: float = 6.9e6
+    memory_use: float = 1.03
+    latency: float = 0.289  # Of a run's loads,
+    block: float = 0.00597  # of a block's start and end,
+    exchange: float = 0.106  # and of an exchange among warps.
+    counter: float = 1.15
+    summed_split: float = 0.318
 
 
 RATES = Rates()
