@@ -188,7 +188,7 @@ def test_the_split_errs_less_than_one_chain_of_fp32(device, kind):
     assert relative_error(result, exact(a, b)) < 0.6 * relative_error(chain, exact(a, b))
 
 
-@pytest.mark.parametrize("k", [100, 520])
+@pytest.mark.parametrize("k", [16, 50, 520])
 def test_a_row_has_the_same_bits_whatever_m_is(device, k):
     a, b = drawn("normal", 150, 72, k, device.device)
     with gs.batch_invariant():
@@ -198,14 +198,15 @@ def test_a_row_has_the_same_bits_whatever_m_is(device, k):
             assert torch.equal(gs.matmul(a[3:12], b, schedule=Schedule(swap=swap)), whole[3:12])
 
 
-def test_under_batch_invariance_the_main_loop_does_not_depend_on_m():
+@pytest.mark.parametrize("k", [48, 1024])
+def test_under_batch_invariance_the_main_loop_does_not_depend_on_m(k):
     with gs.batch_invariant():
-        plans = [plan_of(m, 256, 1024) for m in (1, 7, 300, 5000)]
-    assert len({(plan.gemm.precision, plan.config.main_loop, plan.schedule.tile[2]) for plan in plans}) == 1
+        plans = [plan_of(m, 256, k) for m in (1, 7, 300, 5000)]
+    assert len({(plan.gemm.precision, plan.config.main_loop) for plan in plans}) == 1
 
 
 def test_the_default_is_the_split_but_for_short_sums():
-    long, short = plan_of(512, 512, 4096), plan_of(512, 512, 32)
+    long, short = plan_of(512, 512, 4096), plan_of(512, 512, 16)
     assert (long.gemm.precision, long.schedule.precision, short.gemm.precision) == ("split", "split", "ieee")
     assert "float32 (split)" in str(long) and long.schedule.backend == "hopper"
 

@@ -47,6 +47,11 @@ def test_broadcast_batches_with_a_whole_epilogue(device, raster):
     assert_exact_product(device, a, b, schedule=simt(raster=raster), dtype=torch.bfloat16, **terms)
 
 
+@pytest.mark.parametrize("warp_tile", [(3, 5), (6, 4)])
+def test_a_threads_tile_need_be_no_power_of_two(device, warp_tile):
+    assert_exact_product(device, *device.operands(23, 17, 40, batch=(9,)), schedule=simt(warp_tile=warp_tile))
+
+
 def test_masks_and_several_results(device):
     def function(a, b, mask):
         z = a @ b
@@ -91,7 +96,7 @@ def test_a_models_own_weights_stay_on_the_tensor_cores():
     [
         ({"stages": 2}, "cannot honour stages=2"),
         ({"reduction": "atomic"}, "use 'last_arrival'"),
-        ({"warp_tile": (8, 1)}, "sides of 1, 2 or 4"),
+        ({"warp_tile": (8, 1)}, "sides of at most 6"),
         ({"tile": (12, 4, 1)}, "powers of two"),
         ({"tile": (64, 64, 2)}, "at most 256 threads"),
         ({"precision": "tf32"}, "use 'ieee'"),

@@ -15,6 +15,10 @@ struct Octet {
   DEVICE float& operator[](int k) { return quads[k / 4].values[k % 4]; }
 };
 
+// How far apart the two values are that a consumer's thread takes of an octet of operand A. TF32 and `ldmatrix` fix it.
+// The split may pair any two if B's are paired alike, and of an M-major operand, only neighbours cover all banks.
+constexpr int FRAGMENT_GAP = MAIN_LOOP == MainLoopKind::split && !TRAITS[OPERAND_A].row_major ? 1 : 4;
+
 template <int INDEX>
 struct Operand {
   static constexpr bool IS_A = side_of(INDEX) == OPERAND_A;
@@ -67,7 +71,9 @@ struct Operand {
     }
     return octet;
   }
-  DEVICE static u32 tf32_of(float value) { return Source::ACCESS == Access::tma ? bits_of(value) : round_to_tf32(value); }
+  DEVICE static u32 tf32_of(float value) {
+    return Source::ACCESS == Access::tma ? bits_of(value) : round_to_tf32(value);  // TMA has rounded it.
+  }
 };
 
 // The operands of each product.

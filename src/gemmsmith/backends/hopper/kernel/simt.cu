@@ -163,16 +163,20 @@ DEVICE bool add_splits(Sums& sums, const Arguments& arguments, const Share& shar
   const u32 holders = THREADS >> k.bits, below = (1 << k.first_bit) - 1;
   const u32 holder = (thread_index() & below) | (thread_index() >> k.bits & ~below);
   const auto slot = [&](u32 split, int index) {
-    return arguments.partials + 4 * (((u64(share.tile) * k.tiles + split) * (ROWS * COLUMNS) + index) * holders + holder);
+    const u64 first = (u64(share.tile) * k.tiles + split) * (ROWS * COLUMNS);
+    return arguments.partials + 4 * ((first + index) * holders + holder);
   };
-  sums.for_each([&](int index, float& sum) { store_global_if<4>(k.lane() == 0, slot(share.split, index), bits_of(sum)); });
+  if (k.lane() == 0)
+    sums.for_each([&](int index, float& sum) { store_global_if<4>(true, slot(share.split, index), bits_of(sum)); });
   sync_block();  // With the counter's release and acquire, orders every split's stores before the last one's reads.
   const bool is_last = thread_index() == 0 && count_up(arguments.counters + 1 + share.tile, k.tiles) == k.tiles - 1;
   if (!sync_and_vote(1, THREADS, is_last)) return false;
   sums = {};
 #pragma unroll 4
   for (u32 split = k.lane(); split < k.tiles; split += k.lanes())
-    sums.for_each([&](int index, float& sum) { sum += decode<Type::fp32>(load_global_if<4>(true, slot(split, index))); });
+    sums.for_each([&](int index, float& sum) {
+      sum += decode<Type::fp32>(load_global_if<4>(true, slot(split, index)));
+    });
   add_lanes(sums, k);
   return true;
 }

@@ -12,7 +12,7 @@ from gemmsmith.backends.hopper.planning.config import (
     WGMMA_M,
     oriented,
 )
-from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, MOST_IEEE_K
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, SHORT_NARROW_K
 from gemmsmith.backends.hopper.planning.quantized import CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, is_turned, stored_length
 from gemmsmith.planning.elementwise import Numbers, distinct, floor_div, larger, smaller
@@ -158,9 +158,7 @@ class Axes(NamedTuple):
             depths.append(2 * WGMMA_K)
         if plain and least_k <= 2 * WGMMA_K:
             depths.append(WGMMA_K if least_k <= WGMMA_K else 2 * WGMMA_K)
-        if (
-            self.main_loop == "ieee" and least_k <= MOST_IEEE_K
-        ):  # Padding costs multiply-adds, and saves no instruction.
+        if self.main_loop == "ieee" and least_k <= 2 * SHORT_NARROW_K:  # Padding costs as many multiply-adds.
             depths += [depth for depth in range(IEEE_K, FP32_K, IEEE_K) if depth < most_k + IEEE_K]
         return depths
 

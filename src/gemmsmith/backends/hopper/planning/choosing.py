@@ -16,7 +16,8 @@ from gemmsmith.planning.shortlist import Band, cover
 # The most kernels for each band; the last count holds for all later bands. They add up to 30 at 16,384 tokens,
 # which for groups are several times as many rows. That leaves room for a single token, whose layouts may differ.
 _KERNELS = {"plain": (5, 18, 7, 6), "fp8": (8, 14, 8, 6), "int8": (8, 14, 8, 6), "mixed_input": (11, 14, 5, 6)}
-_FEWER_KERNELS = (5, 14, 7, 6)  # For fp32 or an unaligned weight, whose fewest tokens may take four of `simt.cu`.
+# fp32 may cut the first band in two, and like an unaligned weight it may take four kernels of `simt.cu`.
+_FEWER_KERNELS = (4, 12, 7, 6)
 _GROUPED_KERNELS = (6, 9, 9, 6)
 _WIDENING_KERNELS = (11, 6, 7, 6)  # Widening cuts the second band in two, and each part has as many.
 

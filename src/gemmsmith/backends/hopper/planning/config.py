@@ -387,7 +387,8 @@ def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
     accumulators *= 2 if traits.main_loop == "split" else 1
     fragments = _FRAGMENT_REGISTERS.get(traits.main_loop or "", 0)
     if traits.main_loop in ("tf32", "ieee"):  # These hold all their rows at once.
-        fragments *= warp_tile[0] // WGMMA_M * (not is_tf32_as_loaded(traits.main_loop, traits.operands[0]))
+        is_held = not is_tf32_as_loaded(traits.main_loop, traits.operands[0])
+        fragments *= traits.products * warp_tile[0] // WGMMA_M * is_held
     return accumulators + promotes * warp_tile[1] // 2 + fragments
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.plan import Mode
 from gemmsmith.planning.schedule import Schedule
 
@@ -13,16 +14,17 @@ if TYPE_CHECKING:
 
 FP32_K = 32  # The values in a line of 128 bytes.
 IEEE_K = 8  # The products that a thread sums apart.
-MOST_IEEE_K = (
-    128  # Up to here, a plain sum of values of unlike sizes errs less than the split. It is also a band's end.
-)
+SHORT_K, NARROW_SIDE, SHORT_NARROW_K = 16, 32, 64  # Up to these, the split's tile is mostly padding.
 
 
-def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, k: int) -> str | None:
-    """Returns the precision at a K of this size, or None unless the operands are fp32."""
+def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, extent: Extent) -> str | None:
+    """Returns the precision at these sizes, or None unless the operands are fp32."""
     if gemm.plain_dtype != torch.float32:
         return None
-    return asked.precision or ("tf32" if mode.allows_tf32 else "split" if k > MOST_IEEE_K else "ieee")
+    if asked.precision or mode.allows_tf32:
+        return asked.precision or "tf32"
+    side = extent.n if mode.batch_invariant else min(extent.m, extent.n)
+    return "ieee" if extent.k <= (SHORT_NARROW_K if side <= NARROW_SIDE else SHORT_K) else "split"
 
 
 def is_tf32_as_loaded(main_loop: str | None, operand: "TensorTraits") -> bool:

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from gemmsmith.backends.hopper.planning import simt
 from gemmsmith.backends.hopper.planning.axes import Axes
 from gemmsmith.backends.hopper.planning.choosing import Weight, favourites, winners_of
 from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, oriented
 from gemmsmith.backends.hopper.planning.cost import CostModel
-from gemmsmith.backends.hopper.planning.fp32 import precision_of
+from gemmsmith.backends.hopper.planning.fp32 import NARROW_SIDE, SHORT_K, SHORT_NARROW_K, precision_of
 from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
-from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import with_fixed_order
@@ -76,37 +76,39 @@ def shortlist(request: Request, most_tokens: int) -> list[Plan]:
 
 class HopperSearch(Search):
     def __init__(self, request: Request) -> None:
-        gemm, gpu, asked, mode = request
-        k = sum(segment.k for segment in gemm.segments) if gemm.is_sum else gemm.k
-        super().__init__(request._replace(gemm=gemm.in_precision(precision_of(gemm, asked, mode, k))))
+        super().__init__(request)
+        gemm, gpu, _, mode = request
         self._sizes = self.extent.as_ragged(gemm.token_axis) if self.extent.members else self.extent
         self._tokens, self._can_widen = getattr(self._sizes, gemm.token_axis), can_widen(gemm, mode)
-        self._weight = self._weight_of(self.request.gemm, self._tokens)
+        self.request = request._replace(gemm=gemm.in_precision(self._precision_at(self._tokens)))
+        self._weight = self._weight_at(self._tokens)
         self._axes = self._weight.axes
         self._model = CostModel.of(self._weight.traffic, self.extent, gpu, rates_of(gpu))
 
     def _widens(self, tokens: int) -> bool:
         return self._can_widen and tokens > MOST_DECODED_ROWS
 
-    def _weight_in(self, band: Band) -> Weight:
+    def _precision_at(self, tokens: int) -> str | None:
         gemm, _, asked, mode = self.request
-        if gemm.token_axis == "k" and not gemm.members:
-            gemm = gemm.in_precision(precision_of(gemm, asked, mode, band.last))
-        return self._weight_of(gemm, band.last)
+        return precision_of(gemm, asked, mode, self._sizes.resized(gemm.token_axis, tokens))
 
-    def _weight_of(self, gemm: Gemm, tokens: int) -> Weight:
-        _, gpu, asked, mode = self.request
-        gemm, axis = widened(gemm) if self._widens(tokens) else gemm, gemm.token_axis
+    def _weight_at(self, tokens: int) -> Weight:
+        gemm, gpu, asked, mode = self.request
+        axis = gemm.token_axis
+        gemm = widened(gemm) if self._widens(tokens) else gemm.in_precision(self._precision_at(tokens))
         both_traits = both_traits_of(gemm)
         traffic = Traffic.of(gemm, both_traits[0], axis)
         axes = Axes(both_traits, asked, gpu, mode)
         return Weight(axes, traffic, without_tokens(self._sizes, axis), axis, self._can_widen)
 
     def _parts_of(self, band: Band) -> list[Band]:
-        """Cuts a band where widening starts."""
-        if not (self._can_widen and band.after < MOST_DECODED_ROWS < band.last):
-            return [band]
-        return [band._replace(last=MOST_DECODED_ROWS), band._replace(after=MOST_DECODED_ROWS)]
+        """Cuts a band where widening starts, or where the precision changes."""
+        cuts = [MOST_DECODED_ROWS] * self._can_widen
+        if self.request.gemm.precision:
+            limits = SHORT_K, NARROW_SIDE, SHORT_NARROW_K
+            cuts = [limit for limit in limits if self._precision_at(limit) != self._precision_at(limit + 1)]
+        edges = [band.after, *[cut for cut in cuts if band.after < cut < band.last], band.last]
+        return [Band(band.number, *pair) for pair in pairwise(edges)]
 
     def options(self, count: int) -> Sequence[Option]:
         return favourites(self._axes, self._model.traffic, self.extent, count)
@@ -122,7 +124,7 @@ class HopperSearch(Search):
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
         bands = [part for band in bands_up_to(most_tokens) for part in self._parts_of(band)]
-        winners = [pair for band in bands for pair in winners_of(self._weight_in(band), band).items()]
+        winners = [pair for band in bands for pair in winners_of(self._weight_at(band.last), band).items()]
         winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
         return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 

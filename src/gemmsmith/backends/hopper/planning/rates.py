@@ -21,10 +21,10 @@ class Rates(NamedTuple):
     copy_slowdown: float = 1.03  # Of a padded copy, over device memory's rate.
 
     # A step on one SM.
-    thread_loads: float = 0.209  # Extra cost of a step where threads load.
-    shifted_bytes: float = 2.32e4  # What they load, by the widest aligned access: of 2 bytes,
-    word_bytes: float = 2.79e4  # of 4,
-    pair_bytes: float = 3.46e4  # and of 8.
+    thread_loads: float = 0.165  # Extra cost of a step where threads load.
+    shifted_bytes: float = 2.06e4  # What they load, by the widest aligned access: of 2 bytes,
+    word_bytes: float = 2.63e4  # of 4,
+    pair_bytes: float = 3.32e4  # and of 8.
     sm_flops: float = 6.19e6
     sm_shared_bytes: float = 2.78e5
     sm_load_bytes: float = 1.64e5
@@ -73,20 +73,20 @@ class Rates(NamedTuple):
     ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
     # fp32 steps.
-    splitting: float = 0.109  # What a warpgroup takes besides its wgmmas, for a round of 64 rows by 32 of K,
-    split_promotion: float = 0.00201  # and for each of its columns.
-    split_exposure: float = 0.555  # How much of that the tensor cores lose whatever else is running.
-    tf32_fragments: float = 0.126  # These two are the same for TF32 through registers.
-    tf32_exposure: float = 0.0812
-    register_wgmma: float = 0.00275  # The least that one from registers takes, however narrow.
-    conversion: float = 0.0519  # The producer's time for a stage,
-    converted_piece: float = 0.0574  # and for each piece of a thread's,
-    transposing: float = 0.2  # with this extra cost where lines run across K.
-    ieee_flops: float = 3.68e5
-    ieee_loads: float = 0.66  # Extra cost, for each value that a thread loads for one multiply-add,
-    lone_ieee: float = 0.0732  # and where one warpgroup has nothing to hide its latency.
-    ieee_octet: float = 0.0168  # What is left of that latency for 8 of K.
-    split_power: float = 0.968  # As `fp8_power`.
+    splitting: float = 0.114  # What a warpgroup takes besides its wgmmas, for a round of 64 rows by 32 of K,
+    split_promotion: float = 0.00088  # and for each of its columns.
+    split_exposure: float = 0.789  # How much of that the tensor cores lose whatever else is running.
+    tf32_fragments: float = 0.117  # These two are the same for TF32 through registers.
+    tf32_exposure: float = 0.0705
+    register_wgmma: float = 0.0031  # The least that one from registers takes, however narrow.
+    conversion: float = 0.0217  # The producer's time for a stage,
+    converted_piece: float = 0.165  # and for each piece of a thread's,
+    transposing: float = 0.237  # with this extra cost where lines run across K.
+    ieee_flops: float = 3.2e5
+    ieee_loads: float = 0.487  # Extra cost, for each value that a thread loads for one multiply-add,
+    lone_ieee: float = 0.0538  # and where one warpgroup has nothing to hide its latency.
+    ieee_octet: float = 0.0203  # What is left of that latency for 8 of K.
+    split_power: float = 0.856  # As `fp8_power`.
 
     # What all SMs share.
     l2_bytes: float = 7.34e6
@@ -137,7 +137,7 @@ class Rates(NamedTuple):
     narrow_store: float = 0.153  # The power of a line's shortness that a store takes longer by.
     half_sector_store: float = 5.2  # The extra cost of lines of 16 bytes.
     direct_store: float = 8.56  # These two are over a store by TMA.
-    thread_store: float = 7.01
+    thread_store: float = 6.32
     unhidden_share: float = 0.13  # Of an epilogue that runs beside the other team's main loop,
     paired_share: float = 0.568  # and of one that runs beside a second block.
 

@@ -1,5 +1,6 @@
 """Plans `simt.cu`: which products it may take, and how a block's threads are dealt among the batch, M, N and K."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 
@@ -9,7 +10,7 @@ from gemmsmith.backends.hopper.planning.simt_cost import RATES, THREAD_BITS, THR
 from gemmsmith.backends.hopper.planning.traits import tma_can_address
 from gemmsmith.backends.protocol import FLOAT_DTYPES
 from gemmsmith.ir.gemm import Gemm
-from gemmsmith.planning.extent import Tiling
+from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster, grids
 from gemmsmith.planning.limits import INDEX_LIMIT
 from gemmsmith.planning.plan import Launch, Plan, Request
@@ -18,7 +19,7 @@ from gemmsmith.planning.search import Details, Option, Search
 
 THIN, SMALL = 8, 32  # A product is worth weighing with one size up to the first, or with M and N up to the second.
 
-_SIDES = (1, 2, 4)  # Of a thread's tile.
+_USUAL_SIDE, _LONGEST_SIDE, _MOST_SUMS = 4, 6, 24  # Of a thread's tile.
 _WARP_BITS = 5
 _FIXED_FIELDS = {"reduction": "last_arrival", "distribution": "tile", "precision": "ieee"}
 _FREE_FIELDS = ("backend", "pipeline", "tile", "warp_tile", "split_k", "blocks", "raster")
@@ -48,7 +49,7 @@ def is_wanted(request: Request, tokens: int | None = None) -> bool:
         return False
     # A model's own 16-bit weights stream fastest by TMA, however few the tokens.
     is_aligned = all(tma_can_address(operand.layout, gemm.batch) for operand in gemm.operands)
-    is_short = gemm.k <= THIN and gemm.token_axis != "k"
+    is_short = sizes["k"] <= THIN and (gemm.token_axis != "k" or min(gemm.m, gemm.n) <= SMALL)
     return is_small or is_short or gemm.batches > 1 or not is_aligned or gemm.plain_dtype == torch.float32
 
 
@@ -64,11 +65,14 @@ def check_schedule(request: Request) -> None:
         if (value := getattr(asked, name)) not in (None, _FIXED_FIELDS.get(name)):
             way = f"use {_FIXED_FIELDS[name]!r}" if name in _FIXED_FIELDS else "leave it out"
             raise ScheduleError(f"pipeline='simt' cannot honour {name}={value!r}; {way}")
-    if asked.warp_tile and not set(asked.warp_tile) <= set(_SIDES):
-        raise ScheduleError(f"warp_tile={asked.warp_tile} is one thread's with pipeline='simt'; use sides of 1, 2 or 4")
+    if asked.warp_tile and (max(asked.warp_tile) > _LONGEST_SIDE or math.prod(asked.warp_tile) > _MOST_SUMS):
+        raise ScheduleError(
+            f"warp_tile={asked.warp_tile} is one thread's with pipeline='simt', so it has sides of at most "
+            f"{_LONGEST_SIDE} and at most {_MOST_SUMS} sums"
+        )
     if asked.tile and _asked_bits(asked.tile, asked.warp_tile or _fullest(*asked.tile[:2])) is None:
         raise ScheduleError(
-            f"tile={asked.tile} with pipeline='simt' must be powers of two that hold warp_tile, for at most "
+            f"tile={asked.tile} with pipeline='simt' must be warp_tile times powers of two, for at most "
             f"{THREADS} threads; its k counts the threads that share a sum"
         )
 
@@ -85,29 +89,30 @@ class SimtSearch(Search):
         gemm, asked = self.request.gemm, self.request.asked
         if asked.tile:
             sides = asked.warp_tile or _fullest(*asked.tile[:2])
-            return self._options(sides, _asked_bits(asked.tile, sides) or (0, 0, 0), gemm.m, gemm.n)
+            return self._options(sides, _asked_bits(asked.tile, sides) or (0, 0, 0), self.extent)
         return [
             option
             for sides in self._thread_tiles(gemm.m, gemm.n)
             for k_bits in range(min(THREAD_BITS, _bits_for(gemm.k)) + 1)
-            for option in self._options(sides, self._dealt(sides, k_bits), gemm.m, gemm.n)
+            for option in self._options(sides, self._dealt(sides, k_bits), self.extent)
         ]
 
     def shortlisted(self) -> Sequence[Option]:
         return self.options(1)
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
-        """Only a thread's tile is compiled in."""
-        gemm = self.request.gemm
-        for tokens in (*_SIDES, most_tokens):
-            m, n = self.extent.resized(gemm.token_axis, min(tokens, most_tokens))[1:3]
-            for sides in self._thread_tiles(m, n):
-                yield from self._options(sides, (0, 0, 0), m, n)
+        """Only a thread's tile and run are compiled in, and no count past SMALL has new ones."""
+        for tokens in range(1, min(most_tokens, SMALL + 1) + 1):
+            extent = self.extent.resized(self.request.gemm.token_axis, tokens)
+            for sides in self._thread_tiles(extent.m, extent.n):
+                yield from self._options(sides, (0, 0, 0), extent)
 
     def _thread_tiles(self, m: int, n: int) -> Iterable[tuple[int, int]]:
-        """The fullest loads the least, and the smallest has the most threads."""
-        asked = self.request.asked
-        return [asked.warp_tile] if asked.warp_tile else dict.fromkeys([_fullest(m, n), (1, 1)])
+        """A full one loads the least, a fitted side pads the least, and the smallest has the most threads."""
+        if asked := self.request.asked.warp_tile:
+            return [asked]
+        (rows, columns), is_batch = _fullest(m, n), self.extent.batches > 1
+        return dict.fromkeys([(rows, columns), (rows, _fitted(n)), (_fitted(m) if is_batch else rows, columns), (1, 1)])
 
     def _dealt(self, sides: tuple[int, int], k_bits: int) -> tuple[int, int, int]:
         """Fills a warp along the innermost axis, and then covers the thinner of M and N, so that it is loaded once."""
@@ -119,10 +124,10 @@ class SimtSearch(Search):
             bits[axis], left = bits[axis] + taken, left - taken
         return bits["m"], bits["n"], k_bits
 
-    def _options(self, sides: tuple[int, int], bits: tuple[int, int, int], m: int, n: int) -> list[Option]:
+    def _options(self, sides: tuple[int, int], bits: tuple[int, int, int], extent: Extent) -> list[Option]:
         gemm, gpu, asked, mode = self.request
-        swap = asked.raster == "column" if asked.raster else n < m
-        run = 1 if gemm.k <= 2 and gemm.token_axis != "k" else 8 if sum(sides) <= 3 else 4
+        swap = asked.raster == "column" if asked.raster else extent.n < extent.m
+        run = 1 if extent.k <= 2 else 8 if sum(sides) <= 3 else 4
         config = SimtConfig(swap, sides, run, bits, self._order)
         whole = Footprint(
             tile=(*config.tile[:2], config.step), transposed=False, reduction=None,
@@ -159,12 +164,17 @@ def _bits_for(count: int) -> int:
 
 
 def _fullest(m: int, n: int) -> tuple[int, int]:
-    return min(_SIDES[-1], 1 << _bits_for(m)), min(_SIDES[-1], 1 << _bits_for(n))
+    return min(_USUAL_SIDE, 1 << _bits_for(m)), min(_USUAL_SIDE, 1 << _bits_for(n))
+
+
+def _fitted(size: int) -> int:
+    """Returns the side with which the fewest threads cover a small size."""
+    return max(1, -(-size >> _bits_for(-(-size // _LONGEST_SIDE)))) if size <= SMALL else _USUAL_SIDE
 
 
 def _asked_bits(tile: tuple[int, int, int], sides: tuple[int, int]) -> tuple[int, int, int] | None:
-    m, n, k = (size.bit_length() - side.bit_length() for size, side in zip(tile, (*sides, 1), strict=True))
-    is_valid = all(size.bit_count() == 1 for size in tile) and min(m, n) >= 0 and m + n + k <= THREAD_BITS
+    m, n, k = (_bits_for(size // side) for size, side in zip(tile, (*sides, 1), strict=True))
+    is_valid = tile == (sides[0] << m, sides[1] << n, 1 << k) and m + n + k <= THREAD_BITS
     return (m, n, k) if is_valid else None
 
 

@@ -54,21 +54,21 @@ class SimtConfig(NamedTuple):
 class Rates(NamedTuple):
     """Times are microseconds. Those of work are for one warp on one SM. tools/fit_costs.py fits them."""
 
-    launch: float = 1.16
-    thread: float = 0.0177  # Finding its share,
-    stored: float = 0.000882  # each value that it stores,
-    loaded: float = 0.00117  # each that it loads,
-    multiplied: float = 0.0001  # each product,
-    shuffled: float = 0.0021  # and each sum that it exchanges.
-    line: float = 0.000309  # In L1, for each that a load touches,
-    stored_sector: float = 0.000723  # and for each that a store does.
-    l2_bytes: float = 6.9e6
-    memory_use: float = 1.03
-    latency: float = 0.289  # Of a run's loads,
-    block: float = 0.00597  # of a block's start and end,
-    exchange: float = 0.106  # and of an exchange among warps.
-    counter: float = 1.15
-    summed_split: float = 0.318
+    launch: float = 1.08
+    thread: float = 0.0182  # Finding its share,
+    stored: float = 0.000435  # each value that it stores,
+    loaded: float = 0.0011  # each that it loads,
+    multiplied: float = 0.000149  # each product,
+    shuffled: float = 0.00222  # and each sum that it exchanges.
+    line: float = 0.000322  # In L1, for each that a load touches,
+    stored_sector: float = 0.000659  # and for each that a store does.
+    l2_bytes: float = 7.74e6
+    memory_use: float = 0.978
+    latency: float = 0.4  # Of a run's loads,
+    block: float = 0.00375  # of a block's start and end,
+    exchange: float = 0.0744  # and of an exchange among warps.
+    counter: float = 1.24
+    summed_split: float = 0.321
 
 
 RATES = Rates()
@@ -89,7 +89,7 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
     l2 = grid.workers * places * (a_bytes + b_bytes) / rates.l2_bytes
     memory = gemm.bytes / (gpu.bytes_per_us * rates.memory_use)
     exchanges = max(0, min(k_bits, sum(config.fields["k"]) - _WARP_BITS)) * rates.exchange
-    waves = -(-blocks // (3 if sums > 4 else 5))
+    waves = -(-blocks // (2 if sums > 16 else 3 if sums > 4 else 5))
     latency = waves * (steps * rates.latency + rates.block + exchanges)
     total = rates.launch + sum(time**3 for time in (warps * issue, warps * l1, l2, memory, latency)) ** (1 / 3)
     if grid.splits > 1:

@@ -22,8 +22,7 @@ class ThreadLoader : public Loader {
 
   DEVICE void load_by_threads(u32 step, u32 stage, u32 thread) const {
     const u32 tile = Shared::operand(INDEX, stage);
-    if constexpr (BY_ASYNC_COPY)
-      depth_ - step * TILE_K >= TILE_K ? copy_whole_step(step, tile, thread) : copy_last_step(step, tile, thread);
+    if constexpr (BY_ASYNC_COPY) copy_vectors(step, tile, thread);
     else if (step_bytes_ == BYTES) shift_words(step, tile, thread);
     else gather_elements(step, tile, thread);
   }
@@ -53,28 +52,21 @@ class ThreadLoader : public Loader {
             Tile::offset(line, position), length, first + further * line_bytes_};
   }
 
-  // Nothing needs to be filled with zeros, so a copy takes a third of the instructions.
-  DEVICE void copy_whole_step(u32 step, u32 tile, u32 thread) const {
-    const u32 first_line = thread / THREADS_PER_LINE, lines = excess(Source::line(rows_, TILE_K), first_line);
+  // A copy of no bytes reads nothing, and fills with zeros what lies past K. What lies past the last row is skipped.
+  DEVICE void copy_vectors(u32 step, u32 tile, u32 thread) const {
+    const u32 first_line = thread / THREADS_PER_LINE;
+    const u32 lines = excess(Source::line(rows_, depth_ - step * TILE_K), first_line);
     const i64 stride = LINES_AT_ONCE * line_bytes_;
 #pragma unroll 1
     for (int panel = 0; panel < Tile::PANELS; ++panel) {
       const Piece first = piece(step, thread, panel * TURNS);
-      const u32 length = Loaded::K_MAJOR ? WIDTH : first.length;
-      if (length == 0) return;
+      if (!Loaded::K_MAJOR && first.length == 0) return;
       const char* source = first.source;
 #pragma unroll
       for (int line = 0; line < Tile::LINES; line += LINES_AT_ONCE, source += stride)
-        if (line < lines) async_copy<WIDTH * BYTES>(Tile::beyond(tile + first.offset, line, 0), source, length * BYTES);
-    }
-  }
-
-  DEVICE void copy_last_step(u32 step, u32 tile, u32 thread) const {
-#pragma unroll 8
-    for (int index = 0; index < PIECES; ++index) {
-      const Piece part = piece(step, thread, index);
-      if (part.in_tile)
-        async_copy<WIDTH * BYTES>(tile + part.offset, part.present() ? part.source : corner_, part.present() * BYTES);
+        if (Loaded::K_MAJOR ? line < lines : Tile::LINES % LINES_AT_ONCE == 0 || first_line + line < Tile::LINES)
+          async_copy<WIDTH * BYTES>(Tile::beyond(tile + first.offset, line, 0), source,
+                                    line < lines ? first.length * BYTES : 0);
     }
   }
 

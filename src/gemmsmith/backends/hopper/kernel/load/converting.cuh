@@ -32,11 +32,13 @@ class Converter {
         visit(turn, octet % TILE_N, octet / TILE_N * Octet::LENGTH);
   }
 
-  // Values 4 apart make a pair, since that is how a consumer's thread holds those of operand A.
   DEVICE static void store_parts(u32 address, Octet& octet) {
     SplitWords split;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) split.set_pair(word, octet[word], octet[word + 4]);
+    for (int word = 0; word < 4; ++word) {
+      const int first = FRAGMENT_GAP == 1 ? 2 * word : word;
+      split.set_pair(word, octet[first], octet[first + FRAGMENT_GAP]);
+    }
 #pragma unroll
     for (int part = 0; part < PARTS; ++part)
       store_shared_words(ConvertedB::beyond(address, 0, part * TILE_K), split.parts[part]);

@@ -4,7 +4,7 @@
 
 constexpr int WGMMA_TF32_K = 8;
 
-// A thread's part of 64 rows by 8 of K: the value at `lane % 4` of its upper row and its lower, and then 4 further on.
+// A thread's part of 64 rows by an octet: a value of its upper row and its lower, and those FRAGMENT_GAP further on.
 template <int INDEX>
 DEVICE Quad load_fp32_fragment(u32 stage, int row_block, int k, const ThreadCoords& coords) {
   using A = Operand<INDEX>;
@@ -13,16 +13,10 @@ DEVICE Quad load_fp32_fragment(u32 stage, int row_block, int k, const ThreadCoor
   if constexpr (A::K_MAJOR) {
     load_matrices<false>(A::Tile::beyond(A::address(stage, first_row + lane % 16, lane / 16 * 4), rows, k), words);
   } else {
-    const u32 odd = lane % 2;  // These lanes take their further value first, so that a warp's loads cover all banks.
-    const auto load = [&](u32 far, int lower) {
-      const u32 corner = A::address(stage, first_row + lane / 4, lane % 4 + 4 * far);
-      return load_shared<4>(A::Tile::beyond(corner, k, rows + 8 * lower));
-    };
+    const u32 corner = A::address(stage, first_row + lane / 4, lane % 4 * (FRAGMENT_GAP == 1 ? 2 : 1));
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const u32 first = load(odd, lower), second = load(1 - odd, lower);
-      words[lower] = odd ? second : first, words[2 + lower] = odd ? first : second;
-    }
+    for (int word = 0; word < 4; ++word)
+      words[word] = load_shared<4>(A::Tile::beyond(corner, k + word / 2 * FRAGMENT_GAP, rows + word % 2 * 8));
   }
   Quad fragment;
 #pragma unroll
