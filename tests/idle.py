@@ -39,7 +39,7 @@ class IdleGpu:
 def install(chip, monkeypatch):
     gpu, bind, bind_kernel = IdleGpu(), backends.bind, backends.bind_kernel
     tritons = "triton.launcher", "triton.small", "triton.finishing"
-    for name in ("hopper.driver",) if "hopper" in chip.backends else tritons:
+    for name in (*["hopper.driver"] * ("hopper" in chip.backends), *tritons):
         monkeypatch.setattr(pytest.importorskip(f"gemmsmith.backends.{name}"), "open_device", lambda _: gpu)
     monkeypatch.delenv("GEMMSMITH_DEBUG", raising=False)  # It would read the offsets.
     monkeypatch.setattr(backends, "gpu_of", lambda _: chip)

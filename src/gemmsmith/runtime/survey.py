@@ -51,10 +51,10 @@ def kernels_for(call: RecordedCall, most_tokens: int) -> list[Kernel]:
 
 def _shortlisted(own: list[Plan], resized: list[Plan], most_tokens: int) -> Iterator[Plan]:
     """Merges the shortlists of each form of Gemm, so that the nearest plans of all come before the farther ones."""
-    firsts = {_form(plan.gemm): plan for plan in reversed([*own, *resized]) if plan.launches}
+    firsts = {_form(plan): plan for plan in reversed([*own, *resized]) if plan.launches}
     if resized:
-        by_size = sorted((plan.gemm for plan in resized if plan.launches), key=_token_size)
-        largest = {_form(gemm): _token_size(gemm) for gemm in by_size}
+        by_size = sorted((plan for plan in resized if plan.launches), key=lambda plan: _token_size(plan.gemm))
+        largest = {_form(plan): _token_size(plan.gemm) for plan in by_size}
     else:
         largest = dict.fromkeys(firsts, most_tokens)
     shortlists = [backends.shortlist(firsts[form], size) for form, size in largest.items()]
@@ -139,10 +139,11 @@ def _tuned_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
     return {count for count in counts if 1 <= count <= most_tokens}
 
 
-def _form(gemm: Gemm) -> tuple[Any, ...]:
-    """Returns all that tells Gemms apart, but for the size of the token axis itself."""
+def _form(plan: Plan) -> tuple[Any, ...]:
+    """Returns all that tells shortlists apart: the back end, and the Gemm but for the size of its token axis."""
+    gemm = plan.gemm
     sizes = [getattr(gemm, axis) for axis in "mnk" if axis != gemm.token_axis]
-    tensors: list[Any] = []
+    tensors: list[Any] = [plan.schedule.backend]
     for tensor in gemm.tensors:
         layout, (length, _, pitch) = tensor.layout, tensor.layout.line
         alignment = layout.vector_bytes, math.gcd(length, _PIECE)

@@ -7,7 +7,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.hopper import launcher, small
+from gemmsmith.backends.hopper import simt, small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.cli.bench.draws import drawn
@@ -37,7 +37,8 @@ def clean_ptx(source, name):
 
 
 def compiled_cleanly(plan):
-    return clean_ptx(launcher.source_of(plan), plan.schedule)
+    is_simt = plan.schedule.pipeline == "simt"
+    return clean_ptx(simt.source_of(plan) if is_simt else gemm_source(plan.config, plan.gemm.epilogue), plan.schedule)
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])

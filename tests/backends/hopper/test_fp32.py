@@ -188,7 +188,7 @@ def test_the_split_errs_less_than_one_chain_of_fp32(device, kind):
     assert relative_error(result, exact(a, b)) < 0.6 * relative_error(chain, exact(a, b))
 
 
-@pytest.mark.parametrize("k", [16, 50, 520])
+@pytest.mark.parametrize("k", [16, 520])
 def test_a_row_has_the_same_bits_whatever_m_is(device, k):
     a, b = drawn("normal", 150, 72, k, device.device)
     with gs.batch_invariant():
@@ -196,6 +196,29 @@ def test_a_row_has_the_same_bits_whatever_m_is(device, k):
         assert torch.equal(gs.matmul(a[140:141], b), whole[140:141])
         for swap in (False, True):
             assert torch.equal(gs.matmul(a[3:12], b, schedule=Schedule(swap=swap)), whole[3:12])
+
+
+def test_nor_does_a_member_of_a_list_follow_anothers_m(device):
+    (a, b), (c, d) = drawn("normal", 600, 64, 16, device.device), drawn("normal", 40, 64, 64, device.device)
+    with gs.batch_invariant():
+        assert torch.equal(*(gs.grouped_matmul([rows, c], [b, d])[1] for rows in (a[:1], a)))
+
+
+@pytest.mark.parametrize("schedule", [None, Schedule(tile=(64, 64, 16))])
+def test_warming_covers_a_change_of_precision_or_of_back_end(idle_gpu, schedule):
+    def call(tokens):
+        gs.linear(meta(tokens, 48, dtype=FP32), meta(128, 48, dtype=FP32), schedule=schedule)
+
+    with gs.warm(200):
+        call(8)
+    for tokens in (1, 2, 3, 17, 32, 33, 64, 65, 200):
+        call(tokens)
+    assert not idle_gpu.missed()
+
+
+def test_a_cpu_takes_a_schedule_that_only_fp32_can_keep(reference):
+    a, b = reference.operands(128, 24, 24, dtype=FP32)
+    assert_exact_product(reference, a, b, schedule=Schedule(tile=(128, 24, 8), precision="ieee"))
 
 
 @pytest.mark.parametrize("k", [48, 1024])

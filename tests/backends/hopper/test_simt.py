@@ -99,6 +99,7 @@ def test_a_models_own_weights_stay_on_the_tensor_cores():
         ({"warp_tile": (8, 1)}, "sides of at most 6"),
         ({"tile": (12, 4, 1)}, "powers of two"),
         ({"tile": (64, 64, 2)}, "at most 256 threads"),
+        ({"tile": (1, 1, 256), "split_k": 2**21 + 2}, "past 2"),
         ({"precision": "tf32"}, "use 'ieee'"),
     ],
 )

@@ -89,7 +89,7 @@ def cases(name):
         found["two panels"] = gs.linear, (big, big), {}, {"tile": (128, 144, 64), "load": "tma"}
         found["pointers"] = gs.linear, (big, big), {}, {"tile": (128, 256, 64), "load": "threads"}
         found["fp8 weights"] = gs.linear, (big, quantized("fp8_row", 4096, 4096)), {}, {"load": "tma"}
-        found["tf32"] = gs.linear, (big.float(), big.float()), {"precision": "tf32"}, {}
+        found["tf32"] = gs.linear, (big.float(), big.float()), {}, {"precision": "tf32"}
         found["both ways"] = both_ways, (few, fp4), {}, None
     if name in ("b200", "mi355"):
         found["mxfp4"] = gs.linear, (fp4, fp4), {}, {}

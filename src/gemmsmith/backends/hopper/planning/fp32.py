@@ -23,8 +23,10 @@ def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, extent: Extent) -> str
         return None
     if asked.precision or mode.allows_tf32:
         return asked.precision or "tf32"
-    side = extent.n if mode.batch_invariant else min(extent.m, extent.n)
-    return "ieee" if extent.k <= (SHORT_NARROW_K if side <= NARROW_SIDE else SHORT_K) else "split"
+    if mode.batch_invariant:  # Even N and K may follow M, as those of a list's largest member do.
+        return "split"
+    longest = SHORT_NARROW_K if min(extent.m, extent.n) <= NARROW_SIDE else SHORT_K
+    return "ieee" if max([extent.k, *(member.k for member in gemm.members)]) <= longest else "split"
 
 
 def is_tf32_as_loaded(main_loop: str | None, operand: "TensorTraits") -> bool:

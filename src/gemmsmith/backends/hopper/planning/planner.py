@@ -1,9 +1,12 @@
 """Hopper's part of the search: its kernels, its cost model, and the copies that operands need."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+
+import torch
 
 from gemmsmith.backends.hopper.planning import simt
 from gemmsmith.backends.hopper.planning.axes import Axes
@@ -15,7 +18,7 @@ from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, m
 from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traffic import Traffic
-from gemmsmith.backends.hopper.planning.traits import aligned_traits, both_traits_of
+from gemmsmith.backends.hopper.planning.traits import GemmTraits, aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster
@@ -57,7 +60,15 @@ def check_schedule(request: Request) -> None:
     if asked.pipeline == "simt":
         return simt.check_schedule(request)
     aligned, extent = aligned_traits(gemm.grouping), Extent(1, 1, 1, 1)
-    Space(Axes((aligned, aligned), asked, gpu, mode), Traffic.of(gemm, aligned, "m"), extent, extent)
+
+    def check(traits: GemmTraits) -> None:
+        Space(Axes((traits, traits), asked, gpu, mode), Traffic.of(gemm, traits, "m"), extent, extent)
+
+    if gemm.plain_dtype == torch.float32:
+        operand = aligned.operands[0]._replace(dtype=torch.float32)
+        with contextlib.suppress(ScheduleError):
+            return check(aligned._replace(operands=(operand, operand), precision=asked.precision or "ieee"))
+    return check(aligned)
 
 
 def rivals(request: Request, best: Plan, count: int) -> list[Plan]:
@@ -124,7 +135,10 @@ class HopperSearch(Search):
 
     def shortlisted_up_to(self, most_tokens: int) -> Iterable[Option]:
         bands = [part for band in bands_up_to(most_tokens) for part in self._parts_of(band)]
-        winners = [pair for band in bands for pair in winners_of(self._weight_at(band.last), band).items()]
+        winners: list[tuple[int, Option]] = []
+        for band in bands:
+            with contextlib.suppress(ScheduleError):  # The schedule may suit only one part's main loop.
+                winners += winners_of(self._weight_at(band.last), band).items()
         winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
         return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 

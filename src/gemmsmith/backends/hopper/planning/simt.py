@@ -146,6 +146,8 @@ class SimtSearch(Search):
 
     def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:
         _, gpu, asked, mode = self.request
+        if (asked.split_k or 1) * footprint.tile[2] >= INDEX_LIMIT:
+            raise ScheduleError(f"split_k={asked.split_k} with pipeline='simt' would start a split past 2^31 of K")
         fillings = (blocks * gpu.sm_count // max(1, tiling.tiles) for blocks in (1, 4))
         counts = {max(2, min(filling, tiling.k_steps // 2)) for filling in fillings}
         return grids(footprint, tiling, asked, mode.reserved_sms, sorted(counts))
