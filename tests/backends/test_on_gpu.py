@@ -55,7 +55,9 @@ def test_a_thousand_repeats_give_the_same_bits(gpu, shape):
     assert relative_error(first, exact(a, b)) < 1e-4
 
 
-@pytest.mark.parametrize("fields", [{}, {"load": "threads", "store": "direct"}, {"load": "threads"}], ids=str)
+@pytest.mark.parametrize(
+    "fields", [{}, {"load": "threads", "store": "direct"}, {"load": "threads"}, {"pipeline": "simt"}], ids=str
+)
 def test_tensors_past_two_to_the_32_elements(gpu, fields):
     rows, schedule = 2**26 + 200, gs.Schedule(**fields)
     a, b = torch.zeros(rows, 64, dtype=torch.bfloat16, device="cuda"), gpu.integers(64, 64)

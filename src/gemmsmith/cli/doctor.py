@@ -24,7 +24,7 @@ def run(backend: str | None = None) -> int:
         ("GPU", _gpu, None),
         ("bindings", _bindings, None if on_hopper else "on Hopper"),
         ("NVRTC", _nvrtc, None if on_hopper else "on Hopper"),
-        ("Triton", _triton, None if device == "cuda" and not on_hopper else "on other GPUs, and for fp32 on Hopper"),
+        ("Triton", _triton, None if device == "cuda" and not on_hopper else "on other GPUs, and for fp32 by codes"),
         ("back end", lambda: _backend(device), None),
         ("cache", _cache, None),
         ("self-test", lambda: _self_test(device, backend), None),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SPLIT_REDUCTIONS, STREAM_REDUCTIONS
+from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, PRECISIONS, SPLIT_REDUCTIONS, STREAM_REDUCTIONS
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # A result, and what it must be.
 
@@ -31,7 +31,8 @@ class Checks:
         return {
             "dense": self._dense,
             "large tiles": self._large,
-            **({} if self._backend == "hopper" else {"fp32": self._fp32}),
+            "fp32": self._fp32,
+            "tiny": self._tiny,
             **{f"reduction {name}": partial(self._reduction, name) for name in reductions},
             "fused": self._fused,
             "gradients": self._gradients,
@@ -61,7 +62,12 @@ class Checks:
         yield self._product(a, b.T)
 
     def _fp32(self) -> Pairs:
-        yield self._product(*self._integers((70, 200), (200, 136), dtype=_FP32))
+        a, b = self._integers((70, 200), (200, 136), dtype=_FP32)
+        for precision in PRECISIONS if self._backend == "hopper" else ("ieee",):
+            yield self._product(a * (1 if precision == "tf32" else 2**9 + 1), b, precision=precision)
+
+    def _tiny(self) -> Pairs:
+        yield self._product(*self._integers((5, 9, 4), (5, 4, 1)))
 
     def _reduction(self, name: str) -> Pairs:
         a, b = self._integers((200, 2000), (2000, 136))

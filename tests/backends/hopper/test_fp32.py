@@ -188,6 +188,14 @@ def test_the_split_errs_less_than_one_chain_of_fp32(device, kind):
     assert relative_error(result, exact(a, b)) < 0.6 * relative_error(chain, exact(a, b))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2048, 2048, 512), (2048, 2048, 4096), (256, 4096, 4096), (64, 4096, 4096)])
+@pytest.mark.parametrize("kind", ["normal", "spread", "cancelling"])
+def test_the_default_errs_no_more_than_cublas(hopper, kind, shape):
+    a, b = drawn(kind, *shape, "cuda")
+    assert relative_error(gs.matmul(a, b), exact(a, b)) <= relative_error(a @ b, exact(a, b))
+
+
 @pytest.mark.parametrize("k", [16, 520])
 def test_a_row_has_the_same_bits_whatever_m_is(device, k):
     a, b = drawn("normal", 150, 72, k, device.device)

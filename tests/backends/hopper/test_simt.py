@@ -69,6 +69,15 @@ def test_an_infinity_stays_in_its_own_row_and_product(device):
     assert_same(gs.matmul(a, b, schedule=simt()), exact(a, b))
 
 
+@pytest.mark.gpu
+def test_dependent_launch_waits_for_the_product_before(hopper):
+    turn, x = torch.eye(3, device="cuda").roll(1, 0), hopper.integers(200_000, 3, 3, dtype=torch.float32)
+    result = x
+    for _ in range(30):
+        result = gs.matmul(turn, result, schedule=simt())
+    assert_same(result, x.double())
+
+
 def test_an_empty_sum_is_zero(device):
     assert_exact_product(device, *device.operands(3, 3, 0, batch=(5,)), schedule=simt())
 
