@@ -136,11 +136,11 @@ def test_linear_follows_f_linear(backend, x, weight):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, no_launch(torch.float64), no_launch(torch.complex64)])
-def test_other_dtypes_run_on_triton_or_the_reference_and_say_so(native, dtype):
+def test_other_dtypes_run_on_a_kernel_or_the_reference_and_say_so(native, dtype):
     a, b = torch.randn(9, 20, dtype=dtype, device=native.device), torch.randn(20, 7, dtype=dtype, device=native.device)
     torch.testing.assert_close(gs.matmul(a.conj(), b, alpha=2), 2 * a.conj() @ b)
     has_kernels = dtype == torch.float32 and native.device == "cuda"
-    assert ("triton back end" if has_kernels else "plain PyTorch") in str(gs.explain(gs.matmul, a, b))
+    assert (f"{native.name} back end" if has_kernels else "plain PyTorch") in str(gs.explain(gs.matmul, a, b))
 
 
 def test_integers_stay_exact():

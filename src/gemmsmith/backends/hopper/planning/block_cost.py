@@ -9,16 +9,22 @@ from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOP
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
-from gemmsmith.backends.hopper.planning.traits import BUNDLED, is_turned, promoted_depth, stored_length, stored_rows
+from gemmsmith.backends.hopper.planning.traits import (
+    BUNDLED,
+    TensorTraits,
+    is_turned,
+    promoted_depth,
+    stored_length,
+    stored_rows,
+)
 from gemmsmith.formats.table import E2M1, E8M0, FOUR_BIT_TYPES
-from gemmsmith.ir.layout import SECTOR_BYTES
+from gemmsmith.ir.layout import SECTOR_BYTES, VECTOR_BYTES
 from gemmsmith.planning.elementwise import Numbers, larger, smaller
 from gemmsmith.planning.gpus import GPUS
 
 # From a few measurements each, not from the fit.
 _SM_VECTOR_BYTES = 5e4  # What threads load in aligned vectors.
 _SM_DEQUANTIZED_BYTES = 2e4  # An estimate.
-_UNALIGNED_DIRECT = 2  # A direct store is quickest with aligned pairs.
 _PIECE_BYTES = 80  # What a thread reads and writes to split 8 values.
 _HALF_OF_AN_SM = half_of_an_sm(GPUS["h100"])
 _MOST_EXCESS = 0.5  # No race had blocks whose loads pass the steady rate by more.
@@ -85,6 +91,8 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     oddities = config.swap + (teams > 1) + sum(n % width > 0 for width in (16, 32, 64) if n > width or n & (n - 1))
     slowdown = 1 + rates.thread_loads * (config.load == "threads")
     staging = (rates.scaled_stage if any(config.scales) else rates.fp8_stage) * (config.main_loop == "fp8")
+    shifted = sum(operand.access == "threads" and operand.vector_bytes < 4 for operand in config.tensors[:2])
+    staging = staging + rates.shifted_latency * shifted
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
     held += 2 * bool(_converting_bytes(config))
@@ -249,12 +257,19 @@ def _has_e4m3_scales(config: KernelConfig) -> bool:
     return a.dtype == E2M1 and not is_turned(a) and scales is not None and scales.dtype != E8M0
 
 
+def _misalignment(tensor: TensorTraits, rates: Rates) -> Numbers:
+    """A direct store is quickest where its lines start on sectors, and slowest with no aligned pairs."""
+    if tensor.vector_bytes < 4:
+        return rates.unpaired_direct
+    return rates.skewed_direct if tensor.vector_bytes < VECTOR_BYTES else 1
+
+
 def _stored_bytes(config: KernelConfig, rates: Rates) -> Numbers:
     """Returns what the epilogue moves for each element, counted as bytes that TMA would store in the same time."""
     moved = 0.0
     for tensor in config.tensors[1 + config.products :]:
         if tensor.access == "direct":
-            moved += tensor.dtype.itemsize * rates.direct_store * (_UNALIGNED_DIRECT if tensor.vector_bytes < 4 else 1)
+            moved += tensor.dtype.itemsize * rates.direct_store * _misalignment(tensor, rates)
         elif tensor.access in BUNDLED:
             moved += rates.direct_store
         elif tensor.access in ("tma", "threads"):

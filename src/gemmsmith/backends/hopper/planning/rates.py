@@ -18,13 +18,14 @@ class Rates(NamedTuple):
     first_step: float = 0.57  # How much of a step passes before the ring is in full swing.
     stage_start: float = 0.025  # For each stage of the ring.
     copy_launch: float = 0.845
-    copy_slowdown: float = 1.03  # Of a padded copy, over device memory's rate.
+    copy_slowdown: float = 1.05  # Of a padded copy, over device memory's rate.
 
     # A step on one SM.
-    thread_loads: float = 0.165  # Extra cost of a step where threads load.
-    shifted_bytes: float = 2.06e4  # What they load, by the widest aligned access: of 2 bytes,
-    word_bytes: float = 2.63e4  # of 4,
-    pair_bytes: float = 3.32e4  # and of 8.
+    thread_loads: float = 0.16  # Extra cost of a step where threads load.
+    shifted_bytes: float = 2.56e4  # What they load, by the widest aligned access: of 2 bytes,
+    word_bytes: float = 2.6e4  # of 4,
+    pair_bytes: float = 3.55e4  # and of 8.
+    shifted_latency: float = 0.0954  # Of each operand that passes through their registers, which no ring hides.
     sm_flops: float = 6.19e6
     sm_shared_bytes: float = 2.78e5
     sm_load_bytes: float = 1.64e5
@@ -137,7 +138,9 @@ class Rates(NamedTuple):
     narrow_store: float = 0.153  # The power of a line's shortness that a store takes longer by.
     half_sector_store: float = 5.2  # The extra cost of lines of 16 bytes.
     direct_store: float = 8.56  # These two are over a store by TMA.
-    thread_store: float = 6.32
+    thread_store: float = 5.9
+    skewed_direct: float = 1.28  # These two are over a direct store of aligned lines.
+    unpaired_direct: float = 2.94
     unhidden_share: float = 0.13  # Of an epilogue that runs beside the other team's main loop,
     paired_share: float = 0.568  # and of one that runs beside a second block.
 

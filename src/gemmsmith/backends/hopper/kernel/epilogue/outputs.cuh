@@ -62,27 +62,33 @@ class Output {
     StagedChunk<INDEX>::for_each_box(arguments, tile, region, [&](u32 from, Box box) { tma_store(map, box, from); });
   }
 
-  // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment.
+  // Neighbouring threads take neighbouring elements, so stores coalesce whatever the alignment. L2 is slow to write a
+  // part of a sector, so two warps that share an unaligned line start at its first whole sector, and wrap around.
   DEVICE static void send_by_threads(const Arguments& arguments, u32 tile, const ThreadCoords& coords,
                                      const Region& region) {
     constexpr int LINES_AT_ONCE = WARPGROUP / Tile::LENGTH, TURNS = Tile::LINES / LINES_AT_ONCE;
-    constexpr int IN_FLIGHT = smaller(TURNS, 8);
+    constexpr int IN_FLIGHT = smaller(TURNS, 8), SECTOR = 32;
+    constexpr bool WRAPS = Tile::LENGTH > WARP && Target::VECTOR_BYTES < sizeof(Words);
     const Target target(arguments, region.batch);
-    const u32 position = coords.thread % Tile::LENGTH, first_line = coords.thread / Tile::LENGTH;
-    if (int(position) >= int(Target::position(region.rows, region.columns))) return;
-    const int lines = Target::line(region.rows, region.columns);
-    const i64 stride = target.along(LINES_AT_ONCE, 0) - target.along(0, 0);
-    char* next = target.along(Target::line(region.row, region.column) + first_line,
-                              Target::position(region.row, region.column) + position);
+    const u32 first_line = coords.thread / Tile::LENGTH;
+    const int lines = Target::line(region.rows, region.columns), length = Target::position(region.rows, region.columns);
+    const i64 stride = LINES_AT_ONCE * target.line_bytes(), step = target.step() * BYTES;
+    char* next = target.at(region.row, region.column) + first_line * target.line_bytes();
+    const auto position_in = [&](const char* line) {
+      return (coords.thread + (WRAPS ? -u32(u64(line)) % SECTOR / BYTES : 0)) % Tile::LENGTH;
+    };
 #pragma unroll 1
     for (int line = first_line; line < Tile::LINES; line += IN_FLIGHT * LINES_AT_ONCE) {
-      u32 elements[IN_FLIGHT];
+      u32 elements[IN_FLIGHT], positions[IN_FLIGHT];
 #pragma unroll
-      for (int turn = 0; turn < IN_FLIGHT; ++turn)
-        elements[turn] = load_shared<BYTES>(tile + Tile::offset(line + turn * LINES_AT_ONCE, position));
+      for (int turn = 0; turn < IN_FLIGHT; ++turn) {
+        positions[turn] = position_in(next + turn * stride);
+        elements[turn] = load_shared<BYTES>(tile + Tile::offset(line + turn * LINES_AT_ONCE, positions[turn]));
+      }
 #pragma unroll
       for (int turn = 0; turn < IN_FLIGHT; ++turn, next += stride)
-        store_global_if<BYTES>(line + turn * LINES_AT_ONCE < lines, next, elements[turn]);
+        store_global_if<BYTES>(line + turn * LINES_AT_ONCE < lines && int(positions[turn]) < length,
+                               next + positions[turn] * step, elements[turn]);
     }
   }
 };
