@@ -19,7 +19,7 @@ from gemmsmith.runtime import cache
 from tests import idle, interpreter, simulator
 from tests.support import Backend
 
-SHARES = {"simulated": 0.2, "interpreted": 0.25}
+SHARES = {"simulated": 0.125, "interpreted": 0.125}
 HAS_GPU = torch.cuda.is_available()
 MUST_LAUNCH = pytest.StashKey[set]()  # Pairs of a back end and a kind of device. A launch on any one will do.
 

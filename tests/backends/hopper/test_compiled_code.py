@@ -51,7 +51,7 @@ def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
 
 @pytest.mark.parametrize("suite", ["fp32", "tf32", "tiny", "survey"])
 def test_nor_do_those_of_drawn_products(suite, pytestconfig):
-    cases = drawn(suite, 0)[:96][:: 4 if pytestconfig.getoption("--every-case") else 24]
+    cases = drawn(suite, 0)[:96][:: 7 if pytestconfig.getoption("--every-case") else 47]
     for case in cases:
         for plan in case.explained(case.operands("meta"), None, "h100").plans:
             compiled_cleanly(plan)

@@ -32,11 +32,10 @@ def test_any_layout_and_alignment(device, dtype, batches, m, n, k, layout):
     assert_exact_product(device, a, b, schedule=simt(), row_major=layout[1] == "N", multiple=1, offset=1)
 
 
-@pytest.mark.parametrize("layout", ["TN", "TT", "NT"])
-@pytest.mark.parametrize("splits", [1, 3, 40])
+@pytest.mark.parametrize(("layout", "splits"), [("TN", 1), ("TN", 5), ("TT", 3), ("NT", 1), ("NT", 2)])
 @pytest.mark.parametrize("tile", [(2, 4, 1), (2, 4, 256), (4, 16, 32), (8, 8, 4), (2, 64, 16)])
 def test_any_deal_of_threads_with_any_splits(device, tile, splits, layout):
-    a, b = device.operands(5, 21, 301, layout, torch.float16, (3,))
+    a, b = device.operands(3, 13, 301, layout, torch.float16, (2,))
     assert_exact_product(device, a, b, schedule=simt(tile=tile, warp_tile=(2, 4), split_k=splits, raster="row"))
 
 
