@@ -258,15 +258,13 @@ def test_an_fp32_adapter_shares_the_accumulator_only_under_autocast(reference, a
     assert not report.left and any(plan.gemm.precision for plan in report.plans) != autocast
 
 
-@pytest.mark.parametrize(
-    ("shapes", "precision"), [([(70, 200), (200, 64)], "split"), ([(900, 9, 4), (900, 4, 3)], "ieee")]
-)
-def test_fp32_and_tiny_products_are_taken_on_hopper(backend, shapes, precision):
+@pytest.mark.parametrize("shapes", [[(70, 200), (200, 64)], [(900, 9, 4), (900, 4, 3)]])
+def test_fp32_and_tiny_products_are_taken_on_hopper(backend, shapes):
     def layer(a, b):
         return (a @ b).relu() + 1
 
     a, b = (backend.integers(*shape, dtype=torch.float32) for shape in shapes)
-    assert [plan.gemm.precision for plan in explained(layer, a, b).plans] == [precision]
+    assert [plan.gemm.precision for plan in explained(layer, a, b).plans] == ["ieee"]
     with gs.batch_invariant(backend.name in ("interpreted", "triton")):  # Only then is Triton given them.
         assert_same(compiled_for(backend, layer)(a, b), layer(a.double(), b.double()))
 

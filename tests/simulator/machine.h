@@ -56,6 +56,7 @@ struct Block {
   std::map<u32, Barrier> barriers;
   Rendezvous named[16], warps[32];
   u32 lane_words[1024];
+  const double* lane_fragments[1024][2];
 };
 
 struct Thread {

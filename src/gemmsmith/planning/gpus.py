@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 KIB, MIB = 1 << 10, 1 << 20
 
 _TIMED = re.compile(r"\bH[12]00\b")
+_SLOW_FP64 = re.compile(r"\bH(800|20)\b")  # Their data sheets give about 1 TFLOPS.
 
 
 class Features(NamedTuple):
@@ -38,9 +39,18 @@ class Gpu:
     is_green: bool = False  # Whether it is the part of a GPU that a green context has.
 
     @property
+    def runs_hopper(self) -> bool:
+        return "hopper" in self.backends and "hopper" not in dict(self.missing)
+
+    @property
+    def has_quick_fp64(self) -> bool:
+        """Whether it is a Hopper that multiplies fp64 about as quickly as fp32."""
+        return self.architecture == "sm_90" and not _SLOW_FP64.search(self.name)
+
+    @property
     def is_timed(self) -> bool:
         """Whether our kernels have been raced against PyTorch's on such a chip."""
-        return "hopper" in self.backends and "hopper" not in dict(self.missing) and bool(_TIMED.search(self.name))
+        return self.runs_hopper and bool(_TIMED.search(self.name))
 
     def floor_us(self, flops: int, nbytes: int) -> float:
         return max(flops / self.flops_per_us, nbytes / self.bytes_per_us)

@@ -8,6 +8,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import Schedule
+from gemmsmith.planning.gpus import GPUS
 from tests.support import (
     LAYOUTS,
     assert_exact_groups,
@@ -89,7 +90,7 @@ def test_every_part_of_the_skeleton_runs_them(device, precision, layout, fields)
 
 @pytest.mark.parametrize(("depth", "load"), [(8, "tma"), (24, "tma"), (24, "threads"), (16, "threads")])
 @pytest.mark.parametrize("layout", ["TN", "NT"])
-def test_plain_multiply_adds_take_shallow_tiles(device, layout, depth, load):
+def test_ieee_takes_shallow_tiles(device, layout, depth, load):
     a, b = device.operands(140, 44, 61, layout, FP32)
     assert_exact_product(device, a, b, schedule=on_hopper("ieee", tile=(128, 24, depth), load=load))
 
@@ -188,8 +189,20 @@ def test_the_split_errs_less_than_one_chain_of_fp32(device, kind):
     assert relative_error(result, exact(a, b)) < 0.6 * relative_error(chain, exact(a, b))
 
 
+@pytest.mark.parametrize("kind", ["normal", "spread", "cancelling"])
+@pytest.mark.parametrize("fields", [{"split_k": 1}, {"pipeline": "simt", "tile": (4, 4, 64), "split_k": 2}], ids=str)
+def test_ieee_rounds_each_sum_once(device, fields, kind):
+    a, b = drawn(kind, 24, 16, 600, device.device)
+    wrong = gs.matmul(a, b, schedule=on_hopper("ieee", **fields)) != exact(a, b).float()
+    assert wrong.sum() <= 1  # Two sums in fp64 may lie on either side of a tie.
+
+
+LARGE = [(2048, 2048, 512), (2048, 2048, 4096), (256, 4096, 4096), (64, 4096, 4096), (40, 16384, 1024)]
+SHORT_OR_NARROW = [(2048, 2048, 32), (2048, 2048, 128), (16, 768, 768), (64, 3200, 768), (1, 16384, 4096)]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(2048, 2048, 512), (2048, 2048, 4096), (256, 4096, 4096), (64, 4096, 4096)])
+@pytest.mark.parametrize("shape", LARGE + SHORT_OR_NARROW)
 @pytest.mark.parametrize("kind", ["normal", "spread", "cancelling"])
 def test_the_default_errs_no_more_than_cublas(hopper, kind, shape):
     a, b = drawn(kind, *shape, "cuda")
@@ -212,15 +225,18 @@ def test_nor_does_a_member_of_a_list_follow_anothers_m(device):
         assert torch.equal(*(gs.grouped_matmul([rows, c], [b, d])[1] for rows in (a[:1], a)))
 
 
-@pytest.mark.parametrize("schedule", [None, Schedule(tile=(64, 64, 16))])
-def test_warming_covers_a_change_of_precision_or_of_back_end(idle_gpu, schedule):
+@pytest.mark.parametrize(
+    ("schedule", "setting"), [(None, "ieee"), (Schedule(tile=(64, 64, 16)), "ieee"), (None, "tf32")]
+)
+def test_warming_covers_a_change_of_precision_or_of_back_end(idle_gpu, schedule, setting):
     def call(tokens):
-        gs.linear(meta(tokens, 48, dtype=FP32), meta(128, 48, dtype=FP32), schedule=schedule)
+        gs.linear(meta(tokens, 2048, dtype=FP32), meta(1536, 2048, dtype=FP32), schedule=schedule)
 
-    with gs.warm(200):
-        call(8)
-    for tokens in (1, 2, 3, 17, 32, 33, 64, 65, 200):
-        call(tokens)
+    with fp32_precision(setting):
+        with gs.warm(200):
+            call(8)
+        for tokens in (1, 2, 3, 17, 32, 33, 64, 168, 169, 177, 200):
+            call(tokens)
     assert not idle_gpu.missed()
 
 
@@ -236,20 +252,31 @@ def test_under_batch_invariance_the_main_loop_does_not_depend_on_m(k):
     assert len({(plan.gemm.precision, plan.config.main_loop) for plan in plans}) == 1
 
 
-def test_the_default_is_the_split_but_for_short_sums():
-    long, short = plan_of(512, 512, 4096), plan_of(512, 512, 16)
-    assert (long.gemm.precision, long.schedule.precision, short.gemm.precision) == ("split", "split", "ieee")
+def test_the_default_is_the_split_but_for_short_sums_and_small_products():
+    long = plan_of(512, 512, 4096)
+    assert (long.gemm.precision, long.schedule.precision) == ("split", "split")
     assert "float32 (split)" in str(long) and long.schedule.backend == "hopper"
+    assert {plan_of(*shape).gemm.precision for shape in SHORT_OR_NARROW} == {"ieee"}
 
 
-def test_few_rows_read_the_weights_as_they_are():
-    plan = plan_of(16, 4096, 4096)
-    assert plan.gemm.precision == "split" and {launch.name for launch in plan.launches} <= {"gemm", "finish"}
+@pytest.mark.parametrize("name", ["H800", "NVIDIA H20"])
+def test_a_hopper_that_is_slow_at_fp64_never_uses_it(name, monkeypatch):
+    monkeypatch.setitem(GPUS, "h100", replace(GPUS["h100"], name=name))
+    assert plan_of(512, 512, 64).gemm.precision == "split"
+    assert plan_of(3, 3, 64).config.sum_bytes == 4
+    assert plan_of(512, 512, 64, schedule=Schedule(precision="ieee")).schedule.backend == "triton"
+
+
+@pytest.mark.parametrize(("m", "precision"), [(16, "ieee"), (48, "split")])
+def test_few_rows_read_the_weights_as_they_are(m, precision):
+    plan = plan_of(m, 4096, 4096)
+    assert plan.gemm.precision == precision and {launch.name for launch in plan.launches} <= {"gemm", "finish"}
     assert plan.workspace_bytes < 4096 * 4096 * 4 // 16
 
 
 def test_tf32_is_taken_where_it_is_allowed_unless_the_schedule_says_otherwise(tf32_allowed):
     assert plan_of(512, 512, 4096).gemm.precision == "tf32"
+    assert plan_of(1, 512, 4096).gemm.precision == plan_of(512, 1, 4096).gemm.precision == "ieee"
     assert [plan_of(512, 512, 4096, schedule=Schedule(precision=one)).gemm.precision for one in PRECISIONS] == [
         *PRECISIONS
     ]

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper.planning.config import WGMMA_M, KernelConfig
+from gemmsmith.backends.hopper.planning.config import KernelConfig
+from gemmsmith.backends.hopper.planning.geometry import WGMMA_M
 from gemmsmith.backends.hopper.planning.traits import TensorTraits, kernel_layouts
 from gemmsmith.ir.epilogue import Graph
 from gemmsmith.ir.gemm import MOST_SEGMENTS, Gemm

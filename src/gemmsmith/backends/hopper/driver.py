@@ -15,7 +15,7 @@ from gemmsmith.backends.contexts import Green, contexts_of
 from gemmsmith.backends.counters import CounterPool
 from gemmsmith.backends.hopper.arguments import MapShape
 from gemmsmith.backends.hopper.compiler import PROBE, cubin_of
-from gemmsmith.backends.hopper.planning.config import MOST_CLUSTER_BLOCKS, WARPGROUP
+from gemmsmith.backends.hopper.planning.geometry import MOST_CLUSTER_BLOCKS, WARPGROUP
 from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES
 from gemmsmith.backends.hopper.source import Source
 from gemmsmith.formats.table import CODE_TYPES

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.hopper.arguments import Address, HeadArguments
-from gemmsmith.backends.hopper.planning.config import WARP
+from gemmsmith.backends.hopper.planning.geometry import WARP
 from gemmsmith.backends.hopper.source import Source, head_form, small_source
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.backends.protocol import SmallRunner

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gemmsmith.backends.hopper.planning.config import WARP
+from gemmsmith.backends.hopper.planning.geometry import WARP
 from gemmsmith.backends.hopper.planning.quantized import PIECE
 from gemmsmith.backends.hopper.source import Source, small_source
 from gemmsmith.backends.naming import kernel_name

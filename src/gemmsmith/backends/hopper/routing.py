@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import torch
 
-from gemmsmith.backends.hopper.planning.config import WARP
+from gemmsmith.backends.hopper.planning.geometry import WARP
 from gemmsmith.backends.hopper.source import Source, small_source
 from gemmsmith.backends.naming import kernel_name
 from gemmsmith.ir.kernels import Route

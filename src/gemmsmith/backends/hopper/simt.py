@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.hopper.arguments import struct_of
-from gemmsmith.backends.hopper.planning.config import oriented
+from gemmsmith.backends.hopper.planning.geometry import oriented
 from gemmsmith.backends.hopper.planning.simt_cost import THREADS
 from gemmsmith.backends.hopper.source import Source, expression_source
 from gemmsmith.backends.launcher import Launcher, Scratch
@@ -42,18 +42,19 @@ def _arguments_type(tensors: int, batch_rank: int, scalars: int) -> Any:
 def source_of(plan: Plan) -> Source:
     gemm, config = plan.gemm, plan.config
     dtypes = tuple([tensor.layout.dtype for tensor in gemm.tensors])  # Both operands have the same.
-    return _source(oriented(config.thread_tile, config.swap), config.run, dtypes, len(gemm.batch), gemm.epilogue)
+    sides = oriented(config.thread_tile, config.swap)
+    return _source(sides, config.run, config.sum_bytes, dtypes, len(gemm.batch), gemm.epilogue)
 
 
 @lru_cache(maxsize=256)
-def _source(sides: tuple[int, int], run: int, dtypes: tuple[torch.dtype, ...], rank: int, epilogue: Graph) -> Source:
-    name, scalars = (
-        kernel_name("simt", dtypes[0], "{}x{}".format(*sides), *operation_words(epilogue)),
-        epilogue.count("scalar"),
-    )
+def _source(
+    sides: tuple[int, int], run: int, sum_bytes: int, dtypes: tuple[torch.dtype, ...], rank: int, epilogue: Graph
+) -> Source:
+    name = kernel_name("simt", dtypes[0], "{}x{}".format(*sides), *operation_words(epilogue))
+    scalars = epilogue.count("scalar")
     return expression_source(
         "simt.cu", name, dtypes, epilogue, THREADS=THREADS, ROWS=sides[0], COLUMNS=sides[1], RUN=run, BATCH_RANK=rank,
-        INPUTS=epilogue.count("input"), OUTPUTS=len(epilogue.outputs), SCALARS=scalars,
+        INPUTS=epilogue.count("input"), OUTPUTS=len(epilogue.outputs), SCALARS=scalars, SUM_BYTES=sum_bytes,
         ARGUMENT_BYTES=ctypes.sizeof(_arguments_type(len(dtypes), rank, scalars)),
     )  # fmt: skip
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.backends.hopper.arguments import FAR_LINE, arguments_type_of
-from gemmsmith.backends.hopper.planning.config import KernelConfig, oriented
+from gemmsmith.backends.hopper.planning.config import KernelConfig
+from gemmsmith.backends.hopper.planning.geometry import oriented
 from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, SCALED_K
 from gemmsmith.backends.hopper.planning.shared_memory import MARKS
 from gemmsmith.backends.hopper.planning.traits import TensorTraits

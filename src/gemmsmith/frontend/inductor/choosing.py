@@ -34,12 +34,11 @@ def expected_loss(product: fx.Node, gpu: Gpu) -> str | None:
     a, b = (stand_in(value_of(operand)) for operand in graphs.operands_of(product))
     if not gpu.backends or all(name in dict(gpu.missing) for name in gpu.backends):
         return f"gemmsmith has no kernels for the {gpu.name}"
-    has_hopper = "hopper" in gpu.backends and "hopper" not in dict(gpu.missing)
-    if a.dtype == torch.float64 or (a.dtype == torch.float32 and not has_hopper):
+    if a.dtype == torch.float64 or (a.dtype == torch.float32 and not gpu.runs_hopper):
         return f"PyTorch's kernels for {dtype_name(a.dtype)} are faster"
     if name_of(product) == "_scaled_mm" and (product.kwargs.get("use_fast_accum") or True in product.args[7:]):
         return "use_fast_accum makes PyTorch's kernel faster, and less accurate"
-    if not has_hopper and a.ndim == 3 and len(a) > 1 and max(a.shape[1], b.shape[-1]) < _SMALLEST_SIDE:
+    if not gpu.runs_hopper and a.ndim == 3 and len(a) > 1 and max(a.shape[1], b.shape[-1]) < _SMALLEST_SIDE:
         return "its matrices would fill little of a tile"
     return "it is empty" if 0 in (*a.shape, *b.shape) else None
 

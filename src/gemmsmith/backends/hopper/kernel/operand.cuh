@@ -61,13 +61,13 @@ struct Operand {
   DEVICE static u32 address(u32 stage, u32 row, u32 k) {
     return Shared::operand(INDEX, stage) + Tile::offset(Source::line(row, k), Source::position(row, k));
   }
-  // The octet of the row that is `rows` beyond an address, whose k is a multiple of 8.
-  DEVICE static Octet load_octet(u32 address, int rows = 0) {
+  // The octet at an address whose k is a multiple of 8.
+  DEVICE static Octet load_octet(u32 address) {
     Octet octet;
 #pragma unroll
     for (int k = 0; k < Octet::LENGTH; k += K_MAJOR ? 4 : 1) {
-      if constexpr (K_MAJOR) octet.quads[k / 4] = load_shared_quad(Tile::beyond(address, rows, k));
-      else octet[k] = decode<Type::fp32>(load_shared<4>(Tile::beyond(address, k, rows)));
+      if constexpr (K_MAJOR) octet.quads[k / 4] = load_shared_quad(Tile::beyond(address, 0, k));
+      else octet[k] = decode<Type::fp32>(load_shared<4>(Tile::beyond(address, k, 0)));
     }
     return octet;
   }

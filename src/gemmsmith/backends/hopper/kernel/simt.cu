@@ -52,13 +52,36 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "simt.py disagrees");
 
+// In fp64, products of fp32 are exact, and the result is rounded once.
+using Sum = Conditional<SUM_BYTES == 8, double, float>;
+
+// A sum travels as words.
+struct SumWords {
+  static constexpr int COUNT = SUM_BYTES / 4;
+  u32 bits[COUNT];
+};
+
+template <class Put>
+DEVICE void put_sum(Sum sum, Put&& put) {
+#pragma unroll
+  for (int word = 0; word < SumWords::COUNT; ++word) put(word, __builtin_bit_cast(SumWords, sum).bits[word]);
+}
+
+template <class Get>
+DEVICE Sum get_sum(Get&& get) {
+  SumWords words;
+#pragma unroll
+  for (int word = 0; word < SumWords::COUNT; ++word) words.bits[word] = get(word);
+  return __builtin_bit_cast(Sum, words);
+}
+
 struct Sums {
-  Chunk rows[ROWS];
+  Sum rows[ROWS][COLUMNS];
 
   template <class Visit>
   DEVICE void for_each(Visit&& visit) {
 #pragma unroll
-    for (int index = 0; index < ROWS * COLUMNS; ++index) visit(index, rows[index / COLUMNS].values[index % COLUMNS]);
+    for (int index = 0; index < ROWS * COLUMNS; ++index) visit(index, rows[index / COLUMNS][index % COLUMNS]);
   }
 };
 
@@ -106,7 +129,7 @@ class OperandRows {
     }
   }
 
-  DEVICE float operator()(int row, int place) const { return decode<TYPES[INDEX]>(bits_[row][place]); }
+  DEVICE Sum operator()(int row, int place) const { return decode<TYPES[INDEX]>(bits_[row][place]); }
 
  private:
   const char* next_[COUNT];
@@ -114,7 +137,7 @@ class OperandRows {
   u32 bits_[COUNT][RUN];
 };
 
-// A run's loads are all in flight together. Its products are summed apart, which errs less than one long chain.
+// A run's loads are all in flight together. In fp32 its products are summed apart, which errs less than one long chain.
 DEVICE Sums multiply(const Arguments& arguments, const Share& share) {
   const u32 begin = share.split * arguments.split_depth + arguments.k.lane();
   const u32 end = smaller(arguments.k.size, (share.split + 1) * arguments.split_depth);
@@ -124,11 +147,11 @@ DEVICE Sums multiply(const Arguments& arguments, const Share& share) {
   const auto add_run = [&](int length) {
 #pragma unroll
     for (int place = 0; place < RUN; ++place) a.load(place, place < length), b.load(place, place < length);
-    sums.for_each([&](int index, float& sum) {
-      float run = 0.0f;
+    sums.for_each([&](int index, Sum& sum) {
+      Sum run = SUM_BYTES == 8 ? sum : 0;
 #pragma unroll
-      for (int place = 0; place < RUN; ++place) run = fmaf(a(index / COLUMNS, place), b(index % COLUMNS, place), run);
-      sum += run;
+      for (int place = 0; place < RUN; ++place) run = fma(a(index / COLUMNS, place), b(index % COLUMNS, place), run);
+      sum = SUM_BYTES == 8 ? run : sum + run;
     });
   };
   int left = (excess(end, begin) + arguments.k.lanes() - 1) >> arguments.k.bits;
@@ -141,17 +164,24 @@ DEVICE Sums multiply(const Arguments& arguments, const Share& share) {
 
 // Gives each thread the totals of all that differ from it only in their place along K.
 DEVICE void add_lanes(Sums& sums, const Axis& k) {
-  const auto slot = [](int index, u32 thread) { return shared_base() + 4 * (index * THREADS + thread); };
+  const auto slot = [](int index, int word, u32 thread) {
+    return shared_base() + 4 * ((index * SumWords::COUNT + word) * THREADS + thread);
+  };
 #pragma unroll 1
   for (u32 bit = 1 << k.first_bit; bit < k.lanes() << k.first_bit; bit *= 2) {
     if (bit < WARP) {
-      sums.for_each([&](int, float& sum) { sum += from_lane_xor(sum, bit); });
+      sums.for_each([&](int, Sum& sum) {
+        const SumWords own = __builtin_bit_cast(SumWords, sum);
+        sum += get_sum([&](int word) { return from_lane(own.bits[word], thread_index() ^ bit); });
+      });
       continue;
     }
-    sums.for_each([&](int index, float& sum) { store_shared(slot(index, thread_index()), bits_of(sum)); });
+    sums.for_each([&](int index, Sum& sum) {
+      put_sum(sum, [&](int word, u32 bits) { store_shared(slot(index, word, thread_index()), bits); });
+    });
     sync_block();  // Orders the stores before the partner's reads,
-    sums.for_each([&](int index, float& sum) {
-      sum += decode<Type::fp32>(load_shared<4>(slot(index, thread_index() ^ bit)));
+    sums.for_each([&](int index, Sum& sum) {
+      sum += get_sum([&](int word) { return load_shared<4>(slot(index, word, thread_index() ^ bit)); });
     });
     sync_block();  // and those before the next stores.
   }
@@ -162,20 +192,22 @@ DEVICE bool add_splits(Sums& sums, const Arguments& arguments, const Share& shar
   const Axis& k = arguments.k;
   const u32 holders = THREADS >> k.bits, below = (1 << k.first_bit) - 1;
   const u32 holder = (thread_index() & below) | (thread_index() >> k.bits & ~below);
-  const auto slot = [&](u32 split, int index) {
+  const auto slot = [&](u32 split, int index, int word) {
     const u64 first = (u64(share.tile) * k.tiles + split) * (ROWS * COLUMNS);
-    return arguments.partials + 4 * ((first + index) * holders + holder);
+    return arguments.partials + 4 * (((first + index) * SumWords::COUNT + word) * holders + holder);
   };
   if (k.lane() == 0)
-    sums.for_each([&](int index, float& sum) { store_global_if<4>(true, slot(share.split, index), bits_of(sum)); });
+    sums.for_each([&](int index, Sum& sum) {
+      put_sum(sum, [&](int word, u32 bits) { store_global_if<4>(true, slot(share.split, index, word), bits); });
+    });
   sync_block();  // With the counter's release and acquire, orders every split's stores before the last one's reads.
   const bool is_last = thread_index() == 0 && count_up(arguments.counters + 1 + share.tile, k.tiles) == k.tiles - 1;
   if (!sync_and_vote(1, THREADS, is_last)) return false;
   sums = {};
 #pragma unroll 4
   for (u32 split = k.lane(); split < k.tiles; split += k.lanes())
-    sums.for_each([&](int index, float& sum) {
-      sum += decode<Type::fp32>(load_global_if<4>(true, slot(split, index)));
+    sums.for_each([&](int index, Sum& sum) {
+      sum += get_sum([&](int word) { return load_global_if<4>(true, slot(split, index, word)); });
     });
   add_lanes(sums, k);
   return true;
@@ -200,7 +232,7 @@ DEVICE void store(const Sums& sums, const Arguments& arguments, const Share& sha
 #pragma unroll
   for (int row = 0; row < ROWS; ++row) {
     if (share.row + row * m.lanes() >= m.size) return;
-    Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
+    Chunk totals, inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
     for_each_index<FIRST_INPUT, FIRST_OUTPUT>([&]<int INDEX>() {
       for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
         const u32 bits = load_global_if<bytes_of(TYPES[INDEX])>(is_inside, place);
@@ -208,7 +240,9 @@ DEVICE void store(const Sums& sums, const Arguments& arguments, const Share& sha
       });
     });
 #pragma unroll
-    for (int value = 0; value < COLUMNS; ++value) evaluate(sums.rows[row], inputs, arguments.scalars, outputs, value);
+    for (int value = 0; value < COLUMNS; ++value) totals.values[value] = sums.rows[row][value];
+#pragma unroll
+    for (int value = 0; value < COLUMNS; ++value) evaluate(totals, inputs, arguments.scalars, outputs, value);
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       for_each_place(INDEX, [&](int value, bool is_inside, char* place) {
         const u32 bits = encode<TYPES[INDEX]>(outputs[INDEX - FIRST_OUTPUT].values[value]);

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.config import (
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K
+from gemmsmith.backends.hopper.planning.geometry import (
     LONGEST_SIDE,
     MOST_CLUSTER_BLOCKS,
     MOST_CONSUMERS,
@@ -12,7 +13,6 @@ from gemmsmith.backends.hopper.planning.config import (
     WGMMA_M,
     oriented,
 )
-from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, SHORT_NARROW_K
 from gemmsmith.backends.hopper.planning.quantized import CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, is_turned, stored_length
 from gemmsmith.planning.elementwise import Numbers, distinct, floor_div, larger, smaller
@@ -119,7 +119,7 @@ class Axes(NamedTuple):
         (m, n, k), traits = shape, self.both_traits[swap]
         a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in traits.operands)
         accumulators = traits.products * m * n * (2 if pipeline == "pingpong" else 1)
-        accumulators *= 2 if self.main_loop == "split" else 1
+        accumulators *= 2 if self.main_loop in ("split", "ieee") else 1
         stages = 2 if k <= self.plain_k else 3 + (self.main_loop in UNSCALED_LOOPS)
         return accumulators <= _MOST_ACCUMULATORS and stages * (m * a + n * b) < self.gpu.shared_bytes
 
@@ -158,7 +158,7 @@ class Axes(NamedTuple):
             depths.append(2 * WGMMA_K)
         if plain and least_k <= 2 * WGMMA_K:
             depths.append(WGMMA_K if least_k <= WGMMA_K else 2 * WGMMA_K)
-        if self.main_loop == "ieee" and least_k <= 2 * SHORT_NARROW_K:  # Padding costs as many multiply-adds.
+        if self.main_loop == "ieee" and least_k <= 4 * FP32_K:  # Padding costs as many multiply-adds.
             depths += [depth for depth in range(IEEE_K, FP32_K, IEEE_K) if depth < most_k + IEEE_K]
         return depths
 

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.config import MOST_CONSUMERS, WARPGROUP, WGMMA_M, KernelConfig
-from gemmsmith.backends.hopper.planning.fp32 import FP32_K, converted_bytes, is_tf32_as_loaded
+from gemmsmith.backends.hopper.planning.config import KernelConfig
+from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, converted_bytes, is_tf32_as_loaded
+from gemmsmith.backends.hopper.planning.geometry import MOST_CONSUMERS, WARPGROUP, WGMMA_M
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
@@ -99,6 +100,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
     further = max(0, sum(tensor.access == "tma" for tensor in config.tensors[1 + config.products :]) - 1)
     chunking = batches * rates.staged_batch / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
+    chunking = chunking + (config.main_loop == "ieee") * config.products * m * n / rates.ieee_roundings / teams
     waits_for_buffers = any(tensor.access == "tma" for tensor in config.tensors[1 + config.products : -1])
     a, b = (_operand_cost(config, config.side_of(name), its, rates) for name, its in zip("ab", lines, strict=True))
     multiplying = _multiplying_us(config, flops, config.consumers // teams, rates)
@@ -168,9 +170,10 @@ def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Ra
     """`warpgroups` multiply at once."""
     (m, n, k), warp_n = config.tile, config.warp_tile[1]
     if config.main_loop == "ieee":
-        loads = WGMMA_M / (2 * config.warp_tile[0]) + 4 / warp_n
-        slowdown = 1 + rates.ieee_loads * loads + rates.lone_ieee * (warpgroups == 1)
-        return config.products * k * (2 * m * n * slowdown / rates.ieee_flops + rates.ieee_octet / 8 / warpgroups)
+        converted = 4 / config.warp_tile[0] + 1 / warp_n  # Values, for each multiply-add.
+        alone = 1 + rates.lone_ieee * (warpgroups == 1)
+        each = slowest(2 / rates.ieee_flops, converted / rates.ieee_conversions) * alone
+        return config.products * k * (m * n * each + rates.ieee_step / IEEE_K / warpgroups)
     if config.main_loop in ("split", "tf32") and not is_tf32_as_loaded(config.main_loop, config.tensors[0]):
         return _from_registers_us(config, flops, warpgroups, rates)
     a, b = (stored_length(operand, k) * operand.dtype.itemsize for operand in config.tensors[:2])

@@ -4,16 +4,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.axes import Axes, Sharing, Tile
-from gemmsmith.backends.hopper.planning.config import (
-    MOST_CONSUMERS,
-    WARPGROUP,
-    KernelConfig,
-    complete_config,
-    held_registers,
-    most_sharers,
-    oriented,
-)
+from gemmsmith.backends.hopper.planning.config import KernelConfig, complete_config, most_sharers
+from gemmsmith.backends.hopper.planning.geometry import MOST_CONSUMERS, WARPGROUP, oriented
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
+from gemmsmith.backends.hopper.planning.registers import held_registers
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
 from gemmsmith.backends.hopper.planning.traits import GemmTraits
 from gemmsmith.formats.table import E2M1
@@ -130,7 +124,7 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return spare < wanted and config.threads.producer_registers > 0
     if config.main_loop in ("split", "ieee") and not traits.bundled_outputs:
         extras = bool(traits.inputs) + (config.reduction in STREAM_REDUCTIONS) + (config.load == "threads")
-        return spare < (48 if config.main_loop == "split" else 72) + 8 * extras + 16 * bool(config.grouping)
+        return spare < 48 + 8 * extras + 16 * bool(config.grouping)
     if traits.heads:
         return spare < 96
     if not traits.bundled_outputs:

@@ -4,17 +4,24 @@ A config is in the kernel's coordinates. Under `swap`, its m is the caller's N.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, converted_bytes, is_tf32_as_loaded
+from gemmsmith.backends.hopper.planning.geometry import (
+    LONGEST_SIDE,
+    MOST_CLUSTER_BLOCKS,
+    MOST_CONSUMERS,
+    WGMMA_K,
+    WGMMA_M,
+    oriented,
+)
 from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K, CODED_LOOPS, SCALED_K, UNSCALED_LOOPS
+from gemmsmith.backends.hopper.planning.registers import Threads, held_registers, threads_of
 from gemmsmith.backends.hopper.planning.shared_memory import (
     MAP_BYTES,
     SharedMemory,
     crew_of,
     fit_shared_memory,
-    half_of_an_sm,
 )
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, is_turned, promoted_depth, stored_length
 from gemmsmith.formats.table import UINT4
@@ -22,24 +29,9 @@ from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.kernels import HeadForm
 from gemmsmith.ir.layout import VECTOR_BYTES
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
+from gemmsmith.planning.schedule import SECOND_KERNEL_REDUCTIONS, Schedule, ScheduleError
 
-WARP, WARPGROUP = 32, 128
-WGMMA_M, WGMMA_K = 64, 16
-MOST_CONSUMERS, MOST_CLUSTER_BLOCKS = 4, 8
-LONGEST_SIDE = 256  # Of a TMA box, and of wgmma's n.
-
-_FRAGMENT_REGISTERS = {"mixed_input": 32, "split": 32, "tf32": 16, "ieee": 24}
-_QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 8
 _MOST_HELD_REGISTERS, _MOST_HELD_WITH_MIXED_INPUT = 192, 160  # By a warpgroup that then quantises.
-_SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
-
-
-class Threads(NamedTuple):
-    total: int
-    blocks_per_sm: int
-    consumer_registers: int
-    producer_registers: int  # What the producer keeps of the registers that it gives up; 0 if it gives up none.
 
 
 class KernelConfig(NamedTuple):
@@ -151,11 +143,6 @@ class KernelConfig(NamedTuple):
         return copied
 
 
-def oriented(pair: Sequence[int], swap: bool | None) -> tuple[int, int]:
-    """Converts between the caller's (m, n) and the kernel's, either way."""
-    return (pair[1], pair[0]) if swap else (pair[0], pair[1])
-
-
 def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConfig:
     """Completes a schedule that has `tile`, `swap`, `pipeline` and `cluster`. Raises if it cannot run."""
     assert asked.tile and asked.pipeline and asked.cluster
@@ -185,7 +172,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         raise ScheduleError("load='threads' cannot load segments")
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
     if traits.precision:
-        _check_fp32(traits.precision, operands, asked)
+        _check_fp32(traits.precision, operands, asked, gpu)
     adapter_operands: tuple[TensorTraits, ...] = ()
     if traits.adapters:
         plain = traits._replace(operands=traits.adapters[0])
@@ -197,7 +184,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     gap = asked.prefetch_gap
     if gap is None:
         gap = int(_gap_pays(traits, warp_tile, shared, asked))
-    threads = _threads(tile, warp_tile, traits, consumers, shared, asked, gpu)
+    threads = threads_of(tile, warp_tile, traits, consumers, shared, asked, gpu)
     order = (asked.memory_order or "relaxed") if asked.reduction == "atomic" else None
     update = (asked.tensormap_update or "shared") if traits.grouping == "list" else None
     return KernelConfig(
@@ -243,8 +230,10 @@ def _check_quantized(asked: Schedule) -> None:
         raise ScheduleError("load='threads' is for 16-bit operands, and cannot be used with a quantised one")
 
 
-def _check_fp32(precision: str, operands: tuple[TensorTraits, TensorTraits], asked: Schedule) -> None:
+def _check_fp32(precision: str, operands: tuple[TensorTraits, TensorTraits], asked: Schedule, gpu: Gpu) -> None:
     assert asked.tile
+    if precision == "ieee" and not gpu.has_quick_fp64:
+        raise ScheduleError(f"precision='ieee' needs fp64, at which the {gpu.name} is slow; use backend='triton'")
     if precision != "ieee" and asked.tile[2] % FP32_K:
         raise ScheduleError(f"tile={asked.tile} needs its k to be a multiple of {FP32_K} with precision={precision!r}")
     if asked.prefetch_gap and not is_tf32_as_loaded(precision, operands[0]):
@@ -378,89 +367,3 @@ def _span(line_bytes: int) -> int:
 def _covering_span(line_bytes: int) -> int:
     """TMA's time goes by lines more than by bytes, so a few wide panels that overshoot beat many that fit."""
     return next((span for span in (32, 64) if line_bytes <= span), 128)
-
-
-def held_registers(warp_tile: tuple[int, int], traits: GemmTraits) -> int:
-    """Counts what a consumer holds through the main loop: accumulators, any to be promoted, and decoded values."""
-    promotes = bool(promoted_depth(traits.operands[1], traits.staged_scales(0)))
-    accumulators = traits.products * warp_tile[0] * warp_tile[1] // WARPGROUP
-    accumulators *= 2 if traits.main_loop == "split" else 1
-    fragments = _FRAGMENT_REGISTERS.get(traits.main_loop or "", 0)
-    if traits.main_loop in ("tf32", "ieee"):  # These hold all their rows at once.
-        is_held = not is_tf32_as_loaded(traits.main_loop, traits.operands[0])
-        fragments *= traits.products * warp_tile[0] // WGMMA_M * is_held
-    return accumulators + promotes * warp_tile[1] // 2 + fragments
-
-
-def _register_limit(threads: int, blocks_per_sm: int = 1) -> int:
-    """Each quarter of an SM has 512 registers for each lane, and takes whole warps."""
-    warps = -(-threads // WARP * blocks_per_sm // 4)
-    return min(255, 512 // warps // 8 * 8)
-
-
-def _producer_registers(accumulators: int, traits: GemmTraits, consumers: int, shared: SharedMemory) -> int:
-    """Counts the registers that a producer warpgroup keeps when it gives the rest to the consumers."""
-    operands = shared.tensors[:2]
-    if any(operand.access != "tma" for operand in operands):
-        if consumers > 2 or (accumulators > 184 and traits.main_loop == "fp8"):
-            return 56
-        if {operand.access for operand in operands} == {"gathered", "tma"} and len(traits.inputs + traits.outputs) > 4:
-            return 56  # The gradient of a gate needs the rest.
-        by_registers = any(operand.vector_bytes < 4 for operand in operands)
-        plenty = 120 if traits.grouping == "list" else 136  # A list's kernels spill at 136.
-        return plenty if by_registers and accumulators <= 128 else 72
-    if all(traits.scales) and traits.main_loop == "mixed_input" and consumers == MOST_CONSUMERS:
-        return 64
-    if any(traits.scales) and consumers == 2 and accumulators <= 160:
-        return 56
-    return 24 if accumulators > 192 and traits.main_loop in UNSCALED_LOOPS else 40 if consumers == 2 else 32
-
-
-def _converter_registers(tile: tuple[int, int, int], traits: GemmTraits, shared: SharedMemory) -> int:
-    """Counts the registers of a producer that holds all of a stage's b as it converts it, or returns 0."""
-    if not converted_bytes(traits.main_loop, shared.tensors[1]):
-        return 0
-    is_plain = all(operand.access == "tma" for operand in shared.tensors[:2]) and not traits.grouping
-    return -(-tile[1] * tile[2] // (8 * WARPGROUP)) * 8 + (40 + 8 * (tile[1].bit_count() > 2) if is_plain else 72)
-
-
-def _threads(
-    tile: tuple[int, int, int], warp_tile: tuple[int, int], traits: GemmTraits, consumers: int, shared: SharedMemory,
-    asked: Schedule, gpu: Gpu,
-) -> Threads:  # fmt: skip
-    accumulators, products = held_registers(warp_tile, traits), traits.products
-    converting = _converter_registers(tile, traits, shared)
-    by_threads = converting or any(operand.access != "tma" for operand in shared.tensors[:2])
-    producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
-    count = consumers * WARPGROUP + producers
-    chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
-    wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
-    wanted += _QUANTIZING_REGISTERS * bool(traits.bundled_outputs) + _TREE_REGISTERS * (asked.reduction == "tree")
-
-    if shared.bytes <= half_of_an_sm(gpu) and max(wanted, converting) <= _register_limit(count, 2):
-        return Threads(count, 2, _register_limit(count, 2), 0)
-    threads = Threads(count, 1, _register_limit(count), 0)
-    if converting > threads.consumer_registers:
-        raise ScheduleError(
-            f"tile={asked.tile} needs {converting} registers for each thread that converts an operand and can have "
-            f"{threads.consumer_registers}; use a smaller tile"
-        )
-    if producers and consumers > 1 and wanted > threads.consumer_registers:
-        count = (consumers + 1) * WARPGROUP
-        kept = converting or _producer_registers(accumulators, traits, consumers, shared)
-        pool = _register_limit(count) * (consumers + 1)
-        threads = Threads(count, 1, (pool - kept) // consumers // 8 * 8, kept)
-    if accumulators + _SPARE_REGISTERS > threads.consumer_registers:
-        raise ScheduleError(
-            f"tile={asked.tile} with warp_tile={oriented(warp_tile, asked.swap)} and pipeline={asked.pipeline!r} needs "
-            f"{accumulators + _SPARE_REGISTERS} registers for each thread and can have {threads.consumer_registers}; "
-            "use a smaller tile"
-        )
-    # The assembler fits each wgmma into the registers that the block starts with.
-    widest = (_register_limit(threads.total) - _SPARE_REGISTERS) * 2
-    if warp_tile[1] > widest:
-        raise ScheduleError(
-            f"tile={asked.tile} needs {consumers} consumer warpgroups, whose registers allow a warp_tile "
-            f"at most {widest} wide; use a smaller tile"
-        )
-    return threads

@@ -8,7 +8,7 @@ speed under sustained load, where the clock follows the power that it draws.
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.block_cost import BlockCost
-from gemmsmith.backends.hopper.planning.config import oriented
+from gemmsmith.backends.hopper.planning.geometry import oriented
 from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.tile_cost import TileCost
 from gemmsmith.backends.hopper.planning.traffic import Bytes, Traffic

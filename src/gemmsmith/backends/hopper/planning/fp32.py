@@ -4,29 +4,38 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from gemmsmith.ir.gemm import Gemm
 from gemmsmith.planning.extent import Extent
-from gemmsmith.planning.plan import Mode
-from gemmsmith.planning.schedule import Schedule
+from gemmsmith.planning.plan import Request
 
 if TYPE_CHECKING:
     from gemmsmith.backends.hopper.planning.traits import TensorTraits
 
 FP32_K = 32  # The values in a line of 128 bytes.
-IEEE_K = 8  # The products that a thread sums apart.
-SHORT_K, NARROW_SIDE, SHORT_NARROW_K = 16, 32, 64  # Up to these, the split's tile is mostly padding.
+IEEE_K = 8  # The depth of the fp64 matrix instruction.
+
+_LEAST_SPLIT_K, _MOST_NARROW_SIDE, _LEAST_SPLIT_PRODUCTS = 512, 32, 1 << 29
 
 
-def precision_of(gemm: Gemm, asked: Schedule, mode: Mode, extent: Extent) -> str | None:
+def precision_of(request: Request, extent: Extent) -> str | None:
     """Returns the precision at these sizes, or None unless the operands are fp32."""
+    gemm, gpu, asked, mode = request
     if gemm.plain_dtype != torch.float32:
         return None
-    if asked.precision or mode.allows_tf32:
-        return asked.precision or "tf32"
+    if asked.precision:
+        return asked.precision
     if mode.batch_invariant:  # Even N and K may follow M, as those of a list's largest member do.
-        return "split"
-    longest = SHORT_NARROW_K if min(extent.m, extent.n) <= NARROW_SIDE else SHORT_K
-    return "ieee" if max([extent.k, *(member.k for member in gemm.members)]) <= longest else "split"
+        return "tf32" if mode.allows_tf32 else "split"
+    if mode.allows_tf32 and min(extent.m, extent.n) > 1:  # cuBLAS keeps a vector in fp32, at no cost.
+        return "tf32"
+    return "split" if _is_large(extent) or not gpu.has_quick_fp64 else "ieee"
+
+
+def _is_large(extent: Extent) -> bool:
+    """Says whether the split is quicker than fp64, and its sums long enough that plain fp32 would err more."""
+    if extent.grouping in ("m", "n", "k"):
+        extent = extent.resized(extent.grouping, getattr(extent, extent.grouping) // max(1, extent.batches))
+    batches, m, n, k = map(int, extent[:4])
+    return k >= _LEAST_SPLIT_K and min(m, n) > _MOST_NARROW_SIDE and batches * m * n * k >= _LEAST_SPLIT_PRODUCTS
 
 
 def is_tf32_as_loaded(main_loop: str | None, operand: "TensorTraits") -> bool:

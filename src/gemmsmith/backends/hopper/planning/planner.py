@@ -2,18 +2,20 @@
 
 import contextlib
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import torch
 
 from gemmsmith.backends.hopper.planning import simt
 from gemmsmith.backends.hopper.planning.axes import Axes
 from gemmsmith.backends.hopper.planning.choosing import Weight, favourites, winners_of
-from gemmsmith.backends.hopper.planning.config import WARPGROUP, KernelConfig, oriented
+from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.cost import CostModel
-from gemmsmith.backends.hopper.planning.fp32 import NARROW_SIDE, SHORT_K, SHORT_NARROW_K, precision_of
+from gemmsmith.backends.hopper.planning.fp32 import precision_of
+from gemmsmith.backends.hopper.planning.geometry import WARPGROUP, oriented
 from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.space import Space
@@ -100,8 +102,9 @@ class HopperSearch(Search):
         return self._can_widen and tokens > MOST_DECODED_ROWS
 
     def _precision_at(self, tokens: int) -> str | None:
-        gemm, _, asked, mode = self.request
-        return precision_of(gemm, asked, mode, self._sizes.resized(gemm.token_axis, tokens))
+        """It changes only between a shortlist's points, but for a single token."""
+        size = rounded(tokens) if tokens > 1 else 1
+        return precision_of(self.request, self._sizes.resized(self.request.gemm.token_axis, size))
 
     def _weight_at(self, tokens: int) -> Weight:
         gemm, gpu, asked, mode = self.request
@@ -116,8 +119,10 @@ class HopperSearch(Search):
         """Cuts a band where widening starts, or where the precision changes."""
         cuts = [MOST_DECODED_ROWS] * self._can_widen
         if self.request.gemm.precision:
-            limits = SHORT_K, NARROW_SIDE, SHORT_NARROW_K
-            cuts = [limit for limit in limits if self._precision_at(limit) != self._precision_at(limit + 1)]
+            points = band.points
+            last = self._precision_at(band.last)
+            change = bisect_left(points, True, key=lambda point: self._precision_at(point) == last)
+            cuts = points[change - 1 : change]
         edges = [band.after, *[cut for cut in cuts if band.after < cut < band.last], band.last]
         return [Band(band.number, *pair) for pair in pairwise(edges)]
 
@@ -139,6 +144,9 @@ class HopperSearch(Search):
         for band in bands:
             with contextlib.suppress(ScheduleError):  # The schedule may suit only one part's main loop.
                 winners += winners_of(self._weight_at(band.last), band).items()
+        if bands and self._precision_at(1) != self._precision_at(2):
+            with contextlib.suppress(ScheduleError):
+                winners += islice(winners_of(self._weight_at(1), bands[0]).items(), 1)
         winners.sort(key=lambda pair: abs(math.log(pair[0] / rounded(self._tokens))))
         return [option for tokens, option in winners if tokens <= rounded(most_tokens) or self.extent.members]
 

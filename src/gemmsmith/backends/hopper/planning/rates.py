@@ -83,10 +83,11 @@ class Rates(NamedTuple):
     conversion: float = 0.0217  # The producer's time for a stage,
     converted_piece: float = 0.165  # and for each piece of a thread's,
     transposing: float = 0.237  # with this extra cost where lines run across K.
-    ieee_flops: float = 3.2e5
-    ieee_loads: float = 0.487  # Extra cost, for each value that a thread loads for one multiply-add,
-    lone_ieee: float = 0.0538  # and where one warpgroup has nothing to hide its latency.
-    ieee_octet: float = 0.0203  # What is left of that latency for 8 of K.
+    ieee_flops: float = 4.7e5
+    ieee_conversions: float = 3.28e4  # Values taken to fp64,
+    ieee_roundings: float = 1.48e5  # and sums taken back.
+    lone_ieee: float = 0.229  # Extra cost, where one warpgroup has nothing to hide its latency.
+    ieee_step: float = 0.00353  # What is left of that latency for 8 of K.
     split_power: float = 0.856  # As `fp8_power`.
 
     # What all SMs share.

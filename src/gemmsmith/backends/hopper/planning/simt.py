@@ -83,7 +83,7 @@ class SimtSearch(Search):
         is_fp32 = gemm.plain_dtype == torch.float32
         super().__init__(request._replace(gemm=gemm.in_precision("ieee" if is_fp32 else None)))
         check_schedule(request)
-        self._order = _lane_order(gemm)
+        self._order, self._sum_bytes = _lane_order(gemm), 8 if is_fp32 and request.gpu.has_quick_fp64 else 4
 
     def options(self, count: int) -> Sequence[Option]:
         gemm, asked = self.request.gemm, self.request.asked
@@ -128,10 +128,10 @@ class SimtSearch(Search):
         gemm, gpu, asked, mode = self.request
         swap = asked.raster == "column" if asked.raster else extent.n < extent.m
         run = 1 if extent.k <= 2 else 8 if sum(sides) <= 3 else 4
-        config = SimtConfig(swap, sides, run, bits, self._order)
+        config = SimtConfig(swap, sides, run, bits, self._order, self._sum_bytes)
         whole = Footprint(
             tile=(*config.tile[:2], config.step), transposed=False, reduction=None,
-            resident=gpu.sm_count - mode.reserved_sms, slot_bytes=4 * config.sums * THREADS >> bits[2], finish_blocks=0,
+            resident=gpu.sm_count - mode.reserved_sms, slot_bytes=config.shared_bytes >> bits[2], finish_blocks=0,
             distribution="tile",
         )  # fmt: skip
         split = Option(config, whole._replace(reduction="last_arrival"))
@@ -141,7 +141,7 @@ class SimtSearch(Search):
 
     def _tiling(self, footprint: Footprint) -> Tiling:
         rows, columns, _ = footprint.tile
-        products = footprint.slot_bytes // (4 * rows * columns)  # Of one block.
+        products = footprint.slot_bytes // (self._sum_bytes * rows * columns)  # Of one block.
         return self.extent._replace(batches=-(-self.extent.batches // products)).tiling(*footprint.tile)
 
     def grids(self, footprint: Footprint, tiling: Tiling) -> Iterator[Grid]:

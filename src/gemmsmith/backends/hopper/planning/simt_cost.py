@@ -16,13 +16,14 @@ _WARP_BITS = 5
 
 
 class SimtConfig(NamedTuple):
-    """It is in the caller's coordinates. The kernel is compiled only for a thread's tile and run."""
+    """It is in the caller's coordinates. The kernel is compiled only for a thread's tile, run and sums."""
 
     swap: bool  # Whether the kernel's m, whose tiles follow each other, is the caller's N.
     thread_tile: tuple[int, int]
     run: int  # The places along K that a thread loads at once.
     bits: tuple[int, int, int]  # Of a thread's index, for M, N and K. The rest are for the batch.
     order: str  # Of those three, from the lowest bits up.
+    sum_bytes: int  # 8 where fp32 operands are summed in fp64.
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -48,7 +49,7 @@ class SimtConfig(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """Warps exchange their sums there."""
-        return 4 * self.sums * THREADS
+        return self.sum_bytes * self.sums * THREADS
 
 
 class Rates(NamedTuple):
@@ -59,7 +60,8 @@ class Rates(NamedTuple):
     stored: float = 0.000435  # each value that it stores,
     loaded: float = 0.0011  # each that it loads,
     multiplied: float = 0.000149  # each product,
-    shuffled: float = 0.00222  # and each sum that it exchanges.
+    shuffled: float = 0.00222  # each word of a sum that it exchanges,
+    converted: float = 0.00105  # and each value that it takes to fp64 or back.
     line: float = 0.000322  # In L1, for each that a load touches,
     stored_sector: float = 0.000659  # and for each that a store does.
     l2_bytes: float = 7.74e6
@@ -82,14 +84,17 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
     blocks = -(-grid.workers // gpu.sm_count)  # Of the busiest SM.
     warps = blocks * THREADS >> _WARP_BITS
 
-    issue = rates.thread + sums * (rates.stored * (1 + gemm.epilogue.instructions / 8) + rates.shuffled * k_bits)
-    issue += steps * config.run * ((rows + columns) * rates.loaded + sums * rates.multiplied)
+    words = config.sum_bytes // 4
+    finishing = rates.stored * (1 + gemm.epilogue.instructions / 8) + rates.shuffled * k_bits * words
+    issue = rates.thread + sums * finishing
+    issue += steps * config.run * ((rows + columns) * rates.loaded + sums * words * rates.multiplied)
+    issue += (words - 1) * (steps * config.run * (rows + columns) + sums) * rates.converted
     matrices = len(gemm.inputs) + len(gemm.outputs)
     l1 = places * (rows * a_lines + columns * b_lines) * rates.line + sums * matrices * sectors * rates.stored_sector
     l2 = grid.workers * places * (a_bytes + b_bytes) / rates.l2_bytes
     memory = gemm.bytes / (gpu.bytes_per_us * rates.memory_use)
     exchanges = max(0, min(k_bits, sum(config.fields["k"]) - _WARP_BITS)) * rates.exchange
-    waves = -(-blocks // (2 if sums > 16 else 3 if sums > 4 else 5))
+    waves = -(-blocks // (2 if sums * words > 16 else 3 if sums * words > 4 else 5))
     latency = waves * (steps * rates.latency + rates.block + exchanges)
     total = rates.launch + sum(time**3 for time in (warps * issue, warps * l1, l2, memory, latency)) ** (1 / 3)
     if grid.splits > 1:
