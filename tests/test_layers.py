@@ -17,7 +17,10 @@ TREES = {
     for path in SOURCE.glob("gemmsmith/**/*.py")
 }
 # The only imports that may point upwards or close a cycle. Each runs at a first use, and not when its file loads.
-LAZY = {("gemmsmith", f"gemmsmith.{name}") for name in ("nn", "distributed", "compat.transformers.saving")}
+LAZY = {
+    ("gemmsmith", f"gemmsmith.{name}")
+    for name in ("nn", "distributed", "distributed.overlapping", "compat.transformers.saving")
+}
 LAZY |= {("gemmsmith.backends", f"gemmsmith.backends.{name}.backend") for name in ("hopper", "triton")}
 
 

@@ -67,4 +67,16 @@ def _prepare_for_saving(model: Any) -> None:
             prepare_for_saving(model)
 
 
+def _overlapping_pass() -> Any:
+    """Loading the pass defines its operators, which a graph from Inductor's cache may name too."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    from gemmsmith.distributed.overlapping import overlap
+
+    return overlap
+
+
+_hooks.overlapping_passes.append(_overlapping_pass)
 _hooks.after_quantizing.append(_prepare_for_saving)  # Here, since this runs however `gemmsmith.nn` is imported.

@@ -395,6 +395,11 @@ def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
     return timeout
 
 
+def group_named(name: str) -> Any:
+    """Returns the process group that a compiled graph names."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
 def symmetric_backend(device: torch.device) -> str | None:
     """Returns the name of what allocates symmetric memory on the device."""
     from torch.distributed import _symmetric_memory

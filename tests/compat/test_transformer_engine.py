@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.compat import transformer_engine as te
-from gemmsmith.compat.transformer_engine import CommOverlapType, epilogue, general_gemm, general_grouped_gemm
-from tests.distributed.ranks import Ranks
+from gemmsmith.compat.transformer_engine import CommOverlapType, general_gemm, general_grouped_gemm
+from tests.compat.launches import launches_of
+from tests.compat.stand_ins import Quantizer
 from tests.support import Backend, assert_guards_intact, assert_same, no_launch
 
 IN, OUT = 64, 32
@@ -67,33 +68,6 @@ def exactly_quantized(values, format):
 
 def both_ways(values, format):
     return exactly_quantized(values, format), exactly_quantized(values.T.contiguous(), format).T
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The plans that an H100 would have for the products called so far."""
-    calls, originals = [], {}
-
-    def record(owner, name):
-        function = originals[name] = getattr(owner, name)
-
-        def recording(*args, **kwargs):
-            calls.append((function, args, kwargs))
-            with monkeypatch.context() as inner:  # A fused function's products are its own.
-                for own in ("matmul", "grouped_matmul"):
-                    inner.setattr(gs, own, originals[own])
-                return function(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, recording)
-
-    for owner, name in ((gs, "matmul"), (gs, "grouped_matmul"), (epilogue, "fused_gelu")):
-        record(owner, name)
-
-    def plans():
-        monkeypatch.undo()
-        return [plan for op, args, kwargs in calls for plan in gs.explain(op, *args, gpu="h100", **kwargs).plans]
-
-    return plans
 
 
 @pytest.mark.parametrize("layout", ["TN", "NN", "NT"])
@@ -168,12 +142,73 @@ def test_grad_multiplies_by_the_derivative_of_gelu(native):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_gelu_follows_the_accumulation_in_the_products_kernel(launches, grad):
+def test_gelu_follows_the_accumulation(grad):
     (weight, x), out = operands(CPU, "TN"), CPU.integers(6, 4, OUT, dtype=torch.float16)
     saved, z = CPU.normal(6, 4, OUT) if grad else None, exact(weight, x) + 2 * out.double()
     general_gemm(weight, x, out=out, gelu=True, gelu_input=saved, grad=grad, accumulate=True, beta=2)
     assert_near(out, through_gelu(z, saved) if grad else gelu(z))
-    assert [len(plan.launches) for plan in launches()] == [1]
+
+
+def test_the_derivative_of_gelu_may_overwrite_the_preactivation(native):
+    (weight, dy), saved = operands(native, "NN"), native.normal(6, 4, IN)
+    expected = through_gelu(exact(weight, dy, "NN"), saved)
+    general_gemm(weight, dy, layout="NN", out=saved, gelu=True, gelu_input=saved, grad=True)
+    assert_near(saved, expected)
+
+
+def test_a_kernel_stores_gelu_its_preactivation_and_a_bias_gradient(kernels):
+    (weight, x), bias = operands(kernels, "TN", (24,)), kernels.integers(OUT)
+    out, saved, total = kernels.poisoned((24, OUT)), kernels.poisoned((24, OUT), BF16), kernels.poisoned((OUT, IN))
+    general_gemm(weight, x, out=out, bias=bias, gelu=True, gelu_input=saved)
+    assert_same(saved, exact(weight, x) + bias)
+    assert_near(out, gelu(exact(weight, x) + bias))
+    _, bias_grad, _, _ = general_gemm(x, saved, layout="NT", out=total.fill_(3), accumulate=True, grad=True, bias=bias)
+    assert_same(total, exact(x, saved, "NT") + 3)
+    assert_same(bias_grad, saved.double().sum(0))
+    for written in (out, saved, total):
+        assert_guards_intact(written)
+
+
+@pytest.mark.parametrize("options", [{}, {"alpha": 0.5}, {"quantization_params": "fp8_group"}])
+def test_a_bias_gradient_is_the_plain_sum_whatever_follows_the_product(native, options):
+    x, dy = operands(native, "NT")
+    _, bias_grad, _, _ = general_gemm(x, dy, layout="NT", grad=True, bias=native.integers(OUT), **options)
+    assert bias_grad.dtype == BF16 and bias_grad.is_contiguous()
+    assert_same(bias_grad, dy.double().sum((0, 1)))
+
+
+ORDERS = {
+    "own": lambda a, b, out, bias, saved: general_gemm(a, b, None, "NN", out, bias, True, saved, True, True),
+    "2.10": lambda a, b, out, bias, saved: general_gemm(
+        a, b, FP32, None, True, saved, 1.0, None, True, "NN", out, bias, False, True, None, None, None, False
+    ),
+    "2.8": lambda a, b, out, bias, saved: general_gemm(
+        a, b, te.get_cublas_workspace("cpu"), FP32, None, True, saved, 1, 1, True, "NN", out, bias, False, True
+    ),
+    "2.5": lambda a, b, out, bias, saved: general_gemm(
+        a, b, te.get_cublas_workspace("cpu"), None, None, True, saved, True, "NN", out, bias, False, True
+    ),
+    "mixed": lambda a, b, out, bias, saved: general_gemm(
+        a, b, None, None, True, gelu_in=saved, accumulate=True, layout="NN", out=out, bias=bias, grad=True
+    ),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_every_order_of_arguments_is_the_same_call(order):
+    (weight, dy), saved, out = operands(CPU, "NN"), CPU.normal(6, 4, IN), CPU.integers(6, 4, IN, dtype=FP32)
+    expected = through_gelu(exact(weight, dy, "NN") + out, saved)
+    result, bias_grad, _, _ = ORDERS[order](weight, dy, out, CPU.integers(OUT), saved)
+    assert result is out
+    assert_near(out, expected)
+    assert_same(bias_grad, dy.double().sum((0, 1)))
+
+
+def test_fourth_place_takes_a_format_and_no_argument_comes_twice():
+    weight, x = operands(CPU, "TN", (24,))
+    assert general_gemm(weight, x, BF16, "mxfp8")[0].format == "mxfp8"
+    with pytest.raises(TypeError, match="out_dtype twice"):
+        general_gemm(weight, x, BF16, None, out_dtype=BF16)
 
 
 @pytest.mark.parametrize("layout", ["TN", "NN", "NT"])
@@ -213,9 +248,11 @@ def test_a_quantised_result_is_that_of_the_flattened_sums(format, tokens):
     assert_same(wide(result).flatten(0, -2), wide(gs.quantize(exact(weight, x).flatten(0, -2).float(), format)))
 
 
-def test_gelu_is_quantised_and_its_preactivation_is_not(native):
+@pytest.mark.parametrize("given", [False, True])
+def test_gelu_is_quantised_and_its_preactivation_is_not(native, given):
     weight, x = operands(native, "TN")
-    y, _, preactivation, _ = general_gemm(weight, x, gelu=True, quantization_params="fp8_group")
+    saved = poisoned(native, (6, 4, OUT), BF16) if given else None
+    y, _, preactivation, _ = general_gemm(weight, x, gelu=True, gelu_input=saved, quantization_params="fp8_group")
     assert_same(preactivation, exact(weight, x))
     torch.testing.assert_close(wide(y), gelu(exact(weight, x)), rtol=2**-4, atol=5e-3)
 
@@ -224,14 +261,20 @@ def test_a_layer_compiles_whole():
     def layer(weight, x, total):
         y, _, saved, _ = general_gemm(weight, x, gelu=True)
         general_gemm(weight, x, out=total, gelu=True, gelu_in=saved, grad=True)
-        return y, general_grouped_gemm([weight], [x])[0][0]
+        kept = torch.empty_like(saved), torch.empty_like(saved)
+        general_gemm(weight, x, gelu=True, gelu_input=kept[0])
+        general_gemm(weight, x, gelu=True, gelu_input=kept[1], quantization_params="fp8_group")
+        bias_grad = general_gemm(y, x, layout="NT", grad=True, bias=x)[1]
+        return y, general_grouped_gemm([weight], [x])[0][0], kept, bias_grad
 
     (weight, x), total = operands(CPU, "TN"), torch.full((6, 4, OUT), torch.nan)
-    y, grouped = torch.compile(layer, fullgraph=True, backend="aot_eager")(weight, x, total)
+    y, grouped, kept, bias_grad = torch.compile(layer, fullgraph=True, backend="aot_eager")(weight, x, total)
     z = exact(weight, x)
     assert_near(y, gelu(z))
     assert_near(total, through_gelu(z, z))
-    assert_same(grouped, z)
+    for result in (grouped, *kept):
+        assert_same(result, z)
+    assert_same(bias_grad, x.double().sum((0, 1)))
 
 
 class Foreign:
@@ -382,16 +425,34 @@ def test_groups_may_be_quantised_and_so_may_their_results(native):
     [
         ("TN", {"bias": [ones(OUT)] * 3, "single_output": True}),
         ("TN", {"bias": [ones(OUT)] * 3, "gelu": True}),
+        ("TN", {"gelu": True, "single_output": True}),
         ("NN", {"grad": True, "gelu": True, "gelu_input": [ones(count, IN) for count in SPLITS]}),
         ("NT", {"grad": True, "use_bias": True}),
         ("NT", {"grad": True, "use_bias": True, "accumulate": True, "out_list": list(ones(3, OUT, IN, dtype=FP32))}),
     ],
 )
-def test_all_groups_are_one_launch(launches, monkeypatch, layout, options):
-    monkeypatch.setattr("gemmsmith.compat.transformer_engine.grouped.bias_gradient", None)  # A launch for each group.
-    general_grouped_gemm(*grouped_operands(CPU, layout), layout=layout, **options)
-    (plan,) = launches()
-    assert len(plan.launches) == 1 and plan.schedule.load == "tma"
+def test_all_groups_are_one_launch(idle_gpu, monkeypatch, layout, options):
+    a, b = grouped_operands(CPU, layout)
+    (plan,), others = launches_of(lambda: general_grouped_gemm(a, b, layout=layout, **options), monkeypatch)
+    assert plan.schedule.load == "tma" and set(others) <= ({"fill_", "zero_"} if layout == "NT" else set())
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("TN", {"gelu": True, "bias": ones(OUT, dtype=torch.float16)}),
+        ("TN", {"gelu": True, "gelu_input": ones(6, 4, OUT)}),
+        ("TN", {"gelu": True, "gelu_input": ones(6, 4, OUT), "out": ones(6, 4, OUT, dtype=FP32), "accumulate": True}),
+        ("TN", {"gelu": True, "gelu_input": ones(6, 4, OUT), "quantization_params": Quantizer()}),
+        ("NN", {"gelu": True, "gelu_input": ones(6, 4, IN), "grad": True, "out": ones(6, 4, IN)}),
+        ("NT", {"grad": True, "bias": ones(OUT)}),
+        ("NT", {"grad": True, "bias": ones(OUT), "out": ones(OUT, IN, dtype=FP32), "accumulate": True}),
+    ],
+)
+def test_gelu_and_the_bias_gradient_come_from_the_products_kernel(idle_gpu, monkeypatch, layout, options):
+    a, b = operands(CPU, layout)
+    (plan,), others = launches_of(lambda: general_gemm(a, b, layout=layout, **options), monkeypatch)
+    assert plan.schedule.load != "threads" and set(others) <= ({"fill_", "zero_"} if layout == "NT" else set())
 
 
 @pytest.mark.parametrize(
@@ -462,64 +523,6 @@ def test_any_operand_tells_its_device(native):
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(f"{te.__name__}.{name}"))
     assert results.attempted and not results.failed
-
-
-def gathering(world):
-    options = {"ub": world.communicator(chunks=2), "ub_type": CommOverlapType.AG}
-    (weight, x), bias = operands(CPU, "TN"), CPU.integers(OUT)
-    weight = weight * (world.rank + 1)
-    out, gathered, z = poisoned(CPU, (6, 4, OUT)), poisoned(CPU, x.shape, BF16), exact(weight, x) + bias
-    result = general_gemm(weight, world.share(x), out=out, bias=bias, extra_output=gathered, **options)
-    assert result[0] is out and result[3] is gathered and torch.equal(gathered, x)
-    assert_same(out, z)
-    assert_guards_intact(out)
-
-    y, _, saved, _ = general_gemm(weight, world.share(x), bias=bias, gelu=True, **options)
-    assert_same(saved, z)
-    assert_near(y, gelu(z))
-
-    options |= {"layout": "NN", "grad": True, "gelu": True, "gelu_in": saved, "bias": bias}
-    dx, bias_grad, _, _ = general_gemm(weight.T, world.share(x), **options)
-    assert_near(dx, through_gelu(exact(weight, x), saved))
-    assert_same(bias_grad, x.double().sum((0, 1)))
-
-
-def scattering(world):
-    options = {"ub": world.communicator(chunks=2), "ub_algo": CommOverlapType.RS}
-    (weight, x), bias = operands(CPU, "TN"), CPU.integers(OUT)
-    shards, shard = (world.share(weight, 1), world.share(x, 2)), poisoned(CPU, (3, 4, OUT))
-    result = general_gemm(*shards, bias=bias, extra_output=shard, **options)
-    assert result[0] is shard and result[3] is shard
-    assert_same(shard, world.share(exact(weight, x) + bias))
-    general_gemm(*shards, extra_output=shard, accumulate=True, alpha=2, beta=-1, **options)
-    assert_same(shard, world.share(exact(weight, x) - bias))
-    assert_guards_intact(shard)
-
-
-def refusing(world):
-    ub, (weight, x), shard = world.communicator(), operands(CPU, "TN"), poisoned(CPU, (3, 4, OUT))
-    for options, error, message in (
-        ({}, TypeError, "ub_type"),
-        ({"ub_type": CommOverlapType.RS}, ValueError, "extra_output"),
-        ({"ub_type": CommOverlapType.AG, "layout": "NT", "A": x}, ValueError, "layout='NT'"),
-        ({"ub_type": CommOverlapType.RS, "extra_output": shard, "B": x[:5]}, ValueError, "ranks must divide"),
-    ):
-        with pytest.raises(error, match=message):
-            general_gemm(**{"A": weight, "B": x, "ub": ub} | options)
-    with pytest.raises((ValueError, TypeError), match="bias has shape" if world.rank else "rank 1.*GeneralGemm"):
-        general_gemm(weight, x, bias=ones(OUT + world.rank), ub=ub, ub_type=CommOverlapType.RS, extra_output=shard)
-    assert shard.isnan().all()
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    yield (ranks := Ranks(2, "cpu", tmp_path_factory))
-    ranks.stop()
-
-
-@pytest.mark.parametrize("claims", [gathering, scattering, refusing])
-def test_two_ranks_agree_with_one_process(two_ranks, claims):
-    two_ranks.run(claims, {}, 2)
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])

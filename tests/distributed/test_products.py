@@ -1,4 +1,5 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -151,7 +152,9 @@ def test_sms_are_left_free_while_a_transfer_runs(world):
     communicator, a, seen = world.communicator(chunks=3, reserved_sms=8), world.integers(6, 6), []
 
     def watched(*args, **kwargs):
-        seen.append(settings.reserved_sms)
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(settings.read).result().reserved_sms == settings.reserved_sms == own
+        seen.append(settings.read().reserved_sms)
         return gs.matmul(*args, **kwargs)
 
     for own, gathering in ((0, [8, 8, 0]), (4, [8, 8, 4]), (20, [20, 20, 20])):

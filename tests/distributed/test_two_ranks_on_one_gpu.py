@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed import claims
+from gemmsmith import backends
+from gemmsmith.backends import copy_engines
+from gemmsmith.frontend.inductor.backend import BACKEND
+from tests.distributed import claims, test_compiled
 from tests.distributed.ranks import worlds
 from tests.support import assert_same
 
@@ -21,6 +24,50 @@ EITHER = worlds("gloo", "symmetric")
 def test_results_and_gradients_are_those_of_one_process(world):
     claims.assert_gather_is_exact(world, world.communicator(chunks=2), **SHAPE)
     claims.assert_scatter_is_exact(world, world.communicator(chunks=2), activation="relu", **SHAPE)
+
+
+@worlds("symmetric")
+def test_on_hopper_each_product_of_both_passes_overlaps_in_its_kernel(world):
+    communicator = world.communicator(chunks=2, partial_dtype=torch.float16)
+    with mock.patch.object(copy_engines, "enqueue", wraps=copy_engines.enqueue) as enqueue:
+        claims.assert_gather_is_exact(world, communicator, rows=(ROWS + 6,), k=40, n=24)
+        claims.assert_scatter_is_exact(world, communicator, rows=(ROWS + 6,), k=24, n=40)
+    assert enqueue.call_count == 6 * backends.gpu_of(torch.device("cuda", 0)).runs_hopper
+
+
+@worlds("symmetric")
+def test_a_late_rank_changes_no_bit(world):
+    communicator, weight = world.communicator(chunks=2, check=False), torch.randn(ROWS, ROWS).to("cuda", torch.bfloat16)
+    inputs, results = torch.randn(2, 2, ROWS, ROWS).to(weight)[:, world.rank], []
+    for step in range(8):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            stream.wait_stream(torch.cuda.default_stream())
+            torch.cuda._sleep(5_000_000 * (step // 2 % 2 == world.rank))
+            hidden = communicator.all_gather_matmul(inputs[step % 2], weight.T)
+            torch.cuda._sleep(5_000_000 * (step // 4 == world.rank))
+            results.append(communicator.matmul_reduce_scatter(hidden, weight.T))
+    torch.cuda.synchronize()
+    assert not torch.equal(*results[:2]) and all(map(torch.equal, results, results[:2] * 4))
+
+
+@worlds("symmetric")
+def test_reduce_overhead_replays_both_passes(world):
+    communicator = test_compiled.compiled(world.communicator(chunks=2), backend=BACKEND, mode="reduce-overhead")
+    weight = claims.leaf(world.integers(ROWS, ROWS))
+    for _ in range(4):
+        whole, weight.grad = world.integers(2 * ROWS, ROWS), None
+        shard = claims.leaf(world.share(whole))
+        result = communicator.all_gather_matmul(shard, weight.T)
+        assert_same(result, whole.double() @ weight.double().T)
+        result.backward(whole)
+        assert_same(shard.grad, 2 * world.share(whole.double() @ weight.double()))
+        assert_same(weight.grad, whole.double().T @ whole.double())
+
+
+@worlds("symmetric")
+def test_gs_compile_overlaps_dtensors_over_symmetric_memory(world):
+    options = {"symmetric_memory": True}
+    test_compiled.assert_sequence_parallel_overlaps(world, (2, ROWS, 32), 1, codegen=True, options=options)
 
 
 @EITHER

@@ -70,12 +70,25 @@ def _library(source):
     return library
 
 
+_CopyEngines = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_bool)
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint32) for name in ("blocks", "threads", "cluster", "shared_bytes", "resident", "seed")),
+        ("forbidden_address", ctypes.c_uint64),
+        ("laggards", ctypes.c_uint32),
+        ("copy_engines", _CopyEngines),
+    )
+
+
 class SimulatedDevice:
     """Stands in for `driver.Device`."""
 
     torch_device = torch.device("cpu")
     forbidden_address = 0  # No thread may load or store this byte.
-    laggards = 0  # As in machine.h.
+    laggards, copy_engines = 0, None  # As in machine.h.
+    held = None  # If it is a list, launches wait there, as in a stream.
 
     def __init__(self):
         self.lock = threading.Lock()
@@ -98,11 +111,13 @@ class SimulatedDevice:
         library = _library(source)
 
         def run(stream):
+            if self.held is not None:
+                return self.held.append(lambda: run(stream))
             seed = next(self._launches)
             resident = (3, 1, 8)[seed % 3]  # Another kernel may hold the other SMs.
-            address = divmod(self.forbidden_address, 2**32)[::-1]
-            shape = (ctypes.c_uint32 * 10)(*launch[1:], resident, seed, *address, self.laggards)
-            if failure := library.simulate(launch.name.encode(), ctypes.c_void_p(arguments), shape):
+            engines = _CopyEngines(self.copy_engines) if self.copy_engines else _CopyEngines()
+            shape = _Launch(*launch[1:], resident, seed, self.forbidden_address, self.laggards, engines)
+            if failure := library.simulate(launch.name.encode(), ctypes.c_void_p(arguments), ctypes.byref(shape)):
                 raise RuntimeError(f"simulated {launch.name}: {failure.decode()}")
 
         return run

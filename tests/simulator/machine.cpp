@@ -13,6 +13,7 @@ u64 forbidden_address;
 static ucontext_t scheduler;
 static std::string failure;
 static Action kernel;
+static bool (*copy_engines)(bool);
 
 void Queue::commit() { committed.push_back(std::move(open)), open.clear(); }
 
@@ -26,6 +27,8 @@ void require(bool condition, const char* message) {
   if (failure.empty()) failure = message;
   if (current) swapcontext(&current->context, &scheduler);
 }
+
+bool run_copy_engines(bool is_stuck) { return copy_engines && copy_engines(is_stuck); }
 
 void yield() { swapcontext(&current->context, &scheduler); }
 
@@ -121,6 +124,7 @@ const char* run(Action entry, const Launch& launch) {
   std::deque<Cluster> clusters;
   std::vector<Cluster*> resident;
   forbidden_address = launch.forbidden_address, kernel = entry, failure.clear(), in_flight.clear();
+  copy_engines = launch.copy_engines;
   while (failure.empty() && (!waiting.empty() || !resident.empty() || !in_flight.empty())) {
     for (; resident.size() < launch.resident_clusters && !waiting.empty(); waiting.pop_back()) {
       resident.push_back(&clusters.emplace_back());
@@ -130,7 +134,7 @@ const char* run(Action entry, const Launch& launch) {
     for (Cluster* cluster : resident) alive |= take_turns(*cluster, random, launch.laggards);
     if (!alive && in_flight.empty())
       for (Cluster* cluster : resident) alive |= take_turns(*cluster, random, ~launch.laggards);
-    require(alive || !in_flight.empty(), "deadlock");
+    require(alive || !in_flight.empty() || run_copy_engines(true), "deadlock");
     std::vector<Action> copies = std::move(in_flight);
     in_flight.clear();
     for (Action& copy : copies) random() % 3 ? in_flight.push_back(std::move(copy)) : copy();

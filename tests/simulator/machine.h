@@ -80,6 +80,7 @@ struct Launch {
   u32 blocks, threads, cluster_blocks, shared_bytes, resident_clusters, seed;
   u64 forbidden_address;
   u32 laggards;  // A bit for each warpgroup of a block that runs only when nothing else can happen.
+  bool (*copy_engines)(bool is_stuck);  // If any. It says whether it has done anything.
 };
 
 extern Thread* current;
@@ -91,6 +92,7 @@ const char* run(Action entry, const Launch& launch);
 
 void require(bool condition, const char* message);
 void yield();
+bool run_copy_engines(bool is_stuck);
 void wait_until(std::function<bool()> condition);
 // `threads` may shrink while threads wait, as a cluster's does when some exit.
 bool meet(Rendezvous& point, const u32& threads, bool vote = false);

@@ -103,6 +103,8 @@ def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
     name, obstacle = _chosen(gemm, gpu, asked.backend)
     if obstacle and asked.backend:
         raise ScheduleError(f"backend={asked.backend!r} cannot run this product: {obstacle}")
+    if gemm.exchange and name != "hopper":
+        raise ScheduleError(f"only the Hopper back end can {gemm.exchange.kind} in its kernel")
     if name == "reference":
         note = f"runs in plain PyTorch because {obstacle or 'the schedule asks for it'}"
         return replace(REFERENCE.best_plan(_checked_for_a_gpu(request)), asked=asked, notes=(note,))
@@ -118,7 +120,8 @@ def _planned(name: str, request: Request) -> Plan:
     try:
         return backend_named(name).best_plan(request)
     except ScheduleError:
-        has_other = name != "triton" and not (asked.backend or gemm.is_joined or _chosen(gemm, gpu, "triton")[1])
+        needs_hopper = gemm.is_joined or gemm.exchange
+        has_other = name != "triton" and not (asked.backend or needs_hopper or _chosen(gemm, gpu, "triton")[1])
         if has_other and gemm.plain_dtype == torch.float32:
             with contextlib.suppress(ScheduleError):
                 return backend_named("triton").best_plan(request)
@@ -138,7 +141,9 @@ def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list
     """Returns the planner's own choice, and then its next best on that back end: `count` plans at most."""
     if plan.gpu.is_green:
         raise ValueError("tune times on its own stream, which has the whole GPU; call it outside the green context")
-    if plan.dequantized or mode.batch_invariant or plan.gemm.rotary:  # A trial has no tables or positions.
+    if (
+        plan.dequantized or mode.batch_invariant or plan.gemm.rotary or plan.gemm.exchange
+    ):  # A trial has no tables or peers.
         return [plan]
     request = Request(plan.gemm, plan.gpu, with_implications(asked, plan.gemm.grouping), mode)
     return [plan, *backend_named(plan.schedule.backend).rivals(request, plan, count - 1)]

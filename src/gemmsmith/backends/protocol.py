@@ -81,9 +81,9 @@ class Backend(Protocol):
         return None
 
 
-def skeleton_obstacle(gemm: Gemm, operand_dtypes: Sequence[torch.dtype]) -> str | None:
+def skeleton_obstacle(gemm: Gemm) -> str | None:
     """Says what the kernel skeleton, which both GPU back ends have, lacks for this Gemm."""
-    if gemm.plain_dtype not in operand_dtypes:
+    if gemm.plain_dtype not in FLOAT_DTYPES:
         return f"there is no kernel for {dtype_name(gemm.plain_dtype)} operands"
     for tensor in gemm.inputs + gemm.outputs:
         if tensor.layout.dtype not in _EPILOGUE_DTYPES:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gemmsmith import ScheduleError
+from gemmsmith import ScheduleError, internals
 from gemmsmith.distributed.transfers import Collectives
 
 _RECORD_BYTES = 2048  # The same for every call, so that even different calls meet in one collective.
@@ -26,8 +26,10 @@ def agreement(
     """Compares the ranks' calls after a `with` block.
 
     The block checks this rank's arguments, and fills the dictionary with what must be the same on all.
+    Nothing is compared during a graph's capture, in which the host cannot read what the others send.
     """
     facts: dict[str, Any] = {"the call": call, **settings}
+    check = check and not (torch.cuda.is_initialized() and internals.is_capturing())
     try:
         yield facts
     except Exception as error:

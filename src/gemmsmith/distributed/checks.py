@@ -38,12 +38,12 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be {least} or more, not {value}")
 
 
-def check_tensor(name: str, value: Any, group: dist.ProcessGroup, *, quantized: bool = True) -> None:
+def check_tensor(name: str, value: Any, group: dist.ProcessGroup | None, *, quantized: bool = True) -> None:
     if not isinstance(value, Tensor) or (isinstance(value, QuantizedTensor) and not quantized):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested or hasattr(value, "to_local"):
         raise TypeError(f"{name} must be a dense tensor of this rank's own; of a DTensor, pass .to_local()")
-    if value.device.type not in device_types(group):
+    if group is not None and value.device.type not in device_types(group):
         raise ValueError(f"{name} is on {value.device}, which the group's {dist.get_backend(group)} cannot send from")
     if value.ndim == 0:
         raise ValueError(f"{name} must have at least one dimension")
@@ -55,7 +55,7 @@ def check_float(name: str, value: Any) -> None:
 
 
 def check_divides(name: str, tensor: Any, size: int) -> None:
-    if len(tensor) % size:
+    if tensor.shape[0] % size:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and the {size} ranks must divide its first size")
 
 
@@ -72,10 +72,13 @@ def operand_dtype(a: Any, b: Any) -> torch.dtype:
 
 
 def admit(
-    names: tuple[str, str], a: Any, b: Any, group: dist.ProcessGroup,
+    names: tuple[str, str], a: Any, b: Any, group: dist.ProcessGroup | None,
     bias: Any, activation: Any, alpha: Any, out_dtype: Any, schedule: Any,
 ) -> tuple[Any, Any, Epilogue]:  # fmt: skip
-    """Checks what `matmul` cannot, or would report under another name. Returns the operands and the epilogue."""
+    """Checks what `matmul` cannot, or would report under another name. Returns the operands and the epilogue.
+
+    torch.compile cannot ask a group for its devices, and gives None.
+    """
     for name, operand in zip(names, (a, b), strict=True):
         check_tensor(name, operand, group)
         check_float(name, operand)

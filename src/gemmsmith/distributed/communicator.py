@@ -10,21 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemmsmith import Schedule, internals, matmul
-from gemmsmith.distributed import checks, pipelines
-from gemmsmith.distributed.agreement import agreement
+from gemmsmith import Schedule, matmul
+from gemmsmith.distributed import checks, operators, pipelines
 from gemmsmith.distributed.epilogue import Epilogue
-from gemmsmith.distributed.gradients import Gathering, Scattering, Transfer, needs_gradient, product
-from gemmsmith.distributed.pipelines import Link
+from gemmsmith.distributed.gradients import Gathering, Scattering, Transfer, eagerly, needs_gradient, product
+from gemmsmith.distributed.link import Link, Options
 from gemmsmith.distributed.rows import Operand, Rows, as_rows
-from gemmsmith.distributed.symmetric import SymmetricMemory
-from gemmsmith.distributed.transfers import Collectives
 from gemmsmith.frontend.quantized import is_plain
 
 Activation = str | Callable[[Tensor], Tensor]
-
-_SMS_PER_RESERVED = 8
-_SMS_FOR_BARRIERS = 2
+Terms = tuple[Any, Any, Any, Any, Any]  # The bias, activation, alpha, out_dtype and schedule.
 
 
 class CommOverlapType(enum.Enum):
@@ -38,8 +33,10 @@ class Communicator:
     """A process group, and how products overlap with its transfers. Every rank must make the same calls, in order.
 
     `chunks` is how many pieces a shard travels in: by default up to 4, of 256 rows or more. `reserved_sms` stay free
-    while a transfer runs: by default an eighth, or 2 with `symmetric_memory`, which copies between the GPUs of one
-    node. With `check`, the ranks first compare their arguments, which synchronises with the host, and all raise if
+    while a transfer runs: by default as many as NCCL may take. With `symmetric_memory`, copy engines move the pieces
+    between the GPUs of one node, and on Hopper a product is one launch that waits for them or signals them.
+
+    With `check`, the ranks first compare their arguments, which synchronises with the host, and all raise if
     one must. Partial sums travel in fp32, or in `partial_dtype`.
     """
 
@@ -62,14 +59,12 @@ class Communicator:
         checks.check_flag("symmetric_memory", symmetric_memory)
         if partial_dtype not in (None, *checks.FLOATS[:3]):
             raise TypeError(f"partial_dtype must be torch.bfloat16, float16 or float32, not {partial_dtype!r}")
-        self._chunks, self._reserved_sms, self._check = chunks, reserved_sms, check
-        self._symmetric_memory, self._partial_dtype = symmetric_memory, partial_dtype
+        self._options = Options(chunks, reserved_sms, check, symmetric_memory, partial_dtype)
 
     def __deepcopy__(self, memo: Any) -> Self:
         """Returns this communicator: a process group cannot be copied, and the copy of a model wants the same one."""
         return self
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def all_gather_matmul(
         self,
         a_shard: Operand,
@@ -83,20 +78,17 @@ class Communicator:
         return_gathered: bool = False,
     ) -> Any:
         """Does what the function `all_gather_matmul` does, with this communicator's group and settings."""
-        with self._agreement("all_gather_matmul", a_shard) as facts:
-            terms = bias, activation, alpha, out_dtype, schedule
-            a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, self.group, *terms)
+        terms = bias, activation, alpha, out_dtype, schedule
+        if torch.compiler.is_compiling():
+            a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, None, *terms)
             checks.check_flag("return_gathered", return_gathered)
-            link, rows = self._link("a_shard", a_shard), _as_matrix("a_shard", a_shard)
-            if self._check:
-                _rehearse(a_shard, b, epilogue)
-                facts |= {"a_shard's shape": tuple(a_shard.shape), "a_shard's type": rows, "schedule": schedule}
-                facts |= _trained(a_shard=a_shard, b=b)
-        result, gathered = product(Gathering, link, rows, b, epilogue, return_gathered)
-        leading = (self.size * len(a_shard), *a_shard.shape[1:-1])
+            run = operators.in_graph(True, self.group, self._options, return_gathered)
+            result, gathered = product(run, _as_matrix("a_shard", a_shard), b, epilogue, takes_functions=False)
+        else:
+            result, gathered = self._gather_and_multiply(a_shard, b, terms, return_gathered)
+        leading = (self.group.size() * a_shard.shape[0], *a_shard.shape[1:-1])
         return (_shaped(result, leading), _shaped(gathered, leading)) if return_gathered else _shaped(result, leading)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def matmul_reduce_scatter(
         self,
         a: Operand,
@@ -109,25 +101,15 @@ class Communicator:
         schedule: Schedule | None = None,
     ) -> Any:
         """Does what the function `matmul_reduce_scatter` does, with this communicator's group and settings."""
-        with self._agreement("matmul_reduce_scatter", a) as facts:
-            terms = bias, activation, alpha, out_dtype, schedule
-            a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, self.group, *terms)
-            checks.check_divides("a", a, self.size)
-            link, rows = self._link("a", a), _as_matrix("a", a)
-            if self._check:
-                _rehearse(a, b_shard, epilogue)
-                facts |= {
-                    "a's shape before K": tuple(a.shape[:-1]),
-                    "b_shard's number of columns": b_shard.shape[1],
-                    "the dtype of a and b_shard": epilogue.dtype,
-                    "bias": None if bias is None else "given",
-                    "activation": "a function" if callable(activation) else activation,
-                    "alpha": epilogue.alpha,
-                    "out_dtype": epilogue.out_dtype,
-                    "schedule": schedule,
-                } | _trained(a=a, b_shard=b_shard, bias=bias)
-        result, _ = product(Scattering, link, rows, b_shard, epilogue)
-        return _shaped(result, (len(a) // self.size, *a.shape[1:-1]))
+        terms = bias, activation, alpha, out_dtype, schedule
+        if torch.compiler.is_compiling():
+            a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, None, *terms)
+            checks.check_divides("a", a, self.group.size())
+            run = operators.in_graph(False, self.group, self._options)
+            result, _ = product(run, _as_matrix("a", a), b_shard, epilogue, takes_functions=False)
+        else:
+            result = self._multiply_and_scatter(a, b_shard, terms)
+        return _shaped(result, (a.shape[0] // self.group.size(), *a.shape[1:-1]))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def all_gather(self, tensor: Operand) -> Callable[[], Any]:
@@ -153,28 +135,46 @@ class Communicator:
             tensor, lambda: wait().to(tensor.dtype), lambda grad: link.transfers.all_gather(grad)().flatten(0, 1)
         )
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _gather_and_multiply(self, a_shard: Operand, b: Operand, terms: Terms, keep: bool) -> tuple[Any, Any]:
+        with self._agreement("all_gather_matmul", a_shard) as facts:
+            a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, self.group, *terms)
+            checks.check_flag("return_gathered", keep)
+            link, rows = self._link("a_shard", a_shard), _as_matrix("a_shard", a_shard)
+            if self._options.check:
+                _rehearse(a_shard, b, epilogue)
+                facts |= {"a_shard's shape": tuple(a_shard.shape), "a_shard's type": rows}
+                facts |= {"schedule": epilogue.schedule} | _trained(a_shard=a_shard, b=b)
+                facts |= pipelines.way_of(True, link, rows, b, epilogue)
+        return product(eagerly(Gathering, link, keep), rows, b, epilogue)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _multiply_and_scatter(self, a: Operand, b_shard: Operand, terms: Terms) -> Any:
+        with self._agreement("matmul_reduce_scatter", a) as facts:
+            a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, self.group, *terms)
+            checks.check_divides("a", a, self.size)
+            link, rows = self._link("a", a), _as_matrix("a", a)
+            if self._options.check:
+                _rehearse(a, b_shard, epilogue)
+                facts |= {
+                    "a's shape before K": tuple(a.shape[:-1]),
+                    "b_shard's number of columns": b_shard.shape[1],
+                    "the dtype of a and b_shard": epilogue.dtype,
+                    "bias": None if epilogue.bias is None else "given",
+                    "activation": "a function" if callable(epilogue.activation) else epilogue.activation,
+                    "alpha": epilogue.alpha,
+                    "out_dtype": epilogue.out_dtype,
+                    "schedule": epilogue.schedule,
+                }
+                facts |= _trained(a=a, b_shard=b_shard, bias=epilogue.bias)
+                facts |= pipelines.way_of(False, link, rows, b_shard, epilogue)
+        return product(eagerly(Scattering, link), rows, b_shard, epilogue)[0]
+
     def _agreement(self, call: str, operand: Any) -> AbstractContextManager[dict[str, Any]]:
-        settings = {
-            "chunks": self._chunks,
-            "symmetric_memory": self._symmetric_memory,
-            "partial_dtype": self._partial_dtype,
-        }
-        return agreement(self.group, self._check, call, operand, settings)
+        return self._options.agreement(self.group, call, operand)
 
     def _link(self, name: str, operand: Operand) -> Link:
-        device, reserved = operand.device, self._reserved_sms
-        if self._symmetric_memory and device.type != "cuda":
-            raise ValueError(f"symmetric_memory=True needs a GPU, and {name} is on {device}")
-        if self._symmetric_memory and internals.symmetric_backend(device) == "NVSHMEM":
-            raise ValueError(
-                "symmetric_memory=True needs a barrier, and PyTorch's NVSHMEM back end for symmetric memory has none; "
-                "use its CUDA back end, or symmetric_memory=False"
-            )
-        if reserved is None and device.type == "cuda" and self.size > 1:
-            share = torch.cuda.get_device_properties(device).multi_processor_count // _SMS_PER_RESERVED
-            reserved = _SMS_FOR_BARRIERS if self._symmetric_memory else share
-        transfers = SymmetricMemory(self.group) if self._symmetric_memory else Collectives(self.group)
-        return Link(transfers, self.size, self._chunks, reserved or 0, self._partial_dtype)
+        return self._options.link(self.group, name, operand.device)
 
 
 def _as_matrix(name: str, operand: Operand) -> Rows:

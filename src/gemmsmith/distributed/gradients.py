@@ -1,7 +1,7 @@
 """The pipelines under autograd. Each one's backward pass is the other, and overlaps in the same way."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,51 +10,85 @@ from torch.autograd.function import once_differentiable
 from gemmsmith import matmul
 from gemmsmith.distributed import pipelines
 from gemmsmith.distributed.epilogue import Epilogue, widened
-from gemmsmith.distributed.pipelines import Link
+from gemmsmith.distributed.link import Link
 from gemmsmith.distributed.rows import Operand, Rows, plain
 from gemmsmith.frontend.quantized import is_plain
+
+Overlapped = Callable[[Rows, Operand, Epilogue], tuple[Any, Any]]  # It gives the result, and any gathered operand.
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def needs_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
-def product(function: Any, link: Link, a: Rows, b: Operand, epilogue: Epilogue, keep: bool = False) -> tuple[Any, Any]:
-    """Runs `Gathering` or `Scattering`, and returns its result and the gathered operand if that is to be kept."""
+def product(run: Overlapped, a: Rows, b: Operand, epilogue: Epilogue, takes_functions: bool = True) -> tuple[Any, Any]:
+    """Gives `run` as much of the epilogue as it can take, and does the rest. The second result is `run`'s own."""
     activation, first = epilogue.activation, a.parts[0]
     # A function may close over tensors that need gradients.
-    trained = any(map(needs_gradient, (first, b, epilogue.bias))) or (callable(activation) and torch.is_grad_enabled())
-    apart = isinstance(epilogue.out_dtype, str) or (activation is not None and trained)
-    linear = epilogue.before_activation() if apart else epilogue
+    is_apart = callable(activation) and (torch.is_grad_enabled() or not takes_functions)
+    is_apart |= activation is not None and any([needs_gradient(one) for one in (first, b, epilogue.bias)])  # noqa: C419
+    is_apart |= isinstance(epilogue.out_dtype, str)
     with torch.autocast(first.device.type, enabled=False):
-        result, gathered = function.apply(first, b, linear.bias, a, link, linear, keep)
-        return epilogue._replace(bias=None).finish(result) if apart else result, gathered
+        result, gathered = run(a, b, epilogue.before_activation() if is_apart else epilogue)
+        return epilogue._replace(bias=None).finish(result) if is_apart else result, gathered
+
+
+class Backward(NamedTuple):
+    """The backward pass of either product. It reads `a` only if `b` needs a gradient, and the other way round."""
+
+    link: Link
+    epilogue: Epilogue  # Of the gradients' products.
+    needs: Sequence[bool]  # Of a, b and the bias.
+    b_is_column_major: bool
+
+    def of_gather(self, a: Rows, b: Any, grad: Tensor, grad_gathered: Tensor | None) -> Gradients:
+        """Only the shard was saved, so it is gathered again."""
+        link, epilogue, (needs_a, needs_b, needs_bias), _ = self
+        matrix, gathered = grad.to(epilogue.dtype), pipelines.gather(link, a)
+        if needs_a:
+            terms = Rows((matrix,)), plain(b, epilogue.dtype).T, epilogue, grad_gathered
+            scattered = pipelines.multiply_and_scatter(link, *terms, is_beside_a_transfer=needs_b)
+        with link.leaving_room(needs_a):
+            grad_b = self._of_b(gathered(), matrix) if needs_b else None
+        grad_bias = grad.sum(0, dtype=widened(grad.dtype)) if needs_bias else None
+        return scattered() if needs_a else None, grad_b, grad_bias
+
+    def of_scatter(self, a: Rows, b: Any, grad: Tensor, _: None = None) -> Gradients:
+        """Every rank holds the same bias, so each gets its whole gradient."""
+        link, epilogue, (needs_a, needs_b, needs_bias) = self[:3]
+        shard, grad_a = Rows((grad.to(epilogue.dtype),)), None
+        whole: Any = None
+        if needs_a:
+            grad_a, whole = pipelines.gather_and_multiply(link, shard, plain(b, epilogue.dtype).T, epilogue, needs_b)
+        elif needs_b:
+            whole = pipelines.gather(link, shard)().operand()
+        sums = link.transfers.all_gather(grad.sum(0, dtype=widened(grad.dtype))) if needs_bias else None
+        with link.leaving_room(needs_bias):
+            grad_b = self._of_b(a, whole) if needs_b else None
+        return grad_a, grad_b, sums().sum(0) if sums else None
+
+    def _of_b(self, a: Rows, grad: Tensor) -> Any:
+        """Returns the gradient in the layout of `b`, so that autograd accumulates it without a copy."""
+        whole, keywords = plain(a.operand(), grad.dtype), self.epilogue.keywords()
+        return matmul(grad.T, whole, **keywords).T if self.b_is_column_major else matmul(whole.T, grad, **keywords)
 
 
 def _save(ctx: Any, a: Rows, b: Operand, link: Link, epilogue: Epilogue) -> None:
-    """Saves each operand only if the other one needs a gradient."""
-    needs_a, needs_b, _ = ctx.needs_input_grad[:3]
+    needs_a, needs_b, _ = needs = ctx.needs_input_grad[:3]
     b_is_plain = is_plain(b)
-    ctx.link, ctx.epilogue, ctx.format = link, epilogue.for_gradients(), a.format
-    ctx.quantized_b = None if b_is_plain else b
-    ctx.b_is_column_major = b_is_plain and b.stride(0) == 1
+    ctx.backward_pass = Backward(link, epilogue.for_gradients(), needs, b_is_plain and b.stride(0) == 1)
+    ctx.format, ctx.quantized_b = a.format, None if b_is_plain else b
     ctx.save_for_backward(b if needs_a and b_is_plain else None, *(a.parts if needs_b else ()))
 
 
 def _saved(ctx: Any) -> tuple[Rows, Any]:
     b, *parts = ctx.saved_tensors
-    b = plain(b if ctx.quantized_b is None else ctx.quantized_b, ctx.epilogue.dtype) if ctx.needs_input_grad[0] else b
-    return Rows(tuple(parts), ctx.format), b
-
-
-def _gradient_of_b(ctx: Any, a: Rows, grad: Tensor) -> Any:
-    """Returns the gradient in the layout of `b`, so that autograd accumulates it without a copy."""
-    whole, keywords = plain(a.operand(), grad.dtype), ctx.epilogue.keywords()
-    return matmul(grad.T, whole, **keywords).T if ctx.b_is_column_major else matmul(whole.T, grad, **keywords)
+    return Rows(tuple(parts), ctx.format), b if ctx.quantized_b is None else ctx.quantized_b
 
 
 class Gathering(torch.autograd.Function):
-    """The all-gather and its product. It saves only the shard, and gathers it again in the backward pass."""
+    """The all-gather and its product."""
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, b: Operand, bias: Any, a: Rows, link: Link, epilogue: Epilogue, keep: bool) -> Any:
@@ -67,18 +101,11 @@ class Gathering(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_gathered: Tensor | None) -> Any:
-        (needs_a, needs_b, needs_bias), (a, b), link = ctx.needs_input_grad[:3], _saved(ctx), ctx.link
-        matrix, gathered = grad.to(ctx.epilogue.dtype), pipelines.gather(link, a)
-        with link.leaving_room(needs_a and needs_b):
-            if needs_a:
-                scattered = pipelines.multiply_and_scatter(link, Rows((matrix,)), b.T, ctx.epilogue, grad_gathered)
-            grad_b = _gradient_of_b(ctx, gathered(), matrix) if needs_b else None
-        grad_bias = grad.sum(0, dtype=widened(grad.dtype)) if needs_bias else None
-        return scattered() if needs_a else None, grad_b, grad_bias, None, None, None, None
+        return *ctx.backward_pass.of_gather(*_saved(ctx), grad, grad_gathered), None, None, None, None
 
 
 class Scattering(torch.autograd.Function):
-    """The product and its reduce-scatter. Every rank holds the same bias, so each gets its whole gradient."""
+    """The product and its reduce-scatter."""
 
     @staticmethod
     def forward(ctx: Any, _: Tensor, b: Operand, bias: Any, a: Rows, link: Link, epilogue: Epilogue, keep: bool) -> Any:
@@ -88,17 +115,12 @@ class Scattering(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: None) -> Any:
-        (needs_a, needs_b, needs_bias), (a, b), link = ctx.needs_input_grad[:3], _saved(ctx), ctx.link
-        shard, grad_a = Rows((grad.to(ctx.epilogue.dtype),)), None
-        whole: Any = None
-        if needs_a:
-            grad_a, whole = pipelines.gather_and_multiply(link, shard, b.T, ctx.epilogue, needs_b)
-        elif needs_b:
-            whole = pipelines.gather(link, shard)().operand()
-        sums = link.transfers.all_gather(grad.sum(0, dtype=widened(grad.dtype))) if needs_bias else None
-        with link.leaving_room(needs_bias):
-            grad_b = _gradient_of_b(ctx, a, whole) if needs_b else None
-        return grad_a, grad_b, sums().sum(0) if sums else None, None, None, None, None
+        return *ctx.backward_pass.of_scatter(*_saved(ctx), grad), None, None, None, None
+
+
+def eagerly(function: Any, link: Link, keep: bool = False) -> Overlapped:
+    """Takes `Gathering` or `Scattering`."""
+    return lambda a, b, epilogue: function.apply(a.parts[0], b, epilogue.bias, a, link, epilogue, keep)
 
 
 class Transfer(torch.autograd.Function):

@@ -1,54 +1,20 @@
 """The two overlaps, on matrices and below autograd.
 
 A chunk is the same range of rows in every rank's shard. So each transfer uses every link, and each product is one
-batched launch that reads or writes its rows in place.
+batched launch that reads or writes its rows in place. Where it can, `in_kernel.py` takes the whole call instead.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmsmith import matmul, reserve_sms
+from gemmsmith import matmul
+from gemmsmith.distributed import in_kernel
 from gemmsmith.distributed.epilogue import Epilogue, widened
+from gemmsmith.distributed.link import Link
 from gemmsmith.distributed.rows import Operand, Rows
-from gemmsmith.distributed.transfers import Transfers, Wait
-from gemmsmith.runtime.settings import settings
-
-_TILE_ROWS = 128
-_MOST_CHUNKS, _LEAST_CHUNK_ROWS = 4, 256  # By default.
-
-
-class Link(NamedTuple):
-    """A communicator's settings, with the defaults for one device."""
-
-    transfers: Transfers
-    size: int
-    chunks: int | None
-    reserved_sms: int
-    partial_dtype: torch.dtype | None
-
-    def cuts(self, rows: int) -> list[slice]:
-        """Returns the ranges of one shard's rows that travel together, in whole tiles where there are enough."""
-        count = self.chunks or (min(_MOST_CHUNKS, rows // _LEAST_CHUNK_ROWS) if self.size > 1 else 1)
-        count = max(1, min(count, rows))
-        unit = _TILE_ROWS if rows >= count * _TILE_ROWS else 1
-        starts = [rows // unit * index // count * unit for index in range(count)]
-        return [slice(*pair) for pair in pairwise([*starts, rows])]
-
-    def leaving_room(self, in_flight: bool = True) -> AbstractContextManager[None]:
-        needed = in_flight and self.reserved_sms > settings.reserved_sms
-        return reserve_sms(self.reserved_sms) if needed else nullcontext()
-
-    def by_rank(self, tensor: Tensor) -> Tensor:
-        return torch.unflatten(tensor, 0, (self.size, len(tensor) // self.size))
-
-    def chunk(self, tensor: Tensor, cut: slice) -> Tensor:
-        """Returns that range of every rank's rows. A lone chunk stays a matrix, so that small shards fill a tile."""
-        return tensor if (cut.stop - cut.start) * self.size == len(tensor) else self.by_rank(tensor)[:, cut]
+from gemmsmith.distributed.transfers import Wait
 
 
 def gather(link: Link, shard: Rows) -> Callable[[], Rows]:
@@ -62,10 +28,18 @@ def scatter(link: Link, tensor: Tensor) -> Wait:
     return lambda: wait().sum(0, dtype=widened(tensor.dtype))
 
 
+def way_of(gathers: bool, link: Link, a: Rows, b: Operand, epilogue: Epilogue) -> dict[str, bool]:
+    """Returns a fact on which the ranks must agree."""
+    exchange = in_kernel.exchange_for("gather" if gathers else "scatter", link, a, b, epilogue)
+    return {"whether the kernel itself overlaps": bool(exchange)}
+
+
 def gather_and_multiply(
     link: Link, shard: Rows, b: Operand, epilogue: Epilogue, keep: bool
 ) -> tuple[Tensor, Operand | None]:
     """Returns the product, and the gathered operand if it is to be kept."""
+    if exchange := in_kernel.exchange_for("gather", link, shard, b, epilogue):
+        return in_kernel.gather_and_multiply(link, exchange, shard, b, epilogue, keep)
     values, *scales = shard.parts
     cuts = link.cuts(len(values))
     out = values.new_empty((link.size * len(values), b.shape[1]), dtype=epilogue.out_dtype)
@@ -86,13 +60,18 @@ def gather_and_multiply(
     return out, shard._replace(parts=(joined, *scales)).map(lambda part: part.flatten(0, 1)).operand()
 
 
-def multiply_and_scatter(link: Link, a: Rows, b: Operand, epilogue: Epilogue, c: Tensor | None = None) -> Wait:
+def multiply_and_scatter(
+    link: Link, a: Rows, b: Operand, epilogue: Epilogue, c: Tensor | None = None, is_beside_a_transfer: bool = False
+) -> Wait:
     """Multiplies, adds `c` and sends each chunk. The function returned waits for this rank's rows of the sum."""
+    if exchange := in_kernel.exchange_for("scatter", link, a, b, epilogue):
+        result = in_kernel.multiply_and_scatter(link, exchange, a, b, epilogue, c)
+        return lambda: result
     rows, columns = len(a.parts[0]) // link.size, b.shape[1]
     cuts, wide = link.cuts(rows), widened(epilogue.dtype)
 
     def send(cut: slice) -> Wait:
-        with link.leaving_room(cut is not cuts[0]):
+        with link.leaving_room(is_beside_a_transfer or cut is not cuts[0]):
             partial = matmul(
                 a.map(lambda part: link.chunk(part, cut)).operand(),
                 b,

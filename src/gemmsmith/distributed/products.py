@@ -69,9 +69,10 @@ def matmul_reduce_scatter(
     )
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _communicator(group: Any, operand: Any, chunks: Any, reserved_sms: Any, check: Any) -> Communicator:
     group = checked_group(group)
+    if torch.compiler.is_compiling():
+        return Communicator(group, chunks=chunks, reserved_sms=reserved_sms, check=check)
     try:
         return Communicator(group, chunks=chunks, reserved_sms=reserved_sms, check=check)
     except (TypeError, ValueError):

@@ -4,6 +4,7 @@ Both move bytes, because not every back end knows FP8. Both return at once, with
 There is no reduction here: the receiver sums in the order of the ranks, so the bits do not depend on the back end.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -13,8 +14,13 @@ from torch import Tensor
 
 Wait = Callable[[], Tensor]
 
+_NCCL_SMS = 32  # On eight H100s it takes 24 for an all-gather, and 32 for an all-to-all.
+
 
 class Transfers(Protocol):
+    def sms(self) -> int:
+        """Counts the SMs that a transfer may hold."""
+
     def all_gather(self, tensor: Tensor) -> Wait:
         """Starts to stack every rank's tensor."""
 
@@ -30,6 +36,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
 class Collectives:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
+
+    def sms(self) -> int:
+        """A product that finds one SM fewer than it planned for takes a second wave, so this errs on the high side."""
+        return int(limit) if (limit := os.environ.get("NCCL_MAX_CTAS", "")).isdecimal() else _NCCL_SMS
 
     def all_gather(self, tensor: Tensor) -> Wait:
         gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Its name in PyTorch 2.11.

@@ -120,6 +120,7 @@ def _finished(recording: Recording, result: Any, name: str, batch_invariant: boo
         raise ValueError("a fused function must return tensors that it has computed, alone or in a tuple, list or dict")
     outputs = _outputs(recording, tensors) if recording.has_traced else [tensor.node for tensor in tensors]
     fields: Any = {"name": recording.name or name, "schedule": recording.schedule, "batch_invariant": batch_invariant}
+    fields["exchange"] = recording.exchange
     program = recording.program(outputs, must_fuse=len(outputs) * recording.has_traced, **fields)
     if recording.in_float64 and {node.dtype for node in program.nodes if node.operation == "product"} - {torch.float64}:
         reason = "it is in float64, and the epilogue of this product is fp32; do it outside"

@@ -22,6 +22,7 @@ from gemmsmith import internals
 from gemmsmith.frontend import closures
 from gemmsmith.frontend.quantized import Form, QuantizedTensor
 from gemmsmith.ir.builder import Builder
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.program import Decoding, Node, unfusable
 from gemmsmith.ir.sizes import Symbolic, compute, element_count, substitute, symbol, symbols_in, term_count
 from gemmsmith.planning.schedule import Schedule, ScheduleError, to_text
@@ -74,6 +75,7 @@ class Recording(Builder):
         self.input_name = self._subject = ""
         self.has_traced = self.has_symbols = False  # Whether a user's function has run, and has been given any symbol.
         self.name = ""  # Of the program, if not that of the function that builds it.
+        self.exchange: Exchange | None = None
         self.operation_count = self.list_count = 0
         self.in_float64 = ""  # The origin of some arithmetic of the user's in float64.
         self.rounded_sums: set[Node] = set()

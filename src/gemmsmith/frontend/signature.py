@@ -15,7 +15,7 @@ from gemmsmith.internals import (
     is_transforming,
     is_zero_tensor,
 )
-from gemmsmith.runtime.settings import Settings, settings
+from gemmsmith.runtime.settings import Settings, settings, this_call
 
 
 def is_direct() -> bool:
@@ -33,8 +33,8 @@ def signature_of(tensors: Sequence[Tensor]) -> tuple[Any, ...] | None:
 
     It is also the one place that reads the settings, so a key and the plans under it always agree.
     """
-    precision = fp32_precision("cuda", "matmul")
-    key = [settings.batch_invariant, settings.reserved_sms, settings.epoch, precision, is_grad_enabled()]
+    reserved, precision = this_call.reserved_sms or settings.reserved_sms, fp32_precision("cuda", "matmul")
+    key = [settings.batch_invariant, reserved, settings.epoch, precision, is_grad_enabled()]
     try:
         for tensor in tensors:
             if (type(tensor) is not Tensor and type(tensor) is not Parameter) or tensor.is_neg():

@@ -14,11 +14,13 @@ import torch
 
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.kernels import Rotary
 from gemmsmith.ir.layout import Layout, dtype_name
 
 # Operands come in the order in which the products first use them, and scales in the order of what they scale.
-# After these tensors, a ragged product takes OFFSETS, and then INDEX if it gathers. A rotary one takes Rotary.INPUTS.
+# After these tensors, a ragged product takes OFFSETS, and then INDEX if it gathers. A rotary one takes Rotary.INPUTS,
+# and one with an exchange takes that one's `names`.
 ROLES = ("operand", "input", "output", "operand scales", "output scales")
 OFFSETS, INDEX = "offsets", "index"
 MOST_SEGMENTS = 4
@@ -106,6 +108,7 @@ class Gemm:
     joined_along: str = ""  # "m" or "n" if the members are no list, but segments of that axis that share an operand.
     rotary: Rotary | None = None  # What the last output passes through on its way. Its scalar follows the epilogue's.
     precision: str | None = None  # How fp32 operands are multiplied, once a back end has planned that.
+    exchange: Exchange | None = None  # Then each index of the batch is one of its pieces.
 
     named: dict[str, GemmTensor] = _derived()  # noqa: RUF009
     operands: tuple[GemmTensor, ...] = _derived()
@@ -211,7 +214,8 @@ class Gemm:
     def names(self) -> tuple[str, ...]:
         """The names of all that a launch takes, in its order."""
         indices = () if not self.ragged else (OFFSETS,) if self.ragged.gathered_from is None else (OFFSETS, INDEX)
-        return *[tensor.name for tensor in self.tensors], *indices, *Rotary.INPUTS * bool(self.rotary)
+        buffers = self.exchange.names if self.exchange else ()
+        return *[tensor.name for tensor in self.tensors], *indices, *Rotary.INPUTS * bool(self.rotary), *buffers
 
     def in_launch_order(self, *named: Mapping[str, Item]) -> list[Item]:
         """Lists the values of one mapping by name, or of one for each member of a list, as a launch takes them.
@@ -379,6 +383,7 @@ class Gemm:
             {"m": "n", "n": "m"}.get(self.joined_along, ""),
             self.rotary,
             self.precision,
+            self.exchange,
         )
 
     def __str__(self) -> str:
@@ -386,6 +391,8 @@ class Gemm:
         if self.grouping:
             cut = f"along {self.ragged.axis.upper()} of" if self.ragged else "of up to"
             batch = f"{self.batches} groups {cut} "
+        if self.exchange:
+            batch = f"a {self.exchange.kind} of {self.batches} pieces of "
         layout = "".join("T" if operand.row_major else "N" for operand in (self.a, self.b))
         operands = " by ".join(dict.fromkeys(dtype_name(operand.dtype) for operand in (self.a, self.b)))
         operands += f" ({self.precision})" * bool(self.precision)

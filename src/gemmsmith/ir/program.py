@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from gemmsmith.formats.table import ROWS, Format
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, Values, evaluate, substitute
 
@@ -87,7 +88,8 @@ class Reduction(NamedTuple):
 
 
 ORDINARY = ProductOptions()
-RECORDS = {record.__name__: record for record in (Cut, ProductOptions, Routing, Decoding, Encoding, Reduction)}
+_RECORDS = Cut, ProductOptions, Routing, Decoding, Encoding, Reduction, Exchange
+RECORDS = {record.__name__: record for record in _RECORDS}
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
@@ -140,6 +142,7 @@ class Program:
     schedule: str = ""
     batch_invariant: bool = False
     must_fuse: int = 0  # How many of the first outputs are a user's own, and may have no kernel without a product.
+    exchange: Exchange | None = None  # Of its one product. After a scatter, the output has only this rank's rows.
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -159,7 +162,7 @@ class Program:
     def _statements(self) -> list[str]:
         """Prints the program in Python's syntax. Two programs are equal if they print alike."""
         names = {node: f"v{index}" for index, node in enumerate(dict.fromkeys((*self.inputs, *self.nodes)))}
-        fields = ("name", "schedule", "batch_invariant", "must_fuse", "sizes")
+        fields = ("name", "schedule", "batch_invariant", "must_fuse", "sizes", *["exchange"] * bool(self.exchange))
         lines = [f"program(version={VERSION}, {', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"]
         for node, name in names.items():
             parts = [names[argument] for argument in node.arguments]

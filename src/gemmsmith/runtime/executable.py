@@ -18,6 +18,7 @@ from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import Strided, alignment_of
 from gemmsmith.ir.program import Program
 from gemmsmith.ir.sizes import Symbolic, evaluate
+from gemmsmith.passes.exchange import with_exchange
 from gemmsmith.passes.lower import Choices, Lowered, lower
 from gemmsmith.passes.steps import Allocate, Launch, Step, TorchCall, View
 from gemmsmith.planning.gpus import Gpu
@@ -69,6 +70,10 @@ def planned(
     while True:
         lowered = templated(_lowered, (program, alignments, choices), integers)
         lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode), can_join), {}
+        if program.exchange:
+            if not (exchanging := with_exchange(lowered, program.exchange)):
+                raise ScheduleError(f"a {program.exchange.kind} in the kernel needs one plain product of whole pieces")
+            lowered = exchanging
         for index, step in enumerate(lowered.steps):
             if isinstance(step, Launch) and isinstance(gemm := step.kernel, Gemm):
                 if gemm.is_sum and not can_join(gemm):

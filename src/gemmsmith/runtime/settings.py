@@ -1,5 +1,8 @@
 """Process-wide settings. They are not thread-local, because autograd recomputes on threads of its own."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from gemmsmith.internals import fp32_precision
@@ -25,10 +28,26 @@ class _Current:
         self.reserved_sms = self.epoch = 0
 
     def read(self) -> Settings:
-        return Settings(self.batch_invariant, self.reserved_sms, self.epoch, fp32_precision("cuda", "matmul"))
+        reserved = this_call.reserved_sms or self.reserved_sms
+        return Settings(self.batch_invariant, reserved, self.epoch, fp32_precision("cuda", "matmul"))
 
 
-settings = _Current()
+class _ThisCall(threading.local):
+    reserved_sms = 0
+
+
+settings, this_call = _Current(), _ThisCall()
+
+
+@contextmanager
+def for_this_call(*, reserved_sms: int) -> Iterator[None]:
+    """Makes the products of one of our own functions leave at least so many SMs free. No other thread's do."""
+    before = this_call.reserved_sms
+    this_call.reserved_sms = max(reserved_sms, before, settings.reserved_sms)
+    try:
+        yield
+    finally:
+        this_call.reserved_sms = before
 
 
 class _Change:

@@ -11,12 +11,15 @@ from gemmsmith.backends.hopper import simt, small
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.cli.bench.draws import drawn
+from gemmsmith.distributed import pieces
+from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.formats.table import FORMATS
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.kernels import Quantize, QuantizeColumns, Route
 from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from gemmsmith.runtime import survey
+from gemmsmith.runtime import cache, survey
 from gemmsmith.runtime.watching import watching
 from tests.api.test_moe import backward_call
 from tests.api.test_weight_products import PAIRS
@@ -62,6 +65,24 @@ def test_nor_do_the_shortlisted_kernels_of_groups(kind, pytestconfig):
     plans = backends.shortlist(plan_at(kind, 1024), 8 * 16384)
     for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 5]:
         compiled_cleanly(plan)
+
+
+@pytest.mark.parametrize("format", [None, "fp8_group"])
+@pytest.mark.parametrize("kind", ["gather", "scatter"])
+def test_nor_do_those_that_wait_and_signal(kind, format, monkeypatch):
+    plans, signals = [], meta(17, dtype=torch.int32)
+    monkeypatch.setattr(backends, "gpu_of", lambda _: GPUS["h100"])
+    monkeypatch.setattr(backends, "bind", lambda plan, _: plans.append(plan) or (lambda *_: None))
+    monkeypatch.setattr(cache, "entries", {})
+    a, weight, exchange = meta(8192, 3584), meta(8192, 3584), Exchange(kind, 8, 3, 1, 1000)
+    a, weight = (gs.quantize(a, format), gs.quantize(weight, "fp8_block")) if format else (a, weight)
+    epilogue = Epilogue(torch.bfloat16, torch.bfloat16, meta(8192), "gelu")
+    if kind == "gather":
+        pieces.multiply_arriving(exchange, a, weight.T, epilogue, signals)
+    else:
+        pieces.multiply_departing(exchange, a, weight.T, None, epilogue, [signals] * 3)
+    ptx = compiled_cleanly(plans[-1])
+    assert "ld.acquire.sys" in ptx and ("fence.proxy.async.global" if kind == "gather" else "red.release.sys") in ptx
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -16,6 +16,12 @@ inline u32 load_acquire(const u32* counter) {
 inline void store_release(u32* counter, u32 value) { simulator::touch_global_memory(), *counter = value; }
 inline void store_relaxed(u32* counter, u32 value) { store_release(counter, value); }
 
+inline u32 load_acquire_from_system(const u32* flag) { return simulator::touch_global_memory(), *flag; }
+inline void add_release_to_system(u32* counter, u32 value) {
+  simulator::touch_global_memory(), *counter += value;
+  simulator::run_copy_engines(false);
+}
+
 template <MemoryOrder ORDER>
 void atomic_add(Quad* address, const Quad& quad) {
   simulator::touch_global_memory();

@@ -12,6 +12,9 @@ void spin_until(Done&& done) {
   });
 }
 
+template <class Done>
+void spin_for(u64, Done&& done) { spin_until(done); }
+
 inline void barrier_initialize(u32 barrier, u32 arrivals) { simulator::set_up_barrier(barrier, arrivals); }
 inline void fence_barrier_initialization() {}
 inline void barrier_arrive(u32 barrier, u32 arrivals = 1) {

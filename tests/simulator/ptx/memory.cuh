@@ -3,6 +3,7 @@
 
 inline u32 shared_base() { return simulator::SHARED_BASE; }
 inline void fence_async_proxy() {}
+inline void fence_async_proxy_in_global() {}
 
 namespace simulator {
 inline void copy_global(void* target, const void* source, const void* global, size_t bytes, size_t alignment) {
@@ -26,6 +27,11 @@ void store_global_if(bool wanted, char* address, u32 bits) {
 inline void store_global_pair_if(bool wanted, char* address, float first, float second) {
   const float pair[] = {first, second};
   if (wanted) simulator::copy_global(address, pair, address, 8, 8);
+}
+inline void load_global_pair_if(bool wanted, const char* address, u32& first, u32& second) {
+  u32 pair[2] = {};
+  if (wanted) simulator::copy_global(pair, address, address, 8, 8);
+  first = pair[0], second = pair[1];
 }
 inline Words load_global_words_if(bool wanted, const char* address) {
   Words words = {};

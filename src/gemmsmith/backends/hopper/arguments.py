@@ -11,8 +11,10 @@ import torch
 
 from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.geometry import WGMMA_M
+from gemmsmith.backends.hopper.planning.shifts import shifts_of
 from gemmsmith.backends.hopper.planning.traits import TensorTraits, kernel_layouts
 from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.gemm import MOST_SEGMENTS, Gemm
 from gemmsmith.ir.kernels import Rotary
 from gemmsmith.ir.layout import VECTOR_BYTES, Layout
@@ -63,6 +65,22 @@ class HeadArguments(ctypes.Structure):
         self.normalizes, self.rotates = bool(node.form.norm), bool(node.form.rotation)
 
 
+class ExchangeArguments(ctypes.Structure):
+    """Mirrors the struct of that name in arguments.cuh."""
+
+    _fields_ = (
+        ("buffers", Address * 3),
+        ("slot_bytes", c_uint64),
+        ("timeout_ns", c_uint64),
+        *((name, c_uint32) for name in ("pieces", "chunks", "inputs_arrive")),
+    )
+
+    def describe(self, gemm: Gemm, exchange: Exchange) -> None:
+        self.slot_bytes, self.timeout_ns = exchange.slot_bytes(gemm.m, gemm.n), exchange.timeout_ms * 10**6
+        self.pieces, self.chunks = exchange.pieces, exchange.chunks
+        self.inputs_arrive = any(tensor.layout.layer_stride for tensor in gemm.inputs)
+
+
 def struct_of(name: str, fields: Sequence[tuple[str, Any]]) -> type[ctypes.Structure]:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
@@ -80,6 +98,7 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
         ("offset_stride", c_int64),
         ("wide_offsets", c_uint32),
         ("segment_sizes", c_uint32 * MOST_SEGMENTS),
+        *((name, c_uint32) for name in ("first_batch", "early_tiles", "late_workers")),
     ]
     fields = [
         ("prefetch_steps", c_uint32),
@@ -94,6 +113,7 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
         ("partial_count", c_uint32),
         ("partial_divisor", c_float),
         ("heads", HeadArguments),
+        ("exchange", ExchangeArguments),
         ("end", c_uint64 * 0),
     ]
     padding = ctypes.c_char * (-ctypes.sizeof(struct_of("Head", fields)) % _MAP_ALIGNMENT)
@@ -160,6 +180,10 @@ def _describe(arguments: Any, gemm: Gemm, plan: Plan) -> None:
         arguments.partial_count, arguments.partial_divisor = sums.layout.line[0], partial.divisor
     if gemm.rotary:
         arguments.heads.describe(gemm.rotary)
+    if gemm.exchange:
+        arguments.exchange.describe(gemm, gemm.exchange)
+        grid.first_batch = gemm.exchange.piece_at(0)
+        grid.early_tiles, grid.workers, grid.late_workers = shifts_of(gemm, dealt)
 
 
 def map_shapes(gemm: Gemm, config: KernelConfig) -> Iterator[tuple[int, bool, MapShape]]:

@@ -8,7 +8,7 @@ import torch
 from gemmsmith.backends.hopper import compiler, launcher, routing, small
 from gemmsmith.backends.hopper.planning import planner, traits, widening
 from gemmsmith.backends.hopper.source import Source
-from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend, Runner, SmallRunner, skeleton_obstacle
+from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Route, SmallKernel
 from gemmsmith.planning.gpus import Gpu
@@ -41,7 +41,7 @@ class Hopper(Backend):
             return f"the {gpu.name} is not a Hopper GPU"
         if gemm.plain_dtype == torch.float32 and gemm.is_quantized:
             return "there is no kernel for float32 operands beside quantised ones"
-        return skeleton_obstacle(gemm, FLOAT_DTYPES)
+        return skeleton_obstacle(gemm)
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         return traits.can_list(gemm, mode.batch_invariant)

@@ -91,6 +91,8 @@ def _parts_of(gemm: Gemm, config: KernelConfig, arguments: Any, device: "Device"
         parts |= {OFFSETS: (arguments.grid.groups, []), INDEX: (arguments.sources, [])}
     if gemm.rotary:
         parts |= {name: (argument, []) for name, argument in zip(Rotary.INPUTS, arguments.heads.inputs, strict=True)}
+    if gemm.exchange:
+        parts |= {name: (arguments.exchange.buffers[at], []) for at, name in enumerate(gemm.exchange.names)}
     return parts
 
 

@@ -16,7 +16,8 @@ from gemmsmith.backends.hopper.planning.shared_memory import MARKS
 from gemmsmith.backends.hopper.planning.traits import TensorTraits
 from gemmsmith.backends.naming import gemm_name
 from gemmsmith.formats.table import E2M1, E8M0, SCALE_AND_ZERO, UINT4, WIDE_SCALE_AND_ZERO
-from gemmsmith.ir.epilogue import Graph
+from gemmsmith.ir.epilogue import Graph, Node
+from gemmsmith.ir.exchange import SQUARE, SUM_RANKS
 from gemmsmith.ir.kernels import HEAD_MULTIPLE, HeadForm, Rotation
 from gemmsmith.ir.layout import ROW_SUM_SIZE
 from gemmsmith.ir.pointwise import OPERATIONS
@@ -48,6 +49,7 @@ _LEAVES = {
     "product": "accum.values[{} * CHUNK_VALUES + value] * GAIN",
     "input": "inputs[{}].values[value]",
     "scalar": "scalars[{}]",
+    SUM_RANKS: "accum.values[value]",
 }
 
 
@@ -72,11 +74,12 @@ def kernel_files() -> dict[str, str]:
 def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> Source:
     operands = config.tensors[1::-1] if config.swap else config.tensors[:2]
     is_sum = config.segment_axis == "k" or config.adapters
+    joining = "summed" if is_sum else "segments" if config.segment_axis else None
     name = gemm_name(
         [config.main_loop] if config.main_loop in PRECISIONS else [one.code or one.dtype for one in operands],
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
-        config.grouping or ("summed" if is_sum else "segments" if config.segment_axis else None),
+        config.exchange.kind if config.exchange else config.grouping or joining,
         config.reduction,
         epilogue,
         [*(tensor.code for tensor in config.tensors if tensor.access == "quantized"), *["heads"] * bool(config.heads)],
@@ -116,6 +119,8 @@ def _constants(name: str, integers: dict[str, int]) -> list[str]:
 def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> str:
     shared, threads = config.shared, config.threads
     loading_registers = threads.producer_registers or threads.consumer_registers
+    exchange, partial_dtype = config.exchange or ("none", torch.float32)
+    minds_swap = config.main_loop == "split" or exchange == "scatter"  # Other kernels serve both ways round.
     integers = {
         **dict(zip(("TILE_M", "TILE_N", "TILE_K"), config.tile, strict=True)),
         **dict(zip(("WARP_M", "WARP_N"), config.warp_tile, strict=True)),
@@ -137,6 +142,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         "MARKS": MARKS,
         "ROW_SUM_SIZE": ROW_SUM_SIZE,
         "FAR_LINE": FAR_LINE,
+        "SQUARE": SQUARE,
         "BATCH_RANK": config.batch_rank,
         "DUAL_SIDE": -1 if config.dual_side is None else config.dual_side,
         "SCALED_K": SCALED_K,
@@ -154,7 +160,9 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         *_constants(name, integers),
         f"#define SECOND_KERNEL_NAME {name}_finish",
         f"constexpr bool DEBUG = {str(debug).lower()};",
-        f"constexpr bool SWAPPED = {str(config.swap and config.main_loop == 'split').lower()};",
+        f"constexpr bool SWAPPED = {str(config.swap and minds_swap).lower()};",
+        f"constexpr ExchangeKind EXCHANGE = ExchangeKind::{exchange};",
+        f"constexpr Type PARTIAL_TYPE = Type::{_TYPES[partial_dtype]};",
         f"constexpr bool LONG_EPILOGUE = {str(_is_long(config, epilogue)).lower()};",
         f"constexpr Access STORE = Access::{config.store};",
         f"constexpr Pipeline PIPELINE = Pipeline::{config.pipeline};",
@@ -223,16 +231,26 @@ def _wgmma_macros(config: KernelConfig) -> list[str]:
 
 
 def _expression(epilogue: Graph) -> str:
-    lines = [
-        "#pragma once",
-        "DEVICE void evaluate(const AccumChunk& accum, const Chunk* inputs, const float* scalars, Chunk* outputs, "
-        "int value) {",
-    ]
-    for index, node in enumerate(epilogue.nodes):
-        if node.operation in _LEAVES:
-            text = _LEAVES[node.operation].format(*node.arguments)
-        else:
-            text = OPERATIONS[node.operation].cuda.format(*(f"node{argument}" for argument in node.arguments))
-        lines.append(f"  const float node{index} = {text};")
+    """A scatter has two functions. `evaluate_part` gives this rank's addend, and `evaluate` takes the ranks' sum."""
+    given, nodes = "const AccumChunk& accum, const Chunk* inputs, const float* scalars", epilogue.nodes
+    lines = ["#pragma once", f"DEVICE void evaluate({given}, Chunk* outputs, int value) {{"]
+    lines += _statements(nodes, epilogue.outputs)
     lines += [f"  outputs[{number}].values[value] = node{index};" for number, index in enumerate(epilogue.outputs)]
+    for part in (node.arguments for node in nodes if node.operation == SUM_RANKS):
+        lines += ["}", f"DEVICE float evaluate_part({given}, int value) {{", *_statements(nodes, part)]
+        lines.append(f"  return node{part[0]};")
     return "\n".join([*lines, "}", ""])
+
+
+def _statements(nodes: Sequence[Node], results: Sequence[int]) -> list[str]:
+    """Prints the nodes that the results need."""
+    needed, lines = set(results), []
+    for index in reversed(range(len(nodes))):
+        operation, arguments = nodes[index]
+        if index in needed and operation in _LEAVES:
+            lines.append(f"  const float node{index} = {_LEAVES[operation].format(*arguments)};")
+        elif index in needed:
+            needed.update(arguments)
+            text = OPERATIONS[operation].cuda.format(*(f"node{argument}" for argument in arguments))
+            lines.append(f"  const float node{index} = {text};")
+    return lines[::-1]

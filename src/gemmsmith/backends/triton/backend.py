@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from gemmsmith.backends.hopper.planning.traits import can_list
-from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend, Runner, SmallRunner, skeleton_obstacle
+from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.backends.triton.planning import planner, traits
 from gemmsmith.backends.triton.planning.candidates import check_honoured
 from gemmsmith.backends.triton.source import epilogue_text
@@ -47,7 +47,7 @@ class Triton(Backend):
     def obstacle(self, gemm: Gemm, gpu: Gpu) -> str | None:
         if "triton" not in gpu.backends:
             return f"there are no kernels for {gpu.architecture}"
-        return skeleton_obstacle(gemm, FLOAT_DTYPES)
+        return skeleton_obstacle(gemm)
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
         """The kernel needs less than Hopper's, but its lists of quantised members have run only within that rule."""

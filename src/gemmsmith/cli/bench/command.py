@@ -27,6 +27,7 @@ from gemmsmith.cli.bench import (
     isolation,
     model,
     moe,
+    overlap,
     quantized,
     quantizing,
     reductions,
@@ -293,6 +294,14 @@ def _run_reserved(bench: _Bench) -> Any:
     return _listed(rows)
 
 
+def _run_overlap(bench: _Bench) -> Any:
+    if not backends.gpu_of(torch.device("cuda", 0) if bench.device == "cuda" else torch.device("cpu")).runs_hopper:
+        raise ValueError(f"the overlap suite needs a Hopper GPU, and this is a {bench.machine}")
+    rows = list(overlap.rows(bench.request.seconds))
+    _show(bench, "one of eight ranks, with the host for its peers", rows, report.overlap_table, report.plot_overlaps)
+    return _listed(rows)
+
+
 def _run_host(bench: _Bench) -> Any:
     small, large = (1024, 4096) if bench.device == "cuda" else (_CPU_SIZE, _CPU_SIZE)
     rows = [*host.repeated(small, bench.device), *host.new_token_counts(large, bench.device)]
@@ -335,6 +344,7 @@ _SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
     **{name: partial(_run_sweep, name) for name in reductions.SWEEPS},
     "quantize": _run_quantize,
     "reserved": _run_reserved,
+    "overlap": _run_overlap,
     "model": _run_model,
     "head": _run_head,
     "requests": _run_requests,

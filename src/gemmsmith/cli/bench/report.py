@@ -13,6 +13,7 @@ from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.host import HostTime
 from gemmsmith.cli.bench.measure import Measurement
 from gemmsmith.cli.bench.model import Row
+from gemmsmith.cli.bench.overlap import Overlap
 from gemmsmith.cli.bench.quantizing import Pass
 from gemmsmith.cli.bench.reserved import Slowdown
 from gemmsmith.cli.bench.workload import Workload
@@ -108,6 +109,14 @@ def slowdown_table(title: str, rows: Sequence[Slowdown]) -> Table:
         table.add_row(row.case, f"{row.alone_us:.1f}", f"{row.held_us:.1f}", f"{row.ratio:.3f}")
     ratios = [row.ratio for row in rows]
     table.caption = f"held over alone: geometric mean {statistics.geometric_mean(ratios):.3f}; worst {max(ratios):.3f}"
+    return table
+
+
+def overlap_table(title: str, rows: Sequence[Overlap]) -> Table:
+    table = _table(title, ("case", "plain\nproduct, µs", "transfer\nµs", "both\nµs", "ratio"))
+    for row in rows:
+        table.add_row(row.case, *(f"{us:.0f}" for us in row[1:]), f"{row.ratio:.3f}")
+    table.caption = "over the longer of the product, and the transfer plus the product of one piece"
     return table
 
 
@@ -220,6 +229,10 @@ def plot_bandwidths(path: Path, title: str, rows: Sequence[Pass]) -> None:
 
 def plot_slowdowns(path: Path, title: str, rows: Sequence[Slowdown]) -> None:
     _plot_bars(path, title, "time when held, over time alone", {row.case: row.ratio for row in rows})
+
+
+def plot_overlaps(path: Path, title: str, rows: Sequence[Overlap]) -> None:
+    _plot_bars(path, title, "time, over that of a perfect overlap", {row.case: row.ratio for row in rows})
 
 
 def _plot_bars(path: Path, title: str, unit: str, values: Mapping[str, float]) -> None:

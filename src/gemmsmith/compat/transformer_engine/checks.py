@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith.compat.transformer_engine.enums import as_dtype
 from gemmsmith.frontend.quantized import is_plain
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -41,12 +42,22 @@ def either(name: str, value: Any, alias: str, other: Any) -> Any:
     return other if value is None else value
 
 
-def check_dtype(name: str, dtype: Any) -> None:
+def checked_dtype(name: str, given: Any) -> torch.dtype | None:
+    """Takes a dtype of PyTorch's or of TransformerEngine's."""
+    dtype: torch.dtype | None = as_dtype(given)
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(
-            f"{name} is {dtype!r} and must be torch.bfloat16, float16 or float32; "
-            "for a quantised result, name a format in quantization_params"
+            f"{name} is {given!r} and must be torch.bfloat16, float16 or float32; "
+            "for a quantised result, give a Quantizer or name a format in quantization_params"
         )
+    return dtype
+
+
+def check_list(name: str, given: Any, count: int | None = None) -> None:
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"{name} must be a list, not {type(given).__name__}")
+    if count is not None and len(given) != count:
+        raise ValueError(f"{name} has length {len(given)} and must have {count}")
 
 
 def check_workspace(name: str, workspace: Any) -> None:

@@ -1,20 +1,19 @@
 """Runs one product, or a list of them, with what follows it. Arguments are checked matrices, below autograd."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith import internals
+from gemmsmith.api.dense import OUT, other_terms
+from gemmsmith.compat.transformer_engine.gelu import gelu_products
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
-
-_SLOPE, _CUBIC = math.sqrt(8 / math.pi), 0.044715  # GELU's tanh form is x * sigmoid(slope * (x + cubic * x^3)).
-_FLAT = 12.0  # Further out the derivative is 0 or 1, and a huge square would make it NaN.
+from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.frontend.signature import is_direct
 
 
 class Epilogue(NamedTuple):
@@ -44,93 +43,66 @@ class Terms(NamedTuple):
     preactivation: Tensor | None = None  # Read with `grad`, and otherwise written.
 
 
-@contextmanager
-def as_given(device: torch.device) -> Iterator[None]:
-    """Turns off gradients and autocast. Callers are `autograd.Function`s, which have made their own casts."""
-    with torch.no_grad():
-        if device.type != "meta" and torch.is_autocast_enabled(device.type):
-            with torch.autocast(device.type, enabled=False):
-                yield
-        else:
-            yield
-
-
 def preactivation_dtype(product: Product, dtype: torch.dtype, bias: Tensor | None) -> torch.dtype:
     return dtype if not product.is_quantized else torch.bfloat16 if bias is None else bias.dtype
 
 
-def addend(bias: Tensor, product: Product) -> Tensor:
+def operand_dtype(left: Matrix, right: Matrix) -> torch.dtype:
+    return left.dtype if is_plain(left) else right.dtype if is_plain(right) else torch.bfloat16
+
+
+def addend(bias: Tensor, product: Product, epilogue: Epilogue) -> Tensor:
     """Returns the bias in a dtype that `matmul` takes."""
-    return bias if bias.dtype == product.dtype else bias.float()
-
-
-def bias_gradient(b: Matrix, dtype: torch.dtype) -> Tensor:
-    """Returns the sum of B's rows. No epilogue can make it, since none sees an operand."""
-    return (b.dequantize() if isinstance(b, gs.QuantizedTensor) else b).sum(0, dtype=torch.float32).to(dtype)
+    is_taken = epilogue.gelu or bias.dtype in (epilogue.out_dtype, operand_dtype(product.left, product.right))
+    return bias if is_taken else bias.float()
 
 
 def multiply(terms: Terms, epilogue: Epilogue) -> tuple[Any, Tensor | None]:
     """Returns the result, and the pre-activation if one is made."""
-    left, right, bias, c, out, saved = terms
-    # An activation stores straight into `out`, but has one result, and torch.compile takes no closure made inside it.
-    if epilogue.gelu and (not epilogue.grad or torch.compiler.is_compiling()):
+    if epilogue.gelu:
         (result,), made = _with_gelu([terms], epilogue, False)
         return result, made[0] if made else None
-    result = gs.matmul(
-        left, right, bias=bias, activation=None if saved is None else lambda z: z * _gelu_derivative(saved),
-        alpha=epilogue.alpha, beta=None if c is None else epilogue.beta, c=c, out=out, out_dtype=epilogue.out_dtype,
-    )  # fmt: skip
-    return result, None
+    left, right, bias, c, out, _ = terms
+    beta = None if c is None else epilogue.beta
+    return gs.matmul(
+        left, right, bias=bias, alpha=epilogue.alpha, beta=beta, c=c, out=out, out_dtype=epilogue.out_dtype
+    ), None
 
 
 def multiply_groups(groups: Sequence[Terms], epilogue: Epilogue) -> tuple[list[Any], list[Tensor]]:
     """Does what `multiply` does for each group, in one launch."""
     if epilogue.gelu:
         return _with_gelu(groups, epilogue, True)
-    left, right, *rest = map(list, zip(*groups, strict=True))
-    bias, c, out, _ = (None if column[0] is None else column for column in rest)
-    return gs.grouped_matmul(left, right, bias=bias, c=c, out=out, out_dtype=epilogue.out_dtype), []
+    left, right, bias, c, out, _ = _columns(groups)
+    beta = None if c is None else epilogue.beta
+    return gs.grouped_matmul(
+        left, right, bias=bias, alpha=epilogue.alpha, beta=beta, c=c, out=out, out_dtype=epilogue.out_dtype
+    ), []
 
 
-def _with_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tuple[list[Any], list[Tensor]]:
-    read = [terms._replace(out=None, preactivation=terms.preactivation if epilogue.grad else None) for terms in groups]
-    results, preactivations = fused_gelu(read, epilogue, grouped)
-    copies: list[tuple[Tensor, Tensor]] = []
-    for made, given in (
-        (results, [terms.out for terms in groups]),
-        (preactivations, [terms.preactivation for terms in groups]),
-    ):
-        for index, target in enumerate(given if made else ()):
-            if target is not None:
-                copies.append((target, made[index]))
-                made[index] = target
-    if copies:  # A fused function allocates its results.
-        internals.copy_each([target for target, _ in copies], [source for _, source in copies])
-    return results, preactivations
+def _columns(groups: Sequence[Terms]) -> list[Any]:
+    return [None if column[0] is None else list(column) for column in zip(*groups, strict=True)]
 
 
-@gs.fuse
-def fused_gelu(groups: Sequence[Terms], epilogue: Epilogue, grouped: bool) -> tuple[list[Any], list[Tensor]]:
-    left, right = [terms.left for terms in groups], [terms.right for terms in groups]
-    if grouped:
-        sums = gs.grouped_matmul(left, right, out_dtype=torch.float32)
-    else:
-        sums = [gs.matmul(left[0], right[0], alpha=epilogue.alpha, out_dtype=torch.float32)]
-    results, preactivations = [], []
-    for z, terms in zip(sums, groups, strict=True):
-        z = z if terms.c is None else z + epilogue.beta * terms.c.float()
-        z = z if terms.bias is None else z + terms.bias.float()
-        if terms.preactivation is None:
-            preactivations.append(z.to(epilogue.preactivation_dtype))
-            z = F.gelu(z, approximate="tanh")
-        else:
-            z = z * _gelu_derivative(terms.preactivation)
-        results.append(gs.quantize(z, epilogue.format) if epilogue.format else z.to(epilogue.dtype))
-    return results, preactivations
+def _with_gelu(groups: Sequence[Terms], epilogue: Epilogue, listed: bool) -> tuple[list[Any], list[Tensor]]:
+    left, right, bias, c, out, given = _columns(groups)
+    read, saved = (given, None) if epilogue.grad else (None, given)
+    if c is not None and out is not None:
+        c = [OUT if term is result else term for term, result in zip(c, out, strict=True)]
 
+    def fresh(dtype: torch.dtype) -> list[Tensor]:
+        return [torch.empty((a.shape[0], b.shape[1]), dtype=dtype, device=a.device) for a, b, *_ in groups]
 
-def _gelu_derivative(preactivation: Tensor) -> Tensor:
-    x = preactivation.float().clamp(-_FLAT, _FLAT)
-    square = x * x
-    gate = torch.sigmoid(x * (_SLOPE + _SLOPE * _CUBIC * square))
-    return gate + gate * (1 - gate) * x * (_SLOPE + 3 * _SLOPE * _CUBIC * square)
+    # An operator writes all its results or returns all, and a format's can only be returned.
+    if epilogue.format:
+        saved = None if torch.compiler.is_compiling() or not is_direct() else saved
+    elif out is not None or saved is not None:
+        out = fresh(epilogue.dtype) if out is None else out
+        saved = fresh(epilogue.preactivation_dtype) if saved is None and not epilogue.grad else saved
+    alpha, beta, *_ = other_terms(None, epilogue.alpha, None if c is None else epilogue.beta, c, None)
+    dtypes = epilogue.out_dtype, epilogue.preactivation_dtype
+    made = call(gelu_products, (left, right, bias, c, out, saved, read, alpha, beta, *dtypes, listed))
+    results, preactivations = made[: len(groups)] if out is None else out, made[len(groups) :]
+    if given is not None and saved is None and preactivations:
+        internals.copy_each(given, preactivations)
+    return results, (given or saved or preactivations) if preactivations else []

@@ -6,60 +6,92 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.compat.transformer_engine import checks, quantized
+from gemmsmith.compat.transformer_engine import checks, quantized, storage
+from gemmsmith.formats.table import FP8_DTYPES
 from gemmsmith.frontend.quantized import is_plain
 
 Matrix = Tensor | gs.QuantizedTensor
 
 _LAYOUTS = {"TN": "B @ A.T", "NN": "B @ A", "NT": "B.T @ A"}
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Operand(NamedTuple):
+    matrix: Matrix  # Transposed if the layout says so.
+    shape: tuple[int, ...]  # As it was given.
+    nominal_dtype: torch.dtype | None = (
+        None  # Only for another library's tensor, whose dtype the caller did not choose.
+    )
 
 
 class Product(NamedTuple):
     left: Matrix
     right: Matrix
-    b: Matrix  # `left` before any transpose, with a row for each token.
+    layout: str
     shape: tuple[int, ...]  # The result's, with B's leading dimensions.
-    dtype: torch.dtype  # The unquantised operand's, else bf16.
+    dtype: torch.dtype  # The result's, by default.
+    device: torch.device
 
     @property
-    def device(self) -> torch.device:
-        return self.left.device
+    def b(self) -> Matrix:
+        """`left` before any transpose, with a row for each token."""
+        return self.left.T if self.layout == "NT" else self.left
+
+    @property
+    def tokens(self) -> int:
+        return self.left.shape[self.layout == "NT"]
 
     @property
     def is_quantized(self) -> bool:
         return not (is_plain(self.left) and is_plain(self.right))
 
 
-def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B")) -> Product:
+def check_layout(layout: Any) -> None:
     if not isinstance(layout, str) or layout not in _LAYOUTS:
         error = ValueError if isinstance(layout, str) else TypeError
         raise error(f"layout must be 'TN', 'NN' or 'NT', not {layout!r}")
-    (name_a, name_b), rowwise = names, (layout == "TN", layout != "NT")
-    (a, a_is_foreign), (b, b_is_foreign) = map(_admitted, names, (a, b), rowwise)
-    if a.device != b.device:
-        raise ValueError(f"{name_a} is on {a.device} and {name_b} on {b.device}; both must be on one device")
-    if is_plain(a) and is_plain(b) and a.dtype != b.dtype:
-        if not (a_is_foreign or b_is_foreign):
-            raise TypeError(f"{name_a} is {a.dtype} and {name_b} is {b.dtype}; both must have one dtype")
-        common = torch.float32 if a_is_foreign and b_is_foreign else b.dtype if a_is_foreign else a.dtype
-        a, b = a.to(common), b.to(common)
-    flat_a, flat_b = map(_matrix, names, (a, b), rowwise)
-    left, right = flat_b.T if layout == "NT" else flat_b, flat_a.T if layout == "TN" else flat_a
-    if left.shape[1] != right.shape[0]:
+
+
+def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B"), shards: int = 1) -> Product:
+    """`shards` is how many tensors like B will be joined along the inner dimension."""
+    check_layout(layout)
+    name_a, name_b = names
+    right, a_shape, a_nominal = operand_of(name_a, a, layout == "TN", layout == "TN")
+    left, b_shape, b_nominal = operand_of(name_b, b, layout != "NT", layout == "NT")
+    if (device := left.device) != right.device:
+        raise ValueError(f"{name_a} is on {right.device} and {name_b} on {device}; both must be on one device")
+    if (inner := left.shape[1] * shards) != (right_shape := right.shape)[0]:
         raise ValueError(
-            f"{name_a} has shape {tuple(a.shape)} and {name_b} has shape {tuple(b.shape)}: layout={layout!r} is "
-            f"{_LAYOUTS[layout]}, whose inner sizes, {left.shape[1]} and {right.shape[0]}, must be equal"
+            f"{name_a} has shape {a_shape} and {name_b} has shape {b_shape}: layout={layout!r} is "
+            f"{_LAYOUTS[layout]}, whose inner sizes, {inner} and {right_shape[0]}, must be equal"
         )
-    shape = (*(b.shape[-1:] if layout == "NT" else b.shape[:-1]), right.shape[1])
-    dtype = a.dtype if is_plain(a) else b.dtype if is_plain(b) else torch.bfloat16
-    return Product(left, right, flat_b, shape, dtype)
+    if is_plain(left) and is_plain(right) and left.dtype != right.dtype:
+        if not (a_nominal or b_nominal):
+            raise TypeError(f"{name_a} is {right.dtype} and {name_b} is {left.dtype}; both must have one dtype")
+        common = torch.float32 if a_nominal and b_nominal else left.dtype if a_nominal else right.dtype
+        left, right = left.to(common), right.to(common)
+    if is_plain(left) or is_plain(right):
+        dtype = left.dtype if is_plain(left) else right.dtype
+    elif a_nominal and b_nominal and a_nominal != b_nominal:
+        dtype = torch.float32
+    else:
+        dtype = a_nominal or b_nominal or torch.bfloat16
+    shape = (*(b_shape[-1:] if layout == "NT" else b_shape[:-1]), right_shape[1])
+    return Product(left, right, layout, shape, dtype, device)
 
 
-def _admitted(name: str, operand: Any, rowwise: bool) -> tuple[Matrix, bool]:
-    """Returns the operand, and whether another library dequantised it, to a dtype that the caller did not choose."""
-    if isinstance(operand, tuple):
-        operand = _picked(name, operand, rowwise)
+def operand_of(name: str, given: Any, rowwise: bool, transposed: bool) -> Operand:
+    if isinstance(given, tuple):
+        given = _picked(name, given, rowwise)
+    given, kind = storage.unwrapped(name, given, rowwise)
+    if kind in storage.READABLE:
+        return Operand(*storage.read(name, given, kind, rowwise, transposed), storage.nominal_dtype(given))
+    tensor, is_foreign = _admitted(name, given)
+    matrix = _matrix(name, tensor, rowwise)
+    return Operand(matrix.T if transposed else matrix, tuple(tensor.shape), tensor.dtype if is_foreign else None)
+
+
+def _admitted(name: str, operand: Any) -> tuple[Matrix, bool]:
+    """Returns the operand, and whether another library dequantised it."""
     if isinstance(operand, gs.QuantizedTensor):
         return operand, False
     if is_foreign := checks.has_own_dequantize(operand):
@@ -70,7 +102,7 @@ def _admitted(name: str, operand: Any, rowwise: bool) -> tuple[Matrix, bool]:
             f"{name} must be a tensor, a QuantizedTensor, a (rowwise, columnwise) tuple or an object with "
             f"dequantize(), not {type(operand).__name__}"
         )
-    elif operand.dtype in _FP8 and operand.ndim >= 2:
+    elif operand.dtype in FP8_DTYPES and operand.ndim >= 2:
         ones = torch.ones(operand.shape[:-2], dtype=torch.float32, device=operand.device)
         return gs.QuantizedTensor.from_parts(operand, ones, "fp8"), False
     checks.check_plain(name, operand)
@@ -89,7 +121,7 @@ def _picked(name: str, pair: tuple[Any, ...], rowwise: bool) -> Any:
             "same matrix, as gs.quantize(x, format) and gs.quantize(x.T, format).T are"
         )
     if (form := pair[0 if rowwise else 1]) is None:
-        raise ValueError(f"{name} has no {'rowwise' if rowwise else 'columnwise'} form, which this layout needs")
+        raise storage.lacking(name, rowwise)
     return form
 
 

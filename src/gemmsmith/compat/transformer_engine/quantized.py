@@ -9,15 +9,15 @@ from torch import Tensor
 import gemmsmith as gs
 
 _STRIPS = ("fp8_group", "mxfp8", "mxfp4")  # Blocks of one row, which a product needs to run along K.
-_FORMATS = ("fp8", "fp8_row", "fp8_block", *_STRIPS)
+FORMATS = ("fp8", "fp8_row", "fp8_block", *_STRIPS)
 _BLOCK_ROWS = 128
 
 
 def check_format(name: str, format: Any, shape: Sequence[int]) -> None:
     """Raises unless `format` can hold a result of this shape."""
-    if not isinstance(format, str) or format not in _FORMATS:
+    if not isinstance(format, str) or format not in FORMATS:
         error, given = (ValueError, repr(format)) if isinstance(format, str) else (TypeError, type(format).__name__)
-        raise error(f"{name} must be None or one of {', '.join(map(repr, _FORMATS))}, not {given}")
+        raise error(f"{name} must be None, a Quantizer or one of {', '.join(map(repr, FORMATS))}, not {given}")
     if (
         len(shape) < 2
         or (format == "mxfp4" and shape[-1] % 32)

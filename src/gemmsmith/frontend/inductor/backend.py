@@ -14,6 +14,7 @@ from gemmsmith.frontend.inductor.carving import Findings, Target, carve
 from gemmsmith.frontend.inductor.heads import fuse_heads
 from gemmsmith.frontend.inductor.saving import prepare
 from gemmsmith.planning.gpus import Gpu
+from gemmsmith.runtime import hooks
 from gemmsmith.runtime.settings import settings
 
 # These would take products apart, or pad them, by their sizes.
@@ -63,7 +64,10 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Any:
-        chosen = internals.inductor_options(mode, options)
+        options = dict(options or {})
+        if not isinstance(symmetric_memory := options.pop("symmetric_memory", False), bool):
+            raise TypeError(f"options['symmetric_memory'] must be True or False, not {symmetric_memory!r}")
+        chosen = internals.inductor_options(mode, options or None)
 
         def setting(name: str) -> Any:
             return chosen.get(name, internals.inductor_setting(name))
@@ -84,10 +88,17 @@ class Backend:
         if torch.device("meta") in devices:  # Folding would replace all their work by empty tensors.
             chosen["joint_graph_constant_folding"] = False
         gpus = sorted({repr(self._gpu_of(device)) for device in devices})
-        identity = repr((_source_digest(), gpus, target.batch_invariant)) if self._codegen else None
-        passes = {
+        identity = repr((_source_digest(), gpus, target.batch_invariant, symmetric_memory)) if self._codegen else None
+        overlaps = [] if self._findings is not None else [*filter(None, (load() for load in hooks.overlapping_passes))]
+
+        def overlap_and_carve(graph: fx.Graph) -> None:
+            for overlap in overlaps:
+                overlap(graph, target.would_run_alone, symmetric_memory)
+            carve(graph, target, self._findings)
+
+        passes: dict[str, Callable[[fx.Graph], None]] = {
             "joint_custom_post_pass": partial(prepare, target=target),
-            "post_grad_custom_pre_pass": partial(carve, target=target, findings=self._findings),
+            "post_grad_custom_pre_pass": overlap_and_carve,
         }
         chosen |= {name: _Pass(ours, identity, setting(name)) for name, ours in passes.items()}
         if self._codegen:

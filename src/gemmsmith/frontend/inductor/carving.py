@@ -33,6 +33,10 @@ class Target:
     def would_win(self, product: fx.Node) -> bool:
         return self.batch_invariant or not choosing.expected_loss(product, self.gpu_for(product))
 
+    def would_run_alone(self, product: fx.Node) -> bool:
+        """Whether it is ours even if nothing fuses with it."""
+        return self.would_win(product) and (self.batch_invariant or self.gpu_for(product).is_timed)
+
     def why_left(self, product: fx.Node, lifted: LiftedGraph) -> str | None:
         if product in lifted.refusals or self.batch_invariant:
             return lifted.refusals.get(product)

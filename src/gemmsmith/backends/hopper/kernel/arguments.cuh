@@ -62,6 +62,15 @@ struct ListEntry {
 };
 DEVICE const ListEntry* list_entries(const TileGrid& grid) { return reinterpret_cast<const ListEntry*>(grid.groups); }
 
+// `ir/exchange.py` says what these hold.
+struct ExchangeArguments {
+  u32* signals;
+  char *outbox, *inbox;
+  u64 slot_bytes, timeout_ns;
+  u32 pieces, chunks;
+  u32 inputs_arrive;  // Whether a piece brings inputs of the epilogue, as it does the scales of whole rows.
+};
+
 // What every launch reads comes first, in as few lines of the constant cache as can be.
 struct Arguments {
   u32 prefetch_steps;  // K steps to pull into L2 while the previous kernel still runs.
@@ -76,6 +85,7 @@ struct Arguments {
   u32 partial_count;                  // Of the sums that an input has for each row,
   float partial_divisor;              // and what their total is divided by.
   HeadArguments heads;
+  ExchangeArguments exchange;
   TensorMap maps[TENSORS + FIRST_INPUT];  // The later ones are for each operand's last box, which has fewer lines.
 
   // For the first segment's, which alone say how the tiles are dealt.

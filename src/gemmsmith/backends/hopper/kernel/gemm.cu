@@ -3,6 +3,7 @@
 //   MainLoop   how a stage is loaded and multiplied  main_loop.cuh, load/, multiply/, adapters.cuh
 //   Reduction  how a tile's splits are summed        reduction/
 //   Epilogue   what is stored                        epilogue/
+// Where rows pass between ranks, the loads and the epilogue also wait and signal, through exchange/.
 #include "epilogue/epilogue.cuh"
 #include "parts.cuh"
 #include "ring.cuh"
@@ -33,7 +34,7 @@ DEVICE void consume(const Arguments& arguments, u32 worker, u32 consumer, Refill
     if constexpr (REDUCES_ON_CHIP) break;  // The ring is overwritten, so there is no other unit.
     sync_warp();  // Shows the assembler that the warp stays together, so descriptors can be in uniform registers.
   }
-  epilogue.drain();
+  epilogue.finish();
 }
 
 // Whether this thread is one of the loading threads of a group that starts at `first_warp`.
@@ -106,7 +107,9 @@ KERNEL(THREADS, BLOCKS_PER_SM) KERNEL_NAME(KERNEL_ARGUMENT SegmentArguments segm
   if constexpr (!GROUPED)
     if (warp == 0 && elect_one()) prefetch_first_steps<Scheduler, MainLoop>(arguments, worker);
   sync_warp();
-  if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments);
+  if constexpr (Reduction::WAITS_FOR_WORKERS) worker = take_ticket(arguments.counters, arguments.grid.workers);
+  if constexpr (SCATTERS)
+    worker = take_ticket(Signals(arguments).tickets(), arguments.grid.workers + arguments.grid.late_workers);
 
   if constexpr (PIPELINE == Pipeline::unspecialized) run_unspecialized(arguments, worker, warp);
   else run_specialized(arguments, worker, warp);
@@ -138,7 +141,7 @@ KERNEL(WARPGROUP, 4) SECOND_KERNEL_NAME(KERNEL_ARGUMENT SegmentArguments segment
     if (place == 0) epilogue.begin();  // By now the inputs have come.
     epilogue.store(first + place, total);
   }
-  epilogue.drain();
+  epilogue.finish();
   await_previous_kernel();
 }
 #endif

@@ -11,6 +11,8 @@ constexpr bool GROUPED = GROUPING != Grouping::none, LISTED = GROUPING == Groupi
 // Segments cut one dimension into a few parts, each with arguments of its own.
 constexpr bool SUMS_SEGMENTS = SEGMENTED == Grouping::depth, SIDE_BY_SIDE = SEGMENTS > 1 && !SUMS_SEGMENTS;
 
+constexpr bool GATHERS = EXCHANGE == ExchangeKind::gather, SCATTERS = EXCHANGE == ExchangeKind::scatter;
+
 // A team of consumer warpgroups holds one tile. Ping-pong teams take alternate tiles, and the
 // teams of a local split take alternate K steps of the same tile.
 constexpr bool PINGPONG = PIPELINE == Pipeline::pingpong;

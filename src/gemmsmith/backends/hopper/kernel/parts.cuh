@@ -14,13 +14,15 @@ struct Pair {
   using Reduction = ReductionPart;
 };
 
-using UngroupedTiles = Conditional<SIDE_BY_SIDE, SegmentedTiles, DenseTiles>;
+using BatchedTiles = Conditional<GATHERS || SCATTERS, RotatedTiles, DenseTiles>;
+using UngroupedTiles = Conditional<SIDE_BY_SIDE, SegmentedTiles, BatchedTiles>;
 using Tiles = Conditional<LISTED, ListedTiles, Conditional<GROUPED, RaggedTiles, UngroupedTiles>>;
+using Wholes = Conditional<SCATTERS, ShiftScheduler<Tiles>, TileScheduler<Tiles>>;
 using Splits = SplitKScheduler<Tiles, CLUSTER_SPLITS, BLOCK_SPLITS>;
 using Streams = StreamKScheduler<Tiles>;
 
 template <ReductionKind> struct Parts;
-template <> struct Parts<ReductionKind::none> : Pair<TileScheduler<Tiles>, NoReduction> {};
+template <> struct Parts<ReductionKind::none> : Pair<Wholes, NoReduction> {};
 template <> struct Parts<ReductionKind::atomic> : Pair<Splits, AtomicSum<MEMORY_ORDER>> {};
 template <> struct Parts<ReductionKind::buffers> : Pair<Splits, Buffers<Splits>> {};
 template <> struct Parts<ReductionKind::counted> : Pair<Splits, CountedBuffers<Splits>> {};

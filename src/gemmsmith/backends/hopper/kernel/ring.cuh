@@ -2,6 +2,7 @@
 // wgmmas; its `empty` barrier orders those wgmmas, in every block that multicasts, before the next loads.
 // Where the producer converts a stage that is full, the wgmmas wait for its `converted` barrier instead.
 #pragma once
+#include "exchange/gather.cuh"
 #include "maps.cuh"
 #include "ptx/barriers.cuh"
 #include "segments.cuh"
@@ -49,6 +50,7 @@ class RingWriter {
       if (!scheduler_.next(unit)) return false;
       if (unit.steps() > 0) maps_.move_to(unit, thread_);
       source_ = MainLoop(arguments_.of_segment(unit.segment), unit, block_, thread_);
+      gate_.approach(arguments_, unit);
       first_ = unit.k_begin, deferred_ = unit.deferred;
       step_ = first_ + deferred_, end_ = unit.k_end;
     }
@@ -57,6 +59,7 @@ class RingWriter {
 
   DEVICE bool load_next() {
     if (!seek()) return false;
+    gate_.pass(arguments_);
     barrier_wait(Shared::empty(cursor_.stage), cursor_.parity ^ 1);
     if (!source_.template load_adapter<ROLE>(arguments_, cursor_.stage, thread_)) load_step(step_++);
     cursor_.advance();
@@ -102,6 +105,7 @@ class RingWriter {
   Scheduler scheduler_;
   OperandMaps maps_;
   MainLoop source_;
+  Gate gate_;
   u32 thread_, step_ = 0, end_ = 0, first_ = 0, deferred_ = 0, unconverted_ = 0;
   RingCursor cursor_, oldest_;
 };

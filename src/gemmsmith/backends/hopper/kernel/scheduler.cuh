@@ -21,6 +21,9 @@ struct TileGrid {
   i64 offset_stride;   // In bytes.
   u32 wide_offsets;
   u32 segment_sizes[4];
+  u32 first_batch;   // An exchange: the piece of the first turn.
+  u32 early_tiles;   // A scatter: what `workers` take,
+  u32 late_workers;  // and those that take the rest.
 };
 
 // The workers that share a tile's K. They count their arrivals at `lock`, and `index` follows the order of K.
@@ -76,6 +79,16 @@ struct DenseTiles {
   }
 };
 
+// The batch is the pieces of an exchange, taken in a ring.
+struct RotatedTiles : DenseTiles {
+  DEVICE static Unit whole_tile(const TileGrid& grid, u32 tile) {
+    const u32 ahead = grid.first_batch * grid.tile_rows * grid.tile_columns, left = grid.tiles - ahead;
+    Unit unit = DenseTiles::whole_tile(grid, tile < left ? ahead + tile : tile - left);
+    unit.peers.lock = tile;
+    return unit;
+  }
+};
+
 // `total` steps cut into `parts` runs whose lengths differ by at most one, the longer ones first.
 struct EvenShares {
   u32 length, longer;
@@ -102,6 +115,28 @@ class TileScheduler {
 
  private:
   const TileGrid& grid_;
+  u32 tile_;
+};
+
+// Whole tiles, in two shifts of workers that are numbered by tickets. So when a worker takes a late tile, and may
+// wait, every early tile has a worker that is running or done.
+template <class Tiles>
+class ShiftScheduler {
+ public:
+  DEVICE ShiftScheduler(const TileGrid& grid, u32 worker, u32 /*split_in_cluster*/)
+      : grid_(grid), is_late_(worker >= grid.workers),
+        tile_(is_late_ ? grid.early_tiles + worker - grid.workers : worker) {}
+
+  DEVICE bool next(Unit& unit) {
+    if (tile_ >= (is_late_ ? grid_.tiles : grid_.early_tiles)) return false;
+    unit = Tiles::whole_tile(grid_, tile_);
+    tile_ += is_late_ ? grid_.late_workers : grid_.workers;
+    return true;
+  }
+
+ private:
+  const TileGrid& grid_;
+  bool is_late_;
   u32 tile_;
 };
 

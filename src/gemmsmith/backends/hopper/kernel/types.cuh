@@ -30,6 +30,7 @@ enum class MainLoopKind { plain, fp8, int8, mixed_input, split, tf32, ieee };  /
 enum class Pipeline { cooperative, pingpong, unspecialized };
 enum class ReductionKind { none, atomic, buffers, counted, last_arrival, serial, cluster, local, linear, tree };
 enum class Grouping { none, rows, columns, depth, list };  // Which dimension offsets cut, or a table of products.
+enum class ExchangeKind { none, gather, scatter };         // As in `ir/exchange.py`.
 enum class MapUpdate { shared, global };
 enum class MemoryOrder { relaxed, release, acquire, acq_rel };
 

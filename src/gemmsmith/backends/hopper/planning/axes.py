@@ -102,7 +102,7 @@ class Axes(NamedTuple):
             in_clusters &= on_chip == splits or not self.mode.batch_invariant
             return [Sharing("last_arrival"), Sharing("serial"), *[Sharing("cluster", on_chip)] * in_clusters]
         sharings = [Sharing()]
-        if most_k < _LEAST_SHARED_K * min(_PLAIN_K, self.plain_k) // _PLAIN_K:
+        if self.both_traits[0].scatters or most_k < _LEAST_SHARED_K * min(_PLAIN_K, self.plain_k) // _PLAIN_K:
             return sharings
         if not splits and (self.both_traits[0].grouping or self.mode.reserved_sms):
             sharings.append(Sharing("last_arrival"))  # Groups stay one launch, and a second kernel takes every SM.

@@ -114,6 +114,8 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
     if by_registers and 0 < config.threads.producer_registers < 120:
         return True  # With few loads in flight, a list took over three times as long.
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)
+    if traits.scatters and spare < 64 + config.shared.chunk_n // 2 * (1 + len(traits.inputs) // 2):
+        return True
     if config.grouping and config.reduction in STREAM_REDUCTIONS and spare < 80:
         return True  # A group's ranges and Stream-K's state both stay in registers.
     is_fp8_by_mxfp4 = traits.operands[0].dtype == E2M1 and traits.operands[1].dtype.itemsize == 1

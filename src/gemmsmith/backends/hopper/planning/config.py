@@ -23,7 +23,14 @@ from gemmsmith.backends.hopper.planning.shared_memory import (
     crew_of,
     fit_shared_memory,
 )
-from gemmsmith.backends.hopper.planning.traits import GemmTraits, TensorTraits, is_turned, promoted_depth, stored_length
+from gemmsmith.backends.hopper.planning.traits import (
+    ExchangeTraits,
+    GemmTraits,
+    TensorTraits,
+    is_turned,
+    promoted_depth,
+    stored_length,
+)
 from gemmsmith.formats.table import UINT4
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.kernels import HeadForm
@@ -60,6 +67,7 @@ class KernelConfig(NamedTuple):
     heads: HeadForm | None
     adapters: int
     adapter_operands: tuple[TensorTraits, ...]
+    exchange: ExchangeTraits | None
 
     @property
     def tensors(self) -> tuple[TensorTraits, ...]:
@@ -171,6 +179,8 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
     if traits.segments > 1 and asked.load == "threads":
         raise ScheduleError("load='threads' cannot load segments")
     operands, padded = _operands(traits, tile, warp_tile, cluster, asked)
+    if traits.exchange:
+        _check_exchange(traits, padded, asked)
     if traits.precision:
         _check_fp32(traits.precision, operands, asked, gpu)
     adapter_operands: tuple[TensorTraits, ...] = ()
@@ -191,7 +201,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
         bool(asked.swap), tile, warp_tile, asked.pipeline, gap, cluster, asked.reduction, order, splits, padded,
         traits.batch_rank, traits.dual_side, traits.grouping, update, traits.main_loop, traits.scales,
         traits.output_scales, consumers, threads, shared, traits.segment_axis, traits.segments, traits.heads,
-        len(traits.adapters), adapter_operands,
+        len(traits.adapters), adapter_operands, traits.exchange,
     )  # fmt: skip
 
 
@@ -240,6 +250,13 @@ def _check_fp32(precision: str, operands: tuple[TensorTraits, TensorTraits], ask
         raise ScheduleError("prefetch_gap must be 0 where an fp32 operand passes through registers")
     if asked.pipeline == "unspecialized" and converted_bytes(precision, operands[1]):
         raise ScheduleError(f"precision={precision!r} needs a producer to convert an operand; use another pipeline")
+
+
+def _check_exchange(traits: GemmTraits, padded: tuple[bool, bool], asked: Schedule) -> None:
+    if traits.scatters and asked.reduction:
+        raise ScheduleError(f"a scatter in the kernel cannot split K, as reduction={asked.reduction!r} does")
+    if not traits.scatters and padded[bool(asked.swap)]:
+        raise ScheduleError("rows that are still arriving cannot first be copied; use load='threads'")
 
 
 def _check_quantized_outputs(

@@ -18,6 +18,7 @@ from gemmsmith.backends.hopper.planning.fp32 import precision_of
 from gemmsmith.backends.hopper.planning.geometry import WARPGROUP, oriented
 from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
 from gemmsmith.backends.hopper.planning.rates import rates_of
+from gemmsmith.backends.hopper.planning.shifts import shifts_of
 from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, aligned_traits, both_traits_of
@@ -36,6 +37,8 @@ def best_plan(request: Request) -> Plan:
     gemm, gpu, asked, mode = request
     if asked.warps:
         raise ScheduleError("warps is for backend='triton'; the Hopper back end takes warp_tile")
+    if gemm.exchange and gemm.exchange.scatters and mode.reserved_sms:
+        raise ScheduleError(f"a scatter's late workers would take the SMs of reserve_sms({mode.reserved_sms})")
     if asked.pipeline == "simt":
         return simt.best_plan(request)
     if simt.is_wanted(request):
@@ -50,6 +53,8 @@ def best_plan(request: Request) -> Plan:
         return HopperSearch(Request(gemm, gpu, asked, mode)).best_plan()
     sides = "".join(reasons)
     if not loads_can_dequantize(gemm, sides):
+        if gemm.exchange and not gemm.exchange.scatters and "a" in sides:
+            raise ScheduleError(f"rows that are still arriving cannot first be dequantised, as {reasons['a']}")
         return after_dequantizing(gemm, reasons, best_plan(Request(gemm.with_dequantized(sides), gpu, asked, mode)))
     plan = best_plan(Request(gemm.dequantizing(sides), gpu, asked, mode))
     notes = (f"{side} is dequantised as it is loaded, because {why}" for side, why in reasons.items())
@@ -192,7 +197,13 @@ class HopperSearch(Search):
         return Details(
             raster,
             fields,
-            Launch("gemm", grid.workers * size, config.threads.total, size, config.shared.bytes),
+            Launch(
+                "gemm",
+                sum(shifts_of(gemm, grid)[1:]) * size,
+                config.threads.total,
+                size,
+                config.shared.bytes,
+            ),
             Launch("finish", 0, WARPGROUP, 1, config.shared.epilogue_bytes),
             copies,
             nbytes,

@@ -12,6 +12,7 @@ from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleEr
 
 _FRAGMENT_REGISTERS = {"mixed_input": 32, "split": 32, "tf32": 16, "ieee": 16}
 _QUANTIZING_REGISTERS, _TREE_REGISTERS = 32, 8
+_CHUNKS_TO_SCATTER = 2  # The sum, and what is being loaded of the other ranks'.
 _SPARE_REGISTERS, _COMFORTABLE_REGISTERS = 32, 56  # Further ones: the least, and enough never to spill.
 
 
@@ -76,6 +77,7 @@ def threads_of(
     producers = 0 if asked.pipeline == "unspecialized" else WARPGROUP if by_threads else WARP
     count = consumers * WARPGROUP + producers
     chunks_held = products * (asked.reduction in ON_CHIP_REDUCTIONS) + len(shared.tensors) - products - 2
+    chunks_held += _CHUNKS_TO_SCATTER * traits.scatters
     wanted = accumulators + _COMFORTABLE_REGISTERS + chunks_held * shared.chunk_n // 2
     wanted += _QUANTIZING_REGISTERS * bool(traits.bundled_outputs) + _TREE_REGISTERS * (asked.reduction == "tree")
 

@@ -43,6 +43,11 @@ class TensorTraits(NamedTuple):
     block_depth: int = 0
 
 
+class ExchangeTraits(NamedTuple):
+    kind: str
+    partial_dtype: torch.dtype
+
+
 class GemmTraits(NamedTuple):
     """All that a kernel config depends on, in the kernel's coordinates, where B is [N, K].
 
@@ -65,6 +70,11 @@ class GemmTraits(NamedTuple):
     heads: HeadForm | None = None  # Of the last output, if it passes through a rotary.
     adapters: tuple[tuple[TensorTraits, TensorTraits], ...] = ()  # The operands of each.
     precision: str | None = None
+    exchange: ExchangeTraits | None = None
+
+    @property
+    def scatters(self) -> bool:
+        return bool(self.exchange and self.exchange.kind == "scatter")
 
     @property
     def bundled_outputs(self) -> int:
@@ -163,6 +173,7 @@ def traits_of(whole: Gemm) -> GemmTraits:
         _heads_of(segments),
         tuple([traits_of(adapter).operands for adapter in whole.adapters]),
         whole.precision,
+        ExchangeTraits(whole.exchange.kind, whole.exchange.partial_dtype) if whole.exchange else None,
     )
 
 

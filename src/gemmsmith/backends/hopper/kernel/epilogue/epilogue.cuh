@@ -6,6 +6,8 @@
 #include "epilogue/input_stream.cuh"
 #include "epilogue/inputs.cuh"
 #include "epilogue/outputs.cuh"
+#include "exchange/gather.cuh"
+#include "exchange/scatter.cuh"
 #include "expression.cuh"
 #include "maps.cuh"
 
@@ -34,6 +36,8 @@ class Epilogue {
     if constexpr (SIDE_BY_SIDE) segment_ = warp_uniform(unit.segment);
     const Region output{unit.batch, 0, 0, int(unit.rows.end), int(unit.columns.end)};
     slice_ = output.shifted(coords_.first_row(unit), coords_.first_column(unit)).uniform();
+    if constexpr (GATHERS && INPUTS > 0) await_inputs(arguments_, unit);
+    if constexpr (SCATTERS) scatter_.move_to(arguments_, coords_, slice_);
     if (!maps_.serves(unit)) drain();  // The last group's stores are done with its maps.
     maps_.move_to(unit, coords_.thread);
     stream_.start(own(), maps_.current(), coords_, slice_, first, end);
@@ -42,6 +46,7 @@ class Epilogue {
 
   // After the main loop, before the first `store`.
   DEVICE void begin() {
+    if constexpr (SCATTERS) scatter_.await_parts(arguments_, coords_);
     if constexpr (vector_bytes_before<FIRST_OUTPUT>() > 0) {
       coords_.sync_warpgroup();  // The previous tile's vectors have been read.
       inputs_.for_each([&](auto& input, int) { input.begin(coords_); });
@@ -52,9 +57,43 @@ class Epilogue {
   DEVICE void store(u32 chunk, const AccumChunk& accum) {
     const Region region = slice_.chunk(chunk);
     const u32 arrived = stream_.acquire(coords_);
-    Chunk inputs[larger(INPUTS, 1)], outputs[OUTPUTS];
+    Chunk inputs[larger(INPUTS, 1)];
     inputs_.for_each(
         [&](auto& input, int number) { inputs[number] = input.read(own(), coords_, chunk, region, arrived); });
+    if constexpr (SCATTERS) scatter_chunk(chunk, region, accum, inputs);
+    else store_outputs(chunk, region, accum, inputs);
+  }
+
+  // After the last `store` of a unit, if there was any.
+  DEVICE void end() { stream_.finish(coords_); }
+
+  // After the last unit.
+  DEVICE void finish() {
+    if constexpr (SCATTERS) scatter_.signal(arguments_, coords_);
+    drain();
+  }
+
+ private:
+  DEVICE const Arguments& own() const { return arguments_.of_segment(segment_); }
+
+  // Shared memory must outlive TMA's reads of it.
+  DEVICE void drain() const {
+    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<0>();
+  }
+
+  // It is a template because only a scatter has `evaluate_part`.
+  template <class Sums>
+  DEVICE void scatter_chunk(u32 chunk, const Region& region, const Sums& accum, const Chunk* inputs) {
+    AccumChunk part;
+#pragma unroll
+    for (int value = 0; value < CHUNK_VALUES; ++value)
+      part.values[value] = evaluate_part(accum, inputs, own().scalars, value);
+    if (scatter_.sum_or_send(arguments_, coords_, region, part)) store_outputs(chunk, region, part, inputs);
+    else free_buffers(chunk);
+  }
+
+  DEVICE void store_outputs(u32 chunk, const Region& region, const AccumChunk& accum, const Chunk* inputs) {
+    Chunk outputs[OUTPUTS];
 #pragma unroll
     for (int value = 0; value < CHUNK_VALUES; ++value) evaluate(accum, inputs, own().scalars, outputs, value);
 
@@ -67,25 +106,17 @@ class Epilogue {
       else if constexpr (Matrix<INDEX>::ACCESS == Access::direct)
         Output<INDEX>::store_directly(own(), coords_, region, output);
     });
-    if (Shared::STAGING_BYTES > 0 && chunk % STAGING_BATCH == 0) {
-      if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<BATCHES - 1>();
-      coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous batch has left.
-      stream_.request(own(), maps_.current(), coords_, slice_);
-    }
+    free_buffers(chunk);
     if constexpr (STAGES_OUTPUTS) store_staged(chunk, outputs);
     if constexpr (Shared::BUNDLE_BYTES > 0) store_bundled(own(), coords_, slice_, chunk, outputs);
   }
 
-  // After the last `store` of a unit, if there was any.
-  DEVICE void end() { stream_.finish(coords_); }
-
-  // Shared memory must outlive TMA's reads of it.
-  DEVICE void drain() const {
-    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<0>();
+  DEVICE void free_buffers(u32 chunk) {
+    if (Shared::STAGING_BYTES == 0 || chunk % STAGING_BATCH > 0) return;
+    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<BATCHES - 1>();
+    coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous batch has left.
+    stream_.request(own(), maps_.current(), coords_, slice_);
   }
-
- private:
-  DEVICE const Arguments& own() const { return arguments_.of_segment(segment_); }
 
   // Calls `body.operator()<INDEX>(tile)` for the chunk at this place in the batch.
   template <class Body>
@@ -124,6 +155,7 @@ class Epilogue {
   EpilogueMaps maps_;
   Inputs<> inputs_;
   InputStream stream_;
+  Scatter scatter_;
   Region slice_;
   u32 batch_ = 0, segment_ = 0;
   float row_sum_;  // Of the bundle so far.

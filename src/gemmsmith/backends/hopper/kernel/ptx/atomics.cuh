@@ -1,4 +1,4 @@
-// PTX: counters and sums in global memory, ordered among all blocks of the GPU.
+// PTX: counters and sums in global memory, ordered among all blocks of the GPU, or beyond it where it says so.
 #pragma once
 #include "types.cuh"
 
@@ -24,6 +24,16 @@ DEVICE void store_release(u32* counter, u32 value) {
 }
 DEVICE void store_relaxed(u32* counter, u32 value) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+// These two meet with copy engines and with other GPUs.
+DEVICE u32 load_acquire_from_system(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+DEVICE void add_release_to_system(u32* counter, u32 value) {
+  asm volatile("red.release.sys.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
 // `red` returns nothing and so cannot acquire: those orders need `atom`.

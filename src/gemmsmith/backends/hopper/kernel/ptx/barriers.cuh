@@ -2,6 +2,7 @@
 #pragma once
 #include "config.cuh"
 #include "ptx/memory.cuh"
+#include "ptx/threads.cuh"
 
 DEVICE u64 nanoseconds() {
   u64 time;
@@ -19,6 +20,13 @@ DEVICE void spin_until(Done&& done) {
   } else {
     while (!done()) {}
   }
+}
+
+// A wait on something outside the kernel, which in any build ends it with an error after a while.
+template <class Done>
+DEVICE void spin_for(u64 timeout_ns, Done&& done) {
+  if (done()) return;
+  for (const u64 end = nanoseconds() + timeout_ns; !done();) fail_if(nanoseconds() > end);
 }
 
 DEVICE void barrier_initialize(u32 barrier, u32 arrivals) {

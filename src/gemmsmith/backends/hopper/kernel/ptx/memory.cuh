@@ -10,6 +10,7 @@ DEVICE u32 shared_base() {
 
 // Orders ordinary accesses to shared memory before those of TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy_in_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Global memory.
 
@@ -45,6 +46,12 @@ DEVICE void store_global_if(bool wanted, char* address, u32 bits) {
 DEVICE void store_global_pair_if(bool wanted, char* address, float first, float second) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }"
                ::"l"(address), "f"(first), "f"(second), "r"(u32(wanted)) : "memory");
+}
+
+DEVICE void load_global_pair_if(bool wanted, const char* address, u32& first, u32& second) {
+  first = second = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(first), "+r"(second) : "l"(address), "r"(u32(wanted)) : "memory");
 }
 
 DEVICE Words load_global_words_if(bool wanted, const char* address) {

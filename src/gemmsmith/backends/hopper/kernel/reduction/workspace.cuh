@@ -82,10 +82,10 @@ DEVICE AccumChunk sum_slots(const Workspace& workspace, const SplitPeers& peers,
 
 // Numbers the workers in the order in which they started. Blocks are dispatched in no promised
 // order, but the holder of a lower ticket is running or done, so waiting for it always ends.
-DEVICE u32 take_ticket(const Arguments& arguments) {
+DEVICE u32 take_ticket(u32* counter, u32 workers) {
   await_previous_kernel();
   if (thread_index() == 0 && BlockCoords::mine().rank() == 0) {
-    const u32 ticket = count_up_relaxed(arguments.counters, arguments.grid.workers);
+    const u32 ticket = count_up_relaxed(counter, workers);
     if constexpr (CLUSTER_BLOCKS == 1) store_shared(Shared::ticket(), ticket);
     else for (int rank = 0; rank < CLUSTER_BLOCKS; ++rank) store_remote(Shared::ticket(), rank, ticket);
   }

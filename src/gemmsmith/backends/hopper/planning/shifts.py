@@ -1,0 +1,20 @@
+"""Deals the tiles of a scatter to two shifts of workers, so that none waits while another rank's tiles lack one."""
+
+from typing import NamedTuple
+
+from gemmsmith.ir.gemm import Gemm
+from gemmsmith.planning.grid import Grid
+
+
+class Shifts(NamedTuple):
+    early_tiles: int
+    early_workers: int
+    late_workers: int
+
+
+def shifts_of(gemm: Gemm, grid: Grid) -> Shifts:
+    """Any other product has one shift."""
+    if not (gemm.exchange and gemm.exchange.scatters):
+        return Shifts(grid.tiles, grid.workers, 0)
+    own = grid.tiles // gemm.exchange.ranks
+    return Shifts(grid.tiles - own, min(grid.workers, grid.tiles - own), min(grid.workers, own))
