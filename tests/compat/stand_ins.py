@@ -124,8 +124,6 @@ def exact_product(a, b, layout="TN"):
 class Quantizer(SimpleNamespace):
     """It rounds nothing, and keeps what it was given as the result's `source`."""
 
-    rowwise_usage = True
-
     def quantize(self, tensor, *, out=None):
         return self.update_quantized(tensor, Float8TensorStorage() if out is None else out)
 

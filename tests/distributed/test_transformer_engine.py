@@ -9,6 +9,7 @@ import torch
 
 from gemmsmith.compat import transformer_engine as te
 from gemmsmith.compat.transformer_engine import UserBuffer, general_gemm
+from gemmsmith.runtime.settings import settings
 from tests.compat.stand_ins import CommOverlapType, Quantizer, exact_product, stored, values_of
 from tests.compat.test_transformer_engine import assert_near, gelu, through_gelu
 from tests.distributed.ranks import worlds
@@ -119,6 +120,17 @@ def test_bulk_overlap_gathers_beside_one_gradient_and_scatters_beside_the_other(
         assert_same(share, world.share(exact_product(weight, dy, "NN")))
 
 
+def test_a_product_beside_a_bulk_transfer_leaves_the_communicators_sms_free(world):
+    ub, reserved = UserBuffer((8, 8), BF16, world.communicator(reserved_sms=24), device="cpu"), []
+
+    def matmul(*arguments, **options):
+        reserved.append(settings.read().reserved_sms)
+
+    with mock.patch("gemmsmith.matmul", matmul):
+        general_gemm(*operands(world, "TN"), ub=ub, ub_type=AG, bulk_overlap=True)
+    assert reserved == [24] and settings.read().reserved_sms == 0
+
+
 def test_freeing_or_saving_a_view_leaves_the_buffer_alone(world):
     ub, view = filled(world, x := world.integers(8, 16))
     view.data = torch.empty(0)
@@ -139,6 +151,7 @@ def test_bad_input_is_named_and_nothing_is_sent(world):
         ({"B": x}, ValueError, "B must lie in the UserBuffer"),
         ({"B": ub.get_buffer(local_chunk=True), "out": None}, ValueError, "B must lie in the UserBuffer"),
         ({"A": view[:OUT, 0]}, ValueError, "A lies in the UserBuffer"),
+        ({"gelu": True, "gelu_input": view[..., :OUT]}, ValueError, "gelu_input lies in the UserBuffer"),
         ({"bulk_overlap": True}, ValueError, "B lies in the UserBuffer"),
         ({"ub": codes, "ub_type": RS, "bulk_overlap": True}, TypeError, "ub holds FP8"),
         ({"ub": communicator, "bulk_overlap": True}, ValueError, "bulk_overlap"),

@@ -22,7 +22,7 @@ def validate_gemm_scale(scale: float | None, required: bool) -> float:
 def checked_scale(name: str, scale: Any, required: bool = True, reason: str = "") -> float:
     if scale is None:
         return 1.0 if required else 0.0
-    if not isinstance(scale, numbers.Real):
+    if not isinstance(scale, (float, numbers.Real)):
         raise TypeError(f"{name} must be a real number or None, not {type(scale).__name__}")
     if not required and scale != 0:
         raise ValueError(f"{name} must be zero or None when {reason}, not {scale}")

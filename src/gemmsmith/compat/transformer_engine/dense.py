@@ -12,7 +12,7 @@ from gemmsmith.compat.transformer_engine.enums import DType, is_dtype
 from gemmsmith.compat.transformer_engine.epilogue import Epilogue, Terms, addend, multiply, preactivation_dtype
 from gemmsmith.compat.transformer_engine.operands import Product, product_of
 from gemmsmith.compat.transformer_engine.orders import in_any_dense_order
-from gemmsmith.compat.transformer_engine.outputs import quantization_of
+from gemmsmith.compat.transformer_engine.outputs import is_quantized, is_quantizer, quantization_of
 from gemmsmith.distributed import CommOverlapType, Communicator
 
 
@@ -71,10 +71,10 @@ def general_gemm(
         product = product_of(A, B, layout, shards=transfer.inner_shards(layout) if transfer else 1)
         shape, device, out_name = product.shape, product.device, "out"
         if transfer:
-            shape, kept = transfer.checked(product, out)
+            shape, kept = transfer.checked(product, out, gelu_input)
             if transfer.scatters_result:
                 out_name, out = "extra_output", extra_output
-                if transfer.buffer and hasattr(quantization_params, "rowwise_usage"):
+                if transfer.buffer and is_quantizer(quantization_params) and not is_quantized(out):
                     quantization_params = None  # TransformerEngine's modules offer one for the partial sums.
         quantization = quantization_of(quantization_params, out_name, out, shape, device)
         dtype, matrix = quantization.dtype("out_dtype", out_dtype), None

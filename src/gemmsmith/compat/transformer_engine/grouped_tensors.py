@@ -113,7 +113,7 @@ def _weights(given: Any, b: Grouped, layout: str) -> Matrix:
     weights = [operand_of(f"A[{index}]", one, layout == "TN", layout == "TN").matrix for index, one in enumerate(given)]
     first = weights[0]
     for index, weight in enumerate(weights):
-        if (type(weight), weight.shape, weight.dtype) != (type(first), first.shape, first.dtype):
+        if (is_plain(weight), weight.shape, weight.dtype) != (is_plain(first), first.shape, first.dtype):
             raise ValueError(f"A[{index}] must have the shape, dtype and format of A[0]")
         if weight.device != b.data.device:
             raise ValueError(f"A[{index}] is on {weight.device} and B on {b.data.device}; both must be on one device")

@@ -1,5 +1,6 @@
 """Turns `A`, `B` and a layout, which follow column-major cuBLAS, into the two matrices of `left @ right`."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ _LAYOUTS = {"TN": "B @ A.T", "NN": "B @ A", "NT": "B.T @ A"}
 class Operand(NamedTuple):
     matrix: Matrix  # Transposed if the layout says so.
     shape: tuple[int, ...]  # As it was given.
+    device: torch.device  # Asking a quantised matrix for this, or for its shape, takes microseconds.
     nominal_dtype: torch.dtype | None = (
         None  # Only for another library's tensor, whose dtype the caller did not choose.
     )
@@ -55,28 +57,31 @@ def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B"),
     """`shards` is how many tensors like B will be joined along the inner dimension."""
     check_layout(layout)
     name_a, name_b = names
-    right, a_shape, a_nominal = operand_of(name_a, a, layout == "TN", layout == "TN")
-    left, b_shape, b_nominal = operand_of(name_b, b, layout != "NT", layout == "NT")
-    if (device := left.device) != right.device:
-        raise ValueError(f"{name_a} is on {right.device} and {name_b} on {device}; both must be on one device")
-    if (inner := left.shape[1] * shards) != (right_shape := right.shape)[0]:
+    right, a_shape, a_device, a_nominal = operand_of(name_a, a, layout == "TN", layout == "TN")
+    left, b_shape, device, b_nominal = operand_of(name_b, b, layout != "NT", layout == "NT")
+    if device != a_device:
+        raise ValueError(f"{name_a} is on {a_device} and {name_b} on {device}; both must be on one device")
+    a_rows, a_width = math.prod(a_shape[:-1]), a_shape[-1]
+    depth, width = (a_width, a_rows) if layout == "TN" else (a_rows, a_width)
+    inner, leading = (math.prod(b_shape[:-1]), b_shape[-1:]) if layout == "NT" else (b_shape[-1], b_shape[:-1])
+    if inner * shards != depth:
         raise ValueError(
             f"{name_a} has shape {a_shape} and {name_b} has shape {b_shape}: layout={layout!r} is "
-            f"{_LAYOUTS[layout]}, whose inner sizes, {inner} and {right_shape[0]}, must be equal"
+            f"{_LAYOUTS[layout]}, whose inner sizes, {inner * shards} and {depth}, must be equal"
         )
-    if is_plain(left) and is_plain(right) and left.dtype != right.dtype:
+    left_is_plain, right_is_plain = is_plain(left), is_plain(right)
+    if left_is_plain and right_is_plain and left.dtype != right.dtype:
         if not (a_nominal or b_nominal):
             raise TypeError(f"{name_a} is {right.dtype} and {name_b} is {left.dtype}; both must have one dtype")
         common = torch.float32 if a_nominal and b_nominal else left.dtype if a_nominal else right.dtype
         left, right = left.to(common), right.to(common)
-    if is_plain(left) or is_plain(right):
-        dtype = left.dtype if is_plain(left) else right.dtype
+    if left_is_plain or right_is_plain:
+        dtype = left.dtype if left_is_plain else right.dtype
     elif a_nominal and b_nominal and a_nominal != b_nominal:
         dtype = torch.float32
     else:
         dtype = a_nominal or b_nominal or torch.bfloat16
-    shape = (*(b_shape[-1:] if layout == "NT" else b_shape[:-1]), right_shape[1])
-    return Product(left, right, layout, shape, dtype, device)
+    return Product(left, right, layout, (*leading, width), dtype, device)
 
 
 def operand_of(name: str, given: Any, rowwise: bool, transposed: bool) -> Operand:
@@ -84,10 +89,11 @@ def operand_of(name: str, given: Any, rowwise: bool, transposed: bool) -> Operan
         given = _picked(name, given, rowwise)
     given, kind = storage.unwrapped(name, given, rowwise)
     if kind in storage.READABLE:
-        return Operand(*storage.read(name, given, kind, rowwise, transposed), storage.nominal_dtype(given))
+        codes, shape = storage.read(name, given, kind, rowwise, transposed)
+        return Operand(codes, shape, codes._codes.device, storage.nominal_dtype(given))
     tensor, is_foreign = _admitted(name, given)
-    matrix = _matrix(name, tensor, rowwise)
-    return Operand(matrix.T if transposed else matrix, tuple(tensor.shape), tensor.dtype if is_foreign else None)
+    matrix, nominal = _matrix(name, tensor, rowwise), tensor.dtype if is_foreign else None
+    return Operand(matrix.T if transposed else matrix, tuple(tensor.shape), tensor.device, nominal)
 
 
 def _admitted(name: str, operand: Any) -> tuple[Matrix, bool]:

@@ -30,7 +30,10 @@ class Quantization(NamedTuple):
         if isinstance(self.out, gs.QuantizedTensor):
             result = self.out.copy_(result)
         elif self.out is not None:
-            self.out.quantize_(result) if self.quantizer is None else self.quantizer.quantize(result, out=self.out)
+            if self.quantizer is None:
+                self.out.quantize_(result)
+            else:
+                self.quantizer.quantize(result, out=self.out)
             result = self.out
         elif self.quantizer is not None:
             result = self.quantizer.quantize(result)
@@ -49,6 +52,10 @@ class Quantization(NamedTuple):
 NO_QUANTIZATION = Quantization()
 
 
+def is_quantizer(params: Any) -> bool:
+    return hasattr(params, "update_quantized")
+
+
 def is_quantized(out: Any) -> bool:
     return isinstance(out, gs.QuantizedTensor) or (checks.has_own_dequantize(out) and hasattr(out, "quantize_"))
 
@@ -60,7 +67,7 @@ def quantization_of(params: Any, name: str, out: Any, shape: Sequence[int], devi
     debugger = format = None
     if hasattr(params, "process_gemm_output"):
         debugger, params = params, params.parent_quantizer
-    if params is not None and not hasattr(params, "update_quantized"):
+    if params is not None and not is_quantizer(params):
         quantized.check_format("quantization_params", params, shape)
         format, params = params, None
     if out is None or not is_quantized(out):

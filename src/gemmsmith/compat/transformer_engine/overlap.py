@@ -68,16 +68,18 @@ class Transfer(NamedTuple):
         """Returns how many tensors like B make up the inner dimension."""
         return self.communicator.size if self.gathers and self.buffer is None and layout == "NT" else 1
 
-    def checked(self, product: Product, out: Any) -> tuple[tuple[int, ...], Tensor | None]:
+    def checked(self, product: Product, out: Any, gelu_input: Any) -> tuple[tuple[int, ...], Tensor | None]:
         """Returns the shape of this rank's result, and `extra_output` as a matrix if it takes what is sent."""
+        if self.buffer is not None and not self.scatters_result:
+            _check_apart(self.buffer, A=product.right, out=out, gelu_input=gelu_input)
         if self.buffer is not None and self.bulk:
-            return product.shape, self._checked_bulk(self.buffer, product, out)
+            return product.shape, self._checked_bulk(self.buffer, product)
         if len(product.shape) < 2:
             raise ValueError("with ub, B must have two dimensions or more")
         (rows, *rest), size = product.shape, self.communicator.size
         if self.gathers:
             shape = (rows * size, *rest) if self.buffer is None and product.layout != "NT" else product.shape
-            return shape, self._checked_gather(product, shape, out)
+            return shape, self._checked_gather(product, shape)
         if self.extra_output is None or out is not None:
             raise ValueError("ub_type=RS writes this rank's rows to extra_output; give that, and no out")
         if rows % size:
@@ -86,16 +88,16 @@ class Transfer(NamedTuple):
             )
         return (rows // size, *rest), None
 
-    def _checked_bulk(self, buffer: UserBuffer, product: Product, out: Any) -> Tensor | None:
+    def _checked_bulk(self, buffer: UserBuffer, product: Product) -> Tensor | None:
         if not self.gathers and buffer.is_fp8_ubuf():
             raise TypeError("ub holds FP8 codes, which bulk_overlap with ub_type=RS cannot sum; use a 16-bit buffer")
-        _check_apart(buffer, A=product.right, B=product.left, out=out)
+        _check_apart(buffer, B=product.left)
         if self.extra_output is None:
             return None
         sent = buffer.get_buffer(local_chunk=not self.gathers)
         return self._checked_copy(sent.shape, sent.device)
 
-    def _checked_gather(self, product: Product, shape: tuple[int, ...], out: Any) -> Tensor | None:
+    def _checked_gather(self, product: Product, shape: tuple[int, ...]) -> Tensor | None:
         b, shards = product.b, self.communicator.size if self.buffer is None else 1
         if self.buffer is not None:
             if not self.buffer._is_all_of(_memory(b)):
@@ -103,7 +105,6 @@ class Transfer(NamedTuple):
                     "with ub_type=AG, B must lie in the UserBuffer: call ub.copy_into_buffer(shard, local_chunk=True), "
                     "and pass ub.get_buffer(shape=...) at the gathered shape"
                 )
-            _check_apart(self.buffer, A=product.right, out=out)
         elif product.layout == "NT" and (block := _rows_in_a_block(b)) and product.tokens % block:
             raise ValueError(f"B has {product.tokens} rows, and to be gathered must have whole blocks of {block}")
         if self.extra_output is None:

@@ -4,6 +4,7 @@ Its classes are known by name, so that it need not be imported, and so that a cl
 another layout is not misread. Nothing is kept between calls, since its modules replace and free a tensor's parts.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -97,10 +98,10 @@ def read(name: str, tensor: Any, kind: str, rowwise: bool, transposed: bool) -> 
         raise lacking(name, rowwise)
     if not codes.ndim:
         raise ValueError(f"{name} must have at least one dimension")
-    sizes = codes.shape
-    shape = (*sizes[1:], sizes[0]) if layout.has_transposed_codes else tuple(sizes)
+    sizes = tuple(codes.shape)
+    shape = (*sizes[1:], sizes[0]) if layout.has_transposed_codes else sizes
     if len(sizes) != 2:
-        flat = (sizes[0], sizes[1:].numel()) if layout.has_transposed_codes else (sizes[:-1].numel(), sizes[-1])
+        flat = (sizes[0], math.prod(sizes[1:])) if layout.has_transposed_codes else (math.prod(sizes[:-1]), sizes[-1])
         codes = codes.reshape(flat)
     return as_quantized(name, layout, codes, scales, tensor._fp8_dtype, transposed), shape
 
@@ -125,12 +126,13 @@ def as_quantized(
     name: str, layout: Layout, codes: Tensor, scales: Tensor, dtype: Any, transposed: bool
 ) -> QuantizedTensor:
     """Wraps the stored parts of a matrix, or of a batch of them. Only swizzled scales are copied."""
-    codes, row = checked_codes(name, codes, dtype), ROWS[layout.format]
+    codes = checked_codes(name, codes, dtype)
     if layout.columnwise and not layout.has_transposed_codes:
         codes = codes.mT
     if codes.numel():
         scales = _held_scales(name, layout, codes.shape, checked_scales(name, layout, scales, codes.device))
     else:  # Nothing has set the scales of an empty tensor.
+        row = ROWS[layout.format]
         scales = codes.new_ones(row.scales_shape(codes.shape), dtype=row.scale_dtype)
     return wrap_parts((codes, scales), Form(layout.format, layout.columnwise != transposed))
 
@@ -151,16 +153,17 @@ def checked_scales(name: str, layout: Layout, scales: Tensor, device: torch.devi
 
 def _held_scales(name: str, layout: Layout, shape: torch.Size, scales: Tensor) -> Tensor:
     """Returns the scales with a row for each line of codes, or for each 128, and with no padding."""
-    batch, (used, whole) = shape[:-2], layout.scales_shapes(*shape[-2:])
+    (*batch, lines, length), given = shape, tuple(scales.shape)
+    used, whole = layout.scales_shapes(lines, length)
     is_flat = layout.swizzled or layout.format == "fp8"
-    if is_flat and scales.numel() == batch.numel() * whole[0] * whole[1]:
+    if is_flat and scales.numel() == math.prod(batch) * whole[0] * whole[1]:
         if not layout.swizzled:
             return scales.reshape(*batch, 1, 1)
-        (lines, blocks), tiled = (used[::-1], whole[::-1]) if layout.columnwise else (used, whole)
+        (_, blocks), tiled = (used[::-1], whole[::-1]) if layout.columnwise else (used, whole)
         return unswizzled(scales, tiled[1]).view(*batch, *tiled)[..., :lines, :blocks]
-    if (given := scales.shape[len(batch) :]) != used or is_flat:
+    if (given := given[len(batch) :]) != used or is_flat:
         if is_flat or len(given) != 2 or not (used[0] <= given[0] <= whole[0] and used[1] <= given[1] <= whole[1]):
-            raise ValueError(f"{name} has scales of shape {tuple(given)}, and for its codes must have {whole}")
+            raise ValueError(f"{name} has scales of shape {given}, and for its codes must have {whole}")
         scales = scales[..., : used[0], : used[1]]
     return scales.mT if layout.format == "fp8_group" or (layout.format == "mxfp8" and layout.columnwise) else scales
 
