@@ -19,7 +19,7 @@ from gemmsmith.runtime import cache
 from tests import idle, interpreter, simulator
 from tests.support import Backend
 
-SHARES = {"simulated": 0.125, "interpreted": 0.125}
+EMULATORS, QUICK_SHARE = {"simulated", "interpreted"}, 0.125
 HAS_GPU = torch.cuda.is_available()
 MUST_LAUNCH = pytest.StashKey[set]()  # Pairs of a back end and a kind of device. A launch on any one will do.
 
@@ -60,6 +60,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--examples", type=int, help="how many functions each property test draws")
     parser.addoption("--every-case", action="store_true", help="emulate and compile every case, not a sample")
+    parser.addoption("--share", type=float, default=1.0, help="with --every-case, keep this share of the slowest kinds")
 
 
 def _record_launches(name, method):
@@ -95,21 +96,22 @@ def _gpu_backend():
     return backends.gpu_of(torch.device("cuda", 0)).backends[0]
 
 
-def _left_out(items):
+def _left_out(items, config):
     """The simulator and the interpreter are slow, so each test gives them a fixed sample of its cases."""
-    yield from (item for item in items if item.get_closest_marker("every_case"))
-    cases = defaultdict(list)
+    is_quick = not config.getoption("--every-case")
+    yield from (item for item in items if is_quick and item.get_closest_marker("every_case"))
+    cases, share = defaultdict(list), QUICK_SHARE if is_quick else config.getoption("--share")
     for item in items:
         values = getattr(item, "callspec", None) and map(str, item.callspec.params.values())
-        for emulator in SHARES.keys() & set(values or ()) if "triton" not in item.path.parts else ():
+        for emulator in EMULATORS & set(values or ()) if "triton" not in item.path.parts else ():
             cases[item.path.name, item.originalname, emulator].append(item)
     for key, own in cases.items():
-        kept = math.ceil(SHARES[key[2]] * len(own))
+        kept = math.ceil(share * len(own))
         yield from random.Random(str(key)).sample(own, len(own) - kept)
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in () if config.getoption("--every-case") else _left_out(items):
+    for item in _left_out(items, config):
         item.add_marker(pytest.mark.skip(reason="runs with --every-case"))
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
@@ -155,6 +157,13 @@ def _untuned(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def sample(pytestconfig):
+    """Thins a list that is slow to go through: to one in `every`, or with --every-case to one in `at_most`."""
+    is_quick, share = not pytestconfig.getoption("--every-case"), pytestconfig.getoption("--share")
+    return lambda items, every, at_most=1: items[:: every if is_quick else round(at_most / share)]
 
 
 @pytest.fixture

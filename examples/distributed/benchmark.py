@@ -1,11 +1,13 @@
-"""Times both overlapped products against PyTorch's transfer and product, one after the other.
+"""Checks and times both overlapped products against PyTorch's transfer and product, one after the other.
 
 torchrun --standalone --nproc-per-node 8 examples/distributed/benchmark.py
 
+Each runs by the group's collectives and, on GPUs, over symmetric memory, where on Hopper it overlaps in its kernel.
 The default sizes are those of Llama-3-70B's MLP. Each time is the median of five rounds, on the slowest rank.
 """
 
 import argparse
+import itertools
 import os
 import time
 from functools import partial
@@ -19,9 +21,9 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--tokens", type=int, default=8192)
 parser.add_argument("--hidden", type=int, default=8192)
 parser.add_argument("--intermediate", type=int, default=28672)
-parser.add_argument("--chunks", type=int, nargs="+", default=[1, 2, 4, 8])
+parser.add_argument("--chunks", type=int, nargs="+", default=[1, 2, 4])
 parser.add_argument("--reserved-sms", type=int)
-parser.add_argument("--symmetric-memory", action="store_true")
+parser.add_argument("--symmetric-memory", action=argparse.BooleanOptionalAction, help="only that path, or the other")
 parser.add_argument("--repeats", type=int, default=10, help="calls in a round")
 options = parser.parse_args()
 
@@ -33,6 +35,8 @@ dist.init_process_group("nccl" if has_own_gpu else "gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
 if options.tokens % size or options.intermediate % size:
     parser.error(f"--tokens and --intermediate must be multiples of the {size} ranks")
+
+paths = sorted({False, has_own_gpu}) if options.symmetric_memory is None else [options.symmetric_memory]
 
 torch.manual_seed(rank)
 rows, inner = options.tokens // size, options.intermediate // size
@@ -78,18 +82,22 @@ def microseconds(call):
 
 def race(name, serial, operands, **settings):
     expected, baseline = serial().float(), microseconds(serial)
-    settings |= {"reserved_sms": options.reserved_sms, "symmetric_memory": options.symmetric_memory, "check": False}
-    for chunks in options.chunks:
-        call = partial(getattr(gs.distributed.Communicator(chunks=chunks, **settings), name), *operands)
-        assert (call() - expected).norm() < 0.02 * expected.norm()
-        ours, label = microseconds(call), name + (", bf16 partial sums" if "partial_dtype" in settings else "")
+    settings |= {"reserved_sms": options.reserved_sms, "check": False}
+    for is_symmetric, chunks in itertools.product(paths, options.chunks):
+        communicator = gs.distributed.Communicator(chunks=chunks, symmetric_memory=is_symmetric, **settings)
+        call = partial(getattr(communicator, name), *operands)
+        first, ours = call(), microseconds(call)
+        assert (first - expected).norm() < 0.02 * expected.norm(), "a wrong result"
+        assert torch.equal(first, call()), "other bits on another run"
+        label = name + (", bf16 partial sums" if "partial_dtype" in settings else "")
         if rank == 0:
-            print(f"{label:42} {chunks:6} {baseline:10.0f} {ours:10.0f} {baseline / ours:8.2f}")
+            path = "symmetric" if is_symmetric else dist.get_backend()
+            print(f"{label:42} {path:>9} {chunks:6} {baseline:10.0f} {ours:10.0f} {baseline / ours:8.2f}")
 
 
 if rank == 0:
     print(f"{size} ranks on {torch.cuda.get_device_name() if has_own_gpu else 'the CPU'}")
-    print(f"{'':42} {'chunks':>6} {'serial µs':>10} {'ours µs':>10} {'speed-up':>8}")
+    print(f"{'':42} {'path':>9} {'chunks':>6} {'serial µs':>10} {'ours µs':>10} {'speed-up':>8}")
 race("all_gather_matmul", gather_then_multiply, (x, gate_up.T))
 race("matmul_reduce_scatter", multiply_then_scatter, (hidden, down.T))
 race("matmul_reduce_scatter", multiply_then_scatter, (hidden, down.T), partial_dtype=torch.bfloat16)

@@ -78,6 +78,21 @@ def test_the_reserved_suite_compares_two_times(no_gpu, tmp_path):
     assert rows[0]["case"] in (tmp_path / "r.svg").read_text()
 
 
+def test_the_overlap_suite_says_what_it_needs(no_gpu, capsys):
+    assert main(["bench", "overlap"]) != 0
+    assert "needs a Hopper GPU" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_the_overlap_suite_feeds_and_drains_the_kernels(hopper, tmp_path, monkeypatch):
+    for name in ("TOKENS", "HIDDEN", "INNER"):
+        monkeypatch.setattr(overlap, name, 2048)
+    monkeypatch.setattr(overlap, "_TRIAL_BYTES", 1 << 16)
+    assert main(["bench", "overlap", "--seconds=0", "--json", str(tmp_path / "r.json")]) == 0
+    rows = json.loads((tmp_path / "r.json").read_text())["overlap"]
+    assert [row["transfer_us"] > 0 for row in rows] == [False, True, True, True] * 3
+
+
 def test_the_kernel_that_holds_sms_leaves_no_room_on_them():
     (plan,) = gs.explain(gs.matmul, *reserved.holding_operands("meta"), schedule=reserved.HOLDING, gpu="h100").plans
     (launch,) = plan.launches

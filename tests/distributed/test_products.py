@@ -1,4 +1,5 @@
 import copy
+import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 
 import gemmsmith as gs
 from gemmsmith.distributed import pipelines, transfers
+from gemmsmith.distributed.link import Options
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.runtime.settings import settings
 from tests.distributed import claims
@@ -146,6 +148,14 @@ def test_a_slowed_transfer_runs_during_a_product(world, gathers, backward):
     expected, loss = step(product(a, b).sum()), product(a, b).sum()
     kind = "all_to_all" if gathers == backward else "all_gather"
     assert torch.equal(claims.assert_overlaps(world, lambda: step(loss), kind), expected)
+
+
+@worlds(2)
+@pytest.mark.parametrize(("limit", "reserved"), [("", 32), ("8", 8), ("500", 66)])
+def test_by_default_they_are_as_many_as_nccl_may_take(world, limit, reserved):
+    h100 = mock.patch.object(torch.cuda, "get_device_properties", lambda _: mock.Mock(multi_processor_count=132))
+    with h100, mock.patch.dict(os.environ, NCCL_MAX_CTAS=limit):
+        assert Options().link(world.group, "a", torch.device("cuda", 0)).reserved_sms == reserved
 
 
 def test_sms_are_left_free_while_a_transfer_runs(world):

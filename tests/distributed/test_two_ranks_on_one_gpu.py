@@ -6,9 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gemmsmith import backends
-from gemmsmith.backends import copy_engines
 from gemmsmith.frontend.inductor.backend import BACKEND
+from gemmsmith.runtime import copy_engines
 from tests.distributed import claims, test_compiled
 from tests.distributed.ranks import worlds
 from tests.support import assert_same
@@ -32,7 +31,7 @@ def test_on_hopper_each_product_of_both_passes_overlaps_in_its_kernel(world):
     with mock.patch.object(copy_engines, "enqueue", wraps=copy_engines.enqueue) as enqueue:
         claims.assert_gather_is_exact(world, communicator, rows=(ROWS + 6,), k=40, n=24)
         claims.assert_scatter_is_exact(world, communicator, rows=(ROWS + 6,), k=24, n=40)
-    assert enqueue.call_count == 6 * backends.gpu_of(torch.device("cuda", 0)).runs_hopper
+    assert enqueue.call_count == 6 * copy_engines.can_meet_kernels(torch.device("cuda", 0))
 
 
 @worlds("symmetric")

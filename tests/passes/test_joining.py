@@ -469,7 +469,7 @@ def test_our_own_kernel_finishes_a_reduction(backend, operation, dimensions, sha
 
 
 @pytest.mark.parametrize("kind", ["norm", "quantised norm", "adapter", "adapters' gradient"])
-def test_the_kernels_of_norms_and_adapters_neither_spill_nor_serialise(kind, pytestconfig, monkeypatch, idle_gpu):
+def test_the_kernels_of_norms_and_adapters_neither_spill_nor_serialise(kind, sample, monkeypatch, idle_gpu):
     def weight(rows, columns):
         plain = torch.zeros(rows, columns, dtype=torch.bfloat16)
         return plain if kind == "norm" else gs.quantize(plain, "int4")
@@ -487,19 +487,17 @@ def test_the_kernels_of_norms_and_adapters_neither_spill_nor_serialise(kind, pyt
     joined = [plan for plan in plans if plan.gemm.has_row_sums or plan.gemm.adapters]
     listed = [one for plan in joined for one in backends.shortlist(plan, 16384)]
     assert listed
-    for plan in listed[:: 3 if pytestconfig.getoption("--every-case") else 20]:
+    for plan in sample(listed, 20, 3):
         compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("format", [None, "int4", "fp8_block"])
 @pytest.mark.parametrize("normalizes", [False, True])
-def test_the_kernels_of_heads_neither_spill_nor_serialise(normalizes, format, pytestconfig):
+def test_the_kernels_of_heads_neither_spill_nor_serialise(normalizes, format, sample):
     weights = [gs.quantize(meta(n, 4096), format) if format else meta(n, 4096) for n in (4096, 1024, 1024)]
     tensors = meta(1, 40, 4096), *weights, meta(1, 40, 128), meta(1, 40, 128), meta(128), meta(128)
     (plan,) = gs.explain(gs.fuse(attention_inputs(half_split, 128, normalizes)), *tensors, gpu="h100").plans
-    for listed in backends.shortlist(plan, 63 if format else 16384)[
-        :: 1 if pytestconfig.getoption("--every-case") else 10
-    ]:
+    for listed in sample(backends.shortlist(plan, 63 if format else 16384), 10):
         compiled_cleanly(listed)
 
 

@@ -9,7 +9,7 @@ import operator
 import torch
 from torch import Tensor
 
-from gemmsmith import Schedule, ScheduleError, backends, matmul
+from gemmsmith import Schedule, ScheduleError, matmul
 from gemmsmith.distributed import pieces
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.distributed.link import Link
@@ -19,6 +19,7 @@ from gemmsmith.formats.packing import scale_strides
 from gemmsmith.frontend.quantized import QuantizedTensor, is_plain, parts_of, wrap_parts
 from gemmsmith.frontend.signature import is_direct
 from gemmsmith.ir.exchange import Exchange
+from gemmsmith.runtime.copy_engines import can_meet_kernels
 from gemmsmith.runtime.settings import settings
 
 _LEAST_ROWS = 256  # Of a shard. Each piece reads the weight again, which fewer rows would not pay for.
@@ -32,8 +33,7 @@ def exchange_for(kind: str, link: Link, a: Rows, b: Operand, epilogue: Epilogue)
     rows = len(first) // link.size if scatters else len(first)
     if not isinstance(transfers, SymmetricMemory) or link.size == 1 or rows < _LEAST_ROWS:
         return None
-    gpu = backends.gpu_of(first.device)
-    if not gpu.runs_hopper or gpu.is_green or settings.batch_invariant or not is_direct():
+    if not can_meet_kernels(first.device) or settings.batch_invariant or not is_direct():
         return None
     if not (b.shape[1] and _can_scatter(a, b, epilogue) if scatters else first.shape[1]):
         return None

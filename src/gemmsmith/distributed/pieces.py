@@ -8,7 +8,6 @@ from torch import Tensor
 
 from gemmsmith.api.dense import product
 from gemmsmith.api.epilogues import activated
-from gemmsmith.backends.copy_engines import Copy, Move
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.distributed.rows import Operand
 from gemmsmith.frontend.calls import call
@@ -16,6 +15,7 @@ from gemmsmith.frontend.products import Terms, check_dtype, check_tensors, opera
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.exchange import SUM_RANKS, Exchange
 from gemmsmith.ir.program import Node
+from gemmsmith.runtime.copy_engines import Copy, Move
 
 SIGNAL_BYTES = 4
 

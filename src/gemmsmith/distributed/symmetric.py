@@ -6,6 +6,7 @@ kernels have a second stream and buffer, so that a transfer may run beside one.
 
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gemmsmith import internals
-from gemmsmith.backends import copy_engines
 from gemmsmith.distributed.transfers import Wait, as_bytes
+from gemmsmith.runtime import copy_engines
 
 _LEAST_BYTES = 2 << 20
 _SMS_FOR_BARRIERS = 2
@@ -33,11 +34,17 @@ class _Workspace:
             if torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("symmetric memory cannot grow during a capture; make the same call once before it")
             capacity = max(nbytes, 2 * self.capacity, _LEAST_BYTES)
-            buffer = internals.symmetric_buffer(capacity, self.stream.device)
-            torch.cuda.synchronize()  # The signals must be cleared before a peer raises one.
-            self.buffers.append((buffer, internals.rendezvous(buffer, group)))
+            # A handle keeps some of PyTorch's memory, which this thread may be taking from a CUDA graph's pool.
+            with ThreadPoolExecutor(1) as other_thread:
+                self.buffers.append(other_thread.submit(self._allocated, capacity, group).result())
             self.capacity = capacity
         return self.buffers[-1][1]
+
+    def _allocated(self, nbytes: int, group: dist.ProcessGroup) -> tuple[Tensor, Any]:
+        torch.cuda.set_device(self.stream.device)
+        buffer = internals.symmetric_buffer(nbytes, self.stream.device)
+        torch.cuda.synchronize()  # The signals must be cleared before a peer raises one.
+        return buffer, internals.rendezvous(buffer, group)
 
 
 _workspaces: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Workspace]] = weakref.WeakKeyDictionary()

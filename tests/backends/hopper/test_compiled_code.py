@@ -45,25 +45,25 @@ def compiled_cleanly(plan):
 
 
 @pytest.mark.parametrize("suite", [name for name in SUITES if name not in ("fused", "random")])
-def test_the_planners_kernels_neither_spill_nor_serialise(suite, pytestconfig):
+def test_the_planners_kernels_neither_spill_nor_serialise(suite, sample):
     plans = [plan for case in SUITES[suite] for plan in case.explained(case.operands("meta"), None, "h100").plans]
     distinct = list({plan.config: plan for plan in plans}.values())
-    for plan in distinct[:: 1 if pytestconfig.getoption("--every-case") else 5]:
+    for plan in sample(distinct, 5):
         compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("suite", ["fp32", "tf32", "tiny", "survey"])
-def test_nor_do_those_of_drawn_products(suite, pytestconfig):
-    cases = drawn(suite, 0)[:96][:: 7 if pytestconfig.getoption("--every-case") else 47]
+def test_nor_do_those_of_drawn_products(suite, sample):
+    cases = sample(drawn(suite, 0)[:96], 47, 7)
     for case in cases:
         for plan in case.explained(case.operands("meta"), None, "h100").plans:
             compiled_cleanly(plan)
 
 
 @pytest.mark.parametrize("kind", ["experts", "experts' gradient"])
-def test_nor_do_the_shortlisted_kernels_of_groups(kind, pytestconfig):
+def test_nor_do_the_shortlisted_kernels_of_groups(kind, sample):
     plans = backends.shortlist(plan_at(kind, 1024), 8 * 16384)
-    for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 5]:
+    for plan in sample(plans, 5):
         compiled_cleanly(plan)
 
 
@@ -167,11 +167,11 @@ def test_nor_where_two_warpgroups_share_a_block():
 
 
 @pytest.mark.parametrize("sizes", [(128, 8, 2048, 768), (64, 6, 4096, 1024)], ids=str)
-def test_nor_do_the_shortlisted_kernels_that_gather_for_gradients(sizes, pytestconfig):
+def test_nor_do_the_shortlisted_kernels_that_gather_for_gradients(sizes, sample):
     gathering = [plan for plan in survey._work(backward_call(4096, *sizes)).plans if "index" in plan.gemm.names]
     plans = [plan for own in gathering for plan in backends.shortlist(own, sizes[1] * 16384)]
     assert len(gathering) == 3
-    for plan in plans[:: 1 if pytestconfig.getoption("--every-case") else 10]:
+    for plan in sample(plans, 10):
         compiled_cleanly(plan)
 
 

@@ -39,6 +39,7 @@ from gemmsmith.cli.bench.cases import SUITES as DENSE_SUITES
 from gemmsmith.cli.bench.measure import measure, turn_seconds
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.cli.bench.workload import Workload
+from gemmsmith.runtime.copy_engines import can_meet_kernels
 
 SUITES: dict[str, Sequence[Workload]] = {
     **DENSE_SUITES,
@@ -295,7 +296,7 @@ def _run_reserved(bench: _Bench) -> Any:
 
 
 def _run_overlap(bench: _Bench) -> Any:
-    if not backends.gpu_of(torch.device("cuda", 0) if bench.device == "cuda" else torch.device("cpu")).runs_hopper:
+    if not can_meet_kernels(torch.device(bench.device, 0)):
         raise ValueError(f"the overlap suite needs a Hopper GPU, and this is a {bench.machine}")
     rows = list(overlap.rows(bench.request.seconds))
     _show(bench, "one of eight ranks, with the host for its peers", rows, report.overlap_table, report.plot_overlaps)

@@ -4,6 +4,7 @@ One GPU has no peer, so pinned host memory stands in for them. Its link is slowe
 moved: as much as makes the whole transfer take a given share of the product's time. The rest is already in place.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,14 +13,13 @@ import torch
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith.backends import copy_engines
-from gemmsmith.backends.copy_engines import Move
 from gemmsmith.cli.bench.workload import normal
 from gemmsmith.distributed import pieces
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.layout import dtype_name
-from gemmsmith.runtime import timing
+from gemmsmith.runtime import copy_engines, timing
+from gemmsmith.runtime.copy_engines import Move
 
 RANKS, TOKENS, HIDDEN, INNER = 8, 8192, 8192, 28672 // 8
 SHARES = {"a third": 1 / 3, "two thirds": 2 / 3, "all": 1.0}
@@ -128,7 +128,7 @@ def _measure(setting: _Setting, host: Tensor, seconds: float) -> Iterator[Overla
     yield Overlap(f"{setting.name}, its data all there", times["plain"], 0.0, times["ours"])
     bytes_per_us = _TRIAL_BYTES / timing.race({"transfer": moving(_TRIAL_BYTES)["transfer"]}, 0)["transfer"]
     for label, share in SHARES.items():
-        nbytes = min(setting.piece_bytes, round(share * times["plain"] * bytes_per_us / _PAGE) * _PAGE)
+        nbytes = min(setting.piece_bytes, math.ceil(share * times["plain"] * bytes_per_us / _PAGE) * _PAGE)
         raced = timing.race({"plain": [setting.plain], **moving(nbytes)}, seconds)
         yield Overlap(
             f"{setting.name}, moving for {label} of the time", raced["plain"], raced["transfer"], raced["both"]

@@ -73,6 +73,8 @@ class Rates(NamedTuple):
     mixed_input_crowding: float = 1.06  # How much of a further wave it costs to put two blocks on an SM.
     ring_filling: float = 2.35e5  # The bytes of a ring that delay its first stage by a microsecond.
 
+    scattered_values: float = 4.5e3  # That an SM sends or sums in a scatter. From one product over eight ranks.
+
     # fp32 steps.
     splitting: float = 0.114  # What a warpgroup takes besides its wgmmas, for a round of 64 rows by 32 of K,
     split_promotion: float = 0.00088  # and for each of its columns.

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from gemmsmith import backends
+
 
 class Copy(NamedTuple):
     target: int
@@ -17,6 +21,12 @@ class Move(NamedTuple):
     flag: int
     counter: int = 0
     least: int = 0
+
+
+def can_meet_kernels(device: torch.device) -> bool:
+    """Says whether kernels there can wait and signal. In a green context, the moves' stream would be another's."""
+    gpu = backends.gpu_of(device)
+    return gpu.runs_hopper and not gpu.is_green
 
 
 def enqueue(moves: Iterable[Move], stream: int) -> None:
