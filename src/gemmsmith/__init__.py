@@ -43,7 +43,7 @@ __all__ = [
     "tune",
     "warm",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:
@@ -67,15 +67,15 @@ def _prepare_for_saving(model: Any) -> None:
             prepare_for_saving(model)
 
 
-def _overlapping_pass() -> Any:
+def _overlapping_pass(graph: Any, symmetric_memory: bool) -> Any:
     """Loading the pass defines its operators, which a graph from Inductor's cache may name too."""
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_initialized()):
         return None
-    from gemmsmith.distributed.overlapping import overlap
+    from gemmsmith.distributed.overlapping import Overlap
 
-    return overlap
+    return Overlap.of(graph, symmetric_memory)
 
 
 _hooks.overlapping_passes.append(_overlapping_pass)

@@ -3,6 +3,7 @@
 PyTorch may change any of them in any release, so no other file names one, and tests/test_internals.py checks each.
 """
 
+import contextlib
 import datetime
 import functools
 import sys
@@ -393,6 +394,11 @@ def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
     """Returns how long a process group waits for its peers."""
     timeout: datetime.timedelta = group._get_backend(device).options._timeout
     return timeout
+
+
+def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Sets aside any dispatch modes for a block."""
+    return torch.utils._python_dispatch._disable_current_modes() if dispatch_mode_count() else contextlib.nullcontext()
 
 
 def group_named(name: str) -> Any:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel, parallelize_module
 
 import gemmsmith as gs
@@ -136,3 +136,25 @@ def assert_sequence_parallel_overlaps(world, shape, dimension, codegen=False, **
 @pytest.mark.parametrize(("shape", "dimension"), [((12, 8), 0), ((6, 3, 8), 0), ((1, 10, 8), 1), ((3, 10, 8), 1)])
 def test_gs_compile_overlaps_dtensors_gather_and_scatter(world, shape, dimension):
     assert_sequence_parallel_overlaps(world, shape, dimension, dynamic=shape[0] == 3)
+
+
+@pytest.mark.parametrize("hidden", [1, 3])
+def test_but_not_where_shards_are_uneven(world, hidden):
+    """A rank whose shard is empty or one wide has no product in its graph."""
+    torch.compiler.reset()
+    mesh, x, weight = DeviceMesh.from_group(world.group, "cpu"), world.integers(8, hidden), world.integers(8, hidden)
+    shards = [distribute_tensor(one, mesh, [Shard(1)], src_data_rank=None) for one in (x, weight)]
+    run = compiled_for(None, lambda x, weight: F.linear(x, weight).redistribute(placements=[Shard(0)]).to_local())
+    assert_same(run(*shards) + 0, world.share(x.double() @ weight.double().T))
+
+
+def test_nor_over_ranks_that_have_data_of_their_own(world):
+    """One rank alone compiles again for its new count of tokens."""
+    torch.compiler.reset()
+    mesh = DeviceMesh.from_group(world.group, "cpu")
+    weight = distribute_tensor(world.integers(8, 8), mesh, [Shard(0)], src_data_rank=None).requires_grad_()
+    run = compiled_for(None, lambda x: F.linear(x, weight.full_tensor(grad_placements=[Partial()])))
+    for counts in ((6, 6), (6, 7)):
+        x, weight.grad = world.integers(sum(counts), 8), None
+        run(x.split(counts)[world.rank].clone()).sum().backward()
+        assert_same(weight.grad.to_local() + 0, x.double().sum(0).expand(4, 8))

@@ -1,5 +1,6 @@
 """The kernels that wait and signal, with their moves, on simulated ranks whose pieces land late and out of order."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,11 +8,12 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmsmith as gs
 from gemmsmith import Schedule
 from gemmsmith.backends.hopper import driver
-from gemmsmith.backends.launcher import Launcher
+from gemmsmith.backends.hopper.launcher import HopperLauncher
 from gemmsmith.distributed import in_kernel, pipelines
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.distributed.rows import as_rows, plain
@@ -26,8 +28,8 @@ SMALL = {"tile": (64, 32, 64), "blocks": 3}
 @pytest.fixture
 def ranks(simulated, monkeypatch):
     """Makes ranks, which overlap in their kernels however few the rows."""
-    take, kept = Launcher._take_scratch, []  # A launch that is held outlives its call.
-    monkeypatch.setattr(Launcher, "_take_scratch", lambda *given: kept.append(take(*given)) or kept[-1])
+    enqueue, kept = HopperLauncher._enqueue, []  # A launch that is held outlives its call, and so must its tensors.
+    monkeypatch.setattr(HopperLauncher, "_enqueue", lambda *given: kept.append(given) or enqueue(*given))
     monkeypatch.setattr(in_kernel, "_LEAST_ROWS", 1)
     return lambda size: SimulatedRanks(size, driver.open_device(None))
 
@@ -74,7 +76,7 @@ def assert_scatters(ranks, operands, chunks=None, partial_dtype=None, c=None, dt
         (2, 130, 1, {"tile": (64, 32, 64), "cluster": (2, 2)}),
         (2, 70, 1, SMALL | {"pipeline": "unspecialized", "load": "threads"}),
         (3, 20, 1, {"tile": (64, 32, 64), "reduction": "linear", "blocks": 5}),
-        (2, 20, 1, {"tile": (64, 32, 64), "reduction": "buffers", "split_k": 2}),
+        (2, 20, 1, {"tile": (64, 32, 64), "reduction": "last_arrival", "split_k": 2}),
     ],
     ids=str,
 )
@@ -94,9 +96,26 @@ def test_rows_that_only_threads_can_load_are_not_copied_first(ranks):
     assert_gathers(ranks(2), [integers(9, 37) for _ in range(2)], integers(16, 40)[:, :37])
 
 
-def test_a_gather_that_the_kernel_refuses_is_finished_first(ranks):
+@pytest.mark.parametrize("fields", [{"load": "tma"}, {"reduction": "buffers", "split_k": 2}], ids=str)
+def test_a_gather_that_the_kernel_refuses_is_finished_first(ranks, fields):
     shards = [integers(9, 37) for _ in range(2)]
-    assert_gathers(ranks(2), shards, integers(16, 40)[:, :37], waits=False, load="tma")
+    assert_gathers(ranks(2), shards, integers(16, 40)[:, :37], waits=False, **fields)
+
+
+@pytest.mark.parametrize("format", [None, "fp8_row"])
+def test_a_gathers_results_are_matrices_of_their_own(ranks, format):
+    """A function may close over a tensor of their shape, and autograd lets them be changed in place."""
+    whole, weight, shift = integers(16, 128), integers(24, 128), integers(16, 24)
+    shards = (claims.quantized(whole, format) if format else whole).split(8)
+    epilogue = Epilogue(BF16, FP32, activation=lambda z: z + shift)
+
+    def gather(link, rank):
+        with FlopCounterMode(display=False) if rank else contextlib.nullcontext():
+            return pipelines.gather_and_multiply(link, as_rows("a", shards[rank]), weight.T, epilogue, True)
+
+    for result, gathered in (group := ranks(2)).run(gather):
+        assert_same(result, exact(gathered, weight.T) + shift)
+        assert group.waits and not result._is_view() and not gathered._is_view()
 
 
 @pytest.mark.parametrize(
@@ -106,7 +125,8 @@ def test_a_gather_that_the_kernel_refuses_is_finished_first(ranks):
         (4, 70, 2, BF16, SMALL),
         (3, 22, 2, FP16, {"tile": (16, 64, 64), "swap": True, "pipeline": "pingpong", "blocks": 2}),
         (2, 130, 1, None, {"tile": (64, 32, 64), "cluster": (2, 2), "distribution": "tile"}),
-        (2, 70, 1, None, {"tile": (128, 48, 64), "pipeline": "unspecialized", "store": "direct"}),
+        (2, 70, 1, None, {"tile": (128, 48, 64), "pipeline": "unspecialized"}),
+        (4, 64, 1, None, {"tile": (64, 48, 64), "store": "direct"}),
     ],
     ids=str,
 )
@@ -127,7 +147,12 @@ def test_each_rank_scales_its_own_part_and_adds_its_own_c(ranks):
     assert_scatters(ranks(2), operands, c=[integers(140, 40) for _ in range(2)], tile=(64, 32, 128), blocks=2)
 
 
-def test_what_a_scatter_cannot_do_in_its_kernel_is_cut_into_launches(ranks):
+def test_a_scatter_takes_an_operand_that_must_first_be_copied(ranks):
+    operands = [(claims.quantized(integers(128, 32), "fp8").T, integers(24, 128)) for _ in range(2)]
+    assert_scatters(ranks(2), operands)
+
+
+def test_what_a_scatter_cannot_do_in_its_kernel_is_cut_into_launches(ranks, monkeypatch):
     def is_in_kernel(link, rank, dtype=BF16, b=None, **fields):
         a, epilogue = as_rows("a", integers(8, 8, dtype=dtype)), Epilogue(dtype, dtype, schedule=Schedule(**fields))
         return bool(in_kernel.exchange_for("scatter", link, a, a.parts[0] if b is None else b, epilogue))
@@ -139,6 +164,8 @@ def test_what_a_scatter_cannot_do_in_its_kernel_is_cut_into_launches(ranks):
     for setting in (partial(gs.reserve_sms, 2), gs.batch_invariant):
         with setting():
             assert not any(ranks(2).run(is_in_kernel))
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    assert not any(ranks(2).run(is_in_kernel))
 
 
 def test_the_order_of_arrival_changes_no_bit(ranks):

@@ -1,7 +1,8 @@
 """The two overlaps as one launch each, over symmetric memory. Copy engines move the pieces while the kernel runs.
 
 A gather pulls from the peers' buffers, and a scatter pushes into them. The moves are enqueued after the kernel, so
-that they overlap with it even where all streams share one hardware queue.
+that they overlap with it even where all streams share one hardware queue. Dispatch modes are set aside, since
+one that skipped the launch, as selective checkpointing may, would leave the moves and the other ranks waiting.
 """
 
 import operator
@@ -9,7 +10,7 @@ import operator
 import torch
 from torch import Tensor
 
-from gemmsmith import Schedule, ScheduleError, matmul
+from gemmsmith import Schedule, ScheduleError, internals, matmul
 from gemmsmith.distributed import pieces
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.distributed.link import Link
@@ -17,7 +18,6 @@ from gemmsmith.distributed.rows import Operand, Rows
 from gemmsmith.distributed.symmetric import SymmetricMemory
 from gemmsmith.formats.packing import scale_strides
 from gemmsmith.frontend.quantized import QuantizedTensor, is_plain, parts_of, wrap_parts
-from gemmsmith.frontend.signature import is_direct
 from gemmsmith.ir.exchange import Exchange
 from gemmsmith.runtime.copy_engines import can_meet_kernels
 from gemmsmith.runtime.settings import settings
@@ -33,7 +33,7 @@ def exchange_for(kind: str, link: Link, a: Rows, b: Operand, epilogue: Epilogue)
     rows = len(first) // link.size if scatters else len(first)
     if not isinstance(transfers, SymmetricMemory) or link.size == 1 or rows < _LEAST_ROWS:
         return None
-    if not can_meet_kernels(first.device) or settings.batch_invariant or not is_direct():
+    if not can_meet_kernels(first.device) or settings.batch_invariant:
         return None
     if not (b.shape[1] and _can_scatter(a, b, epilogue) if scatters else first.shape[1]):
         return None
@@ -68,8 +68,8 @@ def gather_and_multiply(
     starts = [sum(map(_aligned, (exchange.chunks * size for size in sizes[:at]))) for at in range(len(sizes) + 1)]
     wholes = [torch.empty(exchange.pieces * size, dtype=torch.uint8, device=own.device) for size in sizes]
     signals = torch.zeros(exchange.signal_count, dtype=torch.int32, device=own.device)
-    first, gathered = exchange.rank * exchange.chunks, []
-    with link.transfers.shared(starts[-1], own.device) as peers:
+    first, gathered, fused = exchange.rank * exchange.chunks, [], _fused(epilogue, bool(shard.format))
+    with internals.unseen_by_dispatch_modes(), link.transfers.shared(starts[-1], own.device) as peers:
         for (part, strides), whole, start in zip(parts, wholes, starts, strict=False):
             gathered.append(whole.view(part.dtype).as_strided((exchange.pieces, *part.shape[1:]), strides))
             gathered[-1][first : first + exchange.chunks].copy_(part)
@@ -79,17 +79,18 @@ def gather_and_multiply(
         sources = [(whole.data_ptr(), peers.addresses(start), size) for whole, start, size in places]
         peers.meet()
         try:
-            result: Tensor | None = pieces.multiply_arriving(exchange, a, b, epilogue, signals)
+            result: Tensor | None = pieces.multiply_arriving(exchange, a, b, fused, signals)
         except ScheduleError:
             result = None
         finally:
             peers.move(pieces.gathering_moves(exchange, signals.data_ptr(), sources))
             peers.meet_after_moves()  # After that, this rank's buffer may be written again.
     if result is None:
-        result = matmul(a, b, **epilogue.keywords())
+        result = matmul(a, b, **fused.keywords())
     if keep and isinstance(a, QuantizedTensor):
         a = shard._replace(parts=(a.codes.flatten(0, 1), a.scales.flatten(0, 1))).operand()
-    return result.flatten(0, -2), a if keep else None
+    # Autograd would not let a view be changed in place.
+    return _finished(result.flatten(0, -2).detach(), fused, epilogue), a.detach() if keep else None
 
 
 def multiply_and_scatter(
@@ -101,14 +102,22 @@ def multiply_and_scatter(
     signal_bytes = pieces.SIGNAL_BYTES * exchange.signal_count
     start, nbytes = _aligned(signal_bytes), len(exchange.foreign_turns) * exchange.slot_bytes(rows, columns)
     outbox, operand = torch.empty(nbytes, dtype=torch.uint8, device=device), a.operand()
-    # A function would be traced on every rank's rows, and may close over tensors that have only this rank's.
-    fused = epilogue.before_activation() if callable(epilogue.activation) else epilogue
-    with link.transfers.shared(start + nbytes, device) as peers:
+    fused = _fused(epilogue, True)
+    with internals.unseen_by_dispatch_modes(), link.transfers.shared(start + nbytes, device) as peers:
         buffers = peers.own[:signal_bytes].view(torch.int32).zero_(), outbox, peers.own[start : start + nbytes]
         addresses = outbox.data_ptr(), peers.addresses(start), peers.addresses(0)
         peers.meet()  # Every rank is now done with its inbox, and has cleared its flags.
         result = pieces.multiply_departing(exchange, operand, b, c, fused, buffers)
         peers.move(pieces.scattering_moves(exchange, rows, columns, *addresses))
+    return _finished(result, fused, epilogue)
+
+
+def _fused(epilogue: Epilogue, is_reshaped: bool) -> Epilogue:
+    """A function may close over tensors of the result's shape, so it stays out of a program that has another."""
+    return epilogue.before_activation() if is_reshaped and callable(epilogue.activation) else epilogue
+
+
+def _finished(result: Tensor, fused: Epilogue, epilogue: Epilogue) -> Tensor:
     finished: Tensor = result if fused is epilogue else epilogue._replace(bias=None).finish(result)
     return finished
 

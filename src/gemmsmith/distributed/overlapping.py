@@ -2,11 +2,15 @@
 
 DTensor's collectives work on the first dimension, so views and a shuffle of rows may stand between them and the
 product. A product treats all rows alike, and so those steps move to its other side.
+
+Each rank compiles alone, and the operators make other transfers than the collectives that they replace. So the pass
+keeps to groups whose ranks must have the same graph.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -14,7 +18,9 @@ from torch.fx import Graph, Node
 from gemmsmith.distributed.link import Options
 from gemmsmith.distributed.operators import Call
 from gemmsmith.frontend.inductor import graphs
+from gemmsmith.frontend.inductor.calls import hint
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.sharded import is_dtensor
 
 _GATHER, _SCATTER, _WAIT = (
     f"_c10d_functional.{name}" for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "wait_tensor")
@@ -22,13 +28,39 @@ _GATHER, _SCATTER, _WAIT = (
 _aten = torch.ops.aten
 
 
-def overlap(graph: Graph, is_ours: Callable[[Node], bool], symmetric_memory: bool) -> None:
-    """`is_ours` says whether a product would run on our kernels anyway."""
-    for node in list(graph.nodes):
-        if name_of(node) in ("mm", "addmm") and node.users and _can_overlap(node) and is_ours(node):
-            _gather_in(node, symmetric_memory)
-        elif name_of(node) == _SCATTER:
-            _scatter_in(node, is_ours, symmetric_memory)
+class Overlap(NamedTuple):
+    """The pass for one of Dynamo's graphs. Its `repr` is a part of the key in Inductor's cache."""
+
+    groups: tuple[str, ...]
+    symmetric_memory: bool
+
+    @staticmethod
+    def of(graph: Graph, symmetric_memory: bool) -> "Overlap":
+        """Takes the groups over which two DTensors are multiplied, unless some DTensor's shards differ in size."""
+        values = {node: value for node in graph.nodes if is_dtensor(value := node.meta.get("example_value"))}
+        meshes = [value.device_mesh for node, value in values.items() if _is_product(node)]
+        names = {mesh.get_group(axis).group_name for mesh in meshes for axis in range(mesh.ndim)}
+        return Overlap(tuple(sorted(names)) if all(map(_is_even, values.values())) else (), symmetric_memory)
+
+    def __call__(self, graph: Graph, is_ours: Callable[[Node], bool]) -> None:
+        """`is_ours` says whether a product would run on our kernels anyway."""
+        for node in list(graph.nodes) if self.groups else ():
+            if name_of(node) in ("mm", "addmm") and node.users and _can_overlap(node) and is_ours(node):
+                _gather_in(node, self)
+            elif name_of(node) == _SCATTER and node.args[3] in self.groups:
+                _scatter_in(node, is_ours, self.symmetric_memory)
+
+
+def _is_product(node: Node) -> bool:
+    return getattr(node.target, "__name__", node.target) in ("linear", "matmul", "mm", "addmm")
+
+
+def _is_even(tensor: Any) -> bool:
+    shards = [
+        (one.dim, tensor.device_mesh.size(axis)) for axis, one in enumerate(tensor.placements) if hasattr(one, "dim")
+    ]
+    counts = [math.prod(count for dimension, count in shards if dimension == at) for at in range(tensor.ndim)]
+    return all(hint(size) % count == 0 for size, count in zip(tensor.shape, counts, strict=True))
 
 
 def _can_overlap(product: Node) -> bool:
@@ -106,10 +138,10 @@ def _arguments(add: Callable[..., Node], a: Node, product: Node, collective: Nod
     return add(_aten.reshape.default, a, [-1, depth]), None, b, None, None, bias, depth, columns, 1.0, call.text
 
 
-def _gather_in(product: Node, symmetric_memory: bool) -> None:
+def _gather_in(product: Node, overlap: Overlap) -> None:
     wait, steps = _source_of_rows(graphs.operands_of(product)[0])
     gather: Any = wait.args[0] if name_of(wait) == _WAIT else None
-    if gather is None or name_of(gather) != _GATHER or len(gather.users) > 1 or not isinstance(gather.args[2], str):
+    if gather is None or name_of(gather) != _GATHER or len(gather.users) > 1 or gather.args[2] not in overlap.groups:
         return
     early = _readers_before(wait, product)
     if early is None:
@@ -117,7 +149,7 @@ def _gather_in(product: Node, symmetric_memory: bool) -> None:
     shard = gather.args[0]
     keep = any(user is not product for user in _final_readers(wait, _with_slices(steps)))
     with graphs.adding_for(product) as add:
-        arguments = _arguments(add, shard, product, gather, Options(None, None, False, symmetric_memory), keep)
+        arguments = _arguments(add, shard, product, gather, Options(None, None, False, overlap.symmetric_memory), keep)
         results = add(torch.ops.gemmsmith.all_gather_matmul.default, *arguments)
         result, gathered = (add(operator.getitem, results, at) for at in (0, 1))
         if keep:
@@ -154,7 +186,7 @@ def _final_readers(value: Node, between: set[Node]) -> list[Node]:
 def _scatter_in(scatter: Node, is_ours: Callable[[Node], bool], symmetric_memory: bool) -> None:
     whole: Any = scatter.args[0]
     (product, steps), waits = _source_of_rows(whole), list(scatter.users)
-    is_sum = scatter.args[1] == "sum" and isinstance(scatter.args[3], str) and [*map(name_of, waits)] == [_WAIT]
+    is_sum = scatter.args[1] == "sum" and [*map(name_of, waits)] == [_WAIT]
     if not (is_sum and name_of(product) == "mm" and _can_overlap(product) and is_ours(product)):
         return
     between = _with_slices(steps)

@@ -9,15 +9,15 @@ from gemmsmith.passes.steps import Allocate, Launch, Step, View
 
 
 def with_exchange(lowered: Lowered, exchange: Exchange) -> Lowered | None:
-    """Returns None unless the program is one product into a new tensor. Any other step would not wait for a piece."""
+    """Returns None unless the program ends in one product. Nothing may precede a gather's, since it would not wait."""
     work = [step for step in lowered.steps if not isinstance(step, Allocate | View)]
-    if len(work) != 1 or not isinstance(launch := work[0], Launch) or not isinstance(launch.kernel, Gemm):
+    if not work or not isinstance(launch := work[-1], Launch) or not isinstance(launch.kernel, Gemm):
         return None
-    if not (gemm := _in_pieces(launch.kernel, exchange)):
+    if (len(work) > 1 and not exchange.scatters) or not (gemm := _in_pieces(launch.kernel, exchange)):
         return None
     buffers = dict(zip(exchange.names, range(lowered.inputs - len(exchange.names), lowered.inputs), strict=True))
     exchanging = launch._replace(kernel=gemm, tensors=(launch.tensors[0] | buffers,))
-    steps = [exchanging if step is launch else _with_own_rows(step, exchange) for step in lowered.steps]
+    steps = [exchanging if step is launch else _with_own_rows(step, launch, exchange) for step in lowered.steps]
     return Lowered.of(steps, lowered.inputs, lowered.outputs)
 
 
@@ -44,9 +44,9 @@ def _in_pieces(gemm: Gemm, exchange: Exchange) -> Gemm | None:
     return replace(gemm, batch=batch, tensors=tuple(map(cut, gemm.tensors)), exchange=exchange)
 
 
-def _with_own_rows(step: Step, exchange: Exchange) -> Step:
-    """The result of a scatter, which is all that it allocates, has only this rank's rows."""
-    if not (exchange.scatters and isinstance(step, Allocate)):
+def _with_own_rows(step: Step, launch: Launch, exchange: Exchange) -> Step:
+    """The result of a scatter has only this rank's rows."""
+    if not (exchange.scatters and isinstance(step, Allocate) and step.slot in launch.written):
         return step
     rows, columns = step.layout.shape
     return step._replace(layout=step.layout._replace(shape=(rows // exchange.ranks, columns)))

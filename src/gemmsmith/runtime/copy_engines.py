@@ -1,5 +1,6 @@
 """Copies that wait for a kernel's count or set its flag. They need no SM, and so run beside a kernel that has all."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,9 +25,12 @@ class Move(NamedTuple):
 
 
 def can_meet_kernels(device: torch.device) -> bool:
-    """Says whether kernels there can wait and signal. In a green context, the moves' stream would be another's."""
+    """Says whether kernels there can wait and signal.
+
+    In a green context the moves' stream would be another context's. After a blocking launch they would be too late.
+    """
     gpu = backends.gpu_of(device)
-    return gpu.runs_hopper and not gpu.is_green
+    return gpu.runs_hopper and not gpu.is_green and os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
 
 
 def enqueue(moves: Iterable[Move], stream: int) -> None:

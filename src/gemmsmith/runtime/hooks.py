@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from torch import nn
+from torch import fx, nn
 
 # `gs.nn.convert` calls each with the module that it was given, after quantising its weights.
 after_quantizing: list[Callable[[nn.Module], None]] = []
 
-# `gs.compile` calls each before it compiles. It returns a pass that overlaps products with collectives, or None.
-overlapping_passes: list[Callable[[], Callable[..., None] | None]] = []
+# `gs.compile` calls each with Dynamo's graph and its option `symmetric_memory`. That returns None, or a pass that
+# overlaps products with collectives.
+overlapping_passes: list[Callable[[fx.Graph, bool], Callable[..., None] | None]] = []

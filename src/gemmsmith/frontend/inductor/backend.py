@@ -88,12 +88,13 @@ class Backend:
         if torch.device("meta") in devices:  # Folding would replace all their work by empty tensors.
             chosen["joint_graph_constant_folding"] = False
         gpus = sorted({repr(self._gpu_of(device)) for device in devices})
-        identity = repr((_source_digest(), gpus, target.batch_invariant, symmetric_memory)) if self._codegen else None
-        overlaps = [] if self._findings is not None else [*filter(None, (load() for load in hooks.overlapping_passes))]
+        makers = hooks.overlapping_passes if self._findings is None else ()
+        overlaps = [overlap for make in makers if (overlap := make(graph.graph, symmetric_memory))]
+        identity = repr((_source_digest(), gpus, target.batch_invariant, overlaps)) if self._codegen else None
 
         def overlap_and_carve(graph: fx.Graph) -> None:
             for overlap in overlaps:
-                overlap(graph, target.would_run_alone, symmetric_memory)
+                overlap(graph, target.would_run_alone)
             carve(graph, target, self._findings)
 
         passes: dict[str, Callable[[fx.Graph], None]] = {

@@ -104,8 +104,8 @@ class Axes(NamedTuple):
         sharings = [Sharing()]
         if self.both_traits[0].scatters or most_k < _LEAST_SHARED_K * min(_PLAIN_K, self.plain_k) // _PLAIN_K:
             return sharings
-        if not splits and (self.both_traits[0].grouping or self.mode.reserved_sms):
-            sharings.append(Sharing("last_arrival"))  # Groups stay one launch, and a second kernel takes every SM.
+        if not splits and (self.both_traits[0].grouping or self.both_traits[0].exchange or self.mode.reserved_sms):
+            sharings.append(Sharing("last_arrival"))  # Those stay one launch, and a second kernel takes every SM.
         elif not splits:
             sharings += [Sharing("buffers"), *[Sharing("cluster", count) for count in _CLUSTER_SPLITS] * in_clusters]
             sharings += [Sharing("local", MOST_CONSUMERS)] * (in_clusters and self.main_loop == "mixed_input")

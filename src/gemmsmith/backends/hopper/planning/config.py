@@ -255,6 +255,8 @@ def _check_fp32(precision: str, operands: tuple[TensorTraits, TensorTraits], ask
 def _check_exchange(traits: GemmTraits, padded: tuple[bool, bool], asked: Schedule) -> None:
     if traits.scatters and asked.reduction:
         raise ScheduleError(f"a scatter in the kernel cannot split K, as reduction={asked.reduction!r} does")
+    if asked.reduction in SECOND_KERNEL_REDUCTIONS:  # In a shared hardware queue, that would hold back the moves.
+        raise ScheduleError(f"a gather in the kernel cannot have the second kernel of reduction={asked.reduction!r}")
     if not traits.scatters and padded[bool(asked.swap)]:
         raise ScheduleError("rows that are still arriving cannot first be copied; use load='threads'")
 
