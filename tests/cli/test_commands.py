@@ -1,11 +1,12 @@
 import json
+import re
 
 import pytest
 import torch
 
 import gemmsmith as gs
 from gemmsmith.cli import doctor, main
-from gemmsmith.cli.bench import measure, reserved
+from gemmsmith.cli.bench import measure, overlap, reserved
 from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.reductions import SWEEPS
 from tests.support import meta
@@ -25,7 +26,8 @@ def test_bench_without_a_gpu_says_so_and_prints_plans_for_an_h100(no_gpu, tmp_pa
     assert main(["bench", "medium", "fused", "16x32x64:NT", *files]) == 0
     printed = capsys.readouterr().out
     assert "No GPU found" in printed
-    assert "1152x4096x8192 TN, bfloat16 -> bfloat16 on H100, hopper back end" in printed
+    plans = printed.split("The plans at full size, for an H100")[1]
+    assert re.search(r"1152x4096x8192 TN +hopper +1 +\d+x\d+x64 ", plans) and len(plans.splitlines()) < 35
     cases = json.loads((tmp_path / "r.json").read_text())["suites"]["shapes"]["cases"]
     assert [case["case"] for case in cases] == ["16x32x64 NT", "24x16x8 TN"]
     assert all(case["ratio"] == case["rival_us"] / case["us"] and 0 < case["error"] < 4e-3 for case in cases)
@@ -204,7 +206,7 @@ def test_doctor_names_a_feature_that_fails(no_gpu, monkeypatch, capsys):
 
 def test_bench_takes_a_back_end(no_gpu, capsys):
     assert main(["bench", "16x32x64", "--backend", "triton"]) == 0
-    assert "on H100, triton back end" in capsys.readouterr().out
+    assert " triton " in capsys.readouterr().out.split("for an H100")[1]
 
 
 def test_doctor_says_what_to_install(no_gpu, monkeypatch, capsys):

@@ -88,7 +88,7 @@ def test_grouped_fp8_is_checked_though_its_rival_computes_something_else(bench, 
     (case,) = bench("grouped-fp8")["suites"]["grouped-fp8"]["cases"]
     assert 0 < case["error"] < 4e-3 and case["rival_error"] is None
     printed = capsys.readouterr().out
-    assert "8 groups along M of 32768x4096x7168" in printed and "32 groups along M of 8192x7168x2048" in printed
+    assert all(str(case) in printed.split("for an H100")[1] for case in command.SUITES["grouped-fp8"])
 
 
 def test_finished_suites_outlive_a_failure(bench, monkeypatch, tmp_path):

@@ -118,8 +118,9 @@ def run(request: Request) -> None:
             for name, figures in _run_ratios(bench, groups):
                 results.setdefault("suites", {})[name] = figures
                 _save(results, request.json)  # A run that is cut short keeps its finished suites.
-    if device == "cpu" and any(groups.values()):
-        _print_plans(chain(*groups.values()), request)
+    if device == "cpu" and (cases := [*chain(*groups.values())]):
+        with gs.batch_invariant(request.batch_invariant):
+            _print(console, report.plan_table(cases, _explained(cases, request.schedule, "h100")))
 
 
 def _groups(request: Request) -> dict[str, Sequence[Workload]]:
@@ -352,9 +353,3 @@ _SOLITARY_SUITES: dict[str, Callable[[_Bench], Any]] = {
     "host": _run_host,
 }
 SUITE_NAMES = (*(SUITES | draws.RANGES), *_SOLITARY_SUITES)
-
-
-def _print_plans(cases: Iterable[Workload], request: Request) -> None:
-    print("The plans at full size, for an H100:")
-    with gs.batch_invariant(request.batch_invariant):
-        print(*_explained(cases, request.schedule, "h100"), sep="\n\n")

@@ -95,6 +95,20 @@ def _in_words(figures: Mapping[str, float]) -> str:
     return "; ".join(f"{name} {figure:{'.0f' if name == 'cases' else '.3f'}}" for name, figure in figures.items())
 
 
+def plan_table(cases: Sequence[Workload], explanations: Sequence[Any]) -> Table:
+    """Sums up what a GPU would run, for a machine that has none."""
+    table = _table("The plans at full size, for an H100", ("case", "back end", "launches", "tile", "µs", "TFLOP/s"))
+    for case, explanation in zip(cases, explanations, strict=True):
+        plans = explanation.plans
+        us, longest = sum(plan.estimated_us for plan in plans), max(plans, key=lambda plan: plan.estimated_us)
+        launches, tile = sum(len(plan.launches) for plan in plans), "x".join(map(str, longest.schedule.tile or "-"))
+        table.add_row(
+            str(case), longest.schedule.backend, str(launches), tile, f"{us:.1f}", f"{case.flops / us / 1e6:.0f}"
+        )
+    table.caption = "These are estimates. `gemmsmith explain MxNxK` shows a whole plan."
+    return table
+
+
 def bandwidth_table(title: str, rows: Sequence[Pass]) -> Table:
     table = _table(title, ("format", "µs", "GB/s", "of floor", "error"))
     for format, us, nbytes, floor_us, error in rows:
