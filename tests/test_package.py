@@ -17,7 +17,8 @@ from tests.support import no_launch
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "gemmsmith"
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if "```python" in page.read_text()]
 
 
 def test_the_wheel_is_pure_and_works_outside_the_checkout(tmp_path):
@@ -82,7 +83,7 @@ def test_docstring_examples(name):
 def test_the_examples_in_the_docs_run(page, native, monkeypatch, tmp_path):
     """A page that never asks for a GPU only plans, or runs on the CPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
-    if page.name == "quantized-models.md":
+    if "Qwen/" in page.read_text():
         monkeypatch.chdir(tmp_path)
         importlib.import_module("tests.compat.checkpoints.stand_ins").write_stand_ins(tmp_path)
     names = {}
@@ -94,3 +95,31 @@ def test_the_examples_in_the_docs_run(page, native, monkeypatch, tmp_path):
 def test_the_examples_run(path, native, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: native.device == "cuda")
     runpy.run_path(str(path))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    """Returns the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_every_relative_link_in_the_manual_resolves(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_readme_lists_every_page_and_the_sources_name_no_other():
+    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    assert set(re.findall(r"docs/[\w-]+\.md", (ROOT / "README.md").read_text())) == pages
+    sources = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    assert set(re.findall(r"docs/[\w-]+\.md", sources)) <= pages
