@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import random
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -65,17 +66,19 @@ class Repeated:
     One that has memory of its own keeps to one stream.
     """
 
-    plans = ()
-
-    def __init__(self, name, call, expected, launches=1, tolerance=0.0, stream=None):
-        self.name, self._call, self.launches, self.stream = name, call, launches, stream
-        self._first = [one.detach().clone() for one in tree_leaves(call())]
-        pairs = zip(self._first, tree_leaves(expected), strict=True)
-        is_near = all(relative_error(one, wanted) <= tolerance for one, wanted in pairs)
-        self.wrong = torch.tensor(not is_near, device=self._first[0].device)
+    def __init__(self, name, call, expected, launches=1, tolerance=0.0, stream=None, plans=()):
+        self.name, self.launches, self.stream, self.plans = name, launches, stream, plans
+        self._call, self._expected, self._tolerance, self._first = call, tree_leaves(expected), tolerance, []
+        self.wrong = torch.tensor(False, device=self._expected[0].device)
 
     def run(self):
-        for result, first in zip(tree_leaves(self._call()), self._first, strict=True):
+        results = tree_leaves(self._call())
+        if not self._first:
+            self._first = [result.detach().clone() for result in results]
+            errors = [relative_error(*pair) for pair in zip(self._first, self._expected, strict=True)]
+            self.wrong.fill_(not all(error <= self._tolerance for error in errors))
+            torch.get_device_module(self.wrong.device).synchronize()
+        for result, first in zip(results, self._first, strict=True):
             self.wrong.masked_fill_((result != first).any(), True)
 
 
@@ -100,8 +103,9 @@ def widened(arguments):
 
 def fused(name, function, *arguments, tolerance=0.02):
     call = gs.fuse(function)
-    launches = sum(len(plan.launches) for plan in gs.explain(call, *arguments).plans)
-    return Repeated(name, partial(call, *arguments), function(*widened(arguments)), launches, tolerance)
+    plans = gs.explain(call, *arguments).plans
+    launches = sum(len(plan.launches) for plan in plans)
+    return Repeated(name, partial(call, *arguments), function(*widened(arguments)), launches, tolerance, plans=plans)
 
 
 def with_gradients(function, *arguments):
@@ -246,14 +250,15 @@ def stress(device, calls, seed, largest=400):
     """The names of the cases that ever went wrong, and the least count of kernels launched."""
     draw, backend, cases = random.Random(seed), Backend("stressed", device), []
     torch.manual_seed(seed)
+    start = time.monotonic()
     for expected, op, args, kwargs in recipes(backend, draw, largest):
         with contextlib.suppress(gs.ScheduleError):  # Not every back end has every reduction.
             cases.append(Case(backend, expected + 0, op, *args, **kwargs))
-    backends.compile_all(plan for case in cases for plan in case.plans)
     cases += [*joined_cases(backend, draw, largest), AnyTokens(backend, draw, largest)]
     cases += graph_cases(backend, largest) if device == "cuda" else ()
     if copy_engines.can_meet_kernels(torch.device(device, 0)):
         cases += [exchange_case(backend, draw, kind, largest) for kind in ("gather", "scatter") * 2]
+    backends.compile_all(plan for case in cases for plan in case.plans)
     module, launches = torch.get_device_module(device), 0
     hog_stream, *streams = (module.Stream() for _ in range(5))
     big = backend.normal(*[4096 if device == "cuda" else 8] * 2)
@@ -267,6 +272,8 @@ def stress(device, calls, seed, largest=400):
         with module.stream(case.stream or draw.choice(streams)):
             case.run()
         launches += case.launches
+        if number % 20_000 == len(cases):
+            print(f"{number} calls, {launches} launches, {time.monotonic() - start:.0f} s", flush=True)
     module.synchronize()
     return [case.name for case in cases if case.wrong], launches
 

@@ -55,3 +55,6 @@ def test_the_readmes_figures_are_those_of_the_tables():
     quoted = re.findall(r"([\d.]+)×", readme.split("## Speed")[1].split("##")[0])
     means = [plot_headlines.figures(start)[0] for start in plot_headlines.HEADLINES]
     assert quoted and all(float(figure) in means for figure in quoted)
+    of_models = re.findall(r"([\d.]+)×", readme.split("### Whole models")[1].split("##")[0])
+    assert all(figure in (plot_headlines.DOCS / "performance.md").read_text() for figure in of_models)
+    assert set(plot_headlines.model_ratios().values()) & set(map(float, of_models))

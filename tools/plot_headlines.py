@@ -21,6 +21,24 @@ HEADLINES = {
     "MXFP4 at M ≤ 16": "MXFP4 weights, M ≤ 16 (bf16 cuBLAS)",
 }
 
+# Of the table of models: a row's first two cells, and a label for each of its ratios.
+MODELS = {
+    ("training, 2×4096 tokens", "Llama-3-8B"): ["training, Llama-3-8B"],
+    ("training, 2×4096", "Qwen3-30B-A3B"): ["training, Qwen3-30B-A3B"],
+    ("LoRA of rank 16, 2×4096", "Llama-3-8B"): ["LoRA, Llama-3-8B"],
+    ("prefill, 4096", "Llama-3-8B"): ["prefill, Llama-3-8B"],
+    ("decode, batch 1", "Llama-3-8B; Llama-3.2-1B"): ["decode, Llama-3-8B", "decode, Llama-3.2-1B"],
+    ("decode, batch 1", "Llama-3-8B in `int4`; MXFP4; `fp8_block`"): ["decode, Llama-3-8B in INT4"],
+}
+
+
+def model_ratios():
+    text, ratios = (DOCS / "performance.md").read_text(), {}
+    for cells, labels in MODELS.items():
+        row = re.search(rf"^\| {re.escape(' | '.join(cells))} \|[^|]*\|([^|]*)\|", text, re.MULTILINE)
+        ratios |= zip(labels, map(float, row[1].split(";")), strict=False)
+    return ratios
+
 
 def figures(start):
     """The geometric mean and the worst ratio of the first such row."""
@@ -28,17 +46,23 @@ def figures(start):
     return tuple(map(float, re.search(row, (DOCS / "performance.md").read_text(), re.MULTILINE).groups()))
 
 
-if __name__ == "__main__":
-    means, worst = zip(*map(figures, HEADLINES), strict=True)
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
-    axes, labels = figure.subplots(), list(HEADLINES.values())
-    bars = axes.barh(labels, means, color="#9ecae1", label="geometric mean")
+def draw_bars(axes, title, labels, ratios):
+    bars = axes.barh(labels, ratios, color="#9ecae1")
     axes.bar_label(bars, fmt="%.2f", padding=4)
-    axes.plot(worst, labels, "d", color="#08306b", markersize=4, label="worst case")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel("the rival's time over gemmsmith's, on an H100")
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+
+
+if __name__ == "__main__":
+    (means, worst), labels, models = zip(*map(figures, HEADLINES), strict=True), [*HEADLINES.values()], model_ratios()
+    figure = Figure(figsize=(8.5, 5.6), layout="constrained")
+    above, below = figure.subplots(2, sharex=True)
+    draw_bars(above, "Four layers of a model, against torch.compile in bf16", list(models), list(models.values()))
+    draw_bars(below, "Products, as a geometric mean", labels, means)
+    below.plot(worst, labels, "d", color="#08306b", markersize=4, label="worst case")
+    below.set_xlabel("the rival's time over gemmsmith's, on an H100")
+    below.legend(frameon=False, loc="upper right")
     figure.savefig(DOCS / "headlines.png", dpi=100)

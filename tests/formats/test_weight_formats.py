@@ -10,6 +10,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith import QuantizedTensor
 from gemmsmith.api.quantize import dequantize
+from gemmsmith.formats.table import FORMATS, multiply_as_codes
 from tests.formats.test_quantize import awkward, bits
 from tests.support import assert_same, no_launch, relative_error
 
@@ -178,3 +179,9 @@ INT4, NVFP4 = (gs.quantize(ONES, format) for format in ("int4", "nvfp4"))
 def test_bad_input_says_what_was_expected(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_fp8_in_blocks_shorter_than_a_round_is_not_multiplied_as_codes():
+    group = FORMATS["fp8_group"]
+    shorter = group._replace(scales=group.scales._replace(block=(1, 32)))
+    assert multiply_as_codes(group, group, 256) and not multiply_as_codes(shorter, group, 256)

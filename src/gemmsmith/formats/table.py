@@ -179,7 +179,8 @@ def multiply_as_codes(a: Format, b: Format, k: int) -> bool:
     """Says whether 8-bit tensor cores take these two operands, if their blocks run along K."""
     if "int8" in (a.name, b.name):
         return a.key == b.key == "int8" and k < INT8_DEPTH_LIMIT
-    return (a.is_fp8 or b.is_fp8) and all(one.is_fp8 or one.name in ("int4", "mxfp4") for one in (a, b))
+    rounds = [one for one in (a, b) if one.is_fp8 and one.block[1] >= 128]  # FP8's sums are scaled only so often.
+    return bool(rounds) and all(one in rounds or one.name in ("int4", "mxfp4") for one in (a, b))
 
 
 def format_named(name: Any, argument: str = "format") -> Format:

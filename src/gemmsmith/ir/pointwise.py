@@ -1,7 +1,7 @@
 """The operations of an epilogue. One row gives an operation all its forms.
 
 All values are floats, and truth is 1 or 0.
-A row named as in ATen, with ATen's arguments, is traced with no further code.
+`frontend/tracer/arithmetic.py` maps PyTorch's names to these rows.
 """
 
 import math

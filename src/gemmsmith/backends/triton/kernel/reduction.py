@@ -174,6 +174,7 @@ def combine(accum: tl.tuple, arguments: Arguments, unit: Unit, worker: tl.tensor
     elif C.reduction == "linear":
         accum, whole = _chain(accum, arguments, unit, worker - 1, worker, C)
     else:
+        tl.static_assert(C.reduction == "tree")
         accum, whole = _tree(accum, arguments, unit, worker, C)
     return accum, whole
 

@@ -145,8 +145,11 @@ class Scales<INDEX, true> {
     if (FOURS_PAY && in_fours_)
       return for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
         const u32 present = smaller(4, excess(last_row_ + 1, first_row(step) + row));
-        async_copy<16>(address(stage, word, row), column + 4ull * (present ? first_row(step) + row : 0),
-                       present * bytes);
+        const char* source = column + 4ull * (present ? first_row(step) + row : 0);
+        if (present % 4 == 0) return async_copy<16>(address(stage, word, row), source, present * bytes);
+#pragma unroll 1
+        for (u32 at = 0; at < 4; ++at)  // To compute-sanitizer, a partial copy at the end of memory overruns it.
+          async_copy<4>(address(stage, word, row + at), source + 4 * (at < present ? at : 0), at < present ? bytes : 0);
       });
     return for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
       const char* source = column + smaller(first_row(step) + row, last_row_) / BLOCK_ROWS * row_bytes_;
