@@ -67,12 +67,8 @@ def _can_overlap(product: Node) -> bool:
     b = value_of(graphs.operands_of(product)[1])
     has_bias = name_of(product) == "addmm"
     is_plain = not has_bias or (not product.kwargs and value_of(product.args[0]).shape == b.shape[1:])
-    return (
-        is_plain
-        and len(product.args) == 2 + has_bias
-        and b.is_floating_point()
-        and all(type(size) is int for size in b.shape)
-    )
+    is_static = all(type(size) is int for size in b.shape)
+    return is_plain and is_static and len(product.args) == 2 + has_bias and b.is_floating_point()
 
 
 def _source_of_rows(node: Node) -> tuple[Node, list[Node]]:
@@ -90,9 +86,8 @@ def _rearranged(node: Node) -> Any:
         split = source[0].args[0] if name_of(source[0]) == "getitem" else None
         if split is None or name_of(split) != "split":
             return None
-        in_order = [(name_of(one), *one.args) for one in source] == [
-            ("getitem", split, at) for at in range(len(value_of(split)))
-        ]
+        slices = [("getitem", split, at) for at in range(len(value_of(split)))]
+        in_order = [(name_of(one), *one.args) for one in source] == slices
         source, rank = split.args[0], value_of(node).ndim
         if not in_order or rank - 1 in (_dimension(split, 2) % rank, _dimension(node, 1) % rank):
             return None
@@ -129,11 +124,8 @@ def _reshaped(add: Callable[..., Node], matrix: Node, like: Node) -> Node:
 
 def _arguments(add: Callable[..., Node], a: Node, product: Node, collective: Node, options: Options, keep: bool) -> Any:
     b, (ranks, group) = graphs.operands_of(product)[1], collective.args[-2:]
-    bias, (depth, columns), dtype = (
-        product.args[0] if name_of(product) == "addmm" else None,
-        value_of(b).shape,
-        value_of(b).dtype,
-    )
+    bias = product.args[0] if name_of(product) == "addmm" else None
+    (depth, columns), dtype = value_of(b).shape, value_of(b).dtype
     call = Call(str(group), int(ranks), options, dtype, dtype, keep)  # type: ignore[arg-type]
     return add(_aten.reshape.default, a, [-1, depth]), None, b, None, None, bias, depth, columns, 1.0, call.text
 
@@ -196,9 +188,8 @@ def _scatter_in(scatter: Node, is_ours: Callable[[Node], bool], symmetric_memory
     options = Options(None, None, False, symmetric_memory, value_of(product).dtype)
     with graphs.adding_for(scatter) as add:
         a = _replayed(add, steps, graphs.operands_of(product)[0])
-        result = add(
-            torch.ops.gemmsmith.matmul_reduce_scatter.default, *_arguments(add, a, product, scatter, options, False)
-        )
+        arguments = _arguments(add, a, product, scatter, options, False)
+        result = add(torch.ops.gemmsmith.matmul_reduce_scatter.default, *arguments)
         waits[0].replace_all_uses_with(_reshaped(add, result, a))
     order = {node: place for place, node in enumerate(product.graph.nodes)}
     _erase_unused([waits[0], scatter, *sorted(between, key=order.__getitem__, reverse=True), product])
