@@ -46,6 +46,15 @@ def test_shapes_are_read_unseen_by_a_trace():
     assert [type(size) for size in seen] == [int] and traced(torch.ones(1)) == 2
 
 
+def test_a_dispatch_mode_misses_a_block_and_sees_what_follows():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        with internals.unseen_by_dispatch_modes():
+            x @ x
+        x @ x
+    assert counter.get_total_flops() == 16
+
+
 def test_a_zero_tensor_has_no_address():
     zero = torch._efficientzerotensor(3)
     assert internals.is_zero_tensor(zero) and not zero.data_ptr() and not internals.is_zero_tensor(torch.zeros(0))

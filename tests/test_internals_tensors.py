@@ -152,6 +152,10 @@ def test_timeout_of(group):
     assert internals.timeout_of(group, torch.device("cpu")).total_seconds() == 7
 
 
+def test_group_named(group):
+    assert internals.group_named(group.group_name) is group
+
+
 def test_symmetric_memory_has_the_names_that_we_call():
     """tests/distributed runs them on a GPU."""
     with pytest.raises(RuntimeError, match=r"(?i)device type"):
