@@ -161,9 +161,14 @@ def _seeded():
 
 @pytest.fixture
 def sample(pytestconfig):
-    """Thins a list that is slow to go through: to one in `every`, or with --every-case to one in `at_most`."""
+    """Thins a list that is slow to go through: to one in `every`, and --every-case adds one in `at_most`."""
     is_quick, share = not pytestconfig.getoption("--every-case"), pytestconfig.getoption("--share")
-    return lambda items, every, at_most=1: items[:: every if is_quick else round(at_most / share)]
+
+    def thinned(items, every, at_most=1):
+        more = every if is_quick else round(at_most / share)
+        return [item for place, item in enumerate(items) if place % every == 0 or place % more == 0]
+
+    return thinned
 
 
 @pytest.fixture

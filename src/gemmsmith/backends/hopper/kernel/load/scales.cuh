@@ -142,14 +142,13 @@ class Scales<INDEX, true> {
     const u32 word = thread % WORDS, number = first_word(step) + word;
     const u32 bytes = smaller(PER_WORD, excess(count_, number * PER_WORD)) * (4 / PER_WORD);
     const char* column = corner_ + (bytes ? number / SCALE_WORDS * word_bytes_ + number % SCALE_WORDS * 4 : 0);
-    if (FOURS_PAY && in_fours_)
+    // To compute-sanitizer, a copy of part of a four at the end of memory overruns it.
+    const bool splits_a_four = last_row_ % 4 != 3 && first_row(step) + ROWS - 1 > last_row_;
+    if (FOURS_PAY && in_fours_ && !splits_a_four)
       return for_each_own_row<THREADS, 4>(thread, [&](u32 row) {
-        const u32 present = smaller(4, excess(last_row_ + 1, first_row(step) + row));
-        const char* source = column + 4ull * (present ? first_row(step) + row : 0);
-        if (present % 4 == 0) return async_copy<16>(address(stage, word, row), source, present * bytes);
-#pragma unroll 1
-        for (u32 at = 0; at < 4; ++at)  // To compute-sanitizer, a partial copy at the end of memory overruns it.
-          async_copy<4>(address(stage, word, row + at), source + 4 * (at < present ? at : 0), at < present ? bytes : 0);
+        const bool is_present = first_row(step) + row <= last_row_;
+        async_copy<16>(address(stage, word, row), column + 4ull * (is_present ? first_row(step) + row : 0),
+                       is_present * 4 * bytes);
       });
     return for_each_own_row<THREADS, SPACING>(thread, [&](u32 row) {
       const char* source = column + smaller(first_row(step) + row, last_row_) / BLOCK_ROWS * row_bytes_;
