@@ -81,6 +81,7 @@ def run(rank, folder, codegen):
     dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=600), 2, rank)
     for wrap in (replicated, compiled_and_replicated, sharded, sharded_and_compiled):
         check(wrap, rank, codegen)
+    dist.barrier()  # Gloo aborts a rank that exits while its threads still hold work.
     dist.destroy_process_group()
 
 

@@ -182,6 +182,7 @@ def run(rank, folder):
     check_one_row_for_each_rank(mesh)
     check_another_variant()
     check_lora(mesh)
+    dist.barrier()  # Gloo aborts a rank that exits while its threads still hold work.
     dist.destroy_process_group()
 
 

@@ -70,6 +70,7 @@ def run(rank, file):
     mesh = dist.init_device_mesh("cpu", (2,))
     for recipe, compiled in ((None, True), ("fp8_block", False)):
         check_gradients(rank, mesh, recipe, compiled)
+    dist.barrier()  # Gloo aborts a rank that exits while its threads still hold work.
     dist.destroy_process_group()
 
 
