@@ -133,7 +133,7 @@ def _config(config: KernelConfig, epilogue: Graph, name: str, debug: bool) -> st
         **dict(zip(("BUNDLE_M", "BUNDLE_N"), shared.bundle, strict=True)),
         "CREW": shared.crew,
         "STAGING_BUFFERS": shared.staging_buffers,
-        "STAGING_BATCH": shared.staging_batch,
+        "STAGING_RUN": shared.staging_run,
         "THREADS": threads.total,
         "BLOCKS_PER_SM": threads.blocks_per_sm,
         "CONSUMER_REGISTERS": threads.consumer_registers,

@@ -76,7 +76,8 @@ class Adapters<true, A_INDEX, B_INDEX> {
     wgmma_fence();  // Orders earlier register accesses to the accumulators before the wgmmas.
 #pragma unroll
     for (int k = 0; k < ADAPTER_K; k += WGMMA_K)
-      for_each_wgmma([&]<int, int ROW_BLOCK>() { multiply_from_stage<A, B, 0, ROW_BLOCK>(accum, stage, coords, k, true); });
+      for_each_wgmma(
+          [&]<int, int ROW_BLOCK>() { multiply_from_stage<A, B, 0, ROW_BLOCK>(accum, stage, coords, k, true); });
     wgmma_commit();
     wgmma_wait<0>();
     pin(accum);

@@ -61,7 +61,8 @@ DEVICE constexpr u32 vector_bytes_before() {
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_row) values += WARP_M;
     if (INDEX < FIRST_OUTPUT && Matrix<INDEX>::ACCESS == Access::per_column) values += WARP_N;
     if (Matrix<INDEX>::ACCESS == Access::quantized) values += WARPGROUP / WARP;  // Each warp's maximum.
-    if (INDEX >= FIRST_OUTPUT && TRAITS[INDEX].partial == Partial::row_sum && Matrix<INDEX>::ACCESS == Access::per_column)
+    if (INDEX >= FIRST_OUTPUT && TRAITS[INDEX].partial == Partial::row_sum &&
+        Matrix<INDEX>::ACCESS == Access::per_column)
       values += WARPGROUP / WARP * CHUNK_N;  // Each warp's sums.
   });
   return values * sizeof(float);

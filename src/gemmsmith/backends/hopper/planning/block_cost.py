@@ -97,9 +97,9 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     filling = shared.stage_bytes / rates.ring_filling * (config.main_loop == "mixed_input")
     held = config.prefetch_gap + (config.on_chip_splits - 1) * (config.reduction == "local")  # Besides the newest.
     held += 2 * bool(_converting_bytes(config))
-    batches = -(-config.chunks // shared.staging_batch) * (config.store != "direct")
+    runs = -(-config.chunks // shared.staging_run) * (config.store != "direct")
     further = max(0, sum(tensor.access == "tma" for tensor in config.tensors[1 + config.products :]) - 1)
-    chunking = batches * rates.staged_batch / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
+    chunking = runs * rates.staged_run / teams + further * m * n / WGMMA_M / shared.chunk_n * rates.further_chunk
     chunking = chunking + (config.main_loop == "ieee") * config.products * m * n / rates.ieee_roundings / teams
     if config.exchange and config.exchange.kind == "scatter":  # Swapped, a thread moves its values one at a time.
         chunking = chunking + m * n * (1 + config.swap) / rates.scattered_values / teams

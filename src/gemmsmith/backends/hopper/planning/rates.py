@@ -132,7 +132,7 @@ class Rates(NamedTuple):
 
     # The epilogue.
     tile: float = 0.794
-    staged_batch: float = 0.089  # For each batch of chunks.
+    staged_run: float = 0.089  # For each run of chunks.
     staging_turn: float = 0.505  # Waiting for a buffer that an input matrix passes through too.
     further_chunk: float = 0.126  # For each chunk of each matrix but the first.
     sm_instructions: float = 2.72e5

@@ -48,7 +48,7 @@ class SharedMemory(NamedTuple):
     vector_bytes: int
     inbox_bytes: int
     group_bytes: int
-    staging_batch: int = 1  # How many chunks are staged between one pair of barriers.
+    staging_run: int = 1  # How many chunks are staged between one pair of barriers.
     stage_barriers: int = 2
 
     @property
@@ -140,11 +140,11 @@ def fit_shared_memory(
         if roomier.bytes > room:
             break
         fitting = roomier
-    return fitting._replace(staging_batch=_staging_batch(fitting, traits, most_buffers, asked.reduction))
+    return fitting._replace(staging_run=_staging_run(fitting, traits, most_buffers, asked.reduction))
 
 
-def _staging_batch(shared: SharedMemory, traits: GemmTraits, chunks: int, reduction: str | None) -> int:
-    """A batch needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers."""
+def _staging_run(shared: SharedMemory, traits: GemmTraits, chunks: int, reduction: str | None) -> int:
+    """A run needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers."""
     streams_inputs = any(
         tensor.access in _STAGED for tensor in shared.tensors[1 + traits.products : -len(traits.outputs)]
     )

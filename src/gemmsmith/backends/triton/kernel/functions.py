@@ -1,4 +1,4 @@
-"""The functions that `epilogue/operations.py` names. NaN and infinity behave as in PyTorch."""
+"""The functions that `ir/pointwise.py` names. NaN and infinity behave as in PyTorch."""
 
 import triton
 import triton.language as tl

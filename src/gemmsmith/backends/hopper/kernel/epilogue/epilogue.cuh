@@ -14,8 +14,8 @@
 class Epilogue {
   static constexpr bool STAGES_OUTPUTS = Shared::STAGING_BYTES > staging_bytes_before<FIRST_OUTPUT>();
   static constexpr bool STORES_BY_TMA = STAGES_OUTPUTS && STORE == Access::tma;
-  // Narrow chunks are staged STAGING_BATCH at a time, between one pair of barriers. Batches take turns in the buffers.
-  static constexpr int BATCHES = (STAGING_BUFFERS + (STAGING_BUFFERS < CHUNKS ? 0 : STAGING_BATCH - 1)) / STAGING_BATCH;
+  // Narrow chunks are staged a run at a time, between one pair of barriers. Runs take turns in the buffers.
+  static constexpr int RUNS = (STAGING_BUFFERS + (STAGING_BUFFERS < CHUNKS ? 0 : STAGING_RUN - 1)) / STAGING_RUN;
 
  public:
   DEVICE Epilogue(const Arguments& arguments, const ThreadCoords& coords)
@@ -112,35 +112,35 @@ class Epilogue {
   }
 
   DEVICE void free_buffers(u32 chunk) {
-    if (Shared::STAGING_BYTES == 0 || chunk % STAGING_BATCH > 0) return;
-    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<BATCHES - 1>();
-    coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous batch has left.
+    if (Shared::STAGING_BYTES == 0 || chunk % STAGING_RUN > 0) return;
+    if (STORES_BY_TMA && coords_.thread == 0) tma_wait_until_read<RUNS - 1>();
+    coords_.sync_warpgroup();  // This chunk's inputs have been read, and the buffers' previous run has left.
     stream_.request(own(), maps_.current(), coords_, slice_);
   }
 
-  // Calls `body.operator()<INDEX>(tile)` for the chunk at this place in the batch.
+  // Calls `body.operator()<INDEX>(tile)` for the chunk at this place in the run.
   template <class Body>
   DEVICE void for_each_staged_output(u32 place, Body&& body) const {
     for_each_index<FIRST_OUTPUT, TENSORS>([&]<int INDEX>() {
       if constexpr (Matrix<INDEX>::STAGED)
-        body.template operator()<INDEX>(Shared::staging<INDEX>(coords_.consumer, batch_ * STAGING_BATCH + place));
+        body.template operator()<INDEX>(Shared::staging<INDEX>(coords_.consumer, run_ * STAGING_RUN + place));
     });
   }
 
   DEVICE void store_staged(u32 chunk, const Chunk (&outputs)[OUTPUTS]) {
-    const u32 last = chunk % STAGING_BATCH;
+    const u32 last = chunk % STAGING_RUN;
     for_each_staged_output(
         last, [&]<int INDEX>(u32 tile) { StagedChunk<INDEX>::write(tile, coords_, outputs[INDEX - FIRST_OUTPUT]); });
-    if (last + 1 < STAGING_BATCH && chunk + 1 < CHUNKS) return;
+    if (last + 1 < STAGING_RUN && chunk + 1 < CHUNKS) return;
     if constexpr (STORES_BY_TMA) fence_async_proxy();  // Orders this thread's stores before TMA's reads.
-    coords_.sync_warpgroup();  // The whole batch is staged.
+    coords_.sync_warpgroup();  // The whole run is staged.
     if (!STORES_BY_TMA || coords_.thread == 0) {
 #pragma unroll
-      for (u32 place = 0; place < STAGING_BATCH; ++place)
+      for (u32 place = 0; place < STAGING_RUN; ++place)
         if (place <= last) send(place, slice_.chunk(chunk - last + place));
       if constexpr (STORES_BY_TMA) tma_commit_stores();
     }
-    if (++batch_ == BATCHES) batch_ = 0;
+    if (++run_ == RUNS) run_ = 0;
   }
 
   DEVICE void send(u32 place, const Region& region) const {
@@ -157,6 +157,6 @@ class Epilogue {
   InputStream stream_;
   Scatter scatter_;
   Region slice_;
-  u32 batch_ = 0, segment_ = 0;
+  u32 run_ = 0, segment_ = 0;
   float row_sum_;  // Of the bundle so far.
 };

@@ -1,4 +1,4 @@
-// The functions that `epilogue/operations.py` names. NaN and infinity behave as in PyTorch.
+// The functions that `ir/pointwise.py` names. NaN and infinity behave as in PyTorch.
 // Nothing is contracted into an FMA unless written so, which keeps the bits the same in every kernel.
 #pragma once
 #include "ptx/numbers.cuh"

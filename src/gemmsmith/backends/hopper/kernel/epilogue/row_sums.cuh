@@ -33,7 +33,8 @@ class RowSumOutput {
 
  private:
   // An even lane gets its upper row's sum, and an odd one its lower row's.
-  DEVICE static float add_along_rows(float total, const ThreadCoords& coords, const Region& region, const Chunk& terms) {
+  DEVICE static float add_along_rows(float total, const ThreadCoords& coords, const Region& region,
+                                     const Chunk& terms) {
     const auto term = [&](int value) {
       return int(Chunk::column(coords, value)) < region.columns ? terms.values[value] : 0.0f;
     };
@@ -63,7 +64,8 @@ class RowSumOutput {
     for (int first = 0; first < CHUNK_VALUES; first += 16) {
       float parts[8];
 #pragma unroll
-      for (int part = 0; part < 8; ++part) parts[part] = term(first + value_of(part)) + term(first + value_of(part) + 2);
+      for (int part = 0; part < 8; ++part)
+        parts[part] = term(first + value_of(part)) + term(first + value_of(part) + 2);
       const float of_warp = reduce_and_scatter<Sum, 4>(parts, coords.lane());
       const u32 column = Chunk::column(coords, first + value_of(coords.lane() / 4));
       if (column < CHUNK_N) store_shared(address(coords.warp(), column), bits_of(of_warp));

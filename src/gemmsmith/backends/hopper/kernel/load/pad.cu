@@ -8,7 +8,7 @@ struct Axis {
   u64 size, source_bytes, target_bytes;
 };
 
-// `padding.py` mirrors it.
+// `small.py` mirrors it.
 struct Arguments {
   const char* source;
   char* target;

@@ -57,7 +57,8 @@ struct Fragments {
           bits = from_e2m1(e2m1_pair(words[part], pair));
         } else {
           const u32 position = k + block * MX_BLOCK + Chunk::column(coords, 4 * pair);
-          bits = from_bytes<CODE>(load_shared<2>(tile + Tile::offset(first_row + Chunk::row(coords, 2 * lower), position)));
+          const u32 row = first_row + Chunk::row(coords, 2 * lower);
+          bits = from_bytes<CODE>(load_shared<2>(tile + Tile::offset(row, position)));
         }
         steps[2 * block + pair / 2].bits[pair % 2 * 2 + lower] =
             SCALED_BY_E4M3 ? multiply_pair<TYPE>(bits, nvfp4_factors(word >> 16 * block), pair / 2)
