@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gemmsmith as gs
-from gemmsmith.backends.hopper.planning.rates import RATES
+from gemmsmith.backends.hopper.planning.cost.rates import RATES
 from gemmsmith.cli.bench.cases import SUITES
 from gemmsmith.cli.bench.command import SUITES as ALL_SUITES
 from gemmsmith.cli.bench.draws import drawn

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from gemmsmith.backends.hopper.planning import rates as hopper
-from gemmsmith.backends.hopper.planning import simt_cost
-from gemmsmith.backends.hopper.planning.block_cost import block_cost_of
-from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.cost import rates as hopper
+from gemmsmith.backends.hopper.planning.cost import simt as simt_cost
+from gemmsmith.backends.hopper.planning.cost.block import block_cost_of
+from gemmsmith.backends.hopper.planning.cost.model import CostModel
+from gemmsmith.backends.hopper.planning.cost.tile import Worker, tile_cost_of
+from gemmsmith.backends.hopper.planning.cost.traffic import Traffic
 from gemmsmith.backends.hopper.planning.geometry import oriented
-from gemmsmith.backends.hopper.planning.tile_cost import Worker, tile_cost_of
-from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import traits_of
 from gemmsmith.backends.triton.planning import cost as triton
 from gemmsmith.cli.bench.cases import Case

@@ -11,7 +11,7 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.ir import program
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.runtime.settings import Settings
-from gemmsmith.runtime.watching import watching
+from gemmsmith.runtime.warming.watching import watching
 from tests.support import assert_close_with_gradients, assert_same, meta, no_launch
 
 ROUNDING = 2**-6  # A gradient passes several roundings to bf16.

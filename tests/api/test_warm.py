@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.planning.plan import Mode
-from gemmsmith.runtime import tuning, watching
+from gemmsmith.runtime import tuning
+from gemmsmith.runtime.warming import watching
 from tests.support import fp32_precision, h100_plan, meta
 
 WIDTH, MOST = 512, 700

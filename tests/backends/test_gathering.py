@@ -6,9 +6,10 @@ import torch
 import gemmsmith as gs
 from gemmsmith.frontend.calls import call
 from gemmsmith.planning.gpus import HOST
-from gemmsmith.runtime import between, survey
+from gemmsmith.runtime import between
 from gemmsmith.runtime.trial import Trial
-from gemmsmith.runtime.watching import watching
+from gemmsmith.runtime.warming import survey
+from gemmsmith.runtime.warming.watching import watching
 from tests.backends.hopper.test_schedules import label
 from tests.support import assert_same, ends, exact_groups, meta
 

@@ -101,7 +101,7 @@ def test_small_kernels_fill_what_the_caller_allocated(backend):
 
 @pytest.mark.no_launch
 def test_a_small_kernel_runs_on_the_back_end_that_is_asked_for(simulated, monkeypatch):
-    monkeypatch.setattr("gemmsmith.backends.hopper.small.bind", None)
+    monkeypatch.setattr("gemmsmith.backends.hopper.small.nodes.bind", None)
     node = Quantize((4, 32), torch.bfloat16, FORMATS["mxfp8"], torch.float8_e4m3fn)
     found = filled(node, values := simulated.normal(4, 32), backend="reference")
     expected = codec.quantized(values, node.format, node.code_dtype)

@@ -8,7 +8,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.hopper.planning.rates import RATES, rates_of
+from gemmsmith.backends.hopper.planning.cost.rates import RATES, rates_of
 from gemmsmith.planning.gpus import GPUS, MIB, described, in_green_context
 from gemmsmith.planning.plan import Mode
 from tests.support import h100_plan

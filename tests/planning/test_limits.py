@@ -7,7 +7,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.hopper import small
+from gemmsmith.backends.hopper.small import nodes as hopper_small
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.kernels import Combine, Dequantize, Quantize, QuantizeColumns, Route
 from gemmsmith.planning import limits
@@ -71,7 +71,7 @@ def test_no_back_end_takes_more_blocks_than_were_counted(rows, columns, monkeypa
     triton_small = pytest.importorskip("gemmsmith.backends.triton.small")
     counted, taken = [], []
     monkeypatch.setattr(limits, "_check", lambda what, blocks: counted.append(blocks))
-    monkeypatch.setattr(small, "_bind", lambda source, launch, *_: taken.append(launch.blocks))
+    monkeypatch.setattr(hopper_small, "bind_source", lambda source, launch, *_: taken.append(launch.blocks))
     monkeypatch.setattr(triton_small, "_bind", lambda kernel, blocks, *_: taken.append(blocks))
     nodes = [Route(rows, 2, columns, torch.int64, BF16), Combine(rows, 2, columns, BF16)]
     for name, format in FORMATS.items():
@@ -84,7 +84,7 @@ def test_no_back_end_takes_more_blocks_than_were_counted(rows, columns, monkeypa
                 nodes += [QuantizeColumns((5, rows, columns), BF16, format, dtype, (0, 0))] * (not format.is_mx)
     for node in nodes:
         limits.check_small_kernel(node)
-        small.bind(node, SimpleNamespace(torch_device=torch.device("meta")), True)
+        hopper_small.bind(node, SimpleNamespace(torch_device=torch.device("meta")), True)
         triton_small.bind(node, torch.device("meta"), GPUS["h100"])
         assert max(taken) <= counted.pop(), node
         taken.clear()

@@ -12,8 +12,8 @@ import pytest
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.runtime import background
-from gemmsmith.runtime.survey import kernels_for
+from gemmsmith.runtime.warming import background
+from gemmsmith.runtime.warming.survey import kernels_for
 from tests.support import meta, needs_nvrtc
 
 
@@ -66,7 +66,8 @@ def test_it_starts_only_if_it_is_on_and_has_a_core_to_spare(switch, cores, start
 
 SERVER = """
 import logging, os, sys, time, pytest, gemmsmith as gs
-from gemmsmith.backends.hopper import compiler, disk_cache
+from gemmsmith.backends.hopper import compiler
+from gemmsmith.backends import disk_cache
 from gemmsmith.planning.gpus import GPUS
 from tests import idle
 from tests.support import meta

@@ -11,9 +11,9 @@ from gemmsmith import backends
 from gemmsmith.api.explain import target_gpu
 from gemmsmith.ir.builder import LARGEST_SIZE
 from gemmsmith.planning.gpus import Gpu
-from gemmsmith.runtime.recorded import RecordedCall
-from gemmsmith.runtime.survey import kernels_for
-from gemmsmith.runtime.watching import Watched, watching
+from gemmsmith.runtime.warming.recorded import RecordedCall
+from gemmsmith.runtime.warming.survey import kernels_for
+from gemmsmith.runtime.warming.watching import Watched, watching
 
 
 def warm(max_tokens: int, *, gpu: str | None = None) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """Chooses a back end, and has it plan and bind. What is bound to a device once is then called with tensors."""
 
 import contextlib
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,8 +17,9 @@ from gemmsmith.backends.contexts import Green, contexts_of
 from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend
 from gemmsmith.backends.protocol import Runner as Runner
 from gemmsmith.backends.protocol import SmallRunner as SmallRunner
-from gemmsmith.backends.reference import REFERENCE, offsets_of, values_of, view
-from gemmsmith.ir.gemm import OFFSETS, Gemm
+from gemmsmith.backends.reference import REFERENCE
+from gemmsmith.backends.wrappers import after_dequantizing, checking_offsets
+from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Quantize, Route, SmallKernel
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_green_context
 from gemmsmith.planning.invariance import with_fixed_order
@@ -141,9 +141,8 @@ def candidate_plans(plan: Plan, asked: Schedule, mode: Mode, count: int) -> list
     """Returns the planner's own choice, and then its next best on that back end: `count` plans at most."""
     if plan.gpu.is_green:
         raise ValueError("tune times on its own stream, which has the whole GPU; call it outside the green context")
-    if (
-        plan.dequantized or mode.batch_invariant or plan.gemm.rotary or plan.gemm.exchange
-    ):  # A trial has no tables or peers.
+    needs_tables_or_peers = plan.gemm.rotary or plan.gemm.exchange  # A trial has neither.
+    if plan.dequantized or mode.batch_invariant or needs_tables_or_peers:
         return [plan]
     request = Request(plan.gemm, plan.gpu, with_implications(asked, plan.gemm.grouping), mode)
     return [plan, *backend_named(plan.schedule.backend).rivals(request, plan, count - 1)]
@@ -224,8 +223,8 @@ def bind(plan: Plan, device: torch.device) -> Runner:
     if plan.launches:
         plain = _of_plain_copies(plan)
         run = backend_named(plan.schedule.backend).bind(plain, device)
-        run = _after_dequantizing(run, plan, plain.gemm) if plan.dequantized else run
-    return _checking_offsets(run, plan) if plan.gemm.ragged else run
+        run = after_dequantizing(run, plan, plain.gemm) if plan.dequantized else run
+    return checking_offsets(run, plan) if plan.gemm.ragged else run
 
 
 def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode: Mode) -> SmallRunner:
@@ -254,41 +253,3 @@ def _do_nothing(*arguments: object) -> None:
 def _of_plain_copies(plan: Plan) -> Plan:
     sides = plan.dequantized
     return replace(plan, gemm=plan.gemm.with_dequantized(sides), dequantized="") if sides else plan
-
-
-def _after_dequantizing(run: Runner, plan: Plan, plain: Gemm) -> Runner:
-    gemm, names = plan.gemm, plan.gemm.names
-    copies = [operand for operand in plain.operands if operand.side in plan.dequantized]
-
-    def dequantize_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        named = dict(zip(names, tensors, strict=True))
-        for name, _, layout, *_ in copies:
-            values = values_of(gemm, named, gemm.named[name], layout.dtype)
-            named[name] = values.new_empty(layout.padded_bytes(gemm.batch) // layout.dtype.itemsize)
-            view(named[name], layout, gemm.batch).copy_(values)
-        run(plain.in_launch_order(named), scalars)
-
-    return dequantize_and_run
-
-
-def _checking_offsets(run: Runner, plan: Plan) -> Runner:
-    """Checks the offsets where the host can read them for free, or in a debug run. Kernels only clamp them."""
-    gemm = plan.gemm
-    assert gemm.ragged
-    place, size, on_host = gemm.names.index(OFFSETS), getattr(gemm, gemm.ragged.axis), plan.gpu in (HOST, INTERPRETER)
-    if not on_host and "GEMMSMITH_DEBUG" not in os.environ:  # Looking at each call would cost a microsecond.
-        return run
-
-    def check_and_run(tensors: Sequence[torch.Tensor], scalars: Sequence[float]) -> None:
-        offsets = tensors[place]
-        debug = os.environ.get("GEMMSMITH_DEBUG") == "1"
-        if on_host or (debug and not (offsets.is_cuda and torch.cuda.is_current_stream_capturing())):
-            ends = offsets_of(offsets, gemm).tolist()
-            for group, (begin, end) in enumerate(itertools.pairwise([0, *ends])):
-                if not begin <= end <= size:
-                    raise ValueError(
-                        f"offsets[{group}] is {end} and must be from {begin} to {size}: offsets are cumulative ends"
-                    )
-        run(tensors, scalars)
-
-    return check_and_run

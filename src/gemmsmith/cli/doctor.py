@@ -9,8 +9,7 @@ from importlib import import_module, metadata
 import torch
 
 import gemmsmith as gs
-from gemmsmith.backends import backend_named, gpu_of
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import backend_named, disk_cache, gpu_of
 from gemmsmith.cli.selftest import Checks, verify
 
 

@@ -10,7 +10,7 @@ import torch
 import gemmsmith as gs
 from gemmsmith import backends
 from gemmsmith.api.explain import target_gpu
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import disk_cache
 
 _EXAMPLE_TOKENS = 2  # With one, an input for each token looks like one for them all.
 

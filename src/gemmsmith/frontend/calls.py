@@ -21,7 +21,6 @@ from gemmsmith.frontend.sharded import call_sharded, is_dtensor
 from gemmsmith.frontend.signature import ambient_state, is_direct, settings_in, signature_of
 from gemmsmith.frontend.tracer.trace import record
 from gemmsmith.runtime import cache
-from gemmsmith.runtime.settings import for_this_call as for_this_call
 from gemmsmith.runtime.settings import settings
 
 _BY_NUMBERS = None, None  # The entry of a call whose key must have its numbers' values as well.

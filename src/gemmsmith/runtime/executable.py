@@ -14,6 +14,7 @@ from torch import Tensor
 from gemmsmith import backends, internals
 from gemmsmith.backends.contexts import following
 from gemmsmith.backends.memory import allocator, scales_allocator
+from gemmsmith.ir.exchange import Exchange
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import Strided, alignment_of
 from gemmsmith.ir.program import Program
@@ -24,11 +25,12 @@ from gemmsmith.passes.steps import Allocate, Launch, Step, TorchCall, View
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan
 from gemmsmith.planning.schedule import ScheduleError, from_text
-from gemmsmith.runtime import between, cache, watching
+from gemmsmith.runtime import between, cache
 from gemmsmith.runtime.overlap import OverlapCheck
 from gemmsmith.runtime.settings import Settings
 from gemmsmith.runtime.templates import templated
 from gemmsmith.runtime.tuning import plan_for
+from gemmsmith.runtime.warming import watching
 
 Executable = Callable[[Sequence[Tensor], Sequence[Any]], tuple[Tensor, ...]]  # Takes the tensors and the numbers.
 
@@ -50,7 +52,11 @@ def planned(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, gpu: Gpu | None = None,
     own_memory: bool = False, stores_directly: bool = True,
 ) -> Planned:  # fmt: skip
-    """Lowers and plans a program, for the tensors' own GPU unless one is given."""
+    """Lowers and plans a program, for the tensors' own GPU unless one is given.
+
+    If a Gemm cannot be planned, the program is lowered again without the sum, join or quantised result that stood in
+    the way.
+    """
     device = device_of(tensors)
     for node, tensor in zip(program.inputs, tensors, strict=True):
         if (tensor.dtype, tensor.ndim) != (node.dtype, node.ndim):
@@ -69,11 +75,8 @@ def planned(
 
     while True:
         lowered = templated(_lowered, (program, alignments, choices), integers)
-        lowered, plans = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode), can_join), {}
-        if program.exchange:
-            if not (exchanging := with_exchange(lowered, program.exchange)):
-                raise ScheduleError(f"a {program.exchange.kind} in the kernel needs one plain product of whole pieces")
-            lowered = exchanging
+        lowered = lowered.joined(lambda gemm: backends.can_list(gemm, gpu, asked, mode), can_join)
+        lowered, plans = _exchanging(lowered, program.exchange), {}
         for index, step in enumerate(lowered.steps):
             if isinstance(step, Launch) and isinstance(gemm := step.kernel, Gemm):
                 if gemm.is_sum and not can_join(gemm):
@@ -100,6 +103,14 @@ def _lowered(program: Program, alignments: Sequence[int | None], choices: Choice
         shape, strides = tuple(islice(left, node.ndim)), tuple(islice(left, node.ndim))
         inputs.append(Strided(shape, strides, node.dtype, alignment) if alignment else None)
     return lower(program, inputs, list(left), choices)
+
+
+def _exchanging(lowered: Lowered, exchange: Exchange | None) -> Lowered:
+    if not exchange:
+        return lowered
+    if exchanging := with_exchange(lowered, exchange):
+        return exchanging
+    raise ScheduleError(f"a {exchange.kind} in the kernel needs one plain product of whole pieces")
 
 
 def _hardest_to_quantize(step: Launch) -> Sequence[int]:

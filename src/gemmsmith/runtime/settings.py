@@ -1,4 +1,7 @@
-"""Process-wide settings. They are not thread-local, because autograd recomputes on threads of its own."""
+"""The settings that a call reads.
+
+A user's are process-wide, because autograd recomputes on threads of its own. Only `for_this_call` is thread-local.
+"""
 
 import threading
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from gemmsmith.backends import best_plan
-from gemmsmith.backends.hopper.disk_cache import folder
+from gemmsmith.backends.disk_cache import folder
 from gemmsmith.formats.table import E8M0
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import Layout, dtype_name

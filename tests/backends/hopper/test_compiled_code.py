@@ -7,7 +7,8 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith import backends
-from gemmsmith.backends.hopper import simt, small
+from gemmsmith.backends.hopper import simt
+from gemmsmith.backends.hopper.small import copies, nodes
 from gemmsmith.backends.hopper.source import gemm_source
 from gemmsmith.cli.bench.command import SUITES
 from gemmsmith.cli.bench.draws import drawn
@@ -19,8 +20,9 @@ from gemmsmith.ir.kernels import Quantize, QuantizeColumns, Route
 from gemmsmith.ir.layout import Layout
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import SPLIT_REDUCTIONS, STREAM_REDUCTIONS
-from gemmsmith.runtime import cache, survey
-from gemmsmith.runtime.watching import watching
+from gemmsmith.runtime import cache
+from gemmsmith.runtime.warming import survey
+from gemmsmith.runtime.warming.watching import watching
 from tests.api.test_moe import backward_call
 from tests.api.test_weight_products import PAIRS
 from tests.backends.hopper.test_schedules import PLAIN, VARIANTS, label
@@ -188,12 +190,12 @@ def test_nor_does_the_gradient_of_large_experts():
 @pytest.mark.parametrize("ids", [torch.int32, torch.int64])
 @pytest.mark.parametrize("tokens", [16, 16384])
 def test_nor_does_routing(tokens, ids):
-    for source in small.sources_of(Route(tokens, 8, 128, ids, torch.bfloat16)):
+    for source in nodes.sources_of(Route(tokens, 8, 128, ids, torch.bfloat16)):
         clean_ptx(source, "route")
 
 
 def test_nor_does_the_coded_sum_of_experts():
-    (source,) = small.sources_of(
+    (source,) = nodes.sources_of(
         Quantize((256, 256), torch.float32, FORMATS["fp8_block"], torch.float8_e4m3fn, top_k=2)
     )
     clean_ptx(source, "coded_combine")
@@ -203,7 +205,7 @@ def test_nor_does_the_coded_sum_of_experts():
 @pytest.mark.parametrize("name", ["fp8_group", "fp8_block", "mxfp4"])
 def test_nor_does_quantising_columns(name, dtype):
     format = FORMATS[name]
-    (source,) = small.sources_of(QuantizeColumns((256, 256), dtype, format, format.code_dtypes[0], (0, 256)))
+    (source,) = nodes.sources_of(QuantizeColumns((256, 256), dtype, format, format.code_dtypes[0], (0, 256)))
     clean_ptx(source, name)
 
 
@@ -211,7 +213,7 @@ def test_nor_does_quantising_columns(name, dtype):
 def test_nor_does_a_padded_copy(dtype):
     layout = Layout.of(dtype, (77, 201), (201, 1), (77 * 201,), 2)
     for own in (layout, layout.turned):
-        clean_ptx(small.pad_source(own), own)
+        clean_ptx(copies.pad_source(own), own)
 
 
 @pytest.mark.parametrize("fields", [fields for fields in VARIANTS if not {"blocks", "raster"} & set(fields)], ids=label)

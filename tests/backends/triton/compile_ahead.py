@@ -19,7 +19,7 @@ from gemmsmith.backends.triton import compiler, launcher, small
 from gemmsmith.formats.table import FORMATS
 from gemmsmith.ir.kernels import HeadForm, HeadNorm, QuantizeColumns, Reduce, Rotary, Rotation
 from gemmsmith.planning.gpus import GPUS
-from gemmsmith.runtime import survey
+from gemmsmith.runtime.warming import survey
 from tests.api.test_moe import backward_call
 from tests.backends.sass import disassembled, races_with_wgmmas
 from tests.support import meta

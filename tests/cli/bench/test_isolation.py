@@ -1,7 +1,7 @@
 import os
 from functools import partial
 
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import disk_cache
 from gemmsmith.cli.bench import isolation
 
 

@@ -1,12 +1,13 @@
 """The Hopper back end as a `Backend`. Its methods import the driver when they need it, since a CPU never does."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from gemmsmith.backends.hopper import compiler, launcher, routing, small
+from gemmsmith.backends.hopper import compiler, launcher, simt
 from gemmsmith.backends.hopper.planning import planner, traits, widening
+from gemmsmith.backends.hopper.small import nodes, routing
 from gemmsmith.backends.hopper.source import Source
 from gemmsmith.backends.protocol import Backend, Runner, SmallRunner, skeleton_obstacle
 from gemmsmith.ir.gemm import Gemm
@@ -22,6 +23,22 @@ def _open(device: torch.device) -> "Device":
     from gemmsmith.backends.hopper.driver import open_device
 
     return open_device(device)
+
+
+class _Launcher(Protocol):
+    """The module that configures and launches one of the two kernels of products."""
+
+    def source_of(self, plan: Plan) -> Source: ...
+
+    def sources_of(self, plan: Plan) -> list[Source]: ...
+
+    def bind(self, plan: Plan, device: "Device") -> Runner: ...
+
+
+def _launcher_of(plan: Plan) -> _Launcher:
+    if plan.schedule.pipeline == "simt":
+        return simt
+    return launcher
 
 
 class Hopper(Backend):
@@ -64,19 +81,19 @@ class Hopper(Backend):
         return planner.shortlist(request, most_tokens)
 
     def bind(self, plan: Plan, device: torch.device) -> Runner:
-        return launcher.bind(plan, _open(device))
+        return _launcher_of(plan).bind(plan, _open(device))
 
     def bind_kernel(self, node: SmallKernel, device: torch.device, gpu: Gpu, mode: Mode) -> SmallRunner:
-        return small.bind(node, _open(device), mode.dependent_launch)
+        return nodes.bind(node, _open(device), mode.dependent_launch)
 
     def route_launches(self, node: Route) -> list[str]:
         return [launch.name for launch in routing.launches_of(node)]
 
     def source_text(self, plan: Plan) -> str:
-        return "".join(f"// {name}\n{text}" for name, text in launcher.source_of(plan).generated)
+        return "".join(f"// {name}\n{text}" for name, text in _launcher_of(plan).source_of(plan).generated)
 
     def sources(self, work: Plan | SmallKernel) -> list[Source]:
-        return launcher.sources_of(work) if isinstance(work, Plan) else small.sources_of(work)
+        return _launcher_of(work).sources_of(work) if isinstance(work, Plan) else nodes.sources_of(work)
 
     def startup_sources(self) -> list[Source]:
         return [compiler.PROBE]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import disk_cache
 from gemmsmith.backends.hopper.source import KERNEL_FOLDER, Source, kernel_files
 
 # Without contraction into FMAs, an epilogue gives the same bits in every kernel that it is part of.

@@ -1,4 +1,4 @@
-"""Binds a plan to a device, so that a call only patches addresses and launches."""
+"""Binds a plan of `gemm.cu` to a device, so that a call only patches addresses and launches."""
 
 import ctypes
 import os
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gemmsmith.backends.hopper import simt, small
 from gemmsmith.backends.hopper.arguments import ListTable, map_shapes, new_arguments
 from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.widening import weights_of, widened
+from gemmsmith.backends.hopper.small import copies
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from gemmsmith.backends.launcher import Launcher, Scratch
 from gemmsmith.backends.memory import allocator
@@ -28,27 +28,21 @@ Part = tuple[Any, list[Callable[[int], None]]]  # A tensor's part of the argumen
 
 
 def source_of(plan: Plan) -> Source:
-    if plan.schedule.pipeline == "simt":
-        return simt.source_of(plan)
     return gemm_source(plan.config, plan.gemm.epilogue, os.environ.get("GEMMSMITH_DEBUG") == "1")
 
 
 def sources_of(plan: Plan) -> list[Source]:
-    if plan.schedule.pipeline == "simt":
-        return [source_of(plan)]
-    widening = [small.widen_source(plan.gemm)] if plan.config.widens(plan.gemm) else []
-    padding = [small.pad_source(operand.layout) for operand in plan.config.copied_operands(plan.gemm)]
+    widening = [copies.widen_source(plan.gemm)] if plan.config.widens(plan.gemm) else []
+    padding = [copies.pad_source(operand.layout) for operand in plan.config.copied_operands(plan.gemm)]
     return [*widening, *padding, source_of(plan)]
 
 
 def bind(plan: Plan, device: "Device") -> Runner:
     gemm = plan.gemm
-    if plan.schedule.pipeline == "simt":
-        return simt.SimtLauncher(plan, device).launch
     if not plan.config.widens(gemm):
         return _bind_padded(plan, gemm, device)
     wide = widened(gemm)
-    run, widen = _bind_padded(plan, wide, device), small.bind_widen(gemm, wide, device, plan.mode.dependent_launch)
+    run, widen = _bind_padded(plan, wide, device), copies.bind_widen(gemm, wide, device, plan.mode.dependent_launch)
     places = [(gemm.names.index(name), gemm.names.index(scales_name(name))) for name, *_ in weights_of(gemm)]
 
     def widen_and_launch(tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
@@ -67,7 +61,7 @@ def _bind_padded(plan: Plan, gemm: Gemm, device: "Device") -> Runner:
     padded = gemm.with_operands(operand._replace(layout=operand.layout.padded(gemm.batch)) for operand in copied)
     launcher = HopperLauncher(plan, padded, device)
     copiers = {
-        gemm.names.index(operand.name): small.bind_pad(operand.layout, gemm.batch, device, plan.mode.dependent_launch)
+        gemm.names.index(operand.name): copies.bind_pad(operand.layout, gemm.batch, device, plan.mode.dependent_launch)
         for operand in copied
     }
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from gemmsmith.backends.hopper.arguments import struct_of
+from gemmsmith.backends.hopper.planning.cost.simt import THREADS
 from gemmsmith.backends.hopper.planning.geometry import oriented
-from gemmsmith.backends.hopper.planning.simt_cost import THREADS
 from gemmsmith.backends.hopper.source import Source, expression_source
 from gemmsmith.backends.launcher import Launcher, Scratch
 from gemmsmith.backends.naming import kernel_name, operation_words
+from gemmsmith.backends.protocol import Runner
 from gemmsmith.ir.epilogue import Graph
 from gemmsmith.planning.plan import Plan
 
@@ -44,6 +45,14 @@ def source_of(plan: Plan) -> Source:
     dtypes = tuple([tensor.layout.dtype for tensor in gemm.tensors])  # Both operands have the same.
     sides = oriented(config.thread_tile, config.swap)
     return _source(sides, config.run, config.sum_bytes, dtypes, len(gemm.batch), gemm.epilogue)
+
+
+def sources_of(plan: Plan) -> list[Source]:
+    return [source_of(plan)]
+
+
+def bind(plan: Plan, device: "Device") -> Runner:
+    return SimtLauncher(plan, device).launch
 
 
 @lru_cache(maxsize=256)

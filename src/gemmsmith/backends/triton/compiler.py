@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import disk_cache
 from gemmsmith.backends.triton.kernel import functions
 from gemmsmith.backends.triton.source import epilogue_text
 from gemmsmith.ir.epilogue import Graph

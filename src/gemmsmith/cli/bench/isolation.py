@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.runtime import background
+from gemmsmith.backends import disk_cache
+from gemmsmith.runtime.warming import background
 
 Result = TypeVar("Result")
 

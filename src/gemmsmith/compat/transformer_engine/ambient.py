@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from gemmsmith.frontend.calls import for_this_call
 from gemmsmith.internals import is_any_autocast_enabled
+from gemmsmith.runtime.settings import for_this_call
 
 _MARGIN = "NVTE_EXT_MARGIN_SM"
 

@@ -4,7 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.axes import Axes, Sharing, Tile
-from gemmsmith.backends.hopper.planning.config import KernelConfig, complete_config, most_sharers
+from gemmsmith.backends.hopper.planning.completion import complete_config, most_sharers
+from gemmsmith.backends.hopper.planning.config import KernelConfig
 from gemmsmith.backends.hopper.planning.geometry import MOST_CONSUMERS, WARPGROUP, oriented
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
 from gemmsmith.backends.hopper.planning.registers import held_registers

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmsmith.backends.hopper.planning.axes import Axes
+from gemmsmith.backends.hopper.planning.cost.traffic import Traffic
 from gemmsmith.backends.hopper.planning.space import Space
-from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.planning.elementwise import Numbers
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.search import Option

@@ -13,14 +13,14 @@ from gemmsmith.backends.hopper.planning import simt
 from gemmsmith.backends.hopper.planning.axes import Axes
 from gemmsmith.backends.hopper.planning.choosing import Weight, favourites, winners_of
 from gemmsmith.backends.hopper.planning.config import KernelConfig
-from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.cost.model import CostModel
+from gemmsmith.backends.hopper.planning.cost.rates import rates_of
+from gemmsmith.backends.hopper.planning.cost.traffic import Traffic
 from gemmsmith.backends.hopper.planning.fp32 import precision_of
 from gemmsmith.backends.hopper.planning.geometry import WARPGROUP, oriented
 from gemmsmith.backends.hopper.planning.quantized import loads_can_dequantize, must_dequantize
-from gemmsmith.backends.hopper.planning.rates import rates_of
 from gemmsmith.backends.hopper.planning.shifts import shifts_of
 from gemmsmith.backends.hopper.planning.space import Space
-from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
 from gemmsmith.planning.extent import Extent, Tiling

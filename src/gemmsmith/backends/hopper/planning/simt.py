@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 
 import torch
 
-from gemmsmith.backends.hopper.planning.simt_cost import RATES, THREAD_BITS, THREADS, SimtConfig, estimate_us
+from gemmsmith.backends.hopper.planning.cost.simt import RATES, THREAD_BITS, THREADS, SimtConfig, estimate_us
 from gemmsmith.backends.hopper.planning.traits import tma_can_address
 from gemmsmith.backends.protocol import FLOAT_DTYPES
 from gemmsmith.ir.gemm import Gemm

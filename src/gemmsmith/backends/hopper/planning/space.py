@@ -8,14 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from gemmsmith.backends.hopper.planning.axes import Axes, Sharing
-from gemmsmith.backends.hopper.planning.block_cost import BlockCost, OperandCost, block_cost_of
 from gemmsmith.backends.hopper.planning.blocks import Block, blocks_of, config_of, is_cramped
 from gemmsmith.backends.hopper.planning.config import KernelConfig
-from gemmsmith.backends.hopper.planning.cost import CostModel
+from gemmsmith.backends.hopper.planning.cost.block import BlockCost, OperandCost, block_cost_of
+from gemmsmith.backends.hopper.planning.cost.model import CostModel
+from gemmsmith.backends.hopper.planning.cost.rates import Rates, rates_of
+from gemmsmith.backends.hopper.planning.cost.tile import Worker, tile_cost_of
+from gemmsmith.backends.hopper.planning.cost.traffic import Traffic
 from gemmsmith.backends.hopper.planning.geometry import MOST_CLUSTER_BLOCKS, oriented
-from gemmsmith.backends.hopper.planning.rates import Rates, rates_of
-from gemmsmith.backends.hopper.planning.tile_cost import Worker, tile_cost_of
-from gemmsmith.backends.hopper.planning.traffic import Traffic
 from gemmsmith.planning.elementwise import Numbers
 from gemmsmith.planning.extent import Extent
 from gemmsmith.planning.gpus import Gpu

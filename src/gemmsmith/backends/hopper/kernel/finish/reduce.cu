@@ -4,7 +4,7 @@
 #include "finish/reducing.cuh"
 #include "ptx/memory.cuh"
 
-// `small.py` mirrors it.
+// `small/nodes.py` mirrors it.
 struct Arguments {
   const char* values;
   char* results;

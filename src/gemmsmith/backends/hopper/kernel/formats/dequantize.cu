@@ -3,7 +3,7 @@
 #include "formats/coded_piece.cuh"
 #include "ptx/threads.cuh"
 
-// Strides count elements. `small.py` mirrors these.
+// Strides count elements. `small/nodes.py` mirrors these.
 struct Strides { u64 matrix, row, column; };
 struct Arguments {
   const char *codes, *scales, *global_scale;

@@ -4,7 +4,7 @@
 #include "ptx/memory.cuh"
 #include "ptx/threads.cuh"
 
-// Strides count elements. `small.py` mirrors these.
+// Strides count elements. `small/copies.py` mirrors these.
 struct Arguments {
   const char *codes, *scales;
   char *wide_codes, *wide_scales;

@@ -8,7 +8,7 @@ struct Axis {
   u64 size, source_bytes, target_bytes;
 };
 
-// `small.py` mirrors it.
+// `small/copies.py` mirrors it.
 struct Arguments {
   const char* source;
   char* target;

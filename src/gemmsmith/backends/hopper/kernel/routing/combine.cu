@@ -4,7 +4,7 @@
 #include "ptx/threads.cuh"
 #include "routing/choices.cuh"
 
-// `routing.py` mirrors it. All three are contiguous.
+// `small/nodes.py` mirrors it. All three are contiguous.
 struct Arguments {
   const char *values, *rows;
   char* sums;

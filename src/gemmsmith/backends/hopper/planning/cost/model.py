@@ -7,11 +7,11 @@ speed under sustained load, where the clock follows the power that it draws.
 
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.block_cost import BlockCost
+from gemmsmith.backends.hopper.planning.cost.block import BlockCost
+from gemmsmith.backends.hopper.planning.cost.rates import Rates, slowest
+from gemmsmith.backends.hopper.planning.cost.tile import TileCost
+from gemmsmith.backends.hopper.planning.cost.traffic import Bytes, Traffic
 from gemmsmith.backends.hopper.planning.geometry import oriented
-from gemmsmith.backends.hopper.planning.rates import Rates, slowest
-from gemmsmith.backends.hopper.planning.tile_cost import TileCost
-from gemmsmith.backends.hopper.planning.traffic import Bytes, Traffic
 from gemmsmith.ir.gemm import likely_groups
 from gemmsmith.planning.elementwise import Numbers, anywhere, bit_length, ceil_div, floor_div, larger, smaller, where
 from gemmsmith.planning.extent import Extent

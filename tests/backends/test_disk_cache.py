@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gemmsmith.backends.hopper import disk_cache
+from gemmsmith.backends import disk_cache
 from gemmsmith.backends.hopper.source import Source, gemm_source
 from tests.support import h100_plan, needs_nvrtc
 

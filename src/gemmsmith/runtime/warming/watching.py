@@ -11,9 +11,10 @@ from gemmsmith.ir.layout import Strided
 from gemmsmith.ir.program import Program
 from gemmsmith.planning.gpus import INTERPRETER
 from gemmsmith.planning.plan import Mode, Plan
-from gemmsmith.runtime import background, cache
-from gemmsmith.runtime.recorded import RecordedCall
+from gemmsmith.runtime import cache
 from gemmsmith.runtime.settings import settings
+from gemmsmith.runtime.warming import background
+from gemmsmith.runtime.warming.recorded import RecordedCall
 
 Watched = dict[RecordedCall, set[torch.device]]  # In the order of their first calls, with where they ran.
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES
+from gemmsmith.backends.hopper.planning.cost.traffic import LINE_BYTES
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import SECTOR_BYTES, Layout
 from gemmsmith.planning.gpus import Gpu

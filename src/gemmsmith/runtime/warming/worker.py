@@ -1,4 +1,4 @@
-"""The process that compiles in the background. It reads jobs from `runtime/background.py`, and never opens a GPU.
+"""The process that compiles in the background. It reads jobs from `background.py`, and never opens a GPU.
 
 A failure here is passed over: the call that needs that kernel compiles it again, and raises the error to its caller.
 """
@@ -15,7 +15,7 @@ import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 from gemmsmith.backends import Kernel, core_count
-from gemmsmith.runtime.survey import kernels_for
+from gemmsmith.runtime.warming.survey import kernels_for
 
 MOST_TOKENS = 16384
 

@@ -20,9 +20,9 @@ from gemmsmith.passes.steps import Launch
 from gemmsmith.planning.plan import Plan
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime.executable import planned
-from gemmsmith.runtime.recorded import RecordedCall
 from gemmsmith.runtime.settings import Settings
 from gemmsmith.runtime.tuning import tuned_sizes
+from gemmsmith.runtime.warming.recorded import RecordedCall
 
 _BLOCK = 128  # No block of scales is longer, and no line needs more alignment.
 _PIECE = 32  # The most elements that a thread moves at once.

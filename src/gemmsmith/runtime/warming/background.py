@@ -1,4 +1,4 @@
-"""Has a second process, `runtime/worker.py`, compile the kernels that a call would need at other token counts.
+"""Has a second process, `worker.py`, compile the kernels that a call would need at other token counts.
 
 A thread would not do. Planning and Triton's compiler hold the GIL, and a compiler that is running when the process
 forks or exits is not safe. The two processes meet only in the disk cache, whose locks let a call wait for a kernel.
@@ -13,9 +13,8 @@ import subprocess
 import sys
 import threading
 
-from gemmsmith.backends import core_count
-from gemmsmith.backends.hopper import disk_cache
-from gemmsmith.runtime.recorded import RecordedCall
+from gemmsmith.backends import core_count, disk_cache
+from gemmsmith.runtime.warming.recorded import RecordedCall
 
 SWITCH = "GEMMSMITH_BACKGROUND_COMPILE"
 
@@ -50,7 +49,7 @@ def _feed(jobs: queue.SimpleQueue[RecordedCall]) -> None:
 
 
 def _run_worker(first: RecordedCall, jobs: queue.SimpleQueue[RecordedCall]) -> None:
-    command = [sys.executable, "-P", "-m", "gemmsmith.runtime.worker", str(os.getpid())]
+    command = [sys.executable, "-P", "-m", "gemmsmith.runtime.warming.worker", str(os.getpid())]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "CUDA_VISIBLE_DEVICES": ""}
     # It has none of our streams, so whoever reads those to their end does not wait for it.
     with subprocess.Popen(

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.block_cost import BlockCost, OperandCost
-from gemmsmith.backends.hopper.planning.rates import Rates, slowest
-from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Traffic
+from gemmsmith.backends.hopper.planning.cost.block import BlockCost, OperandCost
+from gemmsmith.backends.hopper.planning.cost.rates import Rates, slowest
+from gemmsmith.backends.hopper.planning.cost.traffic import LINE_BYTES, Traffic
 from gemmsmith.planning.elementwise import Numbers, larger, pick, smaller, where
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.grid import Footprint

@@ -4,12 +4,12 @@ import math
 from typing import NamedTuple
 
 from gemmsmith.backends.hopper.planning.config import KernelConfig
+from gemmsmith.backends.hopper.planning.cost.rates import Rates, slowest
+from gemmsmith.backends.hopper.planning.cost.traffic import LINE_BYTES, Lines
 from gemmsmith.backends.hopper.planning.fp32 import FP32_K, IEEE_K, converted_bytes, is_tf32_as_loaded
 from gemmsmith.backends.hopper.planning.geometry import MOST_CONSUMERS, WARPGROUP, WGMMA_M
 from gemmsmith.backends.hopper.planning.quantized import SCALED_K, UNSCALED_LOOPS
-from gemmsmith.backends.hopper.planning.rates import Rates, slowest
 from gemmsmith.backends.hopper.planning.shared_memory import half_of_an_sm
-from gemmsmith.backends.hopper.planning.traffic import LINE_BYTES, Lines
 from gemmsmith.backends.hopper.planning.traits import (
     BUNDLED,
     TensorTraits,

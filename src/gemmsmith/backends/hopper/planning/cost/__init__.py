@@ -1,0 +1,1 @@
+"""Hopper's cost models, and the rates that are fitted to them."""
