@@ -21,7 +21,7 @@ from gemmsmith.frontend.inductor.backend import Backend
 from gemmsmith.planning.gpus import GPUS
 from tests.compiling import assert_as_accurate, compiled_for, launches_of, results_of
 from tests.passes.test_joining import ROTATIONS, as_llama, half_split
-from tests.support import assert_same, meta
+from tests.support import assert_same, ends, meta
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -429,6 +429,31 @@ def test_inductor_pads_only_where_pytorch_may_keep_the_products(gpu, dtype, opti
     options = options | {"joint_custom_post_pass": lambda _: seen.append(torch._inductor.config.shape_padding)}
     torch.compile(lambda a: a @ a, backend=Backend(GPUS[gpu], codegen=False), options=options)(a)
     assert seen == [pads]
+
+
+@pytest.mark.parametrize(("options", "threshold"), [({}, 17), ({"unroll_reductions_threshold": 2}, 2)])
+def test_sums_are_unrolled_further_only_beside_experts(options, threshold):
+    seen, a, offsets = [], torch.ones(16, 16, dtype=torch.bfloat16), torch.tensor([16], dtype=torch.int32)
+    note = {"joint_custom_post_pass": lambda _: seen.append(torch._inductor.config.unroll_reductions_threshold)}
+    backend = Backend(GPUS["h100"], codegen=False)
+    torch.compile(lambda a: F.grouped_mm(a, a[None], offs=offsets), backend=backend, options=options | note)(a)
+    torch.compile(lambda a: a @ a, backend=backend, options=note)(a)
+    assert seen == [threshold, torch._inductor.config.unroll_reductions_threshold]
+
+
+def test_a_token_s_unrolled_sum_is_rounded_once(quick_backend):
+    tokens, choices = 24, 12
+    x, weights = quick_backend.integers(tokens, 64), quick_backend.integers(choices, 32, 64)
+    offsets = ends(quick_backend, *[tokens] * choices)
+    order = torch.arange(tokens * choices, device=x.device).view(tokens, choices).T.flatten()
+
+    def summed(x, order):
+        rows = F.grouped_mm(x[order // choices], weights.mT, offs=offsets)
+        return rows[order.argsort()].view(tokens, choices, -1).sum(1)
+
+    x[:, 0], weights[:, :, 0] = 16, 8  # A running sum in bf16 would now lose bits.
+    rows = (x.double() @ weights.double().mT).bfloat16()
+    assert_same(compiled_for(quick_backend, summed)(x, order), rows.double().sum(0))
 
 
 def test_the_entry_point_names_the_back_end():

@@ -19,12 +19,23 @@ from gemmsmith.runtime.settings import settings
 
 # These would take products apart, or pad them, by their sizes.
 _UNDER_BATCH_INVARIANCE = {"coordinate_descent_tuning": False, "shape_padding": False, "batch_invariant": True}
+_MOST_UNROLLED_CHOICES = 16  # Of experts, for one token.
 
 
 @cache
 def _source_digest() -> str:
     files = sorted(Path(internals.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _defaults_beside_our_kernels(graph: fx.Graph) -> dict[str, Any]:
+    """Returns Inductor's options for a graph whose products are ours. The user's come before them."""
+    # Inductor would pad odd sizes for cuBLAS's sake, and the slice that follows would end each epilogue.
+    options: dict[str, Any] = {"shape_padding": False}
+    if any("grouped_mm" in str(node.target) for node in graph.nodes):
+        # As a reduction, the sum of a token's gathered rows reads them at a fraction of the memory's rate.
+        options["unroll_reductions_threshold"] = _MOST_UNROLLED_CHOICES + 1
+    return options
 
 
 class _Pass(internals.graph_pass_class()):  # type: ignore[misc]
@@ -83,8 +94,7 @@ class Backend:
         devices = {tensor.device for tensor in tensors}
         narrow = {tensor.device for tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)}
         if any(self._gpu_of(device).is_timed for device in narrow):
-            # Inductor would pad odd sizes for cuBLAS's sake, and the slice that follows would end each epilogue.
-            chosen.setdefault("shape_padding", False)
+            chosen = _defaults_beside_our_kernels(graph.graph) | chosen
         if torch.device("meta") in devices:  # Folding would replace all their work by empty tensors.
             chosen["joint_graph_constant_folding"] = False
         gpus = sorted({repr(self._gpu_of(device)) for device in devices})
