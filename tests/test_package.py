@@ -118,6 +118,17 @@ def test_every_relative_link_in_the_manual_resolves(page):
     assert not broken
 
 
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_code_fences_and_tables_are_whole(page):
+    """Wrapping a page's lines can join a fence to its code, or cut a table's row."""
+    fences = [line for line in page.read_text().splitlines() if "```" in line]
+    assert len(fences) % 2 == 0 and all(re.fullmatch(r" *```\w*", line) for line in fences)
+    for table in re.findall(r"(?:^\|.*\n)+", prose_of(page), re.MULTILINE):
+        header, rule, *rows = table.replace(r"\|", "").splitlines()
+        assert set(rule) <= set("|-: "), header
+        assert not [row for row in (rule, *rows) if row.count("|") != header.count("|") or not row.endswith("|")]
+
+
 def test_the_readme_lists_every_page_and_the_sources_name_no_other():
     pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
     assert set(re.findall(r"docs/[\w-]+\.md", (ROOT / "README.md").read_text())) == pages
