@@ -16,6 +16,7 @@ import gemmsmith as gs
 
 transformers = pytest.importorskip("transformers")
 from gemmsmith.compat.transformers import convert, from_pretrained  # noqa: E402
+from gemmsmith.compat.transformers.layouts.compressed import WEIGHTS  # noqa: E402
 from tests.compat.checkpoints import makers  # noqa: E402
 from tests.compat.checkpoints.support import (  # noqa: E402
     IDS,
@@ -206,6 +207,17 @@ def test_a_failed_save_leaves_nothing_half_written(tmp_path, monkeypatch):
         with pytest.raises(OSError, match="No space"):
             model.save_pretrained(folder, max_shard_size="50KB")
     assert {file.name: file.read_bytes() for file in old.iterdir()} == before and not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("fault", ["no row", "an earlier format's row"])
+def test_a_format_that_would_not_load_as_itself_is_refused(fault, tmp_path, monkeypatch):
+    if fault == "no row":
+        monkeypatch.delitem(WEIGHTS, "fp8_block")
+    else:
+        monkeypatch.setitem(WEIGHTS, "fp8_block", WEIGHTS["fp8_group"])
+    with pytest.raises(ValueError, match="cannot write 'fp8_block'"):
+        convert(tiny(), "fp8_block").save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
 
 
 def test_another_library_s_weights_beside_ours_are_refused(tmp_path):

@@ -108,6 +108,16 @@ def _completed(settings: Settings) -> Settings:
     return {"type": "int", "num_bits": 8, **settings, "strategy": strategy, "block_structure": block}
 
 
+def weight_settings(format: str) -> dict[str, Any]:
+    """Returns a format's row of `WEIGHTS`, or raises if a load would not give that format back."""
+    if format not in WEIGHTS or _format_with(WEIGHTS, WEIGHTS[format]) != format:
+        raise ValueError(
+            f"save_pretrained cannot write {format!r}, which has no settings of its own in compressed-tensors; "
+            "use another format, or save the model's state_dict()"
+        )
+    return WEIGHTS[format]
+
+
 def _format_with(table: dict[str, dict[str, Any]], settings: Settings) -> str | None:
     return next((name for name, row in table.items() if all(settings.get(key) == row[key] for key in row)), None)
 

@@ -15,27 +15,23 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     part_of,
     scales_for,
 )
-from gemmsmith.formats.table import E8M0
+from gemmsmith.formats.table import E8M0, FORMATS, WHOLE
 
-_BLOCKS = {
-    "fp8": (None, None),
-    "fp8_row": (1, None),
-    "fp8_group": (1, 128),
-    "fp8_block": (128, 128),
-    "mxfp8": (1, 32),
-}
+
+def _block_of(format: str) -> list[int | None]:
+    return [None if side == WHOLE else side for side in FORMATS[format].block]
 
 
 def decode_fp8(format: str, scale: str, parts: Parts) -> QuantizedTensor:
     codes = part_of(parts, "weight")
-    return QuantizedTensor.from_parts(codes, scales_for(parts, scale, codes.shape, _BLOCKS[format]), format)
+    return QuantizedTensor.from_parts(codes, scales_for(parts, scale, codes.shape, _block_of(format)), format)
 
 
 def decode_fp4(format: str, name: str, scale: str, parts: Parts) -> QuantizedTensor:
     """Takes NVFP4's global scale as ModelOpt's multiplier, or else as compressed-tensors' divisor."""
     codes = part_of(parts, name)
     codes = codes.view(torch.uint8) if codes.dtype == torch.int8 else codes
-    scales = scales_for(parts, scale, (*codes.shape[:-1], 2 * codes.shape[-1]), (1, 16 if format == "nvfp4" else 32))
+    scales = scales_for(parts, scale, (*codes.shape[:-1], 2 * codes.shape[-1]), _block_of(format))
     if format == "mxfp4":
         return QuantizedTensor.from_parts(codes, scales, format)
     if "weight_scale_2" in parts:

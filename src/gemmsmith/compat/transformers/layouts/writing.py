@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers.layouts.compressed import INPUTS, SIGN_BIT, WEIGHTS
+from gemmsmith.compat.transformers.layouts.compressed import INPUTS, SIGN_BIT, weight_settings
 from gemmsmith.compat.transformers.layouts.schemes import paired
 
 _PACKINGS = {"int4": "pack-quantized", "int8": "int-quantized", "mxfp8": "mxfp8-quantized"}
@@ -24,7 +24,8 @@ class Written(NamedTuple):
 
 def written(weight: QuantizedTensor, activation_format: str | None, input_scale: Tensor | None) -> Written:
     format, codes, scales = weight.format, weight.codes, weight.scales
-    settings = {"symmetric": weight.zeros is None, "dynamic": False, **_settings(format, WEIGHTS)}
+    settings: dict[str, Any] = {"symmetric": weight.zeros is None, "dynamic": False}
+    settings |= _int4_settings(weight) if format == "int4" else weight_settings(format) | _scale_settings(format)
     packing, is_standard, exact = _PACKINGS.get(format, "float-quantized"), weight.ndim == 2, None
     if format in ("mxfp4", "mxfp8", "nvfp4"):
         scales = scales.view(torch.float8_e4m3fn if format == "nvfp4" else torch.uint8)
@@ -40,11 +41,6 @@ def written(weight: QuantizedTensor, activation_format: str | None, input_scale:
     if packing == "pack-quantized":
         parts["weight_packed"] = parts.pop("weight").contiguous().view(torch.int32)
         parts["weight_shape"] = torch.tensor(weight.shape)
-    if format == "int4":
-        count = scales.shape[-1]
-        is_row = count == 1 and weight.shape[-1] > 128
-        settings |= {"type": "int", "num_bits": 4, "strategy": "channel" if is_row else "group"}
-        settings |= {} if is_row else {"group_size": weight.shape[-1] // count}
     if (zeros := weight.zeros) is not None:
         fits = bool((zeros < 16).all())
         parts["weight_zero_point"], is_standard = _packed_down(zeros) if fits else zeros, is_standard and fits
@@ -59,7 +55,8 @@ def written(weight: QuantizedTensor, activation_format: str | None, input_scale:
         group["input_activations"] = {
             "symmetric": True,
             "dynamic": not is_fixed,
-            **_settings(activation_format, INPUTS),
+            **INPUTS[activation_format],
+            **_scale_settings(activation_format),
         }
         if is_fixed and input_scale is not None:
             parts["input_scale"] = input_scale.reshape(1).clone()
@@ -68,8 +65,15 @@ def written(weight: QuantizedTensor, activation_format: str | None, input_scale:
     return Written(parts, group, is_standard and codes.dtype != torch.float8_e5m2, exact)
 
 
-def _settings(format: str, table: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return table.get(format, {}) | ({"scale_dtype": _SCALE_DTYPES[format]} if format in _SCALE_DTYPES else {})
+def _int4_settings(weight: QuantizedTensor) -> dict[str, Any]:
+    width, count = weight.shape[-1], weight._scales.shape[-1]
+    if count == 1 and width > 128:
+        return {"type": "int", "num_bits": 4, "strategy": "channel"}
+    return {"type": "int", "num_bits": 4, "strategy": "group", "group_size": width // count}
+
+
+def _scale_settings(format: str) -> dict[str, Any]:
+    return {"scale_dtype": _SCALE_DTYPES[format]} if format in _SCALE_DTYPES else {}
 
 
 def _packed_down(zeros: Tensor) -> Tensor:
