@@ -118,6 +118,25 @@ def test_bad_settings_are_named(world):
             call()
 
 
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def test_from_linear_refuses_what_it_would_not_copy(world):
+    for kind in (gs.distributed.ColumnParallelLinear, gs.distributed.RowParallelLinear):
+        for name, setting in (("activation", "relu"), ("activation_format", "fp8_row"), ("recipe", "fp8_block")):
+            with pytest.raises(ValueError, match=f"linear has {name}={setting!r}"):
+                kind.from_linear(gs.nn.Linear(32, 4, **{name: setting}), group=world.group)
+        with pytest.raises(TypeError, match="Doubled, whose own forward"):
+            kind.from_linear(Doubled(32, 4), group=world.group)
+
+    torch.manual_seed(0)
+    whole = gs.nn.Linear(32, 16, activation="relu")
+    column = gs.distributed.ColumnParallelLinear.from_linear(whole, group=world.group, activation="relu")
+    torch.testing.assert_close(column(ONES), whole(ONES).repeat(2, 1).chunk(2, 1)[world.group.rank()])
+
+
 def test_symmetric_memory_is_refused_under_nvshmem(monkeypatch):
     group = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     monkeypatch.setattr("gemmsmith.distributed.checks.checked_group", lambda _: group)

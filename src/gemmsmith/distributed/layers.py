@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from gemmsmith.distributed.checks import check_count, check_flag
 from gemmsmith.distributed.communicator import Activation, Communicator
 from gemmsmith.distributed.rows import Operand
+from gemmsmith.nn.converters import computes_linear
+from gemmsmith.nn.linear import Linear
 
 Group = dist.ProcessGroup | Communicator | None
 
@@ -55,8 +57,7 @@ class _ParallelLinear(nn.Module):
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, group: Group = None, activation: Activation | None = None) -> Self:
         """Returns a layer with a copy of this rank's share of `linear`, which every rank holds."""
-        if not isinstance(linear, nn.Linear):
-            raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
+        _check_whole_layer(linear, activation)
         has_bias = linear.bias is not None
         layer = cls(
             linear.in_features, linear.out_features, has_bias, group=group, activation=activation, device="meta"
@@ -77,6 +78,22 @@ class _ParallelLinear(nn.Module):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"rank={self.communicator.rank} of {self.communicator.size}"
         )
+
+
+def _check_whole_layer(linear: Any, activation: Activation | None) -> None:
+    """Refuses a layer that does more than its weight, its bias and `activation` say, since only those are copied."""
+    if not isinstance(linear, nn.Linear):
+        raise TypeError(f"linear must be a torch.nn.Linear, not {type(linear).__name__}")
+    if type(linear).forward not in (Linear.forward, nn.Linear.forward) and not computes_linear(linear):
+        raise TypeError(
+            f"linear is a {type(linear).__name__}, whose own forward a parallel layer would not run; "
+            "give its weight and bias to a torch.nn.Linear"
+        )
+    if (own := getattr(linear, "activation", None)) not in (None, activation):
+        raise ValueError(f"linear has activation={own!r}, which is not copied; pass the same as activation")
+    for name in ("activation_format", "recipe"):
+        if setting := getattr(linear, name, None):
+            raise ValueError(f"linear has {name}={setting!r}, which a parallel layer lacks; set linear.{name} = None")
 
 
 class ColumnParallelLinear(_ParallelLinear):
