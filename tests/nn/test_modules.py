@@ -155,6 +155,24 @@ def test_a_gated_mlp_is_its_three_layers_and_respects_their_hooks(native):
     assert torch.equal(mlp(x), mlp.down_proj.bias.expand(7, -1))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gated_mlp_respects_a_hook_on_all_modules(compiled):
+    mlp, x = gs.nn.GatedMLP(24, 40, True), torch.randn(7, 24)
+    forward = torch.compile(mlp.forward, backend="eager", fullgraph=True) if compiled else mlp
+    with nn.modules.module.register_module_forward_hook(lambda layer, _, y: y * 0 if layer is mlp.up_proj else y):
+        assert torch.equal(forward(x), mlp.down_proj.bias.expand(7, -1))
+
+
+def test_experts_refuse_choices_whose_tokens_lie_in_another_order():
+    experts, x = gs.nn.Experts(4, 8, 16), torch.randn(2, 5, 8)
+    weights, ids = torch.rand(2, 5, 4).topk(2)
+    assert torch.equal(experts(x, ids, weights), experts(x, ids.flatten(0, 1), weights.flatten(0, 1)))
+    with pytest.raises(ValueError, match=r"expert_ids has shape \(5, 2, 2\) and x \(2, 5, 8\)"):
+        experts(x, ids.transpose(0, 1), weights)
+    with pytest.raises(ValueError, match="expert_weights has shape"):
+        experts(x, ids, weights.transpose(0, 1))
+
+
 def doubled_by_a_subclass(layer, name):
     layer.__class__ = type("Doubled", (type(layer),), {name: property(lambda layer: 2 * layer._parameters[name])})
 

@@ -17,15 +17,16 @@ CALLS = ("__call__", internals.MODULE_CALL)  # The attributes through which a mo
 
 def callee(module: nn.Module, name: str) -> Callable[..., Any]:
     """Returns what stands for one of a module's CALLS. Where that is only `forward`, the key needs none of the rest."""
-    if internals.has_hooks(module) or _has_global_hooks():
+    if internals.has_hooks(module) or has_global_hooks():
         return _refuse_hooks
     is_plain = name != "__call__" or type(module).__call__ is nn.Module.__call__
     return module.forward if is_plain else module.__call__
 
 
-def _has_global_hooks() -> bool:
-    """Those of `FlopCounterMode` only note which module is running, and so do not count."""
-    return any(not isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in internals.global_hooks())
+def has_global_hooks() -> bool:
+    """Returns whether a hook runs for every module. Those of `FlopCounterMode` only watch, and so do not count."""
+    hooks = internals.global_hooks()
+    return bool(hooks) and any(not isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in hooks)
 
 
 def _refuse_hooks(*args: Any, **kwargs: Any) -> NoReturn:

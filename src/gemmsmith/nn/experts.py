@@ -78,7 +78,13 @@ class Experts(QuantizableModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """`x` is `[..., H]`, and the ids and weights are `[..., top_k]`."""
-        rows, ids, weights = (torch.atleast_2d(own).flatten(0, -2) for own in (x, expert_ids, expert_weights))
+        for name, choices in (("expert_ids", expert_ids), ("expert_weights", expert_weights)) if x.ndim > 2 else ():
+            # Flattening would pair each token with another's choices.
+            if choices.ndim == x.ndim and choices.shape[:-1] != x.shape[:-1]:
+                raise ValueError(
+                    f"{name} has shape {tuple(choices.shape)} and x {tuple(x.shape)}; all but the last sizes must agree"
+                )
+        rows, ids, weights = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (x, expert_ids, expert_weights))
         tensors = rows, self.gate_up_proj, self.down_proj, ids, weights, self.gate_up_proj_bias, self.down_proj_bias
         result: Tensor = run_experts(tensors, self.gate, self.interleaved, self.activation_format, self.recipe)
         return result.view(x.shape)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gemmsmith import internals
 from gemmsmith.api.epilogues import Activation, check_activation
 from gemmsmith.frontend.calls import call
+from gemmsmith.frontend.modules import has_global_hooks
 from gemmsmith.frontend.products import autocast
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.sharded import is_dtensor
@@ -170,6 +171,8 @@ def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
 
     An adapter or a hook does more, and DTensors may have to move between the products.
     """
+    if has_global_hooks():
+        return False
     format, recipe = getattr(layers[0], "activation_format", None), getattr(layers[0], "recipe", None)
     for layer in layers:
         if type(layer) is not Linear or "forward" in layer.__dict__ or internals.has_hooks(layer):
