@@ -11,7 +11,8 @@ import torch
 import gemmsmith as gs
 
 transformers = pytest.importorskip("transformers")
-from gemmsmith.compat.transformers import convert, from_pretrained, plan  # noqa: E402
+from gemmsmith.compat.transformers import convert, from_pretrained  # noqa: E402
+from gemmsmith.compat.transformers.checkpoints import plan  # noqa: E402
 from tests.compat.checkpoints import makers  # noqa: E402
 from tests.compat.checkpoints.support import (  # noqa: E402
     SIZES,

@@ -10,9 +10,9 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP
 
 from gemmsmith import internals
 from gemmsmith.compat.transformers import layers
+from gemmsmith.compat.transformers.adopting import adopt_loaded_codes
 from gemmsmith.compat.transformers.converters import converters_for, head_and_routers, is_class
 from gemmsmith.compat.transformers.experts import register
-from gemmsmith.compat.transformers.loading import adopt_loaded_codes
 from gemmsmith.compat.transformers.loss import fused_forward_of
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.nn.classes import grafted, set_class

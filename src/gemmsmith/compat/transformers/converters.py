@@ -17,6 +17,7 @@ from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import Experts, Linear
 from gemmsmith.nn.classes import grafted, set_class, theirs_of
 from gemmsmith.nn.converters import Converter, LinearConverter, become_linear
+from gemmsmith.nn.weights import QuantizableModule
 
 
 def converters_for(model: nn.Module) -> tuple[Converter, ...]:
@@ -28,6 +29,21 @@ def is_class(module: nn.Module, name: str) -> bool:
     """Recognises one of the classes of Transformers' models, without importing it."""
     kind = theirs_of(type(module))
     return kind.__name__ == name and kind.__module__.startswith("transformers.models.")
+
+
+def is_stored_turned(module: nn.Module) -> bool:
+    """Returns whether Transformers' own class has its weights as `[..., K, N]`: Conv1D, Llama 4's and some experts."""
+    is_flagged = getattr(module, "is_transposed", False) or getattr(module, "was_turned", False)
+    return isinstance(module, pytorch_utils.Conv1D) or is_llama4_experts(module) or bool(is_flagged)
+
+
+def is_llama4_experts(module: nn.Module) -> bool:
+    return isinstance(module, layers.Llama4Experts) or is_class(module, "Llama4TextExperts")
+
+
+def was_turned(module: nn.Module) -> bool:
+    """Returns whether `convert` has turned a module's weights from how Transformers' own class has them."""
+    return isinstance(module, QuantizableModule) and is_stored_turned(module) and not module.holds_turned
 
 
 def head_and_routers(model: Any) -> list[str]:

@@ -15,11 +15,11 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers.checkpoint import Checkpoint
+from gemmsmith.compat.transformers.checkpoints.files import Checkpoint
+from gemmsmith.compat.transformers.checkpoints.plan import Plan
 from gemmsmith.compat.transformers.converters import head_and_routers
 from gemmsmith.compat.transformers.layouts import layout_of
 from gemmsmith.compat.transformers.layouts.compressed import OURS
-from gemmsmith.compat.transformers.plan import Plan
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.formats.table import format_named
 from gemmsmith.nn.mlp import share_input_scales

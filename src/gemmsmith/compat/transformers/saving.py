@@ -20,8 +20,8 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers.export import Held, exported
-from gemmsmith.compat.transformers.routes import was_turned
+from gemmsmith.compat.transformers.checkpoints.export import Held, exported
+from gemmsmith.compat.transformers.converters import was_turned
 from gemmsmith.nn.state import PARTS
 from gemmsmith.nn.weights import QuantizableModule
 

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -20,11 +20,6 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.pytorch_utils import Conv1D
-
-from gemmsmith.compat.transformers.converters import is_class
-from gemmsmith.compat.transformers.layers import Llama4Experts
-from gemmsmith.nn.weights import QuantizableModule
 
 Shapes = Mapping[str, Sequence[int]]
 # It gives a key's new name, and the converter with the pattern that matched, if any did.
@@ -127,21 +122,6 @@ def per_expert_converters() -> list[Any]:
         WeightConverter(halves, ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
         WeightConverter(".experts.*.down_proj.weight", ".experts.down_proj", [MergeModulelist(0)]),
     ]
-
-
-def is_stored_turned(module: nn.Module) -> bool:
-    """Returns whether Transformers' own class has its weights as `[..., K, N]`: Conv1D, Llama 4's and some experts."""
-    is_flagged = getattr(module, "is_transposed", False) or getattr(module, "was_turned", False)
-    return isinstance(module, Conv1D) or is_llama4_experts(module) or bool(is_flagged)
-
-
-def is_llama4_experts(module: nn.Module) -> bool:
-    return isinstance(module, Llama4Experts) or is_class(module, "Llama4TextExperts")
-
-
-def was_turned(module: nn.Module) -> bool:
-    """Returns whether `convert` has turned a module's weights from how Transformers' own class has them."""
-    return isinstance(module, QuantizableModule) and is_stored_turned(module) and not module.holds_turned
 
 
 def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:

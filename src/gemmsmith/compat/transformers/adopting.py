@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gemmsmith import QuantizedTensor, internals
-from gemmsmith.compat.transformers.checkpoint import checked_skeleton, decoded, fixed_input_scale, refusing
+from gemmsmith.compat.transformers.checkpoints.files import checked_skeleton, decoded, fixed_input_scale, refusing
 from gemmsmith.compat.transformers.layouts import compressed
 from gemmsmith.compat.transformers.layouts.schemes import Parts, Scheme
 from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES

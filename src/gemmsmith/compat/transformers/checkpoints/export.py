@@ -17,8 +17,9 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.pytorch_utils import Conv1D
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers import routes
-from gemmsmith.compat.transformers.gathering import gathered, with_one_scale
+from gemmsmith.compat.transformers.checkpoints import routes
+from gemmsmith.compat.transformers.checkpoints.gathering import gathered, with_one_scale
+from gemmsmith.compat.transformers.converters import is_llama4_experts, is_stored_turned
 from gemmsmith.compat.transformers.layers import PlainExperts
 from gemmsmith.compat.transformers.layouts.compressed import INPUTS, OURS
 from gemmsmith.compat.transformers.layouts.writing import Written, written
@@ -60,7 +61,7 @@ def exported(
     tensors = {key: part for name, entry in entries.items() for key, part in _keyed(name, entry.written).items()}
     config = _config(model, weights, entries, plain)
     is_ours_alone = not all(entry.written.is_standard for entry in entries.values())
-    is_ours_alone |= any(held.weight.ndim == 2 and routes.is_stored_turned(held.module) for held in weights.values())
+    is_ours_alone |= any(held.weight.ndim == 2 and is_stored_turned(held.module) for held in weights.values())
     if is_ours_alone or not _transformers_reads(model, weights, entries, plain, transforms):
         for group in config["config_groups"].values():
             (group["weights"] if is_ours_alone else group).update(_GUARD)
@@ -200,7 +201,7 @@ def _left_alone(model: Any) -> list[str]:
         name
         for name, module in model.named_modules()
         if not isinstance(module, QuantizableModule | PlainExperts)
-        and (isinstance(module, nn.Linear | Conv1D) or hasattr(module, "has_gate") or routes.is_llama4_experts(module))
+        and (isinstance(module, nn.Linear | Conv1D) or hasattr(module, "has_gate") or is_llama4_experts(module))
     ]
 
 
@@ -216,7 +217,7 @@ def _transformers_reads(
             parts = {rename(part)[0].rpartition(".")[0] for part in _keyed(key, entry.written)}
             if converter or {name} != set(entry.sources) or len(parts - {_layer_of(name), _prefixless(model, name)}):
                 return False
-        elif not routes.is_llama4_experts(module):  # Llama 4's become linear layers.
+        elif not is_llama4_experts(module):  # Llama 4's become linear layers.
             if not converter:
                 return False
             experts.append(entry.written.group)
@@ -224,9 +225,7 @@ def _transformers_reads(
             return False
     if experts and not (all(group == experts[0] for group in experts) and _dequantizes_right(experts[0])):
         return False
-    stock_llama4 = (
-        own for own in model.modules() if routes.is_llama4_experts(own) and not getattr(own, "format", None)
-    )
+    stock_llama4 = (own for own in model.modules() if is_llama4_experts(own) and not getattr(own, "format", None))
     # Any other tensor that it would join or split is dropped, unless the weights are in FP8.
     is_fp8 = all(entry.written.group["format"] == "float-quantized" for entry in entries.values())
     return not any(stock_llama4) and (is_fp8 or not any(rename(key)[1] for key in plain if key.endswith(".weight")))

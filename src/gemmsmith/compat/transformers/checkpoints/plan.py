@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers import routes
-from gemmsmith.compat.transformers.checkpoint import (
+from gemmsmith.compat.transformers.checkpoints import routes
+from gemmsmith.compat.transformers.checkpoints.files import (
     UNUSED,
     Checkpoint,
     Stored,
@@ -22,8 +22,9 @@ from gemmsmith.compat.transformers.checkpoint import (
     fixed_input_scale,
     refusing,
 )
+from gemmsmith.compat.transformers.checkpoints.gathering import filled, gathered
 from gemmsmith.compat.transformers.conversion import convert
-from gemmsmith.compat.transformers.gathering import filled, gathered
+from gemmsmith.compat.transformers.converters import is_stored_turned, was_turned
 from gemmsmith.compat.transformers.layouts.schemes import Layout
 from gemmsmith.nn import Linear
 from gemmsmith.nn.weights import QuantizableModule
@@ -75,7 +76,7 @@ class Plan:
         """Gives a weight its values, and returns it."""
         source, (module, attribute) = self._sources[name], self._place(name)
         skeleton, first = getattr(module, attribute), self._stored.get(source.route.keys[0])
-        is_turned = routes.is_stored_turned(module) and not routes.was_turned(module)
+        is_turned = is_stored_turned(module) and not was_turned(module)
         with self._checkpoint.reading() as read:
             if first:
                 reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
@@ -96,7 +97,7 @@ class Plan:
         keys = set()
         for name, source in plain.items():
             module, attribute = self._place(name)
-            if isinstance(getattr(module, attribute), QuantizedTensor) or routes.was_turned(module):
+            if isinstance(getattr(module, attribute), QuantizedTensor) or was_turned(module):
                 keys.update(source.route.keys)
         for name, source in plain.items():
             if keys.intersection(source.route.keys):
@@ -162,7 +163,7 @@ class Plan:
         sources = {}
         for name, route in routes.routes(self._model, shapes, rename).items():
             if name in self._parameters and _is_weight(name, self._parameters[name]):
-                is_turned = self._transposes(name, route, shapes) != routes.is_stored_turned(self._place(name)[0])
+                is_turned = self._transposes(name, route, shapes) != is_stored_turned(self._place(name)[0])
                 if is_turned and len(route.keys) == 1 and len(route.matrices[0]) == 1:
                     *batch, rows, columns = shapes[route.keys[0]]
                     route = routes.whole(route.keys[0], (*batch, columns, rows))
@@ -178,7 +179,7 @@ class Plan:
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         *batch, rows, columns = self._shapes[name]
-        wanted = (*batch, columns, rows) if routes.is_stored_turned(self._place(name)[0]) else (*batch, rows, columns)
+        wanted = (*batch, columns, rows) if is_stored_turned(self._place(name)[0]) else (*batch, rows, columns)
         if tuple(shape) != wanted:
             raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {wanted}")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers.routes import Route, Run
+from gemmsmith.compat.transformers.checkpoints.routes import Route, Run
 from gemmsmith.formats.table import BY_ROWS
 from gemmsmith.nn.state import quantize_like
 
