@@ -16,7 +16,7 @@ from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.measure import WrongResultError
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.nn.state import quantize_weight
+from gemmsmith.nn.quantizing import quantize_weight
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime import tuning as store

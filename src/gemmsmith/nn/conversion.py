@@ -22,8 +22,8 @@ from gemmsmith.nn.classes import has_own_forward
 from gemmsmith.nn.converters import Converter, LinearConverter
 from gemmsmith.nn.loss import LinearCrossEntropy
 from gemmsmith.nn.offloading import offloading_hooks
+from gemmsmith.nn.quantizing import check_format, check_recipe, quantize_weight
 from gemmsmith.nn.report import ADAPTER, IGNORED, SENSITIVE, note_reason, warn_of_misses
-from gemmsmith.nn.state import check_format, check_recipe, quantize_weight
 from gemmsmith.nn.weights import RecipeModule
 from gemmsmith.runtime import hooks
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gemmsmith.api.moe import run_experts
-from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
-from gemmsmith.nn.weights import QuantizableModule, initial_values
+from gemmsmith.nn.quantizing import check_format, check_recipe, draw_weight, quantize_weight
+from gemmsmith.nn.weights import QuantizableModule
 
 
 class Experts(QuantizableModule):
@@ -70,7 +70,7 @@ class Experts(QuantizableModule):
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5
             if (held := self._quantized_weights().get(name)) is not None:
-                held.copy_(quantize_like(initial_values(held.shape, held.device), held))
+                draw_weight(held)
             else:
                 weight.uniform_(-bound, bound)
             if bias is not None:

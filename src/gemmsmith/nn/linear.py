@@ -13,9 +13,9 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.adapters import watch_wrappers
 from gemmsmith.nn.functional import as_input, quantized_linear
+from gemmsmith.nn.quantizing import check_format, check_recipe, draw_weight, quantize_weight
 from gemmsmith.nn.recipe import linear_in_fp8
-from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
-from gemmsmith.nn.weights import QuantizableModule, initial_values
+from gemmsmith.nn.weights import QuantizableModule
 
 
 class Linear(QuantizableModule, nn.Linear):
@@ -100,8 +100,7 @@ class Linear(QuantizableModule, nn.Linear):
     def reset_parameters(self) -> None:
         if not self.format:
             return super().reset_parameters()
-        weight = self._quantized_weights()["weight"]
-        weight.copy_(quantize_like(initial_values(weight.shape, weight.device), weight))
+        draw_weight(self._quantized_weights()["weight"])
         if self.bias is not None:
             bound = max(1, self.in_features) ** -0.5
             nn.init.uniform_(self.bias, -bound, bound)

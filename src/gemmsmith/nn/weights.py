@@ -21,12 +21,6 @@ from gemmsmith.frontend.sharded import is_dtensor
 from gemmsmith.nn import adapters, offloading, sharding, state
 
 
-def initial_values(shape: torch.Size, device: torch.device) -> Tensor:
-    """Returns random weights, drawn as `nn.Linear` draws them."""
-    bound = max(1, shape[-1]) ** -0.5
-    return torch.empty(shape, device=device, dtype=torch.bfloat16).uniform_(-bound, bound)
-
-
 class _Part:
     """The attribute for one part of a quantised weight."""
 

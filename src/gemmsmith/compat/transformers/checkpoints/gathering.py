@@ -9,7 +9,7 @@ from torch import Tensor
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.checkpoints.routes import Route, Run
 from gemmsmith.formats.table import BY_ROWS
-from gemmsmith.nn.state import quantize_like
+from gemmsmith.nn.quantizing import quantize_like
 
 _SLICES = 16  # Quantising makes several fp32 copies, so a weight goes through it in this many slices.
 
