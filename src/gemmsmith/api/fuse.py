@@ -10,7 +10,7 @@ from torch import nn
 
 from gemmsmith.frontend.arguments import ORIGINAL
 from gemmsmith.frontend.calls import call
-from gemmsmith.frontend.recording import Recording, thread
+from gemmsmith.frontend.recording import Recording, check_schedule, thread
 from gemmsmith.frontend.tracer.trace import trace
 from gemmsmith.planning.schedule import Schedule
 
@@ -44,8 +44,7 @@ def fuse(function: Any = None, *, schedule: Schedule | None = None) -> Any:
     >>> swiglu(torch.ones(2, 8), torch.ones(4, 8), torch.ones(4, 8)).shape
     torch.Size([2, 4])
     """
-    if not (schedule is None or isinstance(schedule, Schedule)):
-        raise TypeError(f"schedule must be a gemmsmith.Schedule, not {type(schedule).__name__}")
+    check_schedule(schedule)
     if function is None:
         return functools.partial(fuse, schedule=schedule)
     if not callable(function):

@@ -140,9 +140,13 @@ def _gated(recording: Recording, both: Node, half: Any, gate: Gate | None, inter
     return hidden
 
 
-def _check_options(gate: Any, interleaved: Any, activation_format: Any) -> None:
+def check_gate(gate: Any) -> None:
     if not (gate is None or callable(gate)):
         raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
+
+
+def _check_options(gate: Any, interleaved: Any, activation_format: Any) -> None:
+    check_gate(gate)
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be True or False, not {interleaved!r}")
     if activation_format is not None:

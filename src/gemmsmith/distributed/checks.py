@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gemmsmith import QuantizedTensor, Schedule
+from gemmsmith import QuantizedTensor
 from gemmsmith.distributed.agreement import device_types
 from gemmsmith.distributed.epilogue import Epilogue
+from gemmsmith.frontend.products import FLOATS
 from gemmsmith.frontend.quantized import is_plain
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+from gemmsmith.frontend.recording import check_schedule
 
 
 def checked_group(group: Any) -> dist.ProcessGroup:
@@ -67,6 +67,7 @@ def autocast(value: Any, eligible: tuple[torch.dtype, ...] = FLOATS[:3]) -> Any:
 
 
 def operand_dtype(a: Any, b: Any) -> torch.dtype:
+    """Returns the dtype of the first operand that is not quantised, or bf16."""
     dtype: torch.dtype = a.dtype if is_plain(a) else b.dtype if is_plain(b) else torch.bfloat16
     return dtype
 
@@ -102,8 +103,7 @@ def admit(
     check_out_dtype(out_dtype)
     if isinstance(out_dtype, str) and a.ndim != 2:
         raise ValueError(f"out_dtype={out_dtype!r} needs {names[0]} to be a matrix, and it has shape {tuple(a.shape)}")
-    if not (schedule is None or isinstance(schedule, Schedule)):
-        raise TypeError(f"schedule must be a gemmsmith.Schedule, not {type(schedule).__name__}")
+    check_schedule(schedule)
     return a, b, Epilogue(dtype, dtype if out_dtype is None else out_dtype, bias, activation, float(alpha), schedule)
 
 

@@ -11,14 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gemmsmith import Schedule, matmul
+from gemmsmith.api.epilogues import Activation
 from gemmsmith.distributed import checks, operators, pipelines
 from gemmsmith.distributed.epilogue import Epilogue
 from gemmsmith.distributed.gradients import Gathering, Scattering, Transfer, eagerly, needs_gradient, product
 from gemmsmith.distributed.link import Link, Options
 from gemmsmith.distributed.rows import Operand, Rows, as_rows
+from gemmsmith.frontend.products import FLOATS
 from gemmsmith.frontend.quantized import is_plain
 
-Activation = str | Callable[[Tensor], Tensor]
 Terms = tuple[Any, Any, Any, Any, Any]  # The bias, activation, alpha, out_dtype and schedule.
 
 
@@ -57,7 +58,7 @@ class Communicator:
                 checks.check_count(name, count, least)
         checks.check_flag("check", check)
         checks.check_flag("symmetric_memory", symmetric_memory)
-        if partial_dtype not in (None, *checks.FLOATS[:3]):
+        if partial_dtype not in (None, *FLOATS[:3]):
             raise TypeError(f"partial_dtype must be torch.bfloat16, float16 or float32, not {partial_dtype!r}")
         self._options = Options(chunks, reserved_sms, check, symmetric_memory, partial_dtype)
 

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gemmsmith.api.epilogues import Activation
 from gemmsmith.distributed.checks import check_count, check_flag
-from gemmsmith.distributed.communicator import Activation, Communicator
+from gemmsmith.distributed.communicator import Communicator
 from gemmsmith.distributed.rows import Operand
 from gemmsmith.nn.converters import computes_linear
 from gemmsmith.nn.linear import Linear

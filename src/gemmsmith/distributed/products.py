@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gemmsmith import Schedule
+from gemmsmith.api.epilogues import Activation
 from gemmsmith.distributed.agreement import agreement
 from gemmsmith.distributed.checks import checked_group
-from gemmsmith.distributed.communicator import Activation, Communicator
+from gemmsmith.distributed.communicator import Communicator
 from gemmsmith.distributed.rows import Operand
 
 

@@ -42,8 +42,7 @@ def _repeated(scales: Tensor, block: tuple[int, int], shape: tuple[int, ...]) ->
 def code_values(codes: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     if format.codes_per_byte == 1:
         return codes.to(dtype)
-    pairs = packing.unpack(codes, format)
-    nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).to(torch.int16)
+    nibbles = packing.nibbles_of(packing.unpack(codes, format)).to(torch.int16)
     if format.codes.encoding == UINT4:
         return nibbles.to(dtype)
     return (((nibbles >> 3) << 15 | (nibbles & 7) << 9).view(torch.float16) * 2.0**14).to(dtype)  # As fp16 subnormals.
@@ -164,4 +163,4 @@ def _e2m1_codes(ratios: Tensor, format: Format) -> Tensor:
 
 
 def _packed(nibbles: Tensor, format: Format) -> Tensor:
-    return packing.pack(nibbles[..., ::2] | nibbles[..., 1::2] << 4, format)
+    return packing.pack(packing.paired(nibbles), format)

@@ -68,6 +68,17 @@ def bytes_of(words: Tensor) -> Tensor:
     return flat.view(torch.uint8).view(*words.shape[:-1], words.shape[-1] * words.itemsize)
 
 
+def nibbles_of(words: Tensor) -> Tensor:
+    """Returns the four-bit fields along the last dimension, lowest first."""
+    pairs = words if words.dtype == torch.uint8 else bytes_of(words)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def paired(nibbles: Tensor) -> Tensor:
+    """Puts each two four-bit fields of the last dimension into a byte, the first lowest."""
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
 def with_zeros(scales: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
     """Joins int4's scales, in the format's stored dtype, and its zero points into the elements that we hold."""
     bits = scales.float().contiguous().view(torch.int32)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from gemmsmith import internals
 from gemmsmith.frontend.quantized import is_plain
+from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.ir.builder import ALPHA
 from gemmsmith.ir.program import ORDINARY, Node, ProductOptions
 from gemmsmith.ir.sizes import Shape, compute
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = NOMINAL_DTYPES
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 _HALVES = FLOATS[:2]

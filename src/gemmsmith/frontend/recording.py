@@ -64,6 +64,11 @@ class Memory:
     last_change: str = ""
 
 
+def check_schedule(schedule: Any) -> None:
+    if not (schedule is None or isinstance(schedule, Schedule)):
+        raise TypeError(f"schedule must be a gemmsmith.Schedule, not {schedule.__class__.__name__}")
+
+
 class Recording(Builder):
     def __init__(self, descriptions: Sequence[Description], answer: Callable[[Symbolic], Any], concrete: bool) -> None:
         """With `concrete`, a user's function is given real numbers and sizes."""
@@ -115,9 +120,8 @@ class Recording(Builder):
         return unfusable(self.origin, reason)
 
     def use_schedule(self, schedule: Any) -> None:
+        check_schedule(schedule)
         if schedule is not None:
-            if not isinstance(schedule, Schedule):
-                raise TypeError(f"schedule must be a gemmsmith.Schedule, not {schedule.__class__.__name__}")
             self._schedules |= {to_text(schedule)} - {""}
         if len(self._schedules) > 1:
             given = sorted(self._schedules)

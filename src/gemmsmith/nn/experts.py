@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemmsmith.api.moe import run_experts
+from gemmsmith.api.moe import check_gate, run_experts
 from gemmsmith.nn.quantizing import check_format, check_recipe, draw_weight, quantize_weight
 from gemmsmith.nn.weights import QuantizableModule
 
@@ -46,8 +46,7 @@ class Experts(QuantizableModule):
         recipe: str | None = None,
     ) -> None:
         super().__init__()
-        if not (gate is None or callable(gate)):
-            raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
+        check_gate(gate)
         for width in (hidden_size, intermediate_size):
             check_format("format", format, width)
             check_format("activation_format", activation_format, width)

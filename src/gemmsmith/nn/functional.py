@@ -36,6 +36,11 @@ def _checked_matrix(recording: Recording, x: Any, weight: Node, scale: Node | No
     return recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
 
 
+def _shaped_as(recording: Recording, result: Node, x: Node) -> Node:
+    """Gives a result the leading dimensions of the input."""
+    return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))
+
+
 def _rows(recording: Recording, x: Any, weight: Node, format: str, scale: Node | None, recipe: str | None) -> Node:
     rows = _checked_matrix(recording, x, weight, scale)
     if recipe and scale is None:
@@ -72,8 +77,7 @@ def quantized_linear(
 ) -> Node:  # fmt: skip
     """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
     rows = _rows(recording, x, weight, format, scale, recipe)
-    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
+    return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
 
 def linear_of_codes(
@@ -82,8 +86,7 @@ def linear_of_codes(
 ) -> Node:  # fmt: skip
     """As `quantized_linear`, with the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
     rows = _as_codes(recording, _checked_matrix(recording, x, weight), parts, dtype)
-    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
+    return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
 
 def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, offsets: Any, format: str) -> Node:
@@ -135,5 +138,4 @@ def _gated_down(
 ) -> Node:  # fmt: skip
     hidden = recording.apply("mul", activated(recording, g, activation), u)
     rows = rounded(recording, "the gate's result", hidden, format, scale)
-    result = _product(recording, rows, down, bias, format, recipe)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))
+    return _shaped_as(recording, _product(recording, rows, down, bias, format, recipe), x)

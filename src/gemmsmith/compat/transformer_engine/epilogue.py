@@ -11,8 +11,8 @@ from gemmsmith import internals
 from gemmsmith.api.dense import OUT, other_terms
 from gemmsmith.compat.transformer_engine.gelu import gelu_products
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
+from gemmsmith.distributed.checks import operand_dtype
 from gemmsmith.frontend.calls import call
-from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.frontend.signature import is_direct
 
 
@@ -45,10 +45,6 @@ class Terms(NamedTuple):
 
 def preactivation_dtype(product: Product, dtype: torch.dtype, bias: Tensor | None) -> torch.dtype:
     return dtype if not product.is_quantized else torch.bfloat16 if bias is None else bias.dtype
-
-
-def operand_dtype(left: Matrix, right: Matrix) -> torch.dtype:
-    return left.dtype if is_plain(left) else right.dtype if is_plain(right) else torch.bfloat16
 
 
 def addend(bias: Tensor, product: Product, epilogue: Epilogue) -> Tensor:

@@ -15,9 +15,10 @@ import gemmsmith as gs
 from gemmsmith.compat.transformer_engine import checks
 from gemmsmith.compat.transformer_engine.buffers import UserBuffer
 from gemmsmith.compat.transformer_engine.enums import as_overlap_type
-from gemmsmith.compat.transformer_engine.epilogue import Epilogue, Terms, multiply, operand_dtype
+from gemmsmith.compat.transformer_engine.epilogue import Epilogue, Terms, multiply
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
 from gemmsmith.distributed import CommOverlapType, Communicator
+from gemmsmith.distributed.checks import operand_dtype
 from gemmsmith.frontend.quantized import is_plain, wrap_parts
 
 _UB = "a UserBuffer or a gs.distributed.Communicator"

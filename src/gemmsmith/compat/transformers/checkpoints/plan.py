@@ -128,7 +128,7 @@ class Plan:
     def _read_codes(self, read: Callable[[str], Tensor], device: Any, is_turned: bool, key: str) -> QuantizedTensor:
         stored = self._stored[key]
         weight = decoded(stored.scheme, {part: read(key) for part, key in stored.keys.items()}, device)
-        return _turned(weight) if is_turned else weight
+        return _upright(weight, is_turned)
 
     def _coded_sources(
         self, quantized: dict[str, dict[str, str]], layout: Layout | None, transforms: Sequence[Any]
@@ -221,7 +221,7 @@ class Plan:
             self._sources[name] = source._replace(route=route)
         if len({own.scheme.activation_format for own in stored}) > 1:
             raise ValueError("its parts ask for inputs in different formats")
-        weight = gathered(route, lambda key: (_turned if source.is_turned else _same)(self._stored[key].skeleton))
+        weight = gathered(route, lambda key: _upright(self._stored[key].skeleton, source.is_turned))
         self._check_shape(name, weight.shape)
         if not isinstance(module, QuantizableModule):
             convert(module, "fp8_row")  # Any format would do, and this one takes every shape.
@@ -244,11 +244,10 @@ def _is_weight(name: str, tensor: Tensor) -> bool:
     return (tensor.ndim == 2 and name.endswith(".weight")) or (tensor.ndim == 3 and name.endswith("_proj"))
 
 
-def _same(weight: QuantizedTensor) -> QuantizedTensor:
-    return weight
-
-
-def _turned(weight: QuantizedTensor) -> QuantizedTensor:
+def _upright(weight: QuantizedTensor, is_turned: bool) -> QuantizedTensor:
+    """Returns a checkpoint's weight as `[..., N, K]`."""
+    if not is_turned:
+        return weight
     if weight.format not in ("fp8", "fp8_block"):
         raise ValueError(f"it is stored transposed, and the blocks of {weight.format!r} then run across its inputs")
     return QuantizedTensor.from_parts(weight.codes.mT.contiguous(), weight.scales.mT, weight.format)

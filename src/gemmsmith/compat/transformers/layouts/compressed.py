@@ -23,12 +23,10 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     choice,
     in_our_groups,
     int4_weight,
-    nibbles_of,
-    paired,
     part_of,
     scales_for,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of, nibbles_of, paired
 
 OURS = "gemmsmith"
 SIGN_BIT = 128  # Packed bytes hold each code plus this.

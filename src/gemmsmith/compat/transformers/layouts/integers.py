@@ -17,11 +17,9 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     checked_group,
     choice,
     int4_weight,
-    nibbles_of,
-    paired,
     part_of,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of, nibbles_of, paired
 
 _PARTS = ("qweight", "qzeros", "scales")
 

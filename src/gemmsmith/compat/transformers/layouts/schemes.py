@@ -1,4 +1,4 @@
-"""What every layout shares: a `Scheme` for each stored weight, and the unpacking of words and scales.
+"""What every layout shares: a `Scheme` for each stored weight, and the checks on its parts and their groups.
 
 A weight's parts are named as they follow a layer's prefix, such as "weight_scale" or "qzeros". A decoder moves bits and
 repeats scales, and never rounds. It also runs on `meta`, which is how shapes are checked before anything loads.
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.formats.packing import bytes_of
 from gemmsmith.formats.table import INTEGER_GROUPS
 
 Settings = Mapping[str, Any]
@@ -61,16 +60,6 @@ def scales_for(parts: Parts, name: str, shape: Sequence[int], block: Sequence[in
     wanted, scales = (*shape[:-2], *counts), parts[name]
     lacks_ones = scales.shape == wanted[: scales.ndim] and set(wanted[scales.ndim :]) == {1}
     return scales.reshape(wanted) if lacks_ones else part_of(parts, name, wanted)
-
-
-def nibbles_of(words: Tensor) -> Tensor:
-    """Returns the four-bit fields along the last dimension, lowest first."""
-    pairs = bytes_of(words)
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
-
-
-def paired(nibbles: Tensor) -> Tensor:
-    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
 
 
 def checked_group(group: Any) -> int | None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemmsmith import QuantizedTensor
 from gemmsmith.compat.transformers.layouts.compressed import INPUTS, SIGN_BIT, weight_settings
-from gemmsmith.compat.transformers.layouts.schemes import paired
+from gemmsmith.formats.packing import paired
 
 _PACKINGS = {"int4": "pack-quantized", "int8": "int-quantized", "mxfp8": "mxfp8-quantized"}
 _PACKINGS |= {"mxfp4": "mxfp4-pack-quantized", "nvfp4": "nvfp4-pack-quantized"}
