@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import gemmsmith as gs
+from gemmsmith.distributed.communicator import link_of
 from tests.distributed import claims
 from tests.distributed.ranks import PATIENCE, Ranks, worlds
 
@@ -145,10 +146,10 @@ def test_symmetric_memory_is_refused_under_nvshmem(monkeypatch):
         SimpleNamespace(device=torch.device("cuda")),
     )
     monkeypatch.setattr("gemmsmith.internals.symmetric_backend", lambda _: "CUDA")
-    assert communicator._link("a", on_gpu)
+    assert link_of(communicator, "a", on_gpu)
     monkeypatch.setattr("gemmsmith.internals.symmetric_backend", lambda _: "NVSHMEM")
     with pytest.raises(ValueError, match="NVSHMEM back end"):
-        communicator._link("a", on_gpu)
+        link_of(communicator, "a", on_gpu)
 
 
 def test_a_group_is_needed(monkeypatch):

@@ -117,7 +117,7 @@ class Communicator:
         """Starts to join the ranks' tensors along their first dimension. The function returned waits for the result."""
         with self._agreement("all_gather", tensor) as facts:
             checks.check_tensor("tensor", tensor, self.group)
-            link, rows = self._link("tensor", tensor), as_rows("tensor", tensor)
+            link, rows = link_of(self, "tensor", tensor), as_rows("tensor", tensor)
             facts |= {"tensor's shape": tuple(tensor.shape), "tensor's type": rows} | _trained(tensor=tensor)
         wait = pipelines.gather(link, rows)
         return _awaited(tensor, lambda: wait().operand(), lambda grad: pipelines.scatter(link, link.by_rank(grad))())
@@ -129,7 +129,7 @@ class Communicator:
             checks.check_tensor("tensor", tensor, self.group, quantized=False)
             checks.check_float("tensor", tensor)
             checks.check_divides("tensor", tensor, self.size)
-            link = self._link("tensor", tensor)
+            link = link_of(self, "tensor", tensor)
             facts |= {"tensor's shape": tuple(tensor.shape), "tensor's type": tensor.dtype} | _trained(tensor=tensor)
         wait = pipelines.scatter(link, link.by_rank(tensor))
         return _awaited(
@@ -141,7 +141,7 @@ class Communicator:
         with self._agreement("all_gather_matmul", a_shard) as facts:
             a_shard, b, epilogue = checks.admit(("a_shard", "b"), a_shard, b, self.group, *terms)
             checks.check_flag("return_gathered", keep)
-            link, rows = self._link("a_shard", a_shard), _as_matrix("a_shard", a_shard)
+            link, rows = link_of(self, "a_shard", a_shard), _as_matrix("a_shard", a_shard)
             if self._options.check:
                 _rehearse(a_shard, b, epilogue)
                 facts |= {"a_shard's shape": tuple(a_shard.shape), "a_shard's type": rows}
@@ -154,7 +154,7 @@ class Communicator:
         with self._agreement("matmul_reduce_scatter", a) as facts:
             a, b_shard, epilogue = checks.admit(("a", "b_shard"), a, b_shard, self.group, *terms)
             checks.check_divides("a", a, self.size)
-            link, rows = self._link("a", a), _as_matrix("a", a)
+            link, rows = link_of(self, "a", a), _as_matrix("a", a)
             if self._options.check:
                 _rehearse(a, b_shard, epilogue)
                 facts |= {
@@ -174,8 +174,10 @@ class Communicator:
     def _agreement(self, call: str, operand: Any) -> AbstractContextManager[dict[str, Any]]:
         return self._options.agreement(self.group, call, operand)
 
-    def _link(self, name: str, operand: Operand) -> Link:
-        return self._options.link(self.group, name, operand.device)
+
+def link_of(communicator: Communicator, name: str, operand: Operand) -> Link:
+    """Returns the communicator's transfers and settings on an operand's device. An error calls the operand `name`."""
+    return communicator._options.link(communicator.group, name, operand.device)
 
 
 def _as_matrix(name: str, operand: Operand) -> Rows:

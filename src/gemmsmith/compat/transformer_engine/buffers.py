@@ -77,24 +77,29 @@ class UserBuffer:
         # Modules free a tensor by assigning to it and save one for autograd, so it shares nothing but memory.
         return (part if shape is None else part.view(shape)).data
 
-    def _is_all_of(self, tensor: Tensor) -> bool:
-        whole = self._whole
-        is_dense = tensor.is_contiguous() or tensor.T.is_contiguous()
-        same = (tensor.data_ptr(), tensor.numel(), tensor.itemsize) == (whole.data_ptr(), whole.numel(), whole.itemsize)
-        return same and is_dense
 
-    def _is_under(self, tensor: Tensor) -> bool:
-        return tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == self._whole.data_ptr()
+def fills(tensor: Tensor, buffer: UserBuffer) -> bool:
+    """Returns whether a matrix is the whole of the buffer's memory, in either orientation."""
+    whole = buffer._whole
+    is_dense = tensor.is_contiguous() or tensor.T.is_contiguous()
+    same = (tensor.data_ptr(), tensor.numel(), tensor.itemsize) == (whole.data_ptr(), whole.numel(), whole.itemsize)
+    return same and is_dense
 
-    def _start_gather(self) -> Callable[[], Tensor]:
-        """Starts to fill in the other ranks' chunks. The function returned waits until they are there."""
-        wait = self.communicator.all_gather(self._local)
-        return lambda: self._whole.copy_(wait())
 
-    def _start_scatter(self) -> Callable[[], Tensor]:
-        """Starts to sum the ranks' buffers. The function returned waits until this rank's chunk holds its share."""
-        wait = self.communicator.reduce_scatter(self._whole)
-        return lambda: self._local.copy_(wait())
+def lies_in(tensor: Tensor, buffer: UserBuffer) -> bool:
+    return tensor.numel() > 0 and tensor.untyped_storage().data_ptr() == buffer._whole.data_ptr()
+
+
+def start_gather(buffer: UserBuffer) -> Callable[[], Tensor]:
+    """Starts to fill in the other ranks' chunks. The function returned waits until they are there."""
+    wait = buffer.communicator.all_gather(buffer._local)
+    return lambda: buffer._whole.copy_(wait())
+
+
+def start_scatter(buffer: UserBuffer) -> Callable[[], Tensor]:
+    """Starts to sum the ranks' buffers. The function returned waits until this rank's chunk holds its share."""
+    wait = buffer.communicator.reduce_scatter(buffer._whole)
+    return lambda: buffer._local.copy_(wait())
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:

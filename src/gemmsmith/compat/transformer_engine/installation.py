@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from gemmsmith.compat.transformer_engine.buffers import UserBuffer
+from gemmsmith.compat.transformer_engine.buffers import UserBuffer, start_gather
 from gemmsmith.compat.transformer_engine.dense import general_gemm
 from gemmsmith.compat.transformer_engine.grouped import general_grouped_gemm
 from gemmsmith.compat.transformer_engine.grouped_tensors import general_grouped_gemm_for_grouped_tensor
@@ -86,4 +86,4 @@ def _buffer_maker() -> Any:
 
 
 def _gather_buffer(buffer: UserBuffer, send_stream: Any, receive_stream: Any) -> None:
-    buffer._start_gather()()
+    start_gather(buffer)()

@@ -13,12 +13,13 @@ from torch import Tensor
 
 import gemmsmith as gs
 from gemmsmith.compat.transformer_engine import checks
-from gemmsmith.compat.transformer_engine.buffers import UserBuffer
+from gemmsmith.compat.transformer_engine.buffers import UserBuffer, fills, lies_in, start_gather, start_scatter
 from gemmsmith.compat.transformer_engine.enums import as_overlap_type
 from gemmsmith.compat.transformer_engine.epilogue import Epilogue, Terms, multiply
 from gemmsmith.compat.transformer_engine.operands import Matrix, Product
 from gemmsmith.distributed import CommOverlapType, Communicator
 from gemmsmith.distributed.checks import operand_dtype
+from gemmsmith.distributed.communicator import link_of
 from gemmsmith.frontend.quantized import is_plain, wrap_parts
 
 _UB = "a UserBuffer or a gs.distributed.Communicator"
@@ -101,7 +102,7 @@ class Transfer(NamedTuple):
     def _checked_gather(self, product: Product, shape: tuple[int, ...]) -> Tensor | None:
         b, shards = product.b, self.communicator.size if self.buffer is None else 1
         if self.buffer is not None:
-            if not self.buffer._is_all_of(_memory(b)):
+            if not fills(_memory(b), self.buffer):
                 raise ValueError(
                     "with ub_type=AG, B must lie in the UserBuffer: call ub.copy_into_buffer(shard, local_chunk=True), "
                     "and pass ub.get_buffer(shape=...) at the gathered shape"
@@ -169,9 +170,9 @@ class Transfer(NamedTuple):
     def around(self, product: Product, kept: Tensor | None) -> Iterator[Product]:
         """Gives the block the product to run, whose B is whole."""
         if self.buffer is not None and self.bulk:
-            wait = self.buffer._start_gather() if self.gathers else self.buffer._start_scatter()
+            wait = start_gather(self.buffer) if self.gathers else start_scatter(self.buffer)
             try:
-                with self.communicator._link("ub", product.left).leaving_room():
+                with link_of(self.communicator, "ub", product.left).leaving_room():
                     yield product
             finally:
                 sent = wait()
@@ -179,7 +180,7 @@ class Transfer(NamedTuple):
             if self.buffer is None:
                 product = product._replace(left=_gathered(self.communicator, product.b).T)
             else:
-                self.buffer._start_gather()()
+                start_gather(self.buffer)()
             yield product
             sent = product.b
         if kept is not None:
@@ -192,7 +193,7 @@ def _memory(matrix: Matrix) -> Tensor:
 
 def _check_apart(buffer: UserBuffer, **tensors: Any) -> None:
     for name, tensor in tensors.items():
-        if (type(tensor) is Tensor or isinstance(tensor, gs.QuantizedTensor)) and buffer._is_under(_memory(tensor)):
+        if (type(tensor) is Tensor or isinstance(tensor, gs.QuantizedTensor)) and lies_in(_memory(tensor), buffer):
             raise ValueError(f"{name} lies in the UserBuffer, which this call's transfer writes; give it other memory")
 
 
