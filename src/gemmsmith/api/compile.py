@@ -1,4 +1,4 @@
-"""`compile`."""
+"""`compile`, which is `torch.compile` with gemmsmith's back end."""
 
 from typing import Any
 

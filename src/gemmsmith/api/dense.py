@@ -1,4 +1,4 @@
-"""`matmul` and `linear`."""
+"""`matmul` and `linear`, which also take PyTorch's own products of a `QuantizedTensor`."""
 
 import numbers
 from typing import Any

@@ -114,7 +114,7 @@ def plans_of(
     program: Program, tensors: Sequence[Tensor], settings: Settings, gpu: Gpu | None, sizes: Sequence[int] = (),
     own_memory: bool = False,
 ) -> list[Plan]:  # fmt: skip
-    """Lists every other launch with the Gemm before it, or with the first."""
+    """Returns the plan of each Gemm. Any other launch is listed under the Gemm before it, or else the first."""
     training = None if program.written else training_of(program, tensors)
     lowered, plans = planned(training.forward if training else program, tensors, sizes, settings, gpu, own_memory)
     leading = 0

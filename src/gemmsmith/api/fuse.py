@@ -1,4 +1,4 @@
-"""`fuse`."""
+"""`fuse`, which traces a user's function or module into one program."""
 
 import functools
 import types

@@ -1,4 +1,4 @@
-"""`grouped_matmul`."""
+"""`grouped_matmul`, which runs a list of products, or the groups of a ragged one, in one launch."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy`."""
+"""`linear_cross_entropy` and the checks on its arguments. `frontend/loss.py` computes it."""
 
 import math
 import numbers

@@ -67,7 +67,7 @@ def run_experts(
     tensors: tuple[Any, ...], gate: Gate | None, interleaved: bool, activation_format: str | None, recipe: str | None,
     out_dtype: Any = None, schedule: Schedule | None = None,
 ) -> Any:  # fmt: skip
-    """Takes the tensors of `moe` with the two biases last, and also the `recipe` of a module."""
+    """Does what `moe` does, with a module's `recipe` too. `tensors` are those of `moe`, with the two biases last."""
     if is_any_autocast_enabled():
         x, gate_up, down, *biases = autocast(tensors[:3], tensors[5:])
         tensors = x, gate_up, down, *tensors[3:5], *biases

@@ -1,4 +1,4 @@
-"""`tune`."""
+"""`tune`, which times the planner's best candidates for a call and stores the winner."""
 
 import contextlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`warm`."""
+"""`warm`, which compiles ahead the kernels that the calls of a block need at other token counts."""
 
 import contextlib
 import numbers

@@ -102,7 +102,7 @@ def _gpu(given: argparse.Namespace, what: str) -> str:
 
 
 def _operands(case: Case, device: str, given: argparse.Namespace) -> list[torch.Tensor]:
-    """An operand is quantised along its lines, as it would have been stored."""
+    """Returns a case's operands in the formats asked, each quantised along its contiguous dimension."""
     operands = []
     formats = given.activation_format, given.format
     # A weight in "int4" gets the group that `convert` would give it.

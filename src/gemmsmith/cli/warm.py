@@ -111,5 +111,5 @@ def _built(request: Request) -> tuple[Any, dict[str, Any]]:
 
 
 def _gist(error: Exception) -> str:
-    """Some of Transformers' errors go on to list every model that it knows."""
+    """Returns the start of an error, since some of Transformers' go on to list every model that it knows."""
     return " ".join(line.strip() for line in str(error).splitlines()[:2] if len(line) < 500) or type(error).__name__

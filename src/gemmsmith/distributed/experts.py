@@ -77,9 +77,8 @@ def moe(
         return Transfer.apply(part, lambda: way.spread(part), way.collect)
 
     tokens, weights = rows.map(spread).operand(), spread(expert_weights)
-    local_ids = (
-        way.spread(ids, -1) - group.rank() * experts
-    )  # Those of other ranks fall outside, and count for nothing.
+    # The ids of other ranks' experts fall out of range, and so count for nothing.
+    local_ids = way.spread(ids, -1) - group.rank() * experts
     parts = gs.moe(
         tokens, gate_up, down, local_ids, weights, out_dtype=widened(empty.dtype), schedule=schedule, **options
     )

@@ -43,7 +43,7 @@ class Backward(NamedTuple):
     b_is_column_major: bool
 
     def of_gather(self, a: Rows, b: Any, grad: Tensor, grad_gathered: Tensor | None) -> Gradients:
-        """Only the shard was saved, so it is gathered again."""
+        """Returns the gradients of an all-gather's product. Only the shard was saved, so it is gathered again."""
         link, epilogue, (needs_a, needs_b, needs_bias), _ = self
         matrix, gathered = grad.to(epilogue.dtype), pipelines.gather(link, a)
         if needs_a:
@@ -55,7 +55,7 @@ class Backward(NamedTuple):
         return scattered() if needs_a else None, grad_b, grad_bias
 
     def of_scatter(self, a: Rows, b: Any, grad: Tensor, _: None = None) -> Gradients:
-        """Every rank holds the same bias, so each gets its whole gradient."""
+        """Returns the gradients of a reduce-scatter's product. Each rank gets the whole gradient of the bias."""
         link, epilogue, (needs_a, needs_b, needs_bias) = self[:3]
         shard, grad_a = Rows((grad.to(epilogue.dtype),)), None
         whole: Any = None
@@ -119,7 +119,7 @@ class Scattering(torch.autograd.Function):
 
 
 def eagerly(function: Any, link: Link, keep: bool = False) -> Overlapped:
-    """Takes `Gathering` or `Scattering`."""
+    """Returns the overlapped product that `function`, which is `Gathering` or `Scattering`, runs under autograd."""
     return lambda a, b, epilogue: function.apply(a.parts[0], b, epilogue.bias, a, link, epilogue, keep)
 
 

@@ -28,7 +28,7 @@ _ALIGNMENT = 256  # Of each thing in a buffer.
 
 
 def exchange_for(kind: str, link: Link, a: Rows, b: Operand, epilogue: Epilogue) -> Exchange | None:
-    """Returns None if the call must be cut into launches instead. All ranks must get the same answer."""
+    """Returns how one launch exchanges the pieces, or None if it cannot. All ranks must get the same answer."""
     first, transfers, scatters = a.parts[0], link.transfers, kind == "scatter"
     rows = len(first) // link.size if scatters else len(first)
     if not isinstance(transfers, SymmetricMemory) or link.size == 1 or rows < _LEAST_ROWS:
@@ -44,7 +44,7 @@ def exchange_for(kind: str, link: Link, a: Rows, b: Operand, epilogue: Epilogue)
 
 
 def _can_scatter(a: Rows, b: Operand, epilogue: Epilogue) -> bool:
-    """A gather that its kernel refuses is finished first, on that rank alone. A scatter has no such way out."""
+    """Returns whether the kernel will take this scatter. Unlike a gather, one that it refuses has no fallback."""
     asked = epilogue.schedule or Schedule()
     streams = asked.distribution == "stream_k" or asked.whole_waves is not None
     shares_k = streams or asked.reduction or (asked.split_k or 1) > 1
@@ -113,7 +113,7 @@ def multiply_and_scatter(
 
 
 def _fused(epilogue: Epilogue, is_reshaped: bool) -> Epilogue:
-    """A function may close over tensors of the result's shape, so it stays out of a program that has another."""
+    """Returns the kernel's epilogue. A reshaped product leaves out a function, as its closure may not fit it."""
     return epilogue.before_activation() if is_reshaped and callable(epilogue.activation) else epilogue
 
 

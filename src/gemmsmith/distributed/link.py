@@ -60,7 +60,7 @@ class Options(NamedTuple):
         return agreement(group, self.check, call, operand, shared)
 
     def link(self, group: dist.ProcessGroup, name: str, device: torch.device) -> Link:
-        """`name` is that of the operand on this device."""
+        """Returns the link on the device of an operand, which an error calls `name`."""
         if self.symmetric_memory and device.type != "cuda":
             raise ValueError(f"symmetric_memory=True needs a GPU, and {name} is on {device}")
         if self.symmetric_memory and internals.symmetric_backend(device) == "NVSHMEM":

@@ -43,7 +43,7 @@ class Overlap(NamedTuple):
         return Overlap(tuple(sorted(names)) if all(map(_is_even, values.values())) else (), symmetric_memory)
 
     def __call__(self, graph: Graph, is_ours: Callable[[Node], bool]) -> None:
-        """`is_ours` says whether a product would run on our kernels anyway."""
+        """Rewrites the graph in place. `is_ours` says whether a product would run on our kernels anyway."""
         for node in list(graph.nodes) if self.groups else ():
             if name_of(node) in ("mm", "addmm") and node.users and _can_overlap(node) and is_ours(node):
                 _gather_in(node, self)

@@ -35,7 +35,10 @@ def multiply_departing(
 
 
 def gathering_moves(exchange: Exchange, signals: int, parts: Sequence[tuple[int, Sequence[int], int]]) -> list[Move]:
-    """Each of `parts` has the address of all the pieces, that of each rank's own ones, and the bytes of a piece."""
+    """Returns the moves that pull each foreign piece and set its flag.
+
+    Each of `parts` has the address of all the pieces, that of each rank's own ones, and the bytes of a piece.
+    """
     moves = []
     for turn in exchange.foreign_turns:
         rank, chunk = divmod(piece := exchange.piece_at(turn), exchange.chunks)
@@ -47,7 +50,10 @@ def gathering_moves(exchange: Exchange, signals: int, parts: Sequence[tuple[int,
 def scattering_moves(
     exchange: Exchange, rows: int, columns: int, outbox: int, inboxes: Sequence[int], signals: Sequence[int]
 ) -> list[Move]:
-    """A piece has these rows and columns. `inboxes` and `signals` have each rank's address."""
+    """Returns the moves that push each foreign piece to its owner, once the kernel has counted it.
+
+    A piece has these rows and columns. `inboxes` and `signals` have each rank's address.
+    """
     size, squares, moves = exchange.slot_bytes(rows, columns), exchange.squares(rows, columns), []
     for turn in exchange.foreign_turns:
         owner = exchange.piece_at(turn) // exchange.chunks

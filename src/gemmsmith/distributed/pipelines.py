@@ -29,7 +29,7 @@ def scatter(link: Link, tensor: Tensor) -> Wait:
 
 
 def way_of(gathers: bool, link: Link, a: Rows, b: Operand, epilogue: Epilogue) -> dict[str, bool]:
-    """Returns a fact on which the ranks must agree."""
+    """Returns whether the product will be one launch that overlaps, as a fact on which the ranks must agree."""
     exchange = in_kernel.exchange_for("gather" if gathers else "scatter", link, a, b, epilogue)
     return {"whether the kernel itself overlaps": bool(exchange)}
 

@@ -68,7 +68,7 @@ class Peers:
         copy_engines.enqueue(moves, self._stream.cuda_stream)
 
     def meet_after_moves(self) -> None:
-        """This barrier is a kernel and may get no SM until the product ends, so no move may follow it."""
+        """Enqueues a barrier after the moves. It may get no SM until the product ends, so no move may follow it."""
         with torch.cuda.stream(self._stream):
             self._handle.barrier(1, self._timeout_ms)
 

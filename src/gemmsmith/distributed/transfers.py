@@ -38,7 +38,7 @@ class Collectives:
         self._group = group
 
     def sms(self) -> int:
-        """A product that finds one SM fewer than it planned for takes a second wave, so this errs on the high side."""
+        """Counts NCCL's SMs generously, since a product that finds one fewer than it planned takes a second wave."""
         return int(limit) if (limit := os.environ.get("NCCL_MAX_CTAS", "")).isdecimal() else _NCCL_SMS
 
     def all_gather(self, tensor: Tensor) -> Wait:

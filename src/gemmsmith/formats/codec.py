@@ -78,7 +78,7 @@ def _block_maxima(values: Tensor, block: tuple[int, int]) -> Tensor:
 
 
 def _over(values: Tensor, divisor: float) -> Tensor:
-    """On a GPU, PyTorch would multiply by the reciprocal of a Python number."""
+    """Divides by a tensor, since on a GPU PyTorch would multiply by the reciprocal of a Python number."""
     return values / values.new_full((), divisor)
 
 

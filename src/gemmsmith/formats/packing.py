@@ -96,7 +96,7 @@ def scales_and_zeros(held: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
-    """The layout in which kernels read scales fastest."""
+    """Returns the strides at which kernels read scales fastest."""
     sizes: list[Any] = [torch.sym_max(1, size) for size in shape]
     *batch, rows, columns = sizes
     pitch = _whole_fours(columns) if format.has_byte_scales else columns
@@ -110,7 +110,7 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
 
 
 def _whole_fours(count: Any) -> Any:
-    """Kernels copy four scales at once: a word of 8-bit ones, or 16 bytes of fp32 ones."""
+    """Rounds a count up to the four scales that kernels copy at once: a word of 8-bit ones, or 16 bytes of fp32."""
     return (count + SCALE_WORD - 1) // SCALE_WORD * SCALE_WORD
 
 

@@ -135,7 +135,7 @@ def _nvfp4(key: str, rows: int) -> Format:
 
 
 def int4_key(group: int, dtype: torch.dtype, has_zeros: bool) -> str:
-    """`group` is one of INTEGER_GROUPS or WHOLE, and `dtype` that of the scales."""
+    """Returns the key of a variant of int4. `group` is in INTEGER_GROUPS or WHOLE, and `dtype` is the scales'."""
     return f"int4/{'row' if group == WHOLE else group}/{str(dtype).removeprefix('torch.')}" + "/zeros" * has_zeros
 
 

@@ -47,7 +47,7 @@ def run(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbe
 def run_operator(
     text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
 ) -> Sequence[Tensor]:
-    """torch.compile traces this."""
+    """Runs a program, given as its text, through `gemmsmith::run`. torch.compile traces this."""
     return torch.ops.gemmsmith.run.default(text, list(tensors), list(sizes), list(numbers))  # type: ignore[no-any-return]
 
 
@@ -120,7 +120,7 @@ class Training:
         return self._derivative(needs, lambda: gradients.tangents(self.forward, self.wanted._replace(needs=needs)))
 
     def _derivative(self, key: Any, derive: Callable[[], Derivative]) -> Derivative:
-        """Returns it with `recalled` counted among the kept tensors."""
+        """Returns a cached derivative, whose `recalled` indexes the kept tensors and not all inputs and outputs."""
         if (found := cache.entries.get((self, key))) is None:
             program, recalled, reached = derive()
             program = replace(program, schedule=to_text(for_gradients(from_text(self.forward.schedule))))
@@ -225,7 +225,7 @@ _record = internals.direct_apply(_Differentiable)
 def run_transformed(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any], numbers: Sequence[Any]
 ) -> Sequence[Tensor]:
-    """Here no tensor says whether an outer transform wants its derivative."""
+    """Runs a program under `torch.func` or forward mode, where any tensor may turn out to need its derivative."""
     training = training_of(program, tensors, everything=True)
     assert training
     step = _operator_step(training, tensors, sizes, numbers)

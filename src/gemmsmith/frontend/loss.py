@@ -62,7 +62,7 @@ class _Chunk(NamedTuple):
 def head_loss(
     x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, class_weights: Tensor | None, options: Options
 ) -> Tensor:
-    """Takes checked arguments, with any leading dimensions."""
+    """Returns the loss of `linear_cross_entropy`. It takes checked arguments, with any leading dimensions."""
     x, weight, bias = autocast((x, weight), (bias,))
     rows, flat = x.reshape(targets.numel(), x.shape[-1]), targets.reshape(-1, 1).long()
     needs = [one is not None and one.requires_grad and torch.is_grad_enabled() for one in (x, weight, bias)]
@@ -231,7 +231,7 @@ def _logits(
     recording: Recording, input: Node, linear_weight: Node, linear_bias: Any, weight: Any, scale: Any, cap: Any,
     logits: Node, log_sums: Node, sums: Any,
 ) -> list[Node]:  # fmt: skip
-    """The statistics are those of the logits as they are stored, so that each row's probabilities add up to 1."""
+    """Stores the logits and their statistics. Those are of the rounded logits, so a row's probabilities sum to 1."""
     stored = affine(recording, Terms(input, linear_weight, linear_bias, is_linear=True))
     rounded = recording.apply(_ROUNDINGS[stored.dtype], stored) if stored.dtype in _ROUNDINGS else stored
     values = _capped(recording, rounded, scale, cap)
@@ -258,7 +258,7 @@ def _logits_gradient(
 
 
 def _product(recording: Recording, a: Node, b: Node, dtype: torch.dtype) -> Node:
-    """A quantised `b` has its blocks across K here, as in any input's gradient."""
+    """Multiplies without the checks of `affine`, since a quantised `b` has its blocks across K in a gradient."""
     b = recording.dequantize(b.arguments, b.attribute, operand_dtype(a, b)) if b.is_quantized else b
     return recording.product(a, b, dtype)
 

@@ -41,7 +41,7 @@ def program_of(source: str) -> Program:
 
 
 def text_of(program: Program) -> str:
-    """Also keeps the program itself, whose errors can name the user's arguments and lines."""
+    """Returns a program's text, and caches the program under it, so that errors can name the user's lines."""
     _teach_flop_counters()
     return cache.remember((Program, program.text), program).text
 
@@ -57,7 +57,7 @@ def _run(source: str, tensors: list[Tensor], sizes: list[int], numbers: list[Any
 
 
 def _run_at_once(*arguments: Any, **named: Any) -> Any:
-    """A compiled graph calls the operator for every product. The dispatcher would add half to the time of each."""
+    """Runs a bound program past the dispatcher, which would add half to each product's time in a compiled graph."""
     if not (named or is_grad_enabled() or has_function_mode()) and is_direct():
         source, tensors, sizes, numbers = arguments
         if bound := cache.entries.get((source, signature_of(tensors), *sizes)):
@@ -86,7 +86,7 @@ def _run_into(source: str, outs: list[Tensor], tensors: list[Tensor], sizes: lis
 
 
 def _checked_sizes(program: Program, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Values:
-    """What is not known of symbolic sizes now is checked when the program runs."""
+    """Returns the sizes' values. What cannot be checked of symbolic ones now is checked when the program runs."""
     values = program.size_values([tensor.shape for tensor in tensors], sizes)
     program.check(values, internals.is_impossible)
     return values

@@ -137,7 +137,7 @@ def _leaves(spec: Spec) -> Iterator[Any]:
 
 
 def _outputs(recording: Recording, tensors: Sequence[Traced]) -> list[Node]:
-    """They are contiguous where eager PyTorch's would be, and share no memory that its would not."""
+    """Returns a traced function's outputs, which are contiguous and share memory as eager PyTorch's would."""
     owners: dict[Node, Memory | None] = dict.fromkeys(recording.inputs)
     outputs: list[Node] = []
     for tensor in tensors:

@@ -27,7 +27,7 @@ _ADDENDS = ("c", "bias")
 
 
 def is_dtensor(item: Any) -> bool:
-    """Returns whether it is one, without importing the class, which takes a second."""
+    """Returns whether `item` is a DTensor, without importing the class, which takes a second."""
     return isinstance(item, Tensor) and type(item).__name__ == "DTensor"  # Dynamo cannot tell by `hasattr`.
 
 
@@ -150,7 +150,7 @@ def _own_shard(tensor: Any, labels: list[Label], splits: list[Label]) -> Any:
 
 
 def _spread(local: Tensor, mesh: Any, placements: list[Any], shape: list[Any] | None) -> Any:
-    """Only uneven shards need `shape`, which the compiler takes as a constant."""
+    """Wraps this rank's result as a DTensor. Only uneven shards need `shape`, a constant to the compiler."""
     from torch.distributed.tensor import DTensor
 
     if not torch.compiler.is_compiling() and local.requires_grad:

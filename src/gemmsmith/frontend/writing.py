@@ -46,7 +46,7 @@ def writing_of(program: Program) -> Writing:
 
 
 def _store_of(program: Program, write: Node, target: int, read: tuple[int, ...]) -> Store:
-    """Its program takes the values as its last input, and of the other targets only their sizes."""
+    """Returns the call for one write. It takes the values as its last input, and only the sizes of other targets."""
     value, *others = write.arguments
     given = Node("input", (), value.shape, value.dtype, "values", value.position)
     inputs = *(node for index, node in enumerate(program.inputs) if index == target or index in read), given

@@ -1,4 +1,4 @@
-"""`Experts`."""
+"""`Experts`, the module that holds the weights of `gs.moe`."""
 
 from collections.abc import Callable
 from typing import Any

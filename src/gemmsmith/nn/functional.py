@@ -27,7 +27,7 @@ def as_input(x: Tensor) -> Tensor:
 
 
 def _checked_matrix(recording: Recording, x: Any, weight: Node, scale: Node | None = None) -> Node:
-    """An input is quantised as one matrix, so that blocks of rows do not depend on its leading dimensions."""
+    """Checks an input and returns it as a matrix, so that its blocks do not depend on its leading dimensions."""
     check_tensors(recording, {"x": x}, {"input_scale": scale})
     check_dtype("x", x.dtype, FLOATS)
     recording.require_shape(
@@ -75,7 +75,7 @@ def quantized_linear(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None,
     scale: Node | None = None,
 ) -> Node:  # fmt: skip
-    """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
+    """Builds a layer that quantises its input. A `recipe` also quantises the weight and both gradients' operands."""
     rows = _rows(recording, x, weight, format, scale, recipe)
     return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
@@ -84,7 +84,7 @@ def linear_of_codes(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, recipe: str, dtype: torch.dtype,
     parts: Sequence[Node],
 ) -> Node:  # fmt: skip
-    """As `quantized_linear`, with the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
+    """Builds `quantized_linear` from the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
     rows = _as_codes(recording, _checked_matrix(recording, x, weight), parts, dtype)
     return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
@@ -102,7 +102,7 @@ def gated_mlp(
     activation: Any, format: str | None, recipe: str | None, scale: Any = None, up_scale: Any = SHARED,
     down_scale: Any = None,
 ) -> Node:  # fmt: skip
-    """`format` is that of each product's input, and the scales are the layers' fixed ones.
+    """Builds a gated MLP. `format` is that of each product's input, and the scales are the layers' fixed ones.
 
     The gate and the up projection are one kernel if `up_scale` is `SHARED`. Otherwise each quantises `x` for itself.
     """
@@ -118,7 +118,7 @@ def joined_mlp(
     recording: Recording, x: Any, gate_up: Node, down: Node, gate_up_bias: Any, down_bias: Any, activation: Any,
     format: str | None, recipe: str | None, scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
-    """As `gated_mlp`, with the gate's rows and then the up projection's in one weight."""
+    """Builds `gated_mlp` for one weight that holds the gate's rows and then the up projection's."""
     rows = _rows(recording, x, gate_up, format, scale, recipe) if format else x
     both = _product(recording, rows, gate_up, gate_up_bias, format, recipe)
     last, half = both.ndim - 1, down.shape[1]

@@ -1,4 +1,4 @@
-"""`Linear`."""
+"""`Linear`, and the two ways in which other modules use its tensors without calling it."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -134,7 +134,7 @@ def tensors_of(layer: Linear) -> tuple[Any, Any, Any]:
 
 
 def is_only_its_tensors(layer: Any) -> bool:
-    """Whether calling a layer would do nothing but `F.linear` with its `weight` and `bias`."""
+    """Returns whether calling a layer would do nothing but `F.linear` with its `weight` and `bias`."""
     if type(layer).forward not in (Linear.forward, nn.Linear.forward) or "forward" in layer.__dict__:
         return False
     settings = [getattr(layer, name, None) for name in ("activation", "activation_format", "recipe")]

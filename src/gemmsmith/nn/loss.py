@@ -1,4 +1,4 @@
-"""`LinearCrossEntropy`."""
+"""`LinearCrossEntropy`, the module that holds an output head and computes its loss without keeping the logits."""
 
 from typing import Any
 

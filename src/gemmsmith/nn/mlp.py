@@ -167,7 +167,7 @@ def _function(activation: Activation) -> Any:
 
 
 def _can_fuse(x: Tensor, layers: tuple[Any, ...]) -> bool:
-    """Whether the layers take inputs of one format and recipe, and their tensors say all that calling them would do.
+    """Returns whether the layers have one input format and recipe, and their tensors say all that they would do.
 
     An adapter or a hook does more, and DTensors may have to move between the products.
     """

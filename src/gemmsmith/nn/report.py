@@ -50,7 +50,7 @@ def _layers(model: nn.Module) -> Iterator[_Layer]:
 
 
 def warn_of_misses(model: nn.Module, asked: str, has_it: Callable[[nn.Module, Any], bool]) -> None:
-    """Counts neither embeddings nor adapters, nor what the user asked to leave."""
+    """Warns if much of the weights lack what was asked. Embeddings, adapters and ignored layers do not count."""
     layers = list(_layers(model))
     seen = {id(matrix) for layer in layers if layer.reason in _BY_CHOICE for matrix in layer.matrices}
     total, missed = 0, []

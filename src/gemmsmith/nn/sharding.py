@@ -46,7 +46,7 @@ def keep_codes(sharded: Any, whole: gs.QuantizedTensor) -> None:
 
 
 def stored_part(weight: Any, suffix: str) -> Tensor:
-    """As `state.stored_part`, of a weight that may be sharded."""
+    """Returns a part as `state.stored_part` does, but as a DTensor if the ranks each hold some of it."""
     held = held_by(weight)
     assert held is not None
     part = state.stored_part(held, suffix)

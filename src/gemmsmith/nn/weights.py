@@ -45,7 +45,7 @@ class RecipeModule(nn.Module):
     recipe: str | None = None
 
     def _recipe_obstacle(self) -> str | None:
-        """Says why this one cannot, if it cannot."""
+        """Says why this module cannot take a recipe, or returns None if it can."""
         return None
 
 
@@ -135,7 +135,7 @@ class QuantizableModule(RecipeModule):
             self._follow_weights()
 
     def _quantized_weights(self) -> dict[str, gs.QuantizedTensor]:
-        """Returns them by name. Of one that is sharded, it returns this rank's rows."""
+        """Returns the quantised weights by name. Of one that is sharded, it returns this rank's rows."""
         table = internals.parameter_table(self)
         return {name: held for name in self.weight_names if (held := sharding.held_by(table.get(name))) is not None}
 
@@ -144,7 +144,7 @@ class QuantizableModule(RecipeModule):
 
     @contextmanager
     def _hiding_quantized_weights(self, names: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
-        """Yields them all, or those named, while `nn.Module`'s own code sees neither them nor the empty buffers."""
+        """Yields the quantised weights, or those named, and hides them and the empty buffers from `nn.Module`."""
         table, buffers = internals.parameter_table(self), internals.buffer_table(self)
         weights = {name: table[name] for name in (self._quantized_weights() if names is None else names)}
         markers = {key: buffers.pop(key) for key in self._part_keys() if key in buffers}

@@ -13,7 +13,7 @@ _MARGIN = "NVTE_EXT_MARGIN_SM"
 
 
 def margin() -> int:
-    """Reads the variable at every call, as TransformerEngine does. A compiled graph cannot."""
+    """Returns how many SMs to leave free. As in TransformerEngine, each eager call reads the variable again."""
     if torch.compiler.is_compiling() or not (text := os.environ.get(_MARGIN)):
         return 0
     if not text.strip().isdecimal():

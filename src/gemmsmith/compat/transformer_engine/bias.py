@@ -18,7 +18,7 @@ _VECTOR = 8  # Of 16-bit values. Fewer rows of ones are not aligned for TMA.
 
 
 def can_share_launch(products: Sequence[Product], epilogue: Epilogue) -> bool:
-    """The members of a launch have one epilogue, which must leave the sums as they are."""
+    """Returns whether the sums can join the launch, whose one epilogue must then leave them as they are."""
     is_bare = not (epilogue.gelu or epilogue.format) and epilogue.alpha == 1
     return is_bare and all(product.layout == "NT" and not product.is_quantized for product in products)
 
@@ -33,7 +33,7 @@ def multiply_and_sum(product: Product, terms: Terms, epilogue: Epilogue) -> tupl
 
 
 def _suits_a_list(rows: Tensor) -> bool:
-    """A list loads other operands by threads, which would cost more than a sum of its own. TF32 would round one."""
+    """Returns whether TMA loads these 16-bit rows. Threads would be slower than a separate sum, and TF32 rounds."""
     return rows.dtype.itemsize == 2 and rows.stride(1) == 1 and rows.stride(0) % _VECTOR == 0
 
 

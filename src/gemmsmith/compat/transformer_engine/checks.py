@@ -43,7 +43,7 @@ def either(name: str, value: Any, alias: str, other: Any) -> Any:
 
 
 def checked_dtype(name: str, given: Any) -> torch.dtype | None:
-    """Takes a dtype of PyTorch's or of TransformerEngine's."""
+    """Returns PyTorch's dtype for a result, given that or TransformerEngine's."""
     dtype: torch.dtype | None = as_dtype(given)
     if dtype is not None and dtype not in FLOATS:
         raise TypeError(

@@ -176,9 +176,9 @@ def _ragged(
 def _listed(recording: Recording, B: Any, A: Any, out: Any, alpha: Any, beta: Any, bias: Any, accumulate: Any) -> Any:
     recording.name, options, results = "grouped_tensor_gemm", ProductOptions((1,)), []
     for group, target in enumerate(out):
-        own = [None if one is None else one[group] for one in (alpha, beta, bias)]
+        factor, out_factor, addend = (None if one is None else one[group] for one in (alpha, beta, bias))
         product = _product(recording, Terms(B[group], A[group]), options)
-        results.append(_stored(recording, product, target, own[0], own[1], own[2], None, accumulate))
+        results.append(_stored(recording, product, target, factor, out_factor, addend, None, accumulate))
     return results
 
 

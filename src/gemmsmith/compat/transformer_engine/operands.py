@@ -20,9 +20,7 @@ class Operand(NamedTuple):
     matrix: Matrix  # Transposed if the layout says so.
     shape: tuple[int, ...]  # As it was given.
     device: torch.device  # Asking a quantised matrix for this, or for its shape, takes microseconds.
-    nominal_dtype: torch.dtype | None = (
-        None  # Only for another library's tensor, whose dtype the caller did not choose.
-    )
+    nominal_dtype: torch.dtype | None  # Only for another library's tensor, whose dtype the caller did not choose.
 
 
 class Product(NamedTuple):
@@ -54,7 +52,7 @@ def check_layout(layout: Any) -> None:
 
 
 def product_of(a: Any, b: Any, layout: Any, names: tuple[str, str] = ("A", "B"), shards: int = 1) -> Product:
-    """`shards` is how many tensors like B will be joined along the inner dimension."""
+    """Checks the operands and returns their product. `shards` tensors like B will be joined along the inner size."""
     check_layout(layout)
     name_a, name_b = names
     right, a_shape, a_device, a_nominal = operand_of(name_a, a, layout == "TN", layout == "TN")

@@ -76,8 +76,8 @@ def quantization_of(params: Any, name: str, out: Any, shape: Sequence[int], devi
         return Quantization(format, params, None, debugger)
     if tuple(out.size()) != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(out.size())} and must have {tuple(shape)}")
-    if (own := getattr(out, "device", device)) != device:
-        raise ValueError(f"{name} is on {own} and the operands on {device}; all must be on one device")
+    if (out_device := getattr(out, "device", device)) != device:
+        raise ValueError(f"{name} is on {out_device} and the operands on {device}; all must be on one device")
     if isinstance(out, gs.QuantizedTensor):
         _check_own(name, out, format, params)
         return Quantization(out.format, None, out, debugger)

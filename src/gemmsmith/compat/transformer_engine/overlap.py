@@ -117,13 +117,13 @@ class Transfer(NamedTuple):
         return self._checked_copy((*leading, b.shape[1]), product.device)
 
     def _checked_copy(self, shape: Any, device: torch.device) -> Tensor:
-        """`extra_output` may divide the rows into any leading dimensions."""
+        """Returns `extra_output` as a matrix. It may divide the rows of `shape` into any leading dimensions."""
         checks.check_plain("extra_output", copy := self.extra_output)
         fits = copy.shape[-1:] == shape[-1:] and copy.numel() == torch.Size(shape).numel()
         return checks.checked_matrix("extra_output", copy, copy.shape if fits else shape, device, written=True)
 
     def is_fused(self, product: Product) -> bool:
-        """A gather is, if each rank's share of B is rows of the result."""
+        """Returns whether the communicator also multiplies. In a gather, each rank's B must be rows of the result."""
         if self.bulk or (self.gathers and product.layout == "NT"):
             return False
         if self.buffer is None or not self.gathers:
@@ -168,7 +168,7 @@ class Transfer(NamedTuple):
 
     @contextmanager
     def around(self, product: Product, kept: Tensor | None) -> Iterator[Product]:
-        """Gives the block the product to run, whose B is whole."""
+        """Runs the transfer before or beside a `with` block, and yields the product to run there, whose B is whole."""
         if self.buffer is not None and self.bulk:
             wait = start_gather(self.buffer) if self.gathers else start_scatter(self.buffer)
             try:

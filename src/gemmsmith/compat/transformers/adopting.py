@@ -56,7 +56,7 @@ def _experts_in(model: nn.Module) -> list[nn.Module]:
 
 
 def _cast_experts(model: Any) -> None:
-    """Transformers leaves the experts that it dequantises in the dtype of their scales, whatever the model has."""
+    """Casts experts to the model's dtype. Transformers leaves those that it dequantises in that of their scales."""
     for experts in _experts_in(model):
         for weight in experts.parameters(recurse=False):
             if type(weight) is nn.Parameter and weight.dtype in NOMINAL_DTYPES:
@@ -64,7 +64,7 @@ def _cast_experts(model: Any) -> None:
 
 
 def _remove_dispatch(model: nn.Module) -> None:
-    """At a model's first call, compressed-tensors wraps each module's `forward` and its table of parameters."""
+    """Removes the wrappers that compressed-tensors puts on each `forward` and parameter table at the first call."""
     if all(isinstance(internals.parameter_table(module), dict) for module in model.modules()):
         return
     if len({tensor.device for tensor in model.parameters()}) > 1:
@@ -81,7 +81,7 @@ def _is_quantized(module: nn.Module) -> bool:
 
 
 def _check_experts(model: Any) -> None:
-    """Transformers dequantises stacked experts as it loads them, and drops the global scales of NVFP4."""
+    """Warns that Transformers has dequantised stacked experts, or raises if it has dropped NVFP4's global scales."""
     if not _experts_in(model):
         return
     groups = model.hf_quantizer.quantization_config.to_dict().get("config_groups", {}).values()
@@ -112,7 +112,7 @@ def _scheme_and_parts(layer: Any) -> tuple[Scheme, Parts]:
 
 
 def _compressed_again(parts: Parts, settings: Any) -> Parts:
-    """A model's first call turns its codes into values. The package that did so gives them back, from the scales."""
+    """Has compressed-tensors give back the codes, which it turned into values at the model's first call."""
     from compressed_tensors.compressors import BaseCompressor  # type: ignore[import-untyped]
 
     if (packing := getattr(settings.format, "value", settings.format)) in (None, "dense"):

@@ -110,7 +110,9 @@ class _KeepsCodes(Converter):
 
     def _weights(self, module: Any) -> dict[str, Any]:
         weights = {name: weight_of(module, name) for name in self.weight_names(module)}
-        return {name: own if is_plain(own) else own._with_dtype(self._dtype) for name, own in weights.items()}
+        return {
+            name: weight if is_plain(weight) else weight._with_dtype(self._dtype) for name, weight in weights.items()
+        }
 
 
 class _Fp8Linear(_KeepsCodes):
@@ -182,7 +184,7 @@ class _Experts(_KeepsCodes):
                 module.register_parameter(name, parameter)
 
     def _is_replaced(self, module: Any, takes_formats: bool) -> bool:
-        """FP4 codes must be packed once, and FP8 ones are wrapped once if their gate allows it."""
+        """Returns whether it becomes a quantisable module: for a format, FP4 codes, or FP8 ones whose gate fuses."""
         if not self.has_codes(module) or takes_formats:
             return takes_formats
         return module.down_proj.dtype == torch.int8 or not module.has_gate or interleaving_of(module) is not None

@@ -90,9 +90,8 @@ def fused_forward_of(whole: Any, activation_format: str | None, ignore: Sequence
     cap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
     scale = _scale_of(model, names[0], cap)
     forward = functools.partial(_fused_forward, model, names[0], scale, cap)
-    return model, functools.update_wrapper(
-        forward, type(model).forward.__get__(model)
-    )  # The Trainer reads its signature.
+    functools.update_wrapper(forward, type(model).forward.__get__(model))  # The Trainer reads its signature.
+    return model, forward
 
 
 class _Body:

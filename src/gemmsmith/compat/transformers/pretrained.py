@@ -83,7 +83,7 @@ def _take_settings(config: Any) -> dict[str, Any] | None:
 
 
 def _side_settings(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """Offline, a file that is not in the cache counts as absent. Any codes are then refused, for want of settings."""
+    """Returns the settings from one of `SIDE_FILES`, if any. Offline, one that is not in the cache counts as absent."""
     optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     for file, method in SIDE_FILES.items():
         if path := cached_file(name, file, **optional, **hub):

@@ -51,7 +51,7 @@ class GemmsmithConfig(QuantizationConfigMixin):  # type: ignore[misc]
             if given is not None:
                 format_named(given, name)
         patterns = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else ignore
-        if patterns is not None and not (isinstance(patterns, list) and all(isinstance(own, str) for own in patterns)):
+        if patterns is not None and not (isinstance(patterns, list) and all(isinstance(one, str) for one in patterns)):
             raise TypeError(f"ignore must be a list of glob patterns, not {ignore!r}")
         if stored is not None:
             layout_of(stored)

@@ -116,7 +116,7 @@ def _plain_state(model: Any, given: dict[str, Tensor] | None, weights: dict[str,
     left_out |= set(model._keys_to_ignore_on_save or ())
 
     def drop_codes(module: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-        """Kept to the end, they would be a second copy of all the weights on their device."""
+        """Drops each module's codes as it gives them, so that they never add up to a second copy of the weights."""
         for key in left_out & {prefix + name + suffix for name in module.weight_names for suffix in PARTS}:
             state.pop(key, None)
 
@@ -134,7 +134,9 @@ def _plain_state(model: Any, given: dict[str, Tensor] | None, weights: dict[str,
             raise ValueError(f"{key} is quantised or sharded {whose}, and cannot be saved beside gemmsmith's weights")
     state = remove_tied_weights_from_state_dict(state, model)
     state = {key: load_offloaded_parameter(model, key) if tensor.is_meta else tensor for key, tensor in state.items()}
-    turned = {f"{prefix}.{name}" for prefix, own in modules.items() if was_turned(own) for name in own.weight_names}
+    turned = {
+        f"{prefix}.{name}" for prefix, layer in modules.items() if was_turned(layer) for name in layer.weight_names
+    }
     return {key: tensor.mT.contiguous() if key in turned else tensor for key, tensor in state.items()}
 
 

@@ -2,7 +2,8 @@
 
 `tensor.py` has the class, `stored.py` converts a checkpoint's parts, `views.py` cuts one without requantising,
 `rules.py` says which of PyTorch's operations keep it quantised, and `readonly.py` handles all the others.
-`joining.py` has `cat` and `stack`, `pickling.py` the pickled form, and `shard.py` a rank's part of one.
+`writes.py` has `copy_`, `joining.py` has `cat` and `stack`, `pickling.py` the pickled form, and `shard.py` a rank's
+part of one.
 """
 
 from gemmsmith.frontend.quantized import joining, pickling, rules  # noqa: F401  # Importing them registers handlers.

@@ -103,7 +103,7 @@ def _narrow(input: QuantizedTensor, dim: int, start: int, length: int) -> Any:
 
 @implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(tensor: QuantizedTensor, requires_grad: bool = True) -> QuantizedTensor:
-    """Codes cannot be trained, and unfreezing a whole model must still work."""
+    """Ignores a request for gradients: codes cannot be trained, and unfreezing a whole model must still work."""
     return tensor
 
 

@@ -77,7 +77,7 @@ def _sharing(base: Traced, node: Node, order: str, may_be_copy: bool) -> Traced:
 
 
 def in_place(handler: Handler, recording: Recording, target: Traced, *args: Any, **kwargs: Any) -> Traced:
-    """In place is as good as out of place, as long as no other view of that memory is used again."""
+    """Makes `target` stand for the handler's result. Any other view of its memory is refused from then on."""
     before = recording.nodes_of(target)
     if target.memory.is_input or before.is_quantized:
         raise recording.refuse("it changes an argument, or a quantised tensor; write it out of place")

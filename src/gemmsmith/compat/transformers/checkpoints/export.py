@@ -120,7 +120,7 @@ def _is_inseparable(module: Any) -> bool:
 
 
 def _has_fp8_beside(held: Held) -> bool:
-    """Loading joins a gate and an up in "fp8" into "fp8_row", and leaves the down projection as it was."""
+    """Returns whether its module has a weight in "fp8", as the down one stays when a load joins gate and up."""
     return any(weight.format == "fp8" for weight in held.module._quantized_weights().values())
 
 
@@ -225,7 +225,9 @@ def _transformers_reads(
             return False
     if experts and not (all(group == experts[0] for group in experts) and _dequantizes_right(experts[0])):
         return False
-    stock_llama4 = (own for own in model.modules() if is_llama4_experts(own) and not getattr(own, "format", None))
+    stock_llama4 = (
+        layer for layer in model.modules() if is_llama4_experts(layer) and not getattr(layer, "format", None)
+    )
     # Any other tensor that it would join or split is dropped, unless the weights are in FP8.
     is_fp8 = all(entry.written.group["format"] == "float-quantized" for entry in entries.values())
     return not any(stock_llama4) and (is_fp8 or not any(rename(key)[1] for key in plain if key.endswith(".weight")))
@@ -240,7 +242,10 @@ def _overhangs(stored: Written, weight: QuantizedTensor) -> bool:
 
 
 def _dequantizes_right(group: Mapping[str, Any]) -> bool:
-    """For experts it knows no zero points, global scales or unpacked integers, and one FP8 scale at most to a row."""
+    """Returns whether Transformers gives experts that are stored so their values.
+
+    For experts it knows no zero points, global scales or unpacked integers, and one FP8 scale at most to a row.
+    """
     if group["format"] == "float-quantized":
         return group["weights"]["strategy"] in ("tensor", "channel")
     return group["format"] in ("pack-quantized", "mxfp4-pack-quantized") and group["weights"]["symmetric"]

@@ -146,7 +146,7 @@ class Plan:
                             "it has codes or scales, and no quantization_config says how to read them; if the "
                             "checkpoint has one, open it with gemmsmith.compat.transformers.from_pretrained"
                         )
-                    parts = {part: read(own) for part, own in keys.items()}
+                    parts = {part: read(part_key) for part, part_key in keys.items()}
                     scheme = layout([key.removesuffix(".weight"), name.rpartition(".")[0]], parts)
                     self._stored[key] = Stored(keys, scheme, checked_skeleton(scheme, parts, skeletons))
         shapes = {key: stored.skeleton.shape for key, stored in self._stored.items()}
@@ -184,7 +184,7 @@ class Plan:
             raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {wanted}")
 
     def _check_complete(self, headers: dict[str, Tensor], rename: routes.Rename, plain: dict[str, _Source]) -> None:
-        """Transformers would give a weight that it does not find random values, with a warning."""
+        """Refuses a checkpoint that lacks a weight, to which Transformers would give random values."""
         for name, source in plain.items():
             self._check_plain(name, source)
         found = {*self._sources, *plain, *self._model.all_tied_weights_keys}
@@ -200,7 +200,7 @@ class Plan:
                 )
 
     def _check_applied(self, headers: dict[str, Tensor], rename: routes.Rename) -> None:
-        """Transformers would pass over a scale that the model has no place for, such as AWQ's on an activation."""
+        """Refuses a scale that the model has no place for, as AWQ's on an activation. Transformers would skip it."""
         modules = dict(self._model.named_modules(remove_duplicate=False))
         known = self._parameters | dict(self._model.named_buffers(remove_duplicate=False))
         expected = self._model._keys_to_ignore_on_load_unexpected or ()
@@ -219,7 +219,7 @@ class Plan:
         if source.is_turned:
             route = routes.whole(route.keys[0], stored[0].skeleton.mT.shape)
             self._sources[name] = source._replace(route=route)
-        if len({own.scheme.activation_format for own in stored}) > 1:
+        if len({piece.scheme.activation_format for piece in stored}) > 1:
             raise ValueError("its parts ask for inputs in different formats")
         weight = gathered(route, lambda key: _upright(self._stored[key].skeleton, source.is_turned))
         self._check_shape(name, weight.shape)

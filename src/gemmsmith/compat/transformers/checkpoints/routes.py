@@ -116,7 +116,7 @@ def _backward(transforms: Sequence[Any]) -> tuple[list[Any], Rename]:
 
 
 def per_expert_converters() -> list[Any]:
-    """Quantisers store experts one by one, even in families whose plain checkpoints stack them."""
+    """Returns converters that stack experts, which quantisers store one by one in every family."""
     halves = [".experts.*.gate_proj.weight", ".experts.*.up_proj.weight"]
     return [
         WeightConverter(halves, ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
@@ -130,7 +130,7 @@ def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _by_pattern(converters: Sequence[Any]) -> dict[str | None, Any]:
-    """The first converter with a pattern is the one that matches."""
+    """Maps each pattern to the first converter that has it, which is the one that Transformers uses."""
     return {pattern: converter for converter in reversed(converters) for pattern in converter.source_patterns}
 
 

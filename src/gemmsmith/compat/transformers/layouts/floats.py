@@ -99,7 +99,7 @@ def fp8_layout(config: Settings) -> Layout:
 
 
 def _check_stacked_gate(name: str, shape: torch.Size) -> None:
-    """Transformers joins the scales of gate and up as they are, so that a block may end in the middle of the rows."""
+    """Refuses a stacked gate and up whose blocks are ambiguous, since Transformers joins their scales as they are."""
     if len(shape) == 3 and name.endswith("gate_up_proj") and shape[1] // 2 % 128 > 64:
         raise ValueError(
             f"its gate and up, of {shape[1] // 2} rows each, cut a block, and the scales do not say where blocks "

@@ -42,7 +42,7 @@ def _decode_awq(group: int | None, parts: Parts) -> QuantizedTensor:
 
 
 def _awq_nibbles(words: Tensor) -> Tensor:
-    """A word holds its four even outputs, and then its four odd ones."""
+    """Returns AWQ's codes in order. A word holds its four even outputs, and then its four odd ones."""
     halves: Tensor = nibbles_of(words).unflatten(-1, (-1, 2, 4))
     return halves.mT.flatten(-3)
 
