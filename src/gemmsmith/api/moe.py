@@ -67,7 +67,7 @@ def run_experts(
     tensors: tuple[Any, ...], gate: Gate | None, interleaved: bool, activation_format: str | None, recipe: str | None,
     out_dtype: Any = None, schedule: Schedule | None = None,
 ) -> Any:  # fmt: skip
-    """Takes the tensors of `moe` with the two biases last, and also the `recipe` of a module."""
+    """Does what `moe` does, with a module's `recipe` too. `tensors` are those of `moe`, with the two biases last."""
     if is_any_autocast_enabled():
         x, gate_up, down, *biases = autocast(tensors[:3], tensors[5:])
         tensors = x, gate_up, down, *tensors[3:5], *biases
@@ -140,9 +140,13 @@ def _gated(recording: Recording, both: Node, half: Any, gate: Gate | None, inter
     return hidden
 
 
-def _check_options(gate: Any, interleaved: Any, activation_format: Any) -> None:
+def check_gate(gate: Any) -> None:
     if not (gate is None or callable(gate)):
         raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
+
+
+def _check_options(gate: Any, interleaved: Any, activation_format: Any) -> None:
+    check_gate(gate)
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be True or False, not {interleaved!r}")
     if activation_format is not None:

@@ -16,7 +16,7 @@ from gemmsmith.cli.bench.cases import Case
 from gemmsmith.cli.bench.measure import WrongResultError
 from gemmsmith.cli.bench.shapes import parse_shape, read_shapes
 from gemmsmith.formats.table import FORMATS
-from gemmsmith.nn.state import quantize_weight
+from gemmsmith.nn.quantizing import quantize_weight
 from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.schedule import from_text
 from gemmsmith.runtime import tuning as store
@@ -102,7 +102,7 @@ def _gpu(given: argparse.Namespace, what: str) -> str:
 
 
 def _operands(case: Case, device: str, given: argparse.Namespace) -> list[torch.Tensor]:
-    """An operand is quantised along its lines, as it would have been stored."""
+    """Returns a case's operands in the formats asked, each quantised along its contiguous dimension."""
     operands = []
     formats = given.activation_format, given.format
     # A weight in "int4" gets the group that `convert` would give it.

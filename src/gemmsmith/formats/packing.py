@@ -68,6 +68,17 @@ def bytes_of(words: Tensor) -> Tensor:
     return flat.view(torch.uint8).view(*words.shape[:-1], words.shape[-1] * words.itemsize)
 
 
+def nibbles_of(words: Tensor) -> Tensor:
+    """Returns the four-bit fields along the last dimension, lowest first."""
+    pairs = words if words.dtype == torch.uint8 else bytes_of(words)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def paired(nibbles: Tensor) -> Tensor:
+    """Puts each two four-bit fields of the last dimension into a byte, the first lowest."""
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
 def with_zeros(scales: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
     """Joins int4's scales, in the format's stored dtype, and its zero points into the elements that we hold."""
     bits = scales.float().contiguous().view(torch.int32)
@@ -85,7 +96,7 @@ def scales_and_zeros(held: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
-    """The layout in which kernels read scales fastest."""
+    """Returns the strides at which kernels read scales fastest."""
     sizes: list[Any] = [torch.sym_max(1, size) for size in shape]
     *batch, rows, columns = sizes
     pitch = _whole_fours(columns) if format.has_byte_scales else columns
@@ -99,7 +110,7 @@ def scale_strides(shape: tuple[int, ...], format: Format) -> tuple[int, ...]:
 
 
 def _whole_fours(count: Any) -> Any:
-    """Kernels copy four scales at once: a word of 8-bit ones, or 16 bytes of fp32 ones."""
+    """Rounds a count up to the four scales that kernels copy at once: a word of 8-bit ones, or 16 bytes of fp32."""
     return (count + SCALE_WORD - 1) // SCALE_WORD * SCALE_WORD
 
 

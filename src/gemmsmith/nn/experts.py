@@ -1,4 +1,4 @@
-"""`Experts`."""
+"""`Experts`, the module that holds the weights of `gs.moe`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemmsmith.api.moe import run_experts
-from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
-from gemmsmith.nn.weights import QuantizableModule, initial_values
+from gemmsmith.api.moe import check_gate, run_experts
+from gemmsmith.nn.quantizing import check_format, check_recipe, draw_weight, quantize_weight
+from gemmsmith.nn.weights import QuantizableModule
 
 
 class Experts(QuantizableModule):
@@ -46,8 +46,7 @@ class Experts(QuantizableModule):
         recipe: str | None = None,
     ) -> None:
         super().__init__()
-        if not (gate is None or callable(gate)):
-            raise TypeError(f"gate must be a function of two tensors, not {gate!r}")
+        check_gate(gate)
         for width in (hidden_size, intermediate_size):
             check_format("format", format, width)
             check_format("activation_format", activation_format, width)
@@ -70,7 +69,7 @@ class Experts(QuantizableModule):
             weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
             bound = max(1, weight.shape[-1]) ** -0.5
             if (held := self._quantized_weights().get(name)) is not None:
-                held.copy_(quantize_like(initial_values(held.shape, held.device), held))
+                draw_weight(held)
             else:
                 weight.uniform_(-bound, bound)
             if bias is not None:
@@ -78,7 +77,13 @@ class Experts(QuantizableModule):
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """`x` is `[..., H]`, and the ids and weights are `[..., top_k]`."""
-        rows, ids, weights = (torch.atleast_2d(own).flatten(0, -2) for own in (x, expert_ids, expert_weights))
+        for name, choices in (("expert_ids", expert_ids), ("expert_weights", expert_weights)) if x.ndim > 2 else ():
+            # Flattening would pair each token with another's choices.
+            if choices.ndim == x.ndim and choices.shape[:-1] != x.shape[:-1]:
+                raise ValueError(
+                    f"{name} has shape {tuple(choices.shape)} and x {tuple(x.shape)}; all but the last sizes must agree"
+                )
+        rows, ids, weights = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (x, expert_ids, expert_weights))
         tensors = rows, self.gate_up_proj, self.down_proj, ids, weights, self.gate_up_proj_bias, self.down_proj_bias
         result: Tensor = run_experts(tensors, self.gate, self.interleaved, self.activation_format, self.recipe)
         return result.view(x.shape)

@@ -27,13 +27,18 @@ def as_input(x: Tensor) -> Tensor:
 
 
 def _checked_matrix(recording: Recording, x: Any, weight: Node, scale: Node | None = None) -> Node:
-    """An input is quantised as one matrix, so that blocks of rows do not depend on its leading dimensions."""
+    """Checks an input and returns it as a matrix, so that its blocks do not depend on its leading dimensions."""
     check_tensors(recording, {"x": x}, {"input_scale": scale})
     check_dtype("x", x.dtype, FLOATS)
     recording.require_shape(
         x.shape[-1:], weight.shape[1:], "x has shape {}, and its last dimension must be {}", x.shape, weight.shape[1]
     )
     return recording.reshape(x, (element_count(x.shape[:-1]), x.shape[-1]))
+
+
+def _shaped_as(recording: Recording, result: Node, x: Node) -> Node:
+    """Gives a result the leading dimensions of the input."""
+    return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))
 
 
 def _rows(recording: Recording, x: Any, weight: Node, format: str, scale: Node | None, recipe: str | None) -> Node:
@@ -70,20 +75,18 @@ def quantized_linear(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, format: str, recipe: str | None,
     scale: Node | None = None,
 ) -> Node:  # fmt: skip
-    """With `recipe`, the weight is quantised too, and so are the operands of both gradients."""
+    """Builds a layer that quantises its input. A `recipe` also quantises the weight and both gradients' operands."""
     rows = _rows(recording, x, weight, format, scale, recipe)
-    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
+    return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
 
 def linear_of_codes(
     recording: Recording, x: Any, weight: Node, bias: Node | None, activation: Any, recipe: str, dtype: torch.dtype,
     parts: Sequence[Node],
 ) -> Node:  # fmt: skip
-    """As `quantized_linear`, with the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
+    """Builds `quantized_linear` from the `parts` that `codes_both_ways` has made of `x`, which is not read again."""
     rows = _as_codes(recording, _checked_matrix(recording, x, weight), parts, dtype)
-    result = activated(recording, _layer(recording, rows, weight, bias, recipe), activation)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[1]))
+    return _shaped_as(recording, activated(recording, _layer(recording, rows, weight, bias, recipe), activation), x)
 
 
 def quantized_groups(recording: Recording, rows: Any, weight: Node, bias: Any, offsets: Any, format: str) -> Node:
@@ -99,7 +102,7 @@ def gated_mlp(
     activation: Any, format: str | None, recipe: str | None, scale: Any = None, up_scale: Any = SHARED,
     down_scale: Any = None,
 ) -> Node:  # fmt: skip
-    """`format` is that of each product's input, and the scales are the layers' fixed ones.
+    """Builds a gated MLP. `format` is that of each product's input, and the scales are the layers' fixed ones.
 
     The gate and the up projection are one kernel if `up_scale` is `SHARED`. Otherwise each quantises `x` for itself.
     """
@@ -115,7 +118,7 @@ def joined_mlp(
     recording: Recording, x: Any, gate_up: Node, down: Node, gate_up_bias: Any, down_bias: Any, activation: Any,
     format: str | None, recipe: str | None, scale: Any = None, down_scale: Any = None,
 ) -> Node:  # fmt: skip
-    """As `gated_mlp`, with the gate's rows and then the up projection's in one weight."""
+    """Builds `gated_mlp` for one weight that holds the gate's rows and then the up projection's."""
     rows = _rows(recording, x, gate_up, format, scale, recipe) if format else x
     both = _product(recording, rows, gate_up, gate_up_bias, format, recipe)
     last, half = both.ndim - 1, down.shape[1]
@@ -135,5 +138,4 @@ def _gated_down(
 ) -> Node:  # fmt: skip
     hidden = recording.apply("mul", activated(recording, g, activation), u)
     rows = rounded(recording, "the gate's result", hidden, format, scale)
-    result = _product(recording, rows, down, bias, format, recipe)
-    return recording.reshape(result, (*x.shape[:-1], result.shape[-1]))
+    return _shaped_as(recording, _product(recording, rows, down, bias, format, recipe), x)

@@ -1,4 +1,4 @@
-"""`Linear`."""
+"""`Linear`, and the two ways in which other modules use its tensors without calling it."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,9 +13,9 @@ from gemmsmith.frontend.calls import call
 from gemmsmith.frontend.quantized import is_plain
 from gemmsmith.nn.adapters import watch_wrappers
 from gemmsmith.nn.functional import as_input, quantized_linear
+from gemmsmith.nn.quantizing import check_format, check_recipe, draw_weight, quantize_weight
 from gemmsmith.nn.recipe import linear_in_fp8
-from gemmsmith.nn.state import check_format, check_recipe, quantize_like, quantize_weight
-from gemmsmith.nn.weights import QuantizableModule, initial_values
+from gemmsmith.nn.weights import QuantizableModule
 
 
 class Linear(QuantizableModule, nn.Linear):
@@ -100,8 +100,7 @@ class Linear(QuantizableModule, nn.Linear):
     def reset_parameters(self) -> None:
         if not self.format:
             return super().reset_parameters()
-        weight = self._quantized_weights()["weight"]
-        weight.copy_(quantize_like(initial_values(weight.shape, weight.device), weight))
+        draw_weight(self._quantized_weights()["weight"])
         if self.bias is not None:
             bound = max(1, self.in_features) ** -0.5
             nn.init.uniform_(self.bias, -bound, bound)
@@ -135,7 +134,7 @@ def tensors_of(layer: Linear) -> tuple[Any, Any, Any]:
 
 
 def is_only_its_tensors(layer: Any) -> bool:
-    """Whether calling a layer would do nothing but `F.linear` with its `weight` and `bias`."""
+    """Returns whether calling a layer would do nothing but `F.linear` with its `weight` and `bias`."""
     if type(layer).forward not in (Linear.forward, nn.Linear.forward) or "forward" in layer.__dict__:
         return False
     settings = [getattr(layer, name, None) for name in ("activation", "activation_format", "recipe")]

@@ -17,6 +17,7 @@ from gemmsmith.frontend.quantized.tensor import NOMINAL_DTYPES
 from gemmsmith.nn import Experts, Linear
 from gemmsmith.nn.classes import grafted, set_class, theirs_of
 from gemmsmith.nn.converters import Converter, LinearConverter, become_linear
+from gemmsmith.nn.weights import QuantizableModule
 
 
 def converters_for(model: nn.Module) -> tuple[Converter, ...]:
@@ -28,6 +29,21 @@ def is_class(module: nn.Module, name: str) -> bool:
     """Recognises one of the classes of Transformers' models, without importing it."""
     kind = theirs_of(type(module))
     return kind.__name__ == name and kind.__module__.startswith("transformers.models.")
+
+
+def is_stored_turned(module: nn.Module) -> bool:
+    """Returns whether Transformers' own class has its weights as `[..., K, N]`: Conv1D, Llama 4's and some experts."""
+    is_flagged = getattr(module, "is_transposed", False) or getattr(module, "was_turned", False)
+    return isinstance(module, pytorch_utils.Conv1D) or is_llama4_experts(module) or bool(is_flagged)
+
+
+def is_llama4_experts(module: nn.Module) -> bool:
+    return isinstance(module, layers.Llama4Experts) or is_class(module, "Llama4TextExperts")
+
+
+def was_turned(module: nn.Module) -> bool:
+    """Returns whether `convert` has turned a module's weights from how Transformers' own class has them."""
+    return isinstance(module, QuantizableModule) and is_stored_turned(module) and not module.holds_turned
 
 
 def head_and_routers(model: Any) -> list[str]:
@@ -94,7 +110,9 @@ class _KeepsCodes(Converter):
 
     def _weights(self, module: Any) -> dict[str, Any]:
         weights = {name: weight_of(module, name) for name in self.weight_names(module)}
-        return {name: own if is_plain(own) else own._with_dtype(self._dtype) for name, own in weights.items()}
+        return {
+            name: weight if is_plain(weight) else weight._with_dtype(self._dtype) for name, weight in weights.items()
+        }
 
 
 class _Fp8Linear(_KeepsCodes):
@@ -166,7 +184,7 @@ class _Experts(_KeepsCodes):
                 module.register_parameter(name, parameter)
 
     def _is_replaced(self, module: Any, takes_formats: bool) -> bool:
-        """FP4 codes must be packed once, and FP8 ones are wrapped once if their gate allows it."""
+        """Returns whether it becomes a quantisable module: for a format, FP4 codes, or FP8 ones whose gate fuses."""
         if not self.has_codes(module) or takes_formats:
             return takes_formats
         return module.down_proj.dtype == torch.int8 or not module.has_gate or interleaving_of(module) is not None

@@ -15,11 +15,11 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers.checkpoint import Checkpoint
+from gemmsmith.compat.transformers.checkpoints.files import Checkpoint
+from gemmsmith.compat.transformers.checkpoints.plan import Plan
 from gemmsmith.compat.transformers.converters import head_and_routers
 from gemmsmith.compat.transformers.layouts import layout_of
 from gemmsmith.compat.transformers.layouts.compressed import OURS
-from gemmsmith.compat.transformers.plan import Plan
 from gemmsmith.compat.transformers.saving import prepare_for_saving
 from gemmsmith.formats.table import format_named
 from gemmsmith.nn.mlp import share_input_scales
@@ -51,7 +51,7 @@ class GemmsmithConfig(QuantizationConfigMixin):  # type: ignore[misc]
             if given is not None:
                 format_named(given, name)
         patterns = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else ignore
-        if patterns is not None and not (isinstance(patterns, list) and all(isinstance(own, str) for own in patterns)):
+        if patterns is not None and not (isinstance(patterns, list) and all(isinstance(one, str) for one in patterns)):
             raise TypeError(f"ignore must be a list of glob patterns, not {ignore!r}")
         if stored is not None:
             layout_of(stored)

@@ -23,12 +23,10 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     choice,
     in_our_groups,
     int4_weight,
-    nibbles_of,
-    paired,
     part_of,
     scales_for,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of, nibbles_of, paired
 
 OURS = "gemmsmith"
 SIGN_BIT = 128  # Packed bytes hold each code plus this.
@@ -106,6 +104,16 @@ def _completed(settings: Settings) -> Settings:
     block = settings.get("block_structure")
     block = [int(side) for side in block.split("x")] if isinstance(block, str) else block and list(block)
     return {"type": "int", "num_bits": 8, **settings, "strategy": strategy, "block_structure": block}
+
+
+def weight_settings(format: str) -> dict[str, Any]:
+    """Returns a format's row of `WEIGHTS`, or raises if a load would not give that format back."""
+    if format not in WEIGHTS or _format_with(WEIGHTS, WEIGHTS[format]) != format:
+        raise ValueError(
+            f"save_pretrained cannot write {format!r}, which has no settings of its own in compressed-tensors; "
+            "use another format, or save the model's state_dict()"
+        )
+    return WEIGHTS[format]
 
 
 def _format_with(table: dict[str, dict[str, Any]], settings: Settings) -> str | None:

@@ -17,11 +17,9 @@ from gemmsmith.compat.transformers.layouts.schemes import (
     checked_group,
     choice,
     int4_weight,
-    nibbles_of,
-    paired,
     part_of,
 )
-from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of
+from gemmsmith.formats.packing import MIDDLE_CODE, bytes_of, nibbles_of, paired
 
 _PARTS = ("qweight", "qzeros", "scales")
 
@@ -44,7 +42,7 @@ def _decode_awq(group: int | None, parts: Parts) -> QuantizedTensor:
 
 
 def _awq_nibbles(words: Tensor) -> Tensor:
-    """A word holds its four even outputs, and then its four odd ones."""
+    """Returns AWQ's codes in order. A word holds its four even outputs, and then its four odd ones."""
     halves: Tensor = nibbles_of(words).unflatten(-1, (-1, 2, 4))
     return halves.mT.flatten(-3)
 

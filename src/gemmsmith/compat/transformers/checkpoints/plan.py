@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gemmsmith import QuantizedTensor
-from gemmsmith.compat.transformers import routes
-from gemmsmith.compat.transformers.checkpoint import (
+from gemmsmith.compat.transformers.checkpoints import routes
+from gemmsmith.compat.transformers.checkpoints.files import (
     UNUSED,
     Checkpoint,
     Stored,
@@ -22,8 +22,9 @@ from gemmsmith.compat.transformers.checkpoint import (
     fixed_input_scale,
     refusing,
 )
+from gemmsmith.compat.transformers.checkpoints.gathering import filled, gathered
 from gemmsmith.compat.transformers.conversion import convert
-from gemmsmith.compat.transformers.gathering import filled, gathered
+from gemmsmith.compat.transformers.converters import is_stored_turned, was_turned
 from gemmsmith.compat.transformers.layouts.schemes import Layout
 from gemmsmith.nn import Linear
 from gemmsmith.nn.weights import QuantizableModule
@@ -75,7 +76,7 @@ class Plan:
         """Gives a weight its values, and returns it."""
         source, (module, attribute) = self._sources[name], self._place(name)
         skeleton, first = getattr(module, attribute), self._stored.get(source.route.keys[0])
-        is_turned = routes.is_stored_turned(module) and not routes.was_turned(module)
+        is_turned = is_stored_turned(module) and not was_turned(module)
         with self._checkpoint.reading() as read:
             if first:
                 reader = lru_cache(2)(partial(self._read_codes, read, device, source.is_turned))
@@ -96,7 +97,7 @@ class Plan:
         keys = set()
         for name, source in plain.items():
             module, attribute = self._place(name)
-            if isinstance(getattr(module, attribute), QuantizedTensor) or routes.was_turned(module):
+            if isinstance(getattr(module, attribute), QuantizedTensor) or was_turned(module):
                 keys.update(source.route.keys)
         for name, source in plain.items():
             if keys.intersection(source.route.keys):
@@ -127,7 +128,7 @@ class Plan:
     def _read_codes(self, read: Callable[[str], Tensor], device: Any, is_turned: bool, key: str) -> QuantizedTensor:
         stored = self._stored[key]
         weight = decoded(stored.scheme, {part: read(key) for part, key in stored.keys.items()}, device)
-        return _turned(weight) if is_turned else weight
+        return _upright(weight, is_turned)
 
     def _coded_sources(
         self, quantized: dict[str, dict[str, str]], layout: Layout | None, transforms: Sequence[Any]
@@ -145,7 +146,7 @@ class Plan:
                             "it has codes or scales, and no quantization_config says how to read them; if the "
                             "checkpoint has one, open it with gemmsmith.compat.transformers.from_pretrained"
                         )
-                    parts = {part: read(own) for part, own in keys.items()}
+                    parts = {part: read(part_key) for part, part_key in keys.items()}
                     scheme = layout([key.removesuffix(".weight"), name.rpartition(".")[0]], parts)
                     self._stored[key] = Stored(keys, scheme, checked_skeleton(scheme, parts, skeletons))
         shapes = {key: stored.skeleton.shape for key, stored in self._stored.items()}
@@ -162,7 +163,7 @@ class Plan:
         sources = {}
         for name, route in routes.routes(self._model, shapes, rename).items():
             if name in self._parameters and _is_weight(name, self._parameters[name]):
-                is_turned = self._transposes(name, route, shapes) != routes.is_stored_turned(self._place(name)[0])
+                is_turned = self._transposes(name, route, shapes) != is_stored_turned(self._place(name)[0])
                 if is_turned and len(route.keys) == 1 and len(route.matrices[0]) == 1:
                     *batch, rows, columns = shapes[route.keys[0]]
                     route = routes.whole(route.keys[0], (*batch, columns, rows))
@@ -178,12 +179,12 @@ class Plan:
 
     def _check_shape(self, name: str, shape: Sequence[int]) -> None:
         *batch, rows, columns = self._shapes[name]
-        wanted = (*batch, columns, rows) if routes.is_stored_turned(self._place(name)[0]) else (*batch, rows, columns)
+        wanted = (*batch, columns, rows) if is_stored_turned(self._place(name)[0]) else (*batch, rows, columns)
         if tuple(shape) != wanted:
             raise ValueError(f"the checkpoint has it as {tuple(shape)}, and the config asks for {wanted}")
 
     def _check_complete(self, headers: dict[str, Tensor], rename: routes.Rename, plain: dict[str, _Source]) -> None:
-        """Transformers would give a weight that it does not find random values, with a warning."""
+        """Refuses a checkpoint that lacks a weight, to which Transformers would give random values."""
         for name, source in plain.items():
             self._check_plain(name, source)
         found = {*self._sources, *plain, *self._model.all_tied_weights_keys}
@@ -199,7 +200,7 @@ class Plan:
                 )
 
     def _check_applied(self, headers: dict[str, Tensor], rename: routes.Rename) -> None:
-        """Transformers would pass over a scale that the model has no place for, such as AWQ's on an activation."""
+        """Refuses a scale that the model has no place for, as AWQ's on an activation. Transformers would skip it."""
         modules = dict(self._model.named_modules(remove_duplicate=False))
         known = self._parameters | dict(self._model.named_buffers(remove_duplicate=False))
         expected = self._model._keys_to_ignore_on_load_unexpected or ()
@@ -218,9 +219,9 @@ class Plan:
         if source.is_turned:
             route = routes.whole(route.keys[0], stored[0].skeleton.mT.shape)
             self._sources[name] = source._replace(route=route)
-        if len({own.scheme.activation_format for own in stored}) > 1:
+        if len({piece.scheme.activation_format for piece in stored}) > 1:
             raise ValueError("its parts ask for inputs in different formats")
-        weight = gathered(route, lambda key: (_turned if source.is_turned else _same)(self._stored[key].skeleton))
+        weight = gathered(route, lambda key: _upright(self._stored[key].skeleton, source.is_turned))
         self._check_shape(name, weight.shape)
         if not isinstance(module, QuantizableModule):
             convert(module, "fp8_row")  # Any format would do, and this one takes every shape.
@@ -243,11 +244,10 @@ def _is_weight(name: str, tensor: Tensor) -> bool:
     return (tensor.ndim == 2 and name.endswith(".weight")) or (tensor.ndim == 3 and name.endswith("_proj"))
 
 
-def _same(weight: QuantizedTensor) -> QuantizedTensor:
-    return weight
-
-
-def _turned(weight: QuantizedTensor) -> QuantizedTensor:
+def _upright(weight: QuantizedTensor, is_turned: bool) -> QuantizedTensor:
+    """Returns a checkpoint's weight as `[..., N, K]`."""
+    if not is_turned:
+        return weight
     if weight.format not in ("fp8", "fp8_block"):
         raise ValueError(f"it is stored transposed, and the blocks of {weight.format!r} then run across its inputs")
     return QuantizedTensor.from_parts(weight.codes.mT.contiguous(), weight.scales.mT, weight.format)
