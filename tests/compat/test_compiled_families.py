@@ -110,7 +110,9 @@ def test_a_decoder_layer_is_four_launches(family):
     model = tiny(family, torch.bfloat16, num_hidden_layers=3)
     model(IDS, past_key_values=(cache := transformers.StaticCache(config=model.config, max_cache_len=16)))
     report = gs.explain(gs.compile(model), IDS[:, :1], past_key_values=cache, gpu="h100")
-    assert launches_of(report) == ["gemm"] * (3 * 4 + 1) and sum(bool(plan.gemm.rotary) for plan in report.plans) == 3
+    angles = sum(plan.gemm.plain_dtype == torch.float32 for plan in report.plans)  # Some versions' RoPE has a product.
+    assert launches_of(report) == ["gemm"] * (3 * 4 + 1 + angles) and angles <= 1
+    assert sum(bool(plan.gemm.rotary) for plan in report.plans) == 3
 
 
 @pytest.mark.parametrize("format", [None, "int4"])

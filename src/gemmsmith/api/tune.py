@@ -25,10 +25,11 @@ _NOISE = 1.01  # The planner's choice stays unless another is faster by more.
 def tune(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Schedule:
     """Times the best few schedules for `op(*args, **kwargs)`, remembers the winner and returns it.
 
-    `op` is as for `explain`, and is not called: the trials have tensors of their own. Later calls with these shapes,
-    layouts and dtypes use the winner, in this process and in those that start later. Where a call has several
-    kernels, each is tuned, and the result is the schedule of the slowest. Under `batch_invariant()`, and where the
-    reference back end runs, there is nothing to choose. docs/tuning.md has the rest.
+    `op` is any function or module that `explain` takes, but for a compiled model. It is not called: the trials have
+    tensors of their own. Later calls with these shapes, layouts and dtypes use the winner, in this process and in
+    those that start later. Where a call has several kernels, each is tuned, and the result is the schedule of the
+    slowest. Under `batch_invariant()`, and where the reference back end runs, there is nothing to choose.
+    docs/tuning.md has the rest.
 
     >>> from gemmsmith import matmul
     >>> tune(matmul, torch.ones(8, 8), torch.ones(8, 8))

@@ -12,6 +12,7 @@ from gemmsmith import backends
 from gemmsmith.api.explain import target_gpu
 from gemmsmith.backends import disk_cache
 
+_TRITON_CACHE = "Triton's cache, TRITON_CACHE_DIR"
 _EXAMPLE_TOKENS = 2  # With one, an input for each token looks like one for them all.
 
 
@@ -42,7 +43,10 @@ def run(request: Request) -> None:
     with gs.warm(request.max_tokens, gpu=request.gpu):
         model = _converted(request)  # Quantising the weights takes a kernel too.
         _run_example(model, request)
-    place = disk_cache.folder() if on_hopper and model.dtype != torch.float32 else "Triton's cache, TRITON_CACHE_DIR"
+    place = str(disk_cache.folder()) if on_hopper else _TRITON_CACHE
+    is_quantized = any(isinstance(weight, gs.QuantizedTensor) for weight in model.parameters())
+    if on_hopper and is_quantized and model.dtype == torch.float32:
+        place += f" and in {_TRITON_CACHE}"  # Triton takes fp32 beside a quantised operand.
     print(f"The kernels for 1 to {request.max_tokens:,} tokens on the {gpu.name} are in {place}.")
 
 

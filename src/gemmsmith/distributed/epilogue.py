@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import Schedule, matmul
+from gemmsmith.planning.schedule import for_gradients
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -29,10 +30,9 @@ class Epilogue(NamedTuple):
         return self._replace(out_dtype=wide, bias=None if self.bias is None else self.bias.to(wide), activation=None)
 
     def for_gradients(self) -> "Epilogue":
-        """Returns the epilogue of the gradients' products. As in `matmul`, they stay on a back end that was named."""
-        backend = self.schedule.backend if self.schedule else None
-        schedule = None if backend in (None, "hopper") else Schedule(backend=backend)
-        return Epilogue(self.dtype, self.dtype, alpha=self.alpha, schedule=schedule)
+        """Returns the epilogue of the gradients' products. They keep what `matmul`'s keep of a schedule."""
+        kept = for_gradients(self.schedule or Schedule())
+        return Epilogue(self.dtype, self.dtype, alpha=self.alpha, schedule=None if kept == Schedule() else kept)
 
     def finish(self, sums: Tensor, out: Tensor | None = None) -> Any:
         """Applies all but `alpha` to `sums`, as a product with no K: one pass, with the usual rules and gradients."""
