@@ -18,8 +18,8 @@ from torch.fx import Graph, Node
 from gemmsmith.distributed.link import Options
 from gemmsmith.distributed.operators import Call
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.calls import hint
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.hints import hint
 from gemmsmith.frontend.sharded import is_dtensor
 
 _GATHER, _SCATTER, _WAIT = (

@@ -1,6 +1,7 @@
 """How tensors lie in memory, without their addresses: `Strided` as PyTorch sees one, and `Layout` as a kernel does."""
 
 import math
+from collections.abc import Sequence
 from itertools import compress, pairwise
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ def alignment_of(tensor: Tensor) -> int:
     """Returns that of the first element in bytes, up to VECTOR_BYTES."""
     real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
     return math.gcd(tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size(), VECTOR_BYTES)
+
+
+def meta_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int) -> Tensor:
+    """Returns a tensor with no memory, which starts `offset` elements into its storage."""
+    span = sum(max(0, size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(offset + span + 1, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 
 class PartialReduction(NamedTuple):

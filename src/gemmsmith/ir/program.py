@@ -5,10 +5,10 @@ call at every size and can be written down and read back (text.py). builder.py s
 """
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,9 +21,6 @@ VERSION = 1  # Of the text. Exported graphs hold it, so a change of meaning need
 PRODUCTS = ("product", "products")  # The second is a sum of them, which only a pass makes.
 WRITES = ("store", "put")  # Their second argument is an input, or a view of one.
 VIEWS = ("reshape", "permute", "expand", "slice", "contiguous")
-
-Key = TypeVar("Key")
-Result = TypeVar("Result")
 
 
 class Cut(NamedTuple):
@@ -225,31 +222,3 @@ def viewed(node: Node) -> Node:
 
 def unfusable(origin: str, reason: str) -> ValueError:
     return ValueError(f"cannot fuse {origin}: {reason}")
-
-
-def recurse(step: Callable[[Key], Generator[Key, Result, Result]], key: Key, known: dict[Key, Result]) -> Result:
-    """Runs a recursive function of any depth, once for each key. `step` yields a key where it would call itself."""
-    if key in known:
-        return known[key]
-    stack = [(key, step(key))]
-    result: Any = None
-    while stack:
-        try:
-            needed = stack[-1][1].send(result)
-        except StopIteration as finished:
-            result = known[stack.pop()[0]] = finished.value
-            continue
-        if needed in known:
-            result = known[needed]
-        else:
-            stack.append((needed, step(needed)))
-            result = None
-    return known[key]
-
-
-def each(keys: Iterable[Key]) -> Generator[Key, Any, list[Any]]:
-    """For a step of `recurse`: `yield from each(keys)` gives the result of every key."""
-    results = []
-    for key in keys:
-        results.append((yield key))
-    return results

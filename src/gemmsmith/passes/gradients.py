@@ -15,7 +15,8 @@ import torch
 
 from gemmsmith.ir.builder import ALPHA, ROW_WEIGHTS, Builder, is_transposition
 from gemmsmith.ir.pointwise import OPERATIONS
-from gemmsmith.ir.program import VIEWS, Cut, Node, ProductOptions, Program, ancestors, each, recurse, viewed
+from gemmsmith.ir.program import VIEWS, Cut, Node, ProductOptions, Program, ancestors, viewed
+from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.ir.sizes import element_count
 
 _LINEAR = ("add", "sub", "neg", "copy", "detach", "to_bfloat16", "to_float16", "to_float32", "ignoring")

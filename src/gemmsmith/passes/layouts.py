@@ -10,7 +10,8 @@ from gemmsmith.formats import packing
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.builder import OWN_KERNEL
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import PRODUCTS, VIEWS, Node, Program, recurse
+from gemmsmith.ir.program import PRODUCTS, VIEWS, Node, Program
+from gemmsmith.ir.recursion import recurse
 
 CASTS = ("to_bfloat16", "to_float16", "to_float32", "copy", "detach")
 

@@ -9,7 +9,8 @@ from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
 from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
-from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, each, recurse, unfusable, viewed
+from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, unfusable, viewed
+from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.passes import finishing, layouts, quantizing
 from gemmsmith.passes.describe import Quantized, describe
 from gemmsmith.passes.joining import with_launches_joined

@@ -20,19 +20,8 @@ import torch
 
 from gemmsmith.formats.table import WHOLE
 from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit, is_transposition
-from gemmsmith.ir.program import (
-    ORDINARY,
-    VIEWS,
-    Cut,
-    Encoding,
-    Node,
-    ProductOptions,
-    Program,
-    ancestors,
-    each,
-    recurse,
-    viewed,
-)
+from gemmsmith.ir.program import ORDINARY, VIEWS, Cut, Encoding, Node, ProductOptions, Program, ancestors, viewed
+from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.ir.sizes import Shape, Values, substitute
 from gemmsmith.passes.patterns import with_patterns_replaced
 from gemmsmith.passes.quantizing import has_local_scales

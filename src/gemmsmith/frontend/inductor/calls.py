@@ -10,13 +10,12 @@ from torch import Tensor, fx
 from gemmsmith import internals
 from gemmsmith.frontend.inductor import graphs
 from gemmsmith.frontend.inductor.graphs import added, name_of, value_of
+from gemmsmith.frontend.inductor.hints import hint, memory_order, stand_in
 from gemmsmith.frontend.inductor.lifting import Lifter, Unliftable, fold_size
 from gemmsmith.frontend.inductor.regions import Region
 from gemmsmith.frontend.operator import program_of, text_of
 from gemmsmith.ir.program import Program
 from gemmsmith.planning.gpus import Gpu
-
-_UNKNOWN_SIZE = 1024  # Stands for one that depends on data.
 
 
 class Call(NamedTuple):
@@ -29,40 +28,11 @@ class Call(NamedTuple):
     absorbed: tuple[str, ...]  # The names of the graph's operations that it does, views aside.
 
 
-def stand_in(tensor: Tensor) -> Tensor:
-    """Returns a meta tensor that lies as this fake one does in the call that is being compiled."""
-    shape = [hint(size) for size in tensor.shape]
-    strides = [internals.size_hint(stride, -1) for stride in tensor.stride()]
-    if -1 in strides:
-        return torch.empty(shape, dtype=tensor.dtype, device="meta")
-    offset, span = (
-        hint(tensor.storage_offset()),
-        sum(max(0, size - 1) * at for size, at in zip(shape, strides, strict=True)),
-    )
-    return torch.empty(offset + span + 1, dtype=tensor.dtype, device="meta").as_strided(shape, strides, offset)
-
-
 def call_in(node: fx.Node, gpu: Gpu) -> Call:
     """Describes a call of ours that the graph already holds."""
     arguments: Any = fx.map_arg(node.args, value_of)
     text, tensors, sizes, _ = arguments
     return Call(program_of(text), [*map(stand_in, tensors)], [*map(hint, sizes)], gpu, (graphs.OURS,))
-
-
-def hint(size: Any) -> int:
-    return internals.size_hint(size, _UNKNOWN_SIZE)
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    """Lists the dimensions from the outermost in memory. One of size 1 stays where it is."""
-    laid_out = stand_in(tensor)
-    moving = [index for index, size in enumerate(laid_out.shape) if size != 1]
-    by_stride = iter(sorted(moving, key=lambda index: -laid_out.stride()[index]))
-    return [next(by_stride) if index in moving else index for index in range(tensor.ndim)]
-
-
-def is_row_major(tensor: Tensor) -> bool:
-    return _memory_order(tensor) == list(range(tensor.ndim))
 
 
 class Sizes:
@@ -103,7 +73,7 @@ class Replacement:
         for node in self._members:
             lifter.lift(node)
         self._writes = any(name_of(node) == "index_put" for node in region.outputs)
-        self._orders = [_memory_order(value_of(node)) for node in region.outputs]
+        self._orders = [memory_order(value_of(node)) for node in region.outputs]
         self._fresh: dict[int, Tensor] = {}  # By its place among the inputs, each tensor that is made to be written.
         outputs = [self._output(lifter, *pair) for pair in zip(region.outputs, self._orders, strict=True)]
         self.program = lifter.program(outputs, name="compiled", batch_invariant=batch_invariant)

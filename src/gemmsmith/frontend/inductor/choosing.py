@@ -6,8 +6,9 @@ import torch
 from torch import fx
 
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.calls import Call, hint, stand_in
+from gemmsmith.frontend.inductor.calls import Call
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.hints import hint, stand_in
 from gemmsmith.frontend.inductor.regions import Region
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import dtype_name

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.calls import is_row_major
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.hints import is_row_major
 
 aten = torch.ops.aten
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from gemmsmith.formats.packing import scale_strides
 from gemmsmith.formats.table import Format
 from gemmsmith.ir import text
-from gemmsmith.ir.layout import VECTOR_BYTES, Strided
+from gemmsmith.ir.layout import VECTOR_BYTES, Strided, meta_tensor
 from gemmsmith.ir.program import Node, Program
 from gemmsmith.ir.sizes import Size, Symbolic, evaluate, substitute, symbols_in
 from gemmsmith.planning.gpus import Gpu
@@ -126,6 +126,4 @@ def _stretched(layout: Strided, shape: tuple[int, ...], scales_of: Format | None
 
 def _meta(layout: Strided) -> Tensor:
     shape, strides, dtype, alignment, *_ = layout
-    offset = alignment % VECTOR_BYTES // dtype.itemsize
-    span = sum(size * stride for size, stride in zip(shape, strides, strict=True))
-    return torch.empty(offset + span + 1, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+    return meta_tensor(shape, strides, dtype, alignment % VECTOR_BYTES // dtype.itemsize)
