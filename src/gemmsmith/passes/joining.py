@@ -7,6 +7,7 @@ them would have, so all its tensors exist by then.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -17,6 +18,39 @@ from gemmsmith.ir.layout import ROW_SUM_SIZE, VECTOR_BYTES, Layout, PartialReduc
 from gemmsmith.passes.steps import Allocate, Launch, Step, View, slots_read, without_unused
 
 _HEADS = "heads"  # The name of the output that passes through a Gemm's rotary.
+
+
+def with_lists_joined(steps: list[Step], can_list: Callable[[Gemm], bool]) -> list[Step]:
+    """Holds a list's members back, and runs them as one kernel when something needs the memory that one writes."""
+    if not any(isinstance(step, Launch) and step.list_key for step in steps):
+        return steps
+    result: list[Step] = []
+    held: dict[Any, tuple[list[Launch], set[int]]] = {}
+    root = _root_finder(steps)
+    for step in steps:
+        touched = set() if isinstance(step, View) else set(map(root, slots_read(step)))
+        result += [_as_list(held.pop(key)[0]) for key in list(held) if not held[key][1].isdisjoint(touched)]
+        if isinstance(step, Launch) and isinstance(step.kernel, Gemm) and step.list_key and can_list(step.kernel):
+            members, written = held.setdefault((step.list_key, step.kernel.list_kind, repr(step.scalars)), ([], set()))
+            members.append(step)
+            written.update(map(root, step.written))
+        else:
+            result.append(step)
+    return result + [_as_list(members) for members, _ in held.values()]
+
+
+def _as_list(members: list[Launch]) -> Launch:
+    kernels, tensors, written, scalars, quantized, _ = zip(*members, strict=True)
+    return Launch(Gemm.listing(kernels), sum(tensors, ()), sum(written, ()), scalars[0], sum(quantized, ()))
+
+
+def _root_finder(steps: Sequence[Step]) -> Callable[[int], int]:
+    """Returns a function from any slot to its *root*, the slot whose memory it shows."""
+    roots: dict[int, int] = {}
+    for step in steps:
+        if isinstance(step, View):
+            roots[step.slot] = roots.get(step.base, step.base)
+    return lambda slot: roots.get(slot, slot)
 
 
 def with_launches_joined(steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> list[Step]:
@@ -48,14 +82,8 @@ class _Joiner:
 
     def __init__(self, steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> None:
         self.steps: list[Step | None] = list(steps)
-        self._can_join, self._roots = can_join, dict[int, int]()
-        for step in steps:
-            if isinstance(step, View):
-                self._roots[step.slot] = self._root(step.base)
+        self._can_join, self._root = can_join, _root_finder(steps)
         self._outputs = set(map(self._root, outputs))
-
-    def _root(self, slot: int) -> int:
-        return self._roots.get(slot, slot)
 
     def _users(self) -> dict[int, list[int]]:
         """Lists, for the memory of each root, the steps that read or write it."""

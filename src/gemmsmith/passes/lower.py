@@ -13,11 +13,11 @@ from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancesto
 from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.passes import finishing, layouts, quantizing
 from gemmsmith.passes.describe import Quantized, describe
-from gemmsmith.passes.joining import with_launches_joined
+from gemmsmith.passes.joining import with_launches_joined, with_lists_joined
 from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
-from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
+from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, without_unused
 from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
 
@@ -234,7 +234,7 @@ class _Lowering:
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
             kernel = quantizing.kernel_for_rows(node, first.alignment, last.shape[1] if sums else None)
-        outputs = self._launched(kernel, inputs)
+        outputs = script.launch(kernel, inputs, self._allocate_outputs(kernel))
         return outputs[0] if node.operation == "combine" else outputs
 
     def _read_together(self, node: Node) -> list[Node]:
@@ -271,14 +271,8 @@ class _Lowering:
         shape = (*batch, columns, rows) if decoding.transposed else node.shape
         strides = tuple(part.layout.layer_strides or (0, 0, 0) for part in parts)
         kernel = Dequantize(shape, node.dtype, decoding.row, decoding.block, parts[0].layout.dtype, strides)
-        (values,) = self._launched(kernel, parts)
+        (values,) = script.launch(kernel, parts, self._allocate_outputs(kernel))
         return script.contiguous(script.view(values, values.layout.transposed, 0)) if decoding.transposed else values
-
-    def _launched(self, kernel: Route | Combine | Quantize | Dequantize, inputs: list[Place]) -> list[Place]:
-        outputs = self._allocate_outputs(kernel)
-        written = tuple(place.slot for place in outputs)
-        self._script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
-        return outputs
 
     def _allocate_outputs(self, kernel: Route | Combine | Quantize | Dequantize) -> list[Place]:
         formats = {1: kernel.format} if isinstance(kernel, Quantize) else {}

@@ -14,7 +14,7 @@ from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ir.program import Cut, Encoding, Node
 from gemmsmith.passes.layouts import sliced
 from gemmsmith.passes.partition import Kernel
-from gemmsmith.passes.steps import Launch, Place, Script
+from gemmsmith.passes.steps import Place, Script
 
 
 def has_local_scales(encoding: Encoding) -> bool:
@@ -95,8 +95,7 @@ def quantized_columns(script: Script, nodes: Sequence[Node], values: Place, inde
     shape = (*index.layout.shape, shape[1]) if index else shape
     kernel = QuantizeColumns(shape, dtype, format, code_dtype, strides[:2], alignment, len(nodes) > 1, bool(index))
     places = [script.allocate(layout, format if at % 2 else None) for at, layout in enumerate(kernel.outputs)]
-    written, read = tuple([place.slot for place in places]), [values.slot, index.slot] if index else [values.slot]
-    script.steps.append(Launch(kernel, (*read, *written), written))
+    script.launch(kernel, [values, index] if index else [values], places)
     return [places[:2], places[2:]][: len(nodes)]
 
 

@@ -1,10 +1,10 @@
-"""The steps of a lowered program, and the passes over them.
+"""The steps of a lowered program, and the `Script` that collects them.
 
 A step is plain data. It reads and writes numbered slots, of which the first hold the program's inputs.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gemmsmith.formats.table import Format
@@ -106,6 +106,12 @@ class Script:
         self.steps.append(TorchCall(place.slot, operation, tuple(item.slot for item in arguments), options, label))
         return place
 
+    def launch(self, kernel: SmallKernel, inputs: Sequence[Place], outputs: list[Place]) -> list[Place]:
+        """Has a small kernel fill `outputs`, and returns them."""
+        written = tuple([place.slot for place in outputs])
+        self.steps.append(Launch(kernel, (*[place.slot for place in inputs], *written), written))
+        return outputs
+
     def view(self, base: Place, layout: Strided, offset: int) -> Place:
         if offset == 0 and layout == base.layout:
             return base
@@ -141,29 +147,3 @@ def without_unused(steps: list[Step], outputs: Sequence[int]) -> list[Step]:
             used.update(slots_read(step))
             kept.append(step)
     return kept[::-1]
-
-
-def with_lists_joined(steps: list[Step], can_join: Callable[[Gemm], bool]) -> list[Step]:
-    """Holds a list's members back, and runs them as one kernel when something needs the memory that one writes."""
-    if not any(isinstance(step, Launch) and step.list_key for step in steps):
-        return steps
-    result: list[Step] = []
-    held: dict[Any, tuple[list[Launch], set[int]]] = {}
-    roots: dict[int, int] = {}
-    for step in steps:
-        if isinstance(step, View):
-            roots[step.slot] = roots.get(step.base, step.base)
-        touched = set() if isinstance(step, View) else {roots.get(slot, slot) for slot in slots_read(step)}
-        result += [_joined(held.pop(key)[0]) for key in list(held) if not held[key][1].isdisjoint(touched)]
-        if isinstance(step, Launch) and isinstance(step.kernel, Gemm) and step.list_key and can_join(step.kernel):
-            members, written = held.setdefault((step.list_key, step.kernel.list_kind, repr(step.scalars)), ([], set()))
-            members.append(step)
-            written.update(roots.get(slot, slot) for slot in step.written)
-        else:
-            result.append(step)
-    return result + [_joined(members) for members, _ in held.values()]
-
-
-def _joined(members: list[Launch]) -> Launch:
-    kernels, tensors, written, scalars, quantized, _ = zip(*members, strict=True)
-    return Launch(Gemm.listing(kernels), sum(tensors, ()), sum(written, ()), scalars[0], sum(quantized, ()))
