@@ -14,13 +14,14 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.backends.contexts import Green, contexts_of
-from gemmsmith.backends.protocol import FLOAT_DTYPES, Backend
+from gemmsmith.backends.protocol import Backend
 from gemmsmith.backends.protocol import Runner as Runner
 from gemmsmith.backends.protocol import SmallRunner as SmallRunner
 from gemmsmith.backends.reference import REFERENCE
 from gemmsmith.backends.wrappers import after_dequantizing, checking_offsets
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Quantize, Route, SmallKernel
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.planning.gpus import GPUS, HOST, INTERPRETER, Gpu, described, in_green_context
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import check_small_kernel
@@ -193,7 +194,7 @@ def small_kernels_of(node: SmallKernel, gpu: Gpu, asked: str | None) -> list[Ker
 
 def startup_kernels(gpu: Gpu) -> list[Kernel]:
     """Lists what `gpu_of` would compile."""
-    names = (name for name in gpu.backends if name not in dict(gpu.missing))
+    names = gpu.usable_backends
     return [Kernel(name, source, gpu) for name in names for source in backend_named(name).startup_sources()]
 
 

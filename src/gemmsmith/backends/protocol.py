@@ -9,14 +9,13 @@ from torch import Tensor
 from gemmsmith.formats.table import CODE_TYPES
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.kernels import Route, SmallKernel
-from gemmsmith.ir.layout import dtype_name
+from gemmsmith.ir.layout import FLOAT_DTYPES, dtype_name
 from gemmsmith.planning.gpus import Gpu
 from gemmsmith.planning.plan import Mode, Plan, Request
 
 Runner = Callable[[Sequence[Tensor], Sequence[float]], None]  # Takes `Gemm.in_launch_order`, and the scalars.
 SmallRunner = Callable[..., None]  # Takes a small kernel's inputs and then its outputs, and any scalars.
 
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
 
 

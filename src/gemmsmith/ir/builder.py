@@ -25,6 +25,7 @@ from gemmsmith.ir.program import (
     Program,
     Reduction,
     Routing,
+    is_transposition,
 )
 from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_count, equal, symbols_in
 
@@ -176,7 +177,7 @@ class Builder:
     # Views.
 
     def reshape(self, value: Node, shape: Shape) -> Node:
-        base, shape = value.arguments[0] if value.operation == "reshape" else value, tuple(shape)
+        base, shape = value.before_reshape, tuple(shape)
         if shape == base.shape:
             return base
         if [size for size in shape if size != 1] != [size for size in base.shape if size != 1]:
@@ -369,7 +370,3 @@ def rewritten(program: Program, rule: Rule, input_shape: Callable[[Shape], Shape
 def check_limit(name: str, shape: Shape) -> None:
     if any(isinstance(size, int) and size > LARGEST_SIZE for size in shape):
         raise ValueError(f"{name} has shape {shape}, and a dimension may be at most 2^31 - 1")
-
-
-def is_transposition(order: Sequence[int]) -> bool:
-    return list(order) == [*range(len(order) - 2), len(order) - 1, len(order) - 2]

@@ -12,6 +12,7 @@ from gemmsmith.formats.table import FOUR_BIT_TYPES
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # Those that GPU kernels take.
 PARTIAL_SIZE = 8
 ROW_SUM_SIZE = 64
 
@@ -38,6 +39,12 @@ class PartialReduction(NamedTuple):
     operation: str
     over_rows: bool
     divisor: int = 1  # Of the finished sum.
+
+    def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of the partial results of values of this shape. It is not for a "row_sum"."""
+        sizes, dimension = list(shape), -1 - self.over_rows
+        sizes[dimension] = -(-sizes[dimension] // PARTIAL_SIZE)
+        return tuple(sizes)
 
 
 class Strided(NamedTuple):

@@ -114,6 +114,20 @@ class Node:
         return self.operation == "dequantize"
 
     @property
+    def is_transpose(self) -> bool:
+        return self.operation == "permute" and is_transposition(self.attribute)
+
+    @property
+    def regroups_rows(self) -> bool:
+        """Whether it is a reshape that keeps the last dimension."""
+        return self.operation == "reshape" and self.arguments[0].shape[-1:] == self.shape[-1:]
+
+    @property
+    def before_reshape(self) -> "Node":
+        """The node that it is a reshape of, or else itself."""
+        return self.arguments[0] if self.operation == "reshape" else self
+
+    @property
     def row_offsets(self) -> "Node | None":
         """The offsets of a product whose rows are ragged."""
         return self.arguments[2] if len(self.arguments) == 3 and self.arguments[1].ndim == 3 else None
@@ -211,6 +225,10 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
                 seen.add(argument)
                 waiting.append(argument)
     return sorted(seen, key=lambda node: node.position)
+
+
+def is_transposition(order: Sequence[int]) -> bool:
+    return list(order) == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
 def viewed(node: Node) -> Node:

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import torch
 
 from gemmsmith.formats.table import Format
+from gemmsmith.ir.builder import LARGEST_SIZE
 from gemmsmith.ir.epilogue import Graph
 from gemmsmith.ir.gemm import Gemm, GemmTensor, Product, Ragged, scales_name
 from gemmsmith.ir.layout import PARTIAL_SIZE, Layout, Strided
-
-_LARGEST_DIMENSION = 2**31 - 1
 
 
 class Quantized(NamedTuple):
@@ -136,7 +135,7 @@ def _batched(
         along = [given[dimension] * span for given, span in zip(strides, spans, strict=True)]
         if sizes == [1] and not any(compress(along, of_b)) and max(spans) == 1:
             sizes, merged = [size], [along]
-        elif along == [sizes[0] * inner for inner in merged[0]] and sizes[0] * size <= _LARGEST_DIMENSION:
+        elif along == [sizes[0] * inner for inner in merged[0]] and sizes[0] * size <= LARGEST_SIZE:
             sizes[0] *= size
         else:
             sizes, merged = [size, *sizes], [along, *merged]
@@ -162,7 +161,7 @@ def _finished(
     if axis and role.endswith("scales"):  # Those of gathered rows count the rows that are stored.
         rows, columns = strided.shape[-2:]
     if partial := strided.partial:
-        rows, columns = (-(-m // PARTIAL_SIZE), n) if partial.over_rows else (m, -(-n // PARTIAL_SIZE))
+        rows, columns = partial.shape_for((m, n))
     layout = Layout.of(strided.dtype, (rows, columns), strides, batch_strides, strided.alignment)
     if partial or strided.per_group:
         layout = layout._replace(partial=partial, per_group=strided.per_group and axis == "m")

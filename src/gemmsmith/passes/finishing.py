@@ -7,22 +7,20 @@ from typing import Any
 import torch
 
 from gemmsmith.ir.kernels import HEAD_MULTIPLE, LARGEST_HEAD, HeadForm, Reduce, Rotary
-from gemmsmith.ir.layout import PARTIAL_SIZE, Strided
+from gemmsmith.ir.layout import FLOAT_DTYPES, Strided
 from gemmsmith.ir.program import Node
 from gemmsmith.passes.steps import Launch, Place, Script
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def reduced(script: Script, node: Node, values: Place, is_from_a_kernel: bool, in_any_order: bool) -> Place:
     """Finishes a "reduce" node. A kernel has left contiguous values, or the partial results of some of them."""
     (operation, dimensions), shape = node.attribute, list(node.arguments[0].shape)
     count, layout = math.prod(shape[index] for index in dimensions), Strided.fresh(node.shape, node.dtype)
-    if not is_from_a_kernel or values.layout.dtype != torch.float32 or node.dtype not in _FLOATS or 0 in shape:
+    if not is_from_a_kernel or values.layout.dtype != torch.float32 or node.dtype not in FLOAT_DTYPES or 0 in shape:
         options = operation, dimensions, count, node.dtype, in_any_order
         return script.call("reduce", layout, [values], f"the rest of a {operation}", *options)
     if partial := values.layout.partial:
-        shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
+        shape = list(partial.shape_for(shape))
     runs = _runs(dimensions, len(shape))
     for first, end in runs:
         sizes = math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
@@ -48,7 +46,12 @@ def _runs(dimensions: Sequence[int], rank: int) -> list[tuple[int, int]]:
 
 def takes_heads(value: Node, target: Place, positions: Sequence[Place]) -> bool:
     """Says whether a `Rotary` kernel can write this value there."""
-    if value.ndim != 4 or value.dtype != target.layout.dtype or value.dtype not in _FLOATS or 0 in target.layout.shape:
+    if (
+        value.ndim != 4
+        or value.dtype != target.layout.dtype
+        or value.dtype not in FLOAT_DTYPES
+        or 0 in target.layout.shape
+    ):
         return False
     is_head = value.shape[-1] % HEAD_MULTIPLE == 0 and value.shape[-1] <= LARGEST_HEAD
     return is_head and target.is_aligned() and all(place.layout.dtype == torch.int64 for place in positions)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gemmsmith.ir.builder import ALPHA, ROW_WEIGHTS, Builder, is_transposition
+from gemmsmith.ir.builder import ALPHA, ROW_WEIGHTS, Builder
 from gemmsmith.ir.pointwise import OPERATIONS
 from gemmsmith.ir.program import VIEWS, Cut, Node, ProductOptions, Program, ancestors, viewed
 from gemmsmith.ir.recursion import each, recurse
@@ -272,7 +272,7 @@ class _Deriver:
     def _is_column_major(self, operand: Node) -> bool:
         turned = False
         while operand.operation in ("permute", "slice", "straight_through"):
-            turned ^= operand.operation == "permute" and is_transposition(operand.attribute)
+            turned ^= operand.is_transpose
             operand = operand.arguments[operand.operation == "straight_through"]
         return turned ^ (operand in self._column_major)
 

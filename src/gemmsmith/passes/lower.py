@@ -8,7 +8,7 @@ import torch
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
-from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
+from gemmsmith.ir.layout import VECTOR_BYTES, PartialReduction, Strided
 from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, unfusable, viewed
 from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.passes import finishing, layouts, quantizing
@@ -313,10 +313,9 @@ class _Lowering:
             return self._part(target, target.arguments.index(node))
         if target.operation == "store":
             return self._place(target.arguments[1])  # type: ignore[no-any-return]
-        partial, shape = _partial_reduction(target, kernel), list(node.shape)
-        if partial:
-            shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
-        place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(node.dtype, torch.float32)))
+        partial = _partial_reduction(target, kernel)
+        shape = partial.shape_for(node.shape) if partial else node.shape
+        place = self._script.allocate(Strided.fresh(shape, torch.promote_types(node.dtype, torch.float32)))
         strides = tuple(place.layout.broadcast_strides(len(shape)))
         return place.seen_as(shape=node.shape, strides=strides, partial=partial)
 

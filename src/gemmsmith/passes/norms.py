@@ -79,8 +79,7 @@ def _sums_behind(value: Node) -> list[Node]:
 
 
 def row_scaled(operand: Node) -> RowScaled | None:
-    keeps_rows = operand.operation == "reshape" and operand.arguments[0].shape[-1:] == operand.shape[-1:]
-    value = operand.arguments[0] if keeps_rows else operand
+    value = operand.arguments[0] if operand.regroups_rows else operand
     if value.ndim < 2 or value.shape[-1] == 1 or not value.is_pointwise:
         return None
     factors = _factors_of(value)

@@ -7,7 +7,6 @@ import torch
 
 from gemmsmith.formats.packing import SCALE_WORD
 from gemmsmith.formats.table import WHOLE, multiply_as_codes
-from gemmsmith.ir.builder import is_transposition
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Product, scales_name
 from gemmsmith.ir.layout import Strided
 from gemmsmith.ir.program import Node
@@ -127,8 +126,7 @@ def _gathering_side(product: Node) -> int | None:
 
 def _untransposed(node: Node) -> Node:
     """Returns the gathered rows that a node is the transpose of, or else the node."""
-    is_transpose = node.operation == "permute" and is_transposition(node.attribute)
-    return node.arguments[0] if is_transpose and node.arguments[0].operation == "gather" else node
+    return node.arguments[0] if node.is_transpose and node.arguments[0].operation == "gather" else node
 
 
 def _is_only_loaded(rows: Node, live: Sequence[Node]) -> bool:

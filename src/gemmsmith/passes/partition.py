@@ -9,9 +9,8 @@ from gemmsmith.ir.program import PRODUCTS, Node, ancestors, unfusable
 from gemmsmith.ir.sizes import Shape
 from gemmsmith.passes.layouts import is_plain_cast
 
-_MOST_HOSTED = (
-    4  # Otherwise the gradients of a long list would all be one kernel's, with more tensors than it can take.
-)
+# By a kernel with no product. Otherwise one would get all the gradients of a long list, and too many tensors.
+_MOST_HOSTED = 4
 
 
 @dataclass(eq=False)

@@ -13,12 +13,12 @@ import torch
 
 from gemmsmith.ir.builder import Builder
 from gemmsmith.ir.kernels import HEAD_MULTIPLE, LARGEST_HEAD, HeadForm, HeadNorm, Rotation
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.ir.program import Cut, Node
 from gemmsmith.ir.sizes import Shape, Symbolic
 from gemmsmith.passes.layouts import CASTS
 from gemmsmith.passes.norms import Normed, in_dtype, normed, without_casts
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _LAST_STEPS = ("add", "sub", "assemble", "reshape", "copy", "to_bfloat16", "to_float16")
 _MOST_STEPS = 64  # Of one search. A rotation takes about a dozen.
 
@@ -55,7 +55,7 @@ def rotated(value: Node, latest: Latest) -> Rotated | None:
     if (
         value.operation not in _LAST_STEPS
         or not 2 <= value.ndim <= 4
-        or value.dtype not in _FLOATS
+        or value.dtype not in FLOAT_DTYPES
         or latest(value) < 0
     ):
         return None
@@ -173,7 +173,7 @@ def _rotation_of(terms: list[_Term], size: int) -> tuple[Rotation, list[Node]]:
         place = (column // 2 if interleaved else column % half) if half_tables else column
         if by_column[column] != {column: (1, cos, place), partner: (signs[column > partner], sin, place)}:
             raise _Unlike
-    if cos is None or sin is None or cos.dtype != sin.dtype or cos.dtype not in _FLOATS:
+    if cos is None or sin is None or cos.dtype != sin.dtype or cos.dtype not in FLOAT_DTYPES:
         raise _Unlike
     return Rotation(width, interleaved, signs, half_tables, cos.dtype), [cos, sin]
 
@@ -191,14 +191,14 @@ def _with_source(source: Node, dtype: torch.dtype, rotation: Rotation, tables: l
             break
     norm = norm if norm and in_dtype(norm.source, dtype) else None
     gain = _before_widening(norm.gain) if norm and norm.gain else None
-    if (stored := in_dtype(source, dtype)) is None or (gain and gain.dtype not in _FLOATS):
+    if (stored := in_dtype(source, dtype)) is None or (gain and gain.dtype not in FLOAT_DTYPES):
         raise _Unlike
     form = HeadForm(int(source.shape[-1]), HeadNorm(gain.dtype if gain else None) if norm else None, rotation)
     return Rotated(stored, order, form, tables, norm and norm._replace(gain=gain))
 
 
 def _is_widening(node: Node) -> bool:
-    return node.operation in CASTS and node.dtype == torch.float32 and node.arguments[0].dtype in _FLOATS
+    return node.operation in CASTS and node.dtype == torch.float32 and node.arguments[0].dtype in FLOAT_DTYPES
 
 
 def _before_widening(node: Node) -> Node:
@@ -207,7 +207,7 @@ def _before_widening(node: Node) -> Node:
 
 def sliced_for(heads: Node) -> Node | None:
     """Returns the value that these heads are a run of the columns of, as they are of a joined QKV product."""
-    part = heads.arguments[0] if heads.operation == "reshape" else heads
+    part = heads.before_reshape
     return part.arguments[0] if is_run_of_columns(part) else None
 
 
@@ -219,7 +219,7 @@ def as_rotary(builder: Builder, found: Rotated, copies: Mapping[Node, Node]) -> 
     """Returns the rotation as views of a "rotary" node, whose tensors are [sequences, tokens, heads, size]."""
     source, rotation, rank = copies[found.source], found.form.rotation, found.source.ndim
     assert rotation
-    has_heads = source.operation == "reshape" and source.arguments[0].shape[-1:] != source.shape[-1:]
+    has_heads = source.operation == "reshape" and not source.regroups_rows
 
     def in_four(node: Node) -> Node:
         shape = node.shape if has_heads or rank == 4 else (*node.shape[:-1], 1, node.shape[-1])

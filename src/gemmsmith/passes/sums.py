@@ -12,6 +12,7 @@ import torch
 
 from gemmsmith.ir.builder import Builder, rewritten
 from gemmsmith.ir.gemm import MOST_SEGMENTS
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.ir.program import ORDINARY, Node, Program
 from gemmsmith.ir.sizes import Shape
 from gemmsmith.passes.operands import scales_for_the_epilogue
@@ -58,7 +59,7 @@ def can_be_summed(node: Node) -> bool:
         return False
     a, b = node.arguments
     has_late_scales = scales_for_the_epilogue(a, 0) or scales_for_the_epilogue(b, 1)
-    return a.dtype in (torch.bfloat16, torch.float16, torch.float32) and b.ndim == 2 and not has_late_scales
+    return a.dtype in FLOAT_DTYPES and b.ndim == 2 and not has_late_scales
 
 
 def _terms_of(total: Node, uses: Mapping[Node, int], through_reshapes: bool) -> tuple[list[_Term], list[Node]]:
@@ -128,17 +129,13 @@ def _has_a_movable_factor(term: Node) -> bool:
     if term.operation != "mul" or [node.operation for node in term.arguments] != ["product", "number"]:
         return False
     operand = term.arguments[0].arguments[0]
-    return operand.dtype == torch.bfloat16 and _before_reshape(operand).operation == "product"
-
-
-def _before_reshape(node: Node) -> Node:
-    return node.arguments[0] if node.operation == "reshape" else node
+    return operand.dtype == torch.bfloat16 and operand.before_reshape.operation == "product"
 
 
 def _summed(builder: Builder, terms: list[Node], total: Node) -> Node:
     operands: list[Node] = []
     for term in terms:
         a, b = (term if term.operation == "product" else term.arguments[0]).arguments
-        scaled = a if term.operation == "product" else builder.apply("mul", _before_reshape(a), term.arguments[1])
+        scaled = a if term.operation == "product" else builder.apply("mul", a.before_reshape, term.arguments[1])
         operands += builder.reshape(scaled, (*total.shape[:-1], a.shape[-1])), b
     return builder.node("products", operands, total.shape, total.dtype, ORDINARY)

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit, is_transposition
+from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit
 from gemmsmith.ir.program import ORDINARY, VIEWS, Cut, Encoding, Node, ProductOptions, Program, ancestors, viewed
 from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.ir.sizes import Shape, Values, substitute
@@ -251,8 +251,7 @@ class _ViewMover(Builder):
                 return self.number(value.attribute, view.shape, value.dtype)
             if value.is_pointwise and self._anchor(value) in (anchor, -1):
                 return self.apply(value.operation, *(yield from each(value.arguments)), dtype=value.dtype)
-            keeps_rows = value.operation == "reshape" and value.arguments[0].shape[-1:] == value.shape[-1:]
-            if keeps_rows and self._anchor(value) == anchor:
+            if value.regroups_rows and self._anchor(value) == anchor:
                 return self.reshape((yield value.arguments[0]), view.shape)
             return view
 
@@ -283,11 +282,10 @@ class _ViewMover(Builder):
         if encoding.row.is_for_weights or fixed_scale:
             return super().quantize(value, encoding, *fixed_scale)
         base = value.arguments[0] if value.operation in ("reshape", "permute") and value in self._anchors else value
-        is_turned = value.operation == "permute" and is_transposition(value.attribute)
-        if is_turned and (base is not value or has_local_scales(encoding)):  # An epilogue can quantise columns too.
+        # An epilogue can quantise columns too.
+        if value.is_transpose and (base is not value or has_local_scales(encoding)):
             return super().quantize(value.arguments[0], encoding._replace(transposed=True))
-        keeps_rows = value.operation == "reshape" and base.ndim > 1 and base.shape[-1] == value.shape[-1]
-        if base is value or not keeps_rows or encoding.row.block[0] > 1:
+        if base is value or base.ndim < 2 or not value.regroups_rows or encoding.row.block[0] > 1:
             return super().quantize(value, encoding)
         return [self.reshape(part, (*value.shape[:-1], part.shape[-1])) for part in self.quantize(base, encoding)]
 

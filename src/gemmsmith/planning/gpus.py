@@ -39,8 +39,13 @@ class Gpu:
     is_green: bool = False  # Whether it is the part of a GPU that a green context has.
 
     @property
+    def usable_backends(self) -> list[str]:
+        """The back ends that have kernels for it, and that this machine can run."""
+        return [name for name in self.backends if name not in dict(self.missing)]
+
+    @property
     def runs_hopper(self) -> bool:
-        return "hopper" in self.backends and "hopper" not in dict(self.missing)
+        return "hopper" in self.usable_backends
 
     @property
     def has_quick_fp64(self) -> bool:

@@ -30,18 +30,24 @@ class Target:
         result = value_of(product)
         return self.gpu_of((result[0] if isinstance(result, list | tuple) else result).device)
 
+    def _expected_loss(self, product: fx.Node) -> str | None:
+        """Batch invariance needs our kernels, however slow they are."""
+        return None if self.batch_invariant else choosing.expected_loss(product, self.gpu_for(product))
+
     def would_win(self, product: fx.Node) -> bool:
-        return self.batch_invariant or not choosing.expected_loss(product, self.gpu_for(product))
+        return not self._expected_loss(product)
 
     def would_run_alone(self, product: fx.Node) -> bool:
         """Whether it is ours even if nothing fuses with it."""
         return self.would_win(product) and (self.batch_invariant or self.gpu_for(product).is_timed)
 
     def why_left(self, product: fx.Node, lifted: LiftedGraph) -> str | None:
-        if product in lifted.refusals or self.batch_invariant:
-            return lifted.refusals.get(product)
-        gpu = self.gpu_for(product)
-        return choosing.expected_loss(product, gpu) if gpu.backends else "the tensors are not on a GPU that has kernels"
+        """Says why a product stays with PyTorch, if it does."""
+        if product in lifted.refusals:
+            return lifted.refusals[product]
+        if not (self.batch_invariant or self.gpu_for(product).backends):
+            return "the tensors are not on a GPU that has kernels"
+        return self._expected_loss(product)
 
 
 @dataclass

@@ -33,7 +33,7 @@ def expected_loss(product: fx.Node, gpu: Gpu) -> str | None:
     if name_of(product) == graphs.OURS:
         return None
     a, b = (stand_in(value_of(operand)) for operand in graphs.operands_of(product))
-    if not gpu.backends or all(name in dict(gpu.missing) for name in gpu.backends):
+    if not gpu.usable_backends:
         return f"gemmsmith has no kernels for the {gpu.name}"
     if a.dtype == torch.float64 or (a.dtype == torch.float32 and not gpu.runs_hopper):
         return f"PyTorch's kernels for {dtype_name(a.dtype)} are faster"

@@ -29,6 +29,7 @@ SLICES = ("slice", "select", "split", "split_with_sizes", "unbind")
 REDUCTIONS = ("sum", "mean", "amax")
 CAST = "convert_element_type"
 
+_MOST_SEARCHED = 32  # Nodes, by `follows`.
 _LIBRARY_CALLS = ("scaled_dot_product", "flash_attention", "efficient_attention", "cudnn", "convolution")
 
 
@@ -131,10 +132,10 @@ def is_in_memory(node: Node) -> bool:
     return is_given or is_small or is_opaque(node) or is_read_from_memory(node)
 
 
-def follows(node: Node, is_wanted: Callable[[Node], bool], most_nodes: int = 32) -> bool:
+def follows(node: Node, is_wanted: Callable[[Node], bool]) -> bool:
     """Whether a wanted product is among the nearest nodes that a value is computed from."""
     found = [node]
-    for earlier in itertools.islice(found, most_nodes):
+    for earlier in itertools.islice(found, _MOST_SEARCHED):
         if is_product(earlier) and is_wanted(earlier):
             return True
         found += [] if is_opaque(earlier) else tensor_arguments(earlier)

@@ -20,6 +20,7 @@ from gemmsmith.frontend.inductor.graphs import name_of, value_of
 from gemmsmith.frontend.operator import program_of
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.frontend.tracer.arithmetic import SPELLINGS
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.ir.program import Cut, Decoding, Node
 from gemmsmith.ir.sizes import Shape, Size, compute, substitute, symbol
 from gemmsmith.passes.norms import without_casts
@@ -31,7 +32,7 @@ POINTWISE = {
     *("full", "scalar_tensor", graphs.CAST),
 }
 
-_EPILOGUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool)
+_EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool)
 _SYMPY_OPERATIONS = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv"}
 
 
@@ -265,7 +266,7 @@ def _inlined(
 
 
 def _spelled(lifter: Lifter, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
-    if value_of(node).dtype not in _EPILOGUE_DTYPES[:3]:
+    if value_of(node).dtype not in FLOAT_DTYPES:
         raise Unliftable("an epilogue has only floats of 16 and 32 bits")
     return SPELLINGS[name_of(node)](lifter, *args, **kwargs)
 

@@ -44,23 +44,21 @@ class Patterns:
 
     def _product_in(self, node: fx.Node) -> Node | None:
         """Returns the one dense product that a node of the graph computes, if it has no other."""
-        value = self._lifted.values[node]
-        result = value[0] if isinstance(value, list) else value
+        result = self._value(node)
         while result.operation != "product":
             if not (result.is_pointwise or result.operation == "reshape") or not result.arguments:
                 return None
             result = max(result.arguments, key=self._latest.__getitem__)
         given = {self._lifted.values[argument] for argument in tensor_arguments(node)}
         a = result.arguments[0]
-        return result if a in given or (a.operation == "reshape" and a.arguments[0] in given) else None
+        return result if a in given or a.before_reshape in given else None
 
     def left_operand(self, node: fx.Node) -> Node | None:
         return product.arguments[0] if (product := self._product_in(node)) else None
 
     def has_open_epilogue(self, result: fx.Node) -> bool:
         """Whether one of our own calls gives this result straight from an epilogue."""
-        value = self._lifted.values[result]
-        value = value.arguments[0] if value.operation == "reshape" else value
+        value = self._lifted.values[result].before_reshape
         return bool(value.operation == "product" or (value.is_pointwise and self._latest[value] >= 0))
 
     def norm_before(self, node: fx.Node, ignored: Collection[fx.Node] = ()) -> Norm | None:
@@ -75,17 +73,17 @@ class Patterns:
         operands = [one for one in tensor_arguments(node) if self._value(graphs.viewed(one)) is found.value]
         if not operands or not source or not (between := self._between(operands[0], source)):
             return None
+        start, nodes = between
         products = [reader for reader in graphs.readers(graphs.viewed(operands[0])) if reader not in ignored]
         if not all(
             graphs.is_product(one) and self._lifted.has(one) and self._folds(one, found.value) for one in products
         ):
             return None
-        sums = [one for one in between[1] if name_of(one) in graphs.REDUCTIONS]
-        return Norm(between[0], between[1], sums, products)
+        return Norm(start, nodes, [inner for inner in nodes if name_of(inner) in graphs.REDUCTIONS], products)
 
     def _folds(self, node: fx.Node, normed: Node) -> bool:
         a = self.left_operand(node)
-        return a is not None and normed in (a, *a.arguments[: a.operation == "reshape"])
+        return a is not None and normed in (a, a.before_reshape)
 
     def _value(self, node: fx.Node) -> Node:
         value = self._lifted.values[node]
@@ -119,11 +117,10 @@ class Patterns:
         value = self._lifted.values[node]
         if isinstance(value, list) or not (found := rotated(value, self._latest.__getitem__)):
             return None
-        source = found.source
-        if not (between := self._between(node, source)):
+        if not (between := self._between(node, found.source)):
             return None
-        nodes, leaves, tables = between[1], set(found.leaves[1:]), []
-        waiting = [one for inner in nodes for one in tensor_arguments(inner) if one not in (*nodes, between[0])]
+        (start, nodes), leaves, tables = between, set(found.leaves[1:]), []
+        waiting = [one for inner in nodes for one in tensor_arguments(inner) if one not in (*nodes, start)]
         while waiting:  # Slices, signs and casts of the tables belong to the pattern too.
             if self._value(other := waiting.pop()) in leaves and not isinstance(value_of(other), list):
                 tables.append(other)
@@ -132,7 +129,7 @@ class Patterns:
             else:
                 nodes.append(other)
                 waiting += tensor_arguments(other)
-        return Rotation(between[0], nodes, tables)
+        return Rotation(start, nodes, tables)
 
     def is_store_into_a_cache(self, node: fx.Node) -> bool:
         """Whether it puts heads into an argument of the graph, which nothing reads as it was before."""
@@ -157,12 +154,11 @@ class Patterns:
 
     def is_a_bias_gradient(self, node: fx.Node) -> bool:
         """Whether it sums the rows of a value that is stored anyway."""
-        arguments, value = tensor_arguments(node), self._lifted.values[node]
         if name_of(node) != "sum":
             return False
-        total = value.arguments[0] if value.operation == "reshape" else value
+        total = self._lifted.values[node].before_reshape
         is_over_rows = total.operation == "reduce" and total.attribute.dimensions == tuple(range(total.ndim - 1))
-        return is_over_rows and graphs.is_read_from_memory(graphs.viewed(arguments[0]))
+        return is_over_rows and graphs.is_read_from_memory(graphs.viewed(tensor_arguments(node)[0]))
 
 
 def sums_of_products(

@@ -6,19 +6,11 @@ A config is in the kernel's coordinates. Under `swap`, its m is the caller's N.
 import math
 from typing import NamedTuple
 
-from gemmsmith.backends.hopper.planning.geometry import (
-    WGMMA_M,
-)
+from gemmsmith.backends.hopper.planning.geometry import WGMMA_M
 from gemmsmith.backends.hopper.planning.quantized import ADAPTER_K
 from gemmsmith.backends.hopper.planning.registers import Threads
-from gemmsmith.backends.hopper.planning.shared_memory import (
-    MAP_BYTES,
-    SharedMemory,
-)
-from gemmsmith.backends.hopper.planning.traits import (
-    ExchangeTraits,
-    TensorTraits,
-)
+from gemmsmith.backends.hopper.planning.shared_memory import MAP_BYTES, SharedMemory
+from gemmsmith.backends.hopper.planning.traits import ExchangeTraits, TensorTraits
 from gemmsmith.formats.table import UINT4
 from gemmsmith.ir.gemm import Gemm, GemmTensor
 from gemmsmith.ir.kernels import HeadForm

@@ -24,6 +24,7 @@ from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
 from gemmsmith.planning.extent import Extent, Tiling
+from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import INDEX_LIMIT, check_copy
@@ -31,6 +32,8 @@ from gemmsmith.planning.plan import Launch, Plan, Request, after_dequantizing
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.search import Details, Option, Search
 from gemmsmith.planning.shortlist import Band, band_of, bands_up_to, rounded, without_tokens
+
+_WAVE_SMS = GPUS["h100"].sm_count  # Bands are sized for this many, on any Hopper.
 
 
 def best_plan(request: Request) -> Plan:
@@ -194,12 +197,13 @@ class HopperSearch(Search):
             copies = [Launch("widening of b")] * len(weights_of(gemm)) + copies
             nbytes += sum(part.layout.bytes(gemm.batch) for part in widened(gemm).tensors if part.side == "b")
             notes.append(f"b is first widened into FP8, exactly, because there are over {MOST_DECODED_ROWS} rows")
+        shifts = shifts_of(gemm, grid)
         return Details(
             raster,
             fields,
             Launch(
                 "gemm",
-                sum(shifts_of(gemm, grid)[1:]) * size,
+                (shifts.early_workers + shifts.late_workers) * size,
                 config.threads.total,
                 size,
                 config.shared.bytes,
@@ -214,7 +218,7 @@ class HopperSearch(Search):
 def _raster(config: KernelConfig, grid: Grid, asked: Schedule) -> Raster:
     """Chooses bands about as wide as one wave is long, in the direction that reads the least again."""
     counts, sides = (grid.tile_rows, grid.tile_columns), config.cluster_tile
-    wave = min(grid.workers, 132 // config.multicast_blocks) / grid.peers
+    wave = min(grid.workers, _WAVE_SMS // config.multicast_blocks) / grid.peers
     options = []
     for axis in (0, 1):
         if asked.raster and (asked.raster == "column") != (axis != config.swap):

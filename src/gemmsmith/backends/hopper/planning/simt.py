@@ -6,10 +6,10 @@ from dataclasses import fields, replace
 
 import torch
 
-from gemmsmith.backends.hopper.planning.cost.simt import RATES, THREAD_BITS, THREADS, SimtConfig, estimate_us
+from gemmsmith.backends.hopper.planning.cost.simt import RATES, THREAD_BITS, THREADS, WARP_BITS, SimtConfig, estimate_us
 from gemmsmith.backends.hopper.planning.traits import tma_can_address
-from gemmsmith.backends.protocol import FLOAT_DTYPES
 from gemmsmith.ir.gemm import Gemm
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.planning.extent import Extent, Tiling
 from gemmsmith.planning.grid import Footprint, Grid, Raster, grids
 from gemmsmith.planning.limits import INDEX_LIMIT
@@ -20,7 +20,6 @@ from gemmsmith.planning.search import Details, Option, Search
 THIN, SMALL = 8, 32  # A product is worth weighing with one size up to the first, or with M and N up to the second.
 
 _USUAL_SIDE, _LONGEST_SIDE, _MOST_SUMS = 4, 6, 24  # Of a thread's tile.
-_WARP_BITS = 5
 _FIXED_FIELDS = {"reduction": "last_arrival", "distribution": "tile", "precision": "ieee"}
 _FREE_FIELDS = ("backend", "pipeline", "tile", "warp_tile", "split_k", "blocks", "raster")
 
@@ -119,7 +118,7 @@ class SimtSearch(Search):
         gemm, left, bits = self.request.gemm, THREAD_BITS - k_bits, {"m": 0, "n": 0}
         wanted = {"m": _bits_for(-(-gemm.m // sides[0])), "n": _bits_for(-(-gemm.n // sides[1]))}
         turns = [(axis, THREAD_BITS) for axis in sorted(bits, key=wanted.__getitem__)]
-        for axis, most in [(self._order[0], _WARP_BITS)] * (self._order[0] != "k") + turns:
+        for axis, most in [(self._order[0], WARP_BITS)] * (self._order[0] != "k") + turns:
             taken = min(left, min(most, wanted[axis]) - bits[axis])
             bits[axis], left = bits[axis] + taken, left - taken
         return bits["m"], bits["n"], k_bits

@@ -60,10 +60,7 @@ class GemmTraits(NamedTuple):
     batch_rank: int
     dual_side: int | None = None  # Which side of a dual GEMM has two operands.
     grouping: str | None = None
-    scales: tuple[TensorTraits | None, TensorTraits | None] = (
-        None,
-        None,
-    )  # With the rows that share one as their `span`.
+    scales: tuple[TensorTraits | None, TensorTraits | None] = None, None  # Their `span` is the rows that share one.
     output_scales: tuple[TensorTraits, ...] = ()  # Of each quantised output.
     segment_axis: str = ""
     segments: int = 1

@@ -97,11 +97,10 @@ def combine_source(dtype: torch.dtype, width: int) -> Source:
 def dequantize_source(
     format: Format, block: tuple[int, int], codes: torch.dtype, values: torch.dtype, aligned: bool
 ) -> Source:
-    code, scale = format.codes.element_type(codes), format.scales.element_type(format.scale_dtype)
     rows, columns = (min(side, WHOLE - 1) for side in block)
     return small_source(
         "formats/dequantize.cu", kernel_name("dequantize", format.name, "to", values),
-        {"TYPE": values, "CODE": code, "SCALE": scale}, THREADS=_DEQUANTIZE_THREADS, ALIGNED=int(aligned),
+        quantizing.types_of(values, format, codes), THREADS=_DEQUANTIZE_THREADS, ALIGNED=int(aligned),
         BLOCK_ROWS=rows, BLOCK_COLUMNS=columns, HAS_GLOBAL_SCALE=len(format.further_parts),
     )  # fmt: skip
 

@@ -60,7 +60,7 @@ def _threads(format: Format, combines: bool) -> tuple[int, int]:
     return threads, min(threads, math.prod(format.block) // PIECE)
 
 
-def _types(values: torch.dtype, format: Format, codes: torch.dtype) -> dict[str, torch.dtype]:
+def types_of(values: torch.dtype, format: Format, codes: torch.dtype) -> dict[str, torch.dtype]:
     code, scale = format.codes.element_type(codes), format.scales.element_type(format.scale_dtype)
     return {"TYPE": values, "CODE": code, "SCALE": scale}
 
@@ -69,7 +69,7 @@ def _types(values: torch.dtype, format: Format, codes: torch.dtype) -> dict[str,
 def _rows_source(
     values: torch.dtype, format: Format, codes: torch.dtype, aligned: bool, combines: bool, stage: str | None
 ) -> Source:
-    types, (threads, team) = _types(values, format, codes), _threads(format, combines)
+    types, (threads, team) = types_of(values, format, codes), _threads(format, combines)
     main = "routing/quantizing_combine.cu" if combines else "formats/quantize.cu"
     name = kernel_name("combine" if combines else "quantize", values, "to", format.name, stage)
     return small_source(main, name, types, THREADS=threads, TEAM=team, ALIGNED=int(aligned), PASS=_PASSES.index(stage))
@@ -79,6 +79,6 @@ def _rows_source(
 def _columns_source(values: torch.dtype, format: Format, codes: torch.dtype) -> Source:
     return small_source(
         "formats/quantize_columns.cu", kernel_name("quantize_columns", values, "to", format.name),
-        _types(values, format, codes), THREADS=_TILE_THREADS, TILE=_TILE, BLOCK_LINES=format.block[0],
+        types_of(values, format, codes), THREADS=_TILE_THREADS, TILE=_TILE, BLOCK_LINES=format.block[0],
         BLOCK_LENGTH=format.block[1],
     )  # fmt: skip

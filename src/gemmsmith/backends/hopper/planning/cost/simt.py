@@ -12,7 +12,7 @@ from gemmsmith.planning.grid import Grid
 THREAD_BITS = 8
 THREADS = 1 << THREAD_BITS
 
-_WARP_BITS = 5
+WARP_BITS = 5
 
 
 class SimtConfig(NamedTuple):
@@ -82,7 +82,7 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
     places = min(steps * config.run, -(-gemm.k // grid.splits >> k_bits) or 1)  # Along K, that a thread loads.
     a_lines, b_lines, a_bytes, b_bytes, sectors = _accesses(config, gemm.a, gemm.b, gemm.outputs[0].layout)
     blocks = -(-grid.workers // gpu.sm_count)  # Of the busiest SM.
-    warps = blocks * THREADS >> _WARP_BITS
+    warps = blocks * THREADS >> WARP_BITS
 
     words = config.sum_bytes // 4
     finishing = rates.stored * (1 + gemm.epilogue.instructions / 8) + rates.shuffled * k_bits * words
@@ -93,7 +93,7 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
     l1 = places * (rows * a_lines + columns * b_lines) * rates.line + sums * matrices * sectors * rates.stored_sector
     l2 = grid.workers * places * (a_bytes + b_bytes) / rates.l2_bytes
     memory = gemm.bytes / (gpu.bytes_per_us * rates.memory_use)
-    exchanges = max(0, min(k_bits, sum(config.fields["k"]) - _WARP_BITS)) * rates.exchange
+    exchanges = max(0, min(k_bits, sum(config.fields["k"]) - WARP_BITS)) * rates.exchange
     waves = -(-blocks // (2 if sums * words > 16 else 3 if sums * words > 4 else 5))
     latency = waves * (steps * rates.latency + rates.block + exchanges)
     total = rates.launch + sum(time**3 for time in (warps * issue, warps * l1, l2, memory, latency)) ** (1 / 3)
@@ -105,7 +105,7 @@ def estimate_us(config: SimtConfig, grid: Grid, gemm: Gemm, gpu: Gpu, rates: Rat
 @lru_cache(maxsize=1024)
 def _accesses(config: SimtConfig, a: Layout, b: Layout, result: Layout) -> tuple[float, float, float, float, float]:
     """Returns the lines of a warp's load of a and of b, a block's bytes of each at one place, and a store's sectors."""
-    in_warp = {axis: 1 << max(0, min(bits, _WARP_BITS - first)) for axis, (first, bits) in config.fields.items()}
+    in_warp = {axis: 1 << max(0, min(bits, WARP_BITS - first)) for axis, (first, bits) in config.fields.items()}
     in_block = dict(zip("mnk", config.tile, strict=True)) | {"batch": 1 << config.fields["batch"][1]}
     operands = (a, "mk"), (b, "kn")
     a_lines, b_lines = (_touched(layout, axes, in_warp, LINE_BYTES) for layout, axes in operands)
