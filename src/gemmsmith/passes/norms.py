@@ -133,6 +133,8 @@ def normed(value: Node) -> Normed | None:
     gains = [node for node in gains if node not in sources]
     if len(sources) != 1 or len(gains) > 1 or len(rest) > 1 + len(gains) or any(divides for _, divides in rest):
         return None
+    if sources[0].shape != value.shape:  # A factor broadcasts it, and a kernel keeps the shape of its heads.
+        return None
     return Normed(sources[0], gains[0] if gains else None, epsilon)
 
 
