@@ -154,6 +154,15 @@ def test_so_do_the_gradients_of_their_input(backend, monkeypatch, widths, ranks,
         assert_same(x.grad, exact)
 
 
+@pytest.mark.parametrize("factor_shape", [(16,), (3, 1), (2, 3, 16)], ids=str)
+def test_an_adapter_s_factor_may_be_a_filled_tensor(reference, factor_shape):
+    def layer(x, weight, down, up):
+        return x @ weight + x @ down @ up * torch.full(factor_shape, 2.0, dtype=x.dtype)
+
+    tensors = [reference.integers(*shape).sign() for shape in ((2, 3, 8), (8, 16), (8, 4), (4, 16))]
+    assert_same(gs.fuse(layer)(*tensors), layer(*(tensor.double() for tensor in tensors)))
+
+
 def test_a_sum_is_found_through_reshapes(backend):
     def added(x, first, second, third, bias, rows):
         flat = x.flatten(0, 1)

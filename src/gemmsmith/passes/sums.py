@@ -135,7 +135,10 @@ def _has_a_movable_factor(term: Node) -> bool:
 def _summed(builder: Builder, terms: list[Node], total: Node) -> Node:
     operands: list[Node] = []
     for term in terms:
-        a, b = (term if term.operation == "product" else term.arguments[0]).arguments
-        scaled = a if term.operation == "product" else builder.apply("mul", a.before_reshape, term.arguments[1])
-        operands += builder.reshape(scaled, (*total.shape[:-1], a.shape[-1])), b
+        product, factor = (term, None) if term.operation == "product" else term.arguments
+        a, b = product.arguments
+        shape = (*total.shape[:-1], a.shape[-1])
+        if factor:  # It may have a shape, which fits the product and not the operand.
+            a = builder.apply("mul", a.before_reshape, builder.number(factor.attribute, (), factor.dtype))
+        operands += builder.reshape(a, shape), b
     return builder.node("products", operands, total.shape, total.dtype, ORDINARY)
