@@ -155,7 +155,7 @@ class Gemm:
     @property
     def _summed(self) -> list[Product]:
         """The products of a sum but for its adapters, which come last."""
-        quantized = [one for one in self.products if self.named[one.a].format or self.named[one.b].format]
+        quantized = [product for product in self.products if any(self.named[name].format for name in product[:2])]
         return quantized or list(self.products)
 
     @property
@@ -302,7 +302,7 @@ class Gemm:
     def quantized_outputs(self) -> list[GemmTensor]:
         return [output for output in self.outputs if output.format]
 
-    coded = quantized_outputs  # The manual's name.
+    coded = quantized_outputs  # Code that was written for version 0.1.0 uses this name.
 
     @property
     def output_blocks(self) -> list[tuple[int, int]]:
@@ -325,7 +325,9 @@ class Gemm:
     def in_precision(self, precision: str | None) -> "Gemm":
         if precision == self.precision:
             return self
-        return replace(self, precision=precision, members=tuple(one.in_precision(precision) for one in self.members))
+        return replace(
+            self, precision=precision, members=tuple(member.in_precision(precision) for member in self.members)
+        )
 
     def with_operands(self, operands: Iterable[GemmTensor]) -> "Gemm":
         """Replaces the operands that have these names. One that no longer has a format loses its scales."""

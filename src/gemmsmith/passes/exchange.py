@@ -23,7 +23,9 @@ def with_exchange(lowered: Lowered, exchange: Exchange) -> Lowered | None:
 
 def _in_pieces(gemm: Gemm, exchange: Exchange) -> Gemm | None:
     is_plain = not (gemm.grouping or gemm.is_joined or gemm.is_empty) and len(gemm.products) == len(gemm.outputs) == 1
-    if not is_plain or any(one.layout.partial or (one.side != "b" and one.block[0] > 1) for one in gemm.tensors):
+    if not is_plain or any(
+        tensor.layout.partial or (tensor.side != "b" and tensor.block[0] > 1) for tensor in gemm.tensors
+    ):
         return None
     if gemm.batch == (exchange.pieces,) and not exchange.scatters:
         return replace(gemm, exchange=exchange)

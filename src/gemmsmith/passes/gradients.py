@@ -380,7 +380,7 @@ def _routes(nodes: Sequence[Node]) -> dict[Node, Node]:
     for node in nodes:
         if node.operation == "route":
             routes[node] = node
-        elif node.operation != "combine" and (found := [routes[one] for one in node.arguments if one in routes]):
+        elif node.operation != "combine" and (found := [routes[read] for read in node.arguments if read in routes]):
             routes[node] = found[0]
     return routes
 

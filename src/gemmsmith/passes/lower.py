@@ -63,7 +63,7 @@ class _Output(NamedTuple):
 def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[int], choices: Choices) -> Lowered:
     """`inputs` has None for each that is a HostScalar. The members of a list are still a launch each."""
     shapes = [layout.shape if layout else () for layout in inputs]
-    contiguous = [at in program.written and layouts.is_contiguous(one) for at, one in enumerate(inputs)]  # type: ignore[arg-type]
+    contiguous = [at in program.written and layouts.is_contiguous(layout) for at, layout in enumerate(inputs)]  # type: ignore[arg-type]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
     sized = with_products_summed(sized) if choices.sums_products else sized
     outputs = zip(program.outputs, sized.outputs, strict=True)
@@ -157,7 +157,7 @@ class _Lowering:
 
     def _is_made_by_halves(self, node: Node) -> bool:
         kernels = {self._partition.writer.get(half) for half in quantizing.halves_of(node)}
-        return len(kernels) == 1 and any(one and self._is_made_as_it_is_stored(node, one) for one in kernels)
+        return len(kernels) == 1 and any(kernel and self._is_made_as_it_is_stored(node, kernel) for kernel in kernels)
 
     # Nodes that no kernel computes.
 
@@ -221,7 +221,7 @@ class _Lowering:
 
     def _launching(self, node: Node) -> Placing:
         """Places the result of a small kernel."""
-        script, sums = self._script, node if node.operation == "combine" else quantizing.own_sums(node)
+        script, sums = self._script, node if node.operation == "combine" else quantizing.quantized_combine(node)
         inputs = yield from each(sums.arguments[::2] if sums else node.arguments)
         if node.operation == "quantize" and node.attribute.transposed:
             inputs = [script.view(inputs[0], inputs[0].layout.transposed, 0)]
@@ -238,7 +238,9 @@ class _Lowering:
         return outputs[0] if node.operation == "combine" else outputs
 
     def _read_together(self, node: Node) -> list[Node]:
-        waiting = [one for one in self._program.nodes if one.operation == "quantize" and one not in self._places]
+        waiting = [
+            other for other in self._program.nodes if other.operation == "quantize" and other not in self._places
+        ]
         return quantizing.read_together(node, self._layout(node.arguments[0]), waiting)
 
     def _quantizing_columns(self, nodes: list[Node]) -> Placing:

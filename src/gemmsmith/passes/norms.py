@@ -83,17 +83,17 @@ def row_scaled(operand: Node) -> RowScaled | None:
     if value.ndim < 2 or value.shape[-1] == 1 or not value.is_pointwise:
         return None
     factors = _factors_of(value)
-    of_rows = [one for one in factors if one.node.shape[-1:] == (1,) and _sums_behind(one.node)]
-    others = [one for one in factors if one not in of_rows]
-    sums = list(dict.fromkeys(node for one in of_rows for node in _sums_behind(one.node)))
+    of_rows = [factor for factor in factors if factor.node.shape[-1:] == (1,) and _sums_behind(factor.node)]
+    others = [factor for factor in factors if factor not in of_rows]
+    sums = list(dict.fromkeys(node for factor in of_rows for node in _sums_behind(factor.node)))
     are_row_sums = all(
         node.attribute.step == "sum"
         and node.attribute.dimensions == (value.ndim - 1,)
         and node.arguments[0].shape == value.shape
         for node in sums
     )
-    is_ready = not any(_sums_behind(one.node) for one in others)  # That of a centred norm is not.
-    has_rows = any(one.node.shape == value.shape and not one.divides for one in others)
+    is_ready = not any(_sums_behind(factor.node) for factor in others)  # That of a centred norm is not.
+    has_rows = any(factor.node.shape == value.shape and not factor.divides for factor in others)
     return RowScaled(value, of_rows, others, sums) if sums and are_row_sums and is_ready and has_rows else None
 
 
@@ -112,9 +112,9 @@ def folded(builder: Builder, product: Node, found: RowScaled, copies: Mapping[No
             value = builder.apply("div" if divides else "mul", value, copies[node], dtype=dtype)
         return value
 
-    first = next(one for one in found.others if one.node.shape == shape and not one.divides)
+    first = next(factor for factor in found.others if factor.node.shape == shape and not factor.divides)
     start = in_dtype(first.node, a.dtype) or first.node
-    unscaled = multiplied(copies[start], [one for one in found.others if one is not first], a.dtype)
+    unscaled = multiplied(copies[start], [factor for factor in found.others if factor is not first], a.dtype)
     if unscaled.dtype != a.dtype or unscaled.is_pointwise:
         unscaled = builder.apply("copy", unscaled, dtype=a.dtype, attribute=OWN_KERNEL)
     result = builder.product(builder.reshape(unscaled, a.shape), b, product.dtype, options=product.attribute)

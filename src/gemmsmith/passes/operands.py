@@ -77,7 +77,7 @@ def _scales_along_k(operand: Node, side: int, locate: Locate, script: Script) ->
     if len(levels) == 2:
         layout = Strided.fresh(levels[0].layout.shape, torch.float32)
         return script.call("merge_scales", layout, levels, "the product of two levels of scales", format)
-    return next((script.aligned(one, SCALE_WORD) if format.has_byte_scales else one for one in levels), None)
+    return next((script.aligned(level, SCALE_WORD) if format.has_byte_scales else level for level in levels), None)
 
 
 def scales_as_input(scales: Node, operand: Node, side: int, kernel: Kernel, locate: Locate) -> Place:

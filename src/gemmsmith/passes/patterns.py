@@ -33,7 +33,7 @@ def with_patterns_replaced(program: Program, values: Values) -> Program:
 
 def _with_rotations(program: Program) -> Program:
     latest = latest_products(program.nodes, {}).__getitem__
-    found = {node: one for node in program.nodes if (one := rotated(node, latest))}
+    found = {node: rotation for node in program.nodes if (rotation := rotated(node, latest))}
 
     def rule(builder: Builder, node: Node, copies: Mapping[Node, Node]) -> Node | None:
         return as_rotary(builder, found[node], copies) if node in found else None
@@ -43,8 +43,11 @@ def _with_rotations(program: Program) -> Program:
 
 def _with_norms_folded(program: Program) -> Program:
     dense = [node for node in program.nodes if node.operation == "product" and len(node.arguments) == 2]
-    found = {node: one for node in dense if (one := row_scaled(node.arguments[0]))}
-    sums, operands = {node for one in found.values() for node in one.sums}, {one.value for one in found.values()}
+    found = {node: scaled for node in dense if (scaled := row_scaled(node.arguments[0]))}
+    sums, operands = (
+        {node for scaled in found.values() for node in scaled.sums},
+        {scaled.value for scaled in found.values()},
+    )
 
     def rule(builder: Builder, node: Node, copies: Mapping[Node, Node]) -> Node | None:
         if node in sums and node.arguments[0].is_pointwise:

@@ -55,7 +55,7 @@ def share_of(script: Script, parts: list[Place], node: Node, values: Node) -> li
     return shares
 
 
-def own_sums(node: Node) -> Node | None:
+def quantized_combine(node: Node) -> Node | None:
     """Returns the "combine" that a node quantises, if one kernel can do both."""
     sums = node.arguments[0]
     is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
@@ -78,8 +78,10 @@ def read_together(node: Node, layout: Strided, waiting: Sequence[Node]) -> list[
     if not has_local_scales(node.attribute) or min(layout.shape[-2:]) < 2 or 0 in layout.shape:
         return []
     other_way = node.attribute._replace(transposed=not node.attribute.transposed)
-    nodes = [node, *(one for one in waiting if (one.arguments, one.attribute) == (node.arguments, other_way))][:2]
-    nodes.sort(key=lambda one: one.attribute.transposed != _is_column_major(layout))
+    nodes = [node, *(other for other in waiting if (other.arguments, other.attribute) == (node.arguments, other_way))][
+        :2
+    ]
+    nodes.sort(key=lambda member: member.attribute.transposed != _is_column_major(layout))
     return nodes if nodes[-1].attribute.transposed != _is_column_major(layout) else []
 
 

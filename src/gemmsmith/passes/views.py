@@ -114,7 +114,7 @@ class _ViewMover(Builder):
         if joined := self._joined_halves(arguments, shape):
             parts = [[part if value is joined else value for value in arguments] for part in joined.arguments]
             return self.assemble(
-                [self.apply(operation, *one, dtype=dtype) for one in parts], joined.attribute, shape, dtype
+                [self.apply(operation, *half, dtype=dtype) for half in parts], joined.attribute, shape, dtype
             )
         anchor = max([self._anchor(value) for value in arguments if value.shape == shape], default=-1)
         if anchor >= 0:

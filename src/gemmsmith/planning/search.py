@@ -83,21 +83,25 @@ class Search(ABC):
             ranked, refusals = self._ranked(self.options(1))
             if not ranked:
                 raise ScheduleError(refusals[0])  # That of the plainest kernel, so it speaks of what the user set.
-        return self._plan_of(next((one for one in ranked if one.is_lean), ranked[0]))
+        return self._plan_of(next((found for found in ranked if found.is_lean), ranked[0]))
 
     def rivals(self, best: Plan, count: int) -> list[Plan]:
         """Returns the next best plans after `best`, with a preference for different kernels."""
         ranked, _ = self._ranked(self.options(count + 1))
-        ranked = [one for one in ranked if one.is_lean and one.estimated_us < _HOPELESS * best.estimated_us]
-        configs = [one.option.config for one in ranked]
-        costs = [one.estimated_us * 1.15 ** configs[:place].count(configs[place]) for place, one in enumerate(ranked)]
+        ranked = [rival for rival in ranked if rival.is_lean and rival.estimated_us < _HOPELESS * best.estimated_us]
+        configs = [rival.option.config for rival in ranked]
+        costs = [
+            rival.estimated_us * 1.15 ** configs[:place].count(configs[place]) for place, rival in enumerate(ranked)
+        ]
         plans = (self._plan_of(ranked[place]) for place in sorted(range(len(ranked)), key=costs.__getitem__))
         return list(islice((plan for plan in plans if plan.schedule != best.schedule), count))
 
     def shortlist(self, most_tokens: int) -> list[Plan]:
         """Returns a plan for each kernel that may be chosen at up to this many tokens. They serve only to compile."""
         options = {option.config: option for option in self.shortlisted_up_to(most_tokens)}.values()
-        return [self._plan_of(Candidate(0.0, one, Grid(*self._tiling(one.footprint), 1, True))) for one in options]
+        return [
+            self._plan_of(Candidate(0.0, option, Grid(*self._tiling(option.footprint), 1, True))) for option in options
+        ]
 
     def _tiling(self, footprint: Footprint) -> Tiling:
         return (self.extent.transposed if footprint.transposed else self.extent).tiling(*footprint.tile)

@@ -76,7 +76,9 @@ def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> S
     is_sum = config.segment_axis == "k" or config.adapters
     joining = "summed" if is_sum else "segments" if config.segment_axis else None
     name = gemm_name(
-        [config.main_loop] if config.main_loop in PRECISIONS else [one.code or one.dtype for one in operands],
+        [config.main_loop]
+        if config.main_loop in PRECISIONS
+        else [operand.code or operand.dtype for operand in operands],
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
         config.exchange.kind if config.exchange else config.grouping or joining,

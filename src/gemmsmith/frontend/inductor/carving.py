@@ -128,7 +128,7 @@ class _Carver:
             call.program,
             call.gpu,
             *call.sizes,
-            *((one.shape, one.stride(), one.storage_offset()) for one in call.tensors),
+            *((tensor.shape, tensor.stride(), tensor.storage_offset()) for tensor in call.tensors),
         )
         if key not in self._verdicts:
             self._verdicts[key] = not choosing.needs_further_work(call, region, self._settings)

@@ -32,7 +32,7 @@ def in_real_numbers(graph: fx.Graph, is_wanted: Callable[[fx.Node], bool]) -> No
             key = graphs.viewed(turns), repr((table.shape, table.stride(), table.storage_offset()))
             if key not in tables:
                 parts = _parts(add, add(aten.view_as_real.default, turns))
-                tables[key] = [add(aten.clone.default, one, memory_format=torch.contiguous_format) for one in parts]
+                tables[key] = [add(aten.clone.default, part, memory_format=torch.contiguous_format) for part in parts]
             result.replace_all_uses_with(_rotated(add, *_parts(add, heads.args[0]), *tables[key]))
         graph.erase_node(result)
 

@@ -111,7 +111,7 @@ def _is_a_head(linear: Any) -> bool:
     if any(is_dtensor(tensor) or tensor.is_nested for tensor in tensors) or not is_plain(x):
         return False
     classes = weight.shape[0]
-    is_a_layer = weight.ndim == 2 and all(one.ndim == 1 for one in bias)
+    is_a_layer = weight.ndim == 2 and all(vector.ndim == 1 for vector in bias)
     return is_a_layer and isinstance(classes, int) and 0 < classes <= MOST_CLASSES
 
 

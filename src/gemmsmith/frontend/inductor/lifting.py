@@ -91,7 +91,7 @@ class Lifter(Recording):
             raise Unliftable(f"gemmsmith has no {name} with these arguments")
         try:
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._argument)
-            lifted = rule(self, node, *[list(one) if isinstance(one, list) else one for one in args], **kwargs)
+            lifted = rule(self, node, *[list(arg) if isinstance(arg, list) else arg for arg in args], **kwargs)
         except Unliftable:
             raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:

@@ -38,7 +38,7 @@ class Rotation(NamedTuple):
 class Patterns:
     def __init__(self, lifted: LiftedGraph) -> None:
         self._lifted = lifted
-        values = [one for value in lifted.values.values() for one in (value if isinstance(value, list) else [value])]
+        values = [part for value in lifted.values.values() for part in (value if isinstance(value, list) else [value])]
         self._latest = latest_products(ancestors(values), {})
         self._rotations: dict[fx.Node, Rotation | None] = {}
 
@@ -70,13 +70,14 @@ class Patterns:
             return None
         squares = without_casts(found.sums[0].arguments[0])
         source = in_dtype(squares.arguments[0] if squares.operation == "mul" else squares, found.value.dtype)
-        operands = [one for one in tensor_arguments(node) if self._value(graphs.viewed(one)) is found.value]
+        operands = [operand for operand in tensor_arguments(node) if self._value(graphs.viewed(operand)) is found.value]
         if not operands or not source or not (between := self._between(operands[0], source)):
             return None
         start, nodes = between
         products = [reader for reader in graphs.readers(graphs.viewed(operands[0])) if reader not in ignored]
         if not all(
-            graphs.is_product(one) and self._lifted.has(one) and self._folds(one, found.value) for one in products
+            graphs.is_product(reader) and self._lifted.has(reader) and self._folds(reader, found.value)
+            for reader in products
         ):
             return None
         return Norm(start, nodes, [inner for inner in nodes if name_of(inner) in graphs.REDUCTIONS], products)
@@ -120,7 +121,7 @@ class Patterns:
         if not (between := self._between(node, found.source)):
             return None
         (start, nodes), leaves, tables = between, set(found.leaves[1:]), []
-        waiting = [one for inner in nodes for one in tensor_arguments(inner) if one not in (*nodes, start)]
+        waiting = [read for inner in nodes for read in tensor_arguments(inner) if read not in (*nodes, start)]
         while waiting:  # Slices, signs and casts of the tables belong to the pattern too.
             if self._value(other := waiting.pop()) in leaves and not isinstance(value_of(other), list):
                 tables.append(other)
@@ -176,8 +177,8 @@ def sums_of_products(
                 paths[node] = [node]
         elif lifted.has(node) and (name in _BEFORE_A_SUM or graphs.is_reshape(node) or is_scaling(node)):
             if name == "add":
-                arguments = [one for one in arguments if lifted.values[one].shape == lifted.values[node].shape]
-            if found := sorted(paths[one] for one in arguments if one in paths and len(one.users) == 1):
+                arguments = [term for term in arguments if lifted.values[term].shape == lifted.values[node].shape]
+            if found := sorted(paths[term] for term in arguments if term in paths and len(term.users) == 1):
                 early.update(*found[:-1])
                 last.update(found[-1][: len(found) > 1])
                 paths[node] = [*found[-1], node]

@@ -152,7 +152,9 @@ class Carving:
             return None
         if not all(map(self._reach.get, norm.products)) or self._ready_again(product, norm.nodes) >= region.number:
             return None
-        others = [one for node in norm.nodes for one in tensor_arguments(node) if one not in (*norm.nodes, norm.source)]
+        others = [
+            read for node in norm.nodes for read in tensor_arguments(node) if read not in (*norm.nodes, norm.source)
+        ]
         if any(self._ready[other] >= region.number and self._home.get(other) is not region for other in others):
             return None
         region.allowed.update(norm.nodes)
@@ -166,26 +168,28 @@ class Carving:
 
     def _place_after(self, node: fx.Node, region: Region) -> None:
         arguments, name = tensor_arguments(node), name_of(node)
-        own = [argument for argument in arguments if self._home.get(argument) is region]
+        inside = [argument for argument in arguments if self._home.get(argument) is region]
         if region.reach == Reach.ALL and self._place_rotation(node, region):
             return
-        if not own or any(self._ready[argument] == region.number and argument not in own for argument in arguments):
+        if not inside or any(
+            self._ready[argument] == region.number and argument not in inside for argument in arguments
+        ):
             return
-        if node.target is operator.getitem and graphs.is_product(own[0]):
+        if node.target is operator.getitem and graphs.is_product(inside[0]):
             return self._settle(node, region, is_final=not self._patterns.has_open_epilogue(node))
         if graphs.is_view(node) and name != "expand":
             if region.reach >= (Reach.POINTWISE if graphs.is_reshape(node) else Reach.ALL):
-                self._settle(node, region, own[0] in self._final)
+                self._settle(node, region, inside[0] in self._final)
         elif region.reach == Reach.ALL and self._patterns.is_store_into_a_cache(node):
             self._settle(node, region, is_final=True)
             self._load(node.args[1][-1], region)  # type: ignore[arg-type, index]
-        elif region.reach < Reach.POINTWISE or not self._final.isdisjoint(own):
+        elif region.reach < Reach.POINTWISE or not self._final.isdisjoint(inside):
             return
-        elif self._lifted.is_pointwise(node) and all(self._shape(one) == self._shape(node) for one in own):
+        elif self._lifted.is_pointwise(node) and all(self._shape(value) == self._shape(node) for value in inside):
             self._settle(node, region)
             for argument in arguments:
                 self._take_argument(argument, region)
-        elif region.reach == Reach.ALL and own == arguments:
+        elif region.reach == Reach.ALL and inside == arguments:
             if self._patterns.joins_halves(node):
                 self._settle(node, region)
             elif self._patterns.is_a_bias_gradient(node):
@@ -247,7 +251,7 @@ class Carving:
             if (region := self._home.get(node)) and (self._is_worth_storing(node, region) or node in loaded):
                 region.add_output(node)
                 needed |= region.inputs
-                loaded |= {one for one in region.inputs if not graphs.is_view(one)}
+                loaded |= {read for read in region.inputs if not graphs.is_view(read)}
             else:
                 needed.update(node.all_input_nodes)
 
@@ -265,9 +269,11 @@ class Carving:
             return True
         before, waiting = set[fx.Node](), [node]
         while waiting:
-            fresh = {one for one in tensor_arguments(waiting.pop()) if self._ready[one] == region.number} - before
+            fresh = {
+                earlier for earlier in tensor_arguments(waiting.pop()) if self._ready[earlier] == region.number
+            } - before
             before |= fresh
-            waiting += [one for one in fresh if not graphs.is_product(one)]
-        is_all_that_is_used = all(user in before or user is node for one in before for user in one.users)
-        results = [one for one in before if name_of(one) in (*graphs.PRODUCTS, "getitem")]
-        return is_all_that_is_used and any(value_of(node).itemsize <= value_of(one).itemsize for one in results)
+            waiting += [earlier for earlier in fresh if not graphs.is_product(earlier)]
+        is_all_that_is_used = all(user in before or user is node for earlier in before for user in earlier.users)
+        results = [earlier for earlier in before if name_of(earlier) in (*graphs.PRODUCTS, "getitem")]
+        return is_all_that_is_used and any(value_of(node).itemsize <= value_of(earlier).itemsize for earlier in results)

@@ -51,9 +51,9 @@ def _is_from_a_product(node: fx.Node, is_ours: Callable[[fx.Node], bool], depth:
         return is_ours(node)
     if name_of(node) not in ("add", "mul", "getitem", graphs.CAST) or not depth:
         return False
-    widths = [one.shape[-1] for one in map(value_of, arguments) if isinstance(one, Tensor) and one.ndim > 1]
+    widths = [term.shape[-1] for term in map(value_of, arguments) if isinstance(term, Tensor) and term.ndim > 1]
     has_factor = any(isinstance(width, int) and width == 1 for width in widths)
-    return not has_factor and any(_is_from_a_product(one, is_ours, depth - 1) for one in arguments)
+    return not has_factor and any(_is_from_a_product(term, is_ours, depth - 1) for term in arguments)
 
 
 def _widened(node: fx.Node) -> fx.Node:

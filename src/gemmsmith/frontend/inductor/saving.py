@@ -74,25 +74,25 @@ def _choose_what_is_saved(graph: fx.Graph, lifted: LiftedGraph, products: set[fx
     for node in graph.nodes:
         if name_of(node) in _EXTREMES and node not in backward and _is_looked_for(node):
             # An epilogue works on a product before it is rounded, so no value that is computed again would equal it.
-            ask(CheckpointPolicy.MUST_SAVE, [one for one in _searched(node) if one in from_ours])
+            ask(CheckpointPolicy.MUST_SAVE, [value for value in _searched(node) if value in from_ours])
         if node in backward or not lifted.has(node):
             continue
-        own = [argument for argument in tensor_arguments(node) if argument in from_ours]
-        if own and (graphs.is_view(node) or name_of(node) == "getitem" or lifted.is_pointwise(node)):
+        fused = [argument for argument in tensor_arguments(node) if argument in from_ours]
+        if fused and (graphs.is_view(node) or name_of(node) == "getitem" or lifted.is_pointwise(node)):
             from_ours.add(node)
-        if name_of(node) == "add" and any(_is_only_added(one, products) for one in own):
+        if name_of(node) == "add" and any(_is_only_added(term, products) for term in fused):
             ask(CheckpointPolicy.MUST_SAVE, [node])  # A residual, in place of its product.
         if node in products and (norm := patterns.norm_before(node, backward)) and norm.source in from_ours:
             ask(CheckpointPolicy.MUST_RECOMPUTE, norm.nodes)
         elif (rotation := patterns.rotation_at(node)) and rotation.source in from_ours:
-            inside = [one for one in rotation.nodes if one is not node and not isinstance(value_of(one), list)]
-            ask(CheckpointPolicy.MUST_RECOMPUTE, inside * any(name_of(one) in graphs.REDUCTIONS for one in inside))
+            inside = [inner for inner in rotation.nodes if inner is not node and not isinstance(value_of(inner), list)]
+            ask(CheckpointPolicy.MUST_RECOMPUTE, inside * any(name_of(inner) in graphs.REDUCTIONS for inner in inside))
 
 
 def _is_looked_for(node: fx.Node) -> bool:
     """Whether a value is compared for equality, as a maximum is by its gradient."""
     readers = graphs.readers(node)
-    return any(name_of(one) == "eq" or (name_of(one) == graphs.CAST and _is_looked_for(one)) for one in readers)
+    return any(name_of(user) == "eq" or (name_of(user) == graphs.CAST and _is_looked_for(user)) for user in readers)
 
 
 def _searched(extreme: fx.Node) -> Iterator[fx.Node]:
@@ -113,11 +113,11 @@ def _scale_the_results(scaled: fx.Node) -> None:
     """
     (operand, factor), graph, products = scaled.args, scaled.graph, list(graphs.readers(scaled))
     assert isinstance(operand, fx.Node)
-    is_once_in_each = len(set(products)) == len(products) and all(len(one.all_input_nodes) == 2 for one in products)
+    is_once_in_each = len(set(products)) == len(products) and all(len(mm.all_input_nodes) == 2 for mm in products)
     lies_alike = repr(value_of(operand).stride()) == repr(value_of(scaled).stride())
     if not (is_once_in_each and lies_alike and value_of(operand).dtype == torch.bfloat16):
         return
-    if not graphs.is_in_memory(operand) or any(name_of(one) not in ("mm", "bmm") for one in products):
+    if not graphs.is_in_memory(operand) or any(name_of(mm) not in ("mm", "bmm") for mm in products):
         return
     scaled.replace_all_uses_with(operand)
     graph.erase_node(scaled)

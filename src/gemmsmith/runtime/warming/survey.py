@@ -40,18 +40,21 @@ class _Work(NamedTuple):
 
 def kernels_for(call: RecordedCall, most_tokens: int) -> list[Kernel]:
     """Lists the kernels, each once. Those that the nearest counts need come first."""
-    own = _work(call)
-    others = list(_at_other_counts(call, _token_symbols(call, own), most_tokens))
+    recorded = _work(call)
+    others = list(_at_other_counts(call, _token_symbols(call, recorded), most_tokens))
     resized = [plan for work in others for plan in work.plans]
-    plans = [*own.plans, *_shortlisted(own.plans, resized, most_tokens), *resized]
-    nodes, asked = [node for work in (own, *others) for node in work.small], from_text(call.program.schedule).backend
+    plans = [*recorded.plans, *_shortlisted(recorded.plans, resized, most_tokens), *resized]
+    nodes, asked = (
+        [node for work in (recorded, *others) for node in work.small],
+        from_text(call.program.schedule).backend,
+    )
     kernels = [kernel for node in nodes for kernel in backends.small_kernels_of(node, call.gpu, asked)]
     return list(dict.fromkeys([*kernels, *(kernel for plan in plans for kernel in backends.kernels_of(plan))]))
 
 
-def _shortlisted(own: list[Plan], resized: list[Plan], most_tokens: int) -> Iterator[Plan]:
+def _shortlisted(recorded: list[Plan], resized: list[Plan], most_tokens: int) -> Iterator[Plan]:
     """Merges the shortlists of each form of Gemm, so that the nearest plans of all come before the farther ones."""
-    firsts = {_form(plan): plan for plan in reversed([*own, *resized]) if plan.launches}
+    firsts = {_form(plan): plan for plan in reversed([*recorded, *resized]) if plan.launches}
     if resized:
         by_size = sorted((plan for plan in resized if plan.launches), key=lambda plan: _token_size(plan.gemm))
         largest = {_form(plan): _token_size(plan.gemm) for plan in by_size}
@@ -88,14 +91,14 @@ def _leading_gemm(work: _Work) -> Gemm:
     return max((plan.gemm for plan in work.plans), key=lambda gemm: gemm.k > 0)
 
 
-def _token_symbols(call: RecordedCall, own: _Work) -> list[str]:
+def _token_symbols(call: RecordedCall, recorded: _Work) -> list[str]:
     """Names the sizes whose product is the token count, such as a batch and a length. The innermost is last."""
     if any(node.operation == "product" and node.attribute.list_key for node in call.program.nodes):
         return []  # Each member of a list has sizes of its own.
-    if not own.plans:  # It only quantises, and tokens lie outside their features in memory.
+    if not recorded.plans:  # It only quantises, and tokens lie outside their features in memory.
         layout, shape = call.inputs[0], call.program.inputs[0].shape
-        return list(symbols_in(shape[-1 if layout and layout.strides[-1] > 1 else -2])) if own.small else []
-    gemm, symbols, tried = _leading_gemm(own), [], set[str]()
+        return list(symbols_in(shape[-1 if layout and layout.strides[-1] > 1 else -2])) if recorded.small else []
+    gemm, symbols, tried = _leading_gemm(recorded), [], set[str]()
     for name, value in sorted(call.values.items(), key=lambda item: int(item[0][1:])):
         if name not in tried:
             tried |= call.following(change := {name: 2 * value or _BLOCK}).keys()
@@ -124,7 +127,7 @@ def _class_counts(one_token: list[Plan], most_tokens: int) -> set[int]:
     """Returns the largest count of each class, by the classes of its tokens and of the rows that they make."""
     rows, period = {1, *(_token_size(plan.gemm) for plan in one_token)}, _BLOCK * _SCALES_IN_A_VECTOR
     counts = sorted({*range(1, min(_BLOCK, most_tokens) + 1), *range(max(1, most_tokens - period), most_tokens + 1)})
-    return set({tuple(_class_of(count * each) for each in rows): count for count in counts}.values())
+    return set({tuple(_class_of(count * per_token) for per_token in rows): count for count in counts}.values())
 
 
 def _class_of(size: int) -> tuple[int, int, int]:

@@ -111,7 +111,7 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True  # As in the gradient of experts' gate.
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
-    by_registers = any(one.access == "threads" and one.vector_bytes < 4 for one in config.tensors[:2])
+    by_registers = any(operand.access == "threads" and operand.vector_bytes < 4 for operand in config.tensors[:2])
     if by_registers and 0 < config.threads.producer_registers < 120:
         return True  # With few loads in flight, a list took over three times as long.
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)

@@ -111,9 +111,14 @@ def fit_shared_memory(
     epilogues = _epilogues(traits, warp_tile, consumers, storing)
 
     def with_ring(stages: int) -> Iterator[SharedMemory]:
-        for one in epilogues:
+        for epilogue in epilogues:
             yield SharedMemory(
-                (*operands, *one.tensors), one.store, stages, stage_bytes, *one[4:-1], 2 + bool(converted)
+                (*operands, *epilogue.tensors),
+                epilogue.store,
+                stages,
+                stage_bytes,
+                *epilogue[4:-1],
+                2 + bool(converted),
             )
 
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1

@@ -16,5 +16,5 @@ def shifts_of(gemm: Gemm, grid: Grid) -> Shifts:
     """Any other product has one shift."""
     if not (gemm.exchange and gemm.exchange.scatters):
         return Shifts(grid.tiles, grid.workers, 0)
-    own = grid.tiles // gemm.exchange.ranks
-    return Shifts(grid.tiles - own, min(grid.workers, grid.tiles - own), min(grid.workers, own))
+    late_tiles = grid.tiles // gemm.exchange.ranks
+    return Shifts(grid.tiles - late_tiles, min(grid.workers, grid.tiles - late_tiles), min(grid.workers, late_tiles))

@@ -30,7 +30,7 @@ def obstacle(request: Request) -> str | None:
         return "its order of summation depends on M, which batch_invariant() forbids"
     if gemm.grouping or gemm.is_joined or gemm.exchange or len(gemm.products) > 1 or gemm.batches >= INDEX_LIMIT:
         return "it takes one dense product, or a batch of fewer than 2^31"
-    if any(one.layout.partial or one.layout.dtype not in (*FLOAT_DTYPES, torch.bool) for one in gemm.tensors):
+    if any(tensor.layout.partial or tensor.layout.dtype not in (*FLOAT_DTYPES, torch.bool) for tensor in gemm.tensors):
         return "it takes no quantised tensor, and no reduction in its epilogue"
     return None
 

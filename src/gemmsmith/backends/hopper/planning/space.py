@@ -44,7 +44,7 @@ class Space:
         self._sharings = axes.sharings(most.k)
         tiles = list(dict.fromkeys(axes.tiles(most.m, most.n, least.k, most.k)))
         bases, completed = [self._base(sharing) for sharing in self._sharings], blocks_of(axes)
-        found = [(base, one) for base in dict.fromkeys(bases) for tile in tiles for one in completed.of(tile, base)]
+        found = [(base, block) for base in dict.fromkeys(bases) for tile in tiles for block in completed.of(tile, base)]
         if not found:
             completed.completed(tiles[0], bases[0])  # Its error speaks of what the user set.
         found = [pair for pair in found if not pair[1].is_cramped] or found
@@ -57,7 +57,7 @@ class Space:
         cluster = np.array(clusters)[cluster]
         self._rows = np.column_stack([block, cluster, sharing])
         fits = places[block] == np.array([bases.index(base) for base in bases])[sharing]
-        fits &= (cluster <= np.array([one.largest_cluster for one in self._blocks])[block]).all(1)
+        fits &= (cluster <= np.array([kept.largest_cluster for kept in self._blocks])[block]).all(1)
         self._rows = self._rows[fits]
         self._rows = self._rows[self._worth_weighing(least, most)]
 
@@ -105,7 +105,7 @@ class Space:
         table = self._rows[rows]
         splits = np.array([sharing.on_chip_splits or 1 for sharing in self._sharings], float)
         for reduction in dict.fromkeys(sharing.reduction for sharing in self._sharings):
-            (places,) = np.array([one.reduction == reduction for one in self._sharings])[table[:, 3]].nonzero()
+            (places,) = np.array([way.reduction == reduction for way in self._sharings])[table[:, 3]].nonzero()
             for start in range(0, len(places), most):
                 block, above, beside, sharing = table[places[start : start + most]].T[:, :, None]
                 cluster = above.astype(float), beside.astype(float)
@@ -114,10 +114,10 @@ class Space:
 
     def _base(self, sharing: Sharing) -> Sharing:
         """Returns the sharing that this one's blocks are completed for. Most leave a block as the plainest has it."""
-        own = sharing.reduction == "local" or (
+        changes_blocks = sharing.reduction == "local" or (
             sharing.reduction in SECOND_KERNEL_REDUCTIONS and self._traffic.has_bundles
         )
-        return sharing if own else self._sharings[0]
+        return sharing if changes_blocks else self._sharings[0]
 
     def _worth_weighing(self, least: Extent, most: Extent) -> Numbers:
         """Marks the rows that can run and that waste no blocks. The plainest cluster and sharing always stay."""

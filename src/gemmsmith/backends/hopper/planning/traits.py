@@ -209,7 +209,7 @@ def _can_adapt(base: Gemm, adapters: Sequence[Gemm]) -> bool:
         return True
     first, *others = {traits_of(adapter).operands for adapter in adapters}
     decodes = base.k > 0 and not all(operand.format for operand in base.operands)
-    are_addressable = all((one.access, one.dtype) == ("tma", base.plain_dtype) for one in first)
+    are_addressable = all((operand.access, operand.dtype) == ("tma", base.plain_dtype) for operand in first)
     return decodes and are_addressable and not others and all(adapter.k for adapter in adapters)
 
 

@@ -118,7 +118,7 @@ def must_dequantize(gemm: Gemm) -> dict[str, str]:
 def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
     """With `native`, MX operands go to the block-scaled instruction. `can_be_native` says when."""
     members, segments, names, ragged = gemm.members or (gemm,), gemm.segments, gemm.names, gemm.ragged
-    gathered = next((index for index, one in enumerate(gemm.operands) if gemm.gathered_dimension(one)), None)
+    gathered = next((index for index, operand in enumerate(gemm.operands) if gemm.gathered_dimension(operand)), None)
     layouts = zip(*map(kernel_layouts, members), strict=True)
     tensors = [_traits(each, tensor.role == "input") for tensor, each in zip(gemm.tensors, layouts, strict=True)]
     operands = []
@@ -164,11 +164,11 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
     axis, segments = gemm.segment_axis, gemm.segments
     if axis not in ("k", "n") or batch_invariant or gemm.batches > 1 or gemm.plain_dtype.itemsize != 2:
         return False
-    if any(one.rotary or one.has_row_sums or not one.flops or must_dequantize(one) for one in segments):
+    if any(part.rotary or part.has_row_sums or not part.flops or must_dequantize(part) for part in segments):
         return False
-    if (axis == "k" and gemm.is_quantized) or sum(getattr(one, axis) for one in segments) > _LONGEST_SEGMENTS:
+    if (axis == "k" and gemm.is_quantized) or sum(getattr(part, axis) for part in segments) > _LONGEST_SEGMENTS:
         return False
-    return len({tuple(map(_traits_alone, one.tensors, kernel_layouts(one))) for one in segments}) == 1
+    return len({tuple(map(_traits_alone, part.tensors, kernel_layouts(part))) for part in segments}) == 1
 
 
 def _traits_alone(tensor: GemmTensor, layout: Layout) -> TensorTraits:

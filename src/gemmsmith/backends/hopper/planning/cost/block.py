@@ -104,7 +104,7 @@ def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates
     if config.exchange and config.exchange.kind == "scatter":  # Swapped, a thread moves its values one at a time.
         chunking = chunking + m * n * (1 + config.swap) / rates.scattered_values / teams
     waits_for_buffers = any(tensor.access == "tma" for tensor in config.tensors[1 + config.products : -1])
-    a, b = (_operand_cost(config, config.side_of(name), its, rates) for name, its in zip("ab", lines, strict=True))
+    a, b = (_operand_cost(config, config.side_of(name), line, rates) for name, line in zip("ab", lines, strict=True))
     multiplying = _multiplying_us(config, flops, config.consumers // teams, rates)
     return BlockCost(
         m=n if config.swap else m,
