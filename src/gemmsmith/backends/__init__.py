@@ -116,7 +116,7 @@ def best_plan(gemm: Gemm, gpu: Gpu, asked: Schedule, mode: Mode) -> Plan:
 
 
 def _planned(name: str, request: Request) -> Plan:
-    """An fp32 product whose schedule names no back end takes the first that can keep the schedule."""
+    """Plans on this back end. An fp32 product that names none falls back on Triton if only that keeps its schedule."""
     gemm, gpu, asked, _ = request
     try:
         return backend_named(name).best_plan(request)
@@ -130,7 +130,7 @@ def _planned(name: str, request: Request) -> Plan:
 
 
 def _checked_for_a_gpu(request: Request) -> Request:
-    """The reference uses no field, but a schedule that no GPU could run should fail on a laptop too."""
+    """Raises for a schedule that no GPU could run, so that it fails on a laptop too, where the reference runs."""
     if request.mode.batch_invariant:
         request = request._replace(asked=with_fixed_order(request.asked, request.gemm))
     if to_text(request.asked) and replace(request.asked, backend=None, split_k=None) != Schedule():
@@ -217,7 +217,7 @@ def compile_all(plans: Iterable[Plan], advance: Callable[[float], object] = lamb
 
 
 def bind(plan: Plan, device: torch.device) -> Runner:
-    """The result launches in whichever context is current. `contexts.following` sees that it is the plan's."""
+    """Binds a plan to a device. The result launches in whichever context is current; see `contexts.following`."""
     if device.type == "meta":
         return _do_nothing
     run: Runner = _do_nothing
@@ -229,7 +229,7 @@ def bind(plan: Plan, device: torch.device) -> Runner:
 
 
 def bind_kernel(node: SmallKernel, device: torch.device, asked: str | None, mode: Mode) -> SmallRunner:
-    """Binds a small kernel on the back end asked for. Where that cannot run, the products say so, and this does not."""
+    """Binds a small kernel on the back end asked for, or on the next if that cannot run it. Only products refuse."""
     check_small_kernel(node)
     if device.type == "meta":
         return _do_nothing

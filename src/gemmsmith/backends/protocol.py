@@ -20,7 +20,10 @@ _EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool, *CODE_TYPES)
 
 
 class Backend(Protocol):
-    """Only `missing`, `described`, `load` and the methods that bind may open a driver. Planning loads no compiler."""
+    """Plans, compiles and binds kernels.
+
+    Only `missing`, `described`, `load` and the methods that bind may open a driver. Planning loads no compiler.
+    """
 
     def missing(self) -> str | None:
         """Says what this machine lacks for the back end, and how to install it."""

@@ -31,8 +31,8 @@ from gemmsmith.ir.sizes import Shape, Size, Symbolic, compute, either, element_c
 
 LARGEST_SIZE = 2**31 - 1
 
-# A "mul" with one of these attributes has a cheaper gradient than any other.
-# Its first argument is a product or, under row weights, the bias of each group.
+# Attributes of a "mul" for which gradients.py has a cheaper rule. Its first argument is then a product or, with
+# ROW_WEIGHTS, the bias of each group.
 ALPHA, ROW_WEIGHTS = "alpha", "row weights"
 CAST = "cast"  # The attribute of a "copy" that only changes how a value is stored.
 OWN_KERNEL = "own kernel"  # That of a "copy" which may have a kernel with no product, even in a fused function.
@@ -117,17 +117,17 @@ class Builder:
         return node
 
     def number(self, value: Any, shape: Shape = (), dtype: torch.dtype = torch.float64) -> Node:
-        """One number, or expression, everywhere. It reaches a kernel as an argument, so it never compiles one."""
+        """Returns a tensor that is one number or expression everywhere. Kernels take that as a run-time argument."""
         return self.node("number", (), shape, dtype, value)
 
     def ones(self, length: Size, dtype: torch.dtype) -> Node:
-        """A row of ones, in memory."""
+        """Returns a row of ones that, unlike a `number`, is in memory and can be an operand."""
         return self.node("ones", (), (1, length), dtype)
 
     # Arithmetic.
 
     def apply(self, operation: str, *given: Any, dtype: torch.dtype | None = None, attribute: Any = None) -> Node:
-        """A row of the pointwise table, on nodes and numbers. By default the result has its tensors' widest dtype."""
+        """Applies a pointwise operation to nodes and numbers. By default the result has its tensors' widest dtype."""
         arguments = [value if isinstance(value, Node) else self.number(value) for value in given]
         shape = functools.reduce(self.broadcast, [argument.shape for argument in arguments])
         if dtype is None:
@@ -136,6 +136,7 @@ class Builder:
         return self._pointwise(operation, arguments, shape, dtype, attribute)
 
     def _pointwise(self, operation: str, arguments: list[Node], shape: Shape, dtype: torch.dtype, mark: Any) -> Node:
+        """Makes the node of `apply`. The pass that moves views overrides this."""
         return self.node(operation, arguments, shape, dtype, mark)
 
     def cast(self, value: Node, dtype: torch.dtype) -> Node:
@@ -240,7 +241,7 @@ class Builder:
         return self.node("straight_through", (rounded, original, *kept), original.shape, rounded.dtype)
 
     def ignoring(self, value: Node, unread: Node) -> Node:
-        """`unread` has a gradient of zero."""
+        """Returns `value`, and gives `unread` a gradient of zeros in place of none."""
         return self.node("ignoring", (value, unread), value.shape, value.dtype)
 
     # Quantised tensors.
@@ -282,12 +283,12 @@ class Builder:
         return self.parts(self.node("route", (ids, weights), (rows, 1), dtype, routing))
 
     def routed(self, operation: str, values: Node, tokens: Node, rows: Node) -> Node:
-        """With "gather", each row's token. With "combine", each token's sum of rows."""
+        """Gives each row its token's values with "gather", and each token the sum of its rows with "combine"."""
         count = (tokens if operation == "gather" else rows).shape[0]
         return self.node(operation, (values, tokens, rows), (count, values.shape[1]), values.dtype)
 
     def reorder(self, operation: str, values: Node, rows: Node, shape: Shape) -> Node:
-        """With "unsort", each choice's value, from a column with one for each row. "sort" goes the other way."""
+        """Moves a column with a value for each row to the rows' choices with "unsort", and back with "sort"."""
         return self.node(operation, (values, rows), shape, values.dtype)
 
     def parts(self, node: Node) -> list[Node]:

@@ -197,7 +197,7 @@ class Gemm:
 
     @property
     def scalar_count(self) -> int:
-        """Of one member or segment. Members that are side by side each have their own, one member's after another's."""
+        """The count of one member's scalars. Members side by side each have their own, one after another."""
         return self.epilogue.count("scalar") + bool(self.rotary)
 
     @property
@@ -373,7 +373,7 @@ class Gemm:
 
     @property
     def transposed(self) -> "Gemm":
-        """`b.T @ a.T`, into the same memory. Tensors keep their names, and so may change places."""
+        """The Gemm of `b.T @ a.T`, into the same memory. Tensors keep their names, and so may change places."""
         return Gemm(
             self.batch,
             tuple([tensor.transposed for tensor in self.tensors]),

@@ -127,7 +127,7 @@ class QuantizeColumns:
 
     @property
     def scale_strides(self) -> tuple[int, ...]:
-        """Between matrices, lines and blocks: for the rows, and then for the columns."""
+        """The scales' strides between matrices, lines and blocks: first for the rows, and then for the columns."""
         return (0, *self.outputs[1].strides)[-3:] + (0, *self.outputs[-1].strides)[-3:]
 
     def with_stand_ins(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
@@ -203,7 +203,7 @@ class HeadForm(NamedTuple):
 
     @staticmethod
     def covering(forms: Sequence["HeadForm"]) -> "HeadForm | None":
-        """Returns the form from which each of these leaves only whole steps out, if there is one."""
+        """Returns one form that serves all of these, if they differ only in lacking a norm or a rotation."""
         choices = [{field for field in fields if field} or {None} for fields in zip(*forms, strict=True)]
         return None if max(map(len, choices)) > 1 else HeadForm(*[fields.pop() for fields in choices])  # type: ignore[arg-type]
 

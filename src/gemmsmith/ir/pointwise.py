@@ -149,7 +149,7 @@ OPERATIONS = {
     "to_float32": Operation(lambda x: x.float().to(x.dtype), "{}", "{}", 0, lambda f, g, y, x: (g,)),
     "copy": Operation(lambda x: x, "{}", "{}", 0, lambda f, g, y, x: (g,)),
     "detach": Operation(lambda x: x, "{}", "{}", 0),
-    "sum_ranks": Operation(lambda x: x, "{}", "{}", 0),  # These are one rank's forms. `exchange.py` has it on several.
+    "sum_ranks": Operation(lambda x: x, "{}", "{}", 0),  # On one rank. See SUM_RANKS in exchange.py.
 }
 # fmt: on
 

@@ -13,7 +13,10 @@ from gemmsmith.passes.steps import Launch, Place, Script
 
 
 def reduced(script: Script, node: Node, values: Place, is_from_a_kernel: bool, in_any_order: bool) -> Place:
-    """Finishes a "reduce" node. A kernel has left contiguous values, or the partial results of some of them."""
+    """Finishes a "reduce" node, by `Reduce` kernels where it can and otherwise in PyTorch.
+
+    If the values are from a kernel, they are contiguous, and may be its partial results.
+    """
     (operation, dimensions), shape = node.attribute, list(node.arguments[0].shape)
     count, layout = math.prod(shape[index] for index in dimensions), Strided.fresh(node.shape, node.dtype)
     if not is_from_a_kernel or values.layout.dtype != torch.float32 or node.dtype not in FLOAT_DTYPES or 0 in shape:
@@ -60,7 +63,10 @@ def takes_heads(value: Node, target: Place, positions: Sequence[Place]) -> bool:
 def rotated(
     script: Script, form: HeadForm, epsilon: Any, arguments: Sequence[Place], target: Place, positions: Place | None
 ) -> Place:
-    """`arguments` are the values, then cos and sin if the form rotates, and then any gain."""
+    """Adds a `Rotary` kernel that writes finished heads into `target`.
+
+    `arguments` are the values, then cos and sin if the form rotates, and then any gain.
+    """
     values, *others = script.aligned(script.contiguous(arguments[0])), *map(script.aligned, arguments[1:])
     cos, sin = others[:2] if form.rotation else (target, target)
     gain = others[-1] if form.norm and form.norm.gain_dtype else target

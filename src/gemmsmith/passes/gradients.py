@@ -51,14 +51,17 @@ def with_saved_values(program: Program, wanted: Wanted) -> tuple[Program, tuple[
 
 
 def gradients(forward: Program, wanted: Wanted, present: Sequence[bool], saves: bool = True) -> Derivative:
-    """`forward` comes from `with_saved_values`, and `present` says which of its outputs have a gradient."""
+    """Derives the backward program.
+
+    `forward` comes from `with_saved_values`, and `present` says which of its outputs have a gradient.
+    """
     program, recalled, reached = _Deriver(forward, wanted, saves).derive(present)
     places = _places(forward)
     return Derivative(program, tuple(places[node] for node in recalled), reached)
 
 
 def tangents(forward: Program, wanted: Wanted) -> Derivative:
-    """The program takes the tangent of every input that `wanted` needs."""
+    """Derives the program of forward mode, which takes the tangent of every input that `wanted` needs."""
     backward = gradients(forward, wanted, [True] * len(forward.outputs))
     count, inputs = len(backward.recalled), backward.program.inputs
     # An input that no gradient reaches changes nothing, but still has its place among the tangents.
@@ -77,6 +80,7 @@ def tangents(forward: Program, wanted: Wanted) -> Derivative:
 
 
 def differentiable(program: Program, needs: Sequence[bool]) -> set[Node]:
+    """Returns the nodes that depend differentiably on the inputs that need a gradient."""
     nodes = {node for node, needed in zip(program.inputs, needs, strict=True) if needed}
     for node in program.nodes:
         passes = node.operation not in OPERATIONS or OPERATIONS[node.operation].derivative
@@ -123,7 +127,7 @@ class _Term:
 
 
 class _Deriver:
-    """Without `saves`, it recalls nothing but inputs."""
+    """Builds one backward program. Without `saves`, that computes every forward value again from the inputs."""
 
     def __init__(self, forward: Program, wanted: Wanted, saves: bool = True) -> None:
         self.builder, self.forward, self._saves, self._keeps_codes = Builder(), forward, saves, wanted.keeps_codes
@@ -162,6 +166,7 @@ class _Deriver:
         return replace(program, checks=()), list(saved), reached  # The forward pass has checked the sizes.
 
     def saved(self, node: Node) -> Node:
+        """Returns a forward value as an input of the backward program, where `recall` may compute it again."""
         if not self._saves and node.operation != "input":
             return self.recall(node)
         if node.operation != "input" and (output := self._shown_by.get(node, node)) is not node:
@@ -238,6 +243,7 @@ class _Deriver:
     def operand_gradient(
         self, product: Node, index: int, grad: Node, other: Node | None = None, alpha: Node | None = None
     ) -> Node:
+        """Returns the gradient of a product's operand `index`. `other` stands in for the other operand."""
         builder, operand, offsets = self.builder, product.arguments[index], product.arguments[2:]
         (list_key, recipe, group_multiple), transpose = product.attribute, builder.transpose
         grad = builder.cast(grad, operand.dtype)
@@ -284,7 +290,10 @@ class _Deriver:
         return self.recall(found)
 
     def of_routed_rows(self, grad: Node, node: Node, argument: Node) -> Node:
-        """Keeps the rows past the last expert's from a tensor that a gate closes over. A gate may be NaN there."""
+        """Zeroes a gradient in the rows past the last expert's, where a gate may be NaN.
+
+        Only a tensor that the gate closes over needs that, since its gradient sums over all rows.
+        """
         if (route := self._routes.get(node)) is None or argument in self._routes or grad.shape[:1] != route.shape[:1]:
             return grad
         builder, offsets = self.builder, self.route_part(route, _OFFSETS_PART)

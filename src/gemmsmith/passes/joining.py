@@ -54,6 +54,7 @@ def _root_finder(steps: Sequence[Step]) -> Callable[[int], int]:
 
 
 def with_launches_joined(steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> list[Step]:
+    """Moves `Reduce` and `Rotary` kernels into epilogues, and joins Gemms that share `a`."""
     if not any(_is_dense(step) for step in steps) or sum(isinstance(step, Launch) for step in steps) < 2:
         return steps
     joiner = _Joiner(steps, outputs, can_join)
@@ -78,7 +79,7 @@ def _gemm(launch: Launch) -> Gemm:
 
 
 class _Joiner:
-    """A launch that has been joined to another leaves None in `steps`."""
+    """Joins launches in place. One that has been joined to another leaves None in `steps`."""
 
     def __init__(self, steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> None:
         self.steps: list[Step | None] = list(steps)
@@ -94,11 +95,12 @@ class _Joiner:
         return users
 
     def _can_wait(self, launch: Launch, index: int, until: int) -> bool:
+        """Says whether the launch at `index` can move to `until`, because no step between uses what it writes."""
         users = self._users()
         return not any(index < user < until for slot in launch.written for user in users[self._root(slot)])
 
     def finish_in_readers(self, index: int, launch: Launch) -> None:
-        """Has each epilogue that reads the sums of rows add up their partial ones, of which it makes fewer."""
+        """Drops a `Reduce` of rows, if every epilogue that reads its result can add up the partial sums itself."""
         node, (partials, result) = launch.kernel, launch.tensors
         assert isinstance(node, Reduce)
         if (node.operation, node.dtype, node.shape[2]) != ("sum", torch.float32, 1) or result in self._outputs:
@@ -131,6 +133,7 @@ class _Joiner:
         return (launch._replace(kernel=gemm), layout) if self._can_join(gemm) else None
 
     def _finishing(self, index: int, result: int, partials: int, layout: Layout) -> Launch | None:
+        """Returns a launch with the partial sums as its input in place of their `result`, if it can take them."""
         launch = self.steps[index]
         if not (isinstance(launch, Launch) and _is_dense(launch)):
             return None
@@ -211,7 +214,7 @@ def _members(launch: Launch) -> list[Launch]:
 
 
 def _side_by_side(members: list[Launch]) -> Launch | None:
-    """One kernel serves them all, so where some finish heads, the others pass theirs through unchanged."""
+    """Joins launches as segments of N, if they are alike. Where some finish heads, the others copy theirs."""
     if size := next((rotary.form.size for member in members if (rotary := _gemm(member).rotary)), None):
         members = [member if _gemm(member).rotary else _passing(member, size) or member for member in members]
     gemms = [_gemm(member) for member in members]
@@ -227,6 +230,7 @@ def _side_by_side(members: list[Launch]) -> Launch | None:
 
 
 def _passing(launch: Launch, size: int) -> Launch | None:
+    """Gives a launch a rotary that changes nothing, so that it can share a kernel with those that have one."""
     gemm, output = _gemm(launch), _gemm(launch).outputs[-1]
     if output.layout.alignment < VECTOR_BYTES:
         return None

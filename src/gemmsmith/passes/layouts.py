@@ -57,7 +57,7 @@ class Layouts:
 
 
 def _layout_of(node: Node, argument: Strided | None) -> Strided:
-    """`argument` is the layout of the node's first argument."""
+    """Returns a node's layout. `argument` is that of its first argument, if it is a view or a plain cast."""
     if argument and node.operation in VIEWS and (seen := view_of(node, argument)):
         return seen[0]
     if argument and is_plain_cast(node):

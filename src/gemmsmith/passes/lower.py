@@ -21,8 +21,8 @@ from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with
 from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
 
-# Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
-# A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
+# The most that one epilogue may have: in a user's function, and in any other program. The second leaves room for the
+# gradients of the first. A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
 EPILOGUE_LIMITS = {"input tensors": (64, 82), "output tensors": (16, 66), "numbers": (256, 768)}
 
 _LABELS = {"spread": "a bias for each row", "conjugate": "conjugation"}
@@ -61,7 +61,10 @@ class _Output(NamedTuple):
 
 
 def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[int], choices: Choices) -> Lowered:
-    """`inputs` has None for each that is a HostScalar. The members of a list are still a launch each."""
+    """Returns the steps of a program for inputs of these layouts. An input that is a HostScalar has None.
+
+    Nothing is joined yet, so each member of a list is a launch of its own.
+    """
     shapes = [layout.shape if layout else () for layout in inputs]
     contiguous = [at in program.written and layouts.is_contiguous(layout) for at, layout in enumerate(inputs)]  # type: ignore[arg-type]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
@@ -72,6 +75,7 @@ def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[in
 
 
 def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None:
+    """Says what part of a "reduce" node the kernel's epilogue can do, if any."""
     dimensions, rank = reduced.attribute.dimensions, reduced.ndim
     if reduced.arguments[0].dtype.itemsize > 4 or not {rank - 1, rank - 2} & set(dimensions):
         return None
@@ -104,6 +108,7 @@ class _Lowering:
         return Lowered.of(without_unused(self._script.steps, slots), len(self._program.inputs), slots)
 
     def _output_slots(self, places: list[Place], promised: Sequence[Sequence[int]] | None) -> list[int]:
+        """Returns the outputs' slots. With `promised` strides, it copies any that lacks them or shares memory."""
         script, program = self._script, self._program
         owners = dict.fromkeys(range(len(program.inputs)), 2)  # How many outputs show each allocation.
         for index, (node, place) in enumerate(zip(program.outputs, places, strict=True)):
@@ -249,7 +254,7 @@ class _Lowering:
         self._places.update(zip(nodes, quantizing.quantized_columns(self._script, nodes, values, index), strict=True))
 
     def _rotating(self, value: Node, target: Place, positions: Place | None = None) -> Placing:
-        """Writes a "rotary" node, or any other heads as they are."""
+        """Has a `Rotary` kernel write `value` into `target`. Unless that is a "rotary" node, it only copies."""
         is_fresh = value.operation == "rotary" and value not in self._places
         places = yield from each(value.arguments if is_fresh else [value])
         form, epsilon = value.attribute if is_fresh else (HeadForm(value.shape[-1]), 0.0)
@@ -330,7 +335,7 @@ class _Lowering:
         scalars: list[Any] = []
 
         def read(place: Place) -> int:
-            """Both halves of a gate over one weight have their own slice of a value that is the same along a row."""
+            """Returns the leaf of an input. Views that lie alike share one, as two slices of a broadcast value do."""
             same = [at for at, other in enumerate(inputs) if (other.start, other.layout) == (place.start, place.layout)]
             if not same:
                 inputs.append(place)
@@ -362,6 +367,7 @@ class _Lowering:
         return Operands({name: place.layout for name, place in places.items()}, [Product("a", "b")], places)
 
     def _emit(self, kernel: Kernel, outputs: dict[_Output, None]) -> None:
+        """Adds the launch of a kernel's Gemm, after the steps that its tensors need."""
         nodes = [output.node for output in outputs]
         epilogue, read, scalars = self._epilogue(kernel, nodes)
         for (what, limits), used in zip(EPILOGUE_LIMITS.items(), (read, outputs, scalars), strict=True):

@@ -79,6 +79,7 @@ def _sums_behind(value: Node) -> list[Node]:
 
 
 def row_scaled(operand: Node) -> RowScaled | None:
+    """Takes an operand apart into the factors that follow from its rows' sums and the rest, if it has both."""
     value = operand.arguments[0] if operand.regroups_rows else operand
     if value.ndim < 2 or value.shape[-1] == 1 or not value.is_pointwise:
         return None
@@ -98,7 +99,10 @@ def row_scaled(operand: Node) -> RowScaled | None:
 
 
 def can_fold(product: Node, found: RowScaled) -> bool:
-    """In fp16, a value times a gain may leave the range that both it and the normalised value are in."""
+    """Says whether the rows' factors may move after the product.
+
+    In fp16 they may not if there is a gain, since the value times the gain could overflow without them.
+    """
     (a, b), (first, *gains) = product.arguments, found.others
     return b.ndim == 2 and (a.dtype != torch.float16 or (not gains and in_dtype(first.node, a.dtype) is not None))
 
@@ -123,6 +127,7 @@ def folded(builder: Builder, product: Node, found: RowScaled, copies: Mapping[No
 
 
 def normed(value: Node) -> Normed | None:
+    """Returns the parts of an RMSNorm over the last dimension, if the value is one."""
     factors = _factors_of(value)
     roots = [root for factor in factors if (root := _root_mean_square(*factor))]
     if len(roots) != 1:

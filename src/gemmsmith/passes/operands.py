@@ -71,7 +71,7 @@ def scales_for_the_epilogue(operand: Node, side: int) -> list[Node]:
 
 
 def _scales_along_k(operand: Node, side: int, locate: Locate, script: Script) -> Place | None:
-    """Returns the other scales. A kernel takes one level of them, so two are first multiplied."""
+    """Returns an operand's scales that vary along K. A kernel takes one level of them, so two are first multiplied."""
     format, later = operand.attribute.row, scales_for_the_epilogue(operand, side)
     levels = [locate(part) for part in operand.arguments[1:] if part not in later]
     if len(levels) == 2:
@@ -94,7 +94,10 @@ def _stored(operand: Node) -> Node:
 
 
 def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
-    """It does not where the gathered rows have to be in memory anyway, nor for codes that it must decode."""
+    """Says whether a kernel gathers the rows of `a` itself.
+
+    It does not where those rows have to be in memory anyway, nor for codes that it must decode.
+    """
     a, b = kernel.products[0].arguments[:2]
     if _stored(a).operation != "gather" or kernel.row_offsets is None or kernel.products[-1].arguments[0] is not a:
         return False
@@ -104,7 +107,7 @@ def _gathers_in_its_loads(kernel: Kernel, live: Sequence[Node]) -> bool:
 
 
 def _side_gathered_along_k(kernel: Kernel, live: Sequence[Node]) -> int | None:
-    """A weight's gradient has gathered rows as its second operand, or their transpose as its first."""
+    """Says which operand of a weight's gradient the kernel gathers itself: rows as `b`, or their transpose as `a`."""
     (product, *others), side = kernel.products, _gathering_side(kernel.products[0])
     if others or side is None or product.row_offsets:
         return None

@@ -15,7 +15,7 @@ _MOST_HOSTED = 4
 
 @dataclass(eq=False)
 class Kernel:
-    """With no products, it is an epilogue with no main loop."""
+    """The nodes that become one Gemm. With no products, it is an epilogue with no main loop."""
 
     number: int
     shape: Shape
@@ -33,7 +33,7 @@ class Kernel:
 
 
 class Partition:
-    """Kernels run in the order of their numbers.
+    """Gives each product and pointwise node a kernel. Kernels run in the order of their numbers.
 
     `alike(first, second)` says whether two operands lie alike in memory. With `strict`, a node that would need a
     kernel with no product is refused.
@@ -84,7 +84,10 @@ class Partition:
         return b is other_b and self._alike(a, other_a)
 
     def _are_better_side_by_side(self, first: Node, second: Node) -> bool:
-        """Segments of N take any number of weights, and heads. But no epilogue of theirs sees two products."""
+        """Says whether two products that share `a` should be segments of N, and not a dual GEMM.
+
+        Segments take more than two weights, and can finish heads. But no epilogue of theirs sees both products.
+        """
         a, *_ = first.arguments
         sharers = sum(node.operation == "product" and node.arguments[0] is a for node in self._nodes)
         has_heads = any(node.operation in ("rotary", "put") for node in self._nodes)
@@ -98,7 +101,7 @@ class Partition:
         return of_first.isdisjoint(of_second)
 
     def _place_pointwise(self, node: Node) -> None:
-        """A node with no home is computed again in each later kernel that uses it."""
+        """Gives a node to the last kernel that it depends on, if it can. Otherwise each user computes it again."""
         self._ready[node] = ready = max([self._ready[argument] for argument in node.arguments], default=-1)
         latest = [argument for argument in node.arguments if self._ready[argument] == ready]
         if ready >= 0 and all(argument in self.home for argument in latest) and self.kernels[ready].shape == node.shape:
@@ -128,7 +131,7 @@ class Partition:
 
 
 def _may_host(kernel: Kernel, node: Node) -> bool:
-    """A kernel takes on a node whose matrices it reads anyway. One with no products takes any, up to a few."""
+    """Says whether a kernel may store a node that needs none of its products: it must read its matrices anyway."""
     if kernel.products:
         return _matrices_read([node]) <= _matrices_read(kernel.computed)
     return len(kernel.hosted) < _MOST_HOSTED

@@ -54,7 +54,7 @@ def with_products_summed(program: Program) -> Program:
 
 
 def can_be_summed(node: Node) -> bool:
-    """A product cannot if a scale is applied after it, since that would scale the other terms too."""
+    """Says whether a node is a product that can share an accumulator. A scale after it would scale all the terms."""
     if node.operation != "product" or len(node.arguments) > 2 or node.attribute.list_key:
         return False
     a, b = node.arguments
@@ -88,7 +88,7 @@ def _part_of(whole: _Term, node: Node) -> _Term | None:
 
 
 def _can_be_reshaped(term: _Term) -> bool:
-    """Otherwise it would have to be stored first, or its codes would."""
+    """Says whether a term can take the sum's shape without being stored first, or having its codes stored."""
     node = term.product
     has_codes = node.operation == "product" and node.arguments[0].is_quantized
     return term.shape == node.shape or not (node.is_pointwise or has_codes)

@@ -73,9 +73,10 @@ def _parts_of_joined_projections(program: Program) -> set[Node]:
 
 
 class _ViewMover(Builder):
-    """A node's *anchor* is the position of the product that it is a pointwise function of, perhaps through views.
+    """A builder that moves views as it makes nodes.
 
-    It is that of the latest product if there are several, and -1 if there is none.
+    A node's *anchor* is the position of the product that it is a pointwise function of, perhaps through views. It is
+    that of the latest product if there are several, and -1 if there is none.
     """
 
     def __init__(self) -> None:
@@ -208,7 +209,7 @@ class _ViewMover(Builder):
         return (view is not value and value.is_quantized and self._rows_of_codes(value, cut)) or view
 
     def assemble(self, parts: Sequence[Node], cuts: Sequence[Cut], shape: Shape, dtype: torch.dtype) -> Node:
-        """Leaves only those that kernels can write in place: of one part, or of parts that cover the whole."""
+        """Makes only nodes that kernels can write in place: of one part, or of parts that cover the whole."""
         if len(parts) == 2 and cuts[1].start < cuts[0].start:
             parts, cuts = parts[::-1], cuts[::-1]
         if len(parts) > 1 and not _cover(cuts, shape[cuts[0].dimension]):

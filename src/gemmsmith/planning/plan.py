@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def problem(self) -> Gemm:
-        """The manual's name for `gemm`."""
+        """The name of `gemm` in version 0.1.0, kept for code that was written for it."""
         return self.gemm
 
     @property

@@ -41,7 +41,7 @@ class Planned(NamedTuple):
 
 
 def device_of(tensors: Sequence[Tensor]) -> torch.device:
-    """A tensor with no dimensions may be on the CPU, as anywhere in PyTorch."""
+    """Returns the tensors' one device. A tensor with no dimensions may be on the CPU, as anywhere in PyTorch."""
     devices = {tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu}
     if len(devices) > 1:
         raise ValueError(f"all tensors must be on one device, not on {' and '.join(sorted(map(str, devices)))}")
@@ -97,7 +97,7 @@ def planned(
 
 
 def _lowered(program: Program, alignments: Sequence[int | None], choices: Choices, integers: Sequence[int]) -> Lowered:
-    """`integers` has each input's shape and strides, and then the program's other sizes."""
+    """Lowers a program from one flat list: each input's shape and strides, and then the program's other sizes."""
     left, inputs = iter(integers), []
     for node, alignment in zip(program.inputs, alignments, strict=True):
         shape, strides = tuple(islice(left, node.ndim)), tuple(islice(left, node.ndim))
@@ -123,7 +123,10 @@ def _hardest_to_quantize(step: Launch) -> Sequence[int]:
 def executable(
     program: Program, tensors: Sequence[Tensor], sizes: Sequence[int], settings: Settings, own_memory: bool = False
 ) -> Executable:
-    """With `own_memory`, outputs share none with the inputs or each other, and lie as the operator promises."""
+    """Lowers, plans and binds a program, for all calls whose tensors lie as these do.
+
+    With `own_memory`, outputs share none with the inputs or each other, and lie as the operator promises.
+    """
     device, mode = device_of(tensors), settings.mode(program.batch_invariant)
 
     def bind_here(stores_directly: bool, tensors: Sequence[Tensor]) -> Executable:

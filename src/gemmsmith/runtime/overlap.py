@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 _MOST_WORK = 100_000  # Steps of NumPy's exact search, after which we assume the worst.
-_FUNCTIONS_OWN = "activation"  # The name of the tensors that a user's function reads.
+_FUNCTION_PREFIX = "activation"  # Of the names of the tensors that a user's function reads.
 
 
 class OverlapCheck:
@@ -40,7 +40,7 @@ class OverlapCheck:
             is_its_c = name == "c" and self._groups[other] == self._groups[out]
             if (is_its_c and _elements(pair[0]) == _elements(pair[1])) or not _share_memory(*pair):
                 continue
-            if name.startswith(_FUNCTIONS_OWN):
+            if name.startswith(_FUNCTION_PREFIX):
                 is_apart = False
                 continue
             way_out = "c must be out itself, or lie apart from it" if is_its_c else "give out memory of its own"
@@ -77,7 +77,10 @@ class OverlapCheck:
 
 
 def _within_a_row(run: list[tuple[int, int, int]], tensors: Sequence[Tensor]) -> list[tuple[int, int, int]] | None:
-    """Slices of one buffer's columns all reach into each other, but can meet only if they do so modulo its pitch."""
+    """Returns the spans modulo the tensors' common pitch, if they have one.
+
+    Slices of one buffer's columns all reach into each other, but can meet only where they do so within a row.
+    """
     period, spans = math.gcd(*[_pitch_bytes(tensors[at]) for _, _, at in run]), []
     for begin, _, at in run if period else ():
         start, length = (begin - run[0][0]) % period, _extent_bytes(tensors[at], period)

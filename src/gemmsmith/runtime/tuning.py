@@ -50,7 +50,7 @@ def path() -> Path:
 
 @lru_cache(maxsize=16)
 def _path_under(environment: tuple[str | None, ...]) -> Path:
-    """Building a Path would be a tenth of the time of a plan."""
+    """Finds the file. The argument is only the cache's key: building a Path would be a tenth of a plan's time."""
     named = os.environ.get("GEMMSMITH_TUNING_FILE")
     return Path(os.path.expanduser(named)) if named else folder() / "tuning.json"
 
@@ -75,7 +75,7 @@ def tuned_sizes(gemm: Gemm, gpu: Gpu) -> set[int]:
 
 
 def _parsed(text: str) -> Schedule | None:
-    """People edit these, and paste them with line ends and no-break spaces."""
+    """Reads a winner's schedule, or warns. People edit these, and paste them with line ends and no-break spaces."""
     try:
         return from_text(" ".join(text.split()))
     except ScheduleError as error:
@@ -151,7 +151,7 @@ def _gpu_key(gpu: Gpu) -> str:
 
 
 def gemm_key(gemm: Gemm, asked: Schedule, mode: Mode) -> str:
-    """Files outlive releases, so a change here needs a new version and a migration."""
+    """Returns a Gemm's key in the file. Files outlive releases, so a change needs a new version and a migration."""
     sizes = f"{gemm.batches}x{gemm.m}x{gemm.n}x{gemm.k}"
     if gemm.members:
         members = "; ".join(gemm_key(member, Schedule(), Mode()) for member in gemm.members)

@@ -122,7 +122,10 @@ def arguments_type(operands: int, tensors: int, scales: int, batch_rank: int, sc
 
 
 def _prefetch_steps(config: KernelConfig, gpu: Gpu) -> int:
-    """Codes take fewer bytes. But a block that starts beside the kernel before would slow its start."""
+    """Counts the K steps that a block prefetches into L2 while it waits for the kernel before.
+
+    Codes take fewer bytes, so they go deeper, but not where a block may start beside that kernel and slow it.
+    """
     deep = config.main_loop == "mixed_input" and 2 * config.shared.bytes > gpu.shared_bytes
     depth = 2 * _PREFETCH_DEPTH if deep else _PREFETCH_DEPTH // 2 if config.main_loop in PRECISIONS else _PREFETCH_DEPTH
     return -(-depth // config.tile[2])

@@ -71,7 +71,7 @@ def cache_key(source: Source) -> str:
 
 @cache
 def _files_digest() -> str:
-    """Through `kernel_files` it would cost a process's first call 3 ms more."""
+    """Hashes the kernels' files. It reads them itself, since `kernel_files` would add 3 ms to a first call."""
     digest = hashlib.sha256()
     for folder, _, names in sorted(os.walk(KERNEL_FOLDER)):
         for name in sorted(names):

@@ -50,7 +50,7 @@ class Triton(Backend):
         return skeleton_obstacle(gemm)
 
     def can_list(self, gemm: Gemm, mode: Mode) -> bool:
-        """The kernel needs less than Hopper's, but its lists of quantised members have run only within that rule."""
+        """Keeps to Hopper's rule. This kernel needs less, but its quantised lists are tested only within that rule."""
         return can_list(gemm, mode.batch_invariant)
 
     def can_join(self, gemm: Gemm, mode: Mode) -> bool:

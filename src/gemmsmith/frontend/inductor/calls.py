@@ -101,7 +101,10 @@ class Replacement:
         return Call(self.program, tensors, [*map(hint, self._sizes)], gpu, absorbed)
 
     def insert(self, replaced: dict[fx.Node, fx.Node]) -> None:
-        """`replaced` has what earlier calls give in place of their outputs, and gets this one's."""
+        """Puts the call into the graph.
+
+        `replaced` has what earlier calls give in place of their outputs, and gets this one's.
+        """
         region, first = self._region, self._region.products[0]
         graph, inputs = first.graph, [replaced.get(node, node) for node in self._inputs]
         _move_before(inputs, first)

@@ -64,7 +64,7 @@ def give_up(error: Exception, target: Target) -> None:
 
 
 def carve(graph: fx.Graph, target: Target, findings: Findings | None = None) -> None:
-    """With `findings`, it only says what it would do."""
+    """Replaces the graph's regions by calls of their programs. With `findings`, it only notes what it would do."""
     if not any(map(graphs.is_product, graph.nodes)):
         return
     try:

@@ -116,7 +116,7 @@ def _is_a_head(linear: Any) -> bool:
 
 
 def _can_move(head: fx.Node, loss: fx.Node) -> bool:
-    """The product moves to the loss, so nothing between may change its operands, or the autocast and grad modes."""
+    """Says whether the head can move to its loss: nothing between may change its operands, autocast or grad mode."""
     node = head.next
     while node is not loss and (_is_a_view(node) or node.target in ("size", F.pad)):
         node = node.next

@@ -57,7 +57,7 @@ def fold_size(expression: Any, known: Callable[[Any], Any], apply: Callable[...,
 
 
 class Lifter(Recording):
-    """`values` has the node, or the list of nodes, that each of the graph's has become."""
+    """Builds a program from a graph. `values` has the node, or the list of nodes, that each of the graph's became."""
 
     def __init__(self) -> None:
         super().__init__((), _never, concrete=False)
@@ -84,7 +84,7 @@ class Lifter(Recording):
         self.values[node] = self.input(f"t{len(self.inputs)}", shape, value_of(node).dtype)
 
     def lift(self, node: fx.Node) -> Any:
-        """Its arguments must have values. Raises `Unliftable` if it cannot have one."""
+        """Lifts a node whose arguments have values already, or raises `Unliftable`."""
         name, tensors = name_of(node), [value_of(argument) for argument in (node, *node.all_input_nodes)]
         rule = _RULES.get(name, _pointwise if name in POINTWISE else None)
         if rule is None or len({tensor.device for tensor in tensors if isinstance(tensor, Tensor)}) > 1:
@@ -128,7 +128,7 @@ def _pointwise(lifter: Lifter, node: fx.Node, *args: Any, **kwargs: Any) -> Node
 
 
 def _shortened(lifter: Lifter, value: Node) -> Node:
-    """Inductor takes activations apart. These put back what an epilogue has in fewer instructions."""
+    """Puts together again the activations that Inductor took apart, for which an epilogue needs fewer instructions."""
     if value.operation == "div" and (exponential := _plus_one(value.arguments[1], "exp")):
         (negated,), above = exponential.arguments, value.arguments[0]
         if negated.operation == "neg" and negated.arguments == (above,):

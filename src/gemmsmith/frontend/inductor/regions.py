@@ -57,7 +57,10 @@ class Region:
 
 
 class Carving:
-    """`regions` has those that are used, and `stranded` the products that waited for a sum which no region makes."""
+    """Cuts a graph into regions, each within its product's reach.
+
+    `regions` has those that are used, and `stranded` the products that waited for a sum which no region makes.
+    """
 
     def __init__(
         self, graph: fx.Graph, lifted: LiftedGraph, patterns: Patterns, reach: Mapping[fx.Node, Reach]
@@ -226,7 +229,10 @@ class Carving:
             region.allowed.update(recomputed or self._views_of(node)[0])
 
     def _recomputed(self, argument: fx.Node, may_store: bool) -> set[fx.Node] | None:
-        """With `may_store`, an earlier region may be made to store a value for this."""
+        """Returns the nodes from which an epilogue can compute an argument again, if they are few.
+
+        With `may_store`, an earlier region may be made to store a value for this.
+        """
         nodes, read, waiting = set[fx.Node](), set[fx.Node](), [argument]
         while waiting and len(nodes) <= _MOST_RECOMPUTED:
             views, node = self._views_of(waiting.pop())
@@ -256,7 +262,10 @@ class Carving:
                 needed.update(node.all_input_nodes)
 
     def _is_worth_storing(self, node: fx.Node, region: Region) -> bool:
-        """Inductor computes pointwise work for nothing on its way to something else, so no bytes are added for that."""
+        """Says whether a region should store a node.
+
+        Inductor computes pointwise work for nothing on its way to something else, so storing that must add no bytes.
+        """
         if graphs.is_view(node):
             value = self._lifted.values[node]
             is_a_projection = isinstance(value, Node) and is_run_of_columns(value) and graphs.is_slice(node)

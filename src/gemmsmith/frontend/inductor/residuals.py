@@ -22,7 +22,7 @@ def is_residual(node: fx.Node) -> bool:
 
 
 def widen_residuals(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
-    """A sum that something reads from memory stays as it is, since Inductor would round it too."""
+    """Computes each residual sum in fp32. One that is read from memory is not kept wide, as in Inductor."""
     streams: dict[fx.Node, fx.Node] = {}
     for node in [*filter(_is_narrow_sum, graph.nodes)]:
         goes_on = len(node.users) > 1 and any(map(_is_narrow_sum, node.users)) and not graphs.is_read_from_memory(node)

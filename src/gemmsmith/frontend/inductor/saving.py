@@ -23,6 +23,7 @@ _EXTREMES = ("amax", "amin", "max", "min", "median")
 
 
 def prepare(graph: fx.Graph, target: Target) -> None:
+    """Rewrites the joint graph so that more of it fuses, and marks what to save and what to compute again."""
     if target.keeps_roundings or not any(map(graphs.is_product, graph.nodes)):
         return
     try:

@@ -26,7 +26,10 @@ _queues: dict[int, queue.SimpleQueue[RecordedCall]] = {}
 
 
 def submit(call: RecordedCall) -> None:
-    """Returns at once. A frozen application has no interpreter to start, and a single core is the caller's."""
+    """Queues a call for the worker, and returns at once.
+
+    It does nothing on a single core, or in a frozen application, which has no interpreter to start.
+    """
     if os.environ.get(SWITCH) == "0" or core_count() < 2 or hasattr(sys, "frozen") or not sys.executable:
         return
     new = queue.SimpleQueue[RecordedCall]()

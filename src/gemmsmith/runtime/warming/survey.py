@@ -75,7 +75,7 @@ def _work(call: RecordedCall) -> _Work:
 
 
 def _work_if_any(call: RecordedCall) -> _Work | None:
-    """The program or its schedule may refuse a size. A call of that size then needs no kernel of this program's."""
+    """Returns None at a size that the program or its schedule refuses, since such a call needs no kernel."""
     try:
         return _work(call)
     except ValueError:

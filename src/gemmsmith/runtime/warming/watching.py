@@ -18,7 +18,7 @@ from gemmsmith.runtime.warming.recorded import RecordedCall
 
 Watched = dict[RecordedCall, set[torch.device]]  # In the order of their first calls, with where they ran.
 
-_SEEN_TO = -1  # In place of a product's first token count, once its other kernels are someone's job.
+_SEEN_TO = -1  # In place of a product's first token count, once `warm` or the background has it.
 
 _watchers: dict[int, Watched] = {}  # They are the process's, because autograd calls from threads of its own.
 
@@ -56,7 +56,7 @@ def note(
 
 
 def _is_second_count(program: Program, plans: Collection[Plan], is_warmed: bool) -> bool:
-    """It is true once for a product, and never for one whose limit the user has given to `warm`."""
+    """Says whether a product now has its second token count. That is true once, and never after `warm` has seen it."""
     plan = next((plan for plan in plans if plan.choice and plan.launches and plan.gemm.k), None)
     if plan is None or plan.gpu is INTERPRETER:
         return False

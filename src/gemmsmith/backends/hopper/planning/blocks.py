@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 
 def config_of(axes: Axes, tile: Tile, stages: int | None, cluster: tuple[int, int], sharing: Sharing) -> KernelConfig:
-    """Raises if it cannot run."""
+    """Completes a tile into a config, or raises if it cannot run."""
     asked, traits = axes.asked, axes.both_traits[tile.swap]
     direct = oriented(tile.sides, tile.swap)[1] <= _DIRECT_COLUMNS or sharing.reduction in SECOND_KERNEL_REDUCTIONS
     store = asked.store or ("direct" if direct and not asked.tile and not traits.bundled_outputs else None)

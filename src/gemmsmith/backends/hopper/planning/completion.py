@@ -86,7 +86,7 @@ def complete_config(traits: GemmTraits, asked: Schedule, gpu: Gpu) -> KernelConf
 
 
 def _gap_pays(traits: GemmTraits, warp_tile: tuple[int, int], shared: SharedMemory, asked: Schedule) -> bool:
-    """Leaving wgmmas in flight holds a stage longer. With codes, that pays only where the loads are well ahead."""
+    """Says whether to leave wgmmas in flight. That holds a stage longer, so with codes the loads must be well ahead."""
     stages = shared.stages
     if traits.precision and not is_tf32_as_loaded(traits.precision, shared.tensors[0]):
         return False
@@ -264,5 +264,5 @@ def _span(line_bytes: int) -> int:
 
 
 def _covering_span(line_bytes: int) -> int:
-    """TMA's time goes by lines more than by bytes, so a few wide panels that overshoot beat many that fit."""
+    """Returns the narrowest swizzle that covers a line, since TMA's time goes by lines more than by bytes."""
     return next((span for span in (32, 64) if line_bytes <= span), 128)

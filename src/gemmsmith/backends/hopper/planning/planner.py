@@ -110,7 +110,7 @@ class HopperSearch(Search):
         return self._can_widen and tokens > MOST_DECODED_ROWS
 
     def _precision_at(self, tokens: int) -> str | None:
-        """It changes only between a shortlist's points, but for a single token."""
+        """Returns the precision at a token count. Counts that round alike have one, but for a single token."""
         size = rounded(tokens) if tokens > 1 else 1
         return precision_of(self.request, self._sizes.resized(self.request.gemm.token_axis, size))
 

@@ -15,7 +15,7 @@ _LEAST_BLOCK = 16
 
 
 def main_loop_of(a: torch.dtype, b: torch.dtype) -> str | None:
-    """Takes element types in the kernel's coordinates. None if b would have to be decoded, which only a can be."""
+    """Names the main loop for element types in the kernel's coordinates. It is None if b would have to be decoded."""
     if b in FP8_DTYPES and a in (*FP8_DTYPES, *FOUR_BIT_TYPES):
         return "fp8" if a in FP8_DTYPES else "mixed_input"
     if a == b == torch.int8:
@@ -60,7 +60,7 @@ def _can_decode_across(gemm: Gemm, side: str) -> bool:
 
 
 def loads_can_dequantize(gemm: Gemm, sides: str) -> bool:
-    """If not, these sides need plain copies. Beside an operand of codes, they must be K-major."""
+    """Says whether these sides can be dequantised as they are loaded. Beside codes, they must be K-major."""
     beside_codes = any(operand.format for operand in gemm.operands if operand.side not in sides)
     for side in sides:
         layout, scales = getattr(gemm, side), gemm.scales_on(side)

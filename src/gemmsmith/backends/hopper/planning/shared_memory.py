@@ -149,7 +149,10 @@ def fit_shared_memory(
 
 
 def _staging_run(shared: SharedMemory, traits: GemmTraits, chunks: int, reduction: str | None) -> int:
-    """A run needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers."""
+    """Counts the chunks that are staged between one pair of barriers.
+
+    More than one needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers.
+    """
     streams_inputs = any(
         tensor.access in _STAGED for tensor in shared.tensors[1 + traits.products : -len(traits.outputs)]
     )

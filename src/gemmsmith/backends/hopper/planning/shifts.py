@@ -13,7 +13,7 @@ class Shifts(NamedTuple):
 
 
 def shifts_of(gemm: Gemm, grid: Grid) -> Shifts:
-    """Any other product has one shift."""
+    """Gives the other ranks' tiles to early workers and this rank's to late ones. Only a scatter has late ones."""
     if not (gemm.exchange and gemm.exchange.scatters):
         return Shifts(grid.tiles, grid.workers, 0)
     late_tiles = grid.tiles // gemm.exchange.ranks

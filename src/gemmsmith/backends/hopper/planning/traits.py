@@ -179,7 +179,7 @@ def _heads_of(segments: Sequence[Gemm]) -> HeadForm | None:
 
 
 def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
-    """Segments share a kernel, so they must be alike.
+    """Says whether the kernel takes a joined Gemm whole. Segments share a kernel, so they must be alike.
 
     Under batch invariance, their count would decide the splits, and a batch whose rows do not merge would have its
     sums finished by `Reduce`, in another order.
@@ -204,7 +204,7 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
 
 
 def _can_adapt(base: Gemm, adapters: Sequence[Gemm]) -> bool:
-    """Adapters take the wgmma of a main loop that decodes codes into 16 bits."""
+    """Says whether adapters can share the base's accumulator. They need a main loop that decodes into 16 bits."""
     if not adapters:
         return True
     first, *others = {traits_of(adapter).operands for adapter in adapters}
@@ -240,7 +240,7 @@ def _swapped(traits: GemmTraits, varying_inputs: tuple[bool, ...]) -> GemmTraits
 
 
 def can_list(gemm: Gemm, batch_invariant: bool) -> bool:
-    """A list makes no copies, so a quantised product that needs one must run alone."""
+    """Says whether a Gemm can be a member of a list. A list makes no copies, so one that needs a copy cannot."""
     if not gemm.is_quantized:
         return True
     sides = "".join(must_dequantize(gemm, batch_invariant))

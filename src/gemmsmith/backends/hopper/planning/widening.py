@@ -23,7 +23,7 @@ def weights_of(gemm: Gemm) -> list[GemmTensor]:
 
 
 def can_widen(gemm: Gemm, mode: Mode) -> bool:
-    """The answer does not depend on M. It is no for groups and batches, whose weights each meet only some rows."""
+    """Says whether the weights could be widened, at any M. Those of groups and batches meet too few rows each."""
     a, b = gemm.operands[:2]
     if gemm.grouping or gemm.members or gemm.dequantized or mode.batch_invariant or not (a.format and a.format.is_fp8):
         return False

@@ -23,7 +23,7 @@ _THREADS = 256
 
 
 def _turns(layout: Layout) -> bool:
-    """If so, neighbouring threads take neighbouring lines, so that they still read neighbouring elements."""
+    """Says whether lines lie closer than their elements. Neighbouring threads then take neighbouring lines."""
     _, along, pitch = layout.line
     return pitch == 1 and along > 1
 

@@ -31,7 +31,7 @@ def sources_of(node: Quantize | QuantizeColumns) -> list[Source]:
 
 
 def rows_launch(node: Quantize) -> tuple[Launch, Any, int]:
-    """Also returns the numbers of `Arguments` in formats/regions.cuh, and the count of regions."""
+    """Returns the launch, the numbers of `Arguments` in formats/regions.cuh, and the count of regions."""
     (*batch, rows, columns), format = node.shape, node.format
     threads, team = _threads(format, node.top_k is not None)
     region = -(-rows // _MOST_SLABS) if format.block[0] == WHOLE else format.block[0], min(columns, format.block[1])
@@ -43,7 +43,7 @@ def rows_launch(node: Quantize) -> tuple[Launch, Any, int]:
 
 
 def columns_launch(node: QuantizeColumns) -> tuple[Launch, Any]:
-    """Also returns the numbers of `Arguments` in formats/quantize_columns.cu."""
+    """Returns the launch, and the numbers of `Arguments` in formats/quantize_columns.cu."""
     *batch, rows, columns = node.shape
     numbers = rows, columns, *node.strides, *node.scale_strides, node.is_gathered, node.has_rows
     padding = _TILE * VECTOR_BYTES + _TILE // PIECE * 2 * VECTOR_BYTES
@@ -61,6 +61,7 @@ def _threads(format: Format, combines: bool) -> tuple[int, int]:
 
 
 def types_of(values: torch.dtype, format: Format, codes: torch.dtype) -> dict[str, torch.dtype]:
+    """Returns the types that a kernel between values and codes is compiled for."""
     code, scale = format.codes.element_type(codes), format.scales.element_type(format.scale_dtype)
     return {"TYPE": values, "CODE": code, "SCALE": scale}
 

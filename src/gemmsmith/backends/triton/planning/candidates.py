@@ -137,7 +137,7 @@ def _variants(row: TileConfig, traits: GemmTraits, asked: Schedule, gpu: Gpu, mo
 
 
 def descriptor_choices(traits: GemmTraits, accumulators: int, gpu: Gpu) -> list[bool]:
-    """A small tile does not pay for making descriptors, and fp32 spills with them."""
+    """Lists whether to load by descriptors. A small tile does not pay for making them, and fp32 spills with them."""
     if accumulators < 128 * 128 or traits.dtype == "float32":
         return [False]
     return [True] if gpu.features.specializes_warps else [False, True]

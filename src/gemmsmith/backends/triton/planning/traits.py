@@ -41,7 +41,7 @@ class TensorTraits:
 
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """`scaling` says where its scales apply.
+    """An operand of the main loop. `scaling` says where its scales apply.
 
     "promoted": to each step's product. "exact": to E2M1 codes, exactly. "native": in the matrix instruction.
     "loaded": to every code, with a rounding, since its blocks do not run along K.
@@ -116,7 +116,7 @@ def must_dequantize(gemm: Gemm) -> dict[str, str]:
 
 
 def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
-    """With `native`, MX operands go to the block-scaled instruction. `can_be_native` says when."""
+    """Reduces a Gemm to its traits. With `native`, MX operands go to the block-scaled instruction."""
     members, segments, names, ragged = gemm.members or (gemm,), gemm.segments, gemm.names, gemm.ragged
     gathered = next((index for index, operand in enumerate(gemm.operands) if gemm.gathered_dimension(operand)), None)
     layouts = zip(*map(kernel_layouts, members), strict=True)
@@ -160,7 +160,10 @@ def traits_of(gemm: Gemm, features: Features, native: bool) -> GemmTraits:
 
 
 def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
-    """Segments share a kernel, so they must be alike. Under batch invariance, their count would decide the splits."""
+    """Says whether the kernel takes a joined Gemm whole. Segments share a kernel, so they must be alike.
+
+    Under batch invariance it takes none, since their count would decide the splits.
+    """
     axis, segments = gemm.segment_axis, gemm.segments
     if axis not in ("k", "n") or batch_invariant or gemm.batches > 1 or gemm.plain_dtype.itemsize != 2:
         return False
@@ -181,7 +184,7 @@ def _group_slots(groups: int) -> int:
 
 
 def can_be_native(gemm: Gemm, features: Features) -> bool:
-    """No chip multiplies a 16-bit operand by a block-scaled one."""
+    """Says whether the chip's block-scaled instruction can take the operands. All must have MX scales along K."""
     along_k = all(
         scales and scales.layout.dtype == E8M0 and scales.block[scales.side == "a"] == MX_BLOCK
         for scales in map(gemm.scales_of, gemm.operands)

@@ -44,7 +44,7 @@ class OperandCost(NamedTuple):
 
 
 class BlockCost(NamedTuple):
-    """It is in the caller's coordinates, and times are for one K step."""
+    """What one block's tile costs, in the caller's coordinates. Times are for one K step unless they say otherwise."""
 
     m: Numbers
     n: Numbers
@@ -84,7 +84,7 @@ class _Step(NamedTuple):
 
 
 def block_cost_of(config: KernelConfig, lines: tuple[Lines, Lines], rates: Rates) -> BlockCost:
-    """`lines` are those of the caller's a and b."""
+    """Works out a config's costs. `lines` are those of the caller's a and b."""
     (m, n, k), shared, teams = config.tile, config.shared, 2 if config.pipeline == "pingpong" else 1
     flops = config.tensors[1].dtype.itemsize * config.products * m * n * k * (3 if config.main_loop == "split" else 1)
     powers = {"fp8": rates.fp8_power, "mixed_input": rates.decoding_power, "split": rates.split_power}
@@ -169,7 +169,7 @@ def _drift(config: KernelConfig, step_us: Numbers, rates: Rates) -> Numbers:
 
 
 def _multiplying_us(config: KernelConfig, flops: int, warpgroups: int, rates: Rates) -> Numbers:
-    """`warpgroups` multiply at once."""
+    """Estimates the arithmetic of one K step, in which so many `warpgroups` multiply at once."""
     (m, n, k), warp_n = config.tile, config.warp_tile[1]
     if config.main_loop == "ieee":
         converted = 4 / config.warp_tile[0] + 1 / warp_n  # Values, for each multiply-add.
@@ -257,7 +257,7 @@ def _decoder_us(config: KernelConfig, rates: Rates) -> tuple[Numbers, Numbers]:
 
 
 def _has_e4m3_scales(config: KernelConfig) -> bool:
-    """There are twice as many as of E8M0, and each stage waits for them."""
+    """Says whether the scales are NVFP4's. There are twice as many as of E8M0, and each stage waits for them."""
     a, scales = config.tensors[0], config.scales[0]
     return a.dtype == E2M1 and not is_turned(a) and scales is not None and scales.dtype != E8M0
 

@@ -16,7 +16,7 @@ WARP_BITS = 5
 
 
 class SimtConfig(NamedTuple):
-    """It is in the caller's coordinates. The kernel is compiled only for a thread's tile, run and sums."""
+    """How threads are dealt, in the caller's coordinates. Only a thread's tile, run and sums are compiled in."""
 
     swap: bool  # Whether the kernel's m, whose tiles follow each other, is the caller's N.
     thread_tile: tuple[int, int]
@@ -48,7 +48,7 @@ class SimtConfig(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Warps exchange their sums there."""
+        """The shared memory in which warps exchange their sums."""
         return self.sum_bytes * self.sums * THREADS
 
 
