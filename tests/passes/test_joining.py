@@ -438,16 +438,16 @@ def test_what_only_resembles_rope_is_right_or_refused(reference, unlike):
 
 
 @pytest.mark.parametrize(
-    "scaled",
-    [lambda heads, root, gain: heads * root * gain, lambda heads, root, gain: heads * root.expand(4, 16)],
+    ("rows", "scaled"),
+    [(4, lambda heads, root, gain: heads * root * gain), (1, lambda heads, root, gain: heads * root.expand(4, 16))],
     ids=["by its gain", "by its factor"],
 )
-def test_a_norm_that_broadcasts_its_heads_is_refused(reference, scaled):
+def test_a_norm_that_broadcasts_its_heads_is_refused(reference, rows, scaled):
     def block(x, weight, gain, cos, sin):
         heads = x @ weight
         return half_split(scaled(heads, torch.rsqrt((heads * heads).mean(-1, keepdim=True) + 1e-6), gain), cos, sin)
 
-    shapes = (1, 8), (8, 16), (1, 1, 16), (4, 16), (4, 16)
+    shapes = (rows, 8), (8, 16), (1, 1, 16), (4, 16), (4, 16)
     with pytest.raises(ValueError, match=r"cannot fuse .* needs a finished sum"):
         gs.fuse(block)(*(reference.normal(*shape, dtype=torch.float32) for shape in shapes))
 

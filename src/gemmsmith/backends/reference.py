@@ -116,10 +116,8 @@ def _run(
 ) -> None:
     # A scale may take a code past fp32, and still leave the product inside it. Sums of int8 codes are exact.
     formats = [operand.format for operand in gemm.operands]
-    is_mx, is_int8 = (
-        any(format and format.is_mx for format in formats),
-        all(format and format.key == "int8" for format in formats),
-    )
+    is_mx = any(format and format.is_mx for format in formats)
+    is_int8 = all(format and format.key == "int8" for format in formats)
     exact = torch.float64 if is_mx or is_int8 else wide
     operands = {operand.name: values_of(gemm, named, operand, exact) for operand in gemm.operands}
     inputs = [view(named[tensor.name], tensor.layout, gemm.batch).to(wide) for tensor in gemm.inputs]

@@ -325,9 +325,8 @@ class Gemm:
     def in_precision(self, precision: str | None) -> "Gemm":
         if precision == self.precision:
             return self
-        return replace(
-            self, precision=precision, members=tuple(member.in_precision(precision) for member in self.members)
-        )
+        members = tuple(member.in_precision(precision) for member in self.members)
+        return replace(self, precision=precision, members=members)
 
     def with_operands(self, operands: Iterable[GemmTensor]) -> "Gemm":
         """Replaces the operands that have these names. One that no longer has a format loses its scales."""

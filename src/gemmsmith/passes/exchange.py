@@ -23,9 +23,8 @@ def with_exchange(lowered: Lowered, exchange: Exchange) -> Lowered | None:
 
 def _in_pieces(gemm: Gemm, exchange: Exchange) -> Gemm | None:
     is_plain = not (gemm.grouping or gemm.is_joined or gemm.is_empty) and len(gemm.products) == len(gemm.outputs) == 1
-    if not is_plain or any(
-        tensor.layout.partial or (tensor.side != "b" and tensor.block[0] > 1) for tensor in gemm.tensors
-    ):
+    spans_rows = any(tensor.layout.partial or (tensor.side != "b" and tensor.block[0] > 1) for tensor in gemm.tensors)
+    if not is_plain or spans_rows:
         return None
     if gemm.batch == (exchange.pieces,) and not exchange.scatters:
         return replace(gemm, exchange=exchange)

@@ -243,9 +243,8 @@ class _Lowering:
         return outputs[0] if node.operation == "combine" else outputs
 
     def _read_together(self, node: Node) -> list[Node]:
-        waiting = [
-            other for other in self._program.nodes if other.operation == "quantize" and other not in self._places
-        ]
+        nodes = self._program.nodes
+        waiting = [other for other in nodes if other.operation == "quantize" and other not in self._places]
         return quantizing.read_together(node, self._layout(node.arguments[0]), waiting)
 
     def _quantizing_columns(self, nodes: list[Node]) -> Placing:

@@ -44,10 +44,8 @@ def _with_rotations(program: Program) -> Program:
 def _with_norms_folded(program: Program) -> Program:
     dense = [node for node in program.nodes if node.operation == "product" and len(node.arguments) == 2]
     found = {node: scaled for node in dense if (scaled := row_scaled(node.arguments[0]))}
-    sums, operands = (
-        {node for scaled in found.values() for node in scaled.sums},
-        {scaled.value for scaled in found.values()},
-    )
+    sums = {node for scaled in found.values() for node in scaled.sums}
+    operands = {scaled.value for scaled in found.values()}
 
     def rule(builder: Builder, node: Node, copies: Mapping[Node, Node]) -> Node | None:
         if node in sums and node.arguments[0].is_pointwise:

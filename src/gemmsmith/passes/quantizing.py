@@ -78,9 +78,8 @@ def read_together(node: Node, layout: Strided, waiting: Sequence[Node]) -> list[
     if not has_local_scales(node.attribute) or min(layout.shape[-2:]) < 2 or 0 in layout.shape:
         return []
     other_way = node.attribute._replace(transposed=not node.attribute.transposed)
-    nodes = [node, *(other for other in waiting if (other.arguments, other.attribute) == (node.arguments, other_way))][
-        :2
-    ]
+    twins = [other for other in waiting if (other.arguments, other.attribute) == (node.arguments, other_way)]
+    nodes = [node, *twins[:1]]
     nodes.sort(key=lambda member: member.attribute.transposed != _is_column_major(layout))
     return nodes if nodes[-1].attribute.transposed != _is_column_major(layout) else []
 

@@ -16,6 +16,7 @@ from gemmsmith.planning.schedule import ScheduleError, unchecked_schedule
 
 WORKSPACE_LIMIT = 64 * MIB
 _HOPELESS = 2  # Times the best estimate.
+_SAME_KERNEL = 1.15  # What each better rival with the same kernel multiplies an estimate by.
 
 
 class Option(NamedTuple):
@@ -90,9 +91,8 @@ class Search(ABC):
         ranked, _ = self._ranked(self.options(count + 1))
         ranked = [rival for rival in ranked if rival.is_lean and rival.estimated_us < _HOPELESS * best.estimated_us]
         configs = [rival.option.config for rival in ranked]
-        costs = [
-            rival.estimated_us * 1.15 ** configs[:place].count(configs[place]) for place, rival in enumerate(ranked)
-        ]
+        repeats = [configs[:place].count(config) for place, config in enumerate(configs)]
+        costs = [rival.estimated_us * _SAME_KERNEL**earlier for rival, earlier in zip(ranked, repeats, strict=True)]
         plans = (self._plan_of(ranked[place]) for place in sorted(range(len(ranked)), key=costs.__getitem__))
         return list(islice((plan for plan in plans if plan.schedule != best.schedule), count))
 

@@ -75,10 +75,9 @@ def gemm_source(config: KernelConfig, epilogue: Graph, debug: bool = False) -> S
     operands = config.tensors[1::-1] if config.swap else config.tensors[:2]
     is_sum = config.segment_axis == "k" or config.adapters
     joining = "summed" if is_sum else "segments" if config.segment_axis else None
+    types = [operand.code or operand.dtype for operand in operands]
     name = gemm_name(
-        [config.main_loop]
-        if config.main_loop in PRECISIONS
-        else [operand.code or operand.dtype for operand in operands],
+        [config.main_loop] if config.main_loop in PRECISIONS else types,
         (*oriented(config.tile, config.swap), config.tile[2]),
         [operand.row_major for operand in operands],
         config.exchange.kind if config.exchange else config.grouping or joining,

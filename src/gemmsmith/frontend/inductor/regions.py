@@ -155,9 +155,8 @@ class Carving:
             return None
         if not all(map(self._reach.get, norm.products)) or self._ready_again(product, norm.nodes) >= region.number:
             return None
-        others = [
-            read for node in norm.nodes for read in tensor_arguments(node) if read not in (*norm.nodes, norm.source)
-        ]
+        inside = {*norm.nodes, norm.source}
+        others = [read for node in norm.nodes for read in tensor_arguments(node) if read not in inside]
         if any(self._ready[other] >= region.number and self._home.get(other) is not region for other in others):
             return None
         region.allowed.update(norm.nodes)
@@ -174,9 +173,7 @@ class Carving:
         inside = [argument for argument in arguments if self._home.get(argument) is region]
         if region.reach == Reach.ALL and self._place_rotation(node, region):
             return
-        if not inside or any(
-            self._ready[argument] == region.number and argument not in inside for argument in arguments
-        ):
+        if not inside or any(self._ready[read] == region.number and read not in inside for read in arguments):
             return
         if node.target is operator.getitem and graphs.is_product(inside[0]):
             return self._settle(node, region, is_final=not self._patterns.has_open_epilogue(node))
@@ -278,9 +275,7 @@ class Carving:
             return True
         before, waiting = set[fx.Node](), [node]
         while waiting:
-            fresh = {
-                earlier for earlier in tensor_arguments(waiting.pop()) if self._ready[earlier] == region.number
-            } - before
+            fresh = {read for read in tensor_arguments(waiting.pop()) if self._ready[read] == region.number} - before
             before |= fresh
             waiting += [earlier for earlier in fresh if not graphs.is_product(earlier)]
         is_all_that_is_used = all(user in before or user is node for earlier in before for user in earlier.users)

@@ -44,10 +44,8 @@ def kernels_for(call: RecordedCall, most_tokens: int) -> list[Kernel]:
     others = list(_at_other_counts(call, _token_symbols(call, recorded), most_tokens))
     resized = [plan for work in others for plan in work.plans]
     plans = [*recorded.plans, *_shortlisted(recorded.plans, resized, most_tokens), *resized]
-    nodes, asked = (
-        [node for work in (recorded, *others) for node in work.small],
-        from_text(call.program.schedule).backend,
-    )
+    nodes = [node for work in (recorded, *others) for node in work.small]
+    asked = from_text(call.program.schedule).backend
     kernels = [kernel for node in nodes for kernel in backends.small_kernels_of(node, call.gpu, asked)]
     return list(dict.fromkeys([*kernels, *(kernel for plan in plans for kernel in backends.kernels_of(plan))]))
 

@@ -191,9 +191,8 @@ class HopperSearch(Search):
             "tensormap_update": config.tensormap_update,
         }
         copies = [Launch(f"copy of {operand.side}") for operand in copied]
-        nbytes = grid.workers * config.map_slot_bytes + sum(
-            operand.layout.padded_bytes(gemm.batch) for operand in copied
-        )
+        nbytes = sum(operand.layout.padded_bytes(gemm.batch) for operand in copied)
+        nbytes += grid.workers * config.map_slot_bytes
         notes = [f"{why.format(operand.side)}, so it is first copied into padded lines" for operand in copied]
         if config.widens(gemm):
             copies = [Launch("widening of b")] * len(weights_of(gemm)) + copies

@@ -112,14 +112,8 @@ def fit_shared_memory(
 
     def with_ring(stages: int) -> Iterator[SharedMemory]:
         for epilogue in epilogues:
-            yield SharedMemory(
-                (*operands, *epilogue.tensors),
-                epilogue.store,
-                stages,
-                stage_bytes,
-                *epilogue[4:-1],
-                2 + bool(converted),
-            )
+            tensors, barriers = (*operands, *epilogue.tensors), 2 + bool(converted)
+            yield SharedMemory(tensors, epilogue.store, stages, stage_bytes, *epilogue[4:-1], barriers)
 
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     for modest in with_ring(least_stages):
