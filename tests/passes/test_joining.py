@@ -154,6 +154,15 @@ def test_so_do_the_gradients_of_their_input(backend, monkeypatch, widths, ranks,
         assert_same(x.grad, exact)
 
 
+@pytest.mark.parametrize("factor_shape", [(16,), (3, 1), (2, 3, 16)], ids=str)
+def test_an_adapter_s_factor_may_be_a_filled_tensor(reference, factor_shape):
+    def layer(x, weight, down, up):
+        return x @ weight + x @ down @ up * torch.full(factor_shape, 2.0, dtype=x.dtype)
+
+    tensors = [reference.integers(*shape).sign() for shape in ((2, 3, 8), (8, 16), (8, 4), (4, 16))]
+    assert_same(gs.fuse(layer)(*tensors), layer(*(tensor.double() for tensor in tensors)))
+
+
 def test_a_sum_is_found_through_reshapes(backend):
     def added(x, first, second, third, bias, rows):
         flat = x.flatten(0, 1)
@@ -426,6 +435,21 @@ def test_what_only_resembles_rope_is_right_or_refused(reference, unlike):
     else:
         for result, exact in zip(results, block(*(one.double() for one in tensors)), strict=True):
             assert_same(result, exact)
+
+
+@pytest.mark.parametrize(
+    ("rows", "scaled"),
+    [(4, lambda heads, root, gain: heads * root * gain), (1, lambda heads, root, gain: heads * root.expand(4, 16))],
+    ids=["by its gain", "by its factor"],
+)
+def test_a_norm_that_broadcasts_its_heads_is_refused(reference, rows, scaled):
+    def block(x, weight, gain, cos, sin):
+        heads = x @ weight
+        return half_split(scaled(heads, torch.rsqrt((heads * heads).mean(-1, keepdim=True) + 1e-6), gain), cos, sin)
+
+    shapes = (rows, 8), (8, 16), (1, 1, 16), (4, 16), (4, 16)
+    with pytest.raises(ValueError, match=r"cannot fuse .* needs a finished sum"):
+        gs.fuse(block)(*(reference.normal(*shape, dtype=torch.float32) for shape in shapes))
 
 
 def _caching(recording, x, weight, cache, positions):

@@ -1,6 +1,7 @@
 """How tensors lie in memory, without their addresses: `Strided` as PyTorch sees one, and `Layout` as a kernel does."""
 
 import math
+from collections.abc import Sequence
 from itertools import compress, pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from gemmsmith.formats.table import FOUR_BIT_TYPES
 
 VECTOR_BYTES = 16  # The widest access of a thread, and the alignment that TMA asks for.
 SECTOR_BYTES = 32  # Lines that start inside a sector of L2 load more slowly.
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # Those that GPU kernels take.
 PARTIAL_SIZE = 8
 ROW_SUM_SIZE = 64
 
@@ -19,6 +21,12 @@ def alignment_of(tensor: Tensor) -> int:
     """Returns that of the first element in bytes, up to VECTOR_BYTES."""
     real = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
     return math.gcd(tensor.data_ptr() if real else int(tensor.storage_offset()) * tensor.element_size(), VECTOR_BYTES)
+
+
+def meta_tensor(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int) -> Tensor:
+    """Returns a tensor with no memory, which starts `offset` elements into its storage."""
+    span = sum(max(0, size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty(offset + span + 1, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 
 class PartialReduction(NamedTuple):
@@ -31,6 +39,12 @@ class PartialReduction(NamedTuple):
     operation: str
     over_rows: bool
     divisor: int = 1  # Of the finished sum.
+
+    def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns the shape of the partial results of values of this shape. It is not for a "row_sum"."""
+        sizes, dimension = list(shape), -1 - self.over_rows
+        sizes[dimension] = -(-sizes[dimension] // PARTIAL_SIZE)
+        return tuple(sizes)
 
 
 class Strided(NamedTuple):

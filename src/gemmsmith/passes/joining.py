@@ -7,6 +7,7 @@ them would have, so all its tensors exist by then.
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -19,7 +20,41 @@ from gemmsmith.passes.steps import Allocate, Launch, Step, View, slots_read, wit
 _HEADS = "heads"  # The name of the output that passes through a Gemm's rotary.
 
 
+def with_lists_joined(steps: list[Step], can_list: Callable[[Gemm], bool]) -> list[Step]:
+    """Holds a list's members back, and runs them as one kernel when something needs the memory that one writes."""
+    if not any(isinstance(step, Launch) and step.list_key for step in steps):
+        return steps
+    result: list[Step] = []
+    held: dict[Any, tuple[list[Launch], set[int]]] = {}
+    root = _root_finder(steps)
+    for step in steps:
+        touched = set() if isinstance(step, View) else set(map(root, slots_read(step)))
+        result += [_as_list(held.pop(key)[0]) for key in list(held) if not held[key][1].isdisjoint(touched)]
+        if isinstance(step, Launch) and isinstance(step.kernel, Gemm) and step.list_key and can_list(step.kernel):
+            members, written = held.setdefault((step.list_key, step.kernel.list_kind, repr(step.scalars)), ([], set()))
+            members.append(step)
+            written.update(map(root, step.written))
+        else:
+            result.append(step)
+    return result + [_as_list(members) for members, _ in held.values()]
+
+
+def _as_list(members: list[Launch]) -> Launch:
+    kernels, tensors, written, scalars, quantized, _ = zip(*members, strict=True)
+    return Launch(Gemm.listing(kernels), sum(tensors, ()), sum(written, ()), scalars[0], sum(quantized, ()))
+
+
+def _root_finder(steps: Sequence[Step]) -> Callable[[int], int]:
+    """Returns a function from any slot to its *root*, the slot whose memory it shows."""
+    roots: dict[int, int] = {}
+    for step in steps:
+        if isinstance(step, View):
+            roots[step.slot] = roots.get(step.base, step.base)
+    return lambda slot: roots.get(slot, slot)
+
+
 def with_launches_joined(steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> list[Step]:
+    """Moves `Reduce` and `Rotary` kernels into epilogues, and joins Gemms that share `a`."""
     if not any(_is_dense(step) for step in steps) or sum(isinstance(step, Launch) for step in steps) < 2:
         return steps
     joiner = _Joiner(steps, outputs, can_join)
@@ -44,18 +79,12 @@ def _gemm(launch: Launch) -> Gemm:
 
 
 class _Joiner:
-    """A launch that has been joined to another leaves None in `steps`."""
+    """Joins launches in place. One that has been joined to another leaves None in `steps`."""
 
     def __init__(self, steps: list[Step], outputs: Sequence[int], can_join: Callable[[Gemm], bool]) -> None:
         self.steps: list[Step | None] = list(steps)
-        self._can_join, self._roots = can_join, dict[int, int]()
-        for step in steps:
-            if isinstance(step, View):
-                self._roots[step.slot] = self._root(step.base)
+        self._can_join, self._root = can_join, _root_finder(steps)
         self._outputs = set(map(self._root, outputs))
-
-    def _root(self, slot: int) -> int:
-        return self._roots.get(slot, slot)
 
     def _users(self) -> dict[int, list[int]]:
         """Lists, for the memory of each root, the steps that read or write it."""
@@ -66,11 +95,12 @@ class _Joiner:
         return users
 
     def _can_wait(self, launch: Launch, index: int, until: int) -> bool:
+        """Says whether the launch at `index` can move to `until`, because no step between uses what it writes."""
         users = self._users()
         return not any(index < user < until for slot in launch.written for user in users[self._root(slot)])
 
     def finish_in_readers(self, index: int, launch: Launch) -> None:
-        """Has each epilogue that reads the sums of rows add up their partial ones, of which it makes fewer."""
+        """Drops a `Reduce` of rows, if every epilogue that reads its result can add up the partial sums itself."""
         node, (partials, result) = launch.kernel, launch.tensors
         assert isinstance(node, Reduce)
         if (node.operation, node.dtype, node.shape[2]) != ("sum", torch.float32, 1) or result in self._outputs:
@@ -103,6 +133,7 @@ class _Joiner:
         return (launch._replace(kernel=gemm), layout) if self._can_join(gemm) else None
 
     def _finishing(self, index: int, result: int, partials: int, layout: Layout) -> Launch | None:
+        """Returns a launch with the partial sums as its input in place of their `result`, if it can take them."""
         launch = self.steps[index]
         if not (isinstance(launch, Launch) and _is_dense(launch)):
             return None
@@ -183,7 +214,7 @@ def _members(launch: Launch) -> list[Launch]:
 
 
 def _side_by_side(members: list[Launch]) -> Launch | None:
-    """One kernel serves them all, so where some finish heads, the others pass theirs through unchanged."""
+    """Joins launches as segments of N, if they are alike. Where some finish heads, the others copy theirs."""
     if size := next((rotary.form.size for member in members if (rotary := _gemm(member).rotary)), None):
         members = [member if _gemm(member).rotary else _passing(member, size) or member for member in members]
     gemms = [_gemm(member) for member in members]
@@ -199,6 +230,7 @@ def _side_by_side(members: list[Launch]) -> Launch | None:
 
 
 def _passing(launch: Launch, size: int) -> Launch | None:
+    """Gives a launch a rotary that changes nothing, so that it can share a kernel with those that have one."""
     gemm, output = _gemm(launch), _gemm(launch).outputs[-1]
     if output.layout.alignment < VECTOR_BYTES:
         return None

@@ -10,7 +10,8 @@ from gemmsmith.formats import packing
 from gemmsmith.formats.table import Format
 from gemmsmith.ir.builder import OWN_KERNEL
 from gemmsmith.ir.layout import VECTOR_BYTES, Strided
-from gemmsmith.ir.program import PRODUCTS, VIEWS, Node, Program, recurse
+from gemmsmith.ir.program import PRODUCTS, VIEWS, Node, Program
+from gemmsmith.ir.recursion import recurse
 
 CASTS = ("to_bfloat16", "to_float16", "to_float32", "copy", "detach")
 
@@ -56,7 +57,7 @@ class Layouts:
 
 
 def _layout_of(node: Node, argument: Strided | None) -> Strided:
-    """`argument` is the layout of the node's first argument."""
+    """Returns a node's layout. `argument` is that of its first argument, if it is a view or a plain cast."""
     if argument and node.operation in VIEWS and (seen := view_of(node, argument)):
         return seen[0]
     if argument and is_plain_cast(node):

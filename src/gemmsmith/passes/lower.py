@@ -8,20 +8,21 @@ import torch
 from gemmsmith.ir.epilogue import Graph, GraphBuilder
 from gemmsmith.ir.gemm import INDEX, OFFSETS, Gemm, Product, scales_name
 from gemmsmith.ir.kernels import Combine, Dequantize, HeadForm, Quantize, Route
-from gemmsmith.ir.layout import PARTIAL_SIZE, VECTOR_BYTES, PartialReduction, Strided
-from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, each, recurse, unfusable, viewed
+from gemmsmith.ir.layout import VECTOR_BYTES, PartialReduction, Strided
+from gemmsmith.ir.program import PRODUCTS, VIEWS, WRITES, Node, Program, ancestors, unfusable, viewed
+from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.passes import finishing, layouts, quantizing
 from gemmsmith.passes.describe import Quantized, describe
-from gemmsmith.passes.joining import with_launches_joined
+from gemmsmith.passes.joining import with_launches_joined, with_lists_joined
 from gemmsmith.passes.operands import Operands, operands_of, scales_as_input, scales_for_the_epilogue
 from gemmsmith.passes.partition import Kernel, Partition
 from gemmsmith.passes.printing import Printed, printed
-from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, with_lists_joined, without_unused
+from gemmsmith.passes.steps import HostScalar, Launch, Place, Script, Step, without_unused
 from gemmsmith.passes.sums import with_products_summed
 from gemmsmith.passes.views import at_sizes
 
-# Of one epilogue. The second is for a derivative's, which reads and writes a gradient for each tensor of the first.
-# A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
+# The most that one epilogue may have: in a user's function, and in any other program. The second leaves room for the
+# gradients of the first. A tensor takes about 180 bytes of a kernel's 32 KiB of arguments.
 EPILOGUE_LIMITS = {"input tensors": (64, 82), "output tensors": (16, 66), "numbers": (256, 768)}
 
 _LABELS = {"spread": "a bias for each row", "conjugate": "conjugation"}
@@ -60,9 +61,12 @@ class _Output(NamedTuple):
 
 
 def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[int], choices: Choices) -> Lowered:
-    """`inputs` has None for each that is a HostScalar. The members of a list are still a launch each."""
+    """Returns the steps of a program for inputs of these layouts. An input that is a HostScalar has None.
+
+    Nothing is joined yet, so each member of a list is a launch of its own.
+    """
     shapes = [layout.shape if layout else () for layout in inputs]
-    contiguous = [at in program.written and layouts.is_contiguous(one) for at, one in enumerate(inputs)]  # type: ignore[arg-type]
+    contiguous = [at in program.written and layouts.is_contiguous(layout) for at, layout in enumerate(inputs)]  # type: ignore[arg-type]
     sized = at_sizes(program, shapes, program.size_values(shapes, sizes), contiguous)
     sized = with_products_summed(sized) if choices.sums_products else sized
     outputs = zip(program.outputs, sized.outputs, strict=True)
@@ -71,6 +75,7 @@ def lower(program: Program, inputs: Sequence[Strided | None], sizes: Sequence[in
 
 
 def _partial_reduction(reduced: Node, kernel: Kernel) -> PartialReduction | None:
+    """Says what part of a "reduce" node the kernel's epilogue can do, if any."""
     dimensions, rank = reduced.attribute.dimensions, reduced.ndim
     if reduced.arguments[0].dtype.itemsize > 4 or not {rank - 1, rank - 2} & set(dimensions):
         return None
@@ -103,6 +108,7 @@ class _Lowering:
         return Lowered.of(without_unused(self._script.steps, slots), len(self._program.inputs), slots)
 
     def _output_slots(self, places: list[Place], promised: Sequence[Sequence[int]] | None) -> list[int]:
+        """Returns the outputs' slots. With `promised` strides, it copies any that lacks them or shares memory."""
         script, program = self._script, self._program
         owners = dict.fromkeys(range(len(program.inputs)), 2)  # How many outputs show each allocation.
         for index, (node, place) in enumerate(zip(program.outputs, places, strict=True)):
@@ -156,7 +162,7 @@ class _Lowering:
 
     def _is_made_by_halves(self, node: Node) -> bool:
         kernels = {self._partition.writer.get(half) for half in quantizing.halves_of(node)}
-        return len(kernels) == 1 and any(one and self._is_made_as_it_is_stored(node, one) for one in kernels)
+        return len(kernels) == 1 and any(kernel and self._is_made_as_it_is_stored(node, kernel) for kernel in kernels)
 
     # Nodes that no kernel computes.
 
@@ -220,7 +226,7 @@ class _Lowering:
 
     def _launching(self, node: Node) -> Placing:
         """Places the result of a small kernel."""
-        script, sums = self._script, node if node.operation == "combine" else quantizing.own_sums(node)
+        script, sums = self._script, node if node.operation == "combine" else quantizing.quantized_combine(node)
         inputs = yield from each(sums.arguments[::2] if sums else node.arguments)
         if node.operation == "quantize" and node.attribute.transposed:
             inputs = [script.view(inputs[0], inputs[0].layout.transposed, 0)]
@@ -233,11 +239,12 @@ class _Lowering:
             kernel = Combine(last.shape[0], last.shape[1], first.shape[1], first.dtype, first.alignment)
         else:
             kernel = quantizing.kernel_for_rows(node, first.alignment, last.shape[1] if sums else None)
-        outputs = self._launched(kernel, inputs)
+        outputs = script.launch(kernel, inputs, self._allocate_outputs(kernel))
         return outputs[0] if node.operation == "combine" else outputs
 
     def _read_together(self, node: Node) -> list[Node]:
-        waiting = [one for one in self._program.nodes if one.operation == "quantize" and one not in self._places]
+        nodes = self._program.nodes
+        waiting = [other for other in nodes if other.operation == "quantize" and other not in self._places]
         return quantizing.read_together(node, self._layout(node.arguments[0]), waiting)
 
     def _quantizing_columns(self, nodes: list[Node]) -> Placing:
@@ -246,7 +253,7 @@ class _Lowering:
         self._places.update(zip(nodes, quantizing.quantized_columns(self._script, nodes, values, index), strict=True))
 
     def _rotating(self, value: Node, target: Place, positions: Place | None = None) -> Placing:
-        """Writes a "rotary" node, or any other heads as they are."""
+        """Has a `Rotary` kernel write `value` into `target`. Unless that is a "rotary" node, it only copies."""
         is_fresh = value.operation == "rotary" and value not in self._places
         places = yield from each(value.arguments if is_fresh else [value])
         form, epsilon = value.attribute if is_fresh else (HeadForm(value.shape[-1]), 0.0)
@@ -270,14 +277,8 @@ class _Lowering:
         shape = (*batch, columns, rows) if decoding.transposed else node.shape
         strides = tuple(part.layout.layer_strides or (0, 0, 0) for part in parts)
         kernel = Dequantize(shape, node.dtype, decoding.row, decoding.block, parts[0].layout.dtype, strides)
-        (values,) = self._launched(kernel, parts)
+        (values,) = script.launch(kernel, parts, self._allocate_outputs(kernel))
         return script.contiguous(script.view(values, values.layout.transposed, 0)) if decoding.transposed else values
-
-    def _launched(self, kernel: Route | Combine | Quantize | Dequantize, inputs: list[Place]) -> list[Place]:
-        outputs = self._allocate_outputs(kernel)
-        written = tuple(place.slot for place in outputs)
-        self._script.steps.append(Launch(kernel, (*(place.slot for place in inputs), *written), written))
-        return outputs
 
     def _allocate_outputs(self, kernel: Route | Combine | Quantize | Dequantize) -> list[Place]:
         formats = {1: kernel.format} if isinstance(kernel, Quantize) else {}
@@ -318,10 +319,9 @@ class _Lowering:
             return self._part(target, target.arguments.index(node))
         if target.operation == "store":
             return self._place(target.arguments[1])  # type: ignore[no-any-return]
-        partial, shape = _partial_reduction(target, kernel), list(node.shape)
-        if partial:
-            shape[-1 - partial.over_rows] = -(-shape[-1 - partial.over_rows] // PARTIAL_SIZE)
-        place = self._script.allocate(Strided.fresh(tuple(shape), torch.promote_types(node.dtype, torch.float32)))
+        partial = _partial_reduction(target, kernel)
+        shape = partial.shape_for(node.shape) if partial else node.shape
+        place = self._script.allocate(Strided.fresh(shape, torch.promote_types(node.dtype, torch.float32)))
         strides = tuple(place.layout.broadcast_strides(len(shape)))
         return place.seen_as(shape=node.shape, strides=strides, partial=partial)
 
@@ -334,7 +334,7 @@ class _Lowering:
         scalars: list[Any] = []
 
         def read(place: Place) -> int:
-            """Both halves of a gate over one weight have their own slice of a value that is the same along a row."""
+            """Returns the leaf of an input. Views that lie alike share one, as two slices of a broadcast value do."""
             same = [at for at, other in enumerate(inputs) if (other.start, other.layout) == (place.start, place.layout)]
             if not same:
                 inputs.append(place)
@@ -366,6 +366,7 @@ class _Lowering:
         return Operands({name: place.layout for name, place in places.items()}, [Product("a", "b")], places)
 
     def _emit(self, kernel: Kernel, outputs: dict[_Output, None]) -> None:
+        """Adds the launch of a kernel's Gemm, after the steps that its tensors need."""
         nodes = [output.node for output in outputs]
         epilogue, read, scalars = self._epilogue(kernel, nodes)
         for (what, limits), used in zip(EPILOGUE_LIMITS.items(), (read, outputs, scalars), strict=True):

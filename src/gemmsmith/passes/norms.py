@@ -79,27 +79,30 @@ def _sums_behind(value: Node) -> list[Node]:
 
 
 def row_scaled(operand: Node) -> RowScaled | None:
-    keeps_rows = operand.operation == "reshape" and operand.arguments[0].shape[-1:] == operand.shape[-1:]
-    value = operand.arguments[0] if keeps_rows else operand
+    """Takes an operand apart into the factors that follow from its rows' sums and the rest, if it has both."""
+    value = operand.arguments[0] if operand.regroups_rows else operand
     if value.ndim < 2 or value.shape[-1] == 1 or not value.is_pointwise:
         return None
     factors = _factors_of(value)
-    of_rows = [one for one in factors if one.node.shape[-1:] == (1,) and _sums_behind(one.node)]
-    others = [one for one in factors if one not in of_rows]
-    sums = list(dict.fromkeys(node for one in of_rows for node in _sums_behind(one.node)))
+    of_rows = [factor for factor in factors if factor.node.shape[-1:] == (1,) and _sums_behind(factor.node)]
+    others = [factor for factor in factors if factor not in of_rows]
+    sums = list(dict.fromkeys(node for factor in of_rows for node in _sums_behind(factor.node)))
     are_row_sums = all(
         node.attribute.step == "sum"
         and node.attribute.dimensions == (value.ndim - 1,)
         and node.arguments[0].shape == value.shape
         for node in sums
     )
-    is_ready = not any(_sums_behind(one.node) for one in others)  # That of a centred norm is not.
-    has_rows = any(one.node.shape == value.shape and not one.divides for one in others)
+    is_ready = not any(_sums_behind(factor.node) for factor in others)  # That of a centred norm is not.
+    has_rows = any(factor.node.shape == value.shape and not factor.divides for factor in others)
     return RowScaled(value, of_rows, others, sums) if sums and are_row_sums and is_ready and has_rows else None
 
 
 def can_fold(product: Node, found: RowScaled) -> bool:
-    """In fp16, a value times a gain may leave the range that both it and the normalised value are in."""
+    """Says whether the rows' factors may move after the product.
+
+    In fp16 they may not if there is a gain, since the value times the gain could overflow without them.
+    """
     (a, b), (first, *gains) = product.arguments, found.others
     return b.ndim == 2 and (a.dtype != torch.float16 or (not gains and in_dtype(first.node, a.dtype) is not None))
 
@@ -113,9 +116,9 @@ def folded(builder: Builder, product: Node, found: RowScaled, copies: Mapping[No
             value = builder.apply("div" if divides else "mul", value, copies[node], dtype=dtype)
         return value
 
-    first = next(one for one in found.others if one.node.shape == shape and not one.divides)
+    first = next(factor for factor in found.others if factor.node.shape == shape and not factor.divides)
     start = in_dtype(first.node, a.dtype) or first.node
-    unscaled = multiplied(copies[start], [one for one in found.others if one is not first], a.dtype)
+    unscaled = multiplied(copies[start], [factor for factor in found.others if factor is not first], a.dtype)
     if unscaled.dtype != a.dtype or unscaled.is_pointwise:
         unscaled = builder.apply("copy", unscaled, dtype=a.dtype, attribute=OWN_KERNEL)
     result = builder.product(builder.reshape(unscaled, a.shape), b, product.dtype, options=product.attribute)
@@ -124,6 +127,7 @@ def folded(builder: Builder, product: Node, found: RowScaled, copies: Mapping[No
 
 
 def normed(value: Node) -> Normed | None:
+    """Returns the parts of an RMSNorm over the last dimension, if the value is one."""
     factors = _factors_of(value)
     roots = [root for factor in factors if (root := _root_mean_square(*factor))]
     if len(roots) != 1:
@@ -133,6 +137,8 @@ def normed(value: Node) -> Normed | None:
     gains = [node for node, _ in rest if node.ndim and node.shape == (*[1] * (node.ndim - 1), value.shape[-1])]
     gains = [node for node in gains if node not in sources]
     if len(sources) != 1 or len(gains) > 1 or len(rest) > 1 + len(gains) or any(divides for _, divides in rest):
+        return None
+    if sources[0].shape != value.shape:  # A factor broadcasts it, and a kernel keeps the shape of its heads.
         return None
     return Normed(sources[0], gains[0] if gains else None, epsilon)
 

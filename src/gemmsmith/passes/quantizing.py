@@ -14,7 +14,7 @@ from gemmsmith.ir.layout import VECTOR_BYTES, Strided
 from gemmsmith.ir.program import Cut, Encoding, Node
 from gemmsmith.passes.layouts import sliced
 from gemmsmith.passes.partition import Kernel
-from gemmsmith.passes.steps import Launch, Place, Script
+from gemmsmith.passes.steps import Place, Script
 
 
 def has_local_scales(encoding: Encoding) -> bool:
@@ -55,7 +55,7 @@ def share_of(script: Script, parts: list[Place], node: Node, values: Node) -> li
     return shares
 
 
-def own_sums(node: Node) -> Node | None:
+def quantized_combine(node: Node) -> Node | None:
     """Returns the "combine" that a node quantises, if one kernel can do both."""
     sums = node.arguments[0]
     is_fit = node.operation == "quantize" and sums.operation == "combine" and sums.dtype == torch.float32
@@ -78,8 +78,9 @@ def read_together(node: Node, layout: Strided, waiting: Sequence[Node]) -> list[
     if not has_local_scales(node.attribute) or min(layout.shape[-2:]) < 2 or 0 in layout.shape:
         return []
     other_way = node.attribute._replace(transposed=not node.attribute.transposed)
-    nodes = [node, *(one for one in waiting if (one.arguments, one.attribute) == (node.arguments, other_way))][:2]
-    nodes.sort(key=lambda one: one.attribute.transposed != _is_column_major(layout))
+    twins = [other for other in waiting if (other.arguments, other.attribute) == (node.arguments, other_way)]
+    nodes = [node, *twins[:1]]
+    nodes.sort(key=lambda member: member.attribute.transposed != _is_column_major(layout))
     return nodes if nodes[-1].attribute.transposed != _is_column_major(layout) else []
 
 
@@ -95,8 +96,7 @@ def quantized_columns(script: Script, nodes: Sequence[Node], values: Place, inde
     shape = (*index.layout.shape, shape[1]) if index else shape
     kernel = QuantizeColumns(shape, dtype, format, code_dtype, strides[:2], alignment, len(nodes) > 1, bool(index))
     places = [script.allocate(layout, format if at % 2 else None) for at, layout in enumerate(kernel.outputs)]
-    written, read = tuple([place.slot for place in places]), [values.slot, index.slot] if index else [values.slot]
-    script.steps.append(Launch(kernel, (*read, *written), written))
+    script.launch(kernel, [values, index] if index else [values], places)
     return [places[:2], places[2:]][: len(nodes)]
 
 

@@ -12,6 +12,7 @@ import torch
 
 from gemmsmith.ir.builder import Builder, rewritten
 from gemmsmith.ir.gemm import MOST_SEGMENTS
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.ir.program import ORDINARY, Node, Program
 from gemmsmith.ir.sizes import Shape
 from gemmsmith.passes.operands import scales_for_the_epilogue
@@ -53,12 +54,12 @@ def with_products_summed(program: Program) -> Program:
 
 
 def can_be_summed(node: Node) -> bool:
-    """A product cannot if a scale is applied after it, since that would scale the other terms too."""
+    """Says whether a node is a product that can share an accumulator. A scale after it would scale all the terms."""
     if node.operation != "product" or len(node.arguments) > 2 or node.attribute.list_key:
         return False
     a, b = node.arguments
     has_late_scales = scales_for_the_epilogue(a, 0) or scales_for_the_epilogue(b, 1)
-    return a.dtype in (torch.bfloat16, torch.float16, torch.float32) and b.ndim == 2 and not has_late_scales
+    return a.dtype in FLOAT_DTYPES and b.ndim == 2 and not has_late_scales
 
 
 def _terms_of(total: Node, uses: Mapping[Node, int], through_reshapes: bool) -> tuple[list[_Term], list[Node]]:
@@ -87,7 +88,7 @@ def _part_of(whole: _Term, node: Node) -> _Term | None:
 
 
 def _can_be_reshaped(term: _Term) -> bool:
-    """Otherwise it would have to be stored first, or its codes would."""
+    """Says whether a term can take the sum's shape without being stored first, or having its codes stored."""
     node = term.product
     has_codes = node.operation == "product" and node.arguments[0].is_quantized
     return term.shape == node.shape or not (node.is_pointwise or has_codes)
@@ -128,17 +129,16 @@ def _has_a_movable_factor(term: Node) -> bool:
     if term.operation != "mul" or [node.operation for node in term.arguments] != ["product", "number"]:
         return False
     operand = term.arguments[0].arguments[0]
-    return operand.dtype == torch.bfloat16 and _before_reshape(operand).operation == "product"
-
-
-def _before_reshape(node: Node) -> Node:
-    return node.arguments[0] if node.operation == "reshape" else node
+    return operand.dtype == torch.bfloat16 and operand.before_reshape.operation == "product"
 
 
 def _summed(builder: Builder, terms: list[Node], total: Node) -> Node:
     operands: list[Node] = []
     for term in terms:
-        a, b = (term if term.operation == "product" else term.arguments[0]).arguments
-        scaled = a if term.operation == "product" else builder.apply("mul", _before_reshape(a), term.arguments[1])
-        operands += builder.reshape(scaled, (*total.shape[:-1], a.shape[-1])), b
+        product, factor = (term, None) if term.operation == "product" else term.arguments
+        a, b = product.arguments
+        shape = (*total.shape[:-1], a.shape[-1])
+        if factor:  # It may have a shape, which fits the product and not the operand.
+            a = builder.apply("mul", a.before_reshape, builder.number(factor.attribute, (), factor.dtype))
+        operands += builder.reshape(a, shape), b
     return builder.node("products", operands, total.shape, total.dtype, ORDINARY)

@@ -19,20 +19,9 @@ from typing import Any
 import torch
 
 from gemmsmith.formats.table import WHOLE
-from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit, is_transposition
-from gemmsmith.ir.program import (
-    ORDINARY,
-    VIEWS,
-    Cut,
-    Encoding,
-    Node,
-    ProductOptions,
-    Program,
-    ancestors,
-    each,
-    recurse,
-    viewed,
-)
+from gemmsmith.ir.builder import OWN_KERNEL, Builder, check_limit
+from gemmsmith.ir.program import ORDINARY, VIEWS, Cut, Encoding, Node, ProductOptions, Program, ancestors, viewed
+from gemmsmith.ir.recursion import each, recurse
 from gemmsmith.ir.sizes import Shape, Values, substitute
 from gemmsmith.passes.patterns import with_patterns_replaced
 from gemmsmith.passes.quantizing import has_local_scales
@@ -84,9 +73,10 @@ def _parts_of_joined_projections(program: Program) -> set[Node]:
 
 
 class _ViewMover(Builder):
-    """A node's *anchor* is the position of the product that it is a pointwise function of, perhaps through views.
+    """A builder that moves views as it makes nodes.
 
-    It is that of the latest product if there are several, and -1 if there is none.
+    A node's *anchor* is the position of the product that it is a pointwise function of, perhaps through views. It is
+    that of the latest product if there are several, and -1 if there is none.
     """
 
     def __init__(self) -> None:
@@ -125,7 +115,7 @@ class _ViewMover(Builder):
         if joined := self._joined_halves(arguments, shape):
             parts = [[part if value is joined else value for value in arguments] for part in joined.arguments]
             return self.assemble(
-                [self.apply(operation, *one, dtype=dtype) for one in parts], joined.attribute, shape, dtype
+                [self.apply(operation, *half, dtype=dtype) for half in parts], joined.attribute, shape, dtype
             )
         anchor = max([self._anchor(value) for value in arguments if value.shape == shape], default=-1)
         if anchor >= 0:
@@ -219,7 +209,7 @@ class _ViewMover(Builder):
         return (view is not value and value.is_quantized and self._rows_of_codes(value, cut)) or view
 
     def assemble(self, parts: Sequence[Node], cuts: Sequence[Cut], shape: Shape, dtype: torch.dtype) -> Node:
-        """Leaves only those that kernels can write in place: of one part, or of parts that cover the whole."""
+        """Makes only nodes that kernels can write in place: of one part, or of parts that cover the whole."""
         if len(parts) == 2 and cuts[1].start < cuts[0].start:
             parts, cuts = parts[::-1], cuts[::-1]
         if len(parts) > 1 and not _cover(cuts, shape[cuts[0].dimension]):
@@ -262,8 +252,7 @@ class _ViewMover(Builder):
                 return self.number(value.attribute, view.shape, value.dtype)
             if value.is_pointwise and self._anchor(value) in (anchor, -1):
                 return self.apply(value.operation, *(yield from each(value.arguments)), dtype=value.dtype)
-            keeps_rows = value.operation == "reshape" and value.arguments[0].shape[-1:] == value.shape[-1:]
-            if keeps_rows and self._anchor(value) == anchor:
+            if value.regroups_rows and self._anchor(value) == anchor:
                 return self.reshape((yield value.arguments[0]), view.shape)
             return view
 
@@ -294,11 +283,10 @@ class _ViewMover(Builder):
         if encoding.row.is_for_weights or fixed_scale:
             return super().quantize(value, encoding, *fixed_scale)
         base = value.arguments[0] if value.operation in ("reshape", "permute") and value in self._anchors else value
-        is_turned = value.operation == "permute" and is_transposition(value.attribute)
-        if is_turned and (base is not value or has_local_scales(encoding)):  # An epilogue can quantise columns too.
+        # An epilogue can quantise columns too.
+        if value.is_transpose and (base is not value or has_local_scales(encoding)):
             return super().quantize(value.arguments[0], encoding._replace(transposed=True))
-        keeps_rows = value.operation == "reshape" and base.ndim > 1 and base.shape[-1] == value.shape[-1]
-        if base is value or not keeps_rows or encoding.row.block[0] > 1:
+        if base is value or base.ndim < 2 or not value.regroups_rows or encoding.row.block[0] > 1:
             return super().quantize(value, encoding)
         return [self.reshape(part, (*value.shape[:-1], part.shape[-1])) for part in self.quantize(base, encoding)]
 

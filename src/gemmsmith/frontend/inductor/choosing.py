@@ -6,8 +6,9 @@ import torch
 from torch import fx
 
 from gemmsmith.frontend.inductor import graphs
-from gemmsmith.frontend.inductor.calls import Call, hint, stand_in
+from gemmsmith.frontend.inductor.calls import Call
 from gemmsmith.frontend.inductor.graphs import name_of, value_of
+from gemmsmith.frontend.inductor.hints import hint, stand_in
 from gemmsmith.frontend.inductor.regions import Region
 from gemmsmith.ir.gemm import Gemm
 from gemmsmith.ir.layout import dtype_name
@@ -32,7 +33,7 @@ def expected_loss(product: fx.Node, gpu: Gpu) -> str | None:
     if name_of(product) == graphs.OURS:
         return None
     a, b = (stand_in(value_of(operand)) for operand in graphs.operands_of(product))
-    if not gpu.backends or all(name in dict(gpu.missing) for name in gpu.backends):
+    if not gpu.usable_backends:
         return f"gemmsmith has no kernels for the {gpu.name}"
     if a.dtype == torch.float64 or (a.dtype == torch.float32 and not gpu.runs_hopper):
         return f"PyTorch's kernels for {dtype_name(a.dtype)} are faster"

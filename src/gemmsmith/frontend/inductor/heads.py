@@ -111,12 +111,12 @@ def _is_a_head(linear: Any) -> bool:
     if any(is_dtensor(tensor) or tensor.is_nested for tensor in tensors) or not is_plain(x):
         return False
     classes = weight.shape[0]
-    is_a_layer = weight.ndim == 2 and all(one.ndim == 1 for one in bias)
+    is_a_layer = weight.ndim == 2 and all(vector.ndim == 1 for vector in bias)
     return is_a_layer and isinstance(classes, int) and 0 < classes <= MOST_CLASSES
 
 
 def _can_move(head: fx.Node, loss: fx.Node) -> bool:
-    """The product moves to the loss, so nothing between may change its operands, or the autocast and grad modes."""
+    """Says whether the head can move to its loss: nothing between may change its operands, autocast or grad mode."""
     node = head.next
     while node is not loss and (_is_a_view(node) or node.target in ("size", F.pad)):
         node = node.next

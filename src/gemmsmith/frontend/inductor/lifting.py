@@ -20,6 +20,7 @@ from gemmsmith.frontend.inductor.graphs import name_of, value_of
 from gemmsmith.frontend.operator import program_of
 from gemmsmith.frontend.recording import Recording
 from gemmsmith.frontend.tracer.arithmetic import SPELLINGS
+from gemmsmith.ir.layout import FLOAT_DTYPES
 from gemmsmith.ir.program import Cut, Decoding, Node
 from gemmsmith.ir.sizes import Shape, Size, compute, substitute, symbol
 from gemmsmith.passes.norms import without_casts
@@ -31,7 +32,7 @@ POINTWISE = {
     *("full", "scalar_tensor", graphs.CAST),
 }
 
-_EPILOGUE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.bool)
+_EPILOGUE_DTYPES = (*FLOAT_DTYPES, torch.bool)
 _SYMPY_OPERATIONS = {"Add": "add", "Mul": "mul", "FloorDiv": "floordiv"}
 
 
@@ -56,7 +57,7 @@ def fold_size(expression: Any, known: Callable[[Any], Any], apply: Callable[...,
 
 
 class Lifter(Recording):
-    """`values` has the node, or the list of nodes, that each of the graph's has become."""
+    """Builds a program from a graph. `values` has the node, or the list of nodes, that each of the graph's became."""
 
     def __init__(self) -> None:
         super().__init__((), _never, concrete=False)
@@ -83,14 +84,14 @@ class Lifter(Recording):
         self.values[node] = self.input(f"t{len(self.inputs)}", shape, value_of(node).dtype)
 
     def lift(self, node: fx.Node) -> Any:
-        """Its arguments must have values. Raises `Unliftable` if it cannot have one."""
+        """Lifts a node whose arguments have values already, or raises `Unliftable`."""
         name, tensors = name_of(node), [value_of(argument) for argument in (node, *node.all_input_nodes)]
         rule = _RULES.get(name, _pointwise if name in POINTWISE else None)
         if rule is None or len({tensor.device for tensor in tensors if isinstance(tensor, Tensor)}) > 1:
             raise Unliftable(f"gemmsmith has no {name} with these arguments")
         try:
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._argument)
-            lifted = rule(self, node, *[list(one) if isinstance(one, list) else one for one in args], **kwargs)
+            lifted = rule(self, node, *[list(arg) if isinstance(arg, list) else arg for arg in args], **kwargs)
         except Unliftable:
             raise
         except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -127,7 +128,7 @@ def _pointwise(lifter: Lifter, node: fx.Node, *args: Any, **kwargs: Any) -> Node
 
 
 def _shortened(lifter: Lifter, value: Node) -> Node:
-    """Inductor takes activations apart. These put back what an epilogue has in fewer instructions."""
+    """Puts together again the activations that Inductor took apart, for which an epilogue needs fewer instructions."""
     if value.operation == "div" and (exponential := _plus_one(value.arguments[1], "exp")):
         (negated,), above = exponential.arguments, value.arguments[0]
         if negated.operation == "neg" and negated.arguments == (above,):
@@ -265,7 +266,7 @@ def _inlined(
 
 
 def _spelled(lifter: Lifter, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
-    if value_of(node).dtype not in _EPILOGUE_DTYPES[:3]:
+    if value_of(node).dtype not in FLOAT_DTYPES:
         raise Unliftable("an epilogue has only floats of 16 and 32 bits")
     return SPELLINGS[name_of(node)](lifter, *args, **kwargs)
 

@@ -22,7 +22,7 @@ def is_residual(node: fx.Node) -> bool:
 
 
 def widen_residuals(graph: fx.Graph, is_ours: Callable[[fx.Node], bool]) -> None:
-    """A sum that something reads from memory stays as it is, since Inductor would round it too."""
+    """Computes each residual sum in fp32. One that is read from memory is not kept wide, as in Inductor."""
     streams: dict[fx.Node, fx.Node] = {}
     for node in [*filter(_is_narrow_sum, graph.nodes)]:
         goes_on = len(node.users) > 1 and any(map(_is_narrow_sum, node.users)) and not graphs.is_read_from_memory(node)
@@ -51,9 +51,9 @@ def _is_from_a_product(node: fx.Node, is_ours: Callable[[fx.Node], bool], depth:
         return is_ours(node)
     if name_of(node) not in ("add", "mul", "getitem", graphs.CAST) or not depth:
         return False
-    widths = [one.shape[-1] for one in map(value_of, arguments) if isinstance(one, Tensor) and one.ndim > 1]
+    widths = [term.shape[-1] for term in map(value_of, arguments) if isinstance(term, Tensor) and term.ndim > 1]
     has_factor = any(isinstance(width, int) and width == 1 for width in widths)
-    return not has_factor and any(_is_from_a_product(one, is_ours, depth - 1) for one in arguments)
+    return not has_factor and any(_is_from_a_product(term, is_ours, depth - 1) for term in arguments)
 
 
 def _widened(node: fx.Node) -> fx.Node:

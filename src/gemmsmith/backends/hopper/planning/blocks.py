@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 
 def config_of(axes: Axes, tile: Tile, stages: int | None, cluster: tuple[int, int], sharing: Sharing) -> KernelConfig:
-    """Raises if it cannot run."""
+    """Completes a tile into a config, or raises if it cannot run."""
     asked, traits = axes.asked, axes.both_traits[tile.swap]
     direct = oriented(tile.sides, tile.swap)[1] <= _DIRECT_COLUMNS or sharing.reduction in SECOND_KERNEL_REDUCTIONS
     store = asked.store or ("direct" if direct and not asked.tile and not traits.bundled_outputs else None)
@@ -111,7 +111,7 @@ def is_cramped(config: KernelConfig, traits: GemmTraits) -> bool:
         return True  # As in the gradient of experts' gate.
     if m == 192 and accumulators >= 96 and any(operand.access == "dequantized" for operand in traits.operands):
         return True
-    by_registers = any(one.access == "threads" and one.vector_bytes < 4 for one in config.tensors[:2])
+    by_registers = any(operand.access == "threads" and operand.vector_bytes < 4 for operand in config.tensors[:2])
     if by_registers and 0 < config.threads.producer_registers < 120:
         return True  # With few loads in flight, a list took over three times as long.
     spare = config.threads.consumer_registers - held_registers(config.warp_tile, traits)

@@ -24,6 +24,7 @@ from gemmsmith.backends.hopper.planning.space import Space
 from gemmsmith.backends.hopper.planning.traits import GemmTraits, aligned_traits, both_traits_of
 from gemmsmith.backends.hopper.planning.widening import MOST_DECODED_ROWS, can_widen, weights_of, widened
 from gemmsmith.planning.extent import Extent, Tiling
+from gemmsmith.planning.gpus import GPUS
 from gemmsmith.planning.grid import Footprint, Grid, Raster
 from gemmsmith.planning.invariance import with_fixed_order
 from gemmsmith.planning.limits import INDEX_LIMIT, check_copy
@@ -31,6 +32,8 @@ from gemmsmith.planning.plan import Launch, Plan, Request, after_dequantizing
 from gemmsmith.planning.schedule import ON_CHIP_REDUCTIONS, Schedule, ScheduleError
 from gemmsmith.planning.search import Details, Option, Search
 from gemmsmith.planning.shortlist import Band, band_of, bands_up_to, rounded, without_tokens
+
+_WAVE_SMS = GPUS["h100"].sm_count  # Bands are sized for this many, on any Hopper.
 
 
 def best_plan(request: Request) -> Plan:
@@ -107,7 +110,7 @@ class HopperSearch(Search):
         return self._can_widen and tokens > MOST_DECODED_ROWS
 
     def _precision_at(self, tokens: int) -> str | None:
-        """It changes only between a shortlist's points, but for a single token."""
+        """Returns the precision at a token count. Counts that round alike have one, but for a single token."""
         size = rounded(tokens) if tokens > 1 else 1
         return precision_of(self.request, self._sizes.resized(self.request.gemm.token_axis, size))
 
@@ -188,18 +191,20 @@ class HopperSearch(Search):
             "tensormap_update": config.tensormap_update,
         }
         copies = [Launch(f"copy of {operand.side}") for operand in copied]
-        nbytes = grid.workers * config.map_slot_bytes + sum(one.layout.padded_bytes(gemm.batch) for one in copied)
+        nbytes = sum(operand.layout.padded_bytes(gemm.batch) for operand in copied)
+        nbytes += grid.workers * config.map_slot_bytes
         notes = [f"{why.format(operand.side)}, so it is first copied into padded lines" for operand in copied]
         if config.widens(gemm):
             copies = [Launch("widening of b")] * len(weights_of(gemm)) + copies
             nbytes += sum(part.layout.bytes(gemm.batch) for part in widened(gemm).tensors if part.side == "b")
             notes.append(f"b is first widened into FP8, exactly, because there are over {MOST_DECODED_ROWS} rows")
+        shifts = shifts_of(gemm, grid)
         return Details(
             raster,
             fields,
             Launch(
                 "gemm",
-                sum(shifts_of(gemm, grid)[1:]) * size,
+                (shifts.early_workers + shifts.late_workers) * size,
                 config.threads.total,
                 size,
                 config.shared.bytes,
@@ -214,7 +219,7 @@ class HopperSearch(Search):
 def _raster(config: KernelConfig, grid: Grid, asked: Schedule) -> Raster:
     """Chooses bands about as wide as one wave is long, in the direction that reads the least again."""
     counts, sides = (grid.tile_rows, grid.tile_columns), config.cluster_tile
-    wave = min(grid.workers, 132 // config.multicast_blocks) / grid.peers
+    wave = min(grid.workers, _WAVE_SMS // config.multicast_blocks) / grid.peers
     options = []
     for axis in (0, 1):
         if asked.raster and (asked.raster == "column") != (axis != config.swap):

@@ -111,10 +111,9 @@ def fit_shared_memory(
     epilogues = _epilogues(traits, warp_tile, consumers, storing)
 
     def with_ring(stages: int) -> Iterator[SharedMemory]:
-        for one in epilogues:
-            yield SharedMemory(
-                (*operands, *one.tensors), one.store, stages, stage_bytes, *one[4:-1], 2 + bool(converted)
-            )
+        for epilogue in epilogues:
+            tensors, barriers = (*operands, *epilogue.tensors), 2 + bool(converted)
+            yield SharedMemory(tensors, epilogue.store, stages, stage_bytes, *epilogue[4:-1], barriers)
 
     least_stages = asked.stages or (asked.prefetch_gap or 0) + 1
     for modest in with_ring(least_stages):
@@ -144,7 +143,10 @@ def fit_shared_memory(
 
 
 def _staging_run(shared: SharedMemory, traits: GemmTraits, chunks: int, reduction: str | None) -> int:
-    """A run needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers."""
+    """Counts the chunks that are staged between one pair of barriers.
+
+    More than one needs a warpgroup that stores all its chunks in order, with no input that waits for their buffers.
+    """
     streams_inputs = any(
         tensor.access in _STAGED for tensor in shared.tensors[1 + traits.products : -len(traits.outputs)]
     )

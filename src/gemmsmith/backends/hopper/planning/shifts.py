@@ -13,8 +13,8 @@ class Shifts(NamedTuple):
 
 
 def shifts_of(gemm: Gemm, grid: Grid) -> Shifts:
-    """Any other product has one shift."""
+    """Gives the other ranks' tiles to early workers and this rank's to late ones. Only a scatter has late ones."""
     if not (gemm.exchange and gemm.exchange.scatters):
         return Shifts(grid.tiles, grid.workers, 0)
-    own = grid.tiles // gemm.exchange.ranks
-    return Shifts(grid.tiles - own, min(grid.workers, grid.tiles - own), min(grid.workers, own))
+    late_tiles = grid.tiles // gemm.exchange.ranks
+    return Shifts(grid.tiles - late_tiles, min(grid.workers, grid.tiles - late_tiles), min(grid.workers, late_tiles))

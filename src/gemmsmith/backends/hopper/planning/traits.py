@@ -60,10 +60,7 @@ class GemmTraits(NamedTuple):
     batch_rank: int
     dual_side: int | None = None  # Which side of a dual GEMM has two operands.
     grouping: str | None = None
-    scales: tuple[TensorTraits | None, TensorTraits | None] = (
-        None,
-        None,
-    )  # With the rows that share one as their `span`.
+    scales: tuple[TensorTraits | None, TensorTraits | None] = None, None  # Their `span` is the rows that share one.
     output_scales: tuple[TensorTraits, ...] = ()  # Of each quantised output.
     segment_axis: str = ""
     segments: int = 1
@@ -182,7 +179,7 @@ def _heads_of(segments: Sequence[Gemm]) -> HeadForm | None:
 
 
 def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
-    """Segments share a kernel, so they must be alike.
+    """Says whether the kernel takes a joined Gemm whole. Segments share a kernel, so they must be alike.
 
     Under batch invariance, their count would decide the splits, and a batch whose rows do not merge would have its
     sums finished by `Reduce`, in another order.
@@ -207,12 +204,12 @@ def can_join(gemm: Gemm, batch_invariant: bool) -> bool:
 
 
 def _can_adapt(base: Gemm, adapters: Sequence[Gemm]) -> bool:
-    """Adapters take the wgmma of a main loop that decodes codes into 16 bits."""
+    """Says whether adapters can share the base's accumulator. They need a main loop that decodes into 16 bits."""
     if not adapters:
         return True
     first, *others = {traits_of(adapter).operands for adapter in adapters}
     decodes = base.k > 0 and not all(operand.format for operand in base.operands)
-    are_addressable = all((one.access, one.dtype) == ("tma", base.plain_dtype) for one in first)
+    are_addressable = all((operand.access, operand.dtype) == ("tma", base.plain_dtype) for operand in first)
     return decodes and are_addressable and not others and all(adapter.k for adapter in adapters)
 
 
@@ -243,7 +240,7 @@ def _swapped(traits: GemmTraits, varying_inputs: tuple[bool, ...]) -> GemmTraits
 
 
 def can_list(gemm: Gemm, batch_invariant: bool) -> bool:
-    """A list makes no copies, so a quantised product that needs one must run alone."""
+    """Says whether a Gemm can be a member of a list. A list makes no copies, so one that needs a copy cannot."""
     if not gemm.is_quantized:
         return True
     sides = "".join(must_dequantize(gemm, batch_invariant))
